@@ -1,0 +1,30 @@
+//! Sintered's CPU back end: one generic source for each kernel, run on the widest instruction set that the processor
+//! has, over a persistent pool of threads.
+//!
+//! How work is split depends on shapes alone, so results are bit-identical at any thread count.
+//!
+//! This crate is internal to `sintered` and promises nothing: any release may change any of it.
+
+#[macro_use]
+mod simd;
+
+mod backend;
+mod conv;
+mod index;
+mod kernel;
+mod map;
+mod matmul;
+mod memory;
+mod movement;
+mod pool;
+mod pooling;
+mod product;
+mod random;
+mod scratch;
+mod softmax;
+#[cfg(test)]
+mod testing;
+
+pub use backend::Cpu;
+pub use pool::{MAX_THREADS, num_threads, set_num_threads};
+pub use simd::Isa;

@@ -1,0 +1,8 @@
+use crate::simd::Isa;
+use sintered_ir::{Spec, op::Op};
+pub(crate) fn prepare(_: Isa, _: &Op, _: &[Spec], _: &[Spec]) -> Option<Box<dyn crate::product::Product>> {
+    None
+}
+pub(crate) fn plain(_: &Op, _: &[Spec], _: &[Spec]) -> Option<Box<dyn crate::kernel::Kernel>> {
+    None
+}

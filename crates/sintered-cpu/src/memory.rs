@@ -1,0 +1,223 @@
+//! Host memory for tensors: 64-byte aligned blocks that are recycled through a bounded cache.
+//!
+//! A recycled block keeps its old contents, so its bytes are always initialised but never zeroed twice. The cache holds
+//! no more than brings the total to a quarter above the peak in use, and lets go of blocks that sit unused.
+
+use std::collections::VecDeque;
+use std::ops::{Deref, DerefMut};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use memmap2::MmapMut;
+use parking_lot::Mutex;
+use sintered_ir::Fault;
+use sintered_ir::backend::Memory;
+
+const LINE: usize = 64;
+/// Blocks of this size or more are mapped, so that freeing them returns their pages to the system.
+const MAPPED: usize = 128 << 10;
+const HUGE_PAGE: usize = 2 << 20;
+/// Mapped blocks start up to this far into their first page. Otherwise the arrays of one loop would all compete for
+/// the same cache sets.
+const COLOURS: usize = 4096;
+/// The cache may always hold this much.
+const ALLOWANCE: usize = 16 << 20;
+/// How often the peak is forgotten, and the blocks that stayed unused since the time before are freed.
+const SWEEP: Duration = Duration::from_secs(30);
+const CLASSES: usize = 4 * usize::BITS as usize;
+
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C, align(64))]
+struct Line([u8; LINE]);
+
+enum Block {
+    Heap(Box<[Line]>),
+    Mapped { map: MmapMut, start: usize },
+}
+
+impl Block {
+    fn new(capacity: usize) -> Option<Self> {
+        static NEXT_COLOUR: AtomicUsize = AtomicUsize::new(0);
+        if capacity < MAPPED {
+            return bytemuck::allocation::try_zeroed_slice_box(capacity / LINE).ok().map(Self::Heap);
+        }
+        // Linux aligns a mapping for huge pages only if its length is a multiple of their size.
+        let granule = if capacity >= HUGE_PAGE { HUGE_PAGE } else { 1 };
+        let map = MmapMut::map_anon((capacity + COLOURS).next_multiple_of(granule)).ok()?;
+        #[cfg(target_os = "linux")]
+        if capacity >= HUGE_PAGE {
+            // Only a hint: without huge pages the block works the same.
+            let _ = map.advise_range(memmap2::Advice::HugePage, 0, capacity / HUGE_PAGE * HUGE_PAGE);
+        }
+        Some(Self::Mapped { map, start: NEXT_COLOUR.fetch_add(11 * LINE, Relaxed) % COLOURS })
+    }
+}
+
+/// The size class of a request, and that class's capacity. There are four classes for each doubling.
+fn classify(bytes: usize) -> (usize, usize) {
+    let lines = bytes.div_ceil(LINE).max(1);
+    let shift = (lines - 1).checked_ilog2().unwrap_or(0).saturating_sub(2) as usize;
+    let steps = lines.div_ceil(1 << shift);
+    (4 * shift + steps - 1, (steps << shift) * LINE)
+}
+
+struct Idle {
+    block: Block,
+    capacity: usize,
+    since: u64,
+}
+
+struct Cache {
+    /// For each class, oldest first.
+    idle: [VecDeque<Idle>; CLASSES],
+    idle_bytes: usize,
+    used_bytes: usize,
+    peak_bytes: usize,
+    /// Counts the blocks given back.
+    clock: u64,
+    last_sweep: Option<(Instant, u64)>,
+}
+
+static CACHE: Mutex<Cache> = Mutex::new(Cache {
+    idle: [const { VecDeque::new() }; CLASSES],
+    idle_bytes: 0,
+    used_bytes: 0,
+    peak_bytes: 0,
+    clock: 0,
+    last_sweep: None,
+});
+
+impl Cache {
+    fn take(&mut self, class: usize, capacity: usize) -> Option<Block> {
+        let block = match self.idle[class].pop_back() {
+            Some(idle) => {
+                self.idle_bytes -= capacity;
+                idle.block
+            }
+            None => self.allocate(capacity)?,
+        };
+        self.used_bytes += capacity;
+        self.peak_bytes = self.peak_bytes.max(self.used_bytes);
+        Some(block)
+    }
+
+    fn allocate(&mut self, capacity: usize) -> Option<Block> {
+        let used = self.used_bytes + capacity;
+        let peak = self.peak_bytes.max(used);
+        let room = peak - used + ALLOWANCE.max(peak / 4);
+        self.evict_while(|cache, _| cache.idle_bytes > room);
+        Block::new(capacity).or_else(|| {
+            self.evict_while(|_, _| true);
+            Block::new(capacity)
+        })
+    }
+
+    fn give_back(&mut self, class: usize, capacity: usize, block: Block) {
+        self.clock += 1;
+        self.used_bytes -= capacity;
+        self.idle_bytes += capacity;
+        self.idle[class].push_back(Idle { block, capacity, since: self.clock });
+        if capacity >= MAPPED || self.clock.is_multiple_of(1024) {
+            self.sweep();
+        }
+    }
+
+    fn sweep(&mut self) {
+        let (time, clock) = *self.last_sweep.get_or_insert_with(|| (Instant::now(), self.clock));
+        if time.elapsed() > SWEEP {
+            self.evict_while(|_, since| since <= clock);
+            self.peak_bytes = self.used_bytes + self.idle_bytes;
+            self.last_sweep = None;
+        }
+    }
+
+    /// Frees the oldest block for as long as `wanted` says so, given when that block became idle.
+    fn evict_while(&mut self, wanted: impl Fn(&Self, u64) -> bool) {
+        while let Some((since, class)) = (0..CLASSES).filter_map(|c| Some((self.idle[c].front()?.since, c))).min()
+            && wanted(self, since)
+        {
+            self.idle_bytes -= self.idle[class].pop_front().map_or(0, |idle| idle.capacity);
+        }
+    }
+}
+
+/// Bytes with arbitrary contents, aligned to 64.
+pub(crate) struct Buffer {
+    block: Block,
+    len: usize,
+}
+
+impl Buffer {
+    pub fn new(len: usize) -> Result<Self, Fault> {
+        let block =
+            (len <= isize::MAX as usize / 2).then(|| classify(len)).and_then(|(class, n)| CACHE.lock().take(class, n));
+        Ok(Self { block: block.ok_or(Fault::OutOfMemory(len))?, len })
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        let (class, capacity) = classify(self.len);
+        CACHE.lock().give_back(class, capacity, std::mem::replace(&mut self.block, Block::Heap(Box::default())));
+    }
+}
+
+impl Deref for Buffer {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        match &self.block {
+            Block::Heap(lines) => &bytemuck::cast_slice(lines)[..self.len],
+            Block::Mapped { map, start } => &map[*start..][..self.len],
+        }
+    }
+}
+
+impl DerefMut for Buffer {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [u8] {
+        match &mut self.block {
+            Block::Heap(lines) => &mut bytemuck::cast_slice_mut(lines)[..self.len],
+            Block::Mapped { map, start } => &mut map[*start..][..self.len],
+        }
+    }
+}
+
+impl Memory for Buffer {
+    fn size(&self) -> usize {
+        self.len
+    }
+
+    fn host(&self) -> Option<&[u8]> {
+        Some(self)
+    }
+
+    fn host_mut(&mut self) -> Option<&mut [u8]> {
+        Some(self)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_class_has_one_capacity_that_wastes_at_most_a_quarter() {
+        let mut capacities = [None; CLASSES];
+        for bytes in (0..100_000).chain((17..62).map(|shift| (1 << shift) + 1)) {
+            let (class, capacity) = classify(bytes);
+            assert!(capacity >= bytes && capacity <= bytes + bytes / 4 + LINE, "{bytes} bytes get {capacity}");
+            assert_eq!(*capacities[class].get_or_insert(capacity), capacity);
+        }
+    }
+
+    #[test]
+    fn buffers_are_aligned_and_impossible_sizes_are_errors() {
+        for len in [0, 1, 1000, MAPPED, HUGE_PAGE + 4] {
+            let buffer = Buffer::new(len).unwrap();
+            assert_eq!((buffer.len(), buffer.as_ptr().addr() % LINE), (len, 0));
+        }
+        assert!(matches!(Buffer::new(1 << 60), Err(Fault::OutOfMemory(_))));
+    }
+}

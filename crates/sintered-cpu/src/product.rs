@@ -1,0 +1,78 @@
+//! What the `f32` matmul and convolution kernels share: a result that is finished panel by panel, so that a map can
+//! follow while each panel is in cache, and weights that can be packed once for many calls.
+
+use std::ops::Range;
+
+use sintered_ir::Fault;
+
+use crate::kernel::{Inputs, Kernel, Outputs};
+
+/// The inputs of a product, in the op's order.
+#[derive(Clone, Copy)]
+pub(crate) struct Factors<'a> {
+    pub first: &'a [f32],
+    pub second: &'a [f32],
+    /// What [`Product::pack`] made of `second`. Without it, the kernel packs as it goes.
+    pub packed: Option<&'a [f32]>,
+    pub bias: Option<&'a [f32]>,
+}
+
+/// A finished rectangle of the result.
+///
+/// The result counts as a row-major matrix whose columns are its innermost axis in memory: `[batch · m, n]` for matmul,
+/// `[n · h · w, channels]` for images and `[kh · kw · in, out]` for filters.
+pub(crate) struct Panel {
+    /// Below [`Product::slots`]. The panels of one slot come from one thread at a time, in an order fixed by the shapes,
+    /// so a sum kept for each slot needs no lock and does not depend on the thread count.
+    pub slot: usize,
+    pub rows: Range<usize>,
+    pub columns: Range<usize>,
+    /// The element at `rows.start, columns.start`. The kernel holds no reference to the rectangle and never touches it
+    /// again, so the epilogue may read and write it.
+    pub data: *mut f32,
+}
+
+/// Called on panels that cover the result exactly once. Panels should hold thousands of elements, and be as wide as
+/// the blocking allows.
+pub(crate) type Epilogue<'a> = &'a (dyn Fn(Panel) + Sync);
+
+/// The form in which a kernel likes its second factor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Packing {
+    /// Its length in elements.
+    pub len: usize,
+    /// Kernels with equal packings, for second factors of equal specs, can use each other's.
+    pub format: u64,
+}
+
+/// A matmul, a convolution or one of its gradients, made ready for fixed shapes and strides.
+pub(crate) trait Product: Send + Sync {
+    /// Writes all of `result`, which is not empty.
+    fn run(&self, factors: Factors<'_>, result: &mut [f32], epilogue: Option<Epilogue<'_>>) -> Result<(), Fault>;
+
+    /// How many slots the panels fall into. It should be dozens at most, since each has its own partial sums.
+    fn slots(&self) -> usize;
+
+    /// `None` if packing ahead of time would gain nothing.
+    fn packing(&self) -> Option<Packing> {
+        None
+    }
+
+    /// Fills `packed`, which has the length that [`Product::packing`] gave.
+    fn pack(&self, _second: &[f32], _packed: &mut [f32]) {}
+}
+
+/// The kernel that runs `product` with no epilogue.
+pub(crate) fn alone(product: Box<dyn Product>) -> Box<dyn Kernel> {
+    struct Alone(Box<dyn Product>);
+
+    impl Kernel for Alone {
+        fn run(&self, inputs: Inputs<'_>, mut outputs: Outputs<'_, '_>) -> Result<(), Fault> {
+            let factors =
+                Factors { first: inputs.get(0), second: inputs.get(1), packed: None, bias: inputs.optional(2) };
+            self.0.run(factors, outputs.take(0), None)
+        }
+    }
+
+    Box::new(Alone(product))
+}

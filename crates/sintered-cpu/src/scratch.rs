@@ -1,0 +1,50 @@
+//! Temporary memory for kernels. It is 64-byte aligned, has arbitrary contents, and costs no allocation once warm.
+
+use std::cell::RefCell;
+
+use bytemuck::Pod;
+use sintered_ir::Fault;
+
+use crate::memory::Buffer;
+
+thread_local! {
+    /// The next request at this depth of nesting gets the last buffer, which is still in this core's cache.
+    static STACK: RefCell<Vec<Buffer>> = const { RefCell::new(Vec::new()) };
+}
+
+/// Memory that belongs to this thread, for blocks sized to fit a cache. The thread keeps it for good, so its size must
+/// not grow with the input.
+pub(crate) struct Local(Option<Buffer>);
+
+impl Local {
+    pub fn new<T>(len: usize) -> Self {
+        let bytes = len * size_of::<T>();
+        let kept = STACK.with_borrow_mut(Vec::pop).filter(|buffer| buffer.len() >= bytes);
+        Self(Some(kept.unwrap_or_else(|| Buffer::new(bytes).expect("no memory is left for a cache-sized block"))))
+    }
+
+    /// The first `len` elements, of no more bytes than were asked for.
+    pub fn slice<T: Pod>(&mut self, len: usize) -> &mut [T] {
+        bytemuck::cast_slice_mut(&mut self.0.as_deref_mut().unwrap_or_default()[..len * size_of::<T>()])
+    }
+}
+
+impl Drop for Local {
+    fn drop(&mut self) {
+        STACK.with_borrow_mut(|stack| stack.extend(self.0.take()));
+    }
+}
+
+/// Memory of any size from the buffer cache, for what the threads of one call share.
+pub(crate) struct Workspace(Buffer);
+
+impl Workspace {
+    pub fn new<T>(len: usize) -> Result<Self, Fault> {
+        Buffer::new(len.saturating_mul(size_of::<T>())).map(Self)
+    }
+
+    /// All of it.
+    pub fn slice<T: Pod>(&mut self) -> &mut [T] {
+        bytemuck::cast_slice_mut(&mut self.0)
+    }
+}

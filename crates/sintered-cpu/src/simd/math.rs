@@ -1,0 +1,155 @@
+//! Elementary functions on vectors. The polynomials are minimax fits on the ranges named beside them, and the map
+//! kernel's tests hold each function to the error stated here. Results below the smallest normal float may be 0.
+
+use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_PI, LOG2_E};
+
+use super::{Simd, Vector};
+
+const SIGN: u32 = 1 << 31;
+/// Adding this rounds a small float to an integer, and leaves that integer in the low bits.
+const ROUNDER: f32 = 12_582_912.0;
+/// `ln 2` in two parts. The first is short, so that its products with exponents are exact.
+const LN_2: [f32; 2] = [0.693_359_4, -2.121_944_4e-4];
+
+/// Horner's rule, highest power first.
+#[inline(always)]
+fn polynomial<S: Simd, const N: usize>(s: S, x: S::V, coefficients: [f32; N]) -> S::V {
+    let mut sum = s.splat(coefficients[0]);
+    for &coefficient in &coefficients[1..] {
+        sum = sum.mul_add(x, s.splat(coefficient));
+    }
+    sum
+}
+
+#[inline(always)]
+pub(crate) fn abs<S: Simd>(s: S, x: S::V) -> S::V {
+    x.and(s.bits(!SIGN))
+}
+
+#[inline(always)]
+pub(crate) fn neg<S: Simd>(s: S, x: S::V) -> S::V {
+    x.xor(s.bits(SIGN))
+}
+
+/// The larger of each pair; NaN wins.
+#[inline(always)]
+pub(crate) fn maximum<V: Vector>(a: V, b: V) -> V {
+    a.max(b).or(a.ne(a))
+}
+
+/// The smaller of each pair; NaN wins.
+#[inline(always)]
+pub(crate) fn minimum<V: Vector>(a: V, b: V) -> V {
+    a.min(b).or(a.ne(a))
+}
+
+/// Splits `eˣ` into `(1 + q) · scale`, to be doubled where `x > 0`. That keeps `scale` finite up to the overflow of the
+/// result itself. Returns `q`, `scale` and the mask of `x > 0`.
+#[inline(always)]
+fn exp_parts<S: Simd>(s: S, x: S::V) -> (S::V, S::V, S::V) {
+    let x = s.splat(-88.0).max(s.splat(89.0).min(x));
+    let biased = x.mul_add(s.splat(LOG2_E), s.splat(ROUNDER + 127.0));
+    let n = biased - s.splat(ROUNDER + 127.0);
+    let r = n.neg_mul_add(s.splat(LN_2[1]), n.neg_mul_add(s.splat(LN_2[0]), x));
+    // (eʳ - 1 - r) / r², for |r| ≤ ln 2 / 2.
+    let tail = polynomial(s, r, [1.394_620_5e-3, 8.366_455e-3, 4.166_628_8e-2, 1.666_654_5e-1, 0.5]);
+    let positive = s.zero().lt(x);
+    (tail.mul_add(r * r, r), biased.int_add(positive).int_to_exponent(), positive)
+}
+
+/// `eˣ`, within 2 ulp.
+#[inline(always)]
+pub(crate) fn exp<S: Simd>(s: S, x: S::V) -> S::V {
+    let (q, scale, doubled) = exp_parts(s, x);
+    let y = q.mul_add(scale, scale);
+    y + y.and(doubled)
+}
+
+/// `eˣ - 1`, within 3 ulp.
+#[inline(always)]
+pub(crate) fn expm1<S: Simd>(s: S, x: S::V) -> S::V {
+    let (q, scale, doubled) = exp_parts(s, x);
+    let y = q.mul_add(scale, scale - doubled.select(s.splat(0.5), s.splat(1.0)));
+    y + y.and(doubled)
+}
+
+/// The natural logarithm, within 2 ulp.
+#[inline(always)]
+pub(crate) fn log<S: Simd>(s: S, x: S::V) -> S::V {
+    // x = 2ⁿ · (1 + f), with 1 + f between √½ and √2.
+    let exponent = x.int_sub(s.splat(FRAC_1_SQRT_2)).exponent_to_int();
+    let (n, f) = (exponent.int_to_float(), x.int_sub(exponent.int_to_exponent()) - s.splat(1.0));
+    // (log(1 + f) - f) / f².
+    #[rustfmt::skip]
+    let tail = polynomial(s, f, [
+        -7.865_377_5e-2, 1.287_917_3e-1, -1.312_531e-1, 1.418_142_5e-1, -1.662_496_9e-1, 2.000_228_2e-1,
+        -2.500_079_6e-1, 3.333_331_6e-1, -0.5,
+    ]);
+    let y = n.mul_add(s.splat(LN_2[0]), tail.mul_add(f * f, n * s.splat(LN_2[1])) + f);
+    let y = x.lt(s.splat(f32::INFINITY)).select(y, x).or(x.lt(s.zero()));
+    x.eq(s.zero()).select(s.splat(f32::NEG_INFINITY), y)
+}
+
+/// `log(1 + x)`, within 3 ulp.
+#[inline(always)]
+pub(crate) fn log1p<S: Simd>(s: S, x: S::V) -> S::V {
+    let sum = x + s.splat(1.0);
+    // What rounding the sum lost, to first order. It is NaN where the sum is 0 or infinite.
+    let lost = (x - (sum - s.splat(1.0))) / sum;
+    log(s, sum) + lost.and(lost.eq(lost))
+}
+
+/// The hyperbolic tangent, within 4 ulp.
+#[inline(always)]
+pub(crate) fn tanh<S: Simd>(s: S, x: S::V) -> S::V {
+    let size = s.splat(10.0).min(abs(s, x));
+    // Half of e²ˣ - 1, since the argument is positive. At 0 the choice of a half makes no difference.
+    let (q, scale, doubled) = exp_parts(s, size + size);
+    let half = q.mul_add(scale, (scale - s.splat(0.5)).and(doubled));
+    (half / (half + s.splat(1.0))).or(x.and(s.bits(SIGN)))
+}
+
+/// `1 / (1 + e⁻ˣ)`, within 4 ulp.
+#[inline(always)]
+pub(crate) fn sigmoid<S: Simd>(s: S, x: S::V) -> S::V {
+    s.splat(1.0) / (s.splat(1.0) + exp(s, neg(s, x)))
+}
+
+/// The error function, within 3 ulp.
+#[inline(always)]
+pub(crate) fn erf<S: Simd>(s: S, x: S::V) -> S::V {
+    let size = s.splat(4.0).min(abs(s, x));
+    // erf(x) / x in x², for x ≤ 1.
+    #[rustfmt::skip]
+    let near = size * polynomial(s, size * size, [
+        7.889_119e-5, -8.020_841e-4, 5.189_535e-3, -2.685_444_4e-2, 1.128_36e-1, -3.761_262_6e-1,
+        std::f32::consts::FRAC_2_SQRT_PI,
+    ]);
+    // log(1 - erf x), for 1 ≤ x ≤ 4.
+    #[rustfmt::skip]
+    let far = s.splat(1.0) - exp(s, polynomial(s, size, [
+        1.666_810_1e-4, -2.760_601_7e-3, 2.111_347_6e-2, -1.016_401_5e-1, -6.397_821_3e-1, -1.126_132_4, -5.703_815e-4,
+    ]));
+    size.lt(s.splat(1.0)).select(near, far).or(x.and(s.bits(SIGN)))
+}
+
+/// Up to this size, [`sine`] reduces its argument exactly.
+pub(crate) const SINE_RANGE: f32 = 6000.0;
+
+/// `sin(x + quarter_turns · π/2)`, within 3 ulp for `|x| ≤ SINE_RANGE`.
+#[inline(always)]
+pub(crate) fn sine<S: Simd>(s: S, x: S::V, quarter_turns: u32) -> S::V {
+    let rounded = x.mul_add(s.splat(FRAC_2_PI), s.splat(ROUNDER));
+    let (n, quadrant) = (rounded - s.splat(ROUNDER), rounded.int_add(s.bits(quarter_turns)));
+    // π/2 in parts of 11 bits or fewer, so that the products are exact even without fused multiply-add.
+    let mut r = x;
+    for part in [1.570_312_5, 4.837_513e-4, 7.549_533_6e-8, 2.563_344e-12] {
+        r = n.neg_mul_add(s.splat(part), r);
+    }
+    // Both in r², for |r| ≤ π/4.
+    let square = r * r;
+    let sin = polynomial(s, square, [-1.951_380_8e-4, 8.332_159e-3, -1.666_665_5e-1]).mul_add(square * r, r);
+    let cos = polynomial(s, square, [2.443_225e-5, -1.388_731_6e-3, 4.166_664_6e-2, -0.5, 1.0]);
+    let (odd, opposite) = (quadrant.and(s.bits(1)).int_eq(s.bits(1)), quadrant.and(s.bits(2)).int_eq(s.bits(2)));
+    odd.select(cos, sin).xor(opposite.and(s.bits(SIGN)))
+}

@@ -1,0 +1,301 @@
+//! Vectors of `f32` on each instruction set, behind one safe interface.
+//!
+//! A value of a [`Simd`] type proves that the processor has that set, and so does any [`Vector`] made through it.
+//! Generic code gets the set's instructions only once it is inlined into [`Simd::enter`], so every function and closure
+//! between `enter` and the vector operations must be `#[inline(always)]`. A missed one is right, but many times slower.
+
+#[cfg(target_arch = "x86_64")]
+pub(crate) mod avx2;
+#[cfg(target_arch = "x86_64")]
+pub(crate) mod avx512;
+mod denormals;
+pub(crate) mod math;
+#[cfg(target_arch = "aarch64")]
+pub(crate) mod neon;
+pub(crate) mod portable;
+
+use std::fmt;
+use std::ops::{Add, Div, Mul, Sub};
+use std::sync::LazyLock;
+
+pub(crate) use denormals::FlushDenormals;
+use sintered_ir::Invalid;
+
+/// No vector has more lanes than this.
+pub(crate) const MAX_LANES: usize = 16;
+
+/// An instruction set that this processor has.
+pub(crate) trait Simd: Copy + Send + Sync + 'static {
+    type V: Vector;
+    const LANES: usize;
+    /// How many vectors fit in registers.
+    const REGISTERS: usize;
+
+    /// Runs `f`, which must be `#[inline(always)]`, in a function compiled for this set.
+    fn enter<R>(self, f: impl FnOnce() -> R) -> R;
+
+    fn splat(self, x: f32) -> Self::V;
+
+    /// Transposes the square of the first `LANES` vectors.
+    fn transpose(self, rows: &mut [Self::V]);
+
+    /// # Safety
+    /// `from` must be valid for reading `LANES` elements.
+    #[inline(always)]
+    unsafe fn read(self, from: *const f32) -> Self::V {
+        // SAFETY: a vector is `LANES` floats with no invalid bit patterns, and `self` proves that it may exist.
+        unsafe { from.cast::<Self::V>().read_unaligned() }
+    }
+
+    /// # Safety
+    /// `to` must be valid for writing `LANES` elements.
+    #[inline(always)]
+    unsafe fn write(self, to: *mut f32, v: Self::V) {
+        // SAFETY: a vector is `LANES` floats.
+        unsafe { to.cast::<Self::V>().write_unaligned(v) }
+    }
+
+    /// The first `LANES` elements. Panics if there are fewer.
+    #[inline(always)]
+    fn load(self, from: &[f32]) -> Self::V {
+        // SAFETY: the slice has just been cut to `LANES` elements.
+        unsafe { self.read(from[..Self::LANES].as_ptr()) }
+    }
+
+    /// Writes the first `LANES` elements. Panics if there are fewer.
+    #[inline(always)]
+    fn store(self, to: &mut [f32], v: Self::V) {
+        // SAFETY: the slice has just been cut to `LANES` elements.
+        unsafe { self.write(to[..Self::LANES].as_mut_ptr(), v) }
+    }
+
+    /// Up to `LANES` elements, and zeros for those that `from` lacks.
+    #[inline(always)]
+    fn load_partial(self, from: &[f32]) -> Self::V {
+        let mut lanes = [0.0; MAX_LANES];
+        lanes[..Self::LANES].iter_mut().zip(from).for_each(|(lane, &x)| *lane = x);
+        self.load(&lanes)
+    }
+
+    /// Writes as many lanes as `to` has room for.
+    #[inline(always)]
+    fn store_partial(self, to: &mut [f32], v: Self::V) {
+        to.iter_mut().zip(&self.lanes(v)[..Self::LANES]).for_each(|(x, &lane)| *x = lane);
+    }
+
+    /// A mask of the first `count` lanes.
+    #[inline(always)]
+    fn first(self, count: usize) -> Self::V {
+        const INDEX: [f32; MAX_LANES] = [0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.];
+        self.load(&INDEX).lt(self.splat(count.min(MAX_LANES) as f32))
+    }
+
+    #[inline(always)]
+    fn zero(self) -> Self::V {
+        self.splat(0.0)
+    }
+
+    /// These bits in every lane.
+    #[inline(always)]
+    fn bits(self, bits: u32) -> Self::V {
+        self.splat(f32::from_bits(bits))
+    }
+
+    /// The lanes, followed by zeros.
+    #[inline(always)]
+    fn lanes(self, v: Self::V) -> [f32; MAX_LANES] {
+        let mut lanes = [0.0; MAX_LANES];
+        self.store(&mut lanes, v);
+        lanes
+    }
+
+    /// Combines the lanes pairwise.
+    #[inline(always)]
+    fn reduce(self, v: Self::V, combine: impl Fn(f32, f32) -> f32) -> f32 {
+        let mut lanes = self.lanes(v);
+        let mut half = Self::LANES / 2;
+        while half > 0 {
+            for lane in 0..half {
+                lanes[lane] = combine(lanes[lane], lanes[lane + half]);
+            }
+            half /= 2;
+        }
+        lanes[0]
+    }
+
+    /// The sum of the lanes.
+    #[inline(always)]
+    fn sum(self, v: Self::V) -> f32 {
+        self.reduce(v, |a, b| a + b)
+    }
+}
+
+/// Lanes of `f32`. A mask is a vector whose lanes have all bits set, or none.
+pub(crate) trait Vector:
+    Copy + Send + Sync + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> + Div<Output = Self>
+{
+    /// `self · b + c`, rounded once where the set can.
+    fn mul_add(self, b: Self, c: Self) -> Self;
+    /// `c - self · b`, likewise.
+    fn neg_mul_add(self, b: Self, c: Self) -> Self;
+    /// `self` if it is greater, else `other`. So a NaN in `other` is kept and one in `self` is not.
+    fn max(self, other: Self) -> Self;
+    /// `self` if it is less, else `other`.
+    fn min(self, other: Self) -> Self;
+    fn sqrt(self) -> Self;
+    fn floor(self) -> Self;
+    fn ceil(self) -> Self;
+    /// Ties go to the even integer.
+    fn round(self) -> Self;
+    fn trunc(self) -> Self;
+
+    fn lt(self, other: Self) -> Self;
+    fn le(self, other: Self) -> Self;
+    fn eq(self, other: Self) -> Self;
+    /// Set where either is NaN, too.
+    fn ne(self, other: Self) -> Self;
+    /// For a mask: `yes` where it is set, else `no`.
+    fn select(self, yes: Self, no: Self) -> Self;
+    /// For a mask: whether any lane is set.
+    fn any(self) -> bool;
+
+    fn and(self, other: Self) -> Self;
+    fn or(self, other: Self) -> Self;
+    fn xor(self, other: Self) -> Self;
+
+    // These treat the bits of a lane as an `i32`.
+    fn int_add(self, other: Self) -> Self;
+    fn int_sub(self, other: Self) -> Self;
+    fn int_eq(self, other: Self) -> Self;
+    /// Shifts by the 23 bits of a mantissa, which moves an integer into the exponent.
+    fn int_to_exponent(self) -> Self;
+    /// Shifts the other way, keeping the sign.
+    fn exponent_to_int(self) -> Self;
+    /// The nearest float to each integer.
+    fn int_to_float(self) -> Self;
+}
+
+/// An instruction set that kernels can be run on.
+#[derive(Clone, Copy, Debug)]
+pub struct Isa(pub(crate) Proof);
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Proof {
+    #[cfg(target_arch = "x86_64")]
+    Avx512(avx512::Avx512),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(avx2::Avx2),
+    #[cfg(target_arch = "aarch64")]
+    Neon(neon::Neon),
+    Scalar(portable::Portable<4>),
+    /// Has the lanes and registers of AVX-512, so that its tiling is tested on every machine.
+    #[cfg(test)]
+    Wide(portable::Portable<16>),
+}
+
+/// Evaluates `$body` with `$s` bound to the [`Simd`] value of an [`Isa`]. It is compiled once for each set.
+macro_rules! with_simd {
+    ($isa:expr, |$s:ident| $body:expr) => {
+        match $isa.0 {
+            #[cfg(target_arch = "x86_64")]
+            $crate::simd::Proof::Avx512($s) => $body,
+            #[cfg(target_arch = "x86_64")]
+            $crate::simd::Proof::Avx2($s) => $body,
+            #[cfg(target_arch = "aarch64")]
+            $crate::simd::Proof::Neon($s) => $body,
+            $crate::simd::Proof::Scalar($s) => $body,
+            #[cfg(test)]
+            $crate::simd::Proof::Wide($s) => $body,
+        }
+    };
+}
+
+impl Isa {
+    /// The sets that this processor has, best first.
+    pub(crate) fn available() -> impl Iterator<Item = Self> {
+        let proofs = [
+            #[cfg(target_arch = "x86_64")]
+            avx512::Avx512::detect().map(Proof::Avx512),
+            #[cfg(target_arch = "x86_64")]
+            avx2::Avx2::detect().map(Proof::Avx2),
+            #[cfg(target_arch = "aarch64")]
+            neon::Neon::detect().map(Proof::Neon),
+            Some(Proof::Scalar(portable::Portable)),
+            #[cfg(test)]
+            Some(Proof::Wide(portable::Portable)),
+        ];
+        proofs.into_iter().flatten().map(Self)
+    }
+
+    /// The best set, or the one that `SINTERED_ISA` names.
+    pub fn chosen() -> Result<Self, Invalid> {
+        static CHOSEN: LazyLock<Result<Isa, Invalid>> = LazyLock::new(|| {
+            let wanted = std::env::var("SINTERED_ISA").unwrap_or_default();
+            let fits = |isa: &Isa| wanted.trim().is_empty() || wanted.trim().eq_ignore_ascii_case(&isa.to_string());
+            Isa::available().find(fits).ok_or_else(|| {
+                let names: Vec<_> = Isa::available().map(|isa| isa.to_string()).collect();
+                Invalid(format!("SINTERED_ISA is {wanted:?}, but this processor has only: {}", names.join(", ")))
+            })
+        });
+        CHOSEN.clone()
+    }
+}
+
+impl fmt::Display for Isa {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            Proof::Avx512(_) => "avx512",
+            #[cfg(target_arch = "x86_64")]
+            Proof::Avx2(_) => "avx2",
+            #[cfg(target_arch = "aarch64")]
+            Proof::Neon(_) => "neon",
+            Proof::Scalar(_) => "scalar",
+            #[cfg(test)]
+            Proof::Wide(_) => "portable-16",
+        })
+    }
+}
+
+/// Implements the operators and [`Vector`] for a wrapper of a register type, from one intrinsic expression for each.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+macro_rules! intrinsics {
+    (
+        $vector:ident
+        operators { $($operator:ident $method:ident => $intrinsic:ident,)* }
+        any($mask:ident) => $any:expr,
+        $($name:ident($this:ident $(, $argument:ident)*) => $body:expr,)*
+    ) => {
+        $(impl std::ops::$operator for $vector {
+            type Output = Self;
+
+            #[inline(always)]
+            fn $method(self, other: Self) -> Self {
+                // SAFETY: a vector exists only where its instruction set was detected.
+                Self(unsafe { $intrinsic(self.0, other.0) })
+            }
+        })*
+
+        impl $crate::simd::Vector for $vector {
+            #[inline(always)]
+            fn any(self) -> bool {
+                let $mask = self.0;
+                // SAFETY: a vector exists only where its instruction set was detected.
+                unsafe { $any }
+            }
+
+            $(#[inline(always)]
+            fn $name(self $(, $argument: Self)*) -> Self {
+                let ($this, $($argument,)*) = (self.0, $($argument.0,)*);
+                // SAFETY: a vector exists only where its instruction set was detected.
+                Self(unsafe { $body })
+            })*
+        }
+    };
+}
+
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+use intrinsics;
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,77 @@
+//! Runs kernels from tests, through the same checks as any other call.
+
+use bytemuck::Pod;
+use sintered_ir::backend::{Kernel, Memory, Source};
+use sintered_ir::op::Op;
+use sintered_ir::{DType, Fault, Layout, Number, Spec};
+
+use crate::backend::Checked;
+use crate::memory::Buffer;
+use crate::simd::Isa;
+
+/// A tensor in host memory.
+pub(crate) struct Array {
+    pub spec: Spec,
+    pub buffer: Buffer,
+}
+
+impl Array {
+    /// Filled with bytes that read as NaN or -1, so that an element that is never written shows.
+    pub fn poisoned(spec: Spec) -> Self {
+        let mut buffer = Buffer::new(spec.bytes()).unwrap();
+        buffer.fill(0xFF);
+        Self { spec, buffer }
+    }
+
+    /// From values in logical order. The gaps of the layout are poisoned.
+    pub fn new(dtype: DType, layout: Layout, values: impl IntoIterator<Item = f64>) -> Self {
+        let mut array = Self::poisoned(Spec::new(dtype, layout));
+        for (offset, value) in array.spec.offsets().zip(values) {
+            Number::F64(value).write(dtype, &mut array.buffer[offset * dtype.size()..]);
+        }
+        array
+    }
+
+    /// Seeded `f32` values between -1 and 1.
+    pub fn random(layout: Layout, seed: u64) -> Self {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        Self::new(DType::F32, layout, std::iter::repeat_with(|| rng.f64() * 2.0 - 1.0))
+    }
+
+    /// The elements in logical order.
+    pub fn values(&self) -> Vec<f64> {
+        let dtype = self.spec.dtype;
+        self.spec.offsets().map(|offset| Number::read(dtype, &self.buffer[offset * dtype.size()..]).to_f64()).collect()
+    }
+
+    /// The memory as it lies.
+    pub fn raw<T: Pod>(&self) -> &[T] {
+        bytemuck::cast_slice(&self.buffer)
+    }
+}
+
+/// Runs `op` into outputs of the inferred layouts.
+pub(crate) fn run(isa: Isa, op: impl Into<Op>, inputs: &[&Array]) -> Result<Vec<Array>, Fault> {
+    let op = op.into();
+    let specs: Vec<_> = inputs.iter().map(|input| input.spec.clone()).collect();
+    let inferred = op.infer(&specs)?;
+    let kernel = Checked::new(isa, &op, &specs, &inferred)?;
+    let mut outputs: Vec<_> = inferred.into_iter().map(Array::poisoned).collect();
+    let sources: Vec<_> = inputs.iter().map(|input| Source::Memory(&input.buffer, 0)).collect();
+    kernel
+        .launch(&sources, &mut outputs.iter_mut().map(|out| &mut out.buffer as &mut dyn Memory).collect::<Vec<_>>())?;
+    Ok(outputs)
+}
+
+/// Asserts `|got - want| <= tolerance · (1 + |want|)` for each pair, unless they are equal or both NaN.
+#[track_caller]
+pub(crate) fn assert_close(got: &[f64], want: &[f64], tolerance: f64, case: impl std::fmt::Debug) {
+    assert_eq!(got.len(), want.len(), "{case:?}");
+    for (index, (&got, &want)) in got.iter().zip(want).enumerate() {
+        let near = want.is_finite() && (got - want).abs() <= tolerance * (1.0 + want.abs());
+        assert!(
+            near || got == want || (got.is_nan() && want.is_nan()),
+            "{case:?}: element {index} is {got}, not {want}"
+        );
+    }
+}

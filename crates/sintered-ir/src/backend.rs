@@ -1,0 +1,55 @@
+//! The interface between the library and a device.
+//!
+//! Everything that depends on shapes is decided in [`Backend::prepare`]; a [`Kernel`] only executes. Eager execution
+//! caches kernels, and a compiled plan holds the same ones.
+
+use std::any::Any;
+use std::sync::Arc;
+
+use crate::op::Op;
+use crate::{Fault, Spec};
+
+/// A block of a device's memory, freed or recycled when dropped.
+pub trait Memory: Any + Send + Sync {
+    /// Its size in bytes.
+    fn size(&self) -> usize;
+
+    /// The bytes, if the host can address them.
+    fn host(&self) -> Option<&[u8]>;
+
+    /// The bytes, if the host can address them.
+    fn host_mut(&mut self) -> Option<&mut [u8]>;
+}
+
+/// Where a kernel finds one of its inputs.
+#[derive(Clone, Copy)]
+pub enum Source<'a> {
+    /// In this memory, starting this many bytes in.
+    Memory(&'a dyn Memory, usize),
+    /// In the memory of the output with this index, which overwrites it. See [`Op::may_overwrite`].
+    Output(usize),
+}
+
+/// One op, made ready for inputs and outputs of fixed dtypes and layouts.
+pub trait Kernel: Send + Sync {
+    /// Runs the op. A device may return before it has finished, provided that later work sees the result.
+    fn launch(&self, inputs: &[Source<'_>], outputs: &mut [&mut dyn Memory]) -> Result<(), Fault>;
+}
+
+/// A device that can hold tensors and run ops on them.
+pub trait Backend: Send + Sync {
+    /// Memory of at least `bytes` bytes with arbitrary contents. The caller gets the only reference.
+    fn allocate(&self, bytes: usize) -> Result<Arc<dyn Memory>, Fault>;
+
+    /// Copies host bytes to the start of `to`.
+    fn upload(&self, from: &[u8], to: &mut dyn Memory) -> Result<(), Fault>;
+
+    /// Fills `to` from `offset` bytes into `from`, after all work that writes it.
+    fn download(&self, from: &dyn Memory, offset: usize, to: &mut [u8]) -> Result<(), Fault>;
+
+    /// Whether [`Backend::prepare`] has a kernel for this call. If not, the caller runs the op's decomposition.
+    fn supports(&self, op: &Op, inputs: &[Spec], outputs: &[Spec]) -> bool;
+
+    /// Chooses and sets up the kernel. The outputs must pass [`Op::check`].
+    fn prepare(&self, op: &Op, inputs: &[Spec], outputs: &[Spec]) -> Result<Box<dyn Kernel>, Fault>;
+}

@@ -1,0 +1,44 @@
+//! The two ways an op goes wrong: its arguments do not fit, or it fails while it runs.
+
+use thiserror::Error;
+
+/// Arguments that break an op's rules. The text gives the facts; the caller adds the name of the op.
+#[derive(Clone, Debug, Error, PartialEq, Eq)]
+#[error("{0}")]
+pub struct Invalid(pub String);
+
+/// Returns [`Invalid`] with a formatted message unless the condition holds.
+#[macro_export]
+macro_rules! ensure {
+    ($condition:expr, $($message:tt)+) => {
+        let holds: bool = $condition;
+        if !holds {
+            return Err($crate::Invalid(format!($($message)+)).into());
+        }
+    };
+}
+
+/// A failure of a back end.
+#[derive(Debug, Error)]
+pub enum Fault {
+    /// An index held in a tensor lies outside `0..limit`.
+    #[error("index {value} is out of range for size {limit}")]
+    Index {
+        /// The first such index, in logical order.
+        value: i64,
+        /// The size of the indexed axis.
+        limit: usize,
+    },
+    /// An integer was divided by zero.
+    #[error("integer division by zero")]
+    DivisionByZero,
+    /// The device has no room for a buffer.
+    #[error("out of memory: cannot allocate {0} bytes")]
+    OutOfMemory(usize),
+    /// The arguments break the op's rules.
+    #[error(transparent)]
+    Invalid(#[from] Invalid),
+    /// A driver or a user's kernel failed.
+    #[error(transparent)]
+    Other(Box<dyn std::error::Error + Send + Sync>),
+}

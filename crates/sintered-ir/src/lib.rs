@@ -1,0 +1,17 @@
+//! What Sintered computes, apart from where: dtypes, layouts, scalar expressions, the primitive ops with their shape
+//! rules, and the interface that a device implements.
+//!
+//! This crate is internal to `sintered` and promises nothing: any release may change any of it.
+
+#![forbid(unsafe_code)]
+
+pub mod backend;
+mod dtype;
+mod error;
+pub mod expr;
+mod layout;
+pub mod op;
+
+pub use dtype::{DType, Kind, Number};
+pub use error::{Fault, Invalid};
+pub use layout::{AxisSet, Dims, Layout, MAX_ELEMENTS, MAX_RANK, Spec, broadcast_shapes};

@@ -1,0 +1,115 @@
+//! Ops that find, read or write elements by index. Indices are `i64` and count from 0; they do not wrap.
+
+use super::{Primitive, check_axis, common_dtype, exactly};
+use crate::{AxisSet, DType, Invalid, Spec, ensure};
+
+/// The index of the first largest or smallest element along an axis, which stays with size 1. NaN wins.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct ArgReduce {
+    /// The axis searched.
+    pub axis: usize,
+    /// Whether the largest is sought.
+    pub largest: bool,
+}
+
+impl Primitive for ArgReduce {
+    fn name(&self) -> &'static str {
+        if self.largest { "argmax" } else { "argmin" }
+    }
+
+    fn infer(&self, inputs: &[Spec]) -> Result<Vec<Spec>, Invalid> {
+        let [x] = exactly(inputs)?;
+        check_axis(self.axis, x)?;
+        ensure!(
+            x.shape()[self.axis] > 0,
+            "axis {} of shape {:?} holds no elements to choose from",
+            self.axis,
+            x.shape()
+        );
+        Ok(vec![Spec::contiguous(DType::I64, &AxisSet::from_iter([self.axis]).collapse(x.shape()))?])
+    }
+}
+
+/// `out[.., j, ..] = x[.., index[.., j, ..], ..]`, for inputs `x, index` that differ only on one axis.
+///
+/// An index that is broadcast along the other axes selects whole slices, as an embedding does.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Gather {
+    /// The axis indexed.
+    pub axis: usize,
+}
+
+impl Primitive for Gather {
+    fn name(&self) -> &'static str {
+        "gather"
+    }
+
+    fn infer(&self, inputs: &[Spec]) -> Result<Vec<Spec>, Invalid> {
+        let [x, index] = exactly(inputs)?;
+        check_index(x, index, self.axis)?;
+        Ok(vec![Spec::contiguous(x.dtype, index.shape())?])
+    }
+
+    fn can_fail(&self) -> bool {
+        true
+    }
+}
+
+/// What a [`Scatter`] does with the element that it finds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Combine {
+    /// Adds to it.
+    Add,
+    /// Replaces it. Among equal indices, the last wins.
+    Replace,
+}
+
+/// A copy of `x` with `values[.., j, ..]` combined into `[.., index[.., j, ..], ..]`, for inputs `x, index, values`.
+///
+/// In place, it touches only those elements, and none if an index is out of range.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Scatter {
+    /// The axis indexed.
+    pub axis: usize,
+    /// How values are combined, in the order of `j`.
+    pub combine: Combine,
+}
+
+impl Primitive for Scatter {
+    fn name(&self) -> &'static str {
+        "scatter"
+    }
+
+    fn infer(&self, inputs: &[Spec]) -> Result<Vec<Spec>, Invalid> {
+        let [x, index, values] = exactly(inputs)?;
+        check_index(x, index, self.axis)?;
+        ensure!(
+            index.shape() == values.shape(),
+            "the index has shape {:?}, but the values have {:?}",
+            index.shape(),
+            values.shape()
+        );
+        Ok(vec![Spec::new(common_dtype([x, values])?, x.packed())])
+    }
+
+    fn may_overwrite(&self, input: usize, _output: usize) -> bool {
+        input == 0
+    }
+
+    fn can_fail(&self) -> bool {
+        true
+    }
+}
+
+fn check_index(x: &Spec, index: &Spec, axis: usize) -> Result<(), Invalid> {
+    check_axis(axis, x)?;
+    ensure!(index.dtype == DType::I64, "indices must be integers, not {}", index.dtype);
+    ensure!(
+        x.rank() == index.rank()
+            && (0..x.rank()).all(|other| other == axis || x.shape()[other] == index.shape()[other]),
+        "an index of shape {:?} does not fit shape {:?} outside axis {axis}",
+        index.shape(),
+        x.shape()
+    );
+    Ok(())
+}

@@ -1,0 +1,160 @@
+//! The primitive ops. Each is a type that implements [`Primitive`], and [`Op`] is the closed set of them.
+//!
+//! Light primitives (views, maps, data movement, random numbers) exist on every back end. Heavy ones also have a
+//! decomposition into light ones, which `sintered` runs where a back end has no kernel.
+
+mod index;
+mod map;
+mod movement;
+mod pooling;
+mod product;
+mod random;
+mod rows;
+
+use std::fmt;
+
+pub use index::{ArgReduce, Combine, Gather, Scatter};
+pub use map::{Fold, Map, Reduction};
+pub use movement::{Concat, Pad, View};
+pub use pooling::{AvgPool, AvgPoolGrad, MaxPool, MaxPoolGrad, PoolAxis, Reach};
+pub use product::{Conv, ConvInputGrad, ConvWeightGrad, Matmul, Precision};
+pub use random::{Distribution, Iota, Random, philox};
+pub use rows::{CrossEntropy, CrossEntropyGrad, Norm, NormGrad, Softmax, SoftmaxGrad};
+
+use crate::{DType, Invalid, Layout, Spec, ensure};
+
+/// The facts about one op that hold on every device.
+pub trait Primitive: fmt::Debug {
+    /// The name that plans and profiles show.
+    fn name(&self) -> &'static str;
+
+    /// Checks the inputs, and gives the dtype and layout of each output.
+    fn infer(&self, inputs: &[Spec]) -> Result<Vec<Spec>, Invalid>;
+
+    /// Whether the outputs may have any layout in which no elements overlap, not only the inferred one.
+    fn writes_any_layout(&self) -> bool {
+        false
+    }
+
+    /// Whether this output may use the memory of this input, given that both have the same [`Spec`].
+    fn may_overwrite(&self, _input: usize, _output: usize) -> bool {
+        false
+    }
+
+    /// Whether the values of the inputs can make the op fail.
+    fn can_fail(&self) -> bool {
+        false
+    }
+
+    /// The floating-point operations that the plain algorithm takes, if they are what limits its speed.
+    fn flops(&self, _inputs: &[Spec], _outputs: &[Spec]) -> f64 {
+        0.0
+    }
+}
+
+/// Calls `$then!` with the name of every primitive, so that a table over all of them cannot miss one.
+#[macro_export]
+macro_rules! with_primitives {
+    ($then:ident) => {
+        $then! {
+            View, Map, ArgReduce, Concat, Pad, Gather, Scatter, Iota, Random,
+            Matmul, Conv, ConvInputGrad, ConvWeightGrad,
+            MaxPool, MaxPoolGrad, AvgPool, AvgPoolGrad,
+            Softmax, SoftmaxGrad, CrossEntropy, CrossEntropyGrad, Norm, NormGrad
+        }
+    };
+}
+
+macro_rules! declare_op {
+    ($($name:ident),*) => {
+        /// Any primitive. It dereferences to its [`Primitive`] facts.
+        #[derive(Clone, Debug, PartialEq, Eq, Hash)]
+        pub enum Op {
+            $(#[doc = concat!("See [`", stringify!($name), "`].")] $name($name)),*
+        }
+
+        impl std::ops::Deref for Op {
+            type Target = dyn Primitive;
+
+            fn deref(&self) -> &Self::Target {
+                match self { $(Self::$name(op) => op),* }
+            }
+        }
+
+        $(impl From<$name> for Op {
+            fn from(op: $name) -> Self {
+                Self::$name(op)
+            }
+        })*
+    };
+}
+
+with_primitives!(declare_op);
+
+impl Op {
+    /// Checks that the op takes these inputs and can write these outputs.
+    pub fn check(&self, inputs: &[Spec], outputs: &[Spec]) -> Result<(), Invalid> {
+        let inferred = self.infer(inputs)?;
+        let fits = |(want, got): (&Spec, &Spec)| {
+            want == got
+                || (self.writes_any_layout()
+                    && (want.dtype, want.shape()) == (got.dtype, got.shape())
+                    && got.is_disjoint())
+        };
+        ensure!(
+            inferred.len() == outputs.len() && inferred.iter().zip(outputs).all(fits),
+            "{} writes {inferred:?}, not {outputs:?}",
+            self.name()
+        );
+        Ok(())
+    }
+}
+
+/// The error for operands whose dtypes should be equal.
+pub fn mixed_dtypes(a: DType, b: DType) -> Invalid {
+    let hint = match (a, b) {
+        (DType::F32, DType::F64) | (DType::F64, DType::F32) => {
+            " (untyped float literals make f64 data: write `1.0f32`)"
+        }
+        _ => "",
+    };
+    Invalid(format!("dtypes {a} and {b} differ; convert one with `cast`{hint}"))
+}
+
+fn exactly<const N: usize>(inputs: &[Spec]) -> Result<&[Spec; N], Invalid> {
+    inputs.try_into().map_err(|_| Invalid(format!("expected {N} inputs, not {}", inputs.len())))
+}
+
+/// The dtype that all of `specs` have.
+fn common_dtype<'a>(specs: impl IntoIterator<Item = &'a Spec>) -> Result<DType, Invalid> {
+    let mut dtypes = specs.into_iter().map(|spec| spec.dtype);
+    let first = dtypes.next().ok_or_else(|| Invalid("needs at least one tensor".into()))?;
+    dtypes.find(|&dtype| dtype != first).map_or(Ok(first), |other| Err(mixed_dtypes(first, other)))
+}
+
+/// The float dtype that all of `specs` have.
+fn common_float<'a>(specs: impl IntoIterator<Item = &'a Spec>) -> Result<DType, Invalid> {
+    let dtype = common_dtype(specs)?;
+    ensure!(dtype.is_float(), "needs a float tensor, not {dtype}; convert it with `cast`");
+    Ok(dtype)
+}
+
+fn check_axis(axis: usize, layout: &Layout) -> Result<(), Invalid> {
+    ensure!(axis < layout.rank(), "axis {axis} is out of range for shape {:?}", layout.shape());
+    Ok(())
+}
+
+/// The sizes of a batch of images, which must be stored channels-last without gaps.
+fn images(spec: &Spec) -> Result<[usize; 4], Invalid> {
+    let shape = spec.shape();
+    ensure!(shape.len() == 4, "expected shape [batch, channels, height, width], not {shape:?}");
+    ensure!(spec.is_ordered(&Layout::CHANNELS_LAST), "{spec} is not stored channels-last");
+    Ok([shape[0], shape[1], shape[2], shape[3]])
+}
+
+fn new_images(dtype: DType, shape: [usize; 4]) -> Result<Spec, Invalid> {
+    Ok(Spec::new(dtype, Layout::ordered(&shape, &Layout::CHANNELS_LAST)?))
+}
+
+/// The largest size, stride, padding or dilation of a window. It keeps their products far from overflow.
+pub const MAX_WINDOW: usize = 1 << 30;

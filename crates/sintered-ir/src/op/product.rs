@@ -1,0 +1,200 @@
+//! Sums of products: matmul, and convolution with its two gradients.
+//!
+//! Images are [`Layout::CHANNELS_LAST`] and filters [`Layout::FILTERS_LAST`], both without gaps, going in and coming out.
+
+use super::{MAX_WINDOW, Primitive, common_dtype, common_float, exactly, images, new_images};
+use crate::{DType, Dims, Invalid, Kind, Layout, Spec, ensure};
+
+/// The number formats of a sum of products.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Precision {
+    /// What the two factors are rounded to.
+    pub operands: DType,
+    /// What products are formed and summed in.
+    pub accumulator: DType,
+    /// What the result is stored as.
+    pub output: DType,
+}
+
+impl Precision {
+    /// Operands and result in `dtype`, summed in its [`Kind`].
+    pub const fn of(dtype: DType) -> Self {
+        Self { operands: dtype, accumulator: Kind::of(dtype).dtype(), output: dtype }
+    }
+}
+
+/// `a·b + bias`, for inputs `[.., m, k]`, `[.., k, n]` and optionally `[n]`.
+///
+/// The leading axes must be equal. The factors may have any strides; the bias and the result are contiguous.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Matmul {
+    /// The number formats.
+    pub precision: Precision,
+}
+
+impl Primitive for Matmul {
+    fn name(&self) -> &'static str {
+        "matmul"
+    }
+
+    fn infer(&self, inputs: &[Spec]) -> Result<Vec<Spec>, Invalid> {
+        let (a, b, bias) = factors(inputs)?;
+        ensure!(common_dtype(inputs)? != DType::Bool, "cannot multiply bool matrices; convert them with `cast`");
+        let (&[ref left @ .., m, k], &[ref right @ .., inner, n]) = (a.shape(), b.shape()) else {
+            return Err(Invalid(format!("cannot multiply {:?} by {:?}: both need two axes", a.shape(), b.shape())));
+        };
+        ensure!(k == inner && left == right, "cannot multiply {:?} by {:?}", a.shape(), b.shape());
+        check_bias(bias, n)?;
+        let shape: Dims = left.iter().copied().chain([m, n]).collect();
+        Ok(vec![Spec::contiguous(self.precision.output, &shape)?])
+    }
+
+    fn flops(&self, inputs: &[Spec], outputs: &[Spec]) -> f64 {
+        2.0 * outputs[0].numel() as f64 * inputs[0].shape()[inputs[0].rank() - 1] as f64
+    }
+}
+
+/// 2-D cross-correlation of images `[n, c, h, w]` with filters `[o, c / groups, kh, kw]`, plus an optional bias `[o]`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Conv {
+    /// The distance between windows, down and across.
+    pub stride: [usize; 2],
+    /// For each of those axes, the zeros added before and after.
+    pub padding: [[usize; 2]; 2],
+    /// The distance between the taps of a window.
+    pub dilation: [usize; 2],
+    /// How many separate convolutions the channels are split into.
+    pub groups: usize,
+    /// The number formats.
+    pub precision: Precision,
+}
+
+impl Conv {
+    /// The shape of the result, for images and filters of these shapes.
+    pub fn output_shape(&self, images: [usize; 4], filters: [usize; 4]) -> Result<[usize; 4], Invalid> {
+        let ([n, c, h, w], [o, per_group, kh, kw], groups) = (images, filters, self.groups);
+        for (name, pair) in [("stride", self.stride), ("dilation", self.dilation), ("kernel size", [kh, kw])] {
+            ensure!(pair.iter().all(|v| (1..=MAX_WINDOW).contains(v)), "the {name} {pair:?} must be from 1 to 2^30");
+        }
+        ensure!(self.padding.as_flattened().iter().all(|&p| p <= MAX_WINDOW), "the padding must be at most 2^30");
+        ensure!(groups > 0 && o % groups == 0, "{o} output channels cannot be split into {groups} groups");
+        ensure!(
+            per_group.checked_mul(groups) == Some(c),
+            "the input {images:?} has {c} channels, but the weight {filters:?} expects {per_group} in each of {groups} groups"
+        );
+        let size = |axis: usize, len: usize, taps: usize| {
+            let padded = len + self.padding[axis][0] + self.padding[axis][1];
+            let reach = self.dilation[axis] * (taps - 1) + 1;
+            ensure!(
+                reach <= padded,
+                "a window that spans {reach} does not fit the input {images:?}, padded to {padded}"
+            );
+            Ok::<_, Invalid>((padded - reach) / self.stride[axis] + 1)
+        };
+        Ok([n, o, size(0, h, kh)?, size(1, w, kw)?])
+    }
+
+    fn check_gradient(&self, gradient: &Spec, input: [usize; 4], filters: [usize; 4]) -> Result<(), Invalid> {
+        let (got, want) = (images(gradient)?, self.output_shape(input, filters)?);
+        ensure!(got == want, "convolving {input:?} with {filters:?} gives {want:?}, not {got:?}");
+        Ok(())
+    }
+}
+
+impl Primitive for Conv {
+    fn name(&self) -> &'static str {
+        "conv"
+    }
+
+    fn infer(&self, inputs: &[Spec]) -> Result<Vec<Spec>, Invalid> {
+        let (x, weight, bias) = factors(inputs)?;
+        common_float(inputs)?;
+        let shape = self.output_shape(images(x)?, filters(weight)?)?;
+        check_bias(bias, shape[1])?;
+        Ok(vec![new_images(self.precision.output, shape)?])
+    }
+
+    fn flops(&self, inputs: &[Spec], outputs: &[Spec]) -> f64 {
+        conv_flops(&outputs[0], &inputs[1])
+    }
+}
+
+/// The gradient of a [`Conv`]'s images, from the gradient of its result and its filters: a transposed convolution.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct ConvInputGrad {
+    /// The forward op.
+    pub conv: Conv,
+    /// The height and width of its images.
+    pub size: [usize; 2],
+}
+
+impl Primitive for ConvInputGrad {
+    fn name(&self) -> &'static str {
+        "conv_input_grad"
+    }
+
+    fn infer(&self, inputs: &[Spec]) -> Result<Vec<Spec>, Invalid> {
+        let [gradient, weight] = exactly(inputs)?;
+        common_float(inputs)?;
+        let filters = filters(weight)?;
+        let shape = [images(gradient)?[0], filters[1].saturating_mul(self.conv.groups), self.size[0], self.size[1]];
+        let output = new_images(self.conv.precision.output, shape)?;
+        self.conv.check_gradient(gradient, shape, filters)?;
+        Ok(vec![output])
+    }
+
+    fn flops(&self, inputs: &[Spec], _: &[Spec]) -> f64 {
+        conv_flops(&inputs[0], &inputs[1])
+    }
+}
+
+/// The gradient of a [`Conv`]'s filters, from the gradient of its result and its images.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct ConvWeightGrad {
+    /// The forward op.
+    pub conv: Conv,
+    /// The height and width of its filters.
+    pub size: [usize; 2],
+}
+
+impl Primitive for ConvWeightGrad {
+    fn name(&self) -> &'static str {
+        "conv_weight_grad"
+    }
+
+    fn infer(&self, inputs: &[Spec]) -> Result<Vec<Spec>, Invalid> {
+        let [gradient, x] = exactly(inputs)?;
+        common_float(inputs)?;
+        let input = images(x)?;
+        let shape = [images(gradient)?[1], input[1] / self.conv.groups.max(1), self.size[0], self.size[1]];
+        self.conv.check_gradient(gradient, input, shape)?;
+        Ok(vec![Spec::new(self.conv.precision.output, Layout::ordered(&shape, &Layout::FILTERS_LAST)?)])
+    }
+
+    fn flops(&self, inputs: &[Spec], outputs: &[Spec]) -> f64 {
+        conv_flops(&inputs[0], &outputs[0])
+    }
+}
+
+fn conv_flops(result: &Spec, filters: &Spec) -> f64 {
+    2.0 * result.numel() as f64 * filters.shape()[1..].iter().product::<usize>() as f64
+}
+
+fn factors(inputs: &[Spec]) -> Result<(&Spec, &Spec, Option<&Spec>), Invalid> {
+    ensure!(matches!(inputs.len(), 2 | 3), "expected 2 or 3 inputs, not {}", inputs.len());
+    Ok((&inputs[0], &inputs[1], inputs.get(2)))
+}
+
+fn check_bias(bias: Option<&Spec>, outputs: usize) -> Result<(), Invalid> {
+    let Some(bias) = bias else { return Ok(()) };
+    ensure!(bias.shape() == [outputs], "the bias has shape {:?}, but there are {outputs} outputs", bias.shape());
+    ensure!(bias.is_contiguous(), "the bias {bias} is not contiguous");
+    Ok(())
+}
+
+fn filters(spec: &Spec) -> Result<[usize; 4], Invalid> {
+    let shape = spec.shape();
+    ensure!(shape.len() == 4, "expected a weight of shape [outputs, inputs, height, width], not {shape:?}");
+    ensure!(spec.is_ordered(&Layout::FILTERS_LAST), "{spec} is not stored filters-last");
+    Ok([shape[0], shape[1], shape[2], shape[3]])
+}
