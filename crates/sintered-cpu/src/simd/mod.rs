@@ -13,6 +13,7 @@ pub(crate) mod math;
 #[cfg(target_arch = "aarch64")]
 pub(crate) mod neon;
 pub(crate) mod portable;
+pub(crate) mod ragged;
 
 use std::fmt;
 use std::ops::{Add, Div, Mul, Sub};

@@ -1,0 +1,59 @@
+//! Reads elements by index. Where the index is the same along a line, the line is one copy.
+
+use bytemuck::Pod;
+use sintered_ir::op::Gather;
+use sintered_ir::{Fault, Spec};
+
+use super::{Bounds, CHUNK, Walk, copy_line};
+use crate::kernel::{Inputs, Kernel, Outputs};
+use crate::pool::for_each_chunk;
+
+struct Gathering {
+    bounds: Bounds,
+    /// Over the result: the source as if every index were 0, and the index.
+    walk: Walk<2>,
+    /// The source's stride along the indexed axis.
+    stride: usize,
+    element_size: usize,
+}
+
+pub(super) fn prepare(op: &Gather, x: &Spec, index: &Spec) -> Box<dyn Kernel> {
+    let source = |axis: usize| if axis == op.axis { 0 } else { x.strides()[axis] };
+    let axes = (0..index.rank()).map(|axis| (index.shape()[axis], [source(axis), index.strides()[axis]]));
+    Box::new(Gathering {
+        bounds: Bounds::new(index, x.shape()[op.axis]),
+        walk: Walk::new(axes),
+        stride: x.strides()[op.axis],
+        element_size: x.dtype.size(),
+    })
+}
+
+impl Gathering {
+    fn copy<T: Pod + Send + Sync>(&self, inputs: Inputs<'_>, mut outputs: Outputs<'_, '_>) {
+        let (x, index) = (inputs.get::<T>(0), inputs.get::<i64>(1));
+        let (stride, [x_step, index_step]) = (self.stride, self.walk.steps());
+        for_each_chunk(outputs.take::<T>(0), CHUNK, |chunk, out| {
+            self.walk.fill(chunk * CHUNK, out, |[from, first], line| {
+                if index_step == 0 {
+                    return copy_line(line, &x[from + index[first] as usize * stride..], x_step);
+                }
+                for (at, to) in line.iter_mut().enumerate() {
+                    *to = x[from + at * x_step + index[first + at * index_step] as usize * stride];
+                }
+            });
+        });
+    }
+}
+
+impl Kernel for Gathering {
+    fn run(&self, inputs: Inputs<'_>, outputs: Outputs<'_, '_>) -> Result<(), Fault> {
+        self.bounds.check(inputs.get(1))?;
+        match self.element_size {
+            1 => self.copy::<u8>(inputs, outputs),
+            2 => self.copy::<u16>(inputs, outputs),
+            4 => self.copy::<u32>(inputs, outputs),
+            _ => self.copy::<u64>(inputs, outputs),
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,61 @@
+//! Kernels that find, read or write elements by index, for every dtype and any strides.
+
+mod arg_reduce;
+mod gather;
+mod scatter;
+#[cfg(test)]
+mod tests;
+mod walk;
+
+use sintered_ir::op::Op;
+use sintered_ir::{Fault, Spec};
+
+use crate::kernel::Kernel;
+use crate::simd::Isa;
+use walk::Walk;
+
+/// Elements that one chunk moves or compares: some 10 µs of work.
+const CHUNK: usize = 1 << 15;
+
+pub(crate) fn prepare(isa: Isa, op: &Op, inputs: &[Spec], outputs: &[Spec]) -> Option<Box<dyn Kernel>> {
+    match op {
+        Op::ArgReduce(op) => arg_reduce::prepare(isa, op, &inputs[0]),
+        Op::Gather(op) => Some(gather::prepare(op, &inputs[0], &inputs[1])),
+        Op::Scatter(op) => scatter::prepare(isa, op, inputs, &outputs[0]),
+        _ => None,
+    }
+}
+
+/// Checks that the elements of an index lie on an axis, looking once at those that are broadcast.
+struct Bounds {
+    distinct: Walk<1>,
+    limit: usize,
+}
+
+impl Bounds {
+    fn new(index: &Spec, limit: usize) -> Self {
+        let axes = index.axes().filter(|&(size, stride)| size == 0 || stride != 0);
+        Self { distinct: Walk::new(axes.map(|(size, stride)| (size, [stride]))), limit }
+    }
+
+    fn check(&self, index: &[i64]) -> Result<(), Fault> {
+        let (limit, [step]) = (self.limit, self.distinct.steps());
+        let mut outside = None;
+        self.distinct.lines(0..self.distinct.len(), |[first], len| {
+            // As unsigned, a negative index is too large.
+            let mut line = (0..len).map(|at| index[first + at * step]);
+            outside = outside.or_else(|| line.find(|&value| value as u64 >= limit as u64));
+        });
+        outside.map_or(Ok(()), |value| Err(Fault::Index { value, limit }))
+    }
+}
+
+/// Fills `to` with elements that lie `step` apart.
+#[inline(always)]
+fn copy_line<T: Copy>(to: &mut [T], from: &[T], step: usize) {
+    match step {
+        0 => to.fill(from[0]),
+        1 => to.copy_from_slice(&from[..to.len()]),
+        _ => to.iter_mut().enumerate().for_each(|(at, to)| *to = from[at * step]),
+    }
+}

@@ -1,0 +1,129 @@
+//! The index kernels against plain loops over logical positions.
+
+use itertools::iproduct;
+use sintered_ir::backend::{Kernel, Source};
+use sintered_ir::op::{ArgReduce, Combine, Gather, Scatter};
+use sintered_ir::{DType, Fault, Layout};
+
+use crate::backend::Checked;
+use crate::simd::Isa;
+use crate::testing::{Array, assert_close, run};
+
+const DTYPES: [DType; 8] =
+    [DType::F32, DType::F64, DType::BF16, DType::F16, DType::I64, DType::I32, DType::U8, DType::Bool];
+
+/// Contiguous, reversed in memory order, and with gaps.
+fn layouts(shape: [usize; 3]) -> [Layout; 3] {
+    let gaps = Layout::strided(&shape, &[2 * shape[1] * shape[2] + 3, 2 * shape[2], 2]);
+    [Layout::contiguous(&shape), Layout::ordered(&shape, &[2, 1, 0]), gaps].map(Result::unwrap)
+}
+
+fn integers(dtype: DType, layout: Layout, limit: usize, seed: u64) -> Array {
+    let mut rng = fastrand::Rng::with_seed(seed);
+    Array::new(dtype, layout, std::iter::repeat_with(|| rng.usize(..limit) as f64))
+}
+
+/// An index with `count` places on `axis`: one of its own for each element, and one broadcast along the other axes.
+fn indices(shape: [usize; 3], axis: usize, count: usize) -> [Array; 2] {
+    let (mut sizes, mut strides) = (shape, [0; 3]);
+    (sizes[axis], strides[axis]) = (count, 1);
+    [Layout::contiguous(&sizes), Layout::strided(&sizes, &strides)]
+        .map(|layout| integers(DType::I64, layout.unwrap(), shape[axis], 7))
+}
+
+/// The logical position in `shape` that each element of `index` names.
+fn targets(shape: [usize; 3], axis: usize, index: &Array) -> Vec<usize> {
+    let (inner, count) = (shape[axis + 1..].iter().product::<usize>(), index.spec.shape()[axis]);
+    let target = |(at, value): (usize, f64)| (at / inner / count * shape[axis] + value as usize) * inner + at % inner;
+    index.values().into_iter().enumerate().map(target).collect()
+}
+
+/// Small cases in every dtype, and cases of several chunks in the one-byte and default ones.
+fn cases() -> impl Iterator<Item = (DType, [usize; 3], usize, usize)> {
+    let small = iproduct!(DTYPES, [[3, 4, 5], [1, 1, 9], [2, 1, 1]], 0..3, [0, 1, 7]);
+    let large = iproduct!([DType::F32, DType::U8], [[41, 13, 131]], 0..3, [90]);
+    small.chain(large).chain([(DType::BF16, [41, 2, 700], 0, 90)])
+}
+
+#[test]
+fn gather_reads_the_indexed_elements() {
+    let isa = Isa::chosen().unwrap();
+    for (dtype, shape, axis, count) in cases() {
+        for (layout, index) in iproduct!(layouts(shape), &indices(shape, axis, count)) {
+            let x = integers(dtype, layout, 100, 1);
+            let source = x.values();
+            let want: Vec<_> = targets(shape, axis, index).into_iter().map(|at| source[at]).collect();
+            let got = run(isa, Gather { axis }, &[&x, index]).unwrap();
+            assert_close(&got[0].values(), &want, 0.0, (&x.spec, &index.spec, axis));
+        }
+    }
+}
+
+#[test]
+fn scatter_combines_values_in_order() {
+    for ((dtype, shape, axis, count), combine) in iproduct!(cases(), [Combine::Add, Combine::Replace]) {
+        for (layout, index) in iproduct!(layouts(shape), &indices(shape, axis, count)) {
+            let x = integers(dtype, layout, 4, 1);
+            let values = integers(dtype, Layout::contiguous(index.spec.shape()).unwrap(), 4, 2);
+            let mut want = x.values();
+            for (at, value) in targets(shape, axis, index).into_iter().zip(values.values()) {
+                want[at] = if combine == Combine::Add { want[at] + value } else { value };
+            }
+            let want = Array::new(dtype, x.spec.packed(), want).values();
+            for isa in Isa::available() {
+                let got = run(isa, Scatter { axis, combine }, &[&x, index, &values]).unwrap();
+                assert_close(&got[0].values(), &want, 0.0, (&x.spec, &index.spec, axis, combine, isa));
+            }
+        }
+    }
+}
+
+#[test]
+fn scattered_sums_do_not_stall() {
+    for (dtype, count, value) in [(DType::F16, 4096, 1.0), (DType::BF16, 4096, 1.0), (DType::F32, 1 << 20, 0.1)] {
+        let repeated = |dtype, len, value| Array::new(dtype, Layout::strided(&[len], &[0]).unwrap(), [value]);
+        let inputs = [&repeated(dtype, 2, 0.0), &repeated(DType::I64, count, 1.0), &repeated(dtype, count, value)];
+        let got = run(Isa::chosen().unwrap(), Scatter { axis: 0, combine: Combine::Add }, &inputs).unwrap();
+        assert_close(&got[0].values(), &[0.0, count as f64 * value], 1e-6, dtype);
+    }
+}
+
+#[test]
+fn a_scatter_in_place_writes_nothing_if_an_index_is_out_of_range() {
+    let vector = |dtype, values: [f64; 3]| Array::new(dtype, Layout::contiguous(&[3]).unwrap(), values);
+    let (mut x, values) = (vector(DType::F32, [1.0, 2.0, 3.0]), vector(DType::F32, [10.0, 20.0, 30.0]));
+    let mut scatter = |index: [f64; 3]| {
+        let (op, index) = (Scatter { axis: 0, combine: Combine::Add }.into(), vector(DType::I64, index));
+        let specs = [x.spec.clone(), index.spec.clone(), values.spec.clone()];
+        let kernel = Checked::new(Isa::chosen().unwrap(), &op, &specs, &specs[..1]).unwrap();
+        let sources = [Source::Output(0), Source::Memory(&index.buffer, 0), Source::Memory(&values.buffer, 0)];
+        kernel.launch(&sources, &mut [&mut x.buffer])
+    };
+    assert!(matches!(scatter([0.0, -1.0, 3.0]), Err(Fault::Index { value: -1, limit: 3 })));
+    assert!(matches!(scatter([0.0, 1.0, 3.0]), Err(Fault::Index { value: 3, limit: 3 })));
+    scatter([2.0, 0.0, 2.0]).unwrap();
+    assert_eq!(x.values(), [21.0, 2.0, 43.0]);
+}
+
+#[test]
+fn arg_reduce_finds_the_first_extreme_and_nan_wins() {
+    let small = iproduct!(DTYPES, [[3, 4, 5], [1, 1, 1], [2, 70, 37]]);
+    for ((dtype, shape), axis, largest) in iproduct!(small.chain([(DType::F32, [90, 3, 301])]), 0..3, [true, false]) {
+        for layout in layouts(shape) {
+            let mut rng = fastrand::Rng::with_seed(3);
+            let draw = || if rng.u8(..) == 0 { f64::NAN } else { rng.u8(..100).into() };
+            let x = Array::new(dtype, layout, std::iter::repeat_with(draw));
+            let (values, inner) = (x.values(), shape[axis + 1..].iter().product::<usize>());
+            let search = |at: usize| {
+                let value = |place: usize| values[(at / inner * shape[axis] + place) * inner + at % inner];
+                let rank = |value: f64| if largest { -value } else { value } as i64 - 1000 * i64::from(value.is_nan());
+                (0..shape[axis]).min_by_key(|&place| rank(value(place))).unwrap() as f64
+            };
+            let want: Vec<_> = (0..values.len() / shape[axis]).map(search).collect();
+            for isa in Isa::available() {
+                let got = run(isa, ArgReduce { axis, largest }, &[&x]).unwrap();
+                assert_close(&got[0].values(), &want, 0.0, (&x.spec, axis, largest, isa));
+            }
+        }
+    }
+}

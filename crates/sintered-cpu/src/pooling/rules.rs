@@ -1,0 +1,83 @@
+//! What each pooling kernel does with one source pixel. Places are `i32`, carried in the lanes of `f32` vectors.
+
+use super::sweep::{Block, Pixel, Rule, load};
+use crate::simd::{Simd, Vector};
+
+#[derive(Clone, Copy)]
+pub(super) struct Max<'a> {
+    pub x: &'a [f32],
+}
+
+impl Rule for Max<'_> {
+    const PLACES: bool = true;
+
+    #[inline(always)]
+    fn start<S: Simd>(self, s: S, first: Option<usize>) -> [S::V; 2] {
+        [s.splat(f32::NEG_INFINITY), s.bits(first.map_or(u32::MAX, |place| place as u32))]
+    }
+
+    #[inline(always)]
+    fn tap<S: Simd, const U: usize>(self, s: S, block: &mut Block<S, U>, offset: usize, from: Pixel, _: Pixel) {
+        let (values, here) = (load::<S, U>(s, self.x, offset), s.bits(from.place as u32));
+        for ([best, place], &value) in block.iter_mut().zip(&values) {
+            let holds = value.le(*best).or(best.ne(*best));
+            (*best, *place) = (holds.select(*best, value), holds.select(*place, here));
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct MaxGrad<'a> {
+    pub gradient: &'a [f32],
+    pub places: &'a [f32],
+}
+
+impl Rule for MaxGrad<'_> {
+    #[inline(always)]
+    fn tap<S: Simd, const U: usize>(self, s: S, block: &mut Block<S, U>, offset: usize, _: Pixel, to: Pixel) {
+        let (gradients, places) = (load::<S, U>(s, self.gradient, offset), load::<S, U>(s, self.places, offset));
+        for (at, [sum, _]) in block.iter_mut().enumerate() {
+            *sum = *sum + gradients[at].and(places[at].int_eq(s.bits(to.place as u32)));
+        }
+    }
+}
+
+/// A window's sum is divided by `down[y] · across[x]`.
+#[derive(Clone, Copy)]
+pub(super) struct Avg<'a> {
+    pub x: &'a [f32],
+    pub down: &'a [f32],
+    pub across: &'a [f32],
+}
+
+impl Rule for Avg<'_> {
+    #[inline(always)]
+    fn tap<S: Simd, const U: usize>(self, s: S, block: &mut Block<S, U>, offset: usize, _: Pixel, _: Pixel) {
+        for ([sum, _], &value) in block.iter_mut().zip(&load::<S, U>(s, self.x, offset)) {
+            *sum = *sum + value;
+        }
+    }
+
+    #[inline(always)]
+    fn finish<S: Simd>(self, s: S, sum: S::V, to: Pixel) -> S::V {
+        sum / s.splat(self.down[to.y] * self.across[to.x])
+    }
+}
+
+/// Each element of a window gets `down[y] · across[x]` of its gradient.
+#[derive(Clone, Copy)]
+pub(super) struct AvgGrad<'a> {
+    pub gradient: &'a [f32],
+    pub down: &'a [f32],
+    pub across: &'a [f32],
+}
+
+impl Rule for AvgGrad<'_> {
+    #[inline(always)]
+    fn tap<S: Simd, const U: usize>(self, s: S, block: &mut Block<S, U>, offset: usize, from: Pixel, _: Pixel) {
+        let share = s.splat(self.down[from.y] * self.across[from.x]);
+        for ([sum, _], &gradient) in block.iter_mut().zip(&load::<S, U>(s, self.gradient, offset)) {
+            *sum = gradient.mul_add(share, *sum);
+        }
+    }
+}

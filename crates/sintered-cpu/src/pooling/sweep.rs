@@ -1,0 +1,182 @@
+//! The loops that all pooling kernels share: over result pixels, blocks of channels and source pixels.
+
+use sintered_ir::op::Reach;
+
+use crate::pool::for_each_chunk_pair;
+use crate::simd::{Isa, MAX_LANES, Simd, ragged};
+
+/// Elements that one chunk reads: some 10 µs of work.
+const CHUNK: usize = 1 << 16;
+
+/// A position in an image.
+#[derive(Clone, Copy)]
+pub(super) struct Pixel {
+    pub y: usize,
+    pub x: usize,
+    /// `y · width + x`.
+    pub place: usize,
+}
+
+/// `U` vectors of channels: values, and for a rule that has them the bits of `i32` places.
+pub(super) type Block<S, const U: usize> = [[<S as Simd>::V; 2]; U];
+
+/// How source pixels combine into a result pixel.
+pub(super) trait Rule: Copy + Sync {
+    /// Whether there is a second result.
+    const PLACES: bool = false;
+
+    /// The state before any source pixel. `first` is the place of the first, if there is one.
+    #[inline(always)]
+    fn start<S: Simd>(self, s: S, _first: Option<usize>) -> [S::V; 2] {
+        [s.zero(); 2]
+    }
+
+    /// Takes in the source pixel `from`, whose channels start at `offset`, on behalf of the result pixel `to`.
+    fn tap<S: Simd, const U: usize>(self, s: S, block: &mut Block<S, U>, offset: usize, from: Pixel, to: Pixel);
+
+    #[inline(always)]
+    fn finish<S: Simd>(self, _s: S, value: S::V, _to: Pixel) -> S::V {
+        value
+    }
+}
+
+/// `U` vectors from `offset`. A single one may run past the end.
+#[inline(always)]
+pub(super) fn load<S: Simd, const U: usize>(s: S, from: &[f32], offset: usize) -> [S::V; U] {
+    if U == 1 {
+        return [ragged::load(s, &from[offset..]); U];
+    }
+    let (from, mut vectors) = (&from[offset..offset + U * S::LANES], [s.zero(); U]);
+    for (at, vector) in vectors.iter_mut().enumerate() {
+        *vector = s.load(&from[at * S::LANES..]);
+    }
+    vectors
+}
+
+pub(super) struct Sweep {
+    isa: Isa,
+    /// The source rows of each result row, and likewise for columns.
+    reaches: [Vec<Reach>; 2],
+    channels: usize,
+    source_size: [usize; 2],
+    most_taps: usize,
+}
+
+impl Sweep {
+    pub fn new(isa: Isa, reaches: [Vec<Reach>; 2], source: &[usize]) -> Self {
+        let longest = |reaches: &Vec<Reach>| reaches.iter().map(|reach| reach.count).max().unwrap_or(0);
+        let most_taps = reaches.iter().map(longest).product();
+        Self { isa, reaches, channels: source[1], source_size: [source[2], source[3]], most_taps }
+    }
+
+    /// The most source pixels that one result pixel takes in.
+    pub fn most_taps(&self) -> usize {
+        self.most_taps
+    }
+
+    pub fn run(&self, rule: impl Rule, values: &mut [f32], places: &mut [f32]) {
+        let pixels = CHUNK.div_ceil(self.channels.max(MAX_LANES) * (self.most_taps + 1));
+        let len = pixels * self.channels;
+        for_each_chunk_pair((values, len), (places, len), |chunk, values, places| {
+            with_simd!(self.isa, |s| {
+                let first = chunk * pixels;
+                // Four vectors and their places fill half of AVX2's registers.
+                match self.channels / lanes(s) {
+                    0 | 1 => self.pixels::<_, _, 1>(s, rule, first, values, places),
+                    2 | 3 => self.pixels::<_, _, 2>(s, rule, first, values, places),
+                    _ => self.pixels::<_, _, 4>(s, rule, first, values, places),
+                }
+            });
+        });
+    }
+
+    /// Makes the result pixels from `first` on, `U` vectors of channels at a time.
+    ///
+    /// The last block of a pixel overlaps the one before it. If all channels are less than a vector, the lanes to spare
+    /// spill into the next pixels, which are then written over.
+    fn pixels<S: Simd, R: Rule, const U: usize>(
+        &self,
+        s: S,
+        rule: R,
+        first: usize,
+        values: &mut [f32],
+        places: &mut [f32],
+    ) {
+        let ([rows, columns], channels, [height, width]) = (&self.reaches, self.channels, self.source_size);
+        let (rows, columns) = (rows.as_slice(), columns.as_slice());
+        s.enter(
+            #[inline(always)]
+            move || {
+                let (line, x) = (first / columns.len(), first % columns.len());
+                let (mut image, y) = (line / rows.len() * height * width, line % rows.len());
+                let mut to = Pixel { y, x, place: y * columns.len() + x };
+                let (last_block, mut out) = (channels.saturating_sub(U * S::LANES), 0);
+                while out < values.len() {
+                    let (down, across) = (rows[to.y], columns[to.x]);
+                    let corner = (down.count > 0 && across.count > 0).then_some(down.start * width + across.start);
+                    let mut channel = 0;
+                    loop {
+                        let mut block = [rule.start(s, corner); U];
+                        for y in (0..down.count).map(|tap| down.start + tap * down.step) {
+                            for x in (0..across.count).map(|tap| across.start + tap * across.step) {
+                                let from = Pixel { y, x, place: y * width + x };
+                                rule.tap(s, &mut block, (image + from.place) * channels + channel, from, to);
+                            }
+                        }
+                        store(
+                            s,
+                            values,
+                            out + channel,
+                            &block,
+                            #[inline(always)]
+                            |[value, _]| rule.finish(s, value, to),
+                        );
+                        if R::PLACES {
+                            store(
+                                s,
+                                places,
+                                out + channel,
+                                &block,
+                                #[inline(always)]
+                                |[_, place]| place,
+                            );
+                        }
+                        if channel == last_block {
+                            break;
+                        }
+                        channel = last_block.min(channel + U * S::LANES);
+                    }
+                    (out, to.x, to.place) = (out + channels, to.x + 1, to.place + 1);
+                    if to.x == columns.len() {
+                        (to.x, to.y) = (0, to.y + 1);
+                        if to.y == rows.len() {
+                            (to.y, to.place, image) = (0, 0, image + height * width);
+                        }
+                    }
+                }
+            },
+        );
+    }
+}
+
+fn lanes<S: Simd>(_: S) -> usize {
+    S::LANES
+}
+
+/// Stores what `part` takes from each vector of a block. A single one may run past the end.
+#[inline(always)]
+fn store<S: Simd, const U: usize>(
+    s: S,
+    to: &mut [f32],
+    offset: usize,
+    block: &Block<S, U>,
+    part: impl Fn([S::V; 2]) -> S::V,
+) {
+    if U == 1 {
+        return ragged::store(s, &mut to[offset..], part(block[0]));
+    }
+    let to = &mut to[offset..offset + U * S::LANES];
+    for (at, &state) in block.iter().enumerate() {
+        s.store(&mut to[at * S::LANES..], part(state));
+    }
+}

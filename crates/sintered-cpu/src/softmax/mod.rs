@@ -1,0 +1,150 @@
+//! `f32` softmax and cross-entropy with their gradients. A chunk is a run of rows, and a row is finished while it is in
+//! cache, so memory is read once.
+
+mod row;
+#[cfg(test)]
+mod tests;
+
+use sintered_ir::op::Op;
+use sintered_ir::{DType, Fault, Spec};
+
+use crate::kernel::{Inputs, Kernel, Outputs};
+use crate::pool::{for_each_chunk, for_each_chunk_pair};
+use crate::simd::{Isa, Simd};
+
+/// Elements in one chunk: some 10 µs of work.
+const CHUNK: usize = 1 << 14;
+/// The fixed cost of a row, in elements.
+const ROW_COST: usize = 32;
+
+#[derive(Clone, Copy)]
+enum Task {
+    Softmax { log: bool },
+    SoftmaxGrad { log: bool },
+    Loss { ignore: Option<i64> },
+    LossGrad { ignore: Option<i64>, gradient_stride: usize },
+}
+
+struct Rows {
+    isa: Isa,
+    task: Task,
+    width: usize,
+    per_chunk: usize,
+}
+
+pub(crate) fn prepare(isa: Isa, op: &Op, inputs: &[Spec], _: &[Spec]) -> Option<Box<dyn Kernel>> {
+    let (task, matrix) = match op {
+        _ if inputs[0].dtype != DType::F32 => return None,
+        Op::Softmax(op) => (Task::Softmax { log: op.log }, 0),
+        Op::SoftmaxGrad(op) => (Task::SoftmaxGrad { log: op.softmax.log }, 0),
+        Op::CrossEntropy(op) => (Task::Loss { ignore: op.ignore }, 0),
+        Op::CrossEntropyGrad(op) => {
+            (Task::LossGrad { ignore: op.loss.ignore, gradient_stride: inputs[0].strides()[0] }, 1)
+        }
+        _ => return None,
+    };
+    let width = inputs[matrix].shape()[1];
+    Some(Box::new(Rows { isa, task, width, per_chunk: CHUNK.div_ceil(width + ROW_COST) }))
+}
+
+impl Rows {
+    /// Calls `fill`, which must be `#[inline(always)]`, with the index of each row of `out` and that row.
+    fn fill<S: Simd>(&self, s: S, out: &mut [f32], fill: impl Fn(usize, &mut [f32]) + Sync) {
+        for_each_chunk(out, self.per_chunk * self.width, |chunk, out| {
+            s.enter(
+                #[inline(always)]
+                || {
+                    for (at, out) in out.chunks_exact_mut(self.width).enumerate() {
+                        fill(chunk * self.per_chunk + at, out);
+                    }
+                },
+            );
+        });
+    }
+
+    #[inline(always)]
+    fn row<'a>(&self, matrix: &'a [f32], index: usize) -> &'a [f32] {
+        &matrix[index * self.width..][..self.width]
+    }
+
+    fn softmax<S: Simd>(&self, s: S, log: bool, x: &[f32], out: &mut [f32]) {
+        self.fill(
+            s,
+            out,
+            #[inline(always)]
+            |at, out| {
+                if log { row::log_softmax(s, self.row(x, at), out) } else { row::softmax(s, self.row(x, at), out) }
+            },
+        );
+    }
+
+    fn softmax_grad<S: Simd>(&self, s: S, log: bool, inputs: Inputs<'_>, out: &mut [f32]) {
+        let (gradient, y) = (inputs.get(0), inputs.get(1));
+        self.fill(
+            s,
+            out,
+            #[inline(always)]
+            |at, out| {
+                let (gradient, y) = (self.row(gradient, at), self.row(y, at));
+                if log { row::log_softmax_grad(s, gradient, y, out) } else { row::softmax_grad(s, gradient, y, out) }
+            },
+        );
+    }
+
+    fn loss<S: Simd>(&self, s: S, ignore: Option<i64>, inputs: Inputs<'_>, mut outputs: Outputs<'_, '_>) {
+        let (logits, classes) = (inputs.get(0), inputs.get::<i64>(1));
+        let (losses, statistics) = (outputs.take::<f32>(0), outputs.take::<[f32; 2]>(1));
+        for_each_chunk_pair((losses, self.per_chunk), (statistics, self.per_chunk), |chunk, losses, statistics| {
+            s.enter(
+                #[inline(always)]
+                || {
+                    for ((loss, statistics), at) in losses.iter_mut().zip(statistics).zip(chunk * self.per_chunk..) {
+                        let (x, class) = (self.row(logits, at), classes[at]);
+                        let [largest, log_sum] = row::statistics(s, x);
+                        *statistics = [largest, log_sum];
+                        *loss = if Some(class) == ignore { 0.0 } else { log_sum - (x[class as usize] - largest) };
+                    }
+                },
+            );
+        });
+    }
+
+    fn loss_grad<S: Simd>(&self, s: S, ignore: Option<i64>, stride: usize, inputs: Inputs<'_>, out: &mut [f32]) {
+        let (gradient, logits) = (inputs.get::<f32>(0), inputs.get(1));
+        let (classes, statistics) = (inputs.get::<i64>(2), inputs.get::<[f32; 2]>(3));
+        self.fill(
+            s,
+            out,
+            #[inline(always)]
+            |at, out| {
+                if Some(classes[at]) == ignore {
+                    return out.fill(0.0);
+                }
+                row::scaled_softmax(s, self.row(logits, at), statistics[at], gradient[at * stride], out);
+                if let Some(chosen) = out.get_mut(classes[at] as usize) {
+                    *chosen -= gradient[at * stride];
+                }
+            },
+        );
+    }
+}
+
+impl Kernel for Rows {
+    fn run(&self, inputs: Inputs<'_>, mut outputs: Outputs<'_, '_>) -> Result<(), Fault> {
+        if let Task::Loss { ignore } = self.task {
+            let outside = |&&class: &&i64| class as u64 >= self.width as u64 && Some(class) != ignore;
+            if let Some(&value) = inputs.get::<i64>(1).iter().find(outside) {
+                return Err(Fault::Index { value, limit: self.width });
+            }
+        }
+        with_simd!(self.isa, |s| match self.task {
+            Task::Softmax { log } => self.softmax(s, log, inputs.get(0), outputs.take(0)),
+            Task::SoftmaxGrad { log } => self.softmax_grad(s, log, inputs, outputs.take(0)),
+            Task::Loss { ignore } => self.loss(s, ignore, inputs, outputs),
+            Task::LossGrad { ignore, gradient_stride } => {
+                self.loss_grad(s, ignore, gradient_stride, inputs, outputs.take(0));
+            }
+        });
+        Ok(())
+    }
+}
