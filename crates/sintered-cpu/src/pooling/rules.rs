@@ -9,6 +9,7 @@ pub(super) struct Max<'a> {
 }
 
 impl Rule for Max<'_> {
+    const USUAL_TAPS: usize = 2;
     const PLACES: bool = true;
 
     #[inline(always)]
@@ -33,6 +34,8 @@ pub(super) struct MaxGrad<'a> {
 }
 
 impl Rule for MaxGrad<'_> {
+    const USUAL_TAPS: usize = 1;
+
     #[inline(always)]
     fn tap<S: Simd, const U: usize>(self, s: S, block: &mut Block<S, U>, offset: usize, _: Pixel, to: Pixel) {
         let (gradients, places) = (load::<S, U>(s, self.gradient, offset), load::<S, U>(s, self.places, offset));
@@ -51,6 +54,8 @@ pub(super) struct Avg<'a> {
 }
 
 impl Rule for Avg<'_> {
+    const USUAL_TAPS: usize = 2;
+
     #[inline(always)]
     fn tap<S: Simd, const U: usize>(self, s: S, block: &mut Block<S, U>, offset: usize, _: Pixel, _: Pixel) {
         for ([sum, _], &value) in block.iter_mut().zip(&load::<S, U>(s, self.x, offset)) {
@@ -73,6 +78,8 @@ pub(super) struct AvgGrad<'a> {
 }
 
 impl Rule for AvgGrad<'_> {
+    const USUAL_TAPS: usize = 1;
+
     #[inline(always)]
     fn tap<S: Simd, const U: usize>(self, s: S, block: &mut Block<S, U>, offset: usize, from: Pixel, _: Pixel) {
         let share = s.splat(self.down[from.y] * self.across[from.x]);

@@ -24,6 +24,8 @@ pub(super) type Block<S, const U: usize> = [[<S as Simd>::V; 2]; U];
 pub(super) trait Rule: Copy + Sync {
     /// Whether there is a second result.
     const PLACES: bool = false;
+    /// The source pixels along each axis, for 2x2 windows that do not overlap.
+    const USUAL_TAPS: usize;
 
     /// The state before any source pixel. `first` is the place of the first, if there is one.
     #[inline(always)]
@@ -91,9 +93,6 @@ impl Sweep {
     }
 
     /// Makes the result pixels from `first` on, `U` vectors of channels at a time.
-    ///
-    /// The last block of a pixel overlaps the one before it. If all channels are less than a vector, the lanes to spare
-    /// spill into the next pixels, which are then written over.
     fn pixels<S: Simd, R: Rule, const U: usize>(
         &self,
         s: S,
@@ -103,59 +102,78 @@ impl Sweep {
         places: &mut [f32],
     ) {
         let ([rows, columns], channels, [height, width]) = (&self.reaches, self.channels, self.source_size);
-        let (rows, columns) = (rows.as_slice(), columns.as_slice());
         s.enter(
             #[inline(always)]
             move || {
-                let (line, x) = (first / columns.len(), first % columns.len());
-                let (mut image, y) = (line / rows.len() * height * width, line % rows.len());
-                let mut to = Pixel { y, x, place: y * columns.len() + x };
-                let (last_block, mut out) = (channels.saturating_sub(U * S::LANES), 0);
+                let (mut line, mut x, mut out) = (first / columns.len(), first % columns.len(), 0);
                 while out < values.len() {
-                    let (down, across) = (rows[to.y], columns[to.x]);
-                    let corner = (down.count > 0 && across.count > 0).then_some(down.start * width + across.start);
-                    let mut channel = 0;
-                    loop {
-                        let mut block = [rule.start(s, corner); U];
-                        for y in (0..down.count).map(|tap| down.start + tap * down.step) {
-                            for x in (0..across.count).map(|tap| across.start + tap * across.step) {
-                                let from = Pixel { y, x, place: y * width + x };
-                                rule.tap(s, &mut block, (image + from.place) * channels + channel, from, to);
-                            }
+                    let (y, count) = (line % rows.len(), (columns.len() - x).min((values.len() - out) / channels));
+                    let (down, start) = (rows[y], line / rows.len() * height * width * channels);
+                    let image = Image { start, width, channels };
+                    for (across, x) in columns[x..x + count].iter().zip(x..) {
+                        let to = Pixel { y, x, place: y * columns.len() + x };
+                        // With constant counts the loops unroll, which makes the usual 2x2 windows twice as fast.
+                        if down.count == R::USUAL_TAPS && across.count == R::USUAL_TAPS {
+                            let usual =
+                                [Reach { count: R::USUAL_TAPS, ..down }, Reach { count: R::USUAL_TAPS, ..*across }];
+                            image.pixel::<S, R, U>(s, rule, usual, to, out, [values, places]);
+                        } else {
+                            image.pixel::<S, R, U>(s, rule, [down, *across], to, out, [values, places]);
                         }
-                        store(
-                            s,
-                            values,
-                            out + channel,
-                            &block,
-                            #[inline(always)]
-                            |[value, _]| rule.finish(s, value, to),
-                        );
-                        if R::PLACES {
-                            store(
-                                s,
-                                places,
-                                out + channel,
-                                &block,
-                                #[inline(always)]
-                                |[_, place]| place,
-                            );
-                        }
-                        if channel == last_block {
-                            break;
-                        }
-                        channel = last_block.min(channel + U * S::LANES);
+                        out += channels;
                     }
-                    (out, to.x, to.place) = (out + channels, to.x + 1, to.place + 1);
-                    if to.x == columns.len() {
-                        (to.x, to.y) = (0, to.y + 1);
-                        if to.y == rows.len() {
-                            (to.y, to.place, image) = (0, 0, image + height * width);
-                        }
-                    }
+                    (line, x) = (line + 1, 0);
                 }
             },
         );
+    }
+}
+
+/// Where one image of the source lies.
+#[derive(Clone, Copy)]
+struct Image {
+    start: usize,
+    width: usize,
+    channels: usize,
+}
+
+impl Image {
+    /// Makes the result pixel `to`, at offset `out` of the values and places.
+    ///
+    /// Its last block of channels overlaps the one before. If all channels are less than a vector, the lanes to spare
+    /// spill into the next pixels, which are then written over.
+    #[inline(always)]
+    fn pixel<S: Simd, R: Rule, const U: usize>(
+        self,
+        s: S,
+        rule: R,
+        [down, across]: [Reach; 2],
+        to: Pixel,
+        out: usize,
+        [values, places]: [&mut [f32]; 2],
+    ) {
+        let corner = (down.count > 0 && across.count > 0).then_some(down.start * self.width + across.start);
+        let (mut channel, last_block) = (0, self.channels.saturating_sub(U * S::LANES));
+        loop {
+            let mut block = [rule.start(s, corner); U];
+            for y in (0..down.count).map(|tap| down.start + tap * down.step) {
+                for x in (0..across.count).map(|tap| across.start + tap * across.step) {
+                    let from = Pixel { y, x, place: y * self.width + x };
+                    rule.tap(s, &mut block, self.start + from.place * self.channels + channel, from, to);
+                }
+            }
+            for [value, _] in &mut block {
+                *value = rule.finish(s, *value, to);
+            }
+            store(s, values, out + channel, &block, 0);
+            if R::PLACES {
+                store(s, places, out + channel, &block, 1);
+            }
+            if channel == last_block {
+                break;
+            }
+            channel = last_block.min(channel + U * S::LANES);
+        }
     }
 }
 
@@ -163,20 +181,14 @@ fn lanes<S: Simd>(_: S) -> usize {
     S::LANES
 }
 
-/// Stores what `part` takes from each vector of a block. A single one may run past the end.
+/// Stores the values (part 0) or the places of a block. A single one may run past the end.
 #[inline(always)]
-fn store<S: Simd, const U: usize>(
-    s: S,
-    to: &mut [f32],
-    offset: usize,
-    block: &Block<S, U>,
-    part: impl Fn([S::V; 2]) -> S::V,
-) {
+fn store<S: Simd, const U: usize>(s: S, to: &mut [f32], offset: usize, block: &Block<S, U>, part: usize) {
     if U == 1 {
-        return ragged::store(s, &mut to[offset..], part(block[0]));
+        return ragged::store(s, &mut to[offset..], block[0][part]);
     }
     let to = &mut to[offset..offset + U * S::LANES];
     for (at, &state) in block.iter().enumerate() {
-        s.store(&mut to[at * S::LANES..], part(state));
+        s.store(&mut to[at * S::LANES..], state[part]);
     }
 }
