@@ -1,5 +1,48 @@
+//! Convolution and its two gradients: which method serves which shapes.
+
+mod geometry;
+mod patches;
+mod scatter;
+#[cfg(test)]
+mod tests;
+
+use geometry::Geometry;
+use scatter::Scatter;
+use sintered_ir::Spec;
+use sintered_ir::op::Op;
+
+use crate::matmul::blocked::Blocked;
+use crate::matmul::{Empty, all_f32};
+use crate::product::Product;
 use crate::simd::Isa;
-use sintered_ir::{Spec, op::Op};
-pub(crate) fn prepare(_: Isa, _: &Op, _: &[Spec], _: &[Spec]) -> Option<Box<dyn crate::product::Product>> {
-    None
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Form {
+    Forward,
+    InputGradient,
+    WeightGradient,
+}
+
+/// The kernel for a convolution or one of its gradients, if it is all `f32`.
+pub(crate) fn prepare(isa: Isa, op: &Op, inputs: &[Spec], outputs: &[Spec]) -> Option<Box<dyn Product>> {
+    let (first, second, result) = (inputs[0].shape(), inputs[1].shape(), outputs[0].shape());
+    let (form, conv, g) = match op {
+        Op::Conv(conv) => (Form::Forward, conv, Geometry::new(conv, first, second, result)),
+        Op::ConvInputGrad(op) => (Form::InputGradient, &op.conv, Geometry::new(&op.conv, result, second, first)),
+        Op::ConvWeightGrad(op) => (Form::WeightGradient, &op.conv, Geometry::new(&op.conv, second, result, first)),
+        _ => return None,
+    };
+    all_f32(conv.precision, inputs)
+        .then(|| if outputs[0].numel() == 0 { Box::new(Empty) } else { direct(isa, form, g) })
+}
+
+/// The method that serves every shape.
+fn direct(isa: Isa, form: Form, g: Geometry) -> Box<dyn Product> {
+    let problem = match form {
+        Form::Forward => patches::forward(isa, g),
+        Form::WeightGradient => patches::weight_gradient(isa, g),
+        Form::InputGradient if g.is_pointwise() => patches::pointwise_input_gradient(g),
+        Form::InputGradient => return Box::new(Scatter::new(isa, g)),
+    };
+    Box::new(Blocked::new(isa, problem))
 }

@@ -1,8 +1,72 @@
+//! Matrix multiplication, and the pieces of it that convolution is built from.
+//!
+//! Only the microkernels ([`tile`], [`dots`]) and [`pack`] are compiled for each instruction set. [`plan`] decides how
+//! a [`problem`] is cut up, [`blocked`] carries that out, and [`split`] shares it among threads.
+
+pub(crate) mod blocked;
+mod dots;
+pub(crate) mod pack;
+mod plain;
+mod plan;
+pub(crate) mod problem;
+pub(crate) mod split;
+#[cfg(test)]
+pub(crate) mod tests;
+pub(crate) mod tile;
+pub(crate) mod view;
+
+use blocked::Blocked;
+pub(crate) use plain::plain;
+use problem::{Left, Placement, Problem, Strided};
+use sintered_ir::op::{Op, Precision};
+use sintered_ir::{DType, Fault, Spec};
+
+use crate::product::{Epilogue, Factors, Product};
 use crate::simd::Isa;
-use sintered_ir::{Spec, op::Op};
-pub(crate) fn prepare(_: Isa, _: &Op, _: &[Spec], _: &[Spec]) -> Option<Box<dyn crate::product::Product>> {
-    None
+
+/// The tuned kernel for a matmul, if it is all `f32`.
+pub(crate) fn prepare(isa: Isa, op: &Op, inputs: &[Spec], outputs: &[Spec]) -> Option<Box<dyn Product>> {
+    let (Op::Matmul(op), [a, b, ..]) = (op, inputs) else { return None };
+    if !all_f32(op.precision, inputs) {
+        return None;
+    }
+    if outputs[0].numel() == 0 {
+        return Some(Box::new(Empty));
+    }
+    let (&[.., mut m, k], &[.., n]) = (a.shape(), b.shape()) else { return None };
+    let (mut left, mut right) = (Strided::of(a), Strided::of(b));
+    // Matrices that follow each other and share their second factor are one taller matrix.
+    while let (Some(&(len, stride)), Some((_, 0))) = (left.batch.last(), right.batch.last())
+        && (m == 1 || stride == m * left.row)
+    {
+        (left.row, m) = (stride / m, m * len);
+        left.batch.pop();
+        right.batch.pop();
+    }
+    let batch = outputs[0].numel() / (m * n);
+    // A column-major matrix times a vector fills whole vectors only as the transposed product.
+    let problem = if n == 1 && m > 1 && left.row == 1 && inputs.len() == 2 {
+        let (left, right) = (Left::Strided(right.transposed()), left.transposed());
+        Problem { batch, m: 1, k, n: m, left, right, placement: Placement::Column, swapped: true }
+    } else {
+        Problem { batch, m, k, n, left: Left::Strided(left), right, placement: Placement::Stacked, swapped: false }
+    };
+    Some(Box::new(Blocked::new(isa, problem)))
 }
-pub(crate) fn plain(_: &Op, _: &[Spec], _: &[Spec]) -> Option<Box<dyn crate::kernel::Kernel>> {
-    None
+
+pub(crate) fn all_f32(precision: Precision, inputs: &[Spec]) -> bool {
+    precision == Precision::of(DType::F32) && inputs.iter().all(|input| input.dtype == DType::F32)
+}
+
+/// A product whose result has no elements.
+pub(crate) struct Empty;
+
+impl Product for Empty {
+    fn run(&self, _: Factors<'_>, _: &mut [f32], _: Option<Epilogue<'_>>) -> Result<(), Fault> {
+        Ok(())
+    }
+
+    fn slots(&self) -> usize {
+        1
+    }
 }

@@ -13,6 +13,7 @@ pub(crate) mod math;
 #[cfg(target_arch = "aarch64")]
 pub(crate) mod neon;
 pub(crate) mod portable;
+mod prefetch;
 pub(crate) mod ragged;
 
 use std::fmt;
@@ -20,6 +21,7 @@ use std::ops::{Add, Div, Mul, Sub};
 use std::sync::LazyLock;
 
 pub(crate) use denormals::FlushDenormals;
+pub(crate) use prefetch::prefetch;
 use sintered_ir::Invalid;
 
 /// No vector has more lanes than this.
@@ -82,6 +84,34 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     #[inline(always)]
     fn store_partial(self, to: &mut [f32], v: Self::V) {
         to.iter_mut().zip(&self.lanes(v)[..Self::LANES]).for_each(|(x, &lane)| *x = lane);
+    }
+
+    /// As [`Simd::load_partial`] of `len` elements, but a plain read if they fill the vector.
+    ///
+    /// # Safety
+    /// `from` must be valid for reading `len` elements, or `LANES` if that is fewer.
+    #[inline(always)]
+    unsafe fn read_up_to(self, from: *const f32, len: usize) -> Self::V {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if len >= Self::LANES { self.read(from) } else { self.load_partial(std::slice::from_raw_parts(from, len)) }
+        }
+    }
+
+    /// As [`Simd::store_partial`] to `len` elements, but a plain write if the vector fits.
+    ///
+    /// # Safety
+    /// `to` must be valid for writing `len` elements, or `LANES` if that is fewer.
+    #[inline(always)]
+    unsafe fn write_up_to(self, to: *mut f32, len: usize, v: Self::V) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if len >= Self::LANES {
+                self.write(to, v);
+            } else {
+                self.store_partial(std::slice::from_raw_parts_mut(to, len), v);
+            }
+        }
     }
 
     /// A mask of the first `count` lanes.

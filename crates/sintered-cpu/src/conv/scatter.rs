@@ -1,0 +1,187 @@
+//! The input gradient of any convolution. `gradient · filtersᵀ` gives what each output pixel sends back through each
+//! tap, and strips of that are added into a band of the result while both are in cache. So a stride wastes no
+//! multiplies.
+
+use std::ops::Range;
+
+use sintered_ir::Fault;
+
+use super::geometry::Geometry;
+use crate::matmul::pack::pack;
+use crate::matmul::split::{Cut, Parts, chunks_for, share, steps};
+use crate::matmul::tile::{Block, multiply};
+use crate::matmul::view::{Ahead, LINE, Matrix, Panels, TILE_ROWS, Target, spread, widths};
+use crate::product::{Epilogue, Factors, Product};
+use crate::scratch::Local;
+use crate::simd::{Isa, Simd};
+
+/// The most columns of `filtersᵀ` and the most rows that are packed at once.
+const COLUMNS: usize = 64;
+const DEPTH: usize = 512;
+/// The output pixels of a strip.
+const STRIP: usize = 16 * TILE_ROWS;
+/// The output pixels of a band: enough to hide the packing of the filters.
+const BAND: usize = 256;
+
+pub(super) struct Scatter {
+    isa: Isa,
+    g: Geometry,
+    /// A task is a band of images or of one image's rows, for some channels of one group.
+    images: Cut,
+    rows: Cut,
+    channels: Cut,
+    /// The taps that are multiplied together. There are several only if a task has all the channels.
+    taps: Cut,
+    depth: Cut,
+    tasks: usize,
+    chunks: usize,
+}
+
+struct Band {
+    images: Range<usize>,
+    rows: Range<usize>,
+    group: usize,
+    channels: Range<usize>,
+}
+
+impl Scatter {
+    pub fn new(isa: Isa, g: Geometry) -> Self {
+        let channels = Cut::up_to(g.inputs, COLUMNS, LINE);
+        let taps = Cut::up_to(g.taps(), if channels.count == 1 { COLUMNS / g.inputs } else { 1 }, 1);
+        let wanted = chunks_for(g.work() + 4.0 * g.lens()[0] as f64);
+        let others = g.groups * channels.count;
+        let band = (g.output_pixels() * others / wanted.min(16)).clamp(BAND / 4, BAND);
+        let images = Cut::up_to(g.batch, band / (g.y.output * g.x.output), 1);
+        let height = band.div_ceil(g.x.output).max(if taps.step > g.x.taps { 4 * g.y.taps } else { 1 });
+        let rows = Cut::up_to(g.y.input, if images.step > 1 { g.y.input } else { height * g.y.stride }, 1);
+        let (depth, tasks) = (Cut::up_to(g.outputs, DEPTH, LINE), images.count * rows.count * others);
+        Self { isa, g, images, rows, channels, taps, depth, tasks, chunks: wanted.min(tasks) }
+    }
+
+    fn band(&self, mut task: usize) -> Band {
+        let mut next = |count: usize| (task % count, task /= count).0;
+        let (channels, group) = (self.channels.piece(next(self.channels.count)), next(self.g.groups));
+        let rows = self.rows.piece(next(self.rows.count));
+        Band { images: self.images.piece(task), rows, group, channels }
+    }
+
+    /// The output pixels that reach the band through `taps`, and perhaps some between them that do not.
+    fn senders(&self, band: &Band, taps: &Range<usize>) -> Range<usize> {
+        let Geometry { y, x, .. } = self.g;
+        let readers = |tap: usize| y.readers(tap / x.taps, band.rows.clone());
+        let pixel = |image: usize, row: usize| (image * y.output + row) * x.output;
+        pixel(band.images.start, readers(taps.end - 1).start)..pixel(band.images.end - 1, readers(taps.start).end)
+    }
+
+    /// # Safety
+    /// The factors must have the geometry's lengths, and `result` too, with the band left to this call.
+    unsafe fn fill(&self, factors: Factors<'_>, band: &Band, scratch: &mut [f32], result: *mut f32) {
+        let (isa, g, width) = (self.isa, &self.g, widths(self.isa).1);
+        let (sent, panels) = scratch.split_at_mut(STRIP * spread(COLUMNS));
+        let gradient = Matrix::row_major(factors.first.as_ptr(), g.output_channels()).at(0, band.group * g.outputs);
+        let filters = Matrix { data: factors.second.as_ptr(), ..gradient }.at(0, band.group * g.outputs).transposed();
+        let filters = |tap: usize, depth: usize| filters.at(depth, tap * g.inputs + band.channels.start);
+        for (taps, depth) in self.taps.pieces().flat_map(|taps| self.depth.pieces().map(move |d| (taps.clone(), d))) {
+            let (senders, k, n) = (self.senders(band, &taps), depth.len(), taps.len() * band.channels.len());
+            if senders.is_empty() {
+                continue;
+            }
+            let right = Panels::packed(panels.as_mut_ptr(), k, width);
+            // SAFETY: the block lies in the filters, and the scratch holds the largest one.
+            unsafe { pack(isa, filters(taps.start, depth.start), k, n, right) };
+            let mut ahead = match () {
+                () if depth.end < g.outputs => Ahead::block(filters(taps.start, depth.end), k, n),
+                () if taps.end < g.taps() => Ahead::block(filters(taps.end, 0), k, n),
+                () => Ahead::NOTHING,
+            };
+            let strip = Cut::up_to(senders.len(), STRIP, TILE_ROWS);
+            let lines = ahead.lines.div_ceil(strip.count);
+            for pixels in steps(senders, strip.step) {
+                let (left, target) =
+                    (gradient.at(pixels.start, depth.start), Target::new(sent.as_mut_ptr(), spread(COLUMNS)));
+                // SAFETY: the pixels lie in the gradient, `sent` holds a strip, and `add` keeps to the band.
+                unsafe {
+                    multiply(isa, &Block { m: pixels.len(), k, n, left, right, target }, &mut ahead, lines);
+                    with_simd!(isa, |s| s.enter(
+                        #[inline(always)]
+                        || add(s, g, band, [pixels, taps.clone()], sent, result)
+                    ));
+                }
+            }
+        }
+    }
+}
+
+/// Adds what `pixels` send through `taps` to the band.
+#[inline(always)]
+unsafe fn add<S: Simd>(s: S, g: &Geometry, band: &Band, [pixels, taps]: [Range<usize>; 2], sent: &[f32], to: *mut f32) {
+    let (channels, len) = (g.input_channels(), band.channels.len());
+    let to = to.wrapping_add(band.group * g.inputs + band.channels.start);
+    let first_row = pixels.start / g.x.output;
+    for tap in taps.clone() {
+        let (tap_y, tap_x) = (tap / g.x.taps, tap % g.x.taps);
+        let (inside, sent) = (g.x.readers(tap_x, 0..g.x.input), &sent[(tap - taps.start) * len..]);
+        let (mut image, mut y, mut start) = (first_row / g.y.output, first_row % g.y.output, first_row * g.x.output);
+        while start < pixels.end {
+            let row = g.y.source(y, tap_y) as usize;
+            if band.rows.contains(&row) {
+                for pixel in (start + inside.start).max(pixels.start)..(start + inside.end).min(pixels.end) {
+                    let place = (image * g.y.input + row) * g.x.input + g.x.source(pixel - start, tap_x) as usize;
+                    let from = sent[(pixel - pixels.start) * spread(COLUMNS)..][..len].as_ptr();
+                    // SAFETY: the pixel and these channels lie in the caller's band.
+                    unsafe {
+                        let (to, whole) = (to.add(place * channels), len - len % S::LANES);
+                        for at in 0..len / S::LANES {
+                            let at = at * S::LANES;
+                            s.write(to.add(at), s.read(to.add(at)) + s.read(from.add(at)));
+                        }
+                        // A masked load would wait for the neighbouring pixel's store.
+                        for at in whole..len {
+                            *to.add(at) += *from.add(at);
+                        }
+                    }
+                }
+            }
+            (start, y) = (start + g.x.output, y + 1);
+            if y == g.y.output {
+                (image, y) = (image + 1, 0);
+            }
+        }
+    }
+}
+
+impl Product for Scatter {
+    fn run(&self, factors: Factors<'_>, result: &mut [f32], epilogue: Option<Epilogue<'_>>) -> Result<(), Fault> {
+        let (g, [_, filters, gradient]) = (&self.g, self.g.lens());
+        assert!(factors.first.len() == gradient && factors.second.len() == filters);
+        let (width, len) = (g.input_channels(), STRIP * spread(COLUMNS) + self.depth.step * COLUMNS);
+        Parts { count: 1, rows: g.input_pixels(), width }.run(
+            self.chunks,
+            result,
+            epilogue,
+            &|chunk, result, finisher| {
+                let mut scratch = Local::new::<f32>(len);
+                for band in share(self.tasks, self.chunks, chunk).map(|task| self.band(task)) {
+                    let pixel = |image: usize, row: usize| (image * g.y.input + row) * g.x.input;
+                    let pixels = pixel(band.images.start, band.rows.start)..pixel(band.images.end - 1, band.rows.end);
+                    let columns =
+                        band.group * g.inputs + band.channels.start..band.group * g.inputs + band.channels.end;
+                    // SAFETY: the lengths were checked, and no two tasks have the same channels of the same pixel.
+                    unsafe {
+                        for run in steps(pixels.clone(), if columns.len() == width { pixels.len() } else { 1 }) {
+                            result
+                                .slice(run.start * width + columns.start..(run.end - 1) * width + columns.end)
+                                .fill(0.0);
+                        }
+                        self.fill(factors, &band, scratch.slice(len), result.as_ptr());
+                    }
+                    finisher.finish(pixels, columns);
+                }
+            },
+        )
+    }
+
+    fn slots(&self) -> usize {
+        self.chunks
+    }
+}

@@ -1,0 +1,155 @@
+use itertools::iproduct;
+use sintered_ir::op::{Conv, ConvInputGrad, ConvWeightGrad, Op, Precision};
+use sintered_ir::{DType, Layout};
+
+use super::Form;
+use super::geometry::Geometry;
+use crate::matmul::tests::exercise;
+use crate::product::Product;
+use crate::simd::Isa;
+use crate::testing::{Array, assert_close, run};
+
+const FORMS: [Form; 3] = [Form::Forward, Form::InputGradient, Form::WeightGradient];
+
+fn conv(stride: usize, padding: usize, groups: usize) -> Conv {
+    let precision = Precision::of(DType::F32);
+    Conv { stride: [stride; 2], padding: [[padding; 2]; 2], dilation: [1; 2], groups, precision }
+}
+
+/// A convolution with random operands.
+struct Case {
+    conv: Conv,
+    images: Array,
+    filters: Array,
+    bias: Array,
+    gradient: Array,
+}
+
+impl Case {
+    fn new(conv: Conv, images: [usize; 4], filters: [usize; 4]) -> Option<Self> {
+        let result = conv.output_shape(images, filters).ok()?;
+        let random = |shape: [usize; 4], order, seed| Array::random(Layout::ordered(&shape, order).unwrap(), seed);
+        Some(Self {
+            conv,
+            images: random(images, &Layout::CHANNELS_LAST, 1),
+            filters: random(filters, &Layout::FILTERS_LAST, 2),
+            bias: Array::random(Layout::contiguous(&filters[..1]).unwrap(), 3),
+            gradient: random(result, &Layout::CHANNELS_LAST, 4),
+        })
+    }
+
+    fn geometry(&self) -> Geometry {
+        Geometry::new(&self.conv, self.images.spec.shape(), self.filters.spec.shape(), self.gradient.spec.shape())
+    }
+
+    fn call(&self, form: Form) -> (Op, Vec<&Array>) {
+        let (conv, size) = (self.conv.clone(), |array: &Array| [2, 3].map(|axis| array.spec.shape()[axis]));
+        match form {
+            Form::Forward => (conv.into(), vec![&self.images, &self.filters, &self.bias]),
+            Form::InputGradient => {
+                (ConvInputGrad { conv, size: size(&self.images) }.into(), vec![&self.gradient, &self.filters])
+            }
+            Form::WeightGradient => {
+                (ConvWeightGrad { conv, size: size(&self.filters) }.into(), vec![&self.gradient, &self.images])
+            }
+        }
+    }
+
+    /// The results of the three forms, as they lie in memory.
+    fn reference(&self) -> [Vec<f64>; 3] {
+        let memory = |array: &Array| match array.buffer.is_empty() {
+            true => vec![],
+            false => array.raw::<f32>().iter().map(|&x| f64::from(x)).collect(),
+        };
+        let [x, w, bias, dy] = [&self.images, &self.filters, &self.bias, &self.gradient].map(memory);
+        let (&[n, c, h, width], &[o, per_group, kh, kw], &[_, _, oh, ow]) =
+            (self.images.spec.shape(), self.filters.spec.shape(), self.gradient.spec.shape())
+        else {
+            unreachable!()
+        };
+        let Conv { stride, padding, dilation, groups, .. } = self.conv;
+        let mut y: Vec<f64> = bias.iter().copied().cycle().take(dy.len()).collect();
+        let (mut dx, mut dw) = (vec![0.0; x.len()], vec![0.0; w.len()]);
+        for (image, oy, ox, ky, kx) in iproduct!(0..n, 0..oh, 0..ow, 0..kh, 0..kw) {
+            let iy = (oy * stride[0] + ky * dilation[0]).wrapping_sub(padding[0][0]);
+            let ix = (ox * stride[1] + kx * dilation[1]).wrapping_sub(padding[1][0]);
+            for channel in (0..c).filter(|_| iy < h && ix < width) {
+                let (at, group) = (((image * h + iy) * width + ix) * c + channel, channel / per_group);
+                let (pixel, tap) =
+                    (((image * oh + oy) * ow + ox) * o, ((ky * kw + kx) * per_group + channel % per_group) * o);
+                for out in group * o / groups..(group + 1) * o / groups {
+                    y[pixel + out] += x[at] * w[tap + out];
+                    dx[at] += dy[pixel + out] * w[tap + out];
+                    dw[tap + out] += dy[pixel + out] * x[at];
+                }
+            }
+        }
+        [y, dx, dw]
+    }
+
+    /// Checks each form of a method, to within `tolerance` of the typical result.
+    fn check_method(&self, tolerance: f64, method: impl Fn(Isa, Form, Geometry) -> Box<dyn Product>) {
+        let g = self.geometry();
+        for (form, want) in FORMS.into_iter().zip(self.reference()).filter(|(_, want)| !want.is_empty()) {
+            let finite = want.iter().filter(|x| x.is_finite());
+            let typical = (finite.map(|x| x * x).sum::<f64>() / want.len() as f64).sqrt().max(1.0);
+            let want: Vec<_> = want.iter().map(|x| x / typical).collect();
+            let width = if form == Form::InputGradient { g.input_channels() } else { g.output_channels() };
+            for isa in Isa::available() {
+                let case = (isa, form, g);
+                let got = exercise(&*method(isa, form, g), &self.call(form).1, [want.len() / width, width], &case);
+                assert_close(&got.iter().map(|&x| f64::from(x) / typical).collect::<Vec<_>>(), &want, tolerance, case);
+            }
+        }
+    }
+
+    /// Checks the method that is chosen for the shapes.
+    fn check(&self, tolerance: f64) {
+        self.check_method(tolerance, |isa, form, _| {
+            let (op, inputs) = self.call(form);
+            let specs: Vec<_> = inputs.iter().map(|input| input.spec.clone()).collect();
+            super::prepare(isa, &op, &specs, &op.infer(&specs).unwrap()).unwrap()
+        });
+    }
+}
+
+/// Any stride, padding and dilation.
+fn random_conv(rng: &mut fastrand::Rng, groups: usize) -> Conv {
+    let mut pair = |least: usize| [0; 2].map(|_| if rng.bool() { least } else { rng.usize(least..4) });
+    Conv { stride: pair(1), padding: [pair(0), pair(0)], dilation: pair(1), ..conv(1, 0, groups) }
+}
+
+#[test]
+fn small_convolutions_with_any_options_match_the_reference() {
+    let mut rng = fastrand::Rng::with_seed(0);
+    for _ in 0..500 {
+        let groups = [1, 1, 2, 3][rng.usize(..4)];
+        let [inputs, outputs] = [0; 2].map(|_| [0, 1, 1, 2, 3, 5, 8, 17, 32][rng.usize(..9)]);
+        let images = [rng.usize(0..4), groups * inputs, rng.usize(0..12), rng.usize(1..12)];
+        let filters = [groups * outputs, inputs, rng.usize(1..5), rng.usize(1..5)];
+        Case::new(random_conv(&mut rng, groups), images, filters).inspect(|case| case.check(3e-6));
+    }
+}
+
+#[test]
+fn convolutions_that_span_blocks_and_threads_match_the_reference() {
+    for (conv, images, filters) in [
+        (conv(2, 1, 1), [3, 70, 17, 19], [40, 70, 3, 3]),
+        (conv(2, 0, 1), [5, 80, 8, 8], [530, 80, 1, 1]),
+        (conv(1, 0, 2), [2, 80, 15, 15], [60, 40, 1, 1]),
+        (conv(1, 1, 1), [9, 1, 28, 28], [32, 1, 3, 3]),
+        (conv(2, 3, 1), [1, 3, 67, 71], [24, 3, 7, 7]),
+        (conv(1, 2, 1), [1, 90, 23, 29], [2, 90, 5, 5]),
+    ] {
+        Case::new(conv, images, filters).unwrap().check(3e-6);
+    }
+}
+
+#[test]
+fn empty_results_are_accepted() {
+    let case = Case::new(conv(1, 1, 1), [0, 0, 4, 4], [2, 0, 3, 3]).unwrap();
+    for (isa, form) in iproduct!(Isa::available(), FORMS) {
+        let (op, inputs) = case.call(form);
+        assert_eq!(run(isa, op, &inputs).unwrap()[0].spec.numel(), 0);
+    }
+}

@@ -1,0 +1,295 @@
+//! The blocked driver behind matmul and general convolution.
+//!
+//! A task packs a block of the second factor into its own L2 cache and passes strips of the first over it, so tasks
+//! share nothing and wait for nothing.
+
+use std::ops::Range;
+
+use sintered_ir::Fault;
+
+use super::dots;
+use super::pack::pack;
+use super::plan::{Plan, Right};
+use super::problem::{Left, Placement, Problem};
+use super::split::{Finisher, Parts, chunks_for, share, steps};
+use super::tile::{self, Block};
+use super::view::{Ahead, Matrix, Panels, Target, widths};
+use crate::pool::{self, Disjoint};
+use crate::product::{Epilogue, Factors, Packing, Product};
+use crate::scratch::Local;
+use crate::simd::Isa;
+
+pub(crate) struct Blocked {
+    isa: Isa,
+    lanes: usize,
+    tile_width: usize,
+    problem: Problem,
+    plan: Plan,
+    parts: Parts,
+    /// The elements that the left and right factors must have.
+    spans: [usize; 2],
+    /// The elements of scratch memory for each.
+    scratch: [usize; 2],
+}
+
+/// The arguments of one call.
+struct Call<'a> {
+    left: &'a [f32],
+    right: &'a [f32],
+    packed: Option<&'a [f32]>,
+    bias: Option<&'a [f32]>,
+}
+
+struct Task {
+    index: usize,
+    rows: Range<usize>,
+    columns: Range<usize>,
+    part: usize,
+}
+
+impl Blocked {
+    pub fn new(isa: Isa, problem: Problem) -> Self {
+        let Problem { batch, m, k, n, .. } = problem;
+        let (plan, (lanes, tile_width)) = (Plan::new(isa, &problem), widths(isa));
+        let (rows, width) = match problem.placement {
+            Placement::Stacked => (batch * m, n),
+            Placement::SideBySide => (m, batch * n),
+            Placement::Column => (batch * n, 1),
+        };
+        let (left_span, left_scratch) = match &problem.left {
+            Left::Strided(left) => {
+                (left.span(m, k), usize::from(plan.copy_left) * plan.strip * Plan::stride(plan.depth))
+            }
+            Left::Gathered(_) => (0, plan.strip * Plan::stride(plan.depth)),
+            Left::GatheredTransposed(_) => (0, plan.depth * Plan::stride(plan.strip)),
+        };
+        let right_scratch = match plan.right {
+            Right::Packed => plan.depth * plan.columns.step.next_multiple_of(tile_width),
+            Right::CopiedColumns => plan.columns.step * Plan::stride(plan.depth),
+            Right::InPlace if n % lanes != 0 => plan.depth * tile_width,
+            Right::InPlace | Right::Columns => 0,
+        };
+        let parts = Parts { count: plan.parts.count, rows, width };
+        let (spans, scratch) = ([left_span, problem.right.span(k, n)], [left_scratch, right_scratch]);
+        Self { isa, lanes, tile_width, problem, plan, parts, spans, scratch }
+    }
+
+    /// Neighbouring tasks share their rows of the first factor.
+    fn task(&self, mut number: usize) -> Task {
+        let mut next = |count: usize| if count == 1 { 0 } else { (number % count, number /= count).0 };
+        let (columns, rows) = (next(self.plan.columns.count), next(self.plan.rows.count));
+        let (part, index) = (next(self.plan.parts.count), next(self.problem.batch));
+        Task { index, rows: self.plan.rows.piece(rows), columns: self.plan.columns.piece(columns), part }
+    }
+
+    /// The packed form holds each block of rows in turn, as whole panels.
+    fn packed_offset(&self, index: usize, depth: &Range<usize>, column: usize) -> usize {
+        let padded = self.problem.n.next_multiple_of(self.tile_width);
+        (index * self.problem.k + depth.start) * padded + column * depth.len()
+    }
+
+    fn right_ahead(&self, call: &Call<'_>, task: &Task, depth: Range<usize>) -> Ahead {
+        if let Some(packed) = call.packed {
+            let start = packed.as_ptr().wrapping_add(self.packed_offset(task.index, &depth, task.columns.start));
+            return Ahead::slice(start, depth.len() * task.columns.len());
+        }
+        let block = self.problem.right.matrix(call.right, task.index).at(depth.start, task.columns.start);
+        Ahead::block(block, depth.len(), task.columns.len())
+    }
+
+    /// # Safety
+    /// The call's factors must have been checked against `spans`.
+    unsafe fn left(&self, call: &Call<'_>, index: usize, [rows, depth]: [Range<usize>; 2], to: &mut [f32]) -> Matrix {
+        match &self.problem.left {
+            Left::Strided(left) => {
+                let block = left.matrix(call.left, index).at(rows.start, depth.start);
+                if !self.plan.copy_left {
+                    return block;
+                }
+                let copy = Panels::row_major(to.as_mut_ptr(), Plan::stride(self.plan.depth), self.tile_width);
+                // SAFETY: the block lies in the factor, and the scratch holds a strip of padded rows.
+                unsafe { pack(self.isa, block, rows.len(), depth.len(), copy) };
+                Matrix::row_major(copy.data, copy.row)
+            }
+            Left::Gathered(source) => {
+                let stride = Plan::stride(self.plan.depth);
+                source.gather(call.left, index, [rows, depth], to, stride);
+                Matrix::row_major(to.as_ptr(), stride)
+            }
+            Left::GatheredTransposed(source) => {
+                let stride = Plan::stride(self.plan.strip);
+                source.gather(call.left, index, [depth, rows], to, stride);
+                Matrix::row_major(to.as_ptr(), stride).transposed()
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for [`Blocked::left`].
+    unsafe fn right(&self, call: &Call<'_>, task: &Task, depth: &Range<usize>, to: &mut [f32]) -> Ready {
+        let block = self.problem.right.matrix(call.right, task.index).at(depth.start, task.columns.start);
+        let (k, n, width) = (depth.len(), task.columns.len(), self.tile_width);
+        let copy = Panels::packed(to.as_mut_ptr(), k, width);
+        match (self.plan.right, call.packed) {
+            (Right::Packed, Some(packed)) => {
+                let data = packed[self.packed_offset(task.index, depth, task.columns.start)..].as_ptr();
+                Ready::Panels(Panels { data, ..copy })
+            }
+            (Right::Packed, None) => {
+                // SAFETY: the block lies in the factor, and the scratch holds its panels.
+                unsafe { pack(self.isa, block, k, n, copy) };
+                Ready::Panels(copy)
+            }
+            (Right::InPlace, _) if n % self.lanes == 0 => {
+                Ready::Panels(Panels::row_major(block.data, block.row, width))
+            }
+            (Right::InPlace, _) => {
+                let whole = n - n % width;
+                // SAFETY: these columns lie in the factor, and the scratch holds one panel.
+                unsafe { pack(self.isa, block.at(0, whole), k, n - whole, copy) };
+                Ready::Ragged(Panels::row_major(block.data, block.row, width), whole, copy)
+            }
+            (Right::Columns, _) => Ready::Columns(block),
+            (Right::CopiedColumns, _) => {
+                let copy = Panels::row_major(copy.data, Plan::stride(self.plan.depth), width);
+                // SAFETY: the block lies in the factor, and the scratch holds its padded columns.
+                unsafe { pack(self.isa, block.transposed(), n, k, copy) };
+                Ready::Columns(Matrix::row_major(copy.data, copy.row).transposed())
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for [`Blocked::left`], and `copies` must hold every part, with this task's rectangle left to it.
+    unsafe fn work(
+        &self,
+        call: &Call<'_>,
+        (task, next): (&Task, Option<&Task>),
+        scratch: &mut [f32],
+        copies: *mut f32,
+        finisher: &mut Finisher<'_>,
+    ) {
+        let (isa, plan, Problem { m, n, placement, .. }) = (self.isa, &self.plan, &self.problem);
+        let (left_scratch, right_scratch) = scratch.split_at_mut(self.scratch[0]);
+        let (top, edge, stride) = match placement {
+            Placement::Stacked | Placement::Column => (task.index * m, task.columns.start, *n),
+            Placement::SideBySide => (0, task.index * n + task.columns.start, self.parts.width),
+        };
+        let corner = copies.wrapping_add(task.part * self.parts.len() + top * stride + edge);
+        let bias = call.bias.filter(|_| task.part == 0).map(|bias| &bias[edge..]);
+        let (part, n) = (plan.parts.piece(task.part), task.columns.len());
+        let first_block = |part: Range<usize>| part.start..part.end.min(part.start + plan.depth);
+        for depth in steps(part.clone(), plan.depth) {
+            // SAFETY: the caller's promise.
+            let right = unsafe { self.right(call, task, &depth, right_scratch) };
+            let mut ahead = match next {
+                _ if !plan.prefetch => Ahead::NOTHING,
+                _ if depth.end < part.end => self.right_ahead(call, task, first_block(depth.end..part.end)),
+                Some(next) => self.right_ahead(call, next, first_block(plan.parts.piece(next.part))),
+                None => Ahead::NOTHING,
+            };
+            let lines = if plan.prefetch { (ahead.lines * plan.strip).div_ceil(task.rows.len()) } else { 0 };
+            let target = Target::new(corner, stride).biased(bias).accumulating(depth.start > part.start);
+            for rows in steps(task.rows.clone(), plan.strip) {
+                let (m, k, target) = (rows.len(), depth.len(), target.at(rows.start, 0));
+                // SAFETY: both blocks were made at these sizes, and the target is a strip of this task's rectangle.
+                unsafe {
+                    let left = self.left(call, task.index, [rows.clone(), depth.clone()], left_scratch);
+                    let mut multiply = |right, n, target| {
+                        tile::multiply(isa, &Block { m, k, n, left, right, target }, &mut ahead, lines);
+                    };
+                    match right {
+                        Ready::Panels(right) => multiply(right, n, target),
+                        Ready::Ragged(right, whole, last) => {
+                            multiply(right, whole, target);
+                            multiply(last, n - whole, target.at(0, whole));
+                        }
+                        Ready::Columns(right) => dots::multiply(isa, [m, k, n], left, right, target),
+                    }
+                }
+                if depth.end == part.end {
+                    match placement {
+                        Placement::Column => finisher.finish(top * stride + edge..top * stride + edge + n, 0..1),
+                        _ => finisher.finish(top + rows.start..top + rows.end, edge..edge + n),
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// A block of the second factor, as a microkernel reads it.
+#[derive(Clone, Copy)]
+enum Ready {
+    Panels(Panels),
+    /// So many columns in place, and a padded copy of the rest.
+    Ragged(Panels, usize, Panels),
+    Columns(Matrix),
+}
+
+impl Product for Blocked {
+    fn run(&self, factors: Factors<'_>, result: &mut [f32], epilogue: Option<Epilogue<'_>>) -> Result<(), Fault> {
+        let Factors { first, second, packed, bias } = factors;
+        let (left, right) = if self.problem.swapped { (second, first) } else { (first, second) };
+        let packed = packed.and_then(|packed| Some(&packed[..self.packing()?.len]));
+        assert!(left.len() >= self.spans[0] && (packed.is_some() || right.len() >= self.spans[1]));
+        assert!(bias.is_none_or(|bias| bias.len() == self.parts.width && self.problem.placement != Placement::Column));
+        let call = Call { left, right, packed, bias };
+        let len = self.scratch[0] + self.scratch[1];
+        self.parts.run(self.plan.chunks, result, epilogue, &|chunk, copies, finisher| {
+            let mut local = (len > 0).then(|| Local::new::<f32>(len));
+            let scratch = local.as_mut().map_or(&mut [][..], |local| local.slice(len));
+            let mut tasks = share(self.plan.tasks, self.plan.chunks, chunk).map(|task| self.task(task)).peekable();
+            while let Some(task) = tasks.next() {
+                // SAFETY: the factors were checked above, and no two tasks have the same rectangle of the same part.
+                unsafe { self.work(&call, (&task, tasks.peek()), scratch, copies.as_ptr(), finisher) };
+            }
+        })
+    }
+
+    fn slots(&self) -> usize {
+        self.parts.slots(self.plan.chunks)
+    }
+
+    fn packing(&self) -> Option<Packing> {
+        let Problem { batch, k, n, swapped, ref right, .. } = self.problem;
+        let len = batch * k * n.next_multiple_of(self.tile_width);
+        // A factor that is repeated along the batch, or much narrower than a panel, would grow too much.
+        let gains = self.plan.right == Right::Packed && !swapped && k > 0 && len / 8 <= right.span(k, n);
+        gains.then_some(Packing { len, format: Format::Panels.tag([self.tile_width, self.plan.depth, batch]) })
+    }
+
+    fn pack(&self, second: &[f32], packed: &mut [f32]) {
+        assert!(second.len() >= self.spans[1] && self.packing().is_some_and(|packing| packing.len == packed.len()));
+        let (Problem { batch, k, n, right, .. }, plan) = (&self.problem, &self.plan);
+        let blocks = k.div_ceil(plan.depth);
+        let (tasks, packed) = (batch * blocks * plan.columns.count, Disjoint::new(packed));
+        let chunks = chunks_for(6.0 * (batch * k * n) as f64).min(tasks);
+        pool::run(chunks, |chunk| {
+            for task in share(tasks, chunks, chunk) {
+                let (columns, rest) = (plan.columns.piece(task % plan.columns.count), task / plan.columns.count);
+                let (index, start) = (rest / blocks, rest % blocks * plan.depth);
+                let depth = start..(start + plan.depth).min(*k);
+                let from = right.matrix(second, index).at(start, columns.start);
+                let to = packed.as_ptr().wrapping_add(self.packed_offset(index, &depth, columns.start));
+                let to = Panels::packed(to, depth.len(), self.tile_width);
+                // SAFETY: both lengths were checked above, and each task has its own panels.
+                unsafe { pack(self.isa, from, depth.len(), columns.len(), to) };
+            }
+        });
+    }
+}
+
+/// The families of packed forms.
+#[derive(Clone, Copy, Hash)]
+pub(crate) enum Format {
+    Panels,
+}
+
+impl Format {
+    /// The [`Packing::format`] of the member that these numbers describe.
+    pub fn tag<const N: usize>(self, numbers: [usize; N]) -> u64 {
+        use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+        BuildHasherDefault::<DefaultHasher>::default().hash_one((self, &numbers[..]))
+    }
+}

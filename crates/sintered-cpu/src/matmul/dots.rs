@@ -1,0 +1,92 @@
+//! The microkernel for results too thin to fill a register tile: dot products, with vectors along the summed axis.
+
+use super::view::{Matrix, Target};
+use crate::simd::{Isa, Simd, Vector};
+
+/// How many vectors of the larger factor are read at once.
+const STREAMS: usize = 4;
+
+/// `target = left · right + addend`, for `m` contiguous rows and `n` contiguous columns of `k` elements.
+///
+/// # Safety
+/// The views must be valid at those sizes, and nothing else may use the target.
+pub(super) unsafe fn multiply(isa: Isa, [m, k, n]: [usize; 3], left: Matrix, right: Matrix, target: Target) {
+    let (right, tall) = (right.transposed(), m >= n);
+    let (long, short, many, few) = if tall { (left, right, m, n) } else { (right, left, n, m) };
+    for first in (0..many).step_by(STREAMS) {
+        // Past the end, the last vector is read again and its sums are dropped.
+        let streams = std::array::from_fn(|i| long.at((first + i).min(many - 1), 0).data);
+        for other in (0..few).step_by(3) {
+            let (short, count) = (short.at(other, 0), (few - other).min(3));
+            // SAFETY: these are rows and columns of the factors.
+            let sums = with_simd!(isa, |s| unsafe {
+                match count {
+                    1 => dots::<_, 1>(s, k, streams, short),
+                    2 => dots::<_, 2>(s, k, streams, short),
+                    _ => dots::<_, 3>(s, k, streams, short),
+                }
+            });
+            for (j, sums) in sums[..count].iter().enumerate() {
+                for (i, &sum) in sums[..STREAMS.min(many - first)].iter().enumerate() {
+                    let to = if tall { target.at(first + i, other + j) } else { target.at(other + j, first + i) };
+                    // SAFETY: the element lies in the target.
+                    unsafe { *to.data = if to.addend.is_null() { sum } else { sum + *to.addend } };
+                }
+            }
+        }
+    }
+}
+
+unsafe fn dots<S: Simd, const N: usize>(
+    s: S,
+    k: usize,
+    long: [*const f32; STREAMS],
+    short: Matrix,
+) -> [[f32; STREAMS]; 3] {
+    s.enter(
+        #[inline(always)]
+        || {
+            let mut sums = [[s.zero(); STREAMS]; N];
+            let whole = k - k % S::LANES;
+            // SAFETY: each of the caller's vectors has `k` elements.
+            unsafe {
+                for at in 0..k / S::LANES {
+                    step(s, &mut sums, long, short, at * S::LANES, S::LANES);
+                }
+                if whole < k {
+                    step(s, &mut sums, long, short, whole, k - whole);
+                }
+            }
+            let mut totals = [[0.0; STREAMS]; 3];
+            for j in 0..N {
+                for i in 0..STREAMS {
+                    totals[j][i] = s.sum(sums[j][i]);
+                }
+            }
+            totals
+        },
+    )
+}
+
+#[inline(always)]
+unsafe fn step<S: Simd, const N: usize>(
+    s: S,
+    sums: &mut [[S::V; STREAMS]; N],
+    long: [*const f32; STREAMS],
+    short: Matrix,
+    at: usize,
+    len: usize,
+) {
+    let mut others = [s.zero(); N];
+    for (j, other) in others.iter_mut().enumerate() {
+        // SAFETY: the caller's vectors have `len` elements from `at`.
+        *other = unsafe { s.read_up_to(short.at(j, 0).data.add(at), len) };
+    }
+    for i in 0..STREAMS {
+        // SAFETY: as above.
+        let x = unsafe { s.read_up_to(long[i].add(at), len) };
+        for j in 0..N {
+            sums[j][i] = x.mul_add(others[j], sums[j][i]);
+        }
+    }
+}

@@ -1,0 +1,74 @@
+//! Matmul in `f64` and wrapping `i64`, as simple loops.
+
+use bytemuck::Pod;
+use sintered_ir::op::{Op, Precision};
+use sintered_ir::{DType, Fault, Spec};
+
+use super::problem::Strided;
+use super::split::{chunks_for, steps};
+use crate::kernel::{Inputs, Kernel, Outputs};
+use crate::pool;
+
+/// The kernel for a matmul that is all `f64` or all `i64`.
+pub(crate) fn plain(op: &Op, inputs: &[Spec], _: &[Spec]) -> Option<Box<dyn Kernel>> {
+    let (Op::Matmul(op), [a, b, ..]) = (op, inputs) else { return None };
+    let &[.., m, k] = a.shape() else { return None };
+    let kernel = Plain { dtype: a.dtype, m, k, n: *b.shape().last()?, left: Strided::of(a), right: Strided::of(b) };
+    (matches!(a.dtype, DType::F64 | DType::I64) && op.precision == Precision::of(a.dtype))
+        .then(|| Box::new(kernel) as _)
+}
+
+struct Plain {
+    dtype: DType,
+    m: usize,
+    k: usize,
+    n: usize,
+    left: Strided,
+    right: Strided,
+}
+
+impl Plain {
+    fn multiply<T: Pod + Send + Sync>(
+        &self,
+        inputs: Inputs<'_>,
+        result: &mut [T],
+        add: impl Fn(T, T) -> T + Sync,
+        mul: impl Fn(T, T) -> T + Sync,
+    ) {
+        /// The columns summed side by side, and the length of the short sums that make up a long one.
+        const BLOCK: usize = 64;
+        let (a, b, bias) = (inputs.get::<T>(0), inputs.get::<T>(1), inputs.optional::<T>(2));
+        let Self { m, k, n, ref left, ref right, .. } = *self;
+        let rows = (result.len() / n).div_ceil(chunks_for(8.0 * result.len() as f64 * k as f64));
+        pool::for_each_chunk(result, rows * n, |chunk, result| {
+            for (row, result) in (chunk * rows..).zip(result.chunks_mut(n)) {
+                let (a_start, b_start) = (left.offset(row / m) + row % m * left.row, right.offset(row / m));
+                match bias {
+                    Some(bias) => result.copy_from_slice(bias),
+                    None => result.fill(T::zeroed()),
+                }
+                for (depth, columns) in steps(0..k, BLOCK).flat_map(|d| steps(0..n, BLOCK).map(move |c| (d.clone(), c)))
+                {
+                    let mut sums = [T::zeroed(); BLOCK];
+                    for p in depth {
+                        let (x, b) = (a[a_start + p * left.column], &b[b_start + p * right.row..]);
+                        for (sum, j) in sums.iter_mut().zip(columns.clone()) {
+                            *sum = add(*sum, mul(x, b[j * right.column]));
+                        }
+                    }
+                    result[columns].iter_mut().zip(sums).for_each(|(total, sum)| *total = add(*total, sum));
+                }
+            }
+        });
+    }
+}
+
+impl Kernel for Plain {
+    fn run(&self, inputs: Inputs<'_>, mut outputs: Outputs<'_, '_>) -> Result<(), Fault> {
+        match self.dtype {
+            DType::F64 => self.multiply::<f64>(inputs, outputs.take(0), |a, b| a + b, |a, b| a * b),
+            _ => self.multiply(inputs, outputs.take(0), i64::wrapping_add, i64::wrapping_mul),
+        }
+        Ok(())
+    }
+}

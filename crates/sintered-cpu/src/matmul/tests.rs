@@ -1,0 +1,182 @@
+use std::fmt::Debug;
+
+use itertools::iproduct;
+use parking_lot::Mutex;
+use sintered_ir::op::{Matmul, Op, Precision};
+use sintered_ir::{DType, Layout};
+
+use crate::pool;
+use crate::product::{Factors, Panel, Product};
+use crate::simd::Isa;
+use crate::testing::{Array, assert_close, run};
+
+/// Runs `product` in each way that it can be run, checks what it promises about them, and returns the result.
+pub(crate) fn exercise(
+    product: &dyn Product,
+    inputs: &[&Array],
+    [rows, width]: [usize; 2],
+    case: &(dyn Debug + Sync),
+) -> Vec<f32> {
+    let raw = |index: usize| inputs.get(index).map(|input| if input.buffer.is_empty() { &[] } else { input.raw() });
+    let factors = Factors { first: raw(0).unwrap(), second: raw(1).unwrap(), packed: None, bias: raw(2) };
+    let bits = |values: &[f32]| values.iter().map(|x| if x.is_nan() { 1 } else { x.to_bits() }).collect::<Vec<_>>();
+    let mut plain = vec![f32::NAN; rows * width];
+    product.run(factors, &mut plain, None).unwrap();
+
+    // The epilogue takes each element away and leaves a mark, so one that is handed over early or twice shows.
+    let with_epilogue = |factors| {
+        let seen = Mutex::new((vec![f32::NAN; plain.len()], vec![vec![]; product.slots()]));
+        let epilogue = |panel: Panel| {
+            let (taken, slots) = &mut *seen.lock();
+            for (i, j) in iproduct!(0..panel.rows.len(), 0..panel.columns.len()) {
+                // SAFETY: the element lies in the panel.
+                let value = unsafe { panel.data.add(i * width + j).replace(-7.0) };
+                taken[(panel.rows.start + i) * width + panel.columns.start + j] = value;
+            }
+            slots[panel.slot].push((panel.rows, panel.columns));
+        };
+        let mut result = vec![f32::NAN; plain.len()];
+        product.run(factors, &mut result, Some(&epilogue)).unwrap();
+        let (taken, slots) = seen.into_inner();
+        assert!(result.iter().all(|&x| x == -7.0), "{case:?}: an element was missed, or written after its epilogue");
+        assert!(bits(&taken) == bits(&plain), "{case:?}: the epilogue saw other values");
+        slots
+    };
+    let shared = with_epilogue(factors);
+
+    let packed = product.packing().map(|packing| {
+        let mut packed = vec![f32::NAN; packing.len];
+        product.pack(factors.second, &mut packed);
+        packed
+    });
+    // A job inside a chunk runs on one thread.
+    pool::run(2, |chunk| {
+        if chunk == 0 {
+            assert!(with_epilogue(Factors { packed: packed.as_deref(), ..factors }) == shared, "the slots differ");
+        }
+    });
+    plain
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Order {
+    Rows,
+    Columns,
+    Gapped,
+    /// One row, and one matrix of the batch, repeated.
+    Repeated,
+}
+
+fn factor(batch: usize, [rows, columns]: [usize; 2], order: Order, seed: u64) -> Array {
+    let strides = match order {
+        Order::Rows => [rows * columns, columns, 1],
+        Order::Columns => [rows * columns, 1, rows],
+        Order::Gapped => [rows * (2 * columns + 3), 2 * columns + 3, 2],
+        Order::Repeated => [0, 0, 1],
+    };
+    Array::random(Layout::strided(&[batch, rows, columns], &strides).unwrap(), seed)
+}
+
+fn reference(inputs: &[&Array]) -> Vec<f64> {
+    let (&[batch, m, k], &[_, _, n]) = (inputs[0].spec.shape(), inputs[1].spec.shape()) else { unreachable!() };
+    let (a, b, bias) = (inputs[0].values(), inputs[1].values(), inputs.get(2).map_or(vec![0.0; n], |b| b.values()));
+    let dot = |row: usize, j: usize| (0..k).map(|p| a[row * k + p] * b[(row / m * k + p) * n + j]).sum::<f64>();
+    iproduct!(0..batch * m, 0..n).map(|(row, j)| dot(row, j) + bias[j]).collect()
+}
+
+fn matmul(dtype: DType) -> Op {
+    Matmul { precision: Precision::of(dtype) }.into()
+}
+
+fn check(inputs: &[&Array]) {
+    let (op, specs) = (matmul(DType::F32), inputs.iter().map(|input| input.spec.clone()).collect::<Vec<_>>());
+    let (outputs, want) = (op.infer(&specs).unwrap(), reference(inputs));
+    let &[batch, m, n] = outputs[0].shape() else { unreachable!() };
+    for isa in Isa::available() {
+        let product = super::prepare(isa, &op, &specs, &outputs).unwrap();
+        let got = exercise(&*product, inputs, [batch * m, n], &(isa, &specs));
+        let tolerance = 1e-6 * (1.0 + specs[0].shape()[2] as f64).sqrt();
+        assert_close(&got.into_iter().map(f64::from).collect::<Vec<_>>(), &want, tolerance, (isa, &specs));
+    }
+}
+
+fn check_shape([batch, m, k, n]: [usize; 4], orders: [Order; 2], biased: bool) {
+    let (a, b) = (factor(batch, [m, k], orders[0], 1), factor(batch, [k, n], orders[1], 2));
+    let bias = Array::random(Layout::contiguous(&[n]).unwrap(), 3);
+    check(&[&a, &b, &bias][..2 + usize::from(biased)]);
+}
+
+#[test]
+fn small_products_of_any_strides_match_the_reference() {
+    let mut rng = fastrand::Rng::with_seed(0);
+    for _ in 0..600 {
+        let [m, k, n] = [1, 0, 1].map(|least| if rng.bool() { rng.usize(least..10) } else { rng.usize(least..80) });
+        let orders = [0; 2].map(|_| [Order::Rows, Order::Columns, Order::Gapped, Order::Repeated][rng.usize(..4)]);
+        check_shape([rng.usize(1..4), m, k, n], orders, rng.bool());
+    }
+}
+
+#[test]
+fn products_that_span_blocks_and_threads_match_the_reference() {
+    let shapes = [
+        [1, 130, 270, 290],
+        [1, 700, 40, 50],
+        [1, 20, 9000, 24],
+        [1, 1, 700, 1100],
+        [1, 5, 2100, 203],
+        [1, 1100, 700, 1],
+        [1, 203, 2100, 5],
+        [1, 1, 70_000, 1],
+        [1, 3, 70_000, 2],
+        [1, 300, 1, 1100],
+        [300, 9, 17, 16],
+    ];
+    let orders = [Order::Rows, Order::Columns];
+    for (case, (shape, left, right)) in iproduct!(shapes, orders, orders).enumerate() {
+        check_shape(shape, [left, right], case % 3 == 0);
+    }
+}
+
+#[test]
+fn a_nan_or_an_infinity_reaches_only_its_row_and_column() {
+    for [m, k, n] in [[13, 37, 19], [2, 100, 21], [21, 100, 3]] {
+        let with = |shape: [usize; 3], special: f64| {
+            let values = (0..).map(|i| if i == k + 1 { special } else { (i % 3) as f64 });
+            Array::new(DType::F32, Layout::contiguous(&shape).unwrap(), values)
+        };
+        check(&[&with([1, m, k], f64::NAN), &with([1, k, n], f64::INFINITY)]);
+    }
+}
+
+#[test]
+fn long_sums_stay_accurate() {
+    let (k, isa) = (20_000_000, Isa::available().next().unwrap());
+    for (side, value) in [(1, 1.0), (1, 0.1), (9, 0.1)] {
+        let constant =
+            |shape: &[usize], value| Array::new(DType::F32, Layout::strided(shape, &[0, 0]).unwrap(), [value]);
+        let got = run(isa, matmul(DType::F32), &[&constant(&[side, k], value), &constant(&[k, side], 1.0)]).unwrap();
+        assert_close(&got[0].values(), &vec![value * k as f64; side * side], 1e-5, side);
+    }
+}
+
+#[test]
+fn empty_results_are_accepted() {
+    for (isa, [batch, m, n]) in iproduct!(Isa::available(), [[0, 2, 2], [2, 0, 2], [2, 2, 0]]) {
+        let (a, b) = (factor(batch, [m, 3], Order::Rows, 1), factor(batch, [3, n], Order::Rows, 2));
+        assert_eq!(run(isa, matmul(DType::F32), &[&a, &b]).unwrap()[0].spec.shape(), [batch, m, n]);
+    }
+}
+
+#[test]
+fn f64_matches_the_reference_and_i64_wraps() {
+    let isa = Isa::available().next().unwrap();
+    for (dtype, k, order) in iproduct!([DType::F64, DType::I64], [0, 150], [Order::Rows, Order::Columns]) {
+        let whole =
+            |from: Array| Array::new(dtype, from.spec.layout.clone(), from.values().iter().map(|x| (x * 99.0).round()));
+        let bias = whole(Array::random(Layout::contiguous(&[70]).unwrap(), 3));
+        let inputs = [&whole(factor(2, [9, k], order, 1)), &whole(factor(2, [k, 70], order, 2)), &bias];
+        assert_eq!(run(isa, matmul(dtype), &inputs).unwrap()[0].values(), reference(&inputs));
+    }
+    let one = |value| Array::new(DType::I64, Layout::contiguous(&[1, 1]).unwrap(), [value]);
+    assert_eq!(run(isa, matmul(DType::I64), &[&one(2f64.powi(62)), &one(2.0)]).unwrap()[0].raw::<i64>(), [i64::MIN]);
+}

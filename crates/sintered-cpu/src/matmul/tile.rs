@@ -1,0 +1,154 @@
+//! The microkernel: multiplies blocks that are in cache, one register tile at a time.
+
+use super::view::{Ahead, Matrix, Panels, TILE_ROWS, Target, tile_vectors};
+use crate::simd::{Isa, Simd, Vector};
+
+/// `target = left · right + addend`, for `m` by `k` and `k` by `n` factors.
+#[derive(Clone, Copy)]
+pub(crate) struct Block {
+    pub m: usize,
+    pub k: usize,
+    pub n: usize,
+    pub left: Matrix,
+    pub right: Panels,
+    pub target: Target,
+}
+
+/// Multiplies, and meanwhile fetches about `lines` lines of `ahead`.
+///
+/// # Safety
+/// The views must be valid at the block's sizes, and nothing else may use the target.
+pub(crate) unsafe fn multiply(isa: Isa, block: &Block, ahead: &mut Ahead, lines: usize) {
+    // SAFETY: the caller's promise.
+    with_simd!(isa, |s| unsafe { by_rows(s, block, ahead, lines) })
+}
+
+/// The rows of the first factor stay in L1 while the panels of the second stream past.
+unsafe fn by_rows<S: Simd>(s: S, block: &Block, ahead: &mut Ahead, lines: usize) {
+    let width = S::LANES * tile_vectors::<S>();
+    let (whole, rest) = (block.n / width, block.n % width);
+    let tiles = block.m.div_ceil(TILE_ROWS) * block.n.div_ceil(width);
+    let lines = if lines == 0 { 0 } else { lines.div_ceil(tiles.max(1)) };
+    let mut done = 0;
+    while done < block.m {
+        // Fewer than four rows have too few sums to hide the latency of an FMA, so the last two tiles share theirs.
+        let m = match block.m - done {
+            left @ 7..=9 => left.div_ceil(2),
+            left => left.min(TILE_ROWS),
+        };
+        let mut strip = Block { m, left: block.left.at(done, 0), target: block.target.at(done, 0), ..*block };
+        if whole > 0 {
+            strip.n = whole * width;
+            // SAFETY: these are rows and columns of the block.
+            unsafe { routine::<S>(m, tile_vectors::<S>())(s, &strip, ahead, lines) };
+        }
+        if rest > 0 {
+            strip.n = rest;
+            strip.right.data = block.right.data.wrapping_add(whole * block.right.panel);
+            strip.target = strip.target.at(0, whole * width);
+            // SAFETY: as above.
+            unsafe { routine::<S>(m, rest.div_ceil(S::LANES))(s, &strip, ahead, lines) };
+        }
+        done += m;
+    }
+}
+
+type Routine<S> = unsafe fn(S, &Block, &mut Ahead, usize);
+
+#[inline(always)]
+fn routine<S: Simd>(rows: usize, vectors: usize) -> Routine<S> {
+    const fn of_width<S: Simd, const V: usize>() -> [Routine<S>; TILE_ROWS] {
+        [strip::<S, 1, V>, strip::<S, 2, V>, strip::<S, 3, V>, strip::<S, 4, V>, strip::<S, 5, V>, strip::<S, 6, V>]
+    }
+    let table: &[[Routine<S>; TILE_ROWS]] = const {
+        if tile_vectors::<S>() == 2 {
+            &[of_width::<S, 1>(), of_width::<S, 2>()]
+        } else {
+            &[of_width::<S, 1>(), of_width::<S, 2>(), of_width::<S, 3>(), of_width::<S, 4>()]
+        }
+    };
+    table[vectors - 1][rows - 1]
+}
+
+/// A row of tiles of `R` rows and `V` vectors. Only the last vector of a tile may be partial.
+unsafe fn strip<S: Simd, const R: usize, const V: usize>(s: S, block: &Block, ahead: &mut Ahead, lines: usize) {
+    s.enter(
+        #[inline(always)]
+        || {
+            let (mut panel, mut column) = (block.right.data, 0);
+            while column < block.n {
+                ahead.fetch(lines);
+                let last = (block.n - column - (V - 1) * S::LANES).min(S::LANES);
+                // SAFETY: the tile lies in the block, and panels are padded to whole vectors.
+                unsafe { store(s, sums::<S, R, V>(s, block, panel), block.target.at(0, column), last) };
+                (panel, column) = (panel.wrapping_add(block.right.panel), column + V * S::LANES);
+            }
+        },
+    );
+}
+
+#[inline(always)]
+unsafe fn sums<S: Simd, const R: usize, const V: usize>(s: S, block: &Block, mut panel: *const f32) -> [[S::V; V]; R] {
+    let mut sums = [[s.zero(); V]; R];
+    let mut left = block.left.data;
+    for _ in 0..block.k {
+        let mut right = [s.zero(); V];
+        for (j, right) in right.iter_mut().enumerate() {
+            // SAFETY: the caller's panel has `k` rows of `V` vectors.
+            *right = unsafe { s.read(panel.wrapping_add(j * S::LANES)) };
+        }
+        for (i, sums) in sums.iter_mut().enumerate() {
+            // SAFETY: the block's first factor has `R` rows and `k` columns.
+            let left = s.splat(unsafe { *left.wrapping_add(i.wrapping_mul(block.left.row)) });
+            for j in 0..V {
+                sums[j] = left.mul_add(right[j], sums[j]);
+            }
+        }
+        (left, panel) = (left.wrapping_add(block.left.column), panel.wrapping_add(block.right.row));
+    }
+    sums
+}
+
+/// The addend comes last, so that a long sum is a sum of short ones.
+#[inline(always)]
+unsafe fn store<S: Simd, const R: usize, const V: usize>(s: S, mut sums: [[S::V; V]; R], to: Target, last: usize) {
+    // SAFETY: the caller's target has `R` rows, each of `V - 1` vectors and `last` elements.
+    unsafe {
+        if last < S::LANES {
+            return store_ragged(s, { sums }.as_flattened(), V, to, last);
+        }
+        if !to.addend.is_null() {
+            for (i, sums) in sums.iter_mut().enumerate() {
+                for (j, sum) in sums.iter_mut().enumerate() {
+                    *sum = *sum + s.read(to.addend.add(i * to.addend_row + j * S::LANES));
+                }
+            }
+        }
+        for (i, sums) in sums.iter().enumerate() {
+            for (j, &sum) in sums.iter().enumerate() {
+                s.write(to.data.add(i * to.row + j * S::LANES), sum);
+            }
+        }
+    }
+}
+
+#[inline(never)]
+unsafe fn store_ragged<S: Simd>(s: S, sums: &[S::V], vectors: usize, to: Target, last: usize) {
+    s.enter(
+        #[inline(always)]
+        || {
+            for (i, sums) in sums.chunks(vectors).enumerate() {
+                for (j, &(mut sum)) in sums.iter().enumerate() {
+                    let (to, len) = (to.at(i, j * S::LANES), if j + 1 == vectors { last } else { S::LANES });
+                    // SAFETY: these `len` elements lie in the caller's target.
+                    unsafe {
+                        if !to.addend.is_null() {
+                            sum = sum + s.read_up_to(to.addend, len);
+                        }
+                        s.write_up_to(to.data, len, sum);
+                    }
+                }
+            }
+        },
+    );
+}
