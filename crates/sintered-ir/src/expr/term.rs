@@ -207,7 +207,8 @@ impl<'a> Term<'a> {
     }
 
     fn binary(self, f: Binary, other: Self) -> Self {
-        let (a, b) = self.unify(other);
+        let fraction = f == Binary::Div && self.ty.scalar && other.ty.scalar;
+        let (a, b) = if fraction { self.retype(DType::F64, true) } else { self }.unify(other);
         let ty = if f.compares() { TermType { dtype: DType::Bool, scalar: false } } else { a.ty };
         if !f.accepts(Kind::of(a.ty.dtype)) {
             return self.sheet.refuse(format!("{} is not defined for {}", f.name(), a.ty.dtype), ty);

@@ -92,6 +92,17 @@ macro_rules! declare_op {
 with_primitives!(declare_op);
 
 impl Op {
+    /// The number formats, if this is a sum of products.
+    pub fn precision_mut(&mut self) -> Option<&mut Precision> {
+        match self {
+            Self::Matmul(Matmul { precision })
+            | Self::Conv(Conv { precision, .. })
+            | Self::ConvInputGrad(ConvInputGrad { conv: Conv { precision, .. }, .. })
+            | Self::ConvWeightGrad(ConvWeightGrad { conv: Conv { precision, .. }, .. }) => Some(precision),
+            _ => None,
+        }
+    }
+
     /// Checks that the op takes these inputs and can write these outputs.
     pub fn check(&self, inputs: &[Spec], outputs: &[Spec]) -> Result<(), Invalid> {
         let inferred = self.infer(inputs)?;

@@ -1,0 +1,268 @@
+//! The backward pass: finds the nodes between the results and what is wanted, and runs their rules, newest first.
+
+use std::sync::Arc;
+
+use foldhash::{HashSet, HashSetExt};
+use sintered_ir::Spec;
+use smallvec::{SmallVec, smallvec};
+
+use super::node::{Kind, Node};
+use super::{Edge, Gradients};
+use crate::error::{OrPanic, require};
+use crate::ops::add_reusing;
+use crate::scope::Modes;
+use crate::state::Cell;
+use crate::{Error, Param, Result, Tensor};
+
+mod sealed {
+    pub trait Differentiable {
+        fn tracked(&self) -> crate::Tensor;
+    }
+}
+
+/// What a gradient can be taken with respect to: a [`Tensor`] that requires one, or a [`Param`].
+pub trait Differentiable: sealed::Differentiable {}
+
+impl Differentiable for Tensor {}
+impl sealed::Differentiable for Tensor {
+    fn tracked(&self) -> Tensor {
+        self.clone()
+    }
+}
+
+impl Differentiable for Param {}
+impl sealed::Differentiable for Param {
+    fn tracked(&self) -> Tensor {
+        crate::enable_grad(|| self.tensor())
+    }
+}
+
+impl<T: Differentiable> Differentiable for &T {}
+impl<T: Differentiable> sealed::Differentiable for &T {
+    fn tracked(&self) -> Tensor {
+        (**self).tracked()
+    }
+}
+
+/// The gradient of the one-element tensor `y` with respect to each of `inputs`. No parameter's gradient changes.
+///
+/// An input that `y` does not depend on gets zeros. [`Backward`] has the options.
+///
+/// ```
+/// # use sintered::prelude::*;
+/// let x = Tensor::new([1.0f32, 2.0]).with_grad();
+/// assert_eq!(grad(&x.square().sum(), &[&x])[0].to_vec::<f32>(), [2.0, 4.0]);
+/// ```
+#[track_caller]
+pub fn grad(y: &Tensor, inputs: &[impl Differentiable]) -> Vec<Tensor> {
+    Backward::new(y).grad(inputs)
+}
+
+/// A backward pass with options.
+///
+/// ```
+/// # use sintered::prelude::*;
+/// let x = Tensor::new(2.0f32).with_grad();
+/// let slope = Backward::new(&x.pow(3)).create_graph(true).grad(&[&x]).remove(0);
+/// assert_eq!((slope.item(), grad(&slope, &[&x])[0].item()), (12.0, 12.0));
+/// ```
+#[derive(Clone, Debug)]
+#[must_use = "nothing is computed until `accumulate` or `grad` is called"]
+pub struct Backward {
+    roots: SmallVec<[(Tensor, Option<Tensor>); 1]>,
+    retain_graph: bool,
+    create_graph: bool,
+}
+
+impl Backward {
+    /// Differentiates `y`, which must have one element.
+    pub fn new(y: &Tensor) -> Self {
+        Self { roots: smallvec![(y.clone(), None)], retain_graph: false, create_graph: false }
+    }
+
+    /// Differentiates the sum of `(y * weights).sum()` over pairs of tensors of equal shape, without computing it.
+    pub fn weighted<'a>(pairs: impl IntoIterator<Item = (&'a Tensor, &'a Tensor)>) -> Self {
+        let roots = pairs.into_iter().map(|(y, weights)| (y.clone(), Some(weights.clone()))).collect();
+        Self { roots, retain_graph: false, create_graph: false }
+    }
+
+    /// Keeps what the forward pass saved, so that another backward pass can follow.
+    pub fn retain_graph(self, retain_graph: bool) -> Self {
+        Self { retain_graph, ..self }
+    }
+
+    /// Tracks the results of [`grad`](Self::grad), so that they can be differentiated. It retains the graph too.
+    pub fn create_graph(self, create_graph: bool) -> Self {
+        Self { create_graph, ..self }
+    }
+
+    /// Adds to the gradient of each parameter that the result depends on.
+    #[track_caller]
+    pub fn accumulate(self) {
+        assert!(
+            self.roots.iter().any(|(y, _)| y.requires_grad()),
+            "backward: the result depends on nothing that requires a gradient; is it computed under `no_grad`, \
+             from a detached tensor, or from frozen parameters only?"
+        );
+        let mut found: Vec<(Arc<Cell>, Tensor)> = Vec::new();
+        let mut failure = Ok(());
+        let collect = |node: &Node, _, g: &Tensor| {
+            if let Kind::Param { value, grad } = &node.kind {
+                match accumulated(value, grad, g) {
+                    Ok(sum) => found.push((grad.clone(), sum)),
+                    Err(error) => failure = Err(error),
+                }
+            }
+        };
+        self.run("backward", 0, |node| matches!(node.kind, Kind::Param { .. }), collect).or_panic();
+        failure.or_panic();
+        found.into_iter().for_each(|(cell, sum)| cell.write(Some(sum)));
+    }
+
+    /// The gradient with respect to each of `inputs`, or zeros for one that has no influence.
+    #[track_caller]
+    pub fn grad(self, inputs: &[impl Differentiable]) -> Vec<Tensor> {
+        let inputs: Vec<Tensor> = inputs.iter().map(|input| input.tracked()).collect();
+        let found = self.try_grad(&inputs).or_panic();
+        found.into_iter().zip(&inputs).map(|(g, x)| g.unwrap_or_else(|| x.zeros_like())).collect()
+    }
+
+    /// As [`Backward::grad`], with `None` for an input that has no influence.
+    pub(crate) fn try_grad(self, inputs: &[Tensor]) -> Result<Vec<Option<Tensor>>> {
+        let untracked = |index| {
+            Error::invalid(
+                "grad",
+                format_args!("input {index} requires no gradient; compute from `x.with_grad()` instead"),
+            )
+        };
+        let edges = inputs.iter().enumerate().map(|(index, x)| x.origin().ok_or_else(|| untracked(index)));
+        let mut edges: Vec<(&Edge, usize)> =
+            edges.zip(0..).map(|(edge, index)| Ok((edge?, index))).collect::<Result<_>>()?;
+        edges.sort_by_key(|(edge, _)| edge.node.order);
+        let of = |node: &Node| {
+            let order = node.order;
+            let first = edges.partition_point(|(edge, _)| edge.node.order < order);
+            edges[first..].iter().take_while(move |(edge, _)| edge.node.order == order)
+        };
+
+        let mut found = vec![None; inputs.len()];
+        let collect = |node: &Node, output, g: &Tensor| {
+            of(node).filter(|(edge, _)| edge.output == output).for_each(|&(_, index)| found[index] = Some(g.clone()));
+        };
+        let oldest = edges.first().map_or(u64::MAX, |(edge, _)| edge.node.order);
+        self.run("grad", oldest, |node| of(node).next().is_some(), collect)?;
+        Ok(found)
+    }
+
+    /// Hands `collect` the whole gradient of each output of each target node. No node before `oldest` is a target.
+    fn run(
+        self,
+        op: &str,
+        oldest: u64,
+        is_target: impl Fn(&Node) -> bool,
+        mut collect: impl FnMut(&Node, usize, &Tensor),
+    ) -> Result<()> {
+        let mut pass = Pass::plan(self.roots.iter().filter_map(|(y, _)| y.origin()), oldest, is_target);
+        if let Some(name) = pass.visits.iter().filter(|visit| visit.continues).find_map(|visit| visit.node.freed()) {
+            let remedy = "pass `retain_graph(true)` to the first `Backward`, or run the forward pass again";
+            return Err(Error::invalid(op, format_args!("an earlier backward pass freed what {name} saved; {remedy}")));
+        }
+        Modes { grad: self.create_graph, ..Modes::current() }.scope(|| {
+            for (y, weights) in &self.roots {
+                let seed = seed(op, y, weights.as_ref())?;
+                y.origin().into_iter().for_each(|edge| pass.contribute(edge, seed.clone()));
+            }
+            while let Some(Visit { node, is_target, continues, cotangents }) = pass.visits.pop() {
+                for (output, g) in cotangents.iter().enumerate().filter(|_| is_target) {
+                    g.iter().for_each(|g| collect(&node, output, g));
+                }
+                if continues && !cotangents.is_empty() {
+                    let wanted: SmallVec<[bool; 8]> = node.edges.iter().map(|edge| pass.wants(edge.as_ref())).collect();
+                    let gradients = node.differentiate(cotangents, &wanted, self.retain_graph || self.create_graph);
+                    for (edge, g) in node.edges.iter().zip(gradients) {
+                        edge.iter().zip(g).for_each(|(edge, g)| pass.contribute(edge, g));
+                    }
+                }
+            }
+            Ok(())
+        })
+    }
+}
+
+fn seed(op: &str, y: &Tensor, weights: Option<&Tensor>) -> Result<Tensor> {
+    let Some(weights) = weights else {
+        let remedy = "reduce it with `sum` or `mean`, or use `Backward::weighted`";
+        require!(y.numel() == 1, op, "needs a result with one element, not shape {:?}; {remedy}", y.shape());
+        return Tensor::filled(y.spec(), y.device(), 1);
+    };
+    let fits = (weights.dtype(), weights.shape(), weights.device()) == (y.dtype(), y.shape(), y.device());
+    require!(fits, op, "the weights {weights:?} do not fit the result {y:?}");
+    Ok(weights.clone())
+}
+
+/// A parameter's gradient with `g` added, laid out like the parameter so that updates run through memory in order.
+fn accumulated(value: &Cell, grad: &Cell, g: &Tensor) -> Result<Tensor> {
+    let (spec, device): (Spec, _) = value.describe();
+    let g = g.detach().try_to(device)?;
+    match grad.read() {
+        Some(sum) => sum.try_add(g.cast(spec.dtype))?.try_conform(&spec),
+        None => g.try_conform(&spec),
+    }
+}
+
+struct Visit {
+    node: Arc<Node>,
+    is_target: bool,
+    /// Whether some target lies beyond this node, so that its rule has to run.
+    continues: bool,
+    /// Empty until a gradient arrives.
+    cotangents: Gradients,
+}
+
+/// The nodes that are targets or lead to one, oldest first.
+struct Pass {
+    visits: Vec<Visit>,
+}
+
+impl Pass {
+    fn plan<'a>(roots: impl Iterator<Item = &'a Edge>, oldest: u64, is_target: impl Fn(&Node) -> bool) -> Self {
+        let mut seen = HashSet::with_capacity(64);
+        let mut is_new = |node: &&Arc<Node>| node.order >= oldest && seen.insert(node.order);
+        let mut nodes: Vec<&Arc<Node>> = Vec::with_capacity(64);
+        nodes.extend(roots.map(|edge| &edge.node).filter(&mut is_new));
+        let mut next = 0;
+        while let Some(&node) = nodes.get(next) {
+            nodes.extend(node.edges.iter().flatten().map(|edge| &edge.node).filter(&mut is_new));
+            next += 1;
+        }
+        nodes.sort_unstable_by_key(|node| node.order);
+
+        let mut pass = Self { visits: Vec::with_capacity(nodes.len()) };
+        for node in nodes {
+            let (is_target, continues) = (is_target(node), node.edges.iter().any(|edge| pass.wants(edge.as_ref())));
+            if is_target || continues {
+                pass.visits.push(Visit { node: node.clone(), is_target, continues, cotangents: Gradients::new() });
+            }
+        }
+        pass
+    }
+
+    fn position(&self, edge: &Edge) -> Option<usize> {
+        self.visits.binary_search_by_key(&edge.node.order, |visit| visit.node.order).ok()
+    }
+
+    fn wants(&self, edge: Option<&Edge>) -> bool {
+        edge.is_some_and(|edge| self.position(edge).is_some())
+    }
+
+    fn contribute(&mut self, edge: &Edge, g: Tensor) {
+        let Some(position) = self.position(edge) else { return };
+        let cotangents = &mut self.visits[position].cotangents;
+        cotangents.resize(edge.node.outputs(), None);
+        let sum = &mut cotangents[edge.output];
+        *sum = Some(match sum.take() {
+            Some(sum) => add_reusing(sum, g),
+            None => g,
+        });
+    }
+}

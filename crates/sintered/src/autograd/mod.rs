@@ -1,0 +1,29 @@
+//! Reverse-mode differentiation. Each tracked tensor points at the node that made it; nothing points back, so a graph
+//! lives exactly as long as its results.
+
+mod engine;
+mod node;
+mod rules;
+
+pub use engine::{Backward, Differentiable, grad};
+pub(crate) use node::{Edge, attach, attach_rule};
+pub(crate) use rules::{Gradients, Rules, Saves, Step, rules};
+
+use crate::Tensor;
+
+impl Tensor {
+    /// Adds the gradient of this one-element tensor to each [`Param`](crate::Param) that it depends on.
+    ///
+    /// It frees what the forward pass saved, so a second call panics. [`Backward`] has the options.
+    #[track_caller]
+    pub fn backward(&self) {
+        Backward::new(self).accumulate();
+    }
+
+    /// The same elements as a new starting point for gradients, to pass to [`grad`].
+    #[track_caller]
+    pub fn with_grad(&self) -> Self {
+        assert!(self.dtype().is_float(), "with_grad: only float tensors have gradients, not {}", self.dtype());
+        self.with_origin(Some(Edge::input()))
+    }
+}

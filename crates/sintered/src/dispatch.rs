@@ -1,0 +1,218 @@
+//! The one path that every op takes: check it, run it, and attach its derivative.
+//!
+//! Checking shapes and choosing a kernel depend only on the op and the specs of its inputs, so each thread remembers
+//! the outcome as a [`Call`].
+
+use std::cell::RefCell;
+use std::hash::{BuildHasher, Hash, Hasher};
+use std::sync::{Arc, OnceLock};
+
+use foldhash::HashMap;
+use foldhash::fast::FixedState;
+use sintered_ir::backend::{Kernel, Memory, Source};
+use sintered_ir::op::{Op, Precision, View};
+use sintered_ir::{Fault, Invalid, Kind, Spec};
+use smallvec::{SmallVec, smallvec};
+
+use crate::autograd::{self, rules};
+use crate::error::{InOp, OrPanic};
+use crate::{Device, Result, Tensor, is_grad_enabled, no_grad};
+
+/// The results of an op.
+pub(crate) type Outputs = SmallVec<[Tensor; 3]>;
+
+/// A thread forgets its calls when it has this many. One training step makes a few hundred distinct ones.
+const REMEMBERED: usize = 4096;
+
+/// An op on inputs of known specs that passed its shape rule.
+pub(crate) struct Call {
+    pub op: Op,
+    pub inputs: Vec<Spec>,
+    pub outputs: Vec<Spec>,
+    pub device: Device,
+    /// Whether the device has a kernel for it.
+    native: bool,
+    kernel: OnceLock<Box<dyn Kernel>>,
+}
+
+thread_local! {
+    static CALLS: RefCell<HashMap<u64, Arc<Call>>> = RefCell::default();
+}
+
+/// Applies an op with one output, or panics at the caller's line. `name` is what the user called.
+#[track_caller]
+pub(crate) fn apply(name: &str, op: impl Into<Op>, inputs: &[&Tensor]) -> Tensor {
+    try_apply(name, op, inputs).or_panic().swap_remove(0)
+}
+
+/// Applies an op.
+pub(crate) fn try_apply(name: &str, op: impl Into<Op>, inputs: &[&Tensor]) -> Result<Outputs> {
+    let op = op.into();
+    if let (Op::View(view), [x]) = (&op, inputs) {
+        return look(view, x).in_op(name).map(|view| smallvec![view]);
+    }
+    dispatch(name, &Call::find(op, inputs).in_op(name)?, inputs)
+}
+
+/// As [`try_apply`], but an output may take the memory of an input that nobody else holds. Such an input then holds
+/// that output too. A call that fails leaves the inputs as they were.
+pub(crate) fn try_apply_reusing(name: &str, op: impl Into<Op>, inputs: &mut [Tensor]) -> Result<Outputs> {
+    let shared: SmallVec<[&Tensor; 12]> = inputs.iter().collect();
+    let call = Call::find(op.into(), &shared).in_op(name)?;
+    if !call.native || is_tracked(&shared) || matches!(&call.op, Op::Map(map) if map.expr.can_fail()) {
+        return dispatch(name, &call, &shared);
+    }
+    drop(shared);
+    call.run_reusing(inputs).in_op(name)
+}
+
+fn is_tracked(inputs: &[&Tensor]) -> bool {
+    inputs.iter().any(|input| input.requires_grad()) && is_grad_enabled()
+}
+
+fn dispatch(name: &str, call: &Arc<Call>, inputs: &[&Tensor]) -> Result<Outputs> {
+    let compute =
+        || if call.native { call.run(inputs).in_op(name) } else { no_grad(|| emulate(call, inputs)).in_op(name) };
+    if !is_tracked(inputs) || !call.outputs.iter().any(|output| output.dtype.is_float()) {
+        return compute();
+    }
+    let wanted: SmallVec<[bool; 8]> = inputs.iter().map(|input| input.requires_grad()).collect();
+    match rules(&call.op).saves(&wanted) {
+        Some(saves) => compute().map(|outputs| autograd::attach(call, saves, inputs, outputs)),
+        None => decompose(call, inputs).in_op(name),
+    }
+}
+
+/// A view needs no kernel, and is too cheap to be worth remembering.
+fn look(view: &View, x: &Tensor) -> Result<Tensor, Invalid> {
+    let (layout, offset) = view.of(x.spec())?;
+    let y = x.with_layout(layout, offset);
+    if !is_tracked(&[x]) {
+        return Ok(y);
+    }
+    let (inputs, outputs) = (vec![x.spec().clone()], vec![y.spec().clone()]);
+    let call =
+        Call { op: view.clone().into(), inputs, outputs, device: x.device(), native: true, kernel: OnceLock::new() };
+    Ok(autograd::attach(&Arc::new(call), autograd::Saves::NOTHING, &[x], smallvec![y]).swap_remove(0))
+}
+
+/// Computes an op that the device has no kernel for: on wider numbers if they are narrow, else from lighter ops.
+fn emulate(call: &Call, inputs: &[&Tensor]) -> Result<Outputs> {
+    let mut op = call.op.clone();
+    let precision =
+        op.precision_mut().map(|precision| std::mem::replace(precision, Precision::of(precision.accumulator)));
+    let widen = |(index, &x): (usize, &&Tensor)| match precision {
+        Some(precision) if index < 2 => x.cast(precision.operands).cast(precision.accumulator),
+        Some(precision) => x.cast(precision.accumulator),
+        None if x.dtype().is_float() => x.cast(Kind::of(x.dtype()).dtype()),
+        None => x.clone(),
+    };
+    let wide: Outputs = inputs.iter().enumerate().map(widen).collect();
+    if op == call.op && wide.iter().zip(inputs).all(|(wide, x)| wide.dtype() == x.dtype()) {
+        return decompose(call, inputs);
+    }
+    conform(call, try_apply(call.op.name(), op, &wide.iter().collect::<Vec<_>>())?)
+}
+
+fn decompose(call: &Call, inputs: &[&Tensor]) -> Result<Outputs> {
+    conform(call, rules(&call.op).decompose(inputs)?)
+}
+
+/// Gives results the dtypes and layouts that the op's kernel would have.
+fn conform(call: &Call, outputs: Outputs) -> Result<Outputs> {
+    outputs.iter().zip(&call.outputs).map(|(output, spec)| output.try_conform(spec)).collect()
+}
+
+/// The device that an op on these inputs runs on. Single numbers on the host mix with any.
+fn common_device(inputs: &[&Tensor]) -> Result<Device, Invalid> {
+    let mut devices = inputs.iter().filter(|x| x.rank() > 0 || !x.device().is_cpu()).map(|x| x.device());
+    let first = devices.next().unwrap_or_default();
+    let mixed = |other| Err(Invalid(format!("the tensors are on {first} and {other}; move one with `to`")));
+    devices.find(|&device| device != first).map_or(Ok(first), mixed)
+}
+
+impl Call {
+    fn find(op: Op, inputs: &[&Tensor]) -> Result<Arc<Self>, Invalid> {
+        let device = common_device(inputs)?;
+        let specs = || inputs.iter().map(|input| input.spec());
+        let mut hasher = FixedState::default().build_hasher();
+        (&op, device).hash(&mut hasher);
+        inputs.iter().for_each(|input| hasher.write_u64(input.fingerprint()));
+        let key = hasher.finish();
+
+        let same = |call: &&Arc<Self>| call.op == op && call.device == device && call.inputs.iter().eq(specs());
+        if let Some(call) = CALLS.with_borrow(|calls| calls.get(&key).filter(same).cloned()) {
+            return Ok(call);
+        }
+        let inputs: Vec<Spec> = specs().cloned().collect();
+        let outputs = op.infer(&inputs)?;
+        let native = device.backend().supports(&op, &inputs, &outputs);
+        let call = Arc::new(Self { op, inputs, outputs, device, native, kernel: OnceLock::new() });
+        CALLS.with_borrow_mut(|calls| {
+            if calls.len() >= REMEMBERED {
+                calls.clear();
+            }
+            calls.insert(key, call.clone());
+        });
+        Ok(call)
+    }
+
+    fn kernel(&self) -> Result<&dyn Kernel, Fault> {
+        if let Some(kernel) = self.kernel.get() {
+            return Ok(&**kernel);
+        }
+        let kernel = self.device.backend().prepare(&self.op, &self.inputs, &self.outputs)?;
+        Ok(&**self.kernel.get_or_init(|| kernel))
+    }
+
+    fn run(&self, inputs: &[&Tensor]) -> Result<Outputs, Fault> {
+        let mut outputs = Outputs::new();
+        for spec in &self.outputs {
+            outputs.push(Tensor::allocate(spec.clone(), self.device)?);
+        }
+        let sources: SmallVec<[Source; 12]> = inputs.iter().map(|input| input.source()).collect();
+        let mut targets: SmallVec<[&mut dyn Memory; 4]> = outputs.iter_mut().filter_map(Tensor::memory_mut).collect();
+        self.kernel()?.launch(&sources, &mut targets)?;
+        drop(targets);
+        Ok(outputs)
+    }
+
+    fn run_reusing(&self, inputs: &mut [Tensor]) -> Result<Outputs, Fault> {
+        let mut donors: SmallVec<[Option<usize>; 4]> = SmallVec::new();
+        let mut fresh = Outputs::new();
+        for (output, spec) in self.outputs.iter().enumerate() {
+            let donor = (0..inputs.len()).find(|&input| {
+                !donors.contains(&Some(input))
+                    && self.inputs[input] == *spec
+                    && self.op.may_overwrite(input, output)
+                    && inputs[input].device() == self.device
+                    && inputs[input].memory_mut().is_some()
+            });
+            if donor.is_none() {
+                fresh.push(Tensor::allocate(spec.clone(), self.device)?);
+            }
+            donors.push(donor);
+        }
+        {
+            let mut new = fresh.iter_mut().filter_map(Tensor::memory_mut);
+            let mut targets: SmallVec<[Option<&mut dyn Memory>; 4]> =
+                donors.iter().map(|donor| if donor.is_none() { new.next() } else { None }).collect();
+            let mut sources: SmallVec<[Source; 12]> = SmallVec::new();
+            for (index, input) in inputs.iter_mut().enumerate() {
+                sources.push(match donors.iter().position(|&donor| donor == Some(index)) {
+                    Some(output) => {
+                        targets[output] = input.memory_mut();
+                        Source::Output(output)
+                    }
+                    None => input.source(),
+                });
+            }
+            self.kernel()?.launch(&sources, &mut targets.into_iter().flatten().collect::<SmallVec<[_; 4]>>())?;
+        }
+        let mut fresh = fresh.into_iter();
+        Ok(donors
+            .iter()
+            .filter_map(|donor| donor.map(|input| inputs[input].detach()).or_else(|| fresh.next()))
+            .collect())
+    }
+}

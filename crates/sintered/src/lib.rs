@@ -1,0 +1,49 @@
+//! Deep learning in Rust, with PyTorch's meaning.
+//!
+//! ```
+//! use sintered::prelude::*;
+//!
+//! let x = Tensor::new([[1.0f32, 2.0], [3.0, 4.0]]);
+//! let w = Param::new(Tensor::ones([2, 1]));
+//! let loss = x.matmul(&w.tensor()).square().mean();
+//! loss.backward();
+//! assert_eq!(loss.item(), 29.0);
+//! assert_eq!(w.grad().unwrap().to_vec::<f32>(), [24.0, 34.0]);
+//! ```
+//!
+//! A bug in the calling code, such as a wrong shape, panics at the caller's line. Files, data and devices give a
+//! [`Result`].
+
+#![forbid(unsafe_code)]
+
+mod autograd;
+mod device;
+mod dispatch;
+mod error;
+mod formula;
+mod ops;
+mod random;
+mod scope;
+mod state;
+mod tensor;
+
+pub use autograd::{Backward, Differentiable, grad};
+pub use device::{Device, num_threads, set_num_threads};
+pub use error::{Error, ErrorKind, Result};
+pub use formula::Formula;
+pub use half::{bf16, f16};
+pub use ops::BatchNormOptions;
+pub use random::{Generator, manual_seed, with_generator};
+pub use scope::{enable_grad, evaluating, is_grad_enabled, no_grad};
+pub use sintered_ir::DType;
+pub use sintered_ir::expr::{IntoTerm, Term};
+pub use state::{Buffer, Hyper, Mode, Param, State};
+pub use tensor::{Axes, Element, Integer, Keep, Nested, Operand, Scalar, Shape, Steps, Tensor};
+
+/// The names that most programs use.
+pub mod prelude {
+    pub use crate::{Backward, grad, no_grad};
+    pub use crate::{Buffer, Hyper, Mode, Param, evaluating};
+    pub use crate::{DType, Device, Keep, Tensor};
+    pub use crate::{Generator, manual_seed, with_generator};
+}

@@ -1,0 +1,78 @@
+//! Activation functions. Each is one formula, written so that neither it nor its derivative overflows.
+
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, SQRT_2};
+
+use sintered_ir::expr::{IntoTerm, Term};
+
+use super::pointwise::{clamped, pointwise};
+use crate::error::OrPanic;
+use crate::formula::formula;
+use crate::tensor::sealed::Operand as _;
+use crate::{Integer, Scalar, Tensor};
+
+/// `log(1 + eˣ)`, taken as `x` itself above `threshold`.
+fn softplus<'a>(x: Term<'a>, threshold: impl IntoTerm<'a>) -> Term<'a> {
+    let linear = x.gt(threshold);
+    linear.select(x, linear.select(0.0, x).exp().log1p())
+}
+
+/// `x` within `0..=6`.
+fn relu6(x: Term<'_>) -> Term<'_> {
+    clamped(x, 0.0.beside(x), 6.0.beside(x))
+}
+
+impl Tensor {
+    pointwise! {
+        /// `max(x, 0)`.
+        relu() |x| x.relu();
+        /// `min(max(x, 0), 6)`.
+        relu6() |x| relu6(x);
+        /// `x` where it is positive, else `slope · x`. PyTorch's default slope is 0.01.
+        leaky_relu(slope: Scalar) |x| x.gt(0.0).select(x, x * slope);
+        /// `x` where it is positive, else `alpha · (eˣ - 1)`. PyTorch's default is 1.
+        elu(alpha: Scalar) |x| x.gt(0.0).select(x, x.gt(0.0).select(0.0, x).expm1() * alpha);
+        /// `1 / (1 + e⁻ˣ)`.
+        sigmoid() |x| x.sigmoid();
+        /// `log(sigmoid(x))`, finite for any finite `x`.
+        log_sigmoid() |x| x.minimum(0.0) - (-x.abs()).exp().log1p();
+        /// `x · sigmoid(x)`, also called swish.
+        silu() |x| x * x.sigmoid();
+        /// `x · Φ(x)`, where `Φ` is the normal distribution function.
+        gelu() |x| x * 0.5 * (1.0 + (x * FRAC_1_SQRT_2).erf());
+        /// GELU with the `tanh` approximation of `Φ`, as in GPT-2.
+        gelu_tanh() |x| {
+            // (1 + tanh u) / 2 is sigmoid(2u), which is cheaper and does not cancel.
+            let scale = FRAC_2_SQRT_PI * SQRT_2;
+            x * (x * (x * x * (0.044715 * scale) + scale)).sigmoid()
+        };
+        /// `log(1 + eˣ)`, taken as `x` above 20.
+        softplus() |x| softplus(x, 20.0);
+        /// `log(1 + e^(beta · x)) / beta`, taken as `x` where `beta · x` is above `threshold`.
+        softplus_with(beta: Scalar, threshold: Scalar) |x| {
+            (x * beta).gt(threshold).select(x, softplus(x * beta, threshold) / beta)
+        };
+        /// `x · tanh(softplus(x))`.
+        mish() |x| x * softplus(x, 20.0).tanh();
+        /// `relu6(x + 3) / 6`.
+        hardsigmoid() |x| relu6(x + 3.0) / 6.0;
+        /// `x · relu6(x + 3) / 6`.
+        hardswish() |x| x * relu6(x + 3.0) / 6.0;
+    }
+
+    /// `x` within `min..=max`. Unlike [`clamp`](Self::clamp), it refuses bounds in the wrong order.
+    #[track_caller]
+    pub fn hardtanh(&self, min: f64, max: f64) -> Self {
+        assert!(min <= max, "hardtanh: the lower bound {min} is above the upper bound {max}");
+        self.clamp(min, max)
+    }
+
+    /// The first half of `axis` times the sigmoid of the second.
+    #[track_caller]
+    pub fn glu(&self, axis: impl Integer) -> Self {
+        let index = crate::tensor::existing_axis("glu", axis, self.shape()).or_panic();
+        let size = self.shape()[index];
+        assert!(size.is_multiple_of(2), "glu: axis {index} of shape {:?} cannot be halved", self.shape());
+        let [value, gate] = [0, size / 2].map(|start| self.narrow(index, start, size / 2));
+        formula!("glu", |value, gate| value * gate.sigmoid()).try_op([value.argument(), gate.argument()]).or_panic()
+    }
+}

@@ -1,0 +1,3 @@
+impl crate::autograd::Rules for sintered_ir::op::Conv {}
+impl crate::autograd::Rules for sintered_ir::op::ConvInputGrad {}
+impl crate::autograd::Rules for sintered_ir::op::ConvWeightGrad {}

@@ -1,0 +1,3 @@
+impl crate::autograd::Rules for sintered_ir::op::ArgReduce {}
+impl crate::autograd::Rules for sintered_ir::op::Gather {}
+impl crate::autograd::Rules for sintered_ir::op::Scatter {}

@@ -1,0 +1,96 @@
+//! The derivative of a map: another map, found symbolically, whose outputs are summed over broadcast axes.
+
+use sintered_ir::expr::{Adjoint, Gradient, Needs};
+use sintered_ir::op::{Fold, Map, Reduction};
+use sintered_ir::{AxisSet, Layout};
+use smallvec::SmallVec;
+
+use super::reduce::spread;
+use crate::autograd::{Gradients, Rules, Saves, Step};
+use crate::dispatch::{Outputs, try_apply_reusing};
+use crate::error::{InOp, OrPanic};
+use crate::{Device, Tensor};
+
+fn adjoint(map: &Map, wanted: &[bool]) -> std::sync::Arc<Adjoint> {
+    let mask = |bits: &mut dyn DoubleEndedIterator<Item = bool>| bits.rfold(0, |mask, bit| mask << 1 | u64::from(bit));
+    map.expr.adjoint(mask(&mut wanted.iter().copied()), mask(&mut map.folds.iter().map(Option::is_none)))
+}
+
+impl Rules for Map {
+    fn saves(&self, wanted: &[bool]) -> Option<Saves> {
+        let mut saves = adjoint(self, wanted).needs.iter().fold(Saves::NOTHING, |saves, need| match *need {
+            Needs::Input(index) => saves.input(index),
+            Needs::Output(index) => saves.output(index),
+            Needs::Cotangent(_) => saves,
+        });
+        for (index, fold) in self.folds.iter().enumerate() {
+            if fold.is_some_and(|fold| !matches!(fold.reduction, Reduction::Sum | Reduction::Mean)) {
+                saves = saves.input(0).output(index);
+            }
+        }
+        Some(saves)
+    }
+
+    fn vjp(&self, mut step: Step<'_>) -> Gradients {
+        let adjoint = adjoint(self, step.wanted);
+        let domain = match self.folds.iter().position(Option::is_none) {
+            Some(stored) => step.output_specs[stored].layout.clone(),
+            None => self.domain(step.input_specs).in_op("backward").or_panic(),
+        };
+        let cotangents = unfolded_cotangents(self, &mut step, &domain);
+
+        let passed_on = |(gradient, input): (&Gradient, &sintered_ir::Spec)| match *gradient {
+            Gradient::Cotangent(output) => Some(cotangents[output].broadcast_to(domain.shape()).sum_to(input.shape())),
+            Gradient::Zero | Gradient::Computed(_) => None,
+        };
+        let mut gradients: Gradients = adjoint.gradients.iter().zip(step.input_specs).map(passed_on).collect();
+        if adjoint.expr.outputs().is_empty() {
+            return gradients;
+        }
+
+        let mut operands: SmallVec<[Tensor; 8]> = (adjoint.needs.iter())
+            .map(|need| match *need {
+                Needs::Input(index) => step.input(index).clone(),
+                Needs::Output(index) => step.output(index).clone(),
+                Needs::Cotangent(index) => cotangents[index].clone(),
+            })
+            .collect();
+        drop(cotangents);
+        let computed = || {
+            let index = |(input, gradient): (usize, &Gradient)| match *gradient {
+                Gradient::Computed(output) => Some((input, output)),
+                Gradient::Zero | Gradient::Cotangent(_) => None,
+            };
+            adjoint.gradients.iter().enumerate().filter_map(index)
+        };
+        let mut map = Map::new(adjoint.expr.clone());
+        for (input, output) in computed() {
+            let axes = broadcast_axes(step.input_specs[input].shape(), domain.shape());
+            map.folds[output] = (!axes.is_empty()).then_some(Fold { reduction: Reduction::Sum, axes });
+        }
+        let results = try_apply_reusing("backward", Map { domain: Some(domain), ..map }, &mut operands).or_panic();
+        for (input, output) in computed() {
+            gradients[input] = Some(results[output].reshape(step.input_specs[input].shape()));
+        }
+        gradients
+    }
+}
+
+/// For each output, the gradient of its value before any fold, in a shape that broadcasts to the domain.
+fn unfolded_cotangents(map: &Map, step: &mut Step<'_>, domain: &Layout) -> Outputs {
+    let cotangents = std::mem::take(&mut step.cotangents);
+    let unfold = |(output, g): (usize, Option<Tensor>)| match (g, map.folds[output]) {
+        (None, _) => Tensor::zero(&step.output_specs[output], Device::cpu()),
+        (Some(g), None | Some(Fold { reduction: Reduction::Sum, .. })) => g,
+        (Some(g), Some(Fold { reduction: Reduction::Mean, axes })) => g / axes.count(domain.shape()),
+        // Other folds are only ever applied to a plain input, perhaps widened.
+        (Some(g), Some(fold)) => spread(fold, &step.input(0).cast(g.dtype()), step.output(output), &g),
+    };
+    cotangents.into_iter().enumerate().map(unfold).collect()
+}
+
+/// The axes of `to` along which a tensor of shape `from` is repeated.
+pub(super) fn broadcast_axes(from: &[usize], to: &[usize]) -> AxisSet {
+    let added = to.len() - from.len();
+    (0..to.len()).filter(|&axis| to[axis] != 1 && (axis < added || from[axis - added] == 1)).collect()
+}

@@ -1,0 +1,22 @@
+//! The methods of [`Tensor`](crate::Tensor), by family. Each primitive's derivative and decomposition stand beside the
+//! method that applies it; most methods are plain functions of others.
+
+mod activation;
+mod arithmetic;
+mod conv;
+mod copy;
+mod cross_entropy;
+mod index;
+mod join;
+mod map;
+mod matmul;
+mod norm;
+mod pointwise;
+mod pool;
+mod random;
+mod reduce;
+mod softmax;
+mod view;
+
+pub(crate) use arithmetic::add_reusing;
+pub use norm::BatchNormOptions;

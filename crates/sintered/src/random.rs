@@ -1,0 +1,100 @@
+//! Counter-based random streams, and which one each thread draws from.
+
+use std::cell::RefCell;
+use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use sintered_ir::op::philox;
+
+use crate::scope::OnExit;
+
+/// A stream of random numbers (Philox 4x32-10): a seed, and a count of the blocks used.
+///
+/// Each op reserves its blocks when it is called, so its values do not depend on threads or fusion. A clone is another
+/// handle to the same stream.
+#[derive(Clone, Debug)]
+pub struct Generator(Arc<Stream>);
+
+#[derive(Debug)]
+struct Stream {
+    seed: u64,
+    used: AtomicU64,
+}
+
+thread_local! {
+    /// Until it is seeded, each thread has a stream of its own, from the system's entropy.
+    static CURRENT: RefCell<Generator> = RefCell::new(Generator::new(RandomState::new().hash_one(0)));
+}
+
+/// Restarts this thread's random numbers from `seed`.
+#[track_caller]
+pub fn manual_seed(seed: u64) {
+    CURRENT.set(Generator::new(seed));
+}
+
+/// Runs `f` with this thread drawing from `generator`.
+pub fn with_generator<R>(generator: &Generator, f: impl FnOnce() -> R) -> R {
+    let outer = CURRENT.replace(generator.clone());
+    let _restore = OnExit(|| CURRENT.set(outer.clone()));
+    f()
+}
+
+impl Generator {
+    /// The stream of this seed, from its start.
+    pub fn new(seed: u64) -> Self {
+        Self(Arc::new(Stream { seed, used: AtomicU64::new(0) }))
+    }
+
+    /// A new stream, seeded by one draw from the one that this thread is using.
+    #[track_caller]
+    pub fn fork() -> Self {
+        Self::new(Self::current().next_u64())
+    }
+
+    /// A new stream that depends only on this one's seed and on `key`, not on what has been drawn.
+    pub fn substream(&self, key: u64) -> Self {
+        Self::new(self.word([key, 1]))
+    }
+
+    /// 64 random bits.
+    #[track_caller]
+    pub fn next_u64(&self) -> u64 {
+        self.word([self.reserve(1)[1], 0])
+    }
+
+    /// A number in `0..limit`, each with a probability within 2⁻⁶⁴ of the others'.
+    #[track_caller]
+    pub fn below(&self, limit: usize) -> usize {
+        assert!(limit > 0, "Generator::below: there is no number below 0");
+        ((u128::from(self.next_u64()) * limit as u128) >> 64) as usize
+    }
+
+    /// A number in `[0, 1)`.
+    #[track_caller]
+    pub fn uniform(&self) -> f64 {
+        (self.next_u64() >> 11) as f64 / (1u64 << 53) as f64
+    }
+
+    /// Puts `items` in a random order.
+    #[track_caller]
+    pub fn shuffle<T>(&self, items: &mut [T]) {
+        for last in (1..items.len()).rev() {
+            items.swap(last, self.below(last + 1));
+        }
+    }
+
+    pub(crate) fn current() -> Self {
+        CURRENT.with_borrow(Self::clone)
+    }
+
+    /// Takes the next `blocks` blocks, and gives the seed and the counter of the first.
+    pub(crate) fn reserve(&self, blocks: u64) -> [u64; 2] {
+        [self.0.seed, self.0.used.fetch_add(blocks, Relaxed)]
+    }
+
+    fn word(&self, counter: [u64; 2]) -> u64 {
+        let [low, high, ..] = philox(self.0.seed, counter);
+        u64::from(low) | u64::from(high) << 32
+    }
+}

@@ -1,0 +1,78 @@
+//! State that is not trained.
+
+use std::sync::Arc;
+
+use sintered_ir::Spec;
+
+use super::cell::Content;
+use super::{Cell, State, tensor_state};
+use crate::error::OrPanic;
+use crate::{DType, Device, Result, Tensor};
+
+/// A tensor that changes but has no gradient, such as a running mean or an optimiser's moment.
+///
+/// A clone is another handle to the same buffer.
+#[derive(Clone)]
+pub struct Buffer(Shared);
+
+#[derive(Clone)]
+struct Shared {
+    value: Arc<Cell>,
+    saved: bool,
+}
+
+tensor_state!(Buffer);
+
+impl Buffer {
+    /// A buffer that starts as `value`, and is saved with the module that holds it.
+    #[track_caller]
+    pub fn new(value: Tensor) -> Self {
+        Self(Shared { value: Cell::holding(&value), saved: true })
+    }
+
+    /// As [`new`](Self::new), for a value that files leave out, such as a cache or a fixed mask.
+    #[track_caller]
+    pub fn unsaved(value: Tensor) -> Self {
+        Self(Shared { value: Cell::holding(&value), saved: false })
+    }
+
+    /// Zeros with the shape, dtype and device that `model` has when they are first read. Until then they take no memory.
+    pub fn zeros_like(model: &impl State) -> Self {
+        Self(Shared { value: Cell::new(Content::ZerosLike(model.cell().clone())), saved: true })
+    }
+
+    /// Whether the buffer is saved with the module that holds it.
+    pub fn is_saved(&self) -> bool {
+        self.0.saved
+    }
+
+    /// The current value. Later updates do not change it.
+    pub fn tensor(&self) -> Tensor {
+        self.0.value.value()
+    }
+
+    /// Replaces the value by any other.
+    #[track_caller]
+    pub fn set(&self, value: Tensor) {
+        let (old, _) = self.0.value.describe();
+        let layout = if old.shape() == value.shape() { old.layout } else { value.spec().packed() };
+        self.0.value.write(Some(value.detach().try_conform(&Spec::new(value.dtype(), layout)).or_panic()));
+    }
+
+    /// Moves the value to `device`.
+    #[track_caller]
+    pub fn move_to(&self, device: Device) -> Result<()> {
+        self.0.value.convert(|_, place| *place = device)
+    }
+
+    /// Converts a float value to another float dtype. Integers, such as counts, stay as they are.
+    #[track_caller]
+    pub fn cast(&self, dtype: DType) {
+        self.0.value.cast(dtype).or_panic();
+    }
+
+    /// A separate buffer with the same value.
+    pub fn deep_copy(&self) -> Self {
+        Self(Shared { value: Cell::holding(&self.tensor()), saved: self.0.saved })
+    }
+}

@@ -1,0 +1,60 @@
+//! Switches that choose which ops run.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use crate::scope::Modes;
+
+/// A shared `bool`.
+#[derive(Clone, Debug)]
+pub(crate) struct Flag(Arc<AtomicBool>);
+
+impl Flag {
+    pub fn new(value: bool) -> Self {
+        Self(Arc::new(AtomicBool::new(value)))
+    }
+
+    pub fn get(&self) -> bool {
+        self.0.load(Relaxed)
+    }
+
+    #[track_caller]
+    pub fn set(&self, _op: &str, value: bool) {
+        self.0.store(value, Relaxed);
+    }
+}
+
+/// Whether a layer is training or evaluating. A layer that behaves differently in the two holds one as a field.
+///
+/// A clone is another handle to the same switch.
+#[derive(Clone, Debug)]
+pub struct Mode(Flag);
+
+impl Mode {
+    /// Starts in training.
+    pub fn new() -> Self {
+        Self(Flag::new(true))
+    }
+
+    /// Whether the layer is to train now. Inside [`evaluating`](crate::evaluating) it is not.
+    pub fn is_training(&self) -> bool {
+        !Modes::current().evaluating && self.0.get()
+    }
+
+    /// Switches between training and evaluating.
+    #[track_caller]
+    pub fn set_training(&self, training: bool) {
+        self.0.set(if training { "train" } else { "eval" }, training);
+    }
+
+    /// A separate switch in the same position.
+    pub fn deep_copy(&self) -> Self {
+        Self(Flag::new(self.0.get()))
+    }
+}
+
+impl Default for Mode {
+    fn default() -> Self {
+        Self::new()
+    }
+}

@@ -1,0 +1,140 @@
+//! Trainable state.
+
+use std::sync::Arc;
+
+use sintered_ir::{Layout, Spec};
+
+use super::cell::Content;
+use super::{Cell, Flag, tensor_state};
+use crate::autograd::Edge;
+use crate::error::{InOp, OrPanic, require};
+use crate::tensor::sizes;
+use crate::{DType, Device, Result, Shape, Tensor, is_grad_enabled};
+
+/// A float tensor that is trained: it has a gradient, and an optimiser can change it.
+///
+/// A clone is another handle to the same parameter, which is how weights are tied.
+#[derive(Clone)]
+pub struct Param(Arc<Shared>);
+
+struct Shared {
+    value: Arc<Cell>,
+    grad: Arc<Cell>,
+    frozen: Flag,
+    leaf: Edge,
+}
+
+tensor_state!(Param);
+
+impl Param {
+    /// A parameter that starts as `value`.
+    #[track_caller]
+    pub fn new(value: Tensor) -> Self {
+        assert!(value.dtype().is_float(), "Param::new: a parameter must be a float tensor, not {}", value.dtype());
+        Self::of(Cell::holding(&value), false)
+    }
+
+    /// An `f32` parameter whose value `init` computes when it is first read. If it is set before then, as loading
+    /// weights does, `init` never runs.
+    #[track_caller]
+    pub fn lazy(shape: impl Shape, init: impl Fn() -> Tensor + Send + Sync + 'static) -> Self {
+        let shape = sizes("Param::lazy", &shape.list()).or_panic();
+        let spec = Spec::contiguous(DType::F32, &shape).in_op("Param::lazy").or_panic();
+        Self::of(Cell::new(Content::Lazy(spec, Device::cpu(), Arc::new(init))), false)
+    }
+
+    fn of(value: Arc<Cell>, frozen: bool) -> Self {
+        let grad = Cell::new(Content::Empty);
+        let leaf = Edge::param(value.clone(), grad.clone());
+        Self(Arc::new(Shared { value, grad, frozen: Flag::new(frozen), leaf }))
+    }
+
+    /// Keeps the elements in memory with their axes nested in this order, outermost first. Only speed depends on it:
+    /// convolution reads weights stored in the order `[2, 3, 1, 0]` without a copy.
+    #[track_caller]
+    pub fn stored_in_order(self, order: impl Shape) -> Self {
+        let order = sizes("stored_in_order", &order.list()).or_panic();
+        let layout = Layout::ordered(&self.shape(), &order).in_op("stored_in_order").or_panic();
+        self.convert(|cell| cell.convert(|spec, _| spec.layout = layout.clone())).or_panic();
+        self
+    }
+
+    /// The current value. Gradients flow from it to this parameter, unless that is frozen or recording is off. Later
+    /// updates do not change it.
+    pub fn tensor(&self) -> Tensor {
+        let mut value = self.0.value.value();
+        if is_grad_enabled() && !self.is_frozen() {
+            value.set_origin(self.0.leaf.clone());
+        }
+        value
+    }
+
+    /// The sum of the gradients since it was last cleared, if there were any.
+    pub fn grad(&self) -> Option<Tensor> {
+        self.0.grad.read()
+    }
+
+    /// Replaces the value by one of the same shape, dtype and device.
+    #[track_caller]
+    pub fn set(&self, value: Tensor) {
+        self.0.value.write(Some(self.fitted("Param::set", &value).or_panic()));
+    }
+
+    /// Replaces the gradient by a tensor like the parameter, or clears it with `None`.
+    #[track_caller]
+    pub fn set_grad(&self, grad: impl Into<Option<Tensor>>) {
+        let grad = grad.into().map(|grad| self.fitted("Param::set_grad", &grad));
+        self.0.grad.write(grad.transpose().or_panic());
+    }
+
+    /// Clears the gradient.
+    pub fn zero_grad(&self) {
+        self.0.grad.write(None);
+    }
+
+    /// Stops gradients from reaching this parameter, and clears the one it has, so that optimisers skip it.
+    #[track_caller]
+    pub fn freeze(&self) {
+        self.0.frozen.set("freeze", true);
+        self.zero_grad();
+    }
+
+    /// Undoes [`freeze`](Self::freeze).
+    #[track_caller]
+    pub fn unfreeze(&self) {
+        self.0.frozen.set("unfreeze", false);
+    }
+
+    /// Whether the parameter is frozen.
+    pub fn is_frozen(&self) -> bool {
+        self.0.frozen.get()
+    }
+
+    /// Moves the value and the gradient to `device`.
+    #[track_caller]
+    pub fn move_to(&self, device: Device) -> Result<()> {
+        self.convert(|cell| cell.convert(|_, place| *place = device))
+    }
+
+    /// Converts the value and the gradient to another float dtype.
+    #[track_caller]
+    pub fn cast(&self, dtype: DType) {
+        self.convert(|cell| cell.cast(dtype)).or_panic();
+    }
+
+    /// A separate parameter with the same value, frozen if this one is, and with no gradient.
+    pub fn deep_copy(&self) -> Self {
+        Self::of(Cell::holding(&self.0.value.value()), self.is_frozen())
+    }
+
+    fn convert(&self, change: impl Fn(&Cell) -> Result<()>) -> Result<()> {
+        change(&self.0.value).and_then(|()| change(&self.0.grad))
+    }
+
+    fn fitted(&self, op: &str, value: &Tensor) -> Result<Tensor> {
+        let (spec, device) = self.0.value.describe();
+        let fits = (value.dtype(), value.shape(), value.device()) == (spec.dtype, spec.shape(), device);
+        require!(fits, op, "{value:?} does not fit {self:?}");
+        value.detach().try_conform(&spec).in_op(op)
+    }
+}

@@ -1,0 +1,146 @@
+//! The [`Tensor`] type: a dtype and layout over shared memory, and its place in the autograd graph. Its ops are in
+//! [`crate::ops`].
+
+mod arguments;
+mod create;
+mod element;
+mod print;
+mod read;
+
+use std::hash::BuildHasher;
+use std::sync::Arc;
+
+pub(crate) use arguments::{Argument, axis_among, axis_index, axis_set, existing_axis, sealed, sizes};
+pub use arguments::{Axes, Integer, Keep, Operand, Scalar, Shape};
+pub use create::Steps;
+pub use element::{Element, Nested};
+use sintered_ir::backend::{Memory, Source};
+use sintered_ir::{Fault, Layout, Spec};
+
+use crate::autograd::Edge;
+use crate::error::OrPanic;
+use crate::{DType, Device};
+
+/// An immutable array of numbers with up to 32 axes.
+///
+/// Cloning is cheap and shares the elements, as do views such as [`reshape`](Self::reshape) and
+/// [`narrow`](Self::narrow). Arithmetic broadcasts as in NumPy. Operands must share a dtype and a device, but a Rust
+/// number takes the dtype of the tensor beside it.
+///
+/// ```
+/// # use sintered::prelude::*;
+/// let x = Tensor::arange(6.0).reshape((2, -1));
+/// let y = (2.0 * &x - x.mean_axis(Keep(-1))).relu();
+/// assert_eq!(y.to_vec::<f32>(), [0.0, 1.0, 3.0, 2.0, 4.0, 6.0]);
+/// ```
+#[derive(Clone)]
+pub struct Tensor {
+    value: Arc<Value>,
+    origin: Option<Edge>,
+}
+
+struct Value {
+    spec: Spec,
+    /// The hash of `spec`, which every op on this tensor needs.
+    fingerprint: u64,
+    device: Device,
+    memory: Arc<dyn Memory>,
+    /// Elements before the first.
+    offset: usize,
+}
+
+impl Tensor {
+    /// The size of each axis.
+    pub fn shape(&self) -> &[usize] {
+        self.value.spec.shape()
+    }
+
+    /// The size of one axis. A negative axis counts from the end.
+    #[track_caller]
+    pub fn size(&self, axis: impl Integer) -> usize {
+        self.shape()[existing_axis("size", axis, self.shape()).or_panic()]
+    }
+
+    /// The number of axes.
+    pub fn rank(&self) -> usize {
+        self.value.spec.rank()
+    }
+
+    /// The number of elements.
+    pub fn numel(&self) -> usize {
+        self.value.spec.numel()
+    }
+
+    /// The type of the elements.
+    pub fn dtype(&self) -> DType {
+        self.value.spec.dtype
+    }
+
+    /// Where the elements are.
+    pub fn device(&self) -> Device {
+        self.value.device
+    }
+
+    /// Whether the elements lie in row-major order, without gaps. No result depends on this.
+    pub fn is_contiguous(&self) -> bool {
+        self.value.spec.is_contiguous()
+    }
+
+    /// Whether a backward pass can go through this tensor.
+    pub fn requires_grad(&self) -> bool {
+        self.origin.is_some()
+    }
+
+    /// The same elements, through which no gradient flows.
+    pub fn detach(&self) -> Self {
+        self.with_origin(None)
+    }
+
+    pub(crate) fn spec(&self) -> &Spec {
+        &self.value.spec
+    }
+
+    pub(crate) fn fingerprint(&self) -> u64 {
+        self.value.fingerprint
+    }
+
+    pub(crate) fn origin(&self) -> Option<&Edge> {
+        self.origin.as_ref()
+    }
+
+    pub(crate) fn with_origin(&self, origin: Option<Edge>) -> Self {
+        Self { value: self.value.clone(), origin }
+    }
+
+    pub(crate) fn set_origin(&mut self, origin: Edge) {
+        self.origin = Some(origin);
+    }
+
+    fn assemble(spec: Spec, device: Device, memory: Arc<dyn Memory>, offset: usize) -> Self {
+        let fingerprint = foldhash::fast::FixedState::default().hash_one(&spec);
+        Self { value: Arc::new(Value { spec, fingerprint, device, memory, offset }), origin: None }
+    }
+
+    /// A tensor with arbitrary elements, to be written through [`Tensor::memory_mut`].
+    pub(crate) fn allocate(spec: Spec, device: Device) -> Result<Self, Fault> {
+        let memory = device.backend().allocate(spec.bytes())?;
+        Ok(Self::assemble(spec, device, memory, 0))
+    }
+
+    /// An untracked view of the same memory, starting `offset` elements after this tensor's first.
+    pub(crate) fn with_layout(&self, layout: Layout, offset: usize) -> Self {
+        let Value { spec, device, memory, offset: start, .. } = &*self.value;
+        Self::assemble(Spec::new(spec.dtype, layout), *device, memory.clone(), start + offset)
+    }
+
+    pub(crate) fn source(&self) -> Source<'_> {
+        Source::Memory(&*self.value.memory, self.value.offset * self.dtype().size())
+    }
+
+    /// The memory, if this tensor starts it and nobody else can see it.
+    pub(crate) fn memory_mut(&mut self) -> Option<&mut dyn Memory> {
+        Arc::get_mut(&mut self.value)
+            .filter(|value| value.offset == 0)
+            .and_then(|value| Arc::get_mut(&mut value.memory))
+    }
+}
