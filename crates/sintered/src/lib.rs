@@ -21,6 +21,7 @@ mod device;
 mod dispatch;
 mod error;
 mod formula;
+mod loss;
 mod ops;
 mod random;
 mod scope;
@@ -32,7 +33,8 @@ pub use device::{Device, num_threads, set_num_threads};
 pub use error::{Error, ErrorKind, Result};
 pub use formula::Formula;
 pub use half::{bf16, f16};
-pub use ops::BatchNormOptions;
+pub use loss::{CrossEntropyLoss, MseLoss, Reduction, cross_entropy, mse_loss};
+pub use ops::{BatchNormOptions, ConvOptions, Indices, Pair, Window};
 pub use random::{Generator, manual_seed, with_generator};
 pub use scope::{enable_grad, evaluating, is_grad_enabled, no_grad};
 pub use sintered_ir::DType;
@@ -44,6 +46,8 @@ pub use tensor::{Axes, Element, Integer, Keep, Nested, Operand, Scalar, Shape, S
 pub mod prelude {
     pub use crate::{Backward, grad, no_grad};
     pub use crate::{Buffer, Hyper, Mode, Param, evaluating};
+    pub use crate::{ConvOptions, Window};
+    pub use crate::{CrossEntropyLoss, MseLoss, Reduction, cross_entropy, mse_loss};
     pub use crate::{DType, Device, Keep, Tensor};
     pub use crate::{Generator, manual_seed, with_generator};
 }

@@ -1,3 +1,231 @@
-impl crate::autograd::Rules for sintered_ir::op::Conv {}
-impl crate::autograd::Rules for sintered_ir::op::ConvInputGrad {}
-impl crate::autograd::Rules for sintered_ir::op::ConvWeightGrad {}
+//! Convolution. It and its two gradients are bilinear, and each one's derivative is made of the other two.
+
+use sintered_ir::op::{Conv, ConvInputGrad, ConvWeightGrad, Precision};
+use sintered_ir::{Layout, Number};
+use smallvec::smallvec;
+
+use super::window::{Taps, extent};
+use crate::autograd::{Gradients, Rules, Saves, Step};
+use crate::dispatch::{Outputs, apply, try_apply};
+use crate::error::{InOp, OrPanic, require};
+use crate::{Pair, Result, Tensor};
+
+/// The settings of [`Tensor::conv2d`]. Each size is one number, or one for the height and one for the width.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[must_use]
+pub struct ConvOptions {
+    stride: [usize; 2],
+    /// `None` keeps the size of the input.
+    padding: Option<[usize; 2]>,
+    dilation: [usize; 2],
+    groups: usize,
+}
+
+impl ConvOptions {
+    /// Stride 1, no padding, no dilation and one group.
+    pub fn new() -> Self {
+        Self { stride: [1; 2], padding: Some([0; 2]), dilation: [1; 2], groups: 1 }
+    }
+
+    /// The distance between windows.
+    pub fn stride(self, stride: impl Pair) -> Self {
+        Self { stride: stride.pair(), ..self }
+    }
+
+    /// The zeros added on each side.
+    pub fn padding(self, padding: impl Pair) -> Self {
+        Self { padding: Some(padding.pair()), ..self }
+    }
+
+    /// Pads so that the result has the size of the input, with any odd zero at the end. The stride must be 1.
+    pub fn same_padding(self) -> Self {
+        Self { padding: None, ..self }
+    }
+
+    /// The distance between the taps of a window.
+    pub fn dilation(self, dilation: impl Pair) -> Self {
+        Self { dilation: dilation.pair(), ..self }
+    }
+
+    /// Splits the input and output channels into this many separate convolutions.
+    pub fn groups(self, groups: usize) -> Self {
+        Self { groups, ..self }
+    }
+}
+
+impl Default for ConvOptions {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Tensor {
+    /// Slides filters `[outputs, channels / groups, height, width]` over images `[batch, channels, height, width]`, and
+    /// adds a bias `[outputs]`. The batch axis may be left out. As in PyTorch, the filters are not flipped.
+    ///
+    /// ```
+    /// # use sintered::prelude::*;
+    /// let (images, filters) = (Tensor::ones([8, 3, 32, 32]), Tensor::ones([16, 3, 3, 3]));
+    /// let y = images.conv2d(&filters, None, ConvOptions::new().stride(2).padding(1));
+    /// assert_eq!((y.shape(), y.max().item()), (&[8, 16, 16, 16][..], 27.0));
+    /// ```
+    #[track_caller]
+    pub fn conv2d(&self, weight: &Self, bias: Option<&Self>, options: ConvOptions) -> Self {
+        self.on_images("conv2d", |x| convolve(x, weight, bias, options)).in_op("conv2d").or_panic()
+    }
+}
+
+fn convolve(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>, options: ConvOptions) -> Result<Tensor> {
+    let (ConvOptions { stride, padding, dilation, groups }, shape) = (options, weight.shape());
+    require!(shape.len() == 4, "conv2d", "the weight must be [outputs, inputs, height, width], not {shape:?}");
+    require!(padding.is_some() || stride == [1; 2], "conv2d", "same padding needs a stride of 1, not {stride:?}");
+    let padding = [0, 1].map(|axis| {
+        let lost = extent(shape)[axis].saturating_sub(1).saturating_mul(dilation[axis]);
+        padding.map_or([lost / 2, lost.div_ceil(2)], |padding| [padding[axis]; 2])
+    });
+    let conv = Conv { stride, padding, dilation, groups, precision: Precision::of(x.dtype()) };
+    let (x, weight) = (x.channels_last()?, weight.try_ordered(&Layout::FILTERS_LAST)?);
+    let mut outputs = match bias {
+        Some(bias) => try_apply("conv2d", conv, &[&x, &weight, &bias.contiguous()])?,
+        None => try_apply("conv2d", conv, &[&x, &weight])?,
+    };
+    Ok(outputs.swap_remove(0))
+}
+
+/// Each factor's gradient reads the other factor.
+fn factors(wanted: &[bool]) -> Option<Saves> {
+    Some(Saves::NOTHING.input_if(wanted[1], 0).input_if(wanted[0], 1))
+}
+
+fn input_grad(conv: &Conv, g: &Tensor, weight: &Tensor, images: &[usize]) -> Tensor {
+    apply("backward", ConvInputGrad { conv: conv.clone(), size: extent(images) }, &[g, weight])
+}
+
+fn weight_grad(conv: &Conv, g: &Tensor, x: &Tensor, filters: &[usize]) -> Tensor {
+    apply("backward", ConvWeightGrad { conv: conv.clone(), size: extent(filters) }, &[g, x])
+}
+
+impl Rules for Conv {
+    fn saves(&self, wanted: &[bool]) -> Option<Saves> {
+        factors(wanted)
+    }
+
+    fn vjp(&self, step: Step<'_>) -> Gradients {
+        let (g, specs) = (step.g().channels_last().or_panic(), step.input_specs);
+        let bias = specs.get(2).filter(|_| step.wanted[2]).map(|_| g.sum_axis([0, 2, 3]));
+        let weight = step.wanted[1].then(|| weight_grad(self, &g, step.input(0), specs[1].shape()));
+        // Last, so that it is still in cache for the op that reads it next.
+        smallvec![step.wanted[0].then(|| input_grad(self, &g, step.input(1), specs[0].shape())), weight, bias]
+    }
+
+    /// `y = patches · filters + bias`, in each group.
+    fn decompose(&self, inputs: &[&Tensor]) -> Result<Outputs> {
+        let (x, weight) = (inputs[0], inputs[1]);
+        let lowered = Lowered::new(self, four(x.shape()), four(weight.shape()))?;
+        let y = lowered.patches(x)?.try_matmul(&lowered.filters(weight)?.t())?;
+        let [n, outputs, height, width] = lowered.result;
+        let y = y.transpose(0, 1).try_reshape([n, height, width, outputs])?;
+        let y = inputs.get(2).map_or(Ok(y.clone()), |bias| y.try_add(bias))?;
+        Ok(smallvec![y.permute([0, 3, 1, 2])])
+    }
+}
+
+impl Rules for ConvInputGrad {
+    fn saves(&self, wanted: &[bool]) -> Option<Saves> {
+        factors(wanted)
+    }
+
+    fn vjp(&self, step: Step<'_>) -> Gradients {
+        let x = step.g().channels_last().or_panic();
+        smallvec![
+            step.wanted[0].then(|| apply("backward", self.conv.clone(), &[&x, step.input(1)])),
+            step.wanted[1].then(|| weight_grad(&self.conv, step.input(0), &x, step.input_specs[1].shape())),
+        ]
+    }
+
+    /// `∂patches = g · filtersᵀ`, and each pixel sums its copies.
+    fn decompose(&self, inputs: &[&Tensor]) -> Result<Outputs> {
+        let (g, weight) = (inputs[0], inputs[1]);
+        let images = [g.shape()[0], weight.shape()[1] * self.conv.groups, self.size[0], self.size[1]];
+        let lowered = Lowered::new(&self.conv, images, four(weight.shape()))?;
+        Ok(smallvec![lowered.images(&lowered.pixels(g)?.try_matmul(&lowered.filters(weight)?)?)?])
+    }
+}
+
+impl Rules for ConvWeightGrad {
+    fn saves(&self, wanted: &[bool]) -> Option<Saves> {
+        factors(wanted)
+    }
+
+    fn vjp(&self, step: Step<'_>) -> Gradients {
+        let weight = step.g().try_ordered(&Layout::FILTERS_LAST).or_panic();
+        smallvec![
+            step.wanted[0].then(|| apply("backward", self.conv.clone(), &[step.input(1), &weight])),
+            step.wanted[1].then(|| input_grad(&self.conv, step.input(0), &weight, step.input_specs[1].shape())),
+        ]
+    }
+
+    /// `∂filters = patchesᵀ · g`.
+    fn decompose(&self, inputs: &[&Tensor]) -> Result<Outputs> {
+        let (g, x) = (inputs[0], inputs[1]);
+        let filters = [g.shape()[1], x.shape()[1] / self.conv.groups, self.size[0], self.size[1]];
+        let lowered = Lowered::new(&self.conv, four(x.shape()), filters)?;
+        Ok(smallvec![lowered.pixels(g)?.t().try_matmul(&lowered.patches(x)?)?.try_reshape(filters)?])
+    }
+}
+
+fn four(shape: &[usize]) -> [usize; 4] {
+    std::array::from_fn(|axis| shape[axis])
+}
+
+/// A convolution as one matrix product for each group, with a row for each pixel of the result.
+struct Lowered<'a> {
+    conv: &'a Conv,
+    images: [usize; 4],
+    padded: [usize; 4],
+    result: [usize; 4],
+    taps: [Taps; 2],
+    /// The sizes of the product: pixels, taps over all of a group's channels, and a group's outputs.
+    sizes: [usize; 3],
+}
+
+impl<'a> Lowered<'a> {
+    fn new(conv: &'a Conv, images: [usize; 4], filters: [usize; 4]) -> Result<Self> {
+        let result = conv.output_shape(images, filters).in_op("conv")?;
+        let [height, width] = [0, 1].map(|axis| images[2 + axis] + conv.padding[axis][0] + conv.padding[axis][1]);
+        let taps = [0, 1].map(|axis| {
+            let place = |window, tap| window * conv.stride[axis] + tap * conv.dilation[axis];
+            Taps::new([result[2 + axis], filters[2 + axis]], place)
+        });
+        let sizes = [result[0] * result[2] * result[3], filters[1..].iter().product(), filters[0] / conv.groups];
+        Ok(Self { conv, images, padded: [images[0], images[1], height, width], result, taps, sizes })
+    }
+
+    /// `[groups, pixels, taps]`, from images.
+    fn patches(&self, x: &Tensor) -> Result<Tensor> {
+        let starts = smallvec![0, 0, self.conv.padding[0][0], self.conv.padding[1][0]];
+        let padded = x.try_embed(&self.padded, starts, smallvec![1; 4], Number::I64(0))?;
+        let windows = self.taps[0].unfold(&self.taps[1].unfold(&padded, 3)?, 2)?;
+        let rows = windows.permute([0, 2, 4, 1, 3, 5]).try_reshape([self.sizes[0], self.conv.groups, self.sizes[1]])?;
+        Ok(rows.transpose(0, 1))
+    }
+
+    /// The reverse of [`Lowered::patches`].
+    fn images(&self, patches: &Tensor) -> Result<Tensor> {
+        let ([n, channels, height, width], [down, across]) = (self.images, &self.taps);
+        let shape = [n, down.shape[0], across.shape[0], channels, down.shape[1], across.shape[1]];
+        let windows = patches.transpose(0, 1).try_reshape(shape)?.permute([0, 3, 1, 4, 2, 5]);
+        let padded = across.fold(&down.fold(&windows, 2, self.padded[2])?, 3, self.padded[3])?;
+        padded.try_slice(2, self.conv.padding[0][0], height, 1)?.try_slice(3, self.conv.padding[1][0], width, 1)
+    }
+
+    /// `[groups, outputs, taps]`, from filters.
+    fn filters(&self, weight: &Tensor) -> Result<Tensor> {
+        weight.try_reshape([self.conv.groups, self.sizes[2], self.sizes[1]])
+    }
+
+    /// `[groups, pixels, outputs]`, from the gradient of the result.
+    fn pixels(&self, g: &Tensor) -> Result<Tensor> {
+        Ok(g.permute([0, 2, 3, 1]).try_reshape([self.sizes[0], self.conv.groups, self.sizes[2]])?.transpose(0, 1))
+    }
+}

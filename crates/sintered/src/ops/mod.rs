@@ -17,6 +17,11 @@ mod random;
 mod reduce;
 mod softmax;
 mod view;
+mod window;
 
 pub(crate) use arithmetic::add_reusing;
+pub use conv::ConvOptions;
+pub use index::Indices;
 pub use norm::BatchNormOptions;
+pub use pool::Window;
+pub use window::Pair;

@@ -1,2 +1,95 @@
-impl crate::autograd::Rules for sintered_ir::op::Softmax {}
-impl crate::autograd::Rules for sintered_ir::op::SoftmaxGrad {}
+//! Softmax and its logarithm.
+
+use sintered_ir::Dims;
+use sintered_ir::op::{Softmax, SoftmaxGrad};
+use smallvec::smallvec;
+
+use crate::autograd::{Gradients, Rules, Saves, Step};
+use crate::dispatch::{Outputs, apply, try_apply};
+use crate::error::{InOp, OrPanic};
+use crate::formula::formula;
+use crate::tensor::axis_index;
+use crate::{Integer, Keep, Result, Tensor};
+
+impl Tensor {
+    /// `exp(x) / sum(exp(x))` along `axis`, without overflow.
+    ///
+    /// An element of -∞ gives 0. As in PyTorch, a line of nothing else gives NaN.
+    ///
+    /// ```
+    /// # use sintered::prelude::*;
+    /// let logits = Tensor::new([1000.0, 1000.0, f32::NEG_INFINITY]);
+    /// assert_eq!(logits.softmax(-1).to_vec::<f32>(), [0.5, 0.5, 0.0]);
+    /// ```
+    #[track_caller]
+    pub fn softmax(&self, axis: impl Integer) -> Self {
+        self.try_softmax(axis.wide(), Softmax { log: false }).in_op("softmax").or_panic()
+    }
+
+    /// The logarithm of [`softmax`](Self::softmax), which stays accurate where that is too small to hold.
+    #[track_caller]
+    pub fn log_softmax(&self, axis: impl Integer) -> Self {
+        self.try_softmax(axis.wide(), Softmax { log: true }).in_op("log_softmax").or_panic()
+    }
+
+    fn try_softmax(&self, axis: i64, op: Softmax) -> Result<Self> {
+        let axis = axis_index("softmax", axis, self.shape())?;
+        // The other axes keep their order in memory, so nothing is copied if `axis` is the innermost there.
+        let mut order = self.spec().order();
+        order.sort_by_key(|&other| other == axis);
+        let moved = if order.is_sorted() { self.clone() } else { self.permute(&order[..]) };
+        let y = try_apply("softmax", op, &[&moved.try_rows()?])?[0].try_reshape(moved.shape())?;
+        let mut back: Dims = (0..order.len()).collect();
+        back.sort_by_key(|&place| order[place]);
+        Ok(if order.is_sorted() { y } else { y.permute(&back[..]) })
+    }
+
+    /// A contiguous matrix with a row for each line along the last axis.
+    pub(super) fn try_rows(&self) -> Result<Self> {
+        let (&width, leading) = self.shape().split_last().unwrap_or((&1, &[]));
+        self.try_reshape([leading.iter().product(), width])?.try_ordered(&[0, 1])
+    }
+}
+
+/// The maximum of each row, through which no gradient flows, and the sum of `exp(x - maximum)`. Both are columns.
+pub(super) fn row_statistics(x: &Tensor) -> [Tensor; 2] {
+    let largest = if x.shape()[1] == 0 { x.new_zeros([x.shape()[0], 1]) } else { x.detach().max_axis(Keep(1)) };
+    let sum = formula!("softmax", |x, largest| (x - largest).exp()).apply(&[x, &largest]).sum_axis(Keep(1));
+    [largest, sum]
+}
+
+impl Rules for Softmax {
+    fn saves(&self, _: &[bool]) -> Option<Saves> {
+        Some(Saves::NOTHING.output(0))
+    }
+
+    fn vjp(&self, step: Step<'_>) -> Gradients {
+        let op = SoftmaxGrad { softmax: self.clone() };
+        smallvec![Some(apply("backward", op, &[&step.g().contiguous(), step.output(0)]))]
+    }
+
+    fn decompose(&self, inputs: &[&Tensor]) -> Result<Outputs> {
+        let [largest, sum] = row_statistics(inputs[0]);
+        if self.log {
+            formula!("log_softmax", |x, largest, log_sum| x - largest - log_sum).try_apply_all(&[
+                inputs[0],
+                &largest,
+                &sum.log(),
+            ])
+        } else {
+            formula!("softmax", |x, largest, sum| (x - largest).exp() / sum).try_apply_all(&[inputs[0], &largest, &sum])
+        }
+    }
+}
+
+impl Rules for SoftmaxGrad {
+    /// `∂x = y · (g - Σ g·y)`, and for the logarithm `∂x = g - eʸ · Σ g`.
+    fn decompose(&self, inputs: &[&Tensor]) -> Result<Outputs> {
+        let (g, y) = (inputs[0], inputs[1]);
+        if self.softmax.log {
+            formula!("log_softmax", |g, y, sum| g - y.exp() * sum).try_apply_all(&[g, y, &g.sum_axis(Keep(1))])
+        } else {
+            formula!("softmax", |g, y, dot| y * (g - dot)).try_apply_all(&[g, y, &(g * y).sum_axis(Keep(1))])
+        }
+    }
+}
