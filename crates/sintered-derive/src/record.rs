@@ -95,7 +95,8 @@ pub fn holds(ty: &Type, name: &Ident) -> bool {
             _ => false,
         })
     }
-    let marker = matches!(ty, Type::Path(ty) if ty.path.segments.last().is_some_and(|last| last.ident == "PhantomData"));
+    let marker =
+        matches!(ty, Type::Path(ty) if ty.path.segments.last().is_some_and(|last| last.ident == "PhantomData"));
     !marker && search(ty.to_token_stream(), name)
 }
 

@@ -33,7 +33,8 @@ pub fn tensors(input: &DeriveInput) -> Result<TokenStream> {
         let (pattern, fields) = (variant.pattern(&quote!(ref mut)), call(variant, quote!(for_each_tensor), quote!(f)));
         quote!(#pattern => { #fields })
     });
-    let (tags, tag) = (0..variants.len(), if tagged { quote!(<usize as #tensors>::rebuild(reader)) } else { quote!(0) });
+    let (tags, tag) =
+        (0..variants.len(), if tagged { quote!(<usize as #tensors>::rebuild(reader)) } else { quote!(0) });
     let rebuilds = variants.iter().map(|variant| {
         variant.build(|Field { ty, skip, .. }| match skip {
             true => quote!(<#ty as ::core::default::Default>::default()),

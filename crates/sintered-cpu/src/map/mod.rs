@@ -1,5 +1,242 @@
+//! The map kernel, which runs every pointwise op, copy and reduction.
+//!
+//! [`nest`] turns the operands' layouts into loops, whose two innermost make a tile. What is the same at every element
+//! is computed once by [`uniform`]. A tile is then copied, run on the vector [`machine`], or, for `f64` and integers,
+//! run by the [`plain`] evaluator. Outputs that end in a reduction go to [`fold`].
+
+mod blocks;
+mod fold;
+mod machine;
+mod nest;
+mod place;
+mod plain;
+mod program;
+mod split;
+#[cfg(test)]
+mod tests;
+mod uniform;
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use fold::{Folds, Totals};
+use nest::Nest;
+use place::Place;
+use program::Program;
+use sintered_ir::expr::Instr;
+use sintered_ir::op::Map;
+use sintered_ir::{Fault, Layout, Number, Spec};
+use smallvec::SmallVec;
+use split::Split;
+use uniform::Uniform;
+
+use crate::kernel::{Input, Inputs, Kernel, Outputs};
+use crate::pool;
+use crate::scratch::Local;
 use crate::simd::Isa;
-use sintered_ir::{Spec, op::Op};
-pub(crate) fn prepare(_: Isa, _: &sintered_ir::op::Map, _: &[Spec], _: &[Spec]) -> Box<dyn crate::kernel::Kernel> {
-    unreachable!()
+
+/// One entry for each input and then each output.
+type Places = SmallVec<[Place; 32]>;
+
+/// The kernel for a map. The outputs may have any layouts in which their elements do not overlap.
+pub(crate) fn prepare(isa: Isa, map: &Map, inputs: &[Spec], outputs: &[Spec]) -> Box<dyn Kernel> {
+    let domain = leading_layout(map, inputs, outputs);
+    let mut mapper = Mapper::new(isa, map, inputs, outputs, &domain);
+    mapper.nest.choose_rows(inputs.len(), &mapper.folds);
+    let split = Split::new(&mapper.nest, &mapper.folds, mapper.cost());
+    Box::new(Standalone { mapper, split })
+}
+
+/// The layout whose order the loops follow: that of the first stored output, so that writes are in order.
+fn leading_layout(map: &Map, inputs: &[Spec], outputs: &[Spec]) -> Layout {
+    match map.folds.iter().position(Option::is_none) {
+        Some(stored) => outputs[stored].packed(),
+        None => map.domain(inputs).expect("the map passed its shape rule"),
+    }
+}
+
+struct Standalone {
+    mapper: Mapper,
+    split: Split,
+}
+
+impl Kernel for Standalone {
+    fn run(&self, inputs: Inputs<'_>, outputs: Outputs<'_, '_>) -> Result<(), Fault> {
+        self.mapper.run(inputs, outputs, self.split.slots, |run| {
+            pool::run(self.split.chunks(), |chunk| {
+                // SAFETY: the tiles of all chunks cover the domain once, and those of chunks that share a slot add to
+                // different totals.
+                self.split
+                    .for_each_tile(chunk, |slot, outer, rows, columns| unsafe { run.tile(slot, outer, rows, columns) });
+            });
+            Ok(())
+        })
+    }
+}
+
+enum Body {
+    /// One element, so everything is uniform.
+    Single,
+    /// The one output is this input, unchanged.
+    Copy(usize),
+    Vector(Program),
+    Plain,
+}
+
+/// A map made ready for fixed specs, apart from how its tiles are shared out.
+struct Mapper {
+    isa: Isa,
+    map: Map,
+    specs: Vec<Spec>,
+    /// How much memory each operand spans.
+    bytes: Vec<usize>,
+    nest: Nest,
+    uniform: Uniform,
+    folds: Folds,
+    body: Body,
+}
+
+impl Mapper {
+    fn new(isa: Isa, map: &Map, inputs: &[Spec], outputs: &[Spec], domain: &Layout) -> Self {
+        let folds = Folds::new(map, inputs.len(), outputs, domain);
+        let specs: Vec<Spec> = inputs.iter().chain(outputs).cloned().collect();
+        let layouts = specs.iter().enumerate().map(|(operand, spec)| folds.layout(operand).unwrap_or(spec));
+        let nest = Nest::new(domain, layouts);
+        let uniform = Uniform::new(&map.expr, inputs);
+        let body = match (map.expr.instrs(), map.expr.outputs()) {
+            _ if domain.numel() == 1 && folds.is_empty() => Body::Single,
+            (&[Instr::Input(input)], &[(_, dtype)]) if folds.is_empty() && dtype == inputs[input].dtype => {
+                Body::Copy(input)
+            }
+            _ => Program::compile(map, &specs, &uniform).map_or(Body::Plain, Body::Vector),
+        };
+        Self {
+            isa,
+            map: map.clone(),
+            bytes: specs.iter().map(Spec::bytes).collect(),
+            specs,
+            nest,
+            uniform,
+            folds,
+            body,
+        }
+    }
+
+    /// Roughly how many vector instructions an element takes.
+    fn cost(&self) -> usize {
+        match &self.body {
+            Body::Single | Body::Copy(_) => 3,
+            Body::Vector(program) => program.cost() + 2 * self.folds.len() + 1,
+            Body::Plain => 40 * self.map.expr.instrs().len(),
+        }
+    }
+
+    /// Sets up one call, lets `cover` run every tile once using `slots` sets of totals, and stores the reductions.
+    fn run(
+        &self,
+        inputs: Inputs<'_>,
+        outputs: Outputs<'_, '_>,
+        slots: usize,
+        cover: impl FnOnce(&Run<'_>) -> Result<(), Fault>,
+    ) -> Result<(), Fault> {
+        let first_output = inputs.0.len();
+        let lens = inputs.0.iter().map(|input| if let Input::Bytes(bytes) = input { bytes.len() } else { usize::MAX });
+        let lens = lens.chain(outputs.0.iter().map(|output| output.len()));
+        assert!(lens.clone().count() == self.bytes.len() && lens.zip(&self.bytes).all(|(len, &bytes)| len >= bytes));
+
+        let mut starts: SmallVec<[*mut u8; 32]> = SmallVec::from_elem(std::ptr::null_mut(), first_output);
+        starts.extend(outputs.0.iter_mut().map(|output| output.as_mut_ptr()));
+        for (index, input) in inputs.0.iter().enumerate() {
+            starts[index] = match *input {
+                Input::Bytes(bytes) => bytes.as_ptr().cast_mut(),
+                Input::Output(output) => starts[first_output + output],
+            };
+        }
+        let element =
+            |operand: usize| Place { start: starts[operand], dtype: self.specs[operand].dtype, strides: [0; 2] };
+
+        let mut numbers = SmallVec::<[Number; 48]>::new();
+        if self.nest.is_empty() {
+            numbers.resize(self.uniform.len(), Number::Bool(false));
+        } else {
+            // SAFETY: a uniform input has one element, and nothing has been written yet.
+            self.uniform.evaluate(&mut numbers, |input| unsafe { element(input).read() })?;
+        }
+        if let Body::Single = self.body {
+            for (output, &(var, _)) in self.map.expr.outputs().iter().enumerate() {
+                // SAFETY: each output has the domain's one element, and we hold its only reference.
+                unsafe { element(first_output + output).write(numbers[self.uniform.position(var)]) };
+            }
+            return Ok(());
+        }
+
+        let mut splats = None;
+        let splats = match &self.body {
+            Body::Vector(program) if program.splat_len() > 0 => {
+                let splats = splats.insert(Local::new::<f32>(program.splat_len())).slice(program.splat_len());
+                program.splat(&numbers, splats);
+                &*splats
+            }
+            _ => &[],
+        };
+        let totals = self.folds.begin(slots)?;
+        let run = Run {
+            mapper: self,
+            starts: &starts,
+            numbers: &numbers,
+            splats,
+            totals: &totals,
+            failed: AtomicBool::new(false),
+        };
+        cover(&run)?;
+        if run.failed.into_inner() {
+            return Err(Fault::DivisionByZero);
+        }
+        self.folds.finish(totals, outputs);
+        Ok(())
+    }
+}
+
+/// One call of a map, shared by the threads that run its tiles.
+struct Run<'a> {
+    mapper: &'a Mapper,
+    /// The first element of each operand.
+    starts: &'a [*mut u8],
+    numbers: &'a [Number],
+    splats: &'a [f32],
+    totals: &'a Totals,
+    failed: AtomicBool,
+}
+
+// SAFETY: the pointers are only used by `tile`, whose callers keep concurrent tiles apart.
+unsafe impl Sync for Run<'_> {}
+
+impl Run<'_> {
+    /// Runs part of the two innermost loops, at step `outer` of the others.
+    ///
+    /// # Safety
+    /// The tile must lie within the nest. Tiles that run at the same time must not overlap, nor add to the same total
+    /// of the same slot.
+    unsafe fn tile(&self, slot: usize, outer: usize, rows: Range<usize>, columns: Range<usize>) {
+        let Mapper { isa, map, specs, nest, uniform, folds, body, .. } = self.mapper;
+        let mut places: Places = (specs.iter().zip(self.starts).enumerate())
+            .map(|(operand, (spec, &start))| Place { start, dtype: spec.dtype, strides: nest.tile_strides(operand) })
+            .collect();
+        folds.redirect(&mut places, self.totals, slot);
+        nest.advance(&mut places, outer, [rows.start, columns.start]);
+        let size = [rows.len(), columns.len()];
+        // SAFETY: the nest was made from the operands' own layouts, so each place covers `size` elements of its operand.
+        unsafe {
+            match body {
+                Body::Single => unreachable!("a single element has no tiles"),
+                &Body::Copy(input) => place::copy(*isa, places[input], places[specs.len() - 1], size),
+                Body::Vector(program) => blocks::run(*isa, program, folds, self.splats, &places, size),
+                Body::Plain => {
+                    if plain::run(&map.expr, uniform, self.numbers, folds, &places, size).is_err() {
+                        self.failed.store(true, Relaxed);
+                    }
+                }
+            }
+        }
+    }
 }

@@ -1,0 +1,275 @@
+use fastrand::Rng;
+use sintered_ir::backend::{Kernel, Memory, Source};
+use sintered_ir::expr::{Binary, Builder, Expr, Instr, Unary, Var};
+use sintered_ir::op::{Concat, Fold, Map, Op, Pad, Reduction};
+use sintered_ir::{AxisSet, DType, Fault, Kind, Layout, Number};
+
+use crate::backend::Checked;
+use crate::simd::Isa;
+use crate::testing::{Array, assert_close, run};
+
+fn vector(dtype: DType, values: &[f64]) -> Array {
+    Array::new(dtype, Layout::contiguous(&[values.len()]).unwrap(), values.iter().copied())
+}
+
+fn function(dtype: DType, arity: usize, instr: impl Fn(&[Var]) -> Instr) -> Map {
+    let mut builder = Builder::default();
+    let inputs: Vec<Var> = (0..arity).map(|_| builder.input(dtype)).collect();
+    let y = builder.push(instr(&inputs));
+    let dtype = builder.kind(y).dtype();
+    Map::new(builder.finish(&[(y, dtype)]))
+}
+
+#[test]
+fn unary_functions_keep_their_error_bounds_at_every_scale() {
+    let mut rng = Rng::with_seed(1);
+    let mut values = vec![
+        0.0,
+        -0.0,
+        1.0,
+        -1.0,
+        0.5,
+        2.5,
+        88.7,
+        88.8,
+        -87.3,
+        -104.0,
+        3e38,
+        f64::INFINITY,
+        f64::NEG_INFINITY,
+        f64::NAN,
+    ];
+    values.extend((0..20_000).map(|_| (rng.f64() - 0.5) * 2f64.powi(rng.i32(-6..9))));
+    values.extend((0..5_000).map(|_| (rng.f64() - 0.5) * 2f64.powi(rng.i32(-100..120))));
+    let x = vector(DType::F32, &values);
+    for (isa, &f) in itertools::iproduct!(Isa::available().collect::<Vec<_>>(), Unary::ALL) {
+        let ulps = match f {
+            Unary::Exp | Unary::Log => 2.0,
+            Unary::Expm1 | Unary::Log1p | Unary::Erf | Unary::Sin | Unary::Cos => 3.0,
+            Unary::Tanh | Unary::Sigmoid => 4.0,
+            _ => 0.5,
+        };
+        let y = run(isa, function(DType::F32, 1, |x| Instr::Unary(f, x[0])), &[&x]).unwrap();
+        for (x, got) in x.values().into_iter().zip(y[0].values()) {
+            let want = f.float()(x);
+            let ulp = 2f64.powf(want.abs().log2().floor() - 23.0);
+            let near = (got - want).abs() <= (ulps * ulp).max(f32::MIN_POSITIVE.into());
+            assert!(
+                near || got as f32 == want as f32 || (got.is_nan() && want.is_nan()),
+                "{f:?}({x:e}) on {isa}: {got:e}, not {want:e}"
+            );
+        }
+    }
+}
+
+#[test]
+fn binary_functions_match_the_reference_on_special_values() {
+    let floats = [0.0, 1.0, -1.0, 2.5, -7.0, 0.1, f64::INFINITY, f64::NEG_INFINITY, f64::NAN];
+    let cases = [
+        (DType::F32, &floats[..]),
+        (DType::F64, &floats),
+        (DType::I64, &[1.0, -1.0, 3.0, -7.0]),
+        (DType::Bool, &[0.0, 1.0]),
+    ];
+    for (isa, &f, (dtype, values)) in itertools::iproduct!(Isa::available().collect::<Vec<_>>(), Binary::ALL, cases) {
+        let (a, b): (Vec<f64>, Vec<f64>) = itertools::iproduct!(values, values).unzip();
+        if f.accepts(Kind::of(dtype)) {
+            check(
+                isa,
+                &function(dtype, 2, |x| Instr::Binary(f, x[0], x[1])),
+                &[vector(dtype, &a), vector(dtype, &b)],
+                0.0,
+            );
+        }
+    }
+}
+
+/// What the map gives when each element is evaluated by itself, and reductions are done in `f64`.
+fn reference(map: &Map, inputs: &[Array]) -> Vec<Vec<f64>> {
+    let domain = map.domain(&inputs.iter().map(|x| x.spec.clone()).collect::<Vec<_>>()).unwrap();
+    let read = |x: &Array| {
+        let dtype = x.spec.dtype;
+        x.spec
+            .expand(domain.shape())
+            .unwrap()
+            .offsets()
+            .map(|at| Number::read(dtype, &x.buffer[at * dtype.size()..]))
+            .collect()
+    };
+    let columns: Vec<Vec<Number>> = inputs.iter().map(read).collect();
+    let rows = (0..domain.numel()).map(|i| map.expr.eval(&columns.iter().map(|x| x[i]).collect::<Vec<_>>()).unwrap());
+    let rows: Vec<_> = rows.collect();
+    let output = |(k, fold): (usize, &Option<Fold>)| {
+        let values = rows.iter().map(|row| row[k].to_f64());
+        let Some(fold) = fold else { return values.collect() };
+        let kept = Layout::contiguous(&fold.axes.collapse(domain.shape())).unwrap();
+        let mut groups = vec![Vec::new(); kept.numel()];
+        kept.expand(domain.shape()).unwrap().offsets().zip(values).for_each(|(group, x)| groups[group].push(x));
+        let mean = |xs: &[f64]| xs.iter().sum::<f64>() / xs.len() as f64;
+        let reduce = |xs: &Vec<f64>| match fold.reduction {
+            Reduction::Sum => xs.iter().sum(),
+            Reduction::Mean => mean(xs),
+            Reduction::Variance => {
+                let centre = mean(xs);
+                mean(&xs.iter().map(|x| (x - centre).powi(2)).collect::<Vec<_>>())
+            }
+            Reduction::Prod => xs.iter().product(),
+            Reduction::Max => xs.iter().copied().reduce(Binary::Max.float()).unwrap(),
+            Reduction::Min => xs.iter().copied().reduce(Binary::Min.float()).unwrap(),
+        };
+        groups.iter().map(|xs| Number::F64(reduce(xs)).cast(map.expr.outputs()[k].1).to_f64()).collect()
+    };
+    map.folds.iter().enumerate().map(output).collect()
+}
+
+#[track_caller]
+fn check(isa: Isa, map: &Map, inputs: &[Array], tolerance: f64) {
+    let specs: Vec<_> = inputs.iter().map(|x| x.spec.to_string()).collect();
+    let got = run(isa, map.clone(), &inputs.iter().collect::<Vec<_>>()).unwrap();
+    for (output, (got, want)) in got.iter().zip(reference(map, inputs)).enumerate() {
+        assert_close(&got.values(), &want, tolerance, (isa, map, &specs, output));
+    }
+}
+
+/// Small multiples of a quarter, so that short expressions are exact however they are rounded.
+fn random_input(rng: &mut Rng, dtype: DType, shape: &[usize]) -> Array {
+    let shape: Vec<usize> = shape.iter().map(|&size| if rng.u8(..5) == 0 { 1 } else { size }).collect();
+    let mut order: Vec<usize> = (0..shape.len()).collect();
+    if rng.u8(..4) == 0 {
+        rng.shuffle(&mut order);
+    }
+    let gap = if rng.u8(..6) == 0 { 2 } else { 1 };
+    let strides: Vec<usize> =
+        Layout::ordered(&shape, &order).unwrap().strides().iter().map(|stride| stride * gap).collect();
+    let value = || f64::from(rng.i32(-8..8)) / if dtype.is_float() { 4.0 } else { 1.0 };
+    Array::new(dtype, Layout::strided(&shape, &strides).unwrap(), std::iter::repeat_with(value))
+}
+
+fn random_expr(rng: &mut Rng, dtypes: &[DType], main: DType) -> Expr {
+    let mut builder = Builder::default();
+    let inputs: Vec<Var> = dtypes.iter().map(|&dtype| builder.input(dtype)).collect();
+    let mut vars: Vec<Var> = inputs.iter().map(|&x| builder.push(Instr::Cast(x, main))).collect();
+    vars.insert(0, builder.push(Instr::Const(Number::F64(1.5).cast(main))));
+    for _ in 0..rng.usize(..7) {
+        let [a, b, c] = [0; 3].map(|_| vars[rng.usize(..vars.len()).max(rng.usize(..vars.len()))]);
+        let instr = match rng.u8(..8) {
+            0 => Instr::Unary([Unary::Neg, Unary::Abs, Unary::Relu, Unary::Floor][rng.usize(..4)], a),
+            1 => Instr::Select(builder.push(Instr::Binary(Binary::Lt, a, b)), c, b),
+            2 => Instr::Cast(builder.push(Instr::Binary(Binary::Le, a, b)), main),
+            3 | 4 => Instr::Binary(
+                [Binary::Add, Binary::Sub][rng.usize(..2)],
+                c,
+                builder.push(Instr::Binary(Binary::Mul, a, vars[1])),
+            ),
+            _ => Instr::Binary([Binary::Add, Binary::Sub, Binary::Max, Binary::Min][rng.usize(..4)], a, b),
+        };
+        vars.push(builder.push(instr));
+    }
+    let outputs: Vec<_> = (0..rng.usize(1..4))
+        .map(|k| (vars[if k == 0 { vars.len() - 1 } else { rng.usize(..vars.len()) }], main))
+        .collect();
+    builder.finish(&outputs)
+}
+
+#[test]
+fn random_maps_match_the_reference_on_every_route() {
+    const SHAPES: [&[usize]; 12] = [
+        &[],
+        &[5],
+        &[0, 3],
+        &[4200],
+        &[70, 3],
+        &[9, 32],
+        &[33, 96],
+        &[3, 200],
+        &[130, 64],
+        &[2, 67, 17],
+        &[3, 2, 5, 7],
+        &[2, 2100],
+    ];
+    const DTYPES: [DType; 8] =
+        [DType::F32, DType::F64, DType::BF16, DType::F16, DType::I64, DType::I32, DType::U8, DType::Bool];
+    let isas: Vec<Isa> = Isa::available().collect();
+    for seed in 0..1500 {
+        let rng = &mut Rng::with_seed(seed);
+        let shape = if seed % 100 == 0 { &[3, 700, 40] } else { SHAPES[rng.usize(..SHAPES.len())] };
+        let main = [DType::F32, DType::F32, DType::F32, DType::F64, DType::I64][rng.usize(..5)];
+        let dtypes: Vec<_> =
+            (0..rng.usize(1..4)).map(|_| if rng.u8(..4) == 0 { DTYPES[rng.usize(..8)] } else { main }).collect();
+        let inputs: Vec<_> = dtypes.iter().map(|&dtype| random_input(rng, dtype, shape)).collect();
+        let mut map = Map {
+            domain: rng.bool().then(|| Layout::contiguous(shape).unwrap()),
+            ..Map::new(random_expr(rng, &dtypes, main))
+        };
+        for fold in map.folds.iter_mut() {
+            let choices = [Reduction::Sum, Reduction::Max, Reduction::Min, Reduction::Mean, Reduction::Variance];
+            let reduction = choices[rng.usize(
+                ..if shape.contains(&0) {
+                    1
+                } else if main.is_float() {
+                    5
+                } else {
+                    3
+                },
+            )];
+            *fold =
+                (rng.u8(..3) == 0).then(|| Fold { reduction, axes: (0..shape.len()).filter(|_| rng.bool()).collect() });
+        }
+        check(isas[seed as usize % isas.len()], &map, &inputs, 1e-5);
+    }
+}
+
+#[test]
+fn outputs_can_overwrite_inputs_that_other_outputs_still_read() {
+    let mut builder = Builder::default();
+    let (a, b) = (builder.input(DType::F32), builder.input(DType::F32));
+    let sum = builder.push(Instr::Binary(Binary::Add, a, b));
+    let mut map = Map::new(builder.finish(&[(sum, DType::F32), (a, DType::F32), (b, DType::F32)]));
+    map.folds[2] = Some(Fold { reduction: Reduction::Sum, axes: AxisSet::all(1) });
+    for isa in Isa::available() {
+        let mut arrays = [1, 2].map(|seed| Array::random(Layout::contiguous(&[100_003]).unwrap(), seed));
+        let (want, specs) = (reference(&map, &arrays), arrays.each_ref().map(|x| x.spec.clone()));
+        let op = Op::from(map.clone());
+        let outputs = op.infer(&specs).unwrap();
+        let mut total = Array::poisoned(outputs[2].clone());
+        let [a, b] = arrays.each_mut().map(|x| &mut x.buffer as &mut dyn Memory);
+        let kernel = Checked::new(isa, &op, &specs, &outputs).unwrap();
+        kernel.launch(&[Source::Output(0), Source::Output(1)], &mut [a, b, &mut total.buffer]).unwrap();
+        for (got, want) in arrays.iter().chain([&total]).zip(&want) {
+            assert_close(&got.values(), want, 1e-6, isa);
+        }
+    }
+}
+
+#[test]
+fn a_variance_is_accurate_beside_a_large_mean_along_either_axis() {
+    let mut rng = Rng::with_seed(3);
+    let x = [Array::new(
+        DType::F32,
+        Layout::contiguous(&[900, 70]).unwrap(),
+        std::iter::repeat_with(|| 4e4 + rng.f64() * 4.0),
+    )];
+    for (isa, axis) in itertools::iproduct!(Isa::available().collect::<Vec<_>>(), 0..2) {
+        let mut map = Map::new(Expr::convert(DType::F32, DType::F32));
+        map.folds[0] = Some(Fold { reduction: Reduction::Variance, axes: AxisSet::from_iter([axis]) });
+        check(isa, &map, &x, 1e-5);
+    }
+}
+
+#[test]
+fn dividing_an_integer_by_zero_is_a_fault() {
+    let (x, isa) = (vector(DType::I64, &[3.0, 0.0]), Isa::chosen().unwrap());
+    let result = run(isa, function(DType::I64, 2, |x| Instr::Binary(Binary::Rem, x[0], x[1])), &[&x, &x]);
+    assert!(matches!(result, Err(Fault::DivisionByZero)));
+}
+
+#[test]
+fn concatenating_and_padding_place_each_element() {
+    let isa = Isa::chosen().unwrap();
+    let a = Array::new(DType::I32, Layout::ordered(&[2, 2], &[1, 0]).unwrap(), [1.0, 2.0, 3.0, 4.0]);
+    let b = Array::new(DType::I32, Layout::contiguous(&[2, 1]).unwrap(), [5.0, 6.0]);
+    assert_eq!(run(isa, Concat { axis: 1 }, &[&b, &a]).unwrap()[0].values(), [5.0, 1.0, 2.0, 6.0, 3.0, 4.0]);
+    let pad =
+        Pad { shape: [3, 2][..].into(), starts: [0, 1][..].into(), steps: [2, 1][..].into(), value: Number::I64(9) };
+    assert_eq!(run(isa, pad, &[&b]).unwrap()[0].values(), [9.0, 5.0, 9.0, 9.0, 9.0, 6.0]);
+}
