@@ -16,6 +16,16 @@
 
 #![forbid(unsafe_code)]
 
+// The derives name this crate as its users do.
+extern crate self as sintered;
+
+pub mod container;
+pub mod data;
+pub mod io;
+pub mod module;
+pub mod nn;
+pub mod optim;
+
 mod autograd;
 mod device;
 mod dispatch;
@@ -29,14 +39,18 @@ mod state;
 mod tensor;
 
 pub use autograd::{Backward, Differentiable, grad};
+pub use container::Tensors;
 pub use device::{Device, num_threads, set_num_threads};
 pub use error::{Error, ErrorKind, Result};
 pub use formula::Formula;
 pub use half::{bf16, f16};
+pub use io::{load, save};
 pub use loss::{CrossEntropyLoss, MseLoss, Reduction, cross_entropy, mse_loss};
+pub use module::{Module, Stateful};
 pub use ops::{BatchNormOptions, ConvOptions, Indices, Pair, Window};
 pub use random::{Generator, manual_seed, with_generator};
 pub use scope::{enable_grad, evaluating, is_grad_enabled, no_grad};
+pub use sintered_derive::{Module, Stateful, Tensors};
 pub use sintered_ir::DType;
 pub use sintered_ir::expr::{IntoTerm, Term};
 pub use state::{Buffer, Hyper, Mode, Param, State};
@@ -44,10 +58,14 @@ pub use tensor::{Axes, Element, Integer, Keep, Nested, Operand, Scalar, Shape, S
 
 /// The names that most programs use.
 pub mod prelude {
+    pub use crate::data::{Batch, BatchContext, DataLoader, Dataset, ItemDataset, TensorDataset};
+    pub use crate::nn::*;
+    pub use crate::optim::{Adam, AdamW, OneCycle, Optimizer, Schedule, Scheduler, Sgd};
     pub use crate::{Backward, grad, no_grad};
     pub use crate::{Buffer, Hyper, Mode, Param, evaluating};
     pub use crate::{ConvOptions, Window};
     pub use crate::{CrossEntropyLoss, MseLoss, Reduction, cross_entropy, mse_loss};
     pub use crate::{DType, Device, Keep, Tensor};
+    pub use crate::{Formula, Module, Stateful, Tensors, load, save};
     pub use crate::{Generator, manual_seed, with_generator};
 }

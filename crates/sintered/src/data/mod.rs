@@ -1,0 +1,82 @@
+//! Data sets, and the loader that shuffles them and prepares batches ahead.
+
+mod context;
+mod items;
+mod loader;
+mod prefetch;
+mod tensor_dataset;
+
+use std::sync::Arc;
+
+pub use self::context::BatchContext;
+pub use self::items::ItemDataset;
+pub use self::loader::{Batches, DataLoader};
+pub use self::tensor_dataset::TensorDataset;
+use crate::{Result, Tensor, Tensors};
+
+/// The usual batch: inputs and targets, with the items along the first axis.
+#[derive(Clone, Debug, Tensors)]
+pub struct Batch<I = Tensor, T = Tensor> {
+    /// What the model is given.
+    pub inputs: I,
+    /// What it should answer.
+    pub targets: T,
+}
+
+/// Numbered items that can be gathered into batches. For items of one fixed shape, [`ItemDataset`] is less work.
+///
+/// ```
+/// use sintered::prelude::*;
+///
+/// /// Sentences of any length, padded to the longest in each batch.
+/// struct Sentences(Vec<Vec<i64>>);
+///
+/// impl Dataset for Sentences {
+///     type Batch = Tensor;
+///
+///     fn len(&self) -> usize {
+///         self.0.len()
+///     }
+///
+///     fn batch(&self, indices: &[usize], _: &mut BatchContext) -> sintered::Result<Tensor> {
+///         let longest = indices.iter().map(|&i| self.0[i].len()).max().unwrap_or(0);
+///         let padded = indices.iter().flat_map(|&i| (0..longest).map(move |k| *self.0[i].get(k).unwrap_or(&0)));
+///         Ok(Tensor::from_vec(padded.collect(), [indices.len(), longest]))
+///     }
+/// }
+///
+/// let loader = DataLoader::new(Sentences(vec![vec![7], vec![8, 9]]), 2);
+/// assert_eq!(loader.iter().next().unwrap()?.to_vec::<i64>(), [7, 0, 8, 9]);
+/// # Ok::<(), sintered::Error>(())
+/// ```
+pub trait Dataset: Send + Sync {
+    /// What a batch is made of. Shapes may differ from one batch to the next.
+    type Batch: Tensors + Send;
+
+    /// How many items there are.
+    fn len(&self) -> usize;
+
+    /// Whether there are none.
+    fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The batch of these items, in this order. A loader calls it on its worker threads, with indices below `len`.
+    ///
+    /// # Errors
+    /// If an item cannot be read. [`Error::other`](crate::Error::other) wraps an error of your own.
+    fn batch(&self, indices: &[usize], context: &mut BatchContext) -> Result<Self::Batch>;
+}
+
+/// Lets several loaders share one data set.
+impl<D: Dataset + ?Sized> Dataset for Arc<D> {
+    type Batch = D::Batch;
+
+    fn len(&self) -> usize {
+        D::len(self)
+    }
+
+    fn batch(&self, indices: &[usize], context: &mut BatchContext) -> Result<Self::Batch> {
+        D::batch(self, indices, context)
+    }
+}

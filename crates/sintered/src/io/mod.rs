@@ -1,0 +1,80 @@
+//! Files: weights and other state as safetensors, and data as IDX.
+//!
+//! Every error names the file and the cause. Nothing is allocated on a header's word alone, and a write replaces its
+//! file whole or not at all.
+
+mod atomic;
+mod idx;
+mod safetensors;
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+pub use self::idx::{parse_idx, read_idx};
+use self::safetensors::Reader;
+pub use self::safetensors::TensorFile;
+use crate::module::SavedState;
+use crate::{Error, Result, Stateful};
+
+/// The metadata key for the version of the names and meanings in a file from [`save`], and the present version.
+const VERSION_KEY: &str = "sintered_format";
+const VERSION: u32 = 1;
+
+/// Saves a module, an optimiser or any other [`Stateful`] value as a safetensors file, under PyTorch's names.
+///
+/// A tied weight is written under each of its names, as in PyTorch's `state_dict`. Equal state gives equal bytes.
+///
+/// ```
+/// use sintered::prelude::*;
+///
+/// # let folder = tempfile::tempdir().unwrap();
+/// # let path = folder.path().join("linear.safetensors");
+/// let (trained, fresh) = (Linear::new(3, 2), Linear::new(3, 2));
+/// save(&trained, &path)?;
+/// load(&fresh, &path)?;
+/// assert_eq!(fresh.weight().tensor().to_vec::<f32>(), trained.weight().tensor().to_vec::<f32>());
+/// # Ok::<(), sintered::Error>(())
+/// ```
+///
+/// # Errors
+/// If the file cannot be written. What was at `path` before is then still there.
+#[track_caller]
+pub fn save(state: &(impl Stateful + ?Sized), path: impl AsRef<Path>) -> Result<()> {
+    // Hugging Face's libraries look for `format` to learn that the layouts are PyTorch's.
+    let metadata = [("format", "pt".to_owned()), (VERSION_KEY, VERSION.to_string())];
+    let metadata = metadata.into_iter().map(|(key, value)| (key.to_owned(), value)).collect();
+    TensorFile { tensors: state.state_dict(), metadata }.write(path)
+}
+
+/// Loads a safetensors file, from [`save`] or from PyTorch, into `state`.
+///
+/// The file must hold exactly the tensors that `save` would write, except that one name of a tied weight is enough.
+/// Floats are converted to the dtype that they have in `state`, and values go to the device that they have there.
+///
+/// # Errors
+/// If the file is missing, damaged or from a newer version, or if it does not fit: the error then lists every missing,
+/// extra and misshapen tensor. After an error `state` is as it was.
+#[track_caller]
+pub fn load(state: &(impl Stateful + ?Sized), path: impl AsRef<Path>) -> Result<()> {
+    let (state, path) = (SavedState::of(state), path.as_ref());
+    let in_file = |cause: String| Error::file(path, cause);
+    let reader = Reader::open(path)?;
+    check_version(reader.metadata()).map_err(in_file)?;
+    // The header alone shows that a file is for another model, however large it is.
+    state.check(reader.forms()).map_err(in_file)?;
+    state.restore(reader.read()?.tensors).map_err(in_file)
+}
+
+fn check_version(metadata: &BTreeMap<String, String>) -> Result<(), String> {
+    match metadata.get(VERSION_KEY) {
+        Some(version) if !version.parse().is_ok_and(|version: u32| version <= VERSION) => {
+            Err(format!("its format is version {version:?}, but this Sintered reads up to {VERSION}; use a newer one"))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// The cause for a file that breaks its format.
+fn invalid(message: String) -> std::io::Error {
+    std::io::Error::new(std::io::ErrorKind::InvalidData, message)
+}

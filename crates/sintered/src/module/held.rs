@@ -1,0 +1,78 @@
+//! Parameters, buffers and hyper-parameters seen alike, as named values.
+
+use super::{Entry, Stateful, Visitor};
+use crate::{Buffer, DType, Device, Hyper, Param, Result, Tensor, no_grad};
+
+/// A piece of state that has a value. That of a `Hyper` is an `f64` of rank 0.
+pub(super) enum Held {
+    Param(Param),
+    Buffer(Buffer),
+    Hyper(Hyper),
+}
+
+impl Held {
+    /// Everything in `root` that has a value, once for each of its names.
+    pub fn all(root: &(impl Stateful + ?Sized)) -> Vec<(String, Self)> {
+        let mut all = Vec::new();
+        Visitor::walk(root, |name, entry| {
+            let held = match entry {
+                Entry::Param(param) => Self::Param(param.clone()),
+                Entry::Buffer(buffer) => Self::Buffer(buffer.clone()),
+                Entry::Hyper(hyper) => Self::Hyper(hyper.clone()),
+                Entry::Mode(_) => return,
+            };
+            all.push((name.to_owned(), held));
+        });
+        all
+    }
+
+    pub fn id(&self) -> u64 {
+        match self {
+            Self::Param(param) => param.id(),
+            Self::Buffer(buffer) => buffer.id(),
+            Self::Hyper(hyper) => hyper.id(),
+        }
+    }
+
+    /// The dtype and the shape, which are known without drawing a lazy value.
+    pub fn form(&self) -> (DType, Vec<usize>) {
+        match self {
+            Self::Param(param) => (param.dtype(), param.shape()),
+            Self::Buffer(buffer) => (buffer.dtype(), buffer.shape()),
+            Self::Hyper(_) => (DType::F64, Vec::new()),
+        }
+    }
+
+    pub fn device(&self) -> Device {
+        match self {
+            Self::Param(param) => param.device(),
+            Self::Buffer(buffer) => buffer.device(),
+            Self::Hyper(_) => Device::cpu(),
+        }
+    }
+
+    pub fn move_to(&self, device: Device) -> Result<()> {
+        match self {
+            Self::Param(param) => param.move_to(device),
+            Self::Buffer(buffer) => buffer.move_to(device),
+            Self::Hyper(_) => Ok(()),
+        }
+    }
+
+    pub fn get(&self) -> Tensor {
+        match self {
+            Self::Param(param) => no_grad(|| param.tensor()),
+            Self::Buffer(buffer) => buffer.tensor(),
+            Self::Hyper(hyper) => Tensor::new(hyper.get()),
+        }
+    }
+
+    /// Takes a value of the same shape, in the dtype and on the device that it has now.
+    pub fn set(&self, value: &Tensor) {
+        match self {
+            Self::Param(param) => param.set(value.cast(param.dtype()).to(param.device())),
+            Self::Buffer(buffer) => buffer.set(value.cast(buffer.dtype()).to(buffer.device())),
+            Self::Hyper(hyper) => hyper.set(value.item()),
+        }
+    }
+}

@@ -1,0 +1,26 @@
+//! For the derives only: copies a skipped field if it is `Clone`, without demanding that it be.
+//!
+//! `(&Skipped(field)).duplicate(name)` finds [`Cloned`] first, and [`Refused`] only by borrowing once more.
+
+pub struct Skipped<'a, T>(pub &'a T);
+
+pub trait Cloned<T> {
+    fn duplicate(&self, name: &str) -> T;
+}
+
+impl<T: Clone> Cloned<T> for Skipped<'_, T> {
+    fn duplicate(&self, _: &str) -> T {
+        self.0.clone()
+    }
+}
+
+pub trait Refused<T> {
+    fn duplicate(&self, name: &str) -> T;
+}
+
+impl<T> Refused<T> for &Skipped<'_, T> {
+    #[track_caller]
+    fn duplicate(&self, name: &str) -> T {
+        panic!("deep_copy: the skipped field `{name}: {}` is not `Clone`", std::any::type_name::<T>())
+    }
+}

@@ -1,0 +1,58 @@
+//! The walk over named state, which builds dotted names as it descends.
+
+use std::fmt::{self, Display, Write};
+
+use super::Stateful;
+use crate::{Buffer, Hyper, Mode, Param};
+
+/// One piece of state, met on a [walk](Visitor::walk).
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum Entry<'a> {
+    /// A trainable tensor.
+    Param(&'a Param),
+    /// A tensor that is not trained.
+    Buffer(&'a Buffer),
+    /// A number that can change.
+    Hyper(&'a Hyper),
+    /// A layer's choice between training and evaluation.
+    Mode(&'a Mode),
+}
+
+/// A walk in progress over something [`Stateful`].
+pub struct Visitor<'a> {
+    name: String,
+    action: &'a mut dyn FnMut(&str, Entry<'_>),
+}
+
+impl Visitor<'_> {
+    /// Calls `action` with the dotted name of every piece of state in `root`. What is shared is met once for each name.
+    pub fn walk<T: Stateful + ?Sized>(root: &T, mut action: impl FnMut(&str, Entry<'_>)) {
+        root.visit_state(&mut Visitor { name: String::new(), action: &mut action });
+    }
+
+    /// Walks `part` under `name`. An empty name adds nothing to the names inside.
+    pub fn child<T: Stateful + ?Sized>(&mut self, name: impl Display, part: &T) {
+        let parent = self.name.len();
+        if parent > 0 {
+            self.name.push('.');
+        }
+        let start = self.name.len();
+        write!(self.name, "{name}").expect("a name can be formatted");
+        if self.name.len() == start {
+            self.name.truncate(parent);
+        }
+        part.visit_state(self);
+        self.name.truncate(parent);
+    }
+
+    pub(super) fn meet(&mut self, entry: Entry<'_>) {
+        (self.action)(&self.name, entry);
+    }
+}
+
+impl fmt::Debug for Visitor<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Visitor").field("name", &self.name).finish_non_exhaustive()
+    }
+}

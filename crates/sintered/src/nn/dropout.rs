@@ -1,0 +1,38 @@
+//! The dropout layer.
+
+use super::Layer;
+use crate::{Mode, Module, Tensor};
+
+/// In training, zeroes each element with probability `p` and scales the others by `1 / (1 - p)`. In evaluation, returns
+/// its input.
+///
+/// ```
+/// use sintered::prelude::*;
+///
+/// let (dropout, x) = (Dropout::new(0.5), Tensor::ones([4]));
+/// assert!(dropout.forward(&x).to_vec::<f32>().iter().all(|y| [0.0, 2.0].contains(y)));
+/// assert_eq!(evaluating(|| dropout.forward(&x)).to_vec::<f32>(), [1.0; 4]);
+/// ```
+#[derive(Debug, Module)]
+pub struct Dropout {
+    p: f64,
+    mode: Mode,
+}
+
+impl Dropout {
+    /// A layer that drops the share `p`.
+    ///
+    /// # Panics
+    /// If `p` is not between 0 and 1.
+    #[track_caller]
+    pub fn new(p: f64) -> Self {
+        assert!((0.0..=1.0).contains(&p), "Dropout: the probability must be between 0 and 1, not {p}");
+        Self { p, mode: Mode::new() }
+    }
+}
+
+impl Layer for Dropout {
+    fn forward(&self, x: &Tensor) -> Tensor {
+        if self.mode.is_training() { x.dropout(self.p) } else { x.clone() }
+    }
+}

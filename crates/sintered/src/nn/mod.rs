@@ -1,0 +1,26 @@
+//! Layers, with PyTorch's defaults, initialisation and parameter names.
+//!
+//! A layer reserves its random stream in `new` and draws its weights when they are first read. So builders cost
+//! nothing, and a model that is loaded from a file never draws at all.
+
+mod activation;
+mod batch_norm;
+mod conv;
+mod dropout;
+mod init;
+mod layer;
+mod linear;
+mod pooling;
+mod sequential;
+
+pub use self::activation::{
+    Elu, Gelu, Hardsigmoid, Hardswish, LeakyRelu, LogSigmoid, LogSoftmax, Mish, Relu, Relu6, Sigmoid, Silu, Softmax,
+    Softplus, Tanh,
+};
+pub use self::batch_norm::{BatchNorm1d, BatchNorm2d};
+pub use self::conv::Conv2d;
+pub use self::dropout::Dropout;
+pub use self::layer::{Flatten, Identity, Layer};
+pub use self::linear::Linear;
+pub use self::pooling::{AdaptiveAvgPool2d, AvgPool2d, MaxPool2d};
+pub use self::sequential::Sequential;

@@ -1,0 +1,111 @@
+//! Adam and AdamW.
+
+use std::sync::LazyLock;
+
+use super::{Optimizer, ParamGroups, group_builders};
+use crate::module::Parameters;
+use crate::{Formula, Stateful};
+
+#[derive(Clone, Copy)]
+enum Decay {
+    /// Added to the gradient.
+    Coupled,
+    /// Taken from the parameter.
+    Decoupled,
+}
+
+/// The terms are those of [`ParamGroups::update`]. AMSGrad's running maximum is a third state, if there is one.
+fn rule(name: &'static str, kind: Decay) -> Formula {
+    Formula::variadic(name, move |terms| {
+        let &[p, m, v, ref peak @ .., g, step, lr, scale, decay, beta1, beta2, eps] = terms else {
+            unreachable!("Adam has two moments and four settings")
+        };
+        let lr = lr * scale;
+        let (p, g) = match kind {
+            Decay::Coupled => (p, g + decay * p),
+            Decay::Decoupled => ((1.0 - lr * decay) * p, g),
+        };
+        let m = beta1 * m + (1.0 - beta1) * g;
+        let v = beta2 * v + (1.0 - beta2) * g * g;
+        let peak = peak.first().map(|peak| peak.maximum(v));
+
+        // Both bias corrections are folded into plain numbers, which leaves one root and one division an element.
+        let root = (1.0 - beta2.pow(step)).sqrt();
+        let rate = lr * root / (1.0 - beta1.pow(step));
+        let p = p - rate * m / (peak.unwrap_or(v).sqrt() + eps * root);
+        [p, m, v].into_iter().chain(peak).collect()
+    })
+}
+
+macro_rules! adam {
+    ($(#[$doc:meta])* $name:ident, $op:literal, $kind:ident, $decay:literal) => {
+        $(#[$doc])*
+        ///
+        /// Its settings are `weight_decay`, `beta1`, `beta2` and `eps`. Its state is `exp_avg`, `exp_avg_sq` and, with
+        /// AMSGrad, `max_exp_avg_sq`.
+        #[derive(Debug, Stateful)]
+        pub struct $name {
+            #[module(flatten)]
+            groups: ParamGroups,
+        }
+
+        impl $name {
+            #[doc = concat!("With betas of 0.9 and 0.999, an `eps` of 1e-8 and a weight decay of ", $decay, ".")]
+            ///
+            /// # Panics
+            /// If there are no parameters. This and the builder methods panic on a number that is negative or not
+            /// finite.
+            #[track_caller]
+            pub fn new(params: impl Into<Parameters>, lr: f64) -> Self {
+                let groups = ParamGroups::new(params, lr).with_state("exp_avg").with_state("exp_avg_sq");
+                Self { groups }.weight_decay($decay).betas(0.9, 0.999).eps(1e-8)
+            }
+
+            group_builders!();
+
+            /// The shares of the averages of the gradient and of its square that the group keeps at each step.
+            ///
+            /// # Panics
+            /// Unless both are at least 0 and below 1.
+            #[must_use]
+            #[track_caller]
+            pub fn betas(self, beta1: f64, beta2: f64) -> Self {
+                assert!(beta1 < 1.0 && beta2 < 1.0, "optim: the betas must be below 1, not {beta1} and {beta2}");
+                self.setting("beta1", beta1).setting("beta2", beta2)
+            }
+
+            /// What the group adds to the denominator.
+            #[must_use]
+            #[track_caller]
+            pub fn eps(self, eps: f64) -> Self {
+                self.setting("eps", eps)
+            }
+
+            /// Makes every group divide by the largest second moment so far, not by the latest.
+            #[must_use]
+            pub fn amsgrad(self) -> Self {
+                Self { groups: self.groups.with_state("max_exp_avg_sq") }
+            }
+        }
+
+        impl Optimizer for $name {
+            fn groups(&self) -> &ParamGroups {
+                &self.groups
+            }
+
+            fn step(&self) {
+                static RULE: LazyLock<Formula> = LazyLock::new(|| rule($op, Decay::$kind));
+                self.groups.update(&RULE);
+            }
+        }
+    };
+}
+
+adam!(
+    /// Adam, as `torch.optim.Adam`. Weight decay is added to the gradient.
+    Adam, "adam", Coupled, 0.0
+);
+adam!(
+    /// Adam with decoupled weight decay, as `torch.optim.AdamW`. The [module's page](super) has an example.
+    AdamW, "adamw", Decoupled, 0.01
+);

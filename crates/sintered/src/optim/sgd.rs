@@ -1,0 +1,102 @@
+//! Stochastic gradient descent.
+
+use std::sync::LazyLock;
+
+use super::{Optimizer, ParamGroups, group_builders};
+use crate::module::Parameters;
+use crate::{Formula, Stateful};
+
+static PLAIN: LazyLock<Formula> =
+    LazyLock::new(|| Formula::new("sgd", |[p, g, _step, lr, scale, decay]| [p - lr * scale * (g + decay * p)]));
+static MOMENTUM: LazyLock<Formula> = LazyLock::new(|| momentum_rule(false));
+static NESTEROV: LazyLock<Formula> = LazyLock::new(|| momentum_rule(true));
+
+fn momentum_rule(nesterov: bool) -> Formula {
+    Formula::new("sgd", move |[p, velocity, g, step, lr, scale, decay, momentum, dampening]| {
+        let g = g + decay * p;
+        let share = (step.eq(1.0) | momentum.eq(0.0)).select(1.0, 1.0 - dampening);
+        let velocity = momentum * velocity + share * g;
+        let direction = if nesterov { g + momentum * velocity } else { velocity };
+        [p - lr * scale * direction, velocity]
+    })
+}
+
+/// Stochastic gradient descent, as `torch.optim.SGD`. Weight decay is added to the gradient.
+///
+/// Its setting is `weight_decay`. With momentum it also has `momentum` and `dampening`, and the state
+/// `momentum_buffer`.
+///
+/// ```
+/// use sintered::prelude::*;
+///
+/// let w = Param::new(Tensor::ones([1]));
+/// let opt = Sgd::new([&w], 0.25).momentum(0.9);
+/// (w.tensor() * 2.0).sum().backward();
+/// opt.step();
+/// assert_eq!(w.tensor().item(), 0.5);
+/// ```
+#[derive(Debug, Stateful)]
+pub struct Sgd {
+    #[module(flatten)]
+    groups: ParamGroups,
+    has_momentum: bool,
+    nesterov: bool,
+}
+
+impl Sgd {
+    /// With no momentum and no weight decay.
+    ///
+    /// # Panics
+    /// If there are no parameters. This and the builder methods panic on a number that is negative or not finite.
+    #[track_caller]
+    pub fn new(params: impl Into<Parameters>, lr: f64) -> Self {
+        Self { groups: ParamGroups::new(params, lr), has_momentum: false, nesterov: false }.weight_decay(0.0)
+    }
+
+    group_builders!();
+
+    /// The share of its velocity that the group keeps at each step.
+    #[must_use]
+    #[track_caller]
+    pub fn momentum(self, momentum: f64) -> Self {
+        self.momentum_setting("momentum", momentum)
+    }
+
+    /// The share of each gradient after the first that the group's velocity ignores.
+    #[must_use]
+    #[track_caller]
+    pub fn dampening(self, dampening: f64) -> Self {
+        self.momentum_setting("dampening", dampening)
+    }
+
+    /// Whether momentum is Nesterov's, in every group.
+    #[must_use]
+    pub fn nesterov(self, nesterov: bool) -> Self {
+        Self { nesterov, ..self }
+    }
+
+    /// The velocity doubles the memory that is read and written, so it exists only once something needs it.
+    #[track_caller]
+    fn momentum_setting(mut self, name: &'static str, value: f64) -> Self {
+        if !self.has_momentum && value != 0.0 {
+            self.groups =
+                self.groups.with_state("momentum_buffer").with_setting("momentum", 0.0).with_setting("dampening", 0.0);
+            self.has_momentum = true;
+        }
+        if self.has_momentum { self.setting(name, value) } else { self }
+    }
+}
+
+impl Optimizer for Sgd {
+    fn groups(&self) -> &ParamGroups {
+        &self.groups
+    }
+
+    fn step(&self) {
+        self.groups.update(match (self.has_momentum, self.nesterov) {
+            (false, _) => &PLAIN,
+            (true, false) => &MOMENTUM,
+            (true, true) => &NESTEROV,
+        });
+    }
+}
