@@ -1,0 +1,61 @@
+//! Case files: a workload's name, sizes and optimiser as metadata, its weights as `param.*` and one batch as `input.*`.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use serde_json::Value;
+use sintered::io::TensorFile;
+use sintered::module::Parameters;
+use sintered::prelude::*;
+
+use crate::Result;
+use crate::models::{Cnn, Dense, ResNet, Workload};
+
+/// A workload that is ready to train.
+pub struct Case {
+    pub model: Box<dyn Workload>,
+    pub optimizer: Box<dyn Optimizer>,
+    pub batch: Batch,
+}
+
+impl Case {
+    pub fn read(path: &Path) -> Result<Self> {
+        let TensorFile { tensors, metadata, .. } = TensorFile::read(path)?;
+        Self::new(tensors, &metadata).map_err(|cause| format!("{}: {cause}", path.display()).into())
+    }
+
+    fn new(mut tensors: BTreeMap<String, Tensor>, metadata: &BTreeMap<String, String>) -> Result<Self> {
+        let text = |key: &str| metadata.get(key).ok_or_else(|| format!("it is not a case: its metadata lacks `{key}`"));
+        let model = model(text("workload")?, &serde_json::from_str(text("sizes")?)?)?;
+        let optimizer = optimizer(model.parameters(), &serde_json::from_str(text("optimizer")?)?)?;
+        let mut input = |name: &str| tensors.remove(name).ok_or_else(|| format!("it lacks the tensor `{name}`"));
+        let batch = Batch { inputs: input("input.x")?, targets: input("input.y")? };
+        let weights = tensors.into_iter().map(|(name, value)| (name.trim_start_matches("param.").to_owned(), value));
+        model.load_state_dict(weights.collect())?;
+        Ok(Self { model, optimizer, batch })
+    }
+}
+
+fn model(name: &str, sizes: &Value) -> Result<Box<dyn Workload>> {
+    let size =
+        |key: &str| sizes[key].as_u64().map(|size| size as usize).ok_or_else(|| format!("it lacks the size `{key}`"));
+    Ok(match name {
+        "tiny" => Box::new(Dense::tiny(size("inputs")?, size("hidden")?, size("outputs")?)),
+        "mlp" => Box::new(Dense::mlp(size("inputs")?, size("hidden")?, size("outputs")?)),
+        "cnn" => Box::new(Cnn::new(size("side")?, size("width")?, size("hidden")?)),
+        "resnet" => Box::new(ResNet::new(size("width")?)),
+        _ => return Err(format!("the workload `{name}` is not one of tiny, mlp, cnn and resnet").into()),
+    })
+}
+
+fn optimizer(params: Parameters, spec: &Value) -> Result<Box<dyn Optimizer>> {
+    let lr = spec["lr"].as_f64().ok_or("its optimiser lacks `lr`")?;
+    let setting = |key: &str, default: f64| spec[key].as_f64().unwrap_or(default);
+    let decay = |default| setting("weight_decay", default);
+    Ok(match spec["name"].as_str() {
+        Some("SGD") => Box::new(Sgd::new(params, lr).momentum(setting("momentum", 0.0)).weight_decay(decay(0.0))),
+        Some("Adam") => Box::new(Adam::new(params, lr).weight_decay(decay(0.0))),
+        Some("AdamW") => Box::new(AdamW::new(params, lr).weight_decay(decay(0.01))),
+        _ => return Err(format!("the optimiser {} is not one of SGD, Adam and AdamW", spec["name"]).into()),
+    })
+}

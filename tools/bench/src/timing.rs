@@ -1,0 +1,42 @@
+//! Timing, and the line of JSON that every contender prints, as in `peers/timing.py`.
+
+use std::fs;
+use std::time::{Duration, Instant};
+
+use serde_json::{Value, json};
+
+const CHECKED_STEPS: usize = 5;
+
+/// Runs the checked steps as the warm-up, then times further steps.
+pub fn report(step: impl Fn() -> f64, time: Duration) -> Value {
+    let start = Instant::now();
+    let mut losses = vec![step()];
+    let first = start.elapsed();
+    losses.extend((1..CHECKED_STEPS).map(|_| step()));
+    json!({
+        "step_ms": median_seconds(step, time) * 1e3,
+        "first_step_ms": first.as_secs_f64() * 1e3,
+        "losses": losses,
+        "peak_rss_mb": peak_rss_mb(),
+    })
+}
+
+/// The median time of `work`, repeated for `time` and at least thrice.
+pub fn median_seconds<T>(work: impl Fn() -> T, time: Duration) -> f64 {
+    let (begin, mut times) = (Instant::now(), Vec::new());
+    while times.len() < 3 || begin.elapsed() < time {
+        let start = Instant::now();
+        std::hint::black_box(work());
+        times.push(start.elapsed().as_secs_f64());
+    }
+    times.sort_by(f64::total_cmp);
+    times[(times.len() - 1) / 2].midpoint(times[times.len() / 2])
+}
+
+/// This program's peak resident memory, where the system has Linux's `/proc`.
+fn peak_rss_mb() -> Option<f64> {
+    let status = fs::read_to_string("/proc/self/status").ok()?;
+    let field = |name| status.lines().find_map(|line| line.strip_prefix(name));
+    let kilobytes: f64 = field("VmHWM:").or_else(|| field("VmRSS:"))?.split_whitespace().next()?.parse().ok()?;
+    Some(kilobytes / 1024.0)
+}
