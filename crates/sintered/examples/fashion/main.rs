@@ -1,0 +1,126 @@
+//! Trains a small convolutional network on Fashion-MNIST.
+//!
+//!     cargo run --release --example fashion
+//!     cargo run --release --example fashion -- --data FOLDER --epochs 2
+
+mod images;
+mod report;
+
+use std::error::Error;
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::Parser;
+use sintered::prelude::*;
+
+use crate::report::Progress;
+
+const BATCH_SIZE: usize = 128;
+const PEAK_RATE: f64 = 2e-3;
+
+/// Trains a small convolutional network on Fashion-MNIST.
+#[derive(Parser)]
+#[command(name = "fashion")]
+struct Args {
+    /// A folder with the four IDX files of Fashion-MNIST or MNIST [default: 12,000 embedded images]
+    #[arg(long, value_name = "DIR")]
+    data: Option<PathBuf>,
+    /// How many times to go through the training images
+    #[arg(long, value_name = "N", default_value = "3")]
+    epochs: NonZeroUsize,
+    /// Fixes the first weights and the order of the images
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    seed: u64,
+    /// Where to write weights.safetensors and loss.svg
+    #[arg(long, value_name = "DIR", default_value = "runs/fashion")]
+    out: PathBuf,
+}
+
+#[derive(Module)]
+struct Cnn {
+    conv1: Conv2d,
+    bn1: BatchNorm2d,
+    conv2: Conv2d,
+    bn2: BatchNorm2d,
+    fc1: Linear,
+    fc2: Linear,
+}
+
+impl Cnn {
+    fn new() -> Self {
+        Self {
+            conv1: Conv2d::new(1, 32, 3).padding(1).without_bias(),
+            bn1: BatchNorm2d::new(32),
+            conv2: Conv2d::new(32, 64, 3).padding(1).without_bias(),
+            bn2: BatchNorm2d::new(64),
+            fc1: Linear::new(64 * 7 * 7, 128),
+            fc2: Linear::new(128, 10),
+        }
+    }
+
+    /// Maps `[n, 28, 28]` bytes to `[n, 10]` logits.
+    fn forward(&self, pixels: &Tensor) -> Tensor {
+        let x = pixels.cast(DType::F32).unsqueeze(1) / 255.0;
+        let x = self.bn1.forward(&self.conv1.forward(&x)).relu().max_pool2d(2);
+        let x = self.bn2.forward(&self.conv2.forward(&x)).relu().max_pool2d(2);
+        self.fc2.forward(&self.fc1.forward(&x.flatten_from(1)).relu())
+    }
+}
+
+/// Trains the model, and returns the loss of each step.
+fn train(model: &Cnn, data: TensorDataset, epochs: usize) -> sintered::Result<Vec<f64>> {
+    let loader = DataLoader::new(data, BATCH_SIZE).shuffle(true);
+    let opt = AdamW::new(model.parameters(), PEAK_RATE);
+    let scheduler = Scheduler::new(&opt, OneCycle::new(PEAK_RATE, epochs.saturating_mul(loader.len())));
+    let step = |batch: &Batch| {
+        let loss = cross_entropy(&model.forward(&batch.inputs), &batch.targets);
+        opt.zero_grad();
+        loss.backward();
+        opt.step();
+        loss
+    };
+
+    let mut progress = Progress::new(epochs, loader.len());
+    for _ in 0..epochs {
+        for batch in loader.iter() {
+            progress.record(step(&batch?).item());
+            scheduler.step();
+        }
+    }
+    Ok(progress.finish())
+}
+
+/// The share of `data` that the model gets right.
+fn accuracy(model: &Cnn, data: TensorDataset) -> sintered::Result<f64> {
+    model.eval();
+    let (total, mut correct) = (data.len(), 0.0);
+    for batch in DataLoader::new(data, BATCH_SIZE).iter() {
+        let Batch { inputs, targets } = batch?;
+        let guesses = no_grad(|| model.forward(&inputs)).argmax(-1);
+        correct += guesses.eq(&targets).cast(DType::F32).sum().item();
+    }
+    Ok(correct / total as f64)
+}
+
+fn run(args: &Args) -> Result<(), Box<dyn Error>> {
+    let [train_set, test_set] = args.data.as_deref().map_or_else(images::embedded, images::from_folder)?;
+    std::fs::create_dir_all(&args.out).map_err(|cause| format!("{}: {cause}", args.out.display()))?;
+    println!("training on {} images, testing on {}", train_set.len(), test_set.len());
+
+    manual_seed(args.seed);
+    let model = Cnn::new();
+    let losses = train(&model, train_set, args.epochs.get())?;
+
+    save(&model, args.out.join("weights.safetensors"))?;
+    report::plot(&losses, &args.out.join("loss.svg"))?;
+    println!("wrote weights.safetensors and loss.svg to {}", args.out.display());
+    println!("test accuracy: {:.1}%", 100.0 * accuracy(&model, test_set)?);
+    Ok(())
+}
+
+fn main() -> ExitCode {
+    run(&Args::parse())
+        .inspect_err(|error| eprintln!("error: {error}"))
+        .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+}
