@@ -1,11 +1,14 @@
 //! Convolution and its two gradients: which method serves which shapes.
 
+mod depthwise;
 mod geometry;
 mod patches;
 mod scatter;
 #[cfg(test)]
 mod tests;
+mod winograd;
 
+use depthwise::Depthwise;
 use geometry::Geometry;
 use scatter::Scatter;
 use sintered_ir::Spec;
@@ -32,8 +35,12 @@ pub(crate) fn prepare(isa: Isa, op: &Op, inputs: &[Spec], outputs: &[Spec]) -> O
         Op::ConvWeightGrad(op) => (Form::WeightGradient, &op.conv, Geometry::new(&op.conv, second, result, first)),
         _ => return None,
     };
-    all_f32(conv.precision, inputs)
-        .then(|| if outputs[0].numel() == 0 { Box::new(Empty) } else { direct(isa, form, g) })
+    all_f32(conv.precision, inputs).then(|| match winograd::choose(isa, form, &g) {
+        _ if outputs[0].numel() == 0 => Box::new(Empty),
+        Some(tile) => winograd::prepare(isa, form, tile, &g),
+        None if g.groups > 1 && g.inputs == 1 && g.outputs == 1 => Box::new(Depthwise::new(isa, form, g)),
+        None => direct(isa, form, g),
+    })
 }
 
 /// The method that serves every shape.

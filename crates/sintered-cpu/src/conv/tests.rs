@@ -4,6 +4,7 @@ use sintered_ir::{DType, Layout};
 
 use super::Form;
 use super::geometry::Geometry;
+use super::winograd::{self, Tile};
 use crate::matmul::tests::exercise;
 use crate::product::Product;
 use crate::simd::Isa;
@@ -142,6 +143,69 @@ fn convolutions_that_span_blocks_and_threads_match_the_reference() {
         (conv(1, 2, 1), [1, 90, 23, 29], [2, 90, 5, 5]),
     ] {
         Case::new(conv, images, filters).unwrap().check(3e-6);
+    }
+}
+
+#[test]
+fn depthwise_convolutions_with_any_options_match_the_reference() {
+    let mut rng = fastrand::Rng::with_seed(1);
+    for _ in 0..200 {
+        let channels = [2, 7, 16, 43, 200][rng.usize(..5)];
+        let images = [rng.usize(0..3), channels, rng.usize(0..9), rng.usize(1..40)];
+        let filters = [channels, 1, rng.usize(1..6), rng.usize(1..6)];
+        Case::new(random_conv(&mut rng, channels), images, filters).inspect(|case| case.check(3e-6));
+    }
+}
+
+impl Case {
+    fn check_winograd(&self) {
+        for (tile, tolerance) in [(Tile::Two, 3e-6), (Tile::Four, 1e-5)] {
+            self.check_method(tolerance, |isa, form, g| winograd::prepare(isa, form, tile, &g));
+        }
+    }
+}
+
+#[test]
+fn winograd_matches_the_reference_with_any_padding_and_size() {
+    let mut rng = fastrand::Rng::with_seed(2);
+    for _ in 0..30 {
+        let conv = Conv { padding: [0; 2].map(|_| [rng.usize(..4), rng.usize(..4)]), ..conv(1, 0, 1) };
+        let (inputs, outputs) = (rng.usize(16..40), rng.usize(16..40));
+        let images = [rng.usize(1..4), inputs, rng.usize(1..14), rng.usize(1..14)];
+        Case::new(conv, images, [outputs, inputs, 3, 3]).inspect(|case| case.check_winograd());
+    }
+}
+
+#[test]
+fn winograd_matches_the_reference_across_blocks_of_tiles_and_channels() {
+    for [batch, inputs, outputs, height, width] in
+        [[5, 16, 32, 61, 47], [1, 16, 16, 5, 131], [2, 131, 135, 4, 7], [2, 64, 197, 17, 19], [3, 140, 17, 22, 22]]
+    {
+        Case::new(conv(1, 1, 1), [batch, inputs, height, width], [outputs, inputs, 3, 3]).unwrap().check_winograd();
+    }
+}
+
+#[test]
+fn winograd_is_chosen_only_where_it_saves_time() {
+    let chosen = |batch, channels, side| {
+        let (images, filters) = ([batch, channels, side, side], [channels, channels, 3, 3]);
+        let g = Geometry::new(&conv(1, 1, 1), &images, &filters, &images);
+        winograd::choose(Isa::available().next().unwrap(), Form::Forward, &g)
+    };
+    assert_eq!([chosen(32, 64, 32), chosen(32, 512, 4)], [Some(Tile::Four); 2]);
+    assert_eq!(chosen(32, 512, 2), Some(Tile::Two));
+    assert_eq!([chosen(32, 3, 32), chosen(1, 512, 4)], [None; 2]);
+    Case::new(conv(1, 1, 1), [2, 32, 14, 14], [64, 32, 3, 3]).unwrap().check(1e-5);
+}
+
+#[test]
+fn a_nan_or_an_infinity_reaches_only_the_results_that_use_it() {
+    for (special, poisoned) in iproduct!([f32::NAN, f32::INFINITY], 0..2) {
+        let mut case = Case::new(conv(1, 0, 1), [2, 16, 9, 10], [17, 16, 3, 3]).unwrap();
+        let array = if poisoned == 0 { &mut case.images } else { &mut case.gradient };
+        bytemuck::cast_slice_mut(&mut array.buffer)[16 * 11 + 3] = special;
+        case.check_method(3e-6, super::direct);
+        case.check_winograd();
     }
 }
 

@@ -284,6 +284,7 @@ impl Product for Blocked {
 #[derive(Clone, Copy, Hash)]
 pub(crate) enum Format {
     Panels,
+    Winograd,
 }
 
 impl Format {

@@ -53,7 +53,7 @@ impl Plan {
         let (lanes, width) = widths(isa);
         let strided = if let Left::Strided(left) = left { Some(left) } else { None };
         let left_in_rows = strided.map_or(matches!(left, Left::Gathered(_)), |left| left.column == 1);
-        let may_dot = k >= 4 * lanes && !matches!(left, Left::GatheredTransposed(_));
+        let may_dot = k >= 4 * lanes * m.min(n) && !matches!(left, Left::GatheredTransposed(_));
         let dots = may_dot && ((m <= THIN && right.row == 1) || (n < lanes.max(THIN) && left_in_rows));
 
         let mut depth = Cut::up_to(k, if dots { 8 * DEPTH } else { DEPTH }, LINE).step;
@@ -105,7 +105,7 @@ fn work(problem: &Problem) -> f64 {
 /// would cost too much.
 fn divide(problem: &Problem, [left_cost, right_cost]: [f64; 2], widest: usize, units: [usize; 3]) -> [Cut; 3] {
     /// What storing and adding an element of a partial result costs, in multiply-adds.
-    const PART_COST: f64 = 16.0;
+    const PART_COST: f64 = 48.0;
     let Problem { batch, m, k, n, .. } = *problem;
     let (lens, costs) = ([m, n, k], [right_cost, left_cost, PART_COST]);
     // The partial results never take more memory than the factors.

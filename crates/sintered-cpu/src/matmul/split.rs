@@ -46,7 +46,11 @@ impl Cut {
     }
 
     pub fn piece(self, index: usize) -> Range<usize> {
-        index * self.step..self.len.min((index + 1) * self.step)
+        index * self.step..if index + 1 == self.count { self.len } else { (index + 1) * self.step }
+    }
+
+    pub fn longest(self) -> usize {
+        self.step.max(self.piece(self.count - 1).len())
     }
 
     pub fn pieces(self) -> impl Iterator<Item = Range<usize>> {

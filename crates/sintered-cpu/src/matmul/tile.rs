@@ -1,5 +1,7 @@
 //! The microkernel: multiplies blocks that are in cache, one register tile at a time.
 
+use std::hint::black_box;
+
 use super::view::{Ahead, Matrix, Panels, TILE_ROWS, Target, tile_vectors};
 use crate::simd::{Isa, Simd, Vector};
 
@@ -75,12 +77,18 @@ unsafe fn strip<S: Simd, const R: usize, const V: usize>(s: S, block: &Block, ah
     s.enter(
         #[inline(always)]
         || {
+            // Where LLVM sees that the rows are evenly spaced, it finds each from the one before, in a chain of
+            // additions that is as slow as the FMAs.
+            let rows: [_; R] = black_box(std::array::from_fn(|i| block.left.at(i, 0).data));
             let (mut panel, mut column) = (block.right.data, 0);
             while column < block.n {
-                ahead.fetch(lines);
-                let last = (block.n - column - (V - 1) * S::LANES).min(S::LANES);
+                if lines > 0 {
+                    ahead.fetch(lines);
+                }
+
+                let last = block.n - column - (V - 1) * S::LANES;
                 // SAFETY: the tile lies in the block, and panels are padded to whole vectors.
-                unsafe { store(s, sums::<S, R, V>(s, block, panel), block.target.at(0, column), last) };
+                unsafe { store(s, sums::<S, R, V>(s, block, rows, panel), block.target.at(0, column), last) };
                 (panel, column) = (panel.wrapping_add(block.right.panel), column + V * S::LANES);
             }
         },
@@ -88,25 +96,54 @@ unsafe fn strip<S: Simd, const R: usize, const V: usize>(s: S, block: &Block, ah
 }
 
 #[inline(always)]
-unsafe fn sums<S: Simd, const R: usize, const V: usize>(s: S, block: &Block, mut panel: *const f32) -> [[S::V; V]; R] {
-    let mut sums = [[s.zero(); V]; R];
-    let mut left = block.left.data;
-    for _ in 0..block.k {
-        let mut right = [s.zero(); V];
-        for (j, right) in right.iter_mut().enumerate() {
-            // SAFETY: the caller's panel has `k` rows of `V` vectors.
-            *right = unsafe { s.read(panel.wrapping_add(j * S::LANES)) };
-        }
-        for (i, sums) in sums.iter_mut().enumerate() {
-            // SAFETY: the block's first factor has `R` rows and `k` columns.
-            let left = s.splat(unsafe { *left.wrapping_add(i.wrapping_mul(block.left.row)) });
-            for j in 0..V {
-                sums[j] = left.mul_add(right[j], sums[j]);
+unsafe fn sums<S: Simd, const R: usize, const V: usize>(
+    s: S,
+    block: &Block,
+    rows: [*const f32; R],
+    mut panel: *const f32,
+) -> [[S::V; V]; R] {
+    const UNROLL: usize = 4;
+    let (mut sums, mut at, mut left) = ([[s.zero(); V]; R], 0usize, block.k);
+    // SAFETY: the caller's rows have `k` elements, and its panel `k` rows of `V` vectors.
+    unsafe {
+        // The usual strides are constants here, which leaves almost no instructions but loads and FMAs.
+        if R >= 4 && V == tile_vectors::<S>() && block.left.column == 1 && block.right.row == V * S::LANES {
+            for _ in 0..block.k / UNROLL {
+                for ahead in 0..UNROLL {
+                    step(s, &mut sums, rows, at.wrapping_add(ahead), panel.wrapping_add(ahead * V * S::LANES));
+                }
+                (at, panel) = (at.wrapping_add(UNROLL), panel.wrapping_add(UNROLL * V * S::LANES));
             }
+            left %= UNROLL;
         }
-        (left, panel) = (left.wrapping_add(block.left.column), panel.wrapping_add(block.right.row));
+        for _ in 0..left {
+            step(s, &mut sums, rows, at, panel);
+            (at, panel) = (at.wrapping_add(block.left.column), panel.wrapping_add(block.right.row));
+        }
     }
     sums
+}
+
+#[inline(always)]
+unsafe fn step<S: Simd, const R: usize, const V: usize>(
+    s: S,
+    sums: &mut [[S::V; V]; R],
+    rows: [*const f32; R],
+    at: usize,
+    panel: *const f32,
+) {
+    let mut right = [s.zero(); V];
+    for (j, right) in right.iter_mut().enumerate() {
+        // SAFETY: the caller's panel has `V` vectors here.
+        *right = unsafe { s.read(panel.wrapping_add(j * S::LANES)) };
+    }
+    for (sums, row) in sums.iter_mut().zip(rows) {
+        // SAFETY: the caller's rows have this element.
+        let left = s.splat(unsafe { *row.wrapping_add(at) });
+        for j in 0..V {
+            sums[j] = left.mul_add(right[j], sums[j]);
+        }
+    }
 }
 
 /// The addend comes last, so that a long sum is a sum of short ones.

@@ -1,0 +1,257 @@
+//! Depthwise convolution, where each channel has one filter of its own. All three forms are sums of elementwise
+//! products over a rectangle, with vectors along the channels.
+
+use std::ops::Range;
+
+use sintered_ir::Fault;
+
+use super::Form;
+use super::geometry::{Axis, Geometry};
+use crate::matmul::split::{Cut, Parts, chunks_for, share};
+use crate::product::{Epilogue, Factors, Product};
+use crate::simd::{Isa, Simd, Vector};
+
+/// The elements of a piece of a row. It and the rows that it reads should fit in L1.
+const PIECE: usize = 2048;
+
+pub(super) struct Depthwise {
+    isa: Isa,
+    form: Form,
+    g: Geometry,
+    /// A task is one piece of one row of the images that are written or, for the weight gradient, of the gradient.
+    height: usize,
+    pieces: Cut,
+    /// What the pixels of a row read, sorted by their distance modulo `period`.
+    spans: Vec<Span>,
+    period: usize,
+    chunks: usize,
+}
+
+/// Along one axis, the taps that reach a position and what they read. Both advance evenly.
+#[derive(Clone, Copy, Default)]
+struct Reach {
+    count: usize,
+    tap: usize,
+    source: usize,
+    /// From one tap to the next, and from its source to the next one's.
+    steps: [isize; 2],
+}
+
+/// `count` positions, `period` apart, that the same taps reach. `reach` is the first one's.
+struct Span {
+    first: usize,
+    count: usize,
+    reach: Reach,
+}
+
+/// For each channel, `result = addend + Σ a · b` over `rows` by `columns` pairs. Strides count pixels.
+struct Sum {
+    factors: [*const f32; 2],
+    rows: (usize, [isize; 2]),
+    columns: (usize, [isize; 2]),
+    /// Null for nothing.
+    addend: *const f32,
+    result: *mut f32,
+}
+
+fn reach(form: Form, axis: &Axis, position: usize) -> Reach {
+    let source = |tap: usize| match form {
+        Form::InputGradient => {
+            let start = (position + axis.padding).checked_sub(tap * axis.dilation)?;
+            Some(start / axis.stride).filter(|&output| output < axis.output && start % axis.stride == 0)
+        }
+        _ => Some(axis.source(position, tap) as usize).filter(|&input| input < axis.input),
+    };
+    let mut pairs = (0..axis.taps).filter_map(|tap| Some((tap, source(tap)?)));
+    let Some((tap, source)) = pairs.next() else { return Reach::default() };
+    let steps =
+        pairs.clone().next().map_or([0; 2], |next| [(next.0 - tap) as isize, next.1 as isize - source as isize]);
+    Reach { count: 1 + pairs.count(), tap, source, steps }
+}
+
+impl Depthwise {
+    pub fn new(isa: Isa, form: Form, g: Geometry) -> Self {
+        let (height, width, period) = match form {
+            Form::InputGradient => (g.y.input, g.x.input, g.x.stride),
+            _ => (g.y.output, g.x.output, 1),
+        };
+        let mut spans = Vec::<Span>::new();
+        for first in (0..period.min(width)).flat_map(|phase| (phase..width).step_by(period)) {
+            let reach = reach(form, &g.x, first);
+            let taps = |reach: Reach| (reach.tap, reach.count);
+            match spans.last_mut() {
+                Some(last) if last.first + last.count * period == first && taps(last.reach) == taps(reach) => {
+                    last.count += 1
+                }
+                _ => spans.push(Span { first, count: 1, reach }),
+            }
+        }
+        let pieces = Cut::up_to(width, (PIECE / g.groups).max(16), 1);
+        let chunks = chunks_for(4.0 * g.work()).min(g.batch * height * pieces.count).max(1);
+        Self { isa, form, g, height, pieces, spans, period, chunks }
+    }
+
+    fn parts(&self) -> Parts {
+        match self.form {
+            Form::WeightGradient => Parts { count: self.chunks, rows: self.g.taps(), width: self.g.groups },
+            _ => Parts { count: 1, rows: self.g.batch * self.height * self.pieces.len, width: self.g.groups },
+        }
+    }
+
+    /// # Safety
+    /// The factors and `result` must be whole, with these pixels of the row left to this call.
+    unsafe fn write_row(&self, factors: Factors<'_>, row: usize, piece: &Range<usize>, result: *mut f32) {
+        let (Geometry { y, x, groups: channels, .. }, down) = (self.g, reach(self.form, &self.g.y, row % self.height));
+        let (height, width, advance) =
+            if self.form == Form::Forward { (y.input, x.input, x.stride) } else { (y.output, x.output, 1) };
+        let rows = (down.count, [down.steps[0] * x.taps as isize, down.steps[1] * width as isize]);
+        for &Span { first, count, reach: across } in &self.spans {
+            let index = |position: usize| position.saturating_sub(first).div_ceil(self.period).min(count);
+            let (start, end) = (index(piece.start), index(piece.end));
+            let source = (row / self.height * height + down.source) * width + across.source + start * advance;
+            let weights = factors.second.as_ptr().wrapping_add((down.tap * x.taps + across.tap) * channels);
+            let sum = Sum {
+                factors: [weights, factors.first.as_ptr().wrapping_add(source.wrapping_mul(channels))],
+                rows,
+                columns: (across.count, across.steps),
+                addend: factors.bias.map_or(std::ptr::null(), <[f32]>::as_ptr),
+                result: result.wrapping_add((row * self.pieces.len + first + start * self.period) * channels),
+            };
+            // SAFETY: a reach holds only taps and sources that exist, and the positions lie in the piece.
+            unsafe { self.sums(sum, end - start, [advance, self.period]) };
+        }
+    }
+
+    /// # Safety
+    /// The factors and `result` must be whole, with `result` left to this call.
+    unsafe fn add_row(&self, factors: Factors<'_>, row: usize, piece: &Range<usize>, result: *mut f32) {
+        let (Geometry { y, x, groups: channels, .. }, down) = (self.g, reach(self.form, &self.g.y, row % self.height));
+        for tap in 0..x.taps {
+            let readers = x.readers(tap, 0..x.input);
+            let readers = readers.start.max(piece.start)..readers.end.min(piece.end);
+            if readers.is_empty() || down.count == 0 {
+                continue;
+            }
+            let source = (row / self.height * y.input + down.source) * x.input + x.source(readers.start, tap) as usize;
+            let (gradient, input) = ((row * x.output + readers.start) * channels, source * channels);
+            let result = result.wrapping_add((down.tap * x.taps + tap) * channels);
+            let factors = [factors.first[gradient..].as_ptr(), factors.second[input..].as_ptr()];
+            let sum = Sum {
+                factors,
+                rows: (1, [0; 2]),
+                columns: (readers.len(), [1, x.stride as isize]),
+                addend: result,
+                result,
+            };
+            // SAFETY: these taps read pixels that exist.
+            unsafe { self.sums(sum, down.count, [y.dilation * x.input, x.taps]) };
+        }
+    }
+
+    /// Takes `count` sums, moving the second factor and the result on by `steps` pixels each time.
+    ///
+    /// # Safety
+    /// All that they read and write must be valid.
+    unsafe fn sums(&self, mut sum: Sum, count: usize, steps: [usize; 2]) {
+        let channels = self.g.groups;
+        for stride in sum.rows.1.iter_mut().chain(&mut sum.columns.1) {
+            *stride = stride.wrapping_mul(channels as isize);
+        }
+        with_simd!(self.isa, |s| s.enter(
+            #[inline(always)]
+            move || {
+                for _ in 0..count {
+                    // SAFETY: the caller's promise.
+                    unsafe { all_channels(s, &sum, channels) };
+                    let result = sum.result.wrapping_add(steps[1].wrapping_mul(channels));
+                    if sum.addend == sum.result {
+                        sum.addend = result;
+                    }
+                    (sum.factors[1], sum.result) =
+                        (sum.factors[1].wrapping_add(steps[0].wrapping_mul(channels)), result);
+                }
+            }
+        ));
+    }
+}
+
+#[inline(always)]
+unsafe fn all_channels<S: Simd>(s: S, sum: &Sum, channels: usize) {
+    let mut at = 0;
+    // SAFETY: each call keeps to the caller's channels.
+    unsafe {
+        while at + 8 * S::LANES <= channels {
+            some_channels::<S, 8>(s, sum, at, S::LANES);
+            at += 8 * S::LANES;
+        }
+        if at + 4 * S::LANES <= channels {
+            some_channels::<S, 4>(s, sum, at, S::LANES);
+            at += 4 * S::LANES;
+        }
+        while at < channels {
+            some_channels::<S, 1>(s, sum, at, channels - at);
+            at += S::LANES;
+        }
+    }
+}
+
+/// `V` vectors of up to `len` channels each, from channel `at`.
+#[inline(always)]
+unsafe fn some_channels<S: Simd, const V: usize>(s: S, sum: &Sum, at: usize, len: usize) {
+    let step = |[a, b]: [*const f32; 2], by: [isize; 2]| [a.wrapping_offset(by[0]), b.wrapping_offset(by[1])];
+    let (mut sums, mut row) = ([s.zero(); V], step(sum.factors, [at as isize; 2]));
+    // SAFETY: the caller's promise.
+    unsafe {
+        for _ in 0..sum.rows.0 {
+            let mut pair = row;
+            for _ in 0..sum.columns.0 {
+                for (j, sum) in sums.iter_mut().enumerate() {
+                    let [a, b] = step(pair, [(j * S::LANES) as isize; 2]);
+                    *sum = s.read_up_to(a, len).mul_add(s.read_up_to(b, len), *sum);
+                }
+                pair = step(pair, sum.columns.1);
+            }
+            row = step(row, sum.rows.1);
+        }
+        for (j, &(mut total)) in sums.iter().enumerate() {
+            if !sum.addend.is_null() {
+                total = total + s.read_up_to(sum.addend.add(at + j * S::LANES), len);
+            }
+            s.write_up_to(sum.result.add(at + j * S::LANES), len, total);
+        }
+    }
+}
+
+impl Product for Depthwise {
+    fn run(&self, factors: Factors<'_>, result: &mut [f32], epilogue: Option<Epilogue<'_>>) -> Result<(), Fault> {
+        let ([images, filters, outputs], parts) = (self.g.lens(), self.parts());
+        let lens = match self.form {
+            Form::Forward => [images, filters],
+            Form::InputGradient => [outputs, filters],
+            Form::WeightGradient => [outputs, images],
+        };
+        assert!([factors.first.len(), factors.second.len()] == lens);
+        assert!(factors.bias.is_none_or(|bias| bias.len() == parts.width));
+        parts.run(self.chunks, result, epilogue, &|chunk, result, finisher| {
+            let tasks = share(self.g.batch * self.height * self.pieces.count, self.chunks, chunk);
+            let tasks = tasks.map(|task| (task / self.pieces.count, self.pieces.piece(task % self.pieces.count)));
+            if self.form == Form::WeightGradient {
+                // SAFETY: each chunk has its own part.
+                let part = unsafe { result.slice(chunk * filters..(chunk + 1) * filters) };
+                part.fill(0.0);
+                // SAFETY: the lengths were checked.
+                tasks.for_each(|(row, piece)| unsafe { self.add_row(factors, row, &piece, part.as_mut_ptr()) });
+                return finisher.finish(0..parts.rows, 0..parts.width);
+            }
+            for (row, piece) in tasks {
+                // SAFETY: the lengths were checked, and each task has its own pixels.
+                unsafe { self.write_row(factors, row, &piece, result.as_ptr()) };
+                finisher.finish(row * self.pieces.len + piece.start..row * self.pieces.len + piece.end, 0..parts.width);
+            }
+        })
+    }
+
+    fn slots(&self) -> usize {
+        self.parts().slots(self.chunks)
+    }
+}

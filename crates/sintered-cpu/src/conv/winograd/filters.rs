@@ -1,0 +1,161 @@
+//! The weight gradient: a matmul for each position, `[in, tiles] · [tiles, out]`, and one last transform.
+//!
+//! A task has a block of input channels, a block of output channels and a part of the tiles. Many tiles are transformed
+//! by each task as it goes, and only the 3x3 results of the parts are stored and added. Few are transformed first.
+
+use std::ops::Range;
+
+use sintered_ir::Fault;
+
+use super::stack::{Source, Stack};
+use super::tiling::{Tiling, plain_sum};
+use super::transform::{Square, Transform, apply};
+use super::{TAPS, channel_blocks};
+use crate::matmul::split::{Cut, Parts, chunks_for, share, steps};
+use crate::matmul::tile::Block;
+use crate::matmul::view::{Ahead, LINE, Matrix, Panels, widths};
+use crate::product::{Epilogue, Factors, Product};
+use crate::scratch::Local;
+
+/// The tiles, input channels and output channels of a block: the fastest on a Zen 3 for 32 to 512 channels.
+const MANY_TILES: [usize; 3] = [48, 64, 128];
+const FEW_TILES: [usize; 3] = [256, 48, 64];
+/// Each part repeats the last transform. On a Zen 3, 16 tasks take up to 9% more time in all than 4.
+const ENOUGH_TASKS: usize = 16;
+
+pub(super) struct WeightGradient {
+    tiling: Tiling,
+    few_tiles: bool,
+    rows: Cut,
+    columns: Cut,
+    parts: Cut,
+    /// The tiles that are transformed at once.
+    depth: usize,
+    chunks: usize,
+}
+
+impl WeightGradient {
+    pub fn new(tiling: Tiling) -> Self {
+        let (count, inputs, outputs) = (tiling.count(), tiling.input.channels, tiling.output.channels);
+        let few_tiles = count <= FEW_TILES[0] && inputs.max(outputs) > FEW_TILES[2];
+        let [depth, rows, columns] = if few_tiles { FEW_TILES } else { MANY_TILES };
+        let (rows, columns) = (channel_blocks(inputs, rows, LINE), channel_blocks(outputs, columns, LINE));
+        let wanted = chunks_for((count * tiling.tile.positions()) as f64 * (inputs * outputs) as f64);
+        let blocks = rows.count * columns.count;
+        let parts = Cut::into(count, wanted.min(ENOUGH_TASKS).div_ceil(blocks).min(count / 32), 1);
+        let depth = Cut::up_to(parts.step, depth, 1).step;
+        Self { tiling, few_tiles, rows, columns, parts, depth, chunks: wanted.min(blocks * parts.count) }
+    }
+
+    fn parts(&self) -> Parts {
+        Parts { count: self.parts.count, rows: TAPS * self.rows.len, width: self.columns.len }
+    }
+
+    /// Writes a block of each tap of `result`, summed over `tiles`.
+    ///
+    /// # Safety
+    /// The factors and `result` must be whole, with that block left to this call, and the stacks hold the largest blocks.
+    unsafe fn fill(
+        &self,
+        factors: Factors<'_>,
+        sources: &[Source<'_>; 2],
+        [part, row_block, column_block]: [usize; 3],
+        stacks: &[Stack; 3],
+        result: *mut f32,
+    ) {
+        let (Tiling { isa, tile, .. }, tiles) = (self.tiling, &self.parts.piece(part));
+        let (rows, columns) = (self.rows.piece(row_block), &self.columns.piece(column_block));
+        let (sums, width, tap_len) = (&stacks[2], widths(isa).1, self.rows.len * self.columns.len);
+        let taps = std::array::from_fn(|tap| result.wrapping_add(tap * tap_len).cast_const());
+        // SAFETY: the caller's promise.
+        unsafe {
+            for block in steps(tiles.clone(), self.depth) {
+                let inputs = sources[0].tiles(block.clone(), row_block, &stacks[0]);
+                let gradients = sources[1].tiles(block.clone(), column_block, &stacks[1]);
+                let ahead: &[Ahead] = if block.end < tiles.end {
+                    &sources.each_ref().map(|source| source.ahead(&block))
+                } else {
+                    let corner =
+                        |tap: usize| Matrix::row_major(taps[tap], self.columns.len).at(rows.start, columns.start);
+                    &std::array::from_fn::<_, TAPS, _>(|tap| Ahead::block(corner(tap), rows.len(), columns.len()))
+                };
+                self.tiling.multiply(ahead, |position| Block {
+                    m: rows.len(),
+                    k: block.len(),
+                    n: columns.len(),
+                    left: inputs.matrix(position).transposed(),
+                    right: Panels::row_major(gradients.table[position], gradients.row, width),
+                    target: sums.target(position).accumulating(block.start > tiles.start),
+                });
+            }
+            for row in rows.clone() {
+                let to = Square { table: &taps, offset: row * self.columns.len + columns.start, ahead: 0 };
+                if !apply(isa, tile, Transform::FilterGradient, sums.square(row - rows.start), to, columns.len()) {
+                    self.repair(factors, tiles, row, columns, result);
+                }
+            }
+        }
+    }
+
+    /// The transforms spread a NaN or an infinity over all taps, so what is not finite is summed again plainly.
+    ///
+    /// # Safety
+    /// As for [`WeightGradient::fill`].
+    #[cold]
+    unsafe fn repair(
+        &self,
+        factors: Factors<'_>,
+        tiles: &Range<usize>,
+        row: usize,
+        columns: &Range<usize>,
+        result: *mut f32,
+    ) {
+        let (Tiling { input, output, .. }, side) = (self.tiling, self.tiling.tile.outputs());
+        for (tap, column) in (0..TAPS).flat_map(|tap| columns.clone().map(move |column| (tap, column))) {
+            let term = |place, i, j| {
+                let gradient = factors.first[output.pixel(place, i, j)? * output.channels + column];
+                let from = input.pixel(place, i + tap / 3, j + tap % 3);
+                Some((gradient, from.map_or(0.0, |pixel| factors.second[pixel * input.channels + row])))
+            };
+            let terms = |place| (0..side * side).filter_map(move |at| term(place, at / side, at % side));
+            // SAFETY: the element is the caller's.
+            let value = unsafe { &mut *result.add((tap * input.channels + row) * output.channels + column) };
+            if !value.is_finite() {
+                *value = plain_sum(0.0, self.tiling.places(tiles.clone()).flat_map(terms));
+            }
+        }
+    }
+}
+
+impl Product for WeightGradient {
+    fn run(&self, factors: Factors<'_>, result: &mut [f32], epilogue: Option<Epilogue<'_>>) -> Result<(), Fault> {
+        let source =
+            |transform, images, channels| Source::new(&self.tiling, transform, images, channels, self.few_tiles);
+        let inputs = source(Transform::Input, factors.second, self.rows)?;
+        let sources = [inputs, source(Transform::OutputGradient, factors.first, self.columns)?];
+        let (rows, columns, own) = (self.rows.longest(), self.columns.longest(), sources[0].scratch_matrices());
+        let sizes =
+            [(own, [self.depth, rows]), (own, [self.depth, columns]), (self.tiling.tile.positions(), [rows, columns])];
+        let len = sizes.iter().map(|&(count, size)| count * Stack::pitch(size)).sum();
+        self.parts().run(self.chunks, result, epilogue, &|chunk, copies, finisher| {
+            let mut local = Local::new::<f32>(len);
+            let mut scratch = local.slice(len);
+            let stacks = sizes.map(|(count, size)| Stack::carve(&mut scratch, count, size));
+            for task in share(self.parts.count * self.rows.count * self.columns.count, self.chunks, chunk) {
+                let (columns, rest) = (task % self.columns.count, task / self.columns.count);
+                let (rows, part) = (rest % self.rows.count, rest / self.rows.count);
+                let copy = copies.as_ptr().wrapping_add(part * self.parts().len());
+                // SAFETY: the lengths were checked, and no two tasks have the same block of the same part.
+                unsafe { self.fill(factors, &sources, [part, rows, columns], &stacks, copy) };
+                let (rows, columns) = (self.rows.piece(rows), self.columns.piece(columns));
+                for tap in (0..TAPS).map(|tap| tap * self.rows.len) {
+                    finisher.finish(tap + rows.start..tap + rows.end, columns.clone());
+                }
+            }
+        })
+    }
+
+    fn slots(&self) -> usize {
+        self.parts().slots(self.chunks)
+    }
+}

@@ -1,0 +1,316 @@
+//! The forward convolution and the input gradient: each is a matmul for each position, `[tiles, in] · [in, out]`.
+//!
+//! Whichever is smaller of the filters and the images is transformed first, for all tasks. Each task transforms its
+//! share of the other a block at a time, and uses the block while it is in cache.
+
+use std::ops::Range;
+
+use sintered_ir::Fault;
+
+use super::stack::{Source, Stack};
+use super::tiling::{MAX_CHANNELS, Place, Tiling, ZEROS, plain_sum};
+use super::transform::{MAX_POSITIONS, Transform, apply};
+use super::{TAPS, channel_blocks};
+use crate::matmul::blocked::Format;
+use crate::matmul::pack::pack;
+use crate::matmul::split::{Cut, Finisher, Parts, chunks_for, share};
+use crate::matmul::tile::Block;
+use crate::matmul::view::{Ahead, LINE, Matrix, Panels, TILE_ROWS, widths};
+use crate::pool::{self, Disjoint};
+use crate::product::{Epilogue, Factors, Packing, Product};
+use crate::scratch::{Local, Workspace};
+
+/// The tiles, input channels and output channels of a block, and the width of a unit. On a Zen 3 the times for 64 to
+/// 512 channels are within about 7% of the best blocks', which leave fewer tasks.
+const MANY_TILES: [usize; 4] = [24, 128, 128, 64];
+const FEW_TILES: [usize; 4] = [128, 64, 32, 32];
+/// Up to this many pairs of channels, the filters are transformed first however few the tiles.
+const SMALL_FILTERS: usize = 8192;
+/// The most elements of transformed filters that are worth keeping: they should stay in a shared cache.
+const KEPT: usize = 3 << 20;
+
+pub(super) struct Convolution {
+    tiling: Tiling,
+    /// Whether the filters are read turned half round and transposed.
+    reversed: bool,
+    /// Whether the images are transformed first, rather than the filters.
+    few_tiles: bool,
+    /// A task is a block of tiles and a block of output channels.
+    tiles: Cut,
+    columns: Cut,
+    /// The filters are transformed in units of a block of input channels by `unit_width` output channels.
+    depth: Cut,
+    unit_width: usize,
+    tile_width: usize,
+
+    chunks: usize,
+}
+
+/// The scratch memory of a chunk.
+struct Stacks {
+    inputs: Stack,
+    sums: Stack,
+    taps: Stack,
+    filters: Stack,
+    /// Takes the outputs of a tile that lie outside the image.
+    discard: *mut f32,
+}
+
+impl Convolution {
+    pub fn new(tiling: Tiling, reversed: bool) -> Self {
+        let (count, inputs, outputs) = (tiling.count(), tiling.input.channels, tiling.output.channels);
+        let (positions, tile_width) = (tiling.tile.positions(), widths(tiling.isa).1);
+        let few_tiles = count < outputs && inputs * outputs > SMALL_FILTERS;
+        let [tiles, depth, columns, unit] = if few_tiles { FEW_TILES } else { MANY_TILES };
+        let unit_width = unit.next_multiple_of(tile_width);
+        let (depth, columns) = (channel_blocks(inputs, depth, LINE), channel_blocks(outputs, columns, unit_width));
+        let tiles = Cut::up_to(count, tiles, TILE_ROWS);
+        let chunks =
+            chunks_for((count * positions) as f64 * (inputs * outputs) as f64).min(tiles.count * columns.count);
+        Self { tiling, reversed, few_tiles, tiles, columns, depth, unit_width, tile_width, chunks }
+    }
+
+    /// The `[in, out]` matrix of a tap.
+    fn tap(&self, filters: &[f32], tap: usize) -> Matrix {
+        let (inputs, outputs) = (self.tiling.input.channels, self.tiling.output.channels);
+        match self.reversed {
+            false => Matrix::row_major(filters[tap * inputs * outputs..].as_ptr(), outputs),
+            true => Matrix::row_major(filters[(TAPS - 1 - tap) * inputs * outputs..].as_ptr(), inputs).transposed(),
+        }
+    }
+
+    fn unit_size(&self) -> [usize; 2] {
+        [self.depth.longest(), self.unit_width]
+    }
+
+    fn unit_len(&self) -> usize {
+        self.tiling.tile.positions() * Stack::pitch(self.unit_size())
+    }
+
+    fn units_across(&self) -> usize {
+        self.tiling.output.channels.div_ceil(self.unit_width)
+    }
+
+    /// The input and output channels of a unit. Units are numbered by their input channels first.
+    fn unit(&self, number: usize) -> [Range<usize>; 2] {
+        let column = number % self.units_across() * self.unit_width;
+        [
+            self.depth.piece(number / self.units_across()),
+            column..self.tiling.output.channels.min(column + self.unit_width),
+        ]
+    }
+
+    fn packed_len(&self) -> usize {
+        self.depth.count * self.units_across() * self.unit_len()
+    }
+
+    /// Makes the panels of a unit for each position.
+    ///
+    /// # Safety
+    /// `filters` must be whole, and both stacks have the size of a unit.
+    unsafe fn transform_unit(&self, filters: &[f32], number: usize, taps: &Stack, to: &Stack) {
+        let (Tiling { isa, tile, .. }, [depth, columns]) = (self.tiling, self.unit(number));
+        // SAFETY: the unit lies in the filters, and its panels fit in each matrix of the stacks.
+        unsafe {
+            for tap in 0..TAPS {
+                let from = self.tap(filters, tap).at(depth.start, columns.start);
+                pack(
+                    isa,
+                    from,
+                    depth.len(),
+                    columns.len(),
+                    Panels::packed(taps.table[tap], depth.len(), self.tile_width),
+                );
+            }
+            let len = depth.len() * columns.len().next_multiple_of(self.tile_width);
+            apply(isa, tile, Transform::Filter, taps.square(0), to.square(0), len);
+        }
+    }
+
+    fn packed_unit(&self, packed: *const f32, number: usize) -> Stack {
+        Stack::new(packed.wrapping_add(number * self.unit_len()), self.unit_size())
+    }
+
+    /// Fills `stacks.sums` for one task.
+    ///
+    /// # Safety
+    /// The factors must be whole.
+    unsafe fn multiply(
+        &self,
+        factors: Factors<'_>,
+        source: &Source<'_>,
+        [tiles, columns]: [&Range<usize>; 2],
+        stacks: &Stacks,
+        result: *const f32,
+    ) {
+        let (tiling, across) = (&self.tiling, self.units_across());
+        let units = columns.start / self.unit_width..columns.end.div_ceil(self.unit_width);
+        for (block, depth) in self.depth.pieces().enumerate() {
+            // SAFETY: the stack holds the largest block.
+            let inputs = unsafe { source.tiles(tiles.clone(), block, &stacks.inputs) };
+            for unit in units.clone() {
+                let (number, last) = (block * across + unit, unit + 1 == units.end);
+                let mut ahead = [Ahead::NOTHING; TAPS];
+                let (filters, wanted) = if let Some(packed) = factors.packed {
+                    if last && self.columns.count == 1 && block + 1 == self.depth.count {
+                        ahead[0] = source.ahead(tiles);
+                        ahead[1] = tiling.near(&tiling.output, result, tiles.clone());
+                    }
+                    (self.packed_unit(packed.as_ptr(), number), 2)
+                } else {
+                    let next = if last { (block + 1) % self.depth.count * across + units.start } else { number + 1 };
+                    let [rows, columns] = self.unit(next);
+                    let tap = |tap| self.tap(factors.second, tap).at(rows.start, columns.start);
+                    ahead = std::array::from_fn(|at| Ahead::block(tap(at), rows.len(), columns.len()));
+                    // SAFETY: the stacks have the size of a unit.
+                    unsafe { self.transform_unit(factors.second, number, &stacks.taps, &stacks.filters) };
+                    (stacks.filters, TAPS)
+                };
+                let [_, own] = self.unit(number);
+                let (m, k, n) = (tiles.len(), depth.len(), own.len());
+                // SAFETY: the stacks hold the largest blocks.
+                unsafe {
+                    tiling.multiply(&ahead[..wanted], |position| {
+                        let right = Panels::packed(filters.table[position], k, self.tile_width);
+                        let target =
+                            stacks.sums.target(position).accumulating(block > 0).at(0, own.start - columns.start);
+                        Block { m, k, n, left: inputs.matrix(position), right, target }
+                    });
+                }
+            }
+        }
+    }
+
+    /// Transforms `stacks.sums` into the result.
+    ///
+    /// # Safety
+    /// The factors and `result` must be whole, with these channels of these tiles left to this call.
+    unsafe fn store(
+        &self,
+        factors: Factors<'_>,
+        [tiles, columns]: [&Range<usize>; 2],
+        stacks: &Stacks,
+        result: *mut f32,
+    ) {
+        let Tiling { isa, tile, output, .. } = self.tiling;
+        let bias = Transform::Output(factors.bias.map_or(ZEROS.as_ptr(), |bias| bias[columns.clone()].as_ptr()));
+        let mut table = [ZEROS.as_ptr(); MAX_POSITIONS];
+        for (row, place) in self.tiling.places(tiles.clone()).enumerate() {
+            output.locate(place, result.wrapping_add(columns.start), stacks.discard, &mut table);
+            // SAFETY: the caller's promise.
+            unsafe {
+                if !apply(isa, tile, bias, stacks.sums.square(row), self.tiling.square(&output, &table), columns.len())
+                {
+                    self.repair(factors, place, columns, result);
+                }
+            }
+        }
+    }
+
+    /// The transforms spread a NaN or an infinity over its whole tile, so what is not finite is summed again plainly.
+    ///
+    /// # Safety
+    /// As for [`Convolution::store`].
+    #[cold]
+    unsafe fn repair(&self, factors: Factors<'_>, place: Place, columns: &Range<usize>, result: *mut f32) {
+        let Tiling { tile, input, output, .. } = self.tiling;
+        for (i, j) in (0..tile.outputs().pow(2)).map(|at| (at / tile.outputs(), at % tile.outputs())) {
+            let Some(pixel) = output.pixel(place, i, j) else { continue };
+            for column in columns.clone() {
+                let terms = (0..TAPS).flat_map(|tap| {
+                    let (from, weights) = (input.pixel(place, i + tap / 3, j + tap % 3), self.tap(factors.second, tap));
+                    let x = move |channel| from.map_or(0.0, |pixel| factors.first[pixel * input.channels + channel]);
+                    // SAFETY: the element lies in the filters.
+                    (0..input.channels).map(move |channel| (x(channel), unsafe { *weights.at(channel, column).data }))
+                });
+                // SAFETY: the element is the caller's.
+                let value = unsafe { &mut *result.add(pixel * output.channels + column) };
+                if !value.is_finite() {
+                    *value = plain_sum(factors.bias.map_or(0.0, |bias| bias[column]), terms);
+                }
+            }
+        }
+    }
+
+    fn finish(&self, tiles: &Range<usize>, columns: &Range<usize>, finisher: &mut Finisher<'_>) {
+        let (Tiling { tile, output, .. }, across) = (self.tiling, self.tiling.across());
+        let mut first = tiles.start;
+        while first < tiles.end {
+            let end = tiles.end.min((first + 1).next_multiple_of(across));
+            for place in self.tiling.places(first..first + 1) {
+                let len = ((end - first) * tile.outputs()).min(output.width - place.x);
+                for pixel in (0..tile.outputs()).filter_map(|i| output.pixel(place, i, 0)) {
+                    finisher.finish(pixel..pixel + len, columns.clone());
+                }
+            }
+            first = end;
+        }
+    }
+}
+
+impl Product for Convolution {
+    fn run(&self, factors: Factors<'_>, result: &mut [f32], epilogue: Option<Epilogue<'_>>) -> Result<(), Fault> {
+        if !self.few_tiles && factors.packed.is_none() {
+            let mut packed = Workspace::new::<f32>(self.packed_len())?;
+            self.pack(factors.second, packed.slice());
+            return self.run(Factors { packed: Some(packed.slice()), ..factors }, result, epilogue);
+        }
+        let Tiling { tile, input, output, .. } = self.tiling;
+
+        assert!(factors.second.len() == TAPS * input.channels * output.channels);
+        assert!(factors.packed.is_none_or(|packed| packed.len() == self.packed_len()));
+        let source = Source::new(&self.tiling, Transform::Input, factors.first, self.depth, self.few_tiles)?;
+        let own = usize::from(factors.packed.is_none());
+        let sizes = [
+            (source.scratch_matrices(), [self.tiles.step, self.depth.longest()]),
+            (tile.positions(), [self.tiles.step, self.columns.longest()]),
+            (own * TAPS, self.unit_size()),
+            (own * tile.positions(), self.unit_size()),
+        ];
+        let len = MAX_CHANNELS + sizes.iter().map(|&(count, size)| count * Stack::pitch(size)).sum::<usize>();
+        let parts = Parts { count: 1, rows: self.tiling.len(&output) / output.channels, width: output.channels };
+        parts.run(self.chunks, result, epilogue, &|chunk, result, finisher| {
+            let mut local = Local::new::<f32>(len);
+            let mut scratch = local.slice(len);
+            let [inputs, sums, taps, filters] = sizes.map(|(count, size)| Stack::carve(&mut scratch, count, size));
+            let stacks = Stacks { inputs, sums, taps, filters, discard: scratch.as_mut_ptr() };
+            for task in share(self.tiles.count * self.columns.count, self.chunks, chunk) {
+                let (tiles, columns) =
+                    (self.tiles.piece(task / self.columns.count), self.columns.piece(task % self.columns.count));
+                // SAFETY: the lengths were checked, and no two tasks have the same channels of the same tile.
+                unsafe {
+                    self.multiply(factors, &source, [&tiles, &columns], &stacks, result.as_ptr());
+                    self.store(factors, [&tiles, &columns], &stacks, result.as_ptr());
+                }
+                self.finish(&tiles, &columns, finisher);
+            }
+        })
+    }
+
+    fn slots(&self) -> usize {
+        self.chunks
+    }
+
+    fn packing(&self) -> Option<Packing> {
+        let numbers =
+            [self.tiling.tile.outputs(), usize::from(self.reversed), self.depth.step, self.unit_width, self.tile_width];
+        let packing = Packing { len: self.packed_len(), format: Format::Winograd.tag(numbers) };
+        (!self.few_tiles || packing.len <= KEPT).then_some(packing)
+    }
+
+    fn pack(&self, second: &[f32], packed: &mut [f32]) {
+        assert!(second.len() == TAPS * self.tiling.input.channels * self.tiling.output.channels);
+        assert!(packed.len() == self.packed_len());
+        let (units, len) = (self.depth.count * self.units_across(), TAPS * Stack::pitch(self.unit_size()));
+        let (chunks, packed) = (chunks_for(4.0 * packed.len() as f64).min(units), Disjoint::new(packed));
+        pool::run(chunks, |chunk| {
+            let mut local = Local::new::<f32>(len);
+            let taps = Stack::carve(&mut local.slice(len), TAPS, self.unit_size());
+            for unit in share(units, chunks, chunk) {
+                let to = self.packed_unit(packed.as_ptr(), unit);
+                // SAFETY: the lengths were checked, and each unit has its own memory.
+                unsafe { self.transform_unit(second, unit, &taps, &to) };
+            }
+        });
+    }
+}

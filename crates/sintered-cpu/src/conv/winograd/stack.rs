@@ -1,0 +1,142 @@
+//! Transformed tiles in memory.
+
+use std::ops::Range;
+
+use sintered_ir::Fault;
+
+use super::tiling::{Tiling, ZEROS};
+use super::transform::{MAX_POSITIONS, Square, Transform, apply};
+use crate::matmul::split::{Cut, chunks_for, share};
+use crate::matmul::view::{Ahead, LINE, Matrix, Target, spread};
+use crate::pool::{self, Disjoint};
+use crate::scratch::Workspace;
+
+/// A row-major matrix for each position of a transformed tile.
+#[derive(Clone, Copy)]
+pub(super) struct Stack {
+    pub table: [*const f32; MAX_POSITIONS],
+    pub row: usize,
+}
+
+impl Stack {
+    /// The distance between matrices. Transforms touch all of them at once, so they must not share cache sets.
+    pub fn pitch([rows, columns]: [usize; 2]) -> usize {
+        spread(rows * columns.next_multiple_of(LINE))
+    }
+
+    pub fn new(data: *const f32, size: [usize; 2]) -> Self {
+        let pitch = Self::pitch(size);
+        Self { table: std::array::from_fn(|at| data.wrapping_add(at * pitch)), row: size[1].next_multiple_of(LINE) }
+    }
+
+    /// The same matrices from a later row on.
+    pub fn skip(&self, rows: usize) -> Self {
+        Self { table: self.table.map(|matrix| matrix.wrapping_add(rows * self.row)), row: self.row }
+    }
+
+    /// Takes the memory for `count` matrices off the front of `scratch`.
+    pub fn carve(scratch: &mut &mut [f32], count: usize, size: [usize; 2]) -> Self {
+        let memory = scratch.split_off_mut(..count * Self::pitch(size)).expect("the scratch was sized for this");
+        Self::new(memory.as_mut_ptr(), size)
+    }
+
+    pub fn square(&self, row: usize) -> Square<'_> {
+        Square { table: &self.table, offset: row * self.row, ahead: LINE }
+    }
+
+    pub fn target(&self, position: usize) -> Target {
+        Target::new(self.table[position].cast_mut(), self.row)
+    }
+
+    pub fn matrix(&self, position: usize) -> Matrix {
+        Matrix::row_major(self.table[position], self.row)
+    }
+}
+
+/// Where tasks get the transformed tiles of the input, or of the output's gradient.
+pub(super) struct Source<'a> {
+    tiling: &'a Tiling,
+    transform: Transform,
+    images: &'a [f32],
+    channels: Cut,
+    /// A stack of all the tiles for each block of channels. Without it, each task transforms what it needs.
+    shared: Option<(Workspace, *const f32)>,
+}
+
+// SAFETY: the pointers are only read through, and lead to memory that this owns or borrows.
+unsafe impl Sync for Source<'_> {}
+
+impl<'a> Source<'a> {
+    /// `channels` must come from [`super::channel_blocks`].
+    pub fn new(
+        tiling: &'a Tiling,
+        transform: Transform,
+        images: &'a [f32],
+        channels: Cut,
+        share_all: bool,
+    ) -> Result<Self, Fault> {
+        let described = tiling.images(transform);
+        assert!(images.len() == tiling.len(described) && channels.len == described.channels);
+        let source = Self { tiling, transform, images, channels, shared: None };
+        if !share_all {
+            return Ok(source);
+        }
+        let (count, len) = (tiling.count(), channels.count * source.block_len());
+        let mut workspace = Workspace::new::<f32>(len)?;
+        let (shared, rows) = (Disjoint::new(workspace.slice::<f32>()), channels.count * count);
+        let chunks = chunks_for(8.0 * len as f64).min(rows);
+        pool::run(chunks, |chunk| {
+            let rows = share(rows, chunks, chunk);
+            for block in rows.start / count..rows.end.div_ceil(count) {
+                let [start, end] = [rows.start, rows.end].map(|row| row.saturating_sub(block * count).min(count));
+                // SAFETY: each chunk has its own rows of the workspace.
+                unsafe { source.tiles(start..end, block, &source.block(shared.as_ptr(), block).skip(start)) };
+            }
+        });
+        let start = shared.as_ptr().cast_const();
+        Ok(Self { shared: Some((workspace, start)), ..source })
+    }
+
+    fn block_len(&self) -> usize {
+        self.tiling.tile.positions() * Stack::pitch([self.tiling.count(), self.channels.longest()])
+    }
+
+    fn block(&self, shared: *const f32, block: usize) -> Stack {
+        Stack::new(shared.wrapping_add(block * self.block_len()), [self.tiling.count(), self.channels.longest()])
+    }
+
+    /// How many matrices of scratch [`Source::tiles`] needs.
+    pub fn scratch_matrices(&self) -> usize {
+        if self.shared.is_some() { 0 } else { self.tiling.tile.positions() }
+    }
+
+    /// A block of channels of some tiles, a row for each.
+    ///
+    /// # Safety
+    /// The tiles must exist, and `scratch` have room for them.
+    pub unsafe fn tiles(&self, tiles: Range<usize>, block: usize, scratch: &Stack) -> Stack {
+        if let Some((_, shared)) = self.shared {
+            return self.block(shared, block).skip(tiles.start);
+        }
+        let (tiling, images, channels) = (self.tiling, self.tiling.images(self.transform), self.channels.piece(block));
+        let (data, mut table) = (self.images[channels.start..].as_ptr(), [ZEROS.as_ptr(); MAX_POSITIONS]);
+        for (row, place) in tiling.places(tiles).enumerate() {
+            images.locate(place, data, ZEROS.as_ptr(), &mut table);
+            let (from, to) = (tiling.square(images, &table), scratch.square(row));
+            // SAFETY: the images were checked, and a block has from a vector to `MAX_CHANNELS` channels.
+            unsafe { apply(tiling.isa, tiling.tile, self.transform, from, to, channels.len()) };
+        }
+        *scratch
+    }
+
+    /// What the tiles that follow `tiles` will read from the images.
+    pub fn ahead(&self, tiles: &Range<usize>) -> Ahead {
+        let next = tiles.end + self.tiling.across()..tiles.end + self.tiling.across() + tiles.len();
+        let whole = self.shared.is_none() && self.channels.count == 1;
+        if whole {
+            self.tiling.near(self.tiling.images(self.transform), self.images.as_ptr(), next)
+        } else {
+            Ahead::NOTHING
+        }
+    }
+}

@@ -1,0 +1,240 @@
+//! The transforms of Winograd's minimal filtering, with vectors along the channels.
+//!
+//! In one dimension, `y = Aᵀ(Gw ⊙ Bᵀx)` and `∂w = Gᵀ(A∂y ⊙ Bᵀx)`. `G` and `A` evaluate a polynomial at the points
+//! below, `Bᵀ` holds the numerators of Lagrange's basis, and its denominators are folded into `G`. In two dimensions
+//! each is applied down the columns and then along the rows.
+
+use std::hint::black_box;
+
+use crate::matmul::view::LINE;
+use crate::simd::{Isa, Simd, Vector, prefetch};
+
+/// The most elements of a transformed tile.
+pub(super) const MAX_POSITIONS: usize = 36;
+
+/// How many outputs a tile has along each axis.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Tile {
+    /// The points are 0, ±1 and ∞.
+    Two = 2,
+    /// The points are 0, ±[`P`], ±[`Q`] and ∞.
+    Four = 4,
+}
+
+impl Tile {
+    pub fn outputs(self) -> usize {
+        self as usize
+    }
+
+    pub fn inputs(self) -> usize {
+        self.outputs() + 2
+    }
+
+    pub fn positions(self) -> usize {
+        self.inputs() * self.inputs()
+    }
+}
+
+/// Nearly reciprocal points lose far less accuracy than 1 and 2, and these have powers that `f32` holds exactly.
+const P: f32 = 0.6875;
+const Q: f32 = 1.5;
+const P2: f32 = P * P;
+const Q2: f32 = Q * Q;
+const DENOMINATORS: [f32; 3] = [P2 * Q2, 2.0 * P2 * (P2 - Q2), 2.0 * Q2 * (Q2 - P2)];
+
+#[derive(Clone, Copy)]
+pub(super) enum Transform {
+    /// `Bᵀ`
+    Input,
+    /// `G`
+    Filter,
+    /// `Aᵀ`, plus this bias.
+    Output(*const f32),
+    /// `A`
+    OutputGradient,
+    /// `Gᵀ`
+    FilterGradient,
+}
+
+/// Where the channels of each element of a square start, row by row: at an address of the table plus an offset.
+#[derive(Clone, Copy)]
+pub(super) struct Square<'a> {
+    pub table: &'a [*const f32; MAX_POSITIONS],
+    pub offset: usize,
+    /// How far on the memory lies that will be read next. A square is more streams than a processor follows by itself.
+    pub ahead: usize,
+}
+
+/// Transforms `len` channels. The two transforms that give results return whether all of them are finite.
+///
+/// # Safety
+/// `len` must be at least a vector. The elements of `from` and any bias must be valid for reading `len` channels, and
+/// those of `to` for writing them, and none may be both.
+pub(super) unsafe fn apply(isa: Isa, tile: Tile, transform: Transform, from: Square, to: Square, len: usize) -> bool {
+    macro_rules! with {
+        ($line:ident, $from:literal, $to:literal, $results:literal, $bias:expr) => {
+            with_simd!(isa, |s| s.enter(
+                #[inline(always)]
+                // SAFETY: the caller's promise.
+                move || unsafe {
+                    square::<_, $from, $to, $results>(
+                        s,
+                        #[inline(always)]
+                        |x| $line(s, x),
+                        from,
+                        to,
+                        len,
+                        $bias,
+                    )
+                }
+            ))
+        };
+    }
+    match (tile, transform) {
+        (Tile::Two, Transform::Input) => with!(input_2, 4, 4, false, None),
+        (Tile::Two, Transform::Filter) => with!(filter_2, 3, 4, false, None),
+        (Tile::Two, Transform::Output(bias)) => with!(output_2, 4, 2, true, Some(bias)),
+        (Tile::Two, Transform::OutputGradient) => with!(output_gradient_2, 2, 4, false, None),
+        (Tile::Two, Transform::FilterGradient) => with!(filter_gradient_2, 4, 3, true, None),
+        (Tile::Four, Transform::Input) => with!(input_4, 6, 6, false, None),
+        (Tile::Four, Transform::Filter) => with!(filter_4, 3, 6, false, None),
+        (Tile::Four, Transform::Output(bias)) => with!(output_4, 6, 4, true, Some(bias)),
+        (Tile::Four, Transform::OutputGradient) => with!(output_gradient_4, 4, 6, false, None),
+        (Tile::Four, Transform::FilterGradient) => with!(filter_gradient_4, 6, 3, true, None),
+    }
+}
+
+#[inline(always)]
+#[expect(clippy::needless_range_loop, reason = "rows and columns swap between the two passes")]
+unsafe fn square<S: Simd, const FROM: usize, const TO: usize, const RESULTS: bool>(
+    s: S,
+    line: impl Fn([S::V; FROM]) -> [S::V; TO],
+    from: Square,
+    to: Square,
+    len: usize,
+    bias: Option<*const f32>,
+) -> bool {
+    let mut poison = s.zero();
+    for vector in 0..len.div_ceil(S::LANES) {
+        // A last partial vector overlaps the one before.
+        let at = (vector * S::LANES).min(len - S::LANES);
+        // Left in sight, these sums would be made again for each element.
+        let [from_at, to_at] = black_box([from.offset + at, to.offset + at]);
+        if (vector * S::LANES).is_multiple_of(LINE) {
+            for address in &from.table[..FROM * FROM] {
+                prefetch(address.wrapping_add(from_at + from.ahead));
+            }
+        }
+        let mut half = [[s.zero(); FROM]; TO];
+        for j in 0..FROM {
+            let mut column = [s.zero(); FROM];
+            for i in 0..FROM {
+                // SAFETY: the caller's promise.
+                column[i] = unsafe { s.read(from.table[i * FROM + j].wrapping_add(from_at)) };
+            }
+            let column = line(column);
+            for i in 0..TO {
+                half[i][j] = column[i];
+            }
+        }
+        for i in 0..TO {
+            let row = line(half[i]);
+            for j in 0..TO {
+                // SAFETY: the caller's promise.
+                unsafe {
+                    let value = if let Some(bias) = bias { row[j] + s.read(bias.add(at)) } else { row[j] };
+                    s.write(to.table[i * TO + j].wrapping_add(to_at).cast_mut(), value);
+                }
+            }
+            // Every element of `from` reaches a corner.
+            if RESULTS && (i == 0 || i == TO - 1) {
+                poison = poison.or((row[0] + row[TO - 1]) * s.zero());
+            }
+        }
+    }
+    !poison.ne(poison).any()
+}
+
+#[inline(always)]
+fn input_2<S: Simd>(_: S, x: [S::V; 4]) -> [S::V; 4] {
+    [x[0] - x[2], x[2] + x[1], x[2] - x[1], x[3] - x[1]]
+}
+
+#[inline(always)]
+fn filter_2<S: Simd>(s: S, w: [S::V; 3]) -> [S::V; 4] {
+    let [plus, minus] = pair(s, (w[0] + w[2]) * s.splat(0.5), w[1], 0.5);
+    [w[0], plus, minus, w[2]]
+}
+
+#[inline(always)]
+fn output_2<S: Simd>(_: S, m: [S::V; 4]) -> [S::V; 2] {
+    [m[1] + m[2] + m[0], m[1] - m[2] + m[3]]
+}
+
+#[inline(always)]
+fn output_gradient_2<S: Simd>(_: S, y: [S::V; 2]) -> [S::V; 4] {
+    [y[0], y[0] + y[1], y[0] - y[1], y[1]]
+}
+
+#[inline(always)]
+fn filter_gradient_2<S: Simd>(s: S, u: [S::V; 4]) -> [S::V; 3] {
+    let sum = u[1] + u[2];
+    [scaled(s, sum, 0.5, u[0]), (u[1] - u[2]) * s.splat(0.5), scaled(s, sum, 0.5, u[3])]
+}
+
+#[inline(always)]
+fn input_4<S: Simd>(s: S, x: [S::V; 6]) -> [S::V; 6] {
+    let p = pair(s, scaled(s, x[2], -Q2, x[4]), scaled(s, x[1], -Q2, x[3]), P);
+    let q = pair(s, scaled(s, x[2], -P2, x[4]), scaled(s, x[1], -P2, x[3]), Q);
+    let zero = scaled(s, x[0], P2 * Q2, scaled(s, x[2], -(P2 + Q2), x[4]));
+    let infinity = scaled(s, x[1], P2 * Q2, scaled(s, x[3], -(P2 + Q2), x[5]));
+    [zero, p[0], p[1], q[0], q[1], infinity]
+}
+
+#[inline(always)]
+fn filter_4<S: Simd>(s: S, w: [S::V; 3]) -> [S::V; 6] {
+    let [at_zero, at_p, at_q] = DENOMINATORS;
+    let p = pair(s, scaled(s, w[2], P2 / at_p, w[0] * s.splat(1.0 / at_p)), w[1], P / at_p);
+    let q = pair(s, scaled(s, w[2], Q2 / at_q, w[0] * s.splat(1.0 / at_q)), w[1], Q / at_q);
+    [w[0] * s.splat(1.0 / at_zero), p[0], p[1], q[0], q[1], w[2]]
+}
+
+#[inline(always)]
+fn output_4<S: Simd>(s: S, m: [S::V; 6]) -> [S::V; 4] {
+    let (even, odd) = ([m[1] + m[2], m[3] + m[4]], [m[1] - m[2], m[3] - m[4]]);
+    let cubic = scaled(s, odd[0], P2 * P, scaled(s, odd[1], Q2 * Q, m[5]));
+    [even[0] + even[1] + m[0], blend(s, odd, P, Q), blend(s, even, P2, Q2), cubic]
+}
+
+#[inline(always)]
+fn output_gradient_4<S: Simd>(s: S, y: [S::V; 4]) -> [S::V; 6] {
+    let p = pair(s, scaled(s, y[2], P2, y[0]), scaled(s, y[3], P2, y[1]), P);
+    let q = pair(s, scaled(s, y[2], Q2, y[0]), scaled(s, y[3], Q2, y[1]), Q);
+    [y[0], p[0], p[1], q[0], q[1], y[3]]
+}
+
+#[inline(always)]
+fn filter_gradient_4<S: Simd>(s: S, u: [S::V; 6]) -> [S::V; 3] {
+    let [at_zero, at_p, at_q] = DENOMINATORS;
+    let (even, odd) = ([u[1] + u[2], u[3] + u[4]], [u[1] - u[2], u[3] - u[4]]);
+    let first = scaled(s, u[0], 1.0 / at_zero, blend(s, even, 1.0 / at_p, 1.0 / at_q));
+    [first, blend(s, odd, P / at_p, Q / at_q), blend(s, even, P2 / at_p, Q2 / at_q) + u[5]]
+}
+
+/// `x · factor + plus`
+#[inline(always)]
+fn scaled<S: Simd>(s: S, x: S::V, factor: f32, plus: S::V) -> S::V {
+    x.mul_add(s.splat(factor), plus)
+}
+
+/// `even ± odd · factor`
+#[inline(always)]
+fn pair<S: Simd>(s: S, even: S::V, odd: S::V, factor: f32) -> [S::V; 2] {
+    [odd.mul_add(s.splat(factor), even), odd.neg_mul_add(s.splat(factor), even)]
+}
+
+/// `x[0] · first + x[1] · second`
+#[inline(always)]
+fn blend<S: Simd>(s: S, x: [S::V; 2], first: f32, second: f32) -> S::V {
+    scaled(s, x[1], second, x[0] * s.splat(first))
+}
