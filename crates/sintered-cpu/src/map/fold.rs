@@ -276,11 +276,11 @@ impl Fold {
         let Lines { cell, lines, rows_in_line, columns } = block;
         let used = rows_in_line * columns;
         for first in (0..used).step_by(STRIP) {
-            let (mut values, mut spreads) = ([0.0; STRIP], [0.0; STRIP]);
+            let mut parts = [[0.0; STRIP]; 3];
             for lane in (0..STRIP).step_by(4 * S::LANES) {
                 let start = cell.start.wrapping_add((first & cell.moves) + lane);
                 // SAFETY: four vectors from `lane` stay within a strip of each line.
-                let (value, spread) = unsafe {
+                let vectors = unsafe {
                     self.reduce_down(
                         s,
                         lines,
@@ -288,18 +288,22 @@ impl Fold {
                         |line, i| s.read(start.add(line * cell.line + i * S::LANES)),
                     )
                 };
-                for i in 0..4 {
-                    s.store(&mut values[lane + i * S::LANES..], value[i]);
-                    s.store(&mut spreads[lane + i * S::LANES..], spread[i]);
+                for (part, vectors) in parts.iter_mut().zip(vectors) {
+                    for (i, vector) in vectors.into_iter().enumerate() {
+                        s.store(&mut part[lane + i * S::LANES..], vector);
+                    }
                 }
             }
             let (mut lane, end) = (0, STRIP.min(used - first));
             while lane < end {
                 let column = (first + lane) % columns;
                 let run = (end - lane).min(columns - column);
-                let (values, spreads) = (&values[lane..lane + run], &spreads[lane..lane + run]);
-                let partial =
-                    |i: usize| Partial { value: values[i].into(), spread: spreads[i].into(), count: lines as f64 };
+                let [values, shifts, spreads] = parts.each_ref().map(|part| &part[lane..lane + run]);
+                let partial = |i: usize| Partial {
+                    value: f64::from(values[i]) + f64::from(shifts[i]),
+                    spread: spreads[i].into(),
+                    count: lines as f64,
+                };
                 // SAFETY: these are the totals of columns within the block.
                 unsafe { self.merge(totals.at([0, column]).start.cast(), totals.strides[1], run, partial) };
                 lane += run;
@@ -307,10 +311,11 @@ impl Fold {
         }
     }
 
-    /// Reduces `count` sets of four vectors lane by lane, to the `value` and `spread` of a [`Partial`].
+    /// Reduces `count` sets of four vectors lane by lane, to the `value` of a [`Partial`] as a sum of two, and its `spread`.
     #[inline(always)]
-    fn reduce_down<S: Simd>(&self, s: S, count: usize, read: impl Fn(usize, usize) -> S::V) -> ([S::V; 4], [S::V; 4]) {
-        let (mut value, mut spread) = ([read(0, 0), read(0, 1), read(0, 2), read(0, 3)], [s.zero(); 4]);
+    fn reduce_down<S: Simd>(&self, s: S, count: usize, read: impl Fn(usize, usize) -> S::V) -> [[S::V; 4]; 3] {
+        let mut value = [read(0, 0), read(0, 1), read(0, 2), read(0, 3)];
+        let (mut shift, mut spread) = ([s.zero(); 4], [s.zero(); 4]);
         macro_rules! down {
             ($from:expr, |$i:ident, $x:ident| $body:expr) => {
                 for line in $from..count {
@@ -326,16 +331,18 @@ impl Fold {
             Reduction::Min => down!(1, |i, x| value[i] = math::minimum(value[i], x)),
             // Distances from the first value are small, so their sum is nearly exact and so is the mean.
             Reduction::Variance => {
-                let mut shift = [s.zero(); 4];
                 down!(1, |i, x| shift[i] = shift[i] + (x - value[i]));
-                for i in 0..4 {
-                    value[i] = value[i] + shift[i] / s.splat(count as f32);
+                for shift in &mut shift {
+                    *shift = *shift / s.splat(count as f32);
                 }
-                down!(0, |i, x| spread[i] = (x - value[i]).mul_add(x - value[i], spread[i]));
+                down!(0, |i, x| {
+                    let distance = x - value[i] - shift[i];
+                    spread[i] = distance.mul_add(distance, spread[i])
+                });
             }
             Reduction::Sum | Reduction::Mean | Reduction::Prod => down!(1, |i, x| value[i] = value[i] + x),
         }
-        (value, spread)
+        [value, shift, spread]
     }
 
     /// Reduces along each row or, if the reduction runs along neither rows nor columns, merges each value by itself.
