@@ -73,6 +73,10 @@ impl Tensor {
     ) -> Result<Self> {
         const OP: &str = "batch_norm";
         let shape = self.shape();
+        // As in PyTorch, an empty vector passes for a batch without samples.
+        if shape == [0] {
+            return Ok(self.clone());
+        }
         require!(self.rank() >= 2, OP, "expected shape [batch, channels, ..], not {shape:?}");
         require!(eps > 0.0 || (eps == 0.0 && !training), OP, "eps must be positive, not {eps}");
         let axes: AxisSet = (0..self.rank()).filter(|&axis| axis != 1).collect();

@@ -111,7 +111,11 @@ impl Tensor {
         let formula = if min.is_scalar() && max.is_scalar() {
             formula!("clamp", |x, min, max| clamped(x, min, max))
         } else {
-            formula!("clamp", |x, min, max| x.maximum(min).minimum(max))
+            formula!("clamp", |x, min, max| {
+                // Where the bounds are equal, PyTorch shares nothing.
+                let pinned = x.lt(min).select(min, x.gt(max).select(max, x));
+                min.eq(max).select(pinned, x.maximum(min).minimum(max))
+            })
         };
         formula.try_op([self.argument(), min, max]).or_panic()
     }

@@ -1,6 +1,6 @@
 //! Pooling: the largest or the mean of each window of an image.
 
-use sintered_ir::op::{AvgPool, AvgPoolGrad, MaxPool, MaxPoolGrad, PoolAxis, Reach};
+use sintered_ir::op::{AvgPool, AvgPoolGrad, MaxPool, MaxPoolGrad, Op, PoolAxis, Reach};
 use smallvec::smallvec;
 
 use super::window::{Taps, extent};
@@ -100,14 +100,14 @@ impl Tensor {
     /// ```
     #[track_caller]
     pub fn max_pool2d(&self, window: impl Into<Window>) -> Self {
-        self.pool("max_pool2d", MaxPool { axes: window.into().axes() }).or_panic()
+        self.slide("max_pool2d", MaxPool { axes: window.into().axes() }).or_panic()
     }
 
     /// As [`max_pool2d`](Self::max_pool2d), with the mean of each window.
     #[track_caller]
     pub fn avg_pool2d(&self, window: impl Into<Window>) -> Self {
         let window = window.into();
-        self.pool("avg_pool2d", AvgPool { axes: window.axes(), count_padding: window.count_include_pad }).or_panic()
+        self.slide("avg_pool2d", AvgPool { axes: window.axes(), count_padding: window.count_include_pad }).or_panic()
     }
 
     /// Max pooling to this height and width, over windows that together cover the image.
@@ -128,12 +128,14 @@ impl Tensor {
             .or_panic()
     }
 
-    fn pool(&self, op: &str, pool: impl Into<sintered_ir::op::Op>) -> Result<Self> {
-        let pooled = |x: &Self| {
-            require!(x.shape()[1] > 0, op, "the input {:?} has no channels", self.shape());
-            Ok(try_apply(op, pool, &[&x.channels_last()?])?.swap_remove(0))
-        };
-        self.on_images(op, pooled).in_op(op)
+    fn pool(&self, op: &str, pool: impl Into<Op>) -> Result<Self> {
+        self.on_images(op, |x| Ok(try_apply(op, pool, &[&x.channels_last()?])?.swap_remove(0))).in_op(op)
+    }
+
+    /// As in PyTorch, sliding windows refuse an image without channels, though adaptive ones take it.
+    fn slide(&self, op: &str, pool: impl Into<Op>) -> Result<Self> {
+        require!(self.shape().iter().nth_back(2) != Some(&0), op, "the input {:?} has no channels", self.shape());
+        self.pool(op, pool)
     }
 }
 
