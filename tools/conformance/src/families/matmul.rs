@@ -1,0 +1,7 @@
+//! Matrix products.
+
+family! { |a|
+    "matmul" => a.input().matmul(a.tensor("other")),
+    "F.linear" => a.input().linear(a.tensor("weight"), a.optional("bias")),
+    "outer" => a.input().outer(a.tensor("vec2")),
+}

@@ -1,0 +1,55 @@
+//! Turns a case into a function from tensors to tensors, gradients included, and executes it.
+
+use clap::ValueEnum;
+use sintered::prelude::*;
+
+use crate::args::Args;
+use crate::case::{Array, Case, Value};
+use crate::families::Op;
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Mode {
+    Eager,
+    Compiled,
+}
+
+impl Mode {
+    /// Makes `f` ready to be called in this mode. Every op that a case checks runs inside such a function.
+    pub fn function<'a>(
+        self,
+        f: impl Fn(&Vec<Tensor>) -> Vec<Tensor> + Send + Sync + 'a,
+    ) -> Box<dyn Fn(&Vec<Tensor>) -> Vec<Tensor> + 'a> {
+        match self {
+            Self::Eager => Box::new(f),
+            Self::Compiled => unreachable!("the command line refuses this mode"),
+        }
+    }
+}
+
+/// The outputs of a case, followed by its gradients in the order of their names.
+pub fn run(case: &Case, op: Op, mode: Mode) -> Vec<Tensor> {
+    let mut inputs: Vec<Tensor> = case.args.values().flat_map(Value::arrays).map(Array::tensor).collect();
+    let args = Args { case, tensors: &inputs, buffers: &[] };
+    let (call, updated) = match op {
+        Op::Call { call, updated } => (call, updated),
+        Op::Steps(steps) => return steps(&args, mode),
+    };
+    let buffer = |&name: &&'static str| args.optional(name).map(|value| (name, Buffer::new(value.clone())));
+    let buffers: Vec<_> = updated.iter().filter_map(buffer).collect();
+    let wanted: Vec<usize> = case.grads.keys().flat_map(|name| args.span(name)).collect();
+    let count = inputs.len();
+    inputs.extend(case.cotangents.iter().flatten().map(Array::tensor));
+
+    let function = mode.function(|inputs| {
+        let (mut tensors, cotangents) = (inputs[..count].to_vec(), &inputs[count..]);
+        wanted.iter().for_each(|&index| tensors[index] = tensors[index].with_grad());
+        let mut results = call(&Args { case, tensors: &tensors, buffers: &buffers });
+        if !wanted.is_empty() {
+            let weighted = results.iter().zip(&case.cotangents).filter(|(_, cotangent)| cotangent.is_some());
+            let backward = Backward::weighted(weighted.map(|(result, _)| result).zip(cotangents));
+            results.extend(backward.grad(&wanted.iter().map(|&index| &tensors[index]).collect::<Vec<_>>()));
+        }
+        results
+    });
+    function(&inputs)
+}
