@@ -1,0 +1,36 @@
+//! Seeded inputs and comparisons that the tests of ops share.
+
+use std::fmt::Debug;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use sintered::prelude::*;
+
+/// `f64` values between -2 and 2.
+pub fn seeded(shape: &[usize], seed: u64) -> Tensor {
+    let mut rng = fastrand::Rng::with_seed(seed);
+    Tensor::from_vec((0..shape.iter().product()).map(|_: usize| rng.f64() * 4.0 - 2.0).collect(), shape)
+}
+
+pub fn values(x: &Tensor) -> Vec<f64> {
+    x.cast(DType::F64).to_vec()
+}
+
+/// Asserts `|got - want| <= tolerance · max(1, |want|)` for each element, unless they are equal or both NaN.
+#[track_caller]
+pub fn assert_close(got: &Tensor, want: &[f64], tolerance: f64, case: impl Debug) {
+    assert_eq!(got.numel(), want.len(), "{case:?}");
+    for (index, (got, &want)) in values(got).into_iter().zip(want).enumerate() {
+        let near = want.is_finite() && (got - want).abs() <= tolerance * want.abs().max(1.0);
+        assert!(
+            near || got == want || (got.is_nan() && want.is_nan()),
+            "{case:?}: element {index} is {got}, not {want}"
+        );
+    }
+}
+
+/// Asserts that the call panics with a message that holds each of `facts`.
+#[track_caller]
+pub fn assert_refused<T: Debug>(facts: &[&str], call: impl FnOnce() -> T) {
+    let message: String = *catch_unwind(AssertUnwindSafe(call)).unwrap_err().downcast().unwrap();
+    assert!(facts.iter().all(|fact| message.contains(fact)), "{message:?} lacks one of {facts:?}");
+}
