@@ -63,6 +63,7 @@ fn draw<S: Simd>(s: S, distribution: Distribution, seed: u64, first: u64, out: &
     let mut words: Words = [[0; BATCH]; 4];
     for (batch, out) in out.chunks_mut(4 * BATCH).enumerate() {
         // The compiler vectorises this loop, with one block in each lane.
+        #[expect(clippy::needless_range_loop, reason = "the block indexes the inner arrays")]
         for block in 0..BATCH {
             let counter = first.wrapping_add((batch * BATCH + block) as u64);
             [words[0][block], words[1][block], words[2][block], words[3][block]] = philox(seed, [counter, 0]);

@@ -7,6 +7,8 @@ use crate::args::Args;
 use crate::case::{Array, Case, Value};
 use crate::families::Op;
 
+type Function<'a> = Box<dyn Fn(&Vec<Tensor>) -> Vec<Tensor> + 'a>;
+
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Mode {
     Eager,
@@ -15,10 +17,7 @@ pub enum Mode {
 
 impl Mode {
     /// Makes `f` ready to be called in this mode. Every op that a case checks runs inside such a function.
-    pub fn function<'a>(
-        self,
-        f: impl Fn(&Vec<Tensor>) -> Vec<Tensor> + Send + Sync + 'a,
-    ) -> Box<dyn Fn(&Vec<Tensor>) -> Vec<Tensor> + 'a> {
+    pub fn function<'a>(self, f: impl Fn(&Vec<Tensor>) -> Vec<Tensor> + Send + Sync + 'a) -> Function<'a> {
         match self {
             Self::Eager => Box::new(f),
             Self::Compiled => unreachable!("the command line refuses this mode"),

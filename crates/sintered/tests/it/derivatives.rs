@@ -131,6 +131,13 @@ impl Case {
         let (weights, inputs) = point.split_last().unwrap();
         ((self.op)(inputs) * weights).sum()
     }
+
+    /// The slope of the total in a fixed direction, at a point whose tensors are tracked.
+    fn slope(&self, point: &[Tensor]) -> Tensor {
+        let slopes = Backward::new(&self.total(point)).create_graph(true).grad(point);
+        let along = |(slope, seed): (&Tensor, u64)| (slope * seeded(slope.shape(), seed).cast(slope.dtype())).sum();
+        slopes.iter().zip(100..).map(along).reduce(|a, b| a + b).unwrap()
+    }
 }
 
 fn tracked(point: &[Tensor]) -> Vec<Tensor> {
@@ -163,25 +170,19 @@ fn first_derivatives_match_finite_differences() {
 #[test]
 fn second_derivatives_match_finite_differences() {
     for case in SMALL {
-        check_gradient(case.name, &case.point(), |point| {
-            let slopes = Backward::new(&case.total(point)).create_graph(true).grad(point);
-            let along = slopes.iter().zip(100..).map(|(slope, seed)| (slope * seeded(slope.shape(), seed)).sum());
-            along.reduce(|a, b| a + b).unwrap()
-        });
+        check_gradient(case.name, &case.point(), |point| case.slope(point));
     }
 }
 
-/// Runs each case in `dtype` and in `f64` on the same numbers. The tolerance is a share of the largest result.
-fn check_against_f64(cases: &[Case], dtype: DType, tolerance: f64) {
+/// Differentiates `f` for each case in `dtype`, and in `f64` on the same numbers. The gradient of a total's weights is
+/// the op's result, so that is compared too. The tolerance is a share of the largest element.
+fn check_against_f64(cases: &[Case], f: fn(&Case, &[Tensor]) -> Tensor, dtype: DType, tolerance: f64) {
     for case in cases {
-        let results = |wide: DType| {
+        let gradients = |wide: DType| {
             let point = tracked(&Vec::from_iter(case.point().iter().map(|x| x.cast(dtype).cast(wide))));
-            let mut results = grad(&case.total(&point), &point);
-            // The gradient of the weights is the result itself.
-            results.rotate_right(1);
-            results
+            grad(&f(case, &point), &point)
         };
-        for (index, (got, want)) in results(dtype).iter().zip(results(DType::F64)).enumerate() {
+        for (index, (got, want)) in gradients(dtype).iter().zip(gradients(DType::F64)).enumerate() {
             assert_eq!((got.dtype(), got.shape()), (dtype, want.shape()), "{}", case.name);
             let scale = values(&want).into_iter().fold(1.0, |scale, x| x.abs().max(scale));
             assert_close(
@@ -196,12 +197,15 @@ fn check_against_f64(cases: &[Case], dtype: DType, tolerance: f64) {
 
 #[test]
 fn f32_kernels_match_the_f64_decompositions() {
-    check_against_f64(SMALL, DType::F32, 3e-6);
-    check_against_f64(LARGE, DType::F32, 3e-6);
+    check_against_f64(SMALL, Case::total, DType::F32, 3e-6);
+    check_against_f64(SMALL, Case::slope, DType::F32, 3e-6);
+    check_against_f64(LARGE, Case::total, DType::F32, 3e-6);
 }
 
 #[test]
 fn sixteen_bit_floats_match_f64_to_their_precision() {
-    check_against_f64(SMALL, DType::F16, 5e-3);
-    check_against_f64(SMALL, DType::BF16, 4e-2);
+    for f in [Case::total, Case::slope] {
+        check_against_f64(SMALL, f, DType::F16, 5e-3);
+        check_against_f64(SMALL, f, DType::BF16, 4e-2);
+    }
 }
