@@ -2,6 +2,7 @@
 
 mod depthwise;
 mod geometry;
+mod merged;
 mod patches;
 mod scatter;
 #[cfg(test)]
@@ -10,6 +11,7 @@ mod winograd;
 
 use depthwise::Depthwise;
 use geometry::Geometry;
+use merged::Merged;
 use scatter::Scatter;
 use sintered_ir::Spec;
 use sintered_ir::op::Op;
@@ -39,7 +41,7 @@ pub(crate) fn prepare(isa: Isa, op: &Op, inputs: &[Spec], outputs: &[Spec]) -> O
         _ if outputs[0].numel() == 0 => Box::new(Empty),
         Some(tile) => winograd::prepare(isa, form, tile, &g),
         None if g.groups > 1 && g.inputs == 1 && g.outputs == 1 => Box::new(Depthwise::new(isa, form, g)),
-        None => direct(isa, form, g),
+        None => Merged::new(isa, form, g).map_or_else(|| direct(isa, form, g), |merged| Box::new(merged)),
     })
 }
 

@@ -1,6 +1,7 @@
 //! Convolution and its weight gradient as implicit matmuls: the matrix of patches, with a row for each output pixel
 //! and a column for each tap and channel, is gathered one cache-sized strip at a time.
 
+use std::hint::black_box;
 use std::ops::Range;
 
 use smallvec::smallvec;
@@ -116,32 +117,61 @@ fn gather<S: Simd>(
 fn copy<S: Simd>(s: S, windows: Windows<'_>, to: &mut [f32], column: usize, stride: usize) {
     let Windows { from, row_len, mut start, step, len } = windows;
     let padded = len.next_multiple_of(S::LANES);
-    assert!(column + padded <= stride);
+    assert!(column + len + S::LANES - 1 <= stride);
     let last_inside = (row_len as isize - len as isize).min(from.len() as isize - padded as isize);
-    let (mut row, rows) = (0, to.len());
-    while row + stride <= rows {
-        let (to, mut at) = (to.as_mut_ptr().wrapping_add(row + column), 0);
-        // SAFETY: `padded` elements fit in the row of `to`, and reads are kept inside `from`.
+    let (mut row, end) = (0, to.len().saturating_sub(stride - 1));
+    let to = to.as_mut_ptr().wrapping_add(column);
+    while row < end {
+        // SAFETY: `padded` elements fit in each row of `to`, and reads are kept inside `from`.
         unsafe {
-            if 0 <= start && start <= last_inside {
-                while at < padded {
-                    s.write(to.add(at), s.read(from.as_ptr().add(start as usize + at)));
-                    at += S::LANES;
-                }
-            } else {
-                while at < padded {
-                    s.write(to.add(at), s.zero());
-                    at += S::LANES;
-                }
-                let inside = |position: isize| position.clamp(0, row_len as isize) as usize;
-                let (mut at, end) = (inside(start), inside(start.saturating_add(len as isize)));
-                while at < end {
-                    let to = to.offset(at as isize - start);
-                    s.write_up_to(to, end - at, s.read_up_to(from.as_ptr().add(at), end - at));
-                    at += S::LANES;
-                }
+            if start < 0 || start > last_inside {
+                copy_clipped(s, &from[..row_len], start, len, to.add(row));
+                (row, start) = (row + stride, start.saturating_add(step as isize));
+                continue;
+            }
+            let from = from.as_ptr();
+            match padded / S::LANES {
+                1 => copy_inside(s, 1, from, (&mut start, step, last_inside), to, (&mut row, stride, end)),
+                2 => copy_inside(s, 2, from, (&mut start, step, last_inside), to, (&mut row, stride, end)),
+                vectors => copy_inside(s, vectors, from, (&mut start, step, last_inside), to, (&mut row, stride, end)),
             }
         }
-        (row, start) = (row + stride, start.saturating_add(step as isize));
+    }
+}
+
+/// Copies windows until `start` passes `last` or `row` reaches `end`.
+#[inline(always)]
+unsafe fn copy_inside<S: Simd>(
+    s: S,
+    vectors: usize,
+    from: *const f32,
+    (start, step, last): (&mut isize, usize, isize),
+    to: *mut f32,
+    (row, stride, end): (&mut usize, usize, usize),
+) {
+    while *start <= last && *row < end {
+        for at in (0..vectors).map(|vector| vector * S::LANES) {
+            // SAFETY: the caller's promise for each such start and row.
+            unsafe { s.write(to.add(*row + at), s.read(from.offset(*start).add(at))) };
+        }
+        (*row, *start) = (*row + stride, start.wrapping_add(step as isize));
+    }
+}
+
+/// Copies a window that may reach past either end of `row`.
+#[inline(always)]
+unsafe fn copy_clipped<S: Simd>(s: S, row: &[f32], start: isize, len: usize, to: *mut f32) {
+    let inside = |position: isize| position.clamp(0, row.len() as isize) as usize;
+    let (first, end) = (inside(start), inside(start.saturating_add(len as isize)));
+    // SAFETY: the caller has room for `len` elements and all but one lane of a vector.
+    unsafe {
+        // Zeros that LLVM can see become a call of `memset`, which costs more than a short window.
+        let zero = s.splat(black_box(0.0));
+        for at in 0..len.div_ceil(S::LANES) {
+            s.write(to.add(at * S::LANES), zero);
+        }
+        for at in (0..(end - first).div_ceil(S::LANES)).map(|vector| first + vector * S::LANES) {
+            s.write(to.offset(at as isize - start), s.read_up_to(row.as_ptr().add(at), end - at));
+        }
     }
 }

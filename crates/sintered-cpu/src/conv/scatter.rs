@@ -7,11 +7,12 @@ use std::ops::Range;
 use sintered_ir::Fault;
 
 use super::geometry::Geometry;
-use crate::matmul::pack::pack;
+use crate::matmul::pack::{Format, pack};
 use crate::matmul::split::{Cut, Parts, chunks_for, share, steps};
 use crate::matmul::tile::{Block, multiply};
 use crate::matmul::view::{Ahead, LINE, Matrix, Panels, TILE_ROWS, Target, spread, widths};
-use crate::product::{Epilogue, Factors, Product};
+use crate::pool;
+use crate::product::{Epilogue, Factors, Packing, Product};
 use crate::scratch::Local;
 use crate::simd::{Isa, Simd};
 
@@ -40,7 +41,9 @@ pub(super) struct Scatter {
 struct Band {
     images: Range<usize>,
     rows: Range<usize>,
-    group: usize,
+    /// Numbers the pieces of channels of all the groups.
+    column: usize,
+    /// Which of the result's channels they are.
     channels: Range<usize>,
 }
 
@@ -58,11 +61,35 @@ impl Scatter {
         Self { isa, g, images, rows, channels, taps, depth, tasks, chunks: wanted.min(tasks) }
     }
 
-    fn band(&self, mut task: usize) -> Band {
-        let mut next = |count: usize| (task % count, task /= count).0;
-        let (channels, group) = (self.channels.piece(next(self.channels.count)), next(self.g.groups));
-        let rows = self.rows.piece(next(self.rows.count));
-        Band { images: self.images.piece(task), rows, group, channels }
+    fn band(&self, task: usize) -> Band {
+        let columns = self.g.groups * self.channels.count;
+        let (column, rest) = (task % columns, task / columns);
+        let (first, own) =
+            (column / self.channels.count * self.g.inputs, self.channels.piece(column % self.channels.count));
+        let (images, rows) = (self.images.piece(rest / self.rows.count), self.rows.piece(rest % self.rows.count));
+        Band { images, rows, column, channels: first + own.start..first + own.end }
+    }
+
+    /// The blocks of `filtersᵀ` that a task goes through: their taps and their output channels.
+    fn blocks(&self) -> impl Iterator<Item = [Range<usize>; 2]> {
+        self.taps.pieces().flat_map(|taps| self.depth.pieces().map(move |depth| [taps.clone(), depth]))
+    }
+
+    fn block_len(&self) -> usize {
+        self.depth.step * (self.taps.step * self.channels.step).next_multiple_of(widths(self.isa).1)
+    }
+
+    /// The packed length of the blocks for one piece of one group's channels.
+    fn column_len(&self) -> usize {
+        self.taps.count * self.depth.count * self.block_len()
+    }
+
+    /// A block, with its rows and columns.
+    fn block(&self, filters: &[f32], column: usize, [taps, depth]: &[Range<usize>; 2]) -> (Matrix, usize, usize) {
+        let (g, channels) = (&self.g, self.channels.piece(column % self.channels.count));
+        let filters = Matrix::row_major(filters.as_ptr(), g.output_channels()).transposed();
+        let first = column / self.channels.count * g.outputs + depth.start;
+        (filters.at(first, taps.start * g.inputs + channels.start), depth.len(), taps.len() * channels.len())
     }
 
     /// The output pixels that reach the band through `taps`, and perhaps some between them that do not.
@@ -78,30 +105,40 @@ impl Scatter {
     unsafe fn fill(&self, factors: Factors<'_>, band: &Band, scratch: &mut [f32], result: *mut f32) {
         let (isa, g, width) = (self.isa, &self.g, widths(self.isa).1);
         let (sent, panels) = scratch.split_at_mut(STRIP * spread(COLUMNS));
-        let gradient = Matrix::row_major(factors.first.as_ptr(), g.output_channels()).at(0, band.group * g.outputs);
-        let filters = Matrix { data: factors.second.as_ptr(), ..gradient }.at(0, band.group * g.outputs).transposed();
-        let filters = |tap: usize, depth: usize| filters.at(depth, tap * g.inputs + band.channels.start);
-        for (taps, depth) in self.taps.pieces().flat_map(|taps| self.depth.pieces().map(move |d| (taps.clone(), d))) {
-            let (senders, k, n) = (self.senders(band, &taps), depth.len(), taps.len() * band.channels.len());
+        let gradient = Matrix::row_major(factors.first.as_ptr(), g.output_channels())
+            .at(0, band.column / self.channels.count * g.outputs);
+        let stored = |packed: &[f32], at: usize| {
+            packed.as_ptr().wrapping_add(band.column * self.column_len() + at * self.block_len())
+        };
+        let mut blocks = self.blocks().enumerate().peekable();
+        while let Some((at, block)) = blocks.next() {
+            let ((filters, k, n), [taps, depth]) = (self.block(factors.second, band.column, &block), block);
+            let senders = self.senders(band, &taps);
             if senders.is_empty() {
                 continue;
             }
-            let right = Panels::packed(panels.as_mut_ptr(), k, width);
-            // SAFETY: the block lies in the filters, and the scratch holds the largest one.
-            unsafe { pack(isa, filters(taps.start, depth.start), k, n, right) };
-            let mut ahead = match () {
-                () if depth.end < g.outputs => Ahead::block(filters(taps.start, depth.end), k, n),
-                () if taps.end < g.taps() => Ahead::block(filters(taps.end, 0), k, n),
-                () => Ahead::NOTHING,
+            let right =
+                Panels::packed(factors.packed.map_or(panels.as_mut_ptr(), |packed| stored(packed, at)), k, width);
+            if factors.packed.is_none() {
+                // SAFETY: the block lies in the filters, and the scratch holds the largest one.
+                unsafe { pack(isa, filters, k, n, right) };
+            }
+            let next = match (blocks.peek(), factors.packed) {
+                (Some(_), Some(packed)) => Ahead::slice(stored(packed, at + 1), self.block_len()),
+                (Some((_, block)), None) => {
+                    let (filters, k, n) = self.block(factors.second, band.column, block);
+                    Ahead::block(filters, k, n)
+                }
+                (None, _) => Ahead::NOTHING,
             };
             let strip = Cut::up_to(senders.len(), STRIP, TILE_ROWS);
-            let lines = ahead.lines.div_ceil(strip.count);
+            let mut ahead = [next.over(strip.count)];
             for pixels in steps(senders, strip.step) {
                 let (left, target) =
                     (gradient.at(pixels.start, depth.start), Target::new(sent.as_mut_ptr(), spread(COLUMNS)));
                 // SAFETY: the pixels lie in the gradient, `sent` holds a strip, and `add` keeps to the band.
                 unsafe {
-                    multiply(isa, &Block { m: pixels.len(), k, n, left, right, target }, &mut ahead, lines);
+                    multiply(isa, &Block { m: pixels.len(), k, n, left, right, target }, &mut ahead);
                     with_simd!(isa, |s| s.enter(
                         #[inline(always)]
                         || add(s, g, band, [pixels, taps.clone()], sent, result)
@@ -116,7 +153,7 @@ impl Scatter {
 #[inline(always)]
 unsafe fn add<S: Simd>(s: S, g: &Geometry, band: &Band, [pixels, taps]: [Range<usize>; 2], sent: &[f32], to: *mut f32) {
     let (channels, len) = (g.input_channels(), band.channels.len());
-    let to = to.wrapping_add(band.group * g.inputs + band.channels.start);
+    let to = to.wrapping_add(band.channels.start);
     let first_row = pixels.start / g.x.output;
     for tap in taps.clone() {
         let (tap_y, tap_x) = (tap / g.x.taps, tap % g.x.taps);
@@ -154,7 +191,8 @@ impl Product for Scatter {
     fn run(&self, factors: Factors<'_>, result: &mut [f32], epilogue: Option<Epilogue<'_>>) -> Result<(), Fault> {
         let (g, [_, filters, gradient]) = (&self.g, self.g.lens());
         assert!(factors.first.len() == gradient && factors.second.len() == filters);
-        let (width, len) = (g.input_channels(), STRIP * spread(COLUMNS) + self.depth.step * COLUMNS);
+        assert!(factors.packed.is_none_or(|packed| self.packing().is_some_and(|packing| packing.len == packed.len())));
+        let (width, len) = (g.input_channels(), STRIP * spread(COLUMNS) + self.block_len());
         Parts { count: 1, rows: g.input_pixels(), width }.run(
             self.chunks,
             result,
@@ -164,8 +202,7 @@ impl Product for Scatter {
                 for band in share(self.tasks, self.chunks, chunk).map(|task| self.band(task)) {
                     let pixel = |image: usize, row: usize| (image * g.y.input + row) * g.x.input;
                     let pixels = pixel(band.images.start, band.rows.start)..pixel(band.images.end - 1, band.rows.end);
-                    let columns =
-                        band.group * g.inputs + band.channels.start..band.group * g.inputs + band.channels.end;
+                    let columns = band.channels.clone();
                     // SAFETY: the lengths were checked, and no two tasks have the same channels of the same pixel.
                     unsafe {
                         for run in steps(pixels.clone(), if columns.len() == width { pixels.len() } else { 1 }) {
@@ -183,5 +220,23 @@ impl Product for Scatter {
 
     fn slots(&self) -> usize {
         self.chunks
+    }
+
+    fn packing(&self) -> Option<Packing> {
+        let len = self.g.groups * self.channels.count * self.column_len();
+        let format = Format::Scatter.tag([widths(self.isa).1, self.g.groups]);
+        // Panels of very narrow groups would be mostly padding.
+        (1..=4 * self.g.lens()[1]).contains(&len).then_some(Packing { len, format })
+    }
+
+    fn pack(&self, second: &[f32], packed: &mut [f32]) {
+        assert!(second.len() == self.g.lens()[1] && self.packing().is_some_and(|packing| packing.len == packed.len()));
+        pool::for_each_chunk(packed, self.column_len(), |column, packed| {
+            for (block, to) in self.blocks().zip(packed.chunks_exact_mut(self.block_len())) {
+                let (filters, k, n) = self.block(second, column, &block);
+                // SAFETY: the block lies in the filters, and `to` holds the largest one.
+                unsafe { pack(self.isa, filters, k, n, Panels::packed(to.as_mut_ptr(), k, widths(self.isa).1)) };
+            }
+        });
     }
 }

@@ -124,7 +124,7 @@ fn random_conv(rng: &mut fastrand::Rng, groups: usize) -> Conv {
 fn small_convolutions_with_any_options_match_the_reference() {
     let mut rng = fastrand::Rng::with_seed(0);
     for _ in 0..500 {
-        let groups = [1, 1, 2, 3][rng.usize(..4)];
+        let groups = [1, 1, 1, 2, 3, 8][rng.usize(..6)];
         let [inputs, outputs] = [0; 2].map(|_| [0, 1, 1, 2, 3, 5, 8, 17, 32][rng.usize(..9)]);
         let images = [rng.usize(0..4), groups * inputs, rng.usize(0..12), rng.usize(1..12)];
         let filters = [groups * outputs, inputs, rng.usize(1..5), rng.usize(1..5)];
@@ -207,6 +207,11 @@ fn a_nan_or_an_infinity_reaches_only_the_results_that_use_it() {
         case.check_method(3e-6, super::direct);
         case.check_winograd();
     }
+    let mut grouped = Case::new(conv(1, 0, 4), [1, 8, 6, 6], [8, 2, 3, 3]).unwrap();
+    for array in [&mut grouped.images, &mut grouped.gradient] {
+        bytemuck::cast_slice_mut(&mut array.buffer)[8 * 7] = f32::NAN;
+    }
+    grouped.check(3e-6);
 }
 
 #[test]

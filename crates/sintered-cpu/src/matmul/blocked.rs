@@ -8,7 +8,7 @@ use std::ops::Range;
 use sintered_ir::Fault;
 
 use super::dots;
-use super::pack::pack;
+use super::pack::{Format, pack};
 use super::plan::{Plan, Right};
 use super::problem::{Left, Placement, Problem};
 use super::split::{Finisher, Parts, chunks_for, share, steps};
@@ -45,6 +45,13 @@ struct Task {
     rows: Range<usize>,
     columns: Range<usize>,
     part: usize,
+    depth: Range<usize>,
+}
+
+impl Task {
+    fn block(&self, start: usize, depth: usize) -> Range<usize> {
+        start..self.depth.end.min(start + depth)
+    }
 }
 
 impl Blocked {
@@ -79,7 +86,8 @@ impl Blocked {
         let mut next = |count: usize| if count == 1 { 0 } else { (number % count, number /= count).0 };
         let (columns, rows) = (next(self.plan.columns.count), next(self.plan.rows.count));
         let (part, index) = (next(self.plan.parts.count), next(self.problem.batch));
-        Task { index, rows: self.plan.rows.piece(rows), columns: self.plan.columns.piece(columns), part }
+        let Plan { rows: down, columns: across, parts, .. } = self.plan;
+        Task { index, rows: down.piece(rows), columns: across.piece(columns), part, depth: parts.piece(part) }
     }
 
     /// The packed form holds each block of rows in turn, as whole panels.
@@ -88,7 +96,22 @@ impl Blocked {
         (index * self.problem.k + depth.start) * padded + column * depth.len()
     }
 
-    fn right_ahead(&self, call: &Call<'_>, task: &Task, depth: Range<usize>) -> Ahead {
+    /// The first row of the task's product in the result, and the task's first column.
+    fn corner(&self, task: &Task) -> (usize, usize) {
+        match self.problem.placement {
+            Placement::Stacked | Placement::Column => (task.index * self.problem.m, task.columns.start),
+            Placement::SideBySide => (0, task.index * self.problem.n + task.columns.start),
+        }
+    }
+
+    fn target(&self, task: &Task, copies: *mut f32) -> Target {
+        let stride = if self.problem.placement == Placement::SideBySide { self.parts.width } else { self.problem.n };
+        let (top, edge) = self.corner(task);
+        Target::new(copies.wrapping_add(task.part * self.parts.len()), stride).at(top, edge)
+    }
+
+    fn right_ahead(&self, call: &Call<'_>, task: &Task, start: usize) -> Ahead {
+        let depth = task.block(start, self.plan.depth);
         if let Some(packed) = call.packed {
             let start = packed.as_ptr().wrapping_add(self.packed_offset(task.index, &depth, task.columns.start));
             return Ahead::slice(start, depth.len() * task.columns.len());
@@ -135,6 +158,7 @@ impl Blocked {
                 let data = packed[self.packed_offset(task.index, depth, task.columns.start)..].as_ptr();
                 Ready::Panels(Panels { data, ..copy })
             }
+
             (Right::Packed, None) => {
                 // SAFETY: the block lies in the factor, and the scratch holds its panels.
                 unsafe { pack(self.isa, block, k, n, copy) };
@@ -159,6 +183,23 @@ impl Blocked {
         }
     }
 
+    /// What a strip will read and write that the processor would not fetch in time by itself.
+    fn strip_ahead(&self, call: &Call<'_>, task: &Task, top: usize, start: usize, copies: *mut f32) -> [Ahead; 2] {
+        let (rows, depth) = ((task.rows.end - top).min(self.plan.strip), task.block(start, self.plan.depth));
+        let mut ahead = [Ahead::NOTHING; 2];
+        if start == task.depth.start {
+            let target = self.target(task, copies).at(top, 0);
+            ahead[0] = Ahead::block(Matrix::row_major(target.data, target.row), rows, task.columns.len());
+        }
+        match &self.problem.left {
+            Left::Strided(left) if self.plan.copy_left => {
+                ahead[1] = Ahead::block(left.matrix(call.left, task.index).at(top, start), rows, depth.len());
+            }
+            _ => {}
+        }
+        ahead
+    }
+
     /// # Safety
     /// As for [`Blocked::left`], and `copies` must hold every part, with this task's rectangle left to it.
     unsafe fn work(
@@ -169,49 +210,39 @@ impl Blocked {
         copies: *mut f32,
         finisher: &mut Finisher<'_>,
     ) {
-        let (isa, plan, Problem { m, n, placement, .. }) = (self.isa, &self.plan, &self.problem);
+        let (plan, (top, edge), n) = (&self.plan, self.corner(task), task.columns.len());
         let (left_scratch, right_scratch) = scratch.split_at_mut(self.scratch[0]);
-        let (top, edge, stride) = match placement {
-            Placement::Stacked | Placement::Column => (task.index * m, task.columns.start, *n),
-            Placement::SideBySide => (0, task.index * n + task.columns.start, self.parts.width),
-        };
-        let corner = copies.wrapping_add(task.part * self.parts.len() + top * stride + edge);
-        let bias = call.bias.filter(|_| task.part == 0).map(|bias| &bias[edge..]);
-        let (part, n) = (plan.parts.piece(task.part), task.columns.len());
-        let first_block = |part: Range<usize>| part.start..part.end.min(part.start + plan.depth);
-        for depth in steps(part.clone(), plan.depth) {
+        let target = self.target(task, copies).biased(call.bias.filter(|_| task.part == 0).map(|bias| &bias[edge..]));
+        for depth in steps(task.depth.clone(), plan.depth) {
+            let last = depth.end == task.depth.end;
+            let following = if last { next.map(|next| (next, next.depth.start)) } else { Some((task, depth.end)) };
+            let following = following.filter(|_| plan.prefetch);
+            let mut ahead = [Ahead::NOTHING; 3];
+            if let Some((next, start)) = following {
+                ahead[0] = self.right_ahead(call, next, start).over(task.rows.len().div_ceil(plan.strip));
+            }
             // SAFETY: the caller's promise.
             let right = unsafe { self.right(call, task, &depth, right_scratch) };
-            let mut ahead = match next {
-                _ if !plan.prefetch => Ahead::NOTHING,
-                _ if depth.end < part.end => self.right_ahead(call, task, first_block(depth.end..part.end)),
-                Some(next) => self.right_ahead(call, next, first_block(plan.parts.piece(next.part))),
-                None => Ahead::NOTHING,
-            };
-            let lines = if plan.prefetch { (ahead.lines * plan.strip).div_ceil(task.rows.len()) } else { 0 };
-            let target = Target::new(corner, stride).biased(bias).accumulating(depth.start > part.start);
             for rows in steps(task.rows.clone(), plan.strip) {
-                let (m, k, target) = (rows.len(), depth.len(), target.at(rows.start, 0));
+                if plan.prefetch {
+                    [ahead[1], ahead[2]] = match following {
+                        _ if rows.end < task.rows.end => self.strip_ahead(call, task, rows.end, depth.start, copies),
+                        Some((next, start)) => self.strip_ahead(call, next, next.rows.start, start, copies),
+                        None => [Ahead::NOTHING; 2],
+                    };
+                }
+                let target = target.accumulating(depth.start > task.depth.start).at(rows.start, 0);
                 // SAFETY: both blocks were made at these sizes, and the target is a strip of this task's rectangle.
                 unsafe {
                     let left = self.left(call, task.index, [rows.clone(), depth.clone()], left_scratch);
-                    let mut multiply = |right, n, target| {
-                        tile::multiply(isa, &Block { m, k, n, left, right, target }, &mut ahead, lines);
-                    };
-                    match right {
-                        Ready::Panels(right) => multiply(right, n, target),
-                        Ready::Ragged(right, whole, last) => {
-                            multiply(right, whole, target);
-                            multiply(last, n - whole, target.at(0, whole));
-                        }
-                        Ready::Columns(right) => dots::multiply(isa, [m, k, n], left, right, target),
-                    }
+                    right.multiply(self.isa, [rows.len(), depth.len(), n], left, target, &mut ahead);
                 }
-                if depth.end == part.end {
-                    match placement {
-                        Placement::Column => finisher.finish(top * stride + edge..top * stride + edge + n, 0..1),
-                        _ => finisher.finish(top + rows.start..top + rows.end, edge..edge + n),
+                match self.problem.placement {
+                    _ if !last => {}
+                    Placement::Column => {
+                        finisher.finish(top * self.problem.n + edge..top * self.problem.n + edge + n, 0..1)
                     }
+                    _ => finisher.finish(top + rows.start..top + rows.end, edge..edge + n),
                 }
             }
         }
@@ -222,9 +253,28 @@ impl Blocked {
 #[derive(Clone, Copy)]
 enum Ready {
     Panels(Panels),
+
     /// So many columns in place, and a padded copy of the rest.
     Ragged(Panels, usize, Panels),
     Columns(Matrix),
+}
+
+impl Ready {
+    /// # Safety
+    /// As for [`tile::multiply`].
+    unsafe fn multiply(self, isa: Isa, [m, k, n]: [usize; 3], left: Matrix, target: Target, ahead: &mut [Ahead]) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self {
+                Self::Panels(right) => tile::multiply(isa, &Block { m, k, n, left, right, target }, ahead),
+                Self::Ragged(right, whole, last) => {
+                    Self::Panels(right).multiply(isa, [m, k, whole], left, target, ahead);
+                    Self::Panels(last).multiply(isa, [m, k, n - whole], left, target.at(0, whole), ahead);
+                }
+                Self::Columns(right) => dots::multiply(isa, [m, k, n], left, right, target),
+            }
+        }
+    }
 }
 
 impl Product for Blocked {
@@ -277,20 +327,5 @@ impl Product for Blocked {
                 unsafe { pack(self.isa, from, depth.len(), columns.len(), to) };
             }
         });
-    }
-}
-
-/// The families of packed forms.
-#[derive(Clone, Copy, Hash)]
-pub(crate) enum Format {
-    Panels,
-    Winograd,
-}
-
-impl Format {
-    /// The [`Packing::format`] of the member that these numbers describe.
-    pub fn tag<const N: usize>(self, numbers: [usize; N]) -> u64 {
-        use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
-        BuildHasherDefault::<DefaultHasher>::default().hash_one((self, &numbers[..]))
     }
 }

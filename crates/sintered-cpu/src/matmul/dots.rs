@@ -1,7 +1,7 @@
 //! The microkernel for results too thin to fill a register tile: dot products, with vectors along the summed axis.
 
 use super::view::{Matrix, Target};
-use crate::simd::{Isa, Simd, Vector};
+use crate::simd::{Isa, Simd, Vector, prefetch};
 
 /// How many vectors of the larger factor are read at once.
 const STREAMS: usize = 4;
@@ -18,12 +18,14 @@ pub(super) unsafe fn multiply(isa: Isa, [m, k, n]: [usize; 3], left: Matrix, rig
         let streams = std::array::from_fn(|i| long.at((first + i).min(many - 1), 0).data);
         for other in (0..few).step_by(3) {
             let (short, count) = (short.at(other, 0), (few - other).min(3));
+            // Later passes find their streams in cache, so each pass fetches two of the next ones to keep memory busy.
+            let next = [0, 1].map(|i| long.at(first + STREAMS + (other / 3 * 2 + i) % STREAMS, 0).data);
             // SAFETY: these are rows and columns of the factors.
             let sums = with_simd!(isa, |s| unsafe {
                 match count {
-                    1 => dots::<_, 1>(s, k, streams, short),
-                    2 => dots::<_, 2>(s, k, streams, short),
-                    _ => dots::<_, 3>(s, k, streams, short),
+                    1 => dots::<_, 1>(s, k, streams, short, next),
+                    2 => dots::<_, 2>(s, k, streams, short, next),
+                    _ => dots::<_, 3>(s, k, streams, short, next),
                 }
             });
             for (j, sums) in sums[..count].iter().enumerate() {
@@ -42,6 +44,7 @@ unsafe fn dots<S: Simd, const N: usize>(
     k: usize,
     long: [*const f32; STREAMS],
     short: Matrix,
+    next: [*const f32; 2],
 ) -> [[f32; STREAMS]; 3] {
     s.enter(
         #[inline(always)]
@@ -51,6 +54,9 @@ unsafe fn dots<S: Simd, const N: usize>(
             // SAFETY: each of the caller's vectors has `k` elements.
             unsafe {
                 for at in 0..k / S::LANES {
+                    for next in next {
+                        prefetch(next.wrapping_add(at * S::LANES));
+                    }
                     step(s, &mut sums, long, short, at * S::LANES, S::LANES);
                 }
                 if whole < k {

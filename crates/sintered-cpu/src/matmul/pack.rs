@@ -1,7 +1,24 @@
 //! Copies a block of any strides into the form that the microkernels read.
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+
 use super::view::{Matrix, Panels, tile_vectors};
 use crate::simd::{Isa, MAX_LANES, Simd};
+
+/// The families of packed forms.
+#[derive(Clone, Copy, Hash)]
+pub(crate) enum Format {
+    Panels,
+    Scatter,
+    Winograd,
+}
+
+impl Format {
+    /// The [`Packing::format`] of the member that these numbers describe.
+    pub fn tag<const N: usize>(self, numbers: [usize; N]) -> u64 {
+        BuildHasherDefault::<DefaultHasher>::default().hash_one((self, &numbers[..]))
+    }
+}
 
 /// Copies `rows` by `columns` elements, and pads each row with zeros to whole vectors.
 ///

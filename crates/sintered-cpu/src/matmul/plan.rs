@@ -15,10 +15,22 @@ const IN_L2: usize = 64 << 10;
 const STRIP: usize = 12 << 10;
 /// Up to this many rows or columns, the other factor is used too little to be worth packing.
 const THIN: usize = 8;
-/// How many rows of a large factor are read side by side when it is not packed.
+/// How many rows of a large factor are read side by side when it is not packed. On a Zen 3, 4 and 16 are slower.
 const STREAMS: usize = 8;
+/// Up to this many rows, packing is a large share of the work. Shallow blocks then read longer runs of a row-major
+/// factor, which is 10 to 20% faster on a Zen 3.
+const FEW_ROWS: usize = 6 * TILE_ROWS;
+const SHALLOW: usize = 64;
 /// The most blocks that are added one after another, where the result is small enough to sum in parts.
 const LONGEST_SUM: usize = 256;
+
+// Rough costs on a Zen 3, in multiply-adds: of reading an element again, of copying it, of restarting a stream, of
+// storing and adding an element of a partial result, and of two cores writing neighbouring pieces of one row.
+const READ_COST: f64 = 1.5;
+const COPY_COST: f64 = 6.0;
+const STREAM_COST: f64 = 64.0;
+const PART_COST: f64 = 48.0;
+const SEAM_COST: f64 = 500.0;
 
 /// How the second factor reaches the microkernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,45 +59,86 @@ pub(super) struct Plan {
     pub prefetch: bool,
 }
 
-impl Plan {
-    pub fn new(isa: Isa, problem: &Problem) -> Self {
-        let Problem { batch, m, k, n, ref left, ref right, .. } = *problem;
-        let (lanes, width) = widths(isa);
-        let strided = if let Left::Strided(left) = left { Some(left) } else { None };
-        let left_in_rows = strided.map_or(matches!(left, Left::Gathered(_)), |left| left.column == 1);
-        let may_dot = k >= 4 * lanes * m.min(n) && !matches!(left, Left::GatheredTransposed(_));
-        let dots = may_dot && ((m <= THIN && right.row == 1) || (n < lanes.max(THIN) && left_in_rows));
+/// How the factors are read.
+struct Reading {
+    right: Right,
+    copy_left: bool,
+    /// Whether each is a large factor that is read in place, as a few long streams.
+    streamed: [bool; 2],
+    depth: usize,
+}
 
-        let mut depth = Cut::up_to(k, if dots { 8 * DEPTH } else { DEPTH }, LINE).step;
-        let compact = |stride: usize| stride * depth <= IN_L1 || stride <= 4 * LINE;
-        let in_rows = right.column == 1 && n % lanes == 0;
-        let streamed_right = !dots && m <= THIN && right.column == 1 && !compact(right.row);
-        let streamed_left = !dots && n <= THIN && strided.is_some_and(|left| left.row == 1 && !compact(left.column));
-        let right = match () {
-            () if dots && right.row == 1 => Right::Columns,
-            () if dots => Right::CopiedColumns,
-            () if streamed_right || (in_rows && right.row * depth <= IN_L1) => Right::InPlace,
-            () if in_rows && m <= 6 * TILE_ROWS && compact(right.row) => Right::InPlace,
-            () => Right::Packed,
+impl Reading {
+    fn new(lanes: usize, problem: &Problem) -> Self {
+        let Problem { m, k, n, ref left, ref right, .. } = *problem;
+        let (strided, left_in_rows, may_dot) = match left {
+            Left::Strided(left) => (Some(left), left.column == 1, true),
+            Left::Gathered(_) => (None, true, true),
+            Left::GatheredTransposed(_) => (None, false, false),
         };
-        let copy_left = strided.is_some_and(|left| !left_in_rows && (dots || !(streamed_left || compact(left.column))));
-        if streamed_right || streamed_left {
-            depth = depth.min(if streamed_left { 4 * STREAMS } else { STREAMS });
+        let thin = (m <= THIN && right.row == 1) || (n < lanes.max(THIN) && left_in_rows);
+        // A dot product ends by adding its lanes, which only a long one hides.
+        if may_dot && thin && k >= 4 * lanes * m.min(n) {
+            let right = if right.row == 1 { Right::Columns } else { Right::CopiedColumns };
+            return Self {
+                right,
+                copy_left: !left_in_rows,
+                streamed: [false; 2],
+                depth: Cut::up_to(k, 8 * DEPTH, LINE).step,
+            };
         }
 
+        // A strip that is read down its columns takes a cache line for each.
+        let depth = Cut::up_to(k, if may_dot { DEPTH } else { DEPTH / 2 }, LINE).step;
+        let fits = |stride: usize| stride.saturating_mul(depth) <= IN_L1;
+        let compact = |stride: usize| fits(stride) || stride <= 4 * LINE;
+        let long_rows = right.column == 1 && !compact(right.row);
+        let streamed =
+            [n <= THIN && strided.is_some_and(|left| left.row == 1 && !compact(left.column)), m <= THIN && long_rows];
+        let whole_vectors = right.column == 1 && n % lanes == 0;
+        let in_place = streamed[1] || (whole_vectors && (fits(right.row) || (m <= FEW_ROWS && compact(right.row))));
+        let deepest = match streamed {
+            [_, true] => STREAMS,
+            [true, _] => SHALLOW,
+            _ if m <= FEW_ROWS && long_rows && strided.is_some() => SHALLOW,
+            _ => depth,
+        };
+        Self {
+            right: if in_place { Right::InPlace } else { Right::Packed },
+            copy_left: strided.is_some_and(|left| !(left_in_rows || streamed[0] || compact(left.column))),
+            streamed,
+            depth: depth.min(deepest),
+        }
+    }
+}
+
+impl Plan {
+    pub fn new(isa: Isa, problem: &Problem) -> Self {
+        let (&Problem { batch, m, k, .. }, (lanes, width)) = (problem, widths(isa));
+        let Reading { right, copy_left, streamed, depth } = Reading::new(lanes, problem);
+        let gathered = !matches!(problem.left, Left::Strided(_));
         let widest = match right {
             Right::Packed => (IN_L2 / depth.max(1)).min(1024),
             Right::CopiedColumns => (IN_L2 / depth).max(THIN),
             Right::InPlace | Right::Columns => 4096 / m.min(4),
         };
-        // What a task spends on each element of a factor before it can use it, in multiply-adds.
-        let left_cost = if copy_left || strided.is_none() { 6.0 } else { 1.5 };
-        let right_cost = if right == Right::Packed { 6.0 } else { 1.5 };
-        let [rows, columns, parts] = divide(problem, [left_cost, right_cost], widest, [TILE_ROWS, width, depth.max(1)]);
-        let strip = Cut::up_to(rows.step, (STRIP / depth.max(columns.step / 2).max(1)).clamp(12, 192), TILE_ROWS).step;
+        // A cut repeats the reading of one factor and shortens the streams of the other.
+        let cost = |streamed: bool, copied: bool| match (streamed, copied) {
+            (true, _) => STREAM_COST,
+            (_, true) => COPY_COST,
+            _ => READ_COST,
+        };
+        let down = cost(streamed[0], right == Right::Packed);
+        let across = cost(streamed[1], copy_left || gathered) + SEAM_COST / k.max(1) as f64;
+        let [rows, columns, parts] =
+            divide(problem, [down, across, PART_COST], widest, [TILE_ROWS, width, depth.max(1)]);
+
+        let strip = if gathered { 2 * STRIP } else { STRIP } / depth.max(columns.step / 2).max(1);
+        let strip = Cut::up_to(rows.step, strip.clamp(2 * TILE_ROWS, 32 * TILE_ROWS), TILE_ROWS).step;
         let tasks = batch * rows.count * columns.count * parts.count;
         let chunks = chunks_for(work(problem)).min(tasks);
-        let prefetch = !dots && !streamed_right && !streamed_left && (m + n) * k > 2 * IN_L1;
+        let tiled = matches!(right, Right::Packed | Right::InPlace) && streamed == [false; 2];
+        let prefetch = tiled && batch as f64 * moved(problem) > 4.0 * IN_L1 as f64;
         Self { right, copy_left, rows, columns, parts, depth, strip, tasks, chunks, prefetch }
     }
 
@@ -95,22 +148,26 @@ impl Plan {
     }
 }
 
+/// The elements of the factors and the result of one product.
+fn moved(problem: &Problem) -> f64 {
+    let [m, k, n] = [problem.m, problem.k, problem.n].map(|len| len as f64);
+    m * k + k * n + m * n
+}
+
 /// In multiply-adds, counting four for each element moved.
 fn work(problem: &Problem) -> f64 {
     let [batch, m, k, n] = [problem.batch, problem.m, problem.k, problem.n].map(|len| len as f64);
-    batch * (m * k * n + 4.0 * (m * k + k * n + m * n))
+    batch * (m * k * n + 4.0 * moved(problem))
 }
 
-/// Cuts `m`, `n` and `k`. It keeps halving the axis that repeats the least work, until there are enough tasks or more
-/// would cost too much.
-fn divide(problem: &Problem, [left_cost, right_cost]: [f64; 2], widest: usize, units: [usize; 3]) -> [Cut; 3] {
-    /// What storing and adding an element of a partial result costs, in multiply-adds.
-    const PART_COST: f64 = 48.0;
+/// Cuts `m`, `n` and `k`. It keeps halving the axis that adds the smallest share of work, which is its cost over the
+/// length of its pieces, until there are enough tasks or more would cost too much.
+fn divide(problem: &Problem, costs: [f64; 3], widest: usize, units: [usize; 3]) -> [Cut; 3] {
     let Problem { batch, m, k, n, .. } = *problem;
-    let (lens, costs) = ([m, n, k], [right_cost, left_cost, PART_COST]);
+    let lens = [m, n, k];
     // The partial results never take more memory than the factors.
     let most_parts = ((m + n).saturating_mul(k) / (m * n)).clamp(1, 16 * MAX_CHUNKS);
-    let mut pieces = [1, n.div_ceil(widest), k.div_ceil(LONGEST_SUM * units[2].max(DEPTH / 4)).clamp(1, most_parts)];
+    let mut pieces = [1, n.div_ceil(widest), k.div_ceil(LONGEST_SUM * units[2].max(SHALLOW)).clamp(1, most_parts)];
     let wanted = chunks_for(work(problem));
     loop {
         let cuts: [Cut; 3] = std::array::from_fn(|axis| Cut::into(lens[axis], pieces[axis], units[axis]));

@@ -121,6 +121,7 @@ fn products_that_span_blocks_and_threads_match_the_reference() {
     let shapes = [
         [1, 130, 270, 290],
         [1, 700, 40, 50],
+        [1, 20, 300, 530],
         [1, 20, 9000, 24],
         [1, 1, 700, 1100],
         [1, 5, 2100, 203],
@@ -134,6 +135,18 @@ fn products_that_span_blocks_and_threads_match_the_reference() {
     let orders = [Order::Rows, Order::Columns];
     for (case, (shape, left, right)) in iproduct!(shapes, orders, orders).enumerate() {
         check_shape(shape, [left, right], case % 3 == 0);
+    }
+}
+
+#[test]
+fn packed_weights_serve_other_batch_sizes() {
+    let weights = factor(1, [300, 70], Order::Columns, 1);
+    for isa in Isa::available() {
+        let [small, large] = [16, 900].map(|m| {
+            let (op, specs) = (matmul(DType::F32), [factor(1, [m, 300], Order::Rows, 2).spec, weights.spec.clone()]);
+            super::prepare(isa, &op, &specs, &op.infer(&specs).unwrap()).unwrap().packing()
+        });
+        assert!(small.is_some() && small == large, "{isa}");
     }
 }
 

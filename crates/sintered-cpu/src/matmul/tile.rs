@@ -16,21 +16,23 @@ pub(crate) struct Block {
     pub target: Target,
 }
 
-/// Multiplies, and meanwhile fetches about `lines` lines of `ahead`.
+/// Multiplies, and meanwhile fetches a block's share of each of `ahead`.
 ///
 /// # Safety
 /// The views must be valid at the block's sizes, and nothing else may use the target.
-pub(crate) unsafe fn multiply(isa: Isa, block: &Block, ahead: &mut Ahead, lines: usize) {
+pub(crate) unsafe fn multiply(isa: Isa, block: &Block, ahead: &mut [Ahead]) {
     // SAFETY: the caller's promise.
-    with_simd!(isa, |s| unsafe { by_rows(s, block, ahead, lines) })
+    with_simd!(isa, |s| unsafe { by_rows(s, block, ahead) })
 }
 
 /// The rows of the first factor stay in L1 while the panels of the second stream past.
-unsafe fn by_rows<S: Simd>(s: S, block: &Block, ahead: &mut Ahead, lines: usize) {
+unsafe fn by_rows<S: Simd>(s: S, block: &Block, ahead: &mut [Ahead]) {
     let width = S::LANES * tile_vectors::<S>();
     let (whole, rest) = (block.n / width, block.n % width);
     let tiles = block.m.div_ceil(TILE_ROWS) * block.n.div_ceil(width);
-    let lines = if lines == 0 { 0 } else { lines.div_ceil(tiles.max(1)) };
+    let active =
+        ahead.iter_mut().enumerate().fold(0, |active, (at, ahead)| if ahead.begin(tiles) { at + 1 } else { active });
+    let ahead = &mut ahead[..active];
     let mut done = 0;
     while done < block.m {
         // Fewer than four rows have too few sums to hide the latency of an FMA, so the last two tiles share theirs.
@@ -42,20 +44,20 @@ unsafe fn by_rows<S: Simd>(s: S, block: &Block, ahead: &mut Ahead, lines: usize)
         if whole > 0 {
             strip.n = whole * width;
             // SAFETY: these are rows and columns of the block.
-            unsafe { routine::<S>(m, tile_vectors::<S>())(s, &strip, ahead, lines) };
+            unsafe { routine::<S>(m, tile_vectors::<S>())(s, &strip, ahead) };
         }
         if rest > 0 {
             strip.n = rest;
             strip.right.data = block.right.data.wrapping_add(whole * block.right.panel);
             strip.target = strip.target.at(0, whole * width);
             // SAFETY: as above.
-            unsafe { routine::<S>(m, rest.div_ceil(S::LANES))(s, &strip, ahead, lines) };
+            unsafe { routine::<S>(m, rest.div_ceil(S::LANES))(s, &strip, ahead) };
         }
         done += m;
     }
 }
 
-type Routine<S> = unsafe fn(S, &Block, &mut Ahead, usize);
+type Routine<S> = unsafe fn(S, &Block, &mut [Ahead]);
 
 #[inline(always)]
 fn routine<S: Simd>(rows: usize, vectors: usize) -> Routine<S> {
@@ -73,17 +75,15 @@ fn routine<S: Simd>(rows: usize, vectors: usize) -> Routine<S> {
 }
 
 /// A row of tiles of `R` rows and `V` vectors. Only the last vector of a tile may be partial.
-unsafe fn strip<S: Simd, const R: usize, const V: usize>(s: S, block: &Block, ahead: &mut Ahead, lines: usize) {
+unsafe fn strip<S: Simd, const R: usize, const V: usize>(s: S, block: &Block, ahead: &mut [Ahead]) {
     s.enter(
         #[inline(always)]
         || {
-            // Where LLVM sees that the rows are evenly spaced, it finds each from the one before, in a chain of
-            // additions that is as slow as the FMAs.
-            let rows: [_; R] = black_box(std::array::from_fn(|i| block.left.at(i, 0).data));
+            let rows = rows::<R>(block);
             let (mut panel, mut column) = (block.right.data, 0);
             while column < block.n {
-                if lines > 0 {
-                    ahead.fetch(lines);
+                for ahead in &mut *ahead {
+                    ahead.fetch();
                 }
 
                 let last = block.n - column - (V - 1) * S::LANES;
@@ -93,6 +93,13 @@ unsafe fn strip<S: Simd, const R: usize, const V: usize>(s: S, block: &Block, ah
             }
         },
     );
+}
+
+/// Where LLVM sees that the rows are evenly spaced, it finds each from the one before, in a chain of additions that is
+/// as slow as the FMAs.
+#[inline(always)]
+fn rows<const R: usize>(block: &Block) -> [*const f32; R] {
+    black_box(std::array::from_fn(|i| block.left.at(i, 0).data))
 }
 
 #[inline(always)]

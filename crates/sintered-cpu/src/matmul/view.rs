@@ -112,12 +112,15 @@ pub(crate) struct Ahead {
     stride: usize,
     run_lines: usize,
     line: usize,
-    /// How many lines are left.
-    pub lines: usize,
+    /// How many lines are left, how many to fetch for each block, and how many for each of its tiles.
+    lines: usize,
+    per_block: usize,
+    per_tile: usize,
 }
 
 impl Ahead {
-    pub const NOTHING: Self = Self { run: std::ptr::null(), stride: 0, run_lines: 0, line: 0, lines: 0 };
+    pub const NOTHING: Self =
+        Self { run: std::ptr::null(), stride: 0, run_lines: 0, line: 0, lines: 0, per_block: 0, per_tile: 0 };
 
     pub fn slice(data: *const f32, len: usize) -> Self {
         Self::block(Matrix::row_major(data, 0), 1, len)
@@ -130,17 +133,34 @@ impl Ahead {
             Matrix { row: 1, column, .. } => (column, columns, rows),
             _ => return Self::NOTHING,
         };
+        let (runs, len) = if stride == len { (1, runs * len) } else { (runs, len) };
         let run_lines = len.div_ceil(LINE);
-        Self { run: matrix.data, stride, run_lines, line: 0, lines: runs * run_lines }
+        let lines = runs * run_lines;
+        Self { run: matrix.data, stride, run_lines, lines, per_block: lines, ..Self::NOTHING }
     }
 
+    /// Spreads the fetching over so many blocks, rather than one.
+    pub fn over(self, blocks: usize) -> Self {
+        Self { per_block: self.lines.div_ceil(blocks), ..self }
+    }
+
+    /// Starts a block of so many tiles, and returns whether there is anything to fetch.
+    pub fn begin(&mut self, tiles: usize) -> bool {
+        if self.lines > 0 {
+            self.per_tile = self.per_block.div_ceil(tiles.max(1));
+        }
+        self.lines > 0
+    }
+
+    /// Fetches a tile's share.
     #[inline(always)]
-    pub fn fetch(&mut self, lines: usize) {
-        let lines = lines.min(self.lines);
-        self.lines -= lines;
-        for _ in 0..lines {
-            prefetch(self.run.wrapping_add(self.line * LINE));
-            self.line += 1;
+    pub fn fetch(&mut self) {
+        let mut wanted = self.per_tile.min(self.lines);
+        self.lines -= wanted;
+        while wanted > 0 {
+            let lines = self.line..self.run_lines.min(self.line + wanted);
+            (wanted, self.line) = (wanted - lines.len(), lines.end);
+            lines.for_each(|line| prefetch(self.run.wrapping_add(line * LINE)));
             if self.line == self.run_lines {
                 (self.run, self.line) = (self.run.wrapping_add(self.stride), 0);
             }

@@ -118,14 +118,13 @@ impl Tiling {
     /// Each block must be valid for [`multiply`].
     pub unsafe fn multiply(&self, ahead: &[Ahead], block: impl Fn(usize) -> Block) {
         let turns = self.tile.positions() / ahead.len();
-        let (mut ahead, mut current, mut lines) = (ahead.iter(), Ahead::NOTHING, 0);
+        let (mut ahead, mut current) = (ahead.iter(), [Ahead::NOTHING]);
         for position in 0..self.tile.positions() {
             if position % turns == 0 {
-                current = ahead.next().copied().unwrap_or(Ahead::NOTHING);
-                lines = current.lines.div_ceil(turns);
+                current = [ahead.next().map_or(Ahead::NOTHING, |next| next.over(turns))];
             }
             // SAFETY: the caller's promise.
-            unsafe { multiply(self.isa, &block(position), &mut current, lines) };
+            unsafe { multiply(self.isa, &block(position), &mut current) };
         }
     }
 

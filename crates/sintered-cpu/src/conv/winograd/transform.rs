@@ -7,7 +7,7 @@
 use std::hint::black_box;
 
 use crate::matmul::view::LINE;
-use crate::simd::{Isa, Simd, Vector, prefetch};
+use crate::simd::{Isa, Simd, Vector, prefetch, prefetch_for_write};
 
 /// The most elements of a transformed tile.
 pub(super) const MAX_POSITIONS: usize = 36;
@@ -123,6 +123,9 @@ unsafe fn square<S: Simd, const FROM: usize, const TO: usize, const RESULTS: boo
         if (vector * S::LANES).is_multiple_of(LINE) {
             for address in &from.table[..FROM * FROM] {
                 prefetch(address.wrapping_add(from_at + from.ahead));
+            }
+            for address in &to.table[..TO * TO] {
+                prefetch_for_write(address.wrapping_add(to_at + LINE));
             }
         }
         let mut half = [[s.zero(); FROM]; TO];
