@@ -88,8 +88,8 @@ impl Case {
         [y, dx, dw]
     }
 
-    /// Checks each form of a method, to within `tolerance` of the typical result.
-    fn check_method(&self, tolerance: f64, method: impl Fn(Isa, Form, Geometry) -> Box<dyn Product>) {
+    /// Checks each form that a method serves, to within `tolerance` of the typical result.
+    fn check_method(&self, tolerance: f64, method: impl Fn(Isa, Form, Geometry) -> Option<Box<dyn Product>>) {
         let g = self.geometry();
         for (form, want) in FORMS.into_iter().zip(self.reference()).filter(|(_, want)| !want.is_empty()) {
             let finite = want.iter().filter(|x| x.is_finite());
@@ -97,8 +97,8 @@ impl Case {
             let want: Vec<_> = want.iter().map(|x| x / typical).collect();
             let width = if form == Form::InputGradient { g.input_channels() } else { g.output_channels() };
             for isa in Isa::available() {
-                let case = (isa, form, g);
-                let got = exercise(&*method(isa, form, g), &self.call(form).1, [want.len() / width, width], &case);
+                let (case, Some(product)) = ((isa, form, g), method(isa, form, g)) else { continue };
+                let got = exercise(&*product, &self.call(form).1, [want.len() / width, width], &case);
                 assert_close(&got.iter().map(|&x| f64::from(x) / typical).collect::<Vec<_>>(), &want, tolerance, case);
             }
         }
@@ -109,7 +109,7 @@ impl Case {
         self.check_method(tolerance, |isa, form, _| {
             let (op, inputs) = self.call(form);
             let specs: Vec<_> = inputs.iter().map(|input| input.spec.clone()).collect();
-            super::prepare(isa, &op, &specs, &op.infer(&specs).unwrap()).unwrap()
+            super::prepare(isa, &op, &specs, &op.infer(&specs).unwrap()).or_else(|| panic!("no kernel for {op:?}"))
         });
     }
 }
@@ -159,8 +159,9 @@ fn depthwise_convolutions_with_any_options_match_the_reference() {
 
 impl Case {
     fn check_winograd(&self) {
-        for (tile, tolerance) in [(Tile::Two, 3e-6), (Tile::Four, 1e-5)] {
-            self.check_method(tolerance, |isa, form, g| winograd::prepare(isa, form, tile, &g));
+        for (choice, tolerance) in [(1, 3e-6), (0, 1e-5)] {
+            let tile = |form, g: &Geometry| winograd::candidates(form, g).iter().copied().nth_back(choice);
+            self.check_method(tolerance, |isa, form, g| Some(winograd::prepare(isa, form, tile(form, &g)?, &g)));
         }
     }
 }
@@ -168,20 +169,29 @@ impl Case {
 #[test]
 fn winograd_matches_the_reference_with_any_padding_and_size() {
     let mut rng = fastrand::Rng::with_seed(2);
-    for _ in 0..30 {
-        let conv = Conv { padding: [0; 2].map(|_| [rng.usize(..4), rng.usize(..4)]), ..conv(1, 0, 1) };
+    for stride in [1, 2].repeat(25) {
+        let mut pair = || [if rng.bool() { 1 } else { rng.usize(..4) }, rng.usize(..4)];
+        let conv = Conv { padding: [pair(), pair()], ..conv(stride, 0, 1) };
         let (inputs, outputs) = (rng.usize(16..40), rng.usize(16..40));
-        let images = [rng.usize(1..4), inputs, rng.usize(1..14), rng.usize(1..14)];
+        let images = [rng.usize(1..4), inputs, rng.usize(1..12 * stride), rng.usize(1..12 * stride)];
         Case::new(conv, images, [outputs, inputs, 3, 3]).inspect(|case| case.check_winograd());
     }
 }
 
 #[test]
 fn winograd_matches_the_reference_across_blocks_of_tiles_and_channels() {
-    for [batch, inputs, outputs, height, width] in
-        [[5, 16, 32, 61, 47], [1, 16, 16, 5, 131], [2, 131, 135, 4, 7], [2, 64, 197, 17, 19], [3, 140, 17, 22, 22]]
-    {
-        Case::new(conv(1, 1, 1), [batch, inputs, height, width], [outputs, inputs, 3, 3]).unwrap().check_winograd();
+    for [stride, batch, inputs, outputs, height, width] in [
+        [1, 3, 16, 32, 45, 39],
+        [1, 1, 16, 16, 5, 131],
+        [1, 2, 131, 135, 4, 7],
+        [1, 2, 64, 133, 17, 19],
+        [1, 2, 140, 17, 14, 22],
+        [2, 3, 16, 32, 45, 39],
+        [2, 2, 131, 135, 7, 9],
+    ] {
+        Case::new(conv(stride, 1, 1), [batch, inputs, height, width], [outputs, inputs, 3, 3])
+            .unwrap()
+            .check_winograd();
     }
 }
 
@@ -200,11 +210,11 @@ fn winograd_is_chosen_only_where_it_saves_time() {
 
 #[test]
 fn a_nan_or_an_infinity_reaches_only_the_results_that_use_it() {
-    for (special, poisoned) in iproduct!([f32::NAN, f32::INFINITY], 0..2) {
-        let mut case = Case::new(conv(1, 0, 1), [2, 16, 9, 10], [17, 16, 3, 3]).unwrap();
+    for (special, poisoned, stride) in iproduct!([f32::NAN, f32::INFINITY], 0..2, 1..=2) {
+        let mut case = Case::new(conv(stride, stride - 1, 1), [2, 16, 9, 10], [17, 16, 3, 3]).unwrap();
         let array = if poisoned == 0 { &mut case.images } else { &mut case.gradient };
-        bytemuck::cast_slice_mut(&mut array.buffer)[16 * 11 + 3] = special;
-        case.check_method(3e-6, super::direct);
+        bytemuck::cast_slice_mut(&mut array.buffer)[16 * 34 + 3] = special;
+        case.check_method(3e-6, |isa, form, g| Some(super::direct(isa, form, g)));
         case.check_winograd();
     }
     let mut grouped = Case::new(conv(1, 0, 4), [1, 8, 6, 6], [8, 2, 3, 3]).unwrap();

@@ -37,8 +37,9 @@ pub(super) struct WeightGradient {
 impl WeightGradient {
     pub fn new(tiling: Tiling) -> Self {
         let (count, inputs, outputs) = (tiling.count(), tiling.input.channels, tiling.output.channels);
-        let few_tiles = count <= FEW_TILES[0] && inputs.max(outputs) > FEW_TILES[2];
+        let few_tiles = count <= tiling.tile.as_many_as(FEW_TILES[0]) && inputs.max(outputs) > FEW_TILES[2];
         let [depth, rows, columns] = if few_tiles { FEW_TILES } else { MANY_TILES };
+
         let (rows, columns) = (channel_blocks(inputs, rows, LINE), channel_blocks(outputs, columns, LINE));
         let wanted = chunks_for((count * tiling.tile.positions()) as f64 * (inputs * outputs) as f64);
         let blocks = rows.count * columns.count;
@@ -83,9 +84,9 @@ impl WeightGradient {
                     m: rows.len(),
                     k: block.len(),
                     n: columns.len(),
-                    left: inputs.matrix(position).transposed(),
-                    right: Panels::row_major(gradients.table[position], gradients.row, width),
-                    target: sums.target(position).accumulating(block.start > tiles.start),
+                    left: inputs.matrix(position.tile).transposed(),
+                    right: Panels::row_major(gradients.table[position.tile], gradients.row, width),
+                    target: sums.target(position.filter).accumulating(block.start > tiles.start || position.repeated),
                 });
             }
             for row in rows.clone() {
@@ -110,14 +111,16 @@ impl WeightGradient {
         columns: &Range<usize>,
         result: *mut f32,
     ) {
-        let (Tiling { input, output, .. }, side) = (self.tiling, self.tiling.tile.outputs());
+        let Tiling { input, output, .. } = self.tiling;
         for (tap, column) in (0..TAPS).flat_map(|tap| columns.clone().map(move |column| (tap, column))) {
-            let term = |place, i, j| {
-                let gradient = factors.first[output.pixel(place, i, j)? * output.channels + column];
-                let from = input.pixel(place, i + tap / 3, j + tap % 3);
-                Some((gradient, from.map_or(0.0, |pixel| factors.second[pixel * input.channels + row])))
+            let terms = |place| {
+                self.tiling.outputs(place).filter_map(move |(at, pixel)| {
+                    Some((
+                        factors.first[pixel * output.channels + column],
+                        self.tiling.read(factors.second, place, at, tap)?[row],
+                    ))
+                })
             };
-            let terms = |place| (0..side * side).filter_map(move |at| term(place, at / side, at % side));
             // SAFETY: the element is the caller's.
             let value = unsafe { &mut *result.add((tap * input.channels + row) * output.channels + column) };
             if !value.is_finite() {
@@ -134,8 +137,11 @@ impl Product for WeightGradient {
         let inputs = source(Transform::Input, factors.second, self.rows)?;
         let sources = [inputs, source(Transform::OutputGradient, factors.first, self.columns)?];
         let (rows, columns, own) = (self.rows.longest(), self.columns.longest(), sources[0].scratch_matrices());
-        let sizes =
-            [(own, [self.depth, rows]), (own, [self.depth, columns]), (self.tiling.tile.positions(), [rows, columns])];
+        let sizes = [
+            (own, [self.depth, rows]),
+            (own, [self.depth, columns]),
+            (self.tiling.tile.filter_positions(), [rows, columns]),
+        ];
         let len = sizes.iter().map(|&(count, size)| count * Stack::pitch(size)).sum();
         self.parts().run(self.chunks, result, epilogue, &|chunk, copies, finisher| {
             let mut local = Local::new::<f32>(len);

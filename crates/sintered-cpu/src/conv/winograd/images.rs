@@ -8,8 +8,9 @@ use std::ops::Range;
 use sintered_ir::Fault;
 
 use super::stack::{Source, Stack};
+use super::tile::MAX_POSITIONS;
 use super::tiling::{MAX_CHANNELS, Place, Tiling, ZEROS, plain_sum};
-use super::transform::{MAX_POSITIONS, Transform, apply};
+use super::transform::{Transform, apply};
 use super::{TAPS, channel_blocks};
 use crate::matmul::pack::{Format, pack};
 use crate::matmul::split::{Cut, Finisher, Parts, chunks_for, share};
@@ -61,9 +62,14 @@ impl Convolution {
         let (positions, tile_width) = (tiling.tile.positions(), widths(tiling.isa).1);
         let few_tiles = count < outputs && inputs * outputs > SMALL_FILTERS;
         let [tiles, depth, columns, unit] = if few_tiles { FEW_TILES } else { MANY_TILES };
+
         let unit_width = unit.next_multiple_of(tile_width);
         let (depth, columns) = (channel_blocks(inputs, depth, LINE), channel_blocks(outputs, columns, unit_width));
-        let tiles = Cut::up_to(count, tiles, TILE_ROWS);
+        let tiles = Cut::up_to(
+            count,
+            if few_tiles { tiles } else { tiling.tile.as_many_as(tiles).next_multiple_of(TILE_ROWS) },
+            TILE_ROWS,
+        );
         let chunks =
             chunks_for((count * positions) as f64 * (inputs * outputs) as f64).min(tiles.count * columns.count);
         Self { tiling, reversed, few_tiles, tiles, columns, depth, unit_width, tile_width, chunks }
@@ -83,7 +89,7 @@ impl Convolution {
     }
 
     fn unit_len(&self) -> usize {
-        self.tiling.tile.positions() * Stack::pitch(self.unit_size())
+        self.tiling.tile.filter_positions() * Stack::pitch(self.unit_size())
     }
 
     fn units_across(&self) -> usize {
@@ -170,10 +176,10 @@ impl Convolution {
                 // SAFETY: the stacks hold the largest blocks.
                 unsafe {
                     tiling.multiply(&ahead[..wanted], |position| {
-                        let right = Panels::packed(filters.table[position], k, self.tile_width);
+                        let right = Panels::packed(filters.table[position.filter], k, self.tile_width);
                         let target =
-                            stacks.sums.target(position).accumulating(block > 0).at(0, own.start - columns.start);
-                        Block { m, k, n, left: inputs.matrix(position), right, target }
+                            stacks.sums.target(position.tile).accumulating(block > 0).at(0, own.start - columns.start);
+                        Block { m, k, n, left: inputs.matrix(position.tile), right, target }
                     });
                 }
             }
@@ -212,15 +218,14 @@ impl Convolution {
     /// As for [`Convolution::store`].
     #[cold]
     unsafe fn repair(&self, factors: Factors<'_>, place: Place, columns: &Range<usize>, result: *mut f32) {
-        let Tiling { tile, input, output, .. } = self.tiling;
-        for (i, j) in (0..tile.outputs().pow(2)).map(|at| (at / tile.outputs(), at % tile.outputs())) {
-            let Some(pixel) = output.pixel(place, i, j) else { continue };
+        let output = self.tiling.output;
+        for (at, pixel) in self.tiling.outputs(place) {
             for column in columns.clone() {
                 let terms = (0..TAPS).flat_map(|tap| {
-                    let (from, weights) = (input.pixel(place, i + tap / 3, j + tap % 3), self.tap(factors.second, tap));
-                    let x = move |channel| from.map_or(0.0, |pixel| factors.first[pixel * input.channels + channel]);
+                    let channels = self.tiling.read(factors.first, place, at, tap).unwrap_or_default();
+                    let weights = self.tap(factors.second, tap).at(0, column);
                     // SAFETY: the element lies in the filters.
-                    (0..input.channels).map(move |channel| (x(channel), unsafe { *weights.at(channel, column).data }))
+                    channels.iter().enumerate().map(move |(channel, &x)| (x, unsafe { *weights.at(channel, 0).data }))
                 });
                 // SAFETY: the element is the caller's.
                 let value = unsafe { &mut *result.add(pixel * output.channels + column) };
@@ -232,13 +237,13 @@ impl Convolution {
     }
 
     fn finish(&self, tiles: &Range<usize>, columns: &Range<usize>, finisher: &mut Finisher<'_>) {
-        let (Tiling { tile, output, .. }, across) = (self.tiling, self.tiling.across());
+        let (output, side, across) = (self.tiling.output, self.tiling.tile.sides().outputs, self.tiling.across());
         let mut first = tiles.start;
         while first < tiles.end {
             let end = tiles.end.min((first + 1).next_multiple_of(across));
             for place in self.tiling.places(first..first + 1) {
-                let len = ((end - first) * tile.outputs()).min(output.width - place.x);
-                for pixel in (0..tile.outputs()).filter_map(|i| output.pixel(place, i, 0)) {
+                let len = ((end - first) * side).min(output.width - place.x * side);
+                for pixel in (0..side).filter_map(|i| output.pixel(place, i, 0)) {
                     finisher.finish(pixel..pixel + len, columns.clone());
                 }
             }
@@ -264,7 +269,7 @@ impl Product for Convolution {
             (source.scratch_matrices(), [self.tiles.step, self.depth.longest()]),
             (tile.positions(), [self.tiles.step, self.columns.longest()]),
             (own * TAPS, self.unit_size()),
-            (own * tile.positions(), self.unit_size()),
+            (own * tile.filter_positions(), self.unit_size()),
         ];
         let len = MAX_CHANNELS + sizes.iter().map(|&(count, size)| count * Stack::pitch(size)).sum::<usize>();
         let parts = Parts { count: 1, rows: self.tiling.len(&output) / output.channels, width: output.channels };
@@ -292,7 +297,7 @@ impl Product for Convolution {
 
     fn packing(&self) -> Option<Packing> {
         let numbers =
-            [self.tiling.tile.outputs(), usize::from(self.reversed), self.depth.step, self.unit_width, self.tile_width];
+            [self.tiling.tile as usize, usize::from(self.reversed), self.depth.step, self.unit_width, self.tile_width];
         let packing = Packing { len: self.packed_len(), format: Format::Winograd.tag(numbers) };
         (!self.few_tiles || packing.len <= KEPT).then_some(packing)
     }

@@ -1,13 +1,14 @@
-//! 3x3 convolution with stride 1 by Winograd's minimal filtering, which needs 2.25 or 4 times fewer multiplies.
+//! 3x3 convolution by Winograd's minimal filtering, which needs up to four times fewer multiplies.
 
 mod filters;
 mod images;
 mod stack;
+mod tile;
 mod tiling;
 mod transform;
 
+pub(super) use tile::Tile;
 use tiling::Tiling;
-pub(super) use transform::Tile;
 
 use super::Form;
 use super::geometry::{Axis, Geometry};
@@ -17,36 +18,39 @@ use crate::simd::{Isa, MAX_LANES};
 
 const TAPS: usize = 9;
 
-/// The tile that is fastest for these shapes, unless the direct method is.
-pub(super) fn choose(isa: Isa, form: Form, g: &Geometry) -> Option<Tile> {
-    let fits = |axis: &Axis| axis.taps == 3 && axis.stride == 1 && axis.dilation == 1;
-    if !(fits(&g.y) && fits(&g.x) && g.groups == 1 && g.inputs.min(g.outputs) >= MAX_LANES && g.input_pixels() > 0) {
-        return None;
+/// The tiles that can serve these shapes.
+pub(super) fn candidates(form: Form, g: &Geometry) -> &'static [Tile] {
+    let both = |test: fn(&Axis) -> bool| test(&g.y) && test(&g.x);
+    let dense = g.groups == 1 && g.inputs.min(g.outputs) >= MAX_LANES && g.input_pixels() > 0;
+    match form {
+        _ if !(dense && both(|axis| axis.taps == 3 && axis.dilation == 1)) => &[],
+        _ if both(|axis| axis.stride == 1) => &[Tile::Two, Tile::Four],
+        Form::Forward | Form::WeightGradient if both(|axis| axis.stride == 2) => &[Tile::Strided],
+        Form::InputGradient if both(|axis| axis.stride == 2 && axis.padding == 1) => &[Tile::StridedBack],
+        _ => &[],
     }
-
-    // In multiply-adds, fitted to timings on a Zen 3: for each position, the products, the transforms of a tile's
-    // channels, the cost of a tile, the transform of the filters, and the cost of a call.
-    let (pairs, channels) = ((g.inputs * g.outputs) as f64, (g.inputs + g.outputs) as f64);
-    let cost = |tile: Tile| {
-        let tiles = tiling(isa, form, tile, g).count().max(4) as f64;
-        tile.positions() as f64 * (tiles * (pairs + 8.0 * channels + 200.0) + 12.0 * pairs + 2000.0)
-    };
-    let best = if cost(Tile::Four) < cost(Tile::Two) { Tile::Four } else { Tile::Two };
-    (cost(best) < g.work() + 2.0 * TAPS as f64 * pairs).then_some(best)
 }
 
-/// Needs shapes that [`choose`] would consider.
+/// The tile that is fastest for these shapes, unless the direct method is.
+pub(super) fn choose(isa: Isa, form: Form, g: &Geometry) -> Option<Tile> {
+    // In multiply-adds, fitted to timings on a Zen 3. Each position of each tile costs its products, the transforms of
+    // its channels and a constant; each position of the filters costs their transform and a constant.
+    let (pairs, channels) = (g.inputs as f64 * g.outputs as f64, (g.inputs + g.outputs) as f64);
+    let cost = |tile: Tile| {
+        let positions = tile.positions() as f64 * Tiling::new(isa, form, tile, g).count().max(4) as f64;
+        positions * (pairs + 8.0 * channels + 200.0) + tile.filter_positions() as f64 * (12.0 * pairs + 2000.0)
+    };
+    let best = candidates(form, g).iter().copied().min_by(|&a, &b| cost(a).total_cmp(&cost(b)));
+    best.filter(|&tile| cost(tile) < g.work() + 2.0 * TAPS as f64 * pairs)
+}
+
+/// `tile` must be one of the [`candidates`].
 pub(super) fn prepare(isa: Isa, form: Form, tile: Tile, g: &Geometry) -> Box<dyn Product> {
-    let tiling = tiling(isa, form, tile, g);
+    let tiling = Tiling::new(isa, form, tile, g);
     match form {
         Form::WeightGradient => Box::new(filters::WeightGradient::new(tiling)),
         _ => Box::new(images::Convolution::new(tiling, form == Form::InputGradient)),
     }
-}
-
-fn tiling(isa: Isa, form: Form, tile: Tile, g: &Geometry) -> Tiling {
-    let forward = Tiling::new(isa, tile, g);
-    if form == Form::InputGradient { forward.reversed() } else { forward }
 }
 
 /// Blocks of about `limit` channels that start at multiples of `unit`. The transforms need a whole vector, so a

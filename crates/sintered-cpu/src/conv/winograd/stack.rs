@@ -4,8 +4,9 @@ use std::ops::Range;
 
 use sintered_ir::Fault;
 
+use super::tile::MAX_POSITIONS;
 use super::tiling::{Tiling, ZEROS};
-use super::transform::{MAX_POSITIONS, Square, Transform, apply};
+use super::transform::{Square, Transform, apply};
 use crate::matmul::split::{Cut, chunks_for, share};
 use crate::matmul::view::{Ahead, LINE, Matrix, Target, spread};
 use crate::pool::{self, Disjoint};

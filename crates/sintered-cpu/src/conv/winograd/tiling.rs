@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
-use super::transform::{MAX_POSITIONS, Square, Tile, Transform};
+use super::tile::{MAX_POSITIONS, Position, Sides, Tile};
+use super::transform::{Square, Transform};
+use crate::conv::Form;
 use crate::conv::geometry::Geometry;
 use crate::matmul::tile::{Block, multiply};
 use crate::matmul::view::Ahead;
@@ -20,12 +22,13 @@ pub(super) struct Images {
     pub height: usize,
     pub width: usize,
     pub channels: usize,
-    /// The side of a tile, and how far above and to the left of the images the first one starts.
+    /// The side of a tile, the distance between tiles, and how far above and to the left the first one starts.
     side: usize,
+    step: usize,
     margin: [isize; 2],
 }
 
-/// An image, and the first output row and column of a tile in it.
+/// An image, and a row and column of its tiles.
 #[derive(Clone, Copy)]
 pub(super) struct Place {
     pub image: usize,
@@ -37,8 +40,10 @@ impl Images {
     /// The number of the pixel in row `i` and column `j` of a tile, unless it lies outside.
     #[inline(always)]
     pub fn pixel(&self, place: Place, i: usize, j: usize) -> Option<usize> {
-        let (y, x) =
-            ((place.y + i).wrapping_sub_signed(self.margin[0]), (place.x + j).wrapping_sub_signed(self.margin[1]));
+        let (y, x) = (
+            (place.y * self.step + i).wrapping_sub_signed(self.margin[0]),
+            (place.x * self.step + j).wrapping_sub_signed(self.margin[1]),
+        );
         (y < self.height && x < self.width).then(|| (place.image * self.height + y) * self.width + x)
     }
 
@@ -54,7 +59,7 @@ impl Images {
     }
 }
 
-/// A 3x3 convolution with stride 1, in tiles that are numbered by image, row and column.
+/// A 3x3 convolution, in tiles that are numbered by image, row and column.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Tiling {
     pub isa: Isa,
@@ -65,18 +70,39 @@ pub(super) struct Tiling {
 }
 
 impl Tiling {
-    pub fn new(isa: Isa, tile: Tile, g: &Geometry) -> Self {
-        let margin = [g.y.padding as isize, g.x.padding as isize];
-        let input = Images { height: g.y.input, width: g.x.input, channels: g.inputs, side: tile.inputs(), margin };
-        let (height, width) = (g.y.output, g.x.output);
-        let output = Images { height, width, channels: g.outputs, side: tile.outputs(), margin: [0; 2] };
+    /// The input gradient is itself a convolution, once the filters are turned half round and transposed.
+    pub fn new(isa: Isa, form: Form, tile: Tile, g: &Geometry) -> Self {
+        let (images, results) = ([g.y.input, g.x.input, g.inputs], [g.y.output, g.x.output, g.outputs]);
+        let padding = [g.y.padding as isize, g.x.padding as isize];
+        let (input, output, margin) = match (form, tile) {
+            (Form::InputGradient, Tile::StridedBack) => (results, images, [0; 2]),
+            (Form::InputGradient, _) => (results, images, padding.map(|padding| 2 - padding)),
+            _ => (images, results, padding),
+        };
+        let tiled = |[height, width, channels]: [usize; 3], side, step, margin| Images {
+            height,
+            width,
+            channels,
+            side,
+            step,
+            margin,
+        };
+        let Sides { inputs, step, outputs, .. } = tile.sides();
+        let (input, output) = (tiled(input, inputs, step, margin), tiled(output, outputs, outputs, [0; 2]));
         Self { isa, tile, batch: g.batch, input, output }
     }
 
-    /// The convolution that gives the input gradient, once the filters are turned half round and transposed.
-    pub fn reversed(self) -> Self {
-        let input = Images { side: self.input.side, margin: self.input.margin.map(|margin| 2 - margin), ..self.output };
-        Self { input, output: Images { side: self.output.side, margin: [0; 2], ..self.input }, ..self }
+    /// The outputs of a tile that exist: their rows and columns in it, and their pixels.
+    pub fn outputs(&self, place: Place) -> impl Iterator<Item = ([usize; 2], usize)> {
+        let side = self.output.side;
+        (0..side * side)
+            .filter_map(move |at| Some(([at / side, at % side], self.output.pixel(place, at / side, at % side)?)))
+    }
+
+    /// The channels of the input pixel that a tap reads for an output, if it reads any.
+    pub fn read<'a>(&self, images: &'a [f32], place: Place, output: [usize; 2], tap: usize) -> Option<&'a [f32]> {
+        let [i, j] = self.tile.source(output, tap)?;
+        Some(&images[self.input.pixel(place, i, j)? * self.input.channels..][..self.input.channels])
     }
 
     pub fn across(&self) -> usize {
@@ -96,12 +122,12 @@ impl Tiling {
     }
 
     pub fn places(&self, tiles: Range<usize>) -> impl Iterator<Item = Place> {
-        let (Images { height, width, side, .. }, row) = (self.output, tiles.start / self.across());
-        let first =
-            Place { image: row / self.down(), y: row % self.down() * side, x: tiles.start % self.across() * side };
+        let (down, across) = (self.down(), self.across());
+        let row = tiles.start / across;
+        let first = Place { image: row / down, y: row % down, x: tiles.start % across };
         let next = move |&Place { image, y, x }: &Place| match () {
-            () if x + side < width => Some(Place { image, y, x: x + side }),
-            () if y + side < height => Some(Place { image, y: y + side, x: 0 }),
+            () if x + 1 < across => Some(Place { image, y, x: x + 1 }),
+            () if y + 1 < down => Some(Place { image, y: y + 1, x: 0 }),
             () => Some(Place { image: image + 1, y: 0, x: 0 }),
         };
         std::iter::successors(Some(first), next).take(tiles.len())
@@ -109,18 +135,18 @@ impl Tiling {
 
     /// The pixels of a tile, which the next one along the row follows.
     pub fn square<'a>(&self, images: &Images, table: &'a [*const f32; MAX_POSITIONS]) -> Square<'a> {
-        Square { table, offset: 0, ahead: self.output.side * images.channels }
+        Square { table, offset: 0, ahead: images.step * images.channels }
     }
 
     /// Multiplies the block of each position, and meanwhile fetches all of `ahead`.
     ///
     /// # Safety
     /// Each block must be valid for [`multiply`].
-    pub unsafe fn multiply(&self, ahead: &[Ahead], block: impl Fn(usize) -> Block) {
+    pub unsafe fn multiply(&self, ahead: &[Ahead], block: impl Fn(Position) -> Block) {
         let turns = self.tile.positions() / ahead.len();
         let (mut ahead, mut current) = (ahead.iter(), [Ahead::NOTHING]);
-        for position in 0..self.tile.positions() {
-            if position % turns == 0 {
+        for position in Position::all(self.tile) {
+            if position.tile % turns == 0 {
                 current = [ahead.next().map_or(Ahead::NOTHING, |next| next.over(turns))];
             }
             // SAFETY: the caller's promise.

@@ -6,41 +6,20 @@
 
 use std::hint::black_box;
 
+use super::tile::{MAX_POSITIONS, Tile};
 use crate::matmul::view::LINE;
 use crate::simd::{Isa, Simd, Vector, prefetch, prefetch_for_write};
 
-/// The most elements of a transformed tile.
-pub(super) const MAX_POSITIONS: usize = 36;
-
-/// How many outputs a tile has along each axis.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Tile {
-    /// The points are 0, ±1 and ∞.
-    Two = 2,
-    /// The points are 0, ±[`P`], ±[`Q`] and ∞.
-    Four = 4,
-}
-
-impl Tile {
-    pub fn outputs(self) -> usize {
-        self as usize
-    }
-
-    pub fn inputs(self) -> usize {
-        self.outputs() + 2
-    }
-
-    pub fn positions(self) -> usize {
-        self.inputs() * self.inputs()
-    }
-}
-
+/// F(2, 3) has the points 0, ±1 and ∞, F(4, 3) has 0, ±`P`, ±`Q` and ∞, and F(4, 2) has those but for 0.
+///
 /// Nearly reciprocal points lose far less accuracy than 1 and 2, and these have powers that `f32` holds exactly.
 const P: f32 = 0.6875;
 const Q: f32 = 1.5;
 const P2: f32 = P * P;
 const Q2: f32 = Q * Q;
 const DENOMINATORS: [f32; 3] = [P2 * Q2, 2.0 * P2 * (P2 - Q2), 2.0 * Q2 * (Q2 - P2)];
+
+const STRIDED_DENOMINATORS: [f32; 2] = [2.0 * P * (P2 - Q2), 2.0 * Q * (Q2 - P2)];
 
 #[derive(Clone, Copy)]
 pub(super) enum Transform {
@@ -101,6 +80,14 @@ pub(super) unsafe fn apply(isa: Isa, tile: Tile, transform: Transform, from: Squ
         (Tile::Four, Transform::Output(bias)) => with!(output_4, 6, 4, true, Some(bias)),
         (Tile::Four, Transform::OutputGradient) => with!(output_gradient_4, 4, 6, false, None),
         (Tile::Four, Transform::FilterGradient) => with!(filter_gradient_4, 6, 3, true, None),
+        (Tile::Strided, Transform::Input) => with!(input_strided, 9, 9, false, None),
+        (Tile::Strided, Transform::Output(bias)) => with!(output_strided, 9, 4, true, Some(bias)),
+        (Tile::StridedBack, Transform::Input) => with!(input_back, 5, 9, false, None),
+        (Tile::StridedBack, Transform::Output(bias)) => with!(output_back, 9, 8, true, Some(bias)),
+        (_, Transform::Filter) => with!(filter_strided, 3, 6, false, None),
+        (Tile::Strided, Transform::OutputGradient) => with!(output_gradient_strided, 4, 9, false, None),
+        (Tile::Strided, Transform::FilterGradient) => with!(filter_gradient_strided, 6, 3, true, None),
+        (Tile::StridedBack, _) => unreachable!("this tile serves only the input gradient"),
     }
 }
 
@@ -149,9 +136,12 @@ unsafe fn square<S: Simd, const FROM: usize, const TO: usize, const RESULTS: boo
                     s.write(to.table[i * TO + j].wrapping_add(to_at).cast_mut(), value);
                 }
             }
-            // Every element of `from` reaches a corner.
-            if RESULTS && (i == 0 || i == TO - 1) {
-                poison = poison.or((row[0] + row[TO - 1]) * s.zero());
+            if RESULTS {
+                let mut sum = row[0];
+                for j in 1..TO {
+                    sum = sum + row[j];
+                }
+                poison = poison.or(sum * s.zero());
             }
         }
     }
@@ -222,6 +212,65 @@ fn filter_gradient_4<S: Simd>(s: S, u: [S::V; 6]) -> [S::V; 3] {
     let (even, odd) = ([u[1] + u[2], u[3] + u[4]], [u[1] - u[2], u[3] - u[4]]);
     let first = scaled(s, u[0], 1.0 / at_zero, blend(s, even, 1.0 / at_p, 1.0 / at_q));
     [first, blend(s, odd, P / at_p, Q / at_q), blend(s, even, P2 / at_p, Q2 / at_q) + u[5]]
+}
+
+/// `Bᵀ` of F(4, 2).
+#[inline(always)]
+fn input_outer<S: Simd>(s: S, x: [S::V; 5]) -> [S::V; 5] {
+    let p = pair(s, scaled(s, x[1], -Q2, x[3]), scaled(s, x[0], -Q2, x[2]), P);
+    let q = pair(s, scaled(s, x[1], -P2, x[3]), scaled(s, x[0], -P2, x[2]), Q);
+    [p[0], p[1], q[0], q[1], scaled(s, x[0], P2 * Q2, scaled(s, x[2], -(P2 + Q2), x[4]))]
+}
+
+/// `Aᵀ` of F(4, 2), which is that of F(4, 3) without the point 0. Adding -0 changes nothing, so it costs nothing.
+#[inline(always)]
+fn output_outer<S: Simd>(s: S, m: [S::V; 9]) -> [S::V; 4] {
+    output_4(s, [s.splat(-0.0), m[0], m[1], m[2], m[3], m[4]])
+}
+
+#[inline(always)]
+fn input_strided<S: Simd>(s: S, x: [S::V; 9]) -> [S::V; 9] {
+    let v = input_outer(s, [x[0], x[2], x[4], x[6], x[8]]);
+    [v[0], v[1], v[2], v[3], v[4], x[1], x[3], x[5], x[7]]
+}
+
+#[inline(always)]
+fn input_back<S: Simd>(s: S, x: [S::V; 5]) -> [S::V; 9] {
+    let v = input_outer(s, x);
+    [v[0], v[1], v[2], v[3], v[4], x[0], x[1], x[2], x[3]]
+}
+
+#[inline(always)]
+fn filter_strided<S: Simd>(s: S, w: [S::V; 3]) -> [S::V; 6] {
+    let [at_p, at_q] = STRIDED_DENOMINATORS;
+    let p = pair(s, w[2] * s.splat(P / at_p), w[0], 1.0 / at_p);
+    let q = pair(s, w[2] * s.splat(Q / at_q), w[0], 1.0 / at_q);
+    [p[0], p[1], q[0], q[1], w[2], w[1]]
+}
+
+#[inline(always)]
+fn output_strided<S: Simd>(s: S, m: [S::V; 9]) -> [S::V; 4] {
+    let y = output_outer(s, m);
+    [y[0] + m[5], y[1] + m[6], y[2] + m[7], y[3] + m[8]]
+}
+
+#[inline(always)]
+fn output_back<S: Simd>(s: S, m: [S::V; 9]) -> [S::V; 8] {
+    let y = output_outer(s, m);
+    [m[5], y[0], m[6], y[1], m[7], y[2], m[8], y[3]]
+}
+
+#[inline(always)]
+fn output_gradient_strided<S: Simd>(s: S, y: [S::V; 4]) -> [S::V; 9] {
+    let z = output_gradient_4(s, y);
+    [z[1], z[2], z[3], z[4], z[5], y[0], y[1], y[2], y[3]]
+}
+
+#[inline(always)]
+fn filter_gradient_strided<S: Simd>(s: S, u: [S::V; 6]) -> [S::V; 3] {
+    let [at_p, at_q] = STRIDED_DENOMINATORS;
+    let (even, odd) = ([u[0] + u[1], u[2] + u[3]], [u[0] - u[1], u[2] - u[3]]);
+    [blend(s, odd, 1.0 / at_p, 1.0 / at_q), u[5], blend(s, even, P / at_p, Q / at_q) + u[4]]
 }
 
 /// `x · factor + plus`
