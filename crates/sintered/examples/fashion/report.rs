@@ -69,7 +69,13 @@ pub fn plot(losses: &[f64], path: &Path) -> Result<(), Box<dyn Error>> {
             .y_label_area_size(55)
             .build_cartesian_2d(0..losses.len(), 0.0..1.05 * top)?;
         let font = ("sans-serif", 16);
-        chart.configure_mesh().light_line_style(TRANSPARENT).label_style(font).x_desc("step").y_desc("cross-entropy").draw()?;
+        chart
+            .configure_mesh()
+            .light_line_style(TRANSPARENT)
+            .label_style(font)
+            .x_desc("step")
+            .y_desc("cross-entropy")
+            .draw()?;
         let lines = [
             ("each step".to_owned(), losses, RGBColor(158, 202, 225).stroke_width(1)),
             (format!("mean of the last {WINDOW}"), &smooth, RGBColor(8, 81, 156).stroke_width(2)),

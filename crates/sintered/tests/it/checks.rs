@@ -31,6 +31,13 @@ pub fn assert_close(got: &Tensor, want: &[f64], tolerance: f64, case: impl Debug
 /// Asserts that the call panics with a message that holds each of `facts`.
 #[track_caller]
 pub fn assert_refused<T: Debug>(facts: &[&str], call: impl FnOnce() -> T) {
-    let message: String = *catch_unwind(AssertUnwindSafe(call)).unwrap_err().downcast().unwrap();
+    let panic = catch_unwind(AssertUnwindSafe(call)).unwrap_err();
+    let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref().copied()).unwrap();
     assert!(facts.iter().all(|fact| message.contains(fact)), "{message:?} lacks one of {facts:?}");
+}
+
+/// [`assert_close`] at the tolerance of an `f32` result.
+#[track_caller]
+pub fn assert_near(got: &Tensor, want: &[f64]) {
+    assert_close(got, want, 1e-5, got);
 }

@@ -1,6 +1,11 @@
 //! Tests of the public API. They share one binary, which keeps builds short.
 
 mod checks;
+mod data;
 mod derivatives;
 mod field_cases;
+mod files;
 mod indexing;
+mod layers;
+mod modules;
+mod optim;
