@@ -1,4 +1,7 @@
 //! Convolution and its two gradients: which method serves which shapes.
+//!
+//! [`patches`] and [`scatter`] serve every shape. [`winograd`] takes 3x3 filters where it saves time, [`depthwise`] and
+//! [`merged`] take narrow groups, and [`turned`] takes input gradients with few channels.
 
 mod depthwise;
 mod geometry;
@@ -7,6 +10,7 @@ mod patches;
 mod scatter;
 #[cfg(test)]
 mod tests;
+mod turned;
 mod winograd;
 
 use depthwise::Depthwise;
@@ -15,6 +19,7 @@ use merged::Merged;
 use scatter::Scatter;
 use sintered_ir::Spec;
 use sintered_ir::op::Op;
+use turned::Turned;
 
 use crate::matmul::blocked::Blocked;
 use crate::matmul::{Empty, all_f32};
@@ -51,7 +56,10 @@ fn direct(isa: Isa, form: Form, g: Geometry) -> Box<dyn Product> {
         Form::Forward => patches::forward(isa, g),
         Form::WeightGradient => patches::weight_gradient(isa, g),
         Form::InputGradient if g.is_pointwise() => patches::pointwise_input_gradient(g),
-        Form::InputGradient => return Box::new(Scatter::new(isa, g)),
+        Form::InputGradient => match Turned::new(isa, g) {
+            Some(turned) => return Box::new(turned),
+            None => return Box::new(Scatter::new(isa, g)),
+        },
     };
     Box::new(Blocked::new(isa, problem))
 }

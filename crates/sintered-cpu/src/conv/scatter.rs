@@ -49,6 +49,8 @@ struct Band {
 
 impl Scatter {
     pub fn new(isa: Isa, g: Geometry) -> Self {
+        // Bands are made of rows, so a single row is stood on end. That moves nothing in memory.
+        let g = if g.y.input == 1 && g.y.is_pointwise() { Geometry { y: g.x, x: g.y, ..g } } else { g };
         let channels = Cut::up_to(g.inputs, COLUMNS, LINE);
         let taps = Cut::up_to(g.taps(), if channels.count == 1 { COLUMNS / g.inputs } else { 1 }, 1);
         let wanted = chunks_for(g.work() + 4.0 * g.lens()[0] as f64);

@@ -104,13 +104,15 @@ impl Case {
         }
     }
 
+    fn chosen(&self, isa: Isa, form: Form) -> Box<dyn Product> {
+        let (op, inputs) = self.call(form);
+        let specs: Vec<_> = inputs.iter().map(|input| input.spec.clone()).collect();
+        super::prepare(isa, &op, &specs, &op.infer(&specs).unwrap()).unwrap()
+    }
+
     /// Checks the method that is chosen for the shapes.
     fn check(&self, tolerance: f64) {
-        self.check_method(tolerance, |isa, form, _| {
-            let (op, inputs) = self.call(form);
-            let specs: Vec<_> = inputs.iter().map(|input| input.spec.clone()).collect();
-            super::prepare(isa, &op, &specs, &op.infer(&specs).unwrap()).or_else(|| panic!("no kernel for {op:?}"))
-        });
+        self.check_method(tolerance, |isa, form, _| Some(self.chosen(isa, form)));
     }
 }
 
@@ -141,6 +143,9 @@ fn convolutions_that_span_blocks_and_threads_match_the_reference() {
         (conv(1, 1, 1), [9, 1, 28, 28], [32, 1, 3, 3]),
         (conv(2, 3, 1), [1, 3, 67, 71], [24, 3, 7, 7]),
         (conv(1, 2, 1), [1, 90, 23, 29], [2, 90, 5, 5]),
+        (Conv { padding: [[1, 4], [3, 0]], dilation: [3, 2], ..conv(1, 0, 3) }, [2, 27, 13, 14], [33, 9, 2, 3]),
+        (conv(1, 1, 16), [2, 64, 13, 14], [64, 4, 3, 3]),
+        (Conv { padding: [[0, 0], [2, 1]], ..conv(2, 0, 1) }, [2, 20, 1, 1500], [24, 20, 1, 5]),
     ] {
         Case::new(conv, images, filters).unwrap().check(3e-6);
     }
@@ -222,6 +227,15 @@ fn a_nan_or_an_infinity_reaches_only_the_results_that_use_it() {
         bytemuck::cast_slice_mut(&mut array.buffer)[8 * 7] = f32::NAN;
     }
     grouped.check(3e-6);
+}
+
+#[test]
+fn the_forms_do_not_share_packed_filters() {
+    for (isa, (side, stride)) in iproduct!(Isa::available(), [(1, 1), (3, 1), (3, 2)]) {
+        let case = Case::new(conv(stride, side / 2, 1), [1, 128, 16, 16], [128, 128, side, side]).unwrap();
+        let [forward, backward] = [Form::Forward, Form::InputGradient].map(|form| case.chosen(isa, form).packing());
+        assert!(forward.is_some() && backward.is_some() && forward != backward, "{isa} {side} {stride}");
+    }
 }
 
 #[test]

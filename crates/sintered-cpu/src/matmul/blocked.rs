@@ -90,6 +90,13 @@ impl Blocked {
         Task { index, rows: down.piece(rows), columns: across.piece(columns), part, depth: parts.piece(part) }
     }
 
+    fn packed_len(&self) -> Option<usize> {
+        let Problem { batch, k, n, swapped, .. } = self.problem;
+        let len = (batch * k).checked_mul(n.next_multiple_of(self.tile_width))?;
+        // A factor that is repeated along the batch, or much narrower than a panel, would grow too much.
+        (self.plan.right == Right::Packed && !swapped && k > 0 && len / 8 <= self.spans[1]).then_some(len)
+    }
+
     /// The packed form holds each block of rows in turn, as whole panels.
     fn packed_offset(&self, index: usize, depth: &Range<usize>, column: usize) -> usize {
         let padded = self.problem.n.next_multiple_of(self.tile_width);
@@ -122,6 +129,7 @@ impl Blocked {
 
     /// # Safety
     /// The call's factors must have been checked against `spans`.
+    #[inline(always)]
     unsafe fn left(&self, call: &Call<'_>, index: usize, [rows, depth]: [Range<usize>; 2], to: &mut [f32]) -> Matrix {
         match &self.problem.left {
             Left::Strided(left) => {
@@ -149,6 +157,7 @@ impl Blocked {
 
     /// # Safety
     /// As for [`Blocked::left`].
+    #[inline(always)]
     unsafe fn right(&self, call: &Call<'_>, task: &Task, depth: &Range<usize>, to: &mut [f32]) -> Ready {
         let block = self.problem.right.matrix(call.right, task.index).at(depth.start, task.columns.start);
         let (k, n, width) = (depth.len(), task.columns.len(), self.tile_width);
@@ -210,7 +219,7 @@ impl Blocked {
         copies: *mut f32,
         finisher: &mut Finisher<'_>,
     ) {
-        let (plan, (top, edge), n) = (&self.plan, self.corner(task), task.columns.len());
+        let (plan, (_, edge), n) = (&self.plan, self.corner(task), task.columns.len());
         let (left_scratch, right_scratch) = scratch.split_at_mut(self.scratch[0]);
         let target = self.target(task, copies).biased(call.bias.filter(|_| task.part == 0).map(|bias| &bias[edge..]));
         for depth in steps(task.depth.clone(), plan.depth) {
@@ -237,14 +246,36 @@ impl Blocked {
                     let left = self.left(call, task.index, [rows.clone(), depth.clone()], left_scratch);
                     right.multiply(self.isa, [rows.len(), depth.len(), n], left, target, &mut ahead);
                 }
-                match self.problem.placement {
-                    _ if !last => {}
-                    Placement::Column => {
-                        finisher.finish(top * self.problem.n + edge..top * self.problem.n + edge + n, 0..1)
-                    }
-                    _ => finisher.finish(top + rows.start..top + rows.end, edge..edge + n),
+                if last {
+                    self.finish(task, rows, finisher);
                 }
             }
+        }
+    }
+
+    /// What [`Blocked::work`] comes to for a small matrix, whose loops would cost more than its arithmetic.
+    ///
+    /// # Safety
+    /// As for that.
+    unsafe fn work_single(&self, call: &Call<'_>, index: usize, scratch: &mut [f32], result: *mut f32, finisher: &mut Finisher<'_>) {
+        let Problem { m, k, n, .. } = self.problem;
+        let task = &Task { index, rows: 0..m, columns: 0..n, part: 0, depth: 0..k };
+        let (left_scratch, right_scratch) = scratch.split_at_mut(self.scratch[0]);
+        let target = self.target(task, result).biased(call.bias.map(|bias| &bias[self.corner(task).1..]));
+        // SAFETY: the caller's promise.
+        unsafe {
+            let left = self.left(call, index, [0..m, 0..k], left_scratch);
+            self.right(call, task, &task.depth, right_scratch).multiply(self.isa, [m, k, n], left, target, &mut []);
+        }
+        self.finish(task, 0..m, finisher);
+    }
+
+    #[inline]
+    fn finish(&self, task: &Task, rows: Range<usize>, finisher: &mut Finisher<'_>) {
+        let ((top, edge), n) = (self.corner(task), task.columns.len());
+        match self.problem.placement {
+            Placement::Column => finisher.finish(top * self.problem.n + edge..top * self.problem.n + edge + n, 0..1),
+            _ => finisher.finish(top + rows.start..top + rows.end, edge..edge + n),
         }
     }
 }
@@ -281,7 +312,7 @@ impl Product for Blocked {
     fn run(&self, factors: Factors<'_>, result: &mut [f32], epilogue: Option<Epilogue<'_>>) -> Result<(), Fault> {
         let Factors { first, second, packed, bias } = factors;
         let (left, right) = if self.problem.swapped { (second, first) } else { (first, second) };
-        let packed = packed.and_then(|packed| Some(&packed[..self.packing()?.len]));
+        let packed = packed.and_then(|packed| Some(&packed[..self.packed_len()?]));
         assert!(left.len() >= self.spans[0] && (packed.is_some() || right.len() >= self.spans[1]));
         assert!(bias.is_none_or(|bias| bias.len() == self.parts.width && self.problem.placement != Placement::Column));
         let call = Call { left, right, packed, bias };
@@ -289,7 +320,12 @@ impl Product for Blocked {
         self.parts.run(self.plan.chunks, result, epilogue, &|chunk, copies, finisher| {
             let mut local = (len > 0).then(|| Local::new::<f32>(len));
             let scratch = local.as_mut().map_or(&mut [][..], |local| local.slice(len));
-            let mut tasks = share(self.plan.tasks, self.plan.chunks, chunk).map(|task| self.task(task)).peekable();
+            let tasks = share(self.plan.tasks, self.plan.chunks, chunk);
+            if self.plan.single {
+                // SAFETY: the factors were checked above, and each task has a matrix of its own.
+                return tasks.for_each(|task| unsafe { self.work_single(&call, task, scratch, copies.as_ptr(), finisher) });
+            }
+            let mut tasks = tasks.map(|task| self.task(task)).peekable();
             while let Some(task) = tasks.next() {
                 // SAFETY: the factors were checked above, and no two tasks have the same rectangle of the same part.
                 unsafe { self.work(&call, (&task, tasks.peek()), scratch, copies.as_ptr(), finisher) };
@@ -302,15 +338,14 @@ impl Product for Blocked {
     }
 
     fn packing(&self) -> Option<Packing> {
-        let Problem { batch, k, n, swapped, ref right, .. } = self.problem;
-        let len = batch * k * n.next_multiple_of(self.tile_width);
-        // A factor that is repeated along the batch, or much narrower than a panel, would grow too much.
-        let gains = self.plan.right == Right::Packed && !swapped && k > 0 && len / 8 <= right.span(k, n);
-        gains.then_some(Packing { len, format: Format::Panels.tag([self.tile_width, self.plan.depth, batch]) })
+        // A pointwise convolution and its input gradient read the same filters with different strides.
+        let Problem { batch, ref right, .. } = self.problem;
+        let format = Format::Panels.tag([self.tile_width, self.plan.depth, batch, right.row, right.column]);
+        Some(Packing { len: self.packed_len()?, format })
     }
 
     fn pack(&self, second: &[f32], packed: &mut [f32]) {
-        assert!(second.len() >= self.spans[1] && self.packing().is_some_and(|packing| packing.len == packed.len()));
+        assert!(second.len() >= self.spans[1] && self.packed_len() == Some(packed.len()));
         let (Problem { batch, k, n, right, .. }, plan) = (&self.problem, &self.plan);
         let blocks = k.div_ceil(plan.depth);
         let (tasks, packed) = (batch * blocks * plan.columns.count, Disjoint::new(packed));

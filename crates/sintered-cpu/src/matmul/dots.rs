@@ -13,13 +13,15 @@ const STREAMS: usize = 4;
 pub(super) unsafe fn multiply(isa: Isa, [m, k, n]: [usize; 3], left: Matrix, right: Matrix, target: Target) {
     let (right, tall) = (right.transposed(), m >= n);
     let (long, short, many, few) = if tall { (left, right, m, n) } else { (right, left, n, m) };
-    for first in (0..many).step_by(STREAMS) {
+    // Each stream has a run of neighbouring vectors, which is one run of memory if they are short.
+    let run = many.div_ceil(STREAMS);
+    for first in 0..run {
         // Past the end, the last vector is read again and its sums are dropped.
-        let streams = std::array::from_fn(|i| long.at((first + i).min(many - 1), 0).data);
+        let streams = std::array::from_fn(|i| long.at((first + i * run).min(many - 1), 0).data);
         for other in (0..few).step_by(3) {
             let (short, count) = (short.at(other, 0), (few - other).min(3));
             // Later passes find their streams in cache, so each pass fetches two of the next ones to keep memory busy.
-            let next = [0, 1].map(|i| long.at(first + STREAMS + (other / 3 * 2 + i) % STREAMS, 0).data);
+            let next = [0, 1].map(|i| long.at(first + 1 + (other / 3 * 2 + i) % STREAMS * run, 0).data);
             // SAFETY: these are rows and columns of the factors.
             let sums = with_simd!(isa, |s| unsafe {
                 match count {
@@ -29,8 +31,8 @@ pub(super) unsafe fn multiply(isa: Isa, [m, k, n]: [usize; 3], left: Matrix, rig
                 }
             });
             for (j, sums) in sums[..count].iter().enumerate() {
-                for (i, &sum) in sums[..STREAMS.min(many - first)].iter().enumerate() {
-                    let to = if tall { target.at(first + i, other + j) } else { target.at(other + j, first + i) };
+                for (i, &sum) in (0..).map(|i| first + i * run).zip(sums).filter(|&(i, _)| i < many) {
+                    let to = if tall { target.at(i, other + j) } else { target.at(other + j, i) };
                     // SAFETY: the element lies in the target.
                     unsafe { *to.data = if to.addend.is_null() { sum } else { sum + *to.addend } };
                 }

@@ -57,6 +57,8 @@ pub(super) struct Plan {
     pub chunks: usize,
     /// Whether the factors are large enough to be fetched ahead of their use.
     pub prefetch: bool,
+    /// Whether each product is one task, one block and one strip, with nothing to fetch.
+    pub single: bool,
 }
 
 /// How the factors are read.
@@ -138,8 +140,9 @@ impl Plan {
         let tasks = batch * rows.count * columns.count * parts.count;
         let chunks = chunks_for(work(problem)).min(tasks);
         let tiled = matches!(right, Right::Packed | Right::InPlace) && streamed == [false; 2];
-        let prefetch = tiled && batch as f64 * moved(problem) > 4.0 * IN_L1 as f64;
-        Self { right, copy_left, rows, columns, parts, depth, strip, tasks, chunks, prefetch }
+        let prefetch = tiled && moved(problem) > 4.0 * IN_L1 as f64;
+        let single = tasks == batch && depth == k && strip == m && !prefetch;
+        Self { right, copy_left, rows, columns, parts, depth, strip, tasks, chunks, prefetch, single }
     }
 
     /// The stride of a copy of `len` contiguous elements, with a vector's room to spare.

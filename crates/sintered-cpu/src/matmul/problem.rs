@@ -31,11 +31,12 @@ impl Strided {
 
     /// Where a matrix of the batch starts.
     pub fn offset(&self, mut index: usize) -> usize {
+        let Some((&(_, outermost), inner)) = self.batch.split_first() else { return 0 };
         let mut offset = 0;
-        for &(len, stride) in self.batch.iter().rev() {
+        for &(len, stride) in inner.iter().rev() {
             (offset, index) = (offset + index % len * stride, index / len);
         }
-        offset
+        offset + index * outermost
     }
 
     pub fn matrix(&self, data: &[f32], index: usize) -> Matrix {

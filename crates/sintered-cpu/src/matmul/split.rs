@@ -82,6 +82,7 @@ impl<'a> Finisher<'a> {
         Self { epilogue, slot, result: result.as_ptr(), width, rows: 0..0, columns: 0..0 }
     }
 
+    #[inline]
     pub fn finish(&mut self, rows: Range<usize>, columns: Range<usize>) {
         if self.epilogue.is_none() {
             return;

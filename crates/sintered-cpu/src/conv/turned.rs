@@ -1,0 +1,51 @@
+//! The input gradient of a convolution with stride 1, as a convolution with the filters turned half round and
+//! transposed. With few channels, gathering whole rows of taps is much faster than scattering each tap.
+
+use sintered_ir::Fault;
+
+use super::geometry::{Axis, Geometry};
+use super::patches;
+use crate::matmul::blocked::Blocked;
+use crate::matmul::view::widths;
+use crate::product::{Epilogue, Factors, Product};
+use crate::scratch::Workspace;
+use crate::simd::Isa;
+
+pub(super) struct Turned {
+    g: Geometry,
+    forward: Blocked,
+}
+
+impl Turned {
+    /// `None` if it does not apply, or scattering is faster.
+    pub fn new(isa: Isa, g: Geometry) -> Option<Self> {
+        // The limits are where the two methods cross on a Zen 3.
+        let narrow = g.outputs <= 32 || (g.outputs <= 96 && g.inputs < 64 && !g.inputs.is_multiple_of(widths(isa).0));
+        let turn = |axis: Axis| {
+            let padding = (axis.dilation * (axis.taps - 1)).checked_sub(axis.padding)?;
+            (axis.stride == 1).then_some(Axis { input: axis.output, output: axis.input, padding, ..axis })
+        };
+        let turned = Geometry { y: turn(g.y)?, x: turn(g.x)?, inputs: g.outputs, outputs: g.inputs, ..g };
+        // The filters are turned on one thread, which needs many pixels to hide it.
+        (narrow && g.input_pixels() >= 256).then(|| Self { g, forward: Blocked::new(isa, patches::forward(isa, turned)) })
+    }
+}
+
+impl Product for Turned {
+    fn run(&self, factors: Factors<'_>, result: &mut [f32], epilogue: Option<Epilogue<'_>>) -> Result<(), Fault> {
+        let (g, mut workspace) = (&self.g, Workspace::new::<f32>(self.g.lens()[1])?);
+        let turned = workspace.slice::<f32>();
+        for (row, to) in turned.chunks_exact_mut(g.input_channels()).enumerate() {
+            let from = &factors.second[(g.taps() - 1 - row / g.outputs) * g.inputs * g.output_channels()..];
+            for (group, to) in to.chunks_exact_mut(g.inputs).enumerate() {
+                let column = from[group * g.outputs + row % g.outputs..].iter().step_by(g.output_channels());
+                to.iter_mut().zip(column).for_each(|(to, &weight)| *to = weight);
+            }
+        }
+        self.forward.run(Factors { second: turned, packed: None, ..factors }, result, epilogue)
+    }
+
+    fn slots(&self) -> usize {
+        self.forward.slots()
+    }
+}
