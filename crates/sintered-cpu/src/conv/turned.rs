@@ -27,7 +27,8 @@ impl Turned {
         };
         let turned = Geometry { y: turn(g.y)?, x: turn(g.x)?, inputs: g.outputs, outputs: g.inputs, ..g };
         // The filters are turned on one thread, which needs many pixels to hide it.
-        (narrow && g.input_pixels() >= 256).then(|| Self { g, forward: Blocked::new(isa, patches::forward(isa, turned)) })
+        (narrow && g.input_pixels() >= 256)
+            .then(|| Self { g, forward: Blocked::new(isa, patches::forward(isa, turned)) })
     }
 }
 

@@ -83,7 +83,11 @@ impl Blocked {
 
     /// Neighbouring tasks share their rows of the first factor.
     fn task(&self, mut number: usize) -> Task {
-        let mut next = |count: usize| if count == 1 { 0 } else { (number % count, number /= count).0 };
+        let mut next = |count: usize| {
+            let digit = number % count;
+            number /= count;
+            digit
+        };
         let (columns, rows) = (next(self.plan.columns.count), next(self.plan.rows.count));
         let (part, index) = (next(self.plan.parts.count), next(self.problem.batch));
         let Plan { rows: down, columns: across, parts, .. } = self.plan;
@@ -257,7 +261,14 @@ impl Blocked {
     ///
     /// # Safety
     /// As for that.
-    unsafe fn work_single(&self, call: &Call<'_>, index: usize, scratch: &mut [f32], result: *mut f32, finisher: &mut Finisher<'_>) {
+    unsafe fn work_single(
+        &self,
+        call: &Call<'_>,
+        index: usize,
+        scratch: &mut [f32],
+        result: *mut f32,
+        finisher: &mut Finisher<'_>,
+    ) {
         let Problem { m, k, n, .. } = self.problem;
         let task = &Task { index, rows: 0..m, columns: 0..n, part: 0, depth: 0..k };
         let (left_scratch, right_scratch) = scratch.split_at_mut(self.scratch[0]);
@@ -323,12 +334,16 @@ impl Product for Blocked {
             let tasks = share(self.plan.tasks, self.plan.chunks, chunk);
             if self.plan.single {
                 // SAFETY: the factors were checked above, and each task has a matrix of its own.
-                return tasks.for_each(|task| unsafe { self.work_single(&call, task, scratch, copies.as_ptr(), finisher) });
+                return tasks
+                    .for_each(|task| unsafe { self.work_single(&call, task, scratch, copies.as_ptr(), finisher) });
             }
-            let mut tasks = tasks.map(|task| self.task(task)).peekable();
-            while let Some(task) = tasks.next() {
+            // A thread usually goes on to the next chunk, so it fetches for that too. On a Zen 3 this gains up to 5%, but
+            // loses as much when the first factor is copied as well.
+            let horizon = if self.plan.copy_left { tasks.end } else { self.plan.tasks };
+            for number in tasks {
+                let next = (number + 1 < horizon).then(|| self.task(number + 1));
                 // SAFETY: the factors were checked above, and no two tasks have the same rectangle of the same part.
-                unsafe { self.work(&call, (&task, tasks.peek()), scratch, copies.as_ptr(), finisher) };
+                unsafe { self.work(&call, (&self.task(number), next.as_ref()), scratch, copies.as_ptr(), finisher) };
             }
         })
     }

@@ -173,7 +173,7 @@ fn divide(problem: &Problem, costs: [f64; 3], widest: usize, units: [usize; 3]) 
     let mut pieces = [1, n.div_ceil(widest), k.div_ceil(LONGEST_SUM * units[2].max(SHALLOW)).clamp(1, most_parts)];
     let wanted = chunks_for(work(problem));
     loop {
-        let cuts: [Cut; 3] = std::array::from_fn(|axis| Cut::into(lens[axis], pieces[axis], units[axis]));
+        let cuts: [Cut; 3] = std::array::from_fn(|axis| Cut::among(lens[axis], pieces[axis], units[axis]));
         let tasks = batch * cuts.iter().map(|cut| cut.count).product::<usize>();
         let added = |axis: usize| costs[axis] / cuts[axis].step as f64;
         let can_halve = |&axis: &usize| cuts[axis].step > units[axis] && (axis < 2 || 2 * pieces[2] <= most_parts);

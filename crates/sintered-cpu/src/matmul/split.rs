@@ -25,7 +25,7 @@ pub(crate) fn share(tasks: usize, chunks: usize, chunk: usize) -> Range<usize> {
     if chunks == 1 { 0..tasks } else { bound(chunk)..bound(chunk + 1) }
 }
 
-/// An axis cut into pieces of one length, but for the last. An empty axis has one empty piece.
+/// An axis cut into pieces of `step`, but for the last, which takes the rest. An empty axis has one empty piece.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Cut {
     pub len: usize,
@@ -35,14 +35,14 @@ pub(crate) struct Cut {
 
 impl Cut {
     /// At most `pieces` pieces, each a multiple of `unit`.
-    pub fn into(len: usize, pieces: usize, unit: usize) -> Self {
+    pub fn among(len: usize, pieces: usize, unit: usize) -> Self {
         let step = len.div_ceil(pieces.max(1)).max(1).next_multiple_of(unit);
         Self { len, step: step.min(len), count: len.div_ceil(step).max(1) }
     }
 
     /// Even pieces of at most `limit`, rounded up to a multiple of `unit`.
     pub fn up_to(len: usize, limit: usize, unit: usize) -> Self {
-        Self::into(len, len.div_ceil(limit.max(1)), unit)
+        Self::among(len, len.div_ceil(limit.max(1)), unit)
     }
 
     pub fn piece(self, index: usize) -> Range<usize> {

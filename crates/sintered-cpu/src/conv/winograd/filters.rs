@@ -43,7 +43,7 @@ impl WeightGradient {
         let (rows, columns) = (channel_blocks(inputs, rows, LINE), channel_blocks(outputs, columns, LINE));
         let wanted = chunks_for((count * tiling.tile.positions()) as f64 * (inputs * outputs) as f64);
         let blocks = rows.count * columns.count;
-        let parts = Cut::into(count, wanted.min(ENOUGH_TASKS).div_ceil(blocks).min(count / 32), 1);
+        let parts = Cut::among(count, wanted.min(ENOUGH_TASKS).div_ceil(blocks).min(count / 32), 1);
         let depth = Cut::up_to(parts.step, depth, 1).step;
         Self { tiling, few_tiles, rows, columns, parts, depth, chunks: wanted.min(blocks * parts.count) }
     }
