@@ -337,8 +337,8 @@ impl Product for Blocked {
                 return tasks
                     .for_each(|task| unsafe { self.work_single(&call, task, scratch, copies.as_ptr(), finisher) });
             }
-            // A thread usually goes on to the next chunk, so it fetches for that too. On a Zen 3 this gains up to 5%, but
-            // loses as much when the first factor is copied as well.
+            // A thread usually goes on to the next chunk, so it fetches for that too. On a Zen 3 this gains up to 5%,
+            // but loses as much when the first factor is copied as well.
             let horizon = if self.plan.copy_left { tasks.end } else { self.plan.tasks };
             for number in tasks {
                 let next = (number + 1 < horizon).then(|| self.task(number + 1));

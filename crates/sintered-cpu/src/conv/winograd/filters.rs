@@ -55,7 +55,8 @@ impl WeightGradient {
     /// Writes a block of each tap of `result`, summed over `tiles`.
     ///
     /// # Safety
-    /// The factors and `result` must be whole, with that block left to this call, and the stacks hold the largest blocks.
+    /// The factors and `result` must be whole, with that block left to this call. The stacks must hold the largest
+    /// blocks.
     unsafe fn fill(
         &self,
         factors: Factors<'_>,

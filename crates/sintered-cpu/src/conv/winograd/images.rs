@@ -42,7 +42,6 @@ pub(super) struct Convolution {
     depth: Cut,
     unit_width: usize,
     tile_width: usize,
-
     chunks: usize,
 }
 
@@ -62,14 +61,10 @@ impl Convolution {
         let (positions, tile_width) = (tiling.tile.positions(), widths(tiling.isa).1);
         let few_tiles = count < outputs && inputs * outputs > SMALL_FILTERS;
         let [tiles, depth, columns, unit] = if few_tiles { FEW_TILES } else { MANY_TILES };
-
         let unit_width = unit.next_multiple_of(tile_width);
         let (depth, columns) = (channel_blocks(inputs, depth, LINE), channel_blocks(outputs, columns, unit_width));
-        let tiles = Cut::up_to(
-            count,
-            if few_tiles { tiles } else { tiling.tile.as_many_as(tiles).next_multiple_of(TILE_ROWS) },
-            TILE_ROWS,
-        );
+        let tiles = if few_tiles { tiles } else { tiling.tile.as_many_as(tiles).next_multiple_of(TILE_ROWS) };
+        let tiles = Cut::up_to(count, tiles, TILE_ROWS);
         let chunks =
             chunks_for((count * positions) as f64 * (inputs * outputs) as f64).min(tiles.count * columns.count);
         Self { tiling, reversed, few_tiles, tiles, columns, depth, unit_width, tile_width, chunks }
@@ -119,13 +114,8 @@ impl Convolution {
         unsafe {
             for tap in 0..TAPS {
                 let from = self.tap(filters, tap).at(depth.start, columns.start);
-                pack(
-                    isa,
-                    from,
-                    depth.len(),
-                    columns.len(),
-                    Panels::packed(taps.table[tap], depth.len(), self.tile_width),
-                );
+                let panels = Panels::packed(taps.table[tap], depth.len(), self.tile_width);
+                pack(isa, from, depth.len(), columns.len(), panels);
             }
             let len = depth.len() * columns.len().next_multiple_of(self.tile_width);
             apply(isa, tile, Transform::Filter, taps.square(0), to.square(0), len);

@@ -1,8 +1,8 @@
 //! The transforms of Winograd's minimal filtering, with vectors along the channels.
 //!
-//! In one dimension, `y = Aᵀ(Gw ⊙ Bᵀx)` and `∂w = Gᵀ(A∂y ⊙ Bᵀx)`. `G` and `A` evaluate a polynomial at the points
-//! below, `Bᵀ` holds the numerators of Lagrange's basis, and its denominators are folded into `G`. In two dimensions
-//! each is applied down the columns and then along the rows.
+//! In one dimension, `y = Aᵀ(Gw ⊙ Bᵀx)` and `∂w = Gᵀ(A∂y ⊙ Bᵀx)`. `G` and `A` evaluate a polynomial at the
+//! points below, `Bᵀ` holds the numerators of Lagrange's basis, and its denominators are folded into `G`. In two
+//! dimensions each is applied down the columns and then along the rows.
 
 use std::hint::black_box;
 
