@@ -14,7 +14,7 @@ pub(crate) enum Format {
 }
 
 impl Format {
-    /// The [`Packing::format`] of the member that these numbers describe.
+    /// The [`crate::product::Packing::format`] of the member that these numbers describe.
     pub fn tag<const N: usize>(self, numbers: [usize; N]) -> u64 {
         BuildHasherDefault::<DefaultHasher>::default().hash_one((self, &numbers[..]))
     }

@@ -39,7 +39,6 @@ impl WeightGradient {
         let (count, inputs, outputs) = (tiling.count(), tiling.input.channels, tiling.output.channels);
         let few_tiles = count <= tiling.tile.as_many_as(FEW_TILES[0]) && inputs.max(outputs) > FEW_TILES[2];
         let [depth, rows, columns] = if few_tiles { FEW_TILES } else { MANY_TILES };
-
         let (rows, columns) = (channel_blocks(inputs, rows, LINE), channel_blocks(outputs, columns, LINE));
         let wanted = chunks_for((count * tiling.tile.positions()) as f64 * (inputs * outputs) as f64);
         let blocks = rows.count * columns.count;

@@ -18,7 +18,6 @@ const Q: f32 = 1.5;
 const P2: f32 = P * P;
 const Q2: f32 = Q * Q;
 const DENOMINATORS: [f32; 3] = [P2 * Q2, 2.0 * P2 * (P2 - Q2), 2.0 * Q2 * (Q2 - P2)];
-
 const STRIDED_DENOMINATORS: [f32; 2] = [2.0 * P * (P2 - Q2), 2.0 * Q * (Q2 - P2)];
 
 #[derive(Clone, Copy)]
