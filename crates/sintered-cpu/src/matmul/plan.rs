@@ -17,8 +17,8 @@ const STRIP: usize = 12 << 10;
 const THIN: usize = 8;
 /// How many rows of a large factor are read side by side when it is not packed. On a Zen 3, 4 and 16 are slower.
 const STREAMS: usize = 8;
-/// Up to this many rows, reading the second factor is a large share of the work. If it is large, or the gradient of a
-/// convolution, shallow blocks read it 10 to 25% faster on a Zen 3.
+/// Up to this many rows, reading the second factor is a large share of the work. If it is row-major, shallow
+/// blocks read it up to 25% faster on a Zen 3.
 const FEW_ROWS: usize = 6 * TILE_ROWS;
 const SHALLOW: usize = 64;
 /// The most blocks that are added one after another, where the result is small enough to sum in parts.
@@ -102,7 +102,7 @@ impl Reading {
         let deepest = match streamed {
             [_, true] => STREAMS,
             [true, _] => SHALLOW,
-            _ if m <= FEW_ROWS && long_rows && strided.is_some() && k.saturating_mul(n) > 16 * IN_L2 => SHALLOW,
+            _ if m <= FEW_ROWS && long_rows && strided.is_some() => 2 * SHALLOW,
             _ if m <= FEW_ROWS && !may_dot => SHALLOW,
             _ => depth,
         };
