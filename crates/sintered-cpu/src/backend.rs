@@ -2,15 +2,21 @@
 
 use std::sync::Arc;
 
-use sintered_ir::backend::{self, Backend, Memory, Source};
-use sintered_ir::op::Op;
+use sintered_ir::backend::{self, Backend, Executable, Memory, Source};
+use sintered_ir::op::{Op, Packing};
+use sintered_ir::plan::Plan;
 use sintered_ir::{Fault, Invalid, Spec, ensure};
 use smallvec::SmallVec;
 
+use crate::custom::CustomCall;
+use crate::executable::Steps;
 use crate::kernel::{Input, Inputs, Kernel, Outputs};
 use crate::memory::Buffer;
 use crate::simd::{FlushDenormals, Isa};
-use crate::{conv, index, map, matmul, movement, pooling, product, random, softmax};
+use crate::{conv, fused, index, map, matmul, movement, pooling, product, random, softmax, tiled};
+
+/// Half of Zen 3's second-level cache, the smallest among current x86 processors.
+const TILE_BYTES: usize = 256 << 10;
 
 /// The host's processor and memory.
 #[derive(Clone, Copy, Debug, Default)]
@@ -40,7 +46,11 @@ pub(crate) fn select(isa: Isa, op: &Op, inputs: &[Spec], outputs: &[Spec]) -> Op
         // Decomposed, each is two passes of the map kernel, which is as few as a kernel of its own would make. Maps
         // also fuse with their neighbours.
         Op::Norm(_) | Op::NormGrad(_) => None,
-        Op::View(_) => None,
+        Op::Custom(op) => Some(Box::new(CustomCall { op: op.clone(), inputs: inputs.into(), outputs: outputs.into() })),
+        Op::Pack(op) => fused::pack(isa, op),
+        Op::Fused(op) => fused::prepare(isa, op, inputs, outputs),
+        Op::Tiled(op) => tiled::prepare(isa, op, inputs),
+        Op::View(_) | Op::Barrier(_) => None,
     }
 }
 
@@ -65,6 +75,19 @@ impl Backend for Cpu {
 
     fn prepare(&self, op: &Op, inputs: &[Spec], outputs: &[Spec]) -> Result<Box<dyn backend::Kernel>, Fault> {
         Ok(Box::new(Checked::new(Isa::chosen()?, op, inputs, outputs)?))
+    }
+
+    fn packing(&self, product: &Op, inputs: &[Spec], outputs: &[Spec]) -> Option<Packing> {
+        product.check(inputs, outputs).ok()?;
+        fused::product(Isa::chosen().ok()?, product, inputs, outputs)?.packing()
+    }
+
+    fn tile_bytes(&self) -> Option<usize> {
+        Some(TILE_BYTES)
+    }
+
+    fn load(&self, plan: &Plan) -> Result<Box<dyn Executable>, Fault> {
+        Ok(Box::new(Steps::new(Isa::chosen()?, plan)?))
     }
 }
 

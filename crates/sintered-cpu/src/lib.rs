@@ -10,6 +10,9 @@ mod simd;
 
 mod backend;
 mod conv;
+mod custom;
+mod executable;
+mod fused;
 mod index;
 mod kernel;
 mod map;
@@ -24,6 +27,7 @@ mod scratch;
 mod softmax;
 #[cfg(test)]
 mod testing;
+mod tiled;
 
 pub use backend::Cpu;
 pub use pool::{MAX_THREADS, num_threads, set_num_threads};

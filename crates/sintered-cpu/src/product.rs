@@ -4,6 +4,7 @@
 use std::ops::Range;
 
 use sintered_ir::Fault;
+pub(crate) use sintered_ir::op::Packing;
 
 use crate::kernel::{Inputs, Kernel, Outputs};
 
@@ -35,15 +36,6 @@ pub(crate) struct Panel {
 /// Called on panels that cover the result exactly once. Panels should hold thousands of elements, and be as wide as
 /// the blocking allows.
 pub(crate) type Epilogue<'a> = &'a (dyn Fn(Panel) + Sync);
-
-/// The form in which a kernel likes its second factor.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Packing {
-    /// Its length in elements.
-    pub len: usize,
-    /// Kernels with equal packings, for second factors of equal specs, can use each other's.
-    pub format: u64,
-}
 
 /// A matmul, a convolution or one of its gradients, made ready for fixed shapes and strides.
 pub(crate) trait Product: Send + Sync {

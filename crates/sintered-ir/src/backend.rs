@@ -5,8 +5,10 @@
 
 use std::any::Any;
 use std::sync::Arc;
+use std::time::Instant;
 
-use crate::op::Op;
+use crate::op::{Op, Packing};
+use crate::plan::Plan;
 use crate::{Fault, Spec};
 
 /// A block of a device's memory, freed or recycled when dropped.
@@ -36,6 +38,23 @@ pub trait Kernel: Send + Sync {
     fn launch(&self, inputs: &[Source<'_>], outputs: &mut [&mut dyn Memory]) -> Result<(), Fault>;
 }
 
+/// Told when each step of a plan has run: its index, and when it started.
+pub type Observer<'a> = &'a mut dyn FnMut(usize, Instant);
+
+/// A [`Plan`], made ready to run. It finds its own arena.
+pub trait Executable: Send + Sync {
+    /// Runs every step, or up to the first that fails, whose index comes with the fault.
+    ///
+    /// `inputs` gives the memory and byte offset of each graph input that no output replaces, and `outputs` the memory of
+    /// each graph output, both in order. An output that replaces an input holds that input at the start.
+    fn run<'a>(
+        &self,
+        inputs: &mut dyn Iterator<Item = (&'a dyn Memory, usize)>,
+        outputs: &mut dyn Iterator<Item = &'a mut dyn Memory>,
+        observer: Option<Observer<'_>>,
+    ) -> Result<(), (Option<usize>, Fault)>;
+}
+
 /// A device that can hold tensors and run ops on them.
 pub trait Backend: Send + Sync {
     /// Memory of at least `bytes` bytes with arbitrary contents. The caller gets the only reference.
@@ -52,4 +71,13 @@ pub trait Backend: Send + Sync {
 
     /// Chooses and sets up the kernel. The outputs must pass [`Op::check`].
     fn prepare(&self, op: &Op, inputs: &[Spec], outputs: &[Spec]) -> Result<Box<dyn Kernel>, Fault>;
+
+    /// How the kernel of a product likes its second factor, if packing it ahead of time gains anything.
+    fn packing(&self, product: &Op, inputs: &[Spec], outputs: &[Spec]) -> Option<Packing>;
+
+    /// The bytes that one tile of a batch should take, if running chains of ops tile by tile helps on this device.
+    fn tile_bytes(&self) -> Option<usize>;
+
+    /// Sets up every kernel of a plan.
+    fn load(&self, plan: &Plan) -> Result<Box<dyn Executable>, Fault>;
 }

@@ -1,5 +1,5 @@
 //! What Sintered computes, apart from where: dtypes, layouts, scalar expressions, the primitive ops with their shape
-//! rules, and the interface that a device implements.
+//! rules, graphs of them, the passes that turn a graph into a plan, and the interface that a device implements.
 //!
 //! This crate is internal to `sintered` and promises nothing: any release may change any of it.
 
@@ -9,8 +9,11 @@ pub mod backend;
 mod dtype;
 mod error;
 pub mod expr;
+pub mod graph;
 mod layout;
 pub mod op;
+pub mod passes;
+pub mod plan;
 
 pub use dtype::{DType, Kind, Number};
 pub use error::{Fault, Invalid};

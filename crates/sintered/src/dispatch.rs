@@ -1,4 +1,4 @@
-//! The one path that every op takes: check it, run it, and attach its derivative.
+//! The one path that every op takes: check it, run it or record it in the open trace, and attach its derivative.
 //!
 //! Checking shapes and choosing a kernel depend only on the op and the specs of its inputs, so each thread remembers
 //! the outcome as a [`Call`].
@@ -6,6 +6,7 @@
 use std::cell::RefCell;
 use std::hash::{BuildHasher, Hash, Hasher};
 use std::sync::{Arc, OnceLock};
+use std::time::Instant;
 
 use foldhash::HashMap;
 use foldhash::fast::FixedState;
@@ -16,7 +17,7 @@ use smallvec::{SmallVec, smallvec};
 
 use crate::autograd::{self, rules};
 use crate::error::{InOp, OrPanic};
-use crate::{Device, Result, Tensor, is_grad_enabled, no_grad};
+use crate::{Device, Result, Tensor, is_grad_enabled, no_grad, profile, trace};
 
 /// The results of an op.
 pub(crate) type Outputs = SmallVec<[Tensor; 3]>;
@@ -59,7 +60,8 @@ pub(crate) fn try_apply(name: &str, op: impl Into<Op>, inputs: &[&Tensor]) -> Re
 pub(crate) fn try_apply_reusing(name: &str, op: impl Into<Op>, inputs: &mut [Tensor]) -> Result<Outputs> {
     let shared: SmallVec<[&Tensor; 12]> = inputs.iter().collect();
     let call = Call::find(op.into(), &shared).in_op(name)?;
-    if !call.native || is_tracked(&shared) || matches!(&call.op, Op::Map(map) if map.expr.can_fail()) {
+    let recorded = trace::is_open() || autograd::is_taping() || is_tracked(&shared);
+    if recorded || !call.native || matches!(&call.op, Op::Map(map) if map.expr.can_fail()) {
         return dispatch(name, &call, &shared);
     }
     drop(shared);
@@ -70,12 +72,17 @@ fn is_tracked(inputs: &[&Tensor]) -> bool {
     inputs.iter().any(|input| input.requires_grad()) && is_grad_enabled()
 }
 
+fn check_tracked(inputs: &[&Tensor]) -> Result<(), Invalid> {
+    trace::with(|trace| inputs.iter().try_for_each(|input| trace.check_tracked(input))).unwrap_or(Ok(()))
+}
+
 fn dispatch(name: &str, call: &Arc<Call>, inputs: &[&Tensor]) -> Result<Outputs> {
     let compute =
-        || if call.native { call.run(inputs).in_op(name) } else { no_grad(|| emulate(call, inputs)).in_op(name) };
+        || if call.native { call.perform(inputs).in_op(name) } else { no_grad(|| emulate(call, inputs)).in_op(name) };
     if !is_tracked(inputs) || !call.outputs.iter().any(|output| output.dtype.is_float()) {
         return compute();
     }
+    check_tracked(inputs).in_op(name)?;
     let wanted: SmallVec<[bool; 8]> = inputs.iter().map(|input| input.requires_grad()).collect();
     match rules(&call.op).saves(&wanted) {
         Some(saves) => compute().map(|outputs| autograd::attach(call, saves, inputs, outputs)),
@@ -86,10 +93,20 @@ fn dispatch(name: &str, call: &Arc<Call>, inputs: &[&Tensor]) -> Result<Outputs>
 /// A view needs no kernel, and is too cheap to be worth remembering.
 fn look(view: &View, x: &Tensor) -> Result<Tensor, Invalid> {
     let (layout, offset) = view.of(x.spec())?;
-    let y = x.with_layout(layout, offset);
+    let y = match x.symbol() {
+        None => x.with_layout(layout, offset)?,
+        Some(symbol) => {
+            let recorded = trace::with(|trace| {
+                trace.push(&view.clone().into(), &[x], &[Spec::new(x.dtype(), layout)], x.device())
+            });
+            recorded.unwrap_or_else(|| Err(trace::no_elements(symbol)))?.swap_remove(0)
+        }
+    };
+    autograd::tape(|| view.clone().into(), &[x], std::slice::from_ref(&y));
     if !is_tracked(&[x]) {
         return Ok(y);
     }
+    check_tracked(&[x])?;
     let (inputs, outputs) = (vec![x.spec().clone()], vec![y.spec().clone()]);
     let call =
         Call { op: view.clone().into(), inputs, outputs, device: x.device(), native: true, kernel: OnceLock::new() };
@@ -152,17 +169,37 @@ impl Call {
             if calls.len() >= REMEMBERED {
                 calls.clear();
             }
-            calls.insert(key, call.clone());
+            // A user's op is a new object each time, so it would never be found again.
+            calls.extend((!matches!(call.op, Op::Custom(_))).then(|| (key, call.clone())));
         });
         Ok(call)
     }
 
-    fn kernel(&self) -> Result<&dyn Kernel, Fault> {
-        if let Some(kernel) = self.kernel.get() {
-            return Ok(&**kernel);
-        }
-        let kernel = self.device.backend().prepare(&self.op, &self.inputs, &self.outputs)?;
-        Ok(&**self.kernel.get_or_init(|| kernel))
+    fn launch(&self, inputs: &[Source<'_>], outputs: &mut [&mut dyn Memory]) -> Result<(), Fault> {
+        let kernel = match self.kernel.get() {
+            Some(kernel) => kernel,
+            None => {
+                let kernel = self.device.backend().prepare(&self.op, &self.inputs, &self.outputs)?;
+                self.kernel.get_or_init(|| kernel)
+            }
+        };
+        let began = profile::is_on().then(Instant::now);
+        kernel.launch(inputs, outputs)?;
+        began.inspect(|&began| profile::note(&self.op, &self.inputs, &self.outputs, began, began.elapsed()));
+        Ok(())
+    }
+
+    /// Runs the op, or records it. Arithmetic that gives single numbers from known values runs even in a trace.
+    fn perform(&self, inputs: &[&Tensor]) -> Result<Outputs, Fault> {
+        let known = || inputs.iter().all(|x| x.symbol().is_none()) && self.outputs.iter().all(|y| y.numel() == 1);
+        let recorded =
+            trace::with(|trace| (!known()).then(|| trace.push(&self.op, inputs, &self.outputs, self.device)));
+        let outputs = match recorded.flatten() {
+            Some(placeholders) => placeholders?,
+            None => self.run(inputs)?,
+        };
+        autograd::tape(|| self.op.clone(), inputs, &outputs);
+        Ok(outputs)
     }
 
     fn run(&self, inputs: &[&Tensor]) -> Result<Outputs, Fault> {
@@ -170,9 +207,9 @@ impl Call {
         for spec in &self.outputs {
             outputs.push(Tensor::allocate(spec.clone(), self.device)?);
         }
-        let sources: SmallVec<[Source; 12]> = inputs.iter().map(|input| input.source()).collect();
+        let sources: SmallVec<[Source; 12]> = inputs.iter().map(|input| input.source()).collect::<Result<_, _>>()?;
         let mut targets: SmallVec<[&mut dyn Memory; 4]> = outputs.iter_mut().filter_map(Tensor::memory_mut).collect();
-        self.kernel()?.launch(&sources, &mut targets)?;
+        self.launch(&sources, &mut targets)?;
         drop(targets);
         Ok(outputs)
     }
@@ -204,10 +241,10 @@ impl Call {
                         targets[output] = input.memory_mut();
                         Source::Output(output)
                     }
-                    None => input.source(),
+                    None => input.source()?,
                 });
             }
-            self.kernel()?.launch(&sources, &mut targets.into_iter().flatten().collect::<SmallVec<[_; 4]>>())?;
+            self.launch(&sources, &mut targets.into_iter().flatten().collect::<SmallVec<[_; 4]>>())?;
         }
         let mut fresh = fresh.into_iter();
         Ok(donors

@@ -55,6 +55,11 @@ impl Error {
         Self(Box::new(Details { kind, subject, cause }))
     }
 
+    /// What the error wraps, with its subject if it has one.
+    pub(crate) fn into_cause(self) -> Cause {
+        if self.0.subject.is_some() { self.into() } else { self.0.cause }
+    }
+
     pub(crate) fn invalid(op: &str, message: impl fmt::Display) -> Self {
         Self::new(ErrorKind::Invalid, Some(op.to_owned()), message.to_string().into())
     }

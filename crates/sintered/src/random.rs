@@ -1,6 +1,6 @@
 //! Counter-based random streams, and which one each thread draws from.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use sintered_ir::op::philox;
 
 use crate::scope::OnExit;
+use crate::trace;
 
 /// A stream of random numbers (Philox 4x32-10): a seed, and a count of the blocks used.
 ///
@@ -18,6 +19,7 @@ pub struct Generator(Arc<Stream>);
 
 #[derive(Debug)]
 struct Stream {
+    id: u64,
     seed: u64,
     used: AtomicU64,
 }
@@ -25,25 +27,36 @@ struct Stream {
 thread_local! {
     /// Until it is seeded, each thread has a stream of its own, from the system's entropy.
     static CURRENT: RefCell<Generator> = RefCell::new(Generator::new(RandomState::new().hash_one(0)));
+    static DEPTH: Cell<usize> = const { Cell::new(0) };
+}
+
+/// How many [`with_generator`] scopes are open on this thread.
+pub(crate) fn scope_depth() -> usize {
+    DEPTH.get()
 }
 
 /// Restarts this thread's random numbers from `seed`.
 #[track_caller]
 pub fn manual_seed(seed: u64) {
+    trace::forbid("manual_seed");
     CURRENT.set(Generator::new(seed));
 }
 
 /// Runs `f` with this thread drawing from `generator`.
 pub fn with_generator<R>(generator: &Generator, f: impl FnOnce() -> R) -> R {
     let outer = CURRENT.replace(generator.clone());
-    let _restore = OnExit(|| CURRENT.set(outer.clone()));
+    DEPTH.set(DEPTH.get() + 1);
+    let _restore = OnExit(|| {
+        DEPTH.set(DEPTH.get() - 1);
+        CURRENT.set(outer.clone());
+    });
     f()
 }
 
 impl Generator {
     /// The stream of this seed, from its start.
     pub fn new(seed: u64) -> Self {
-        Self(Arc::new(Stream { seed, used: AtomicU64::new(0) }))
+        Self(Arc::new(Stream { id: trace::next_id(), seed, used: AtomicU64::new(0) }))
     }
 
     /// A new stream, seeded by one draw from the one that this thread is using.
@@ -60,6 +73,12 @@ impl Generator {
     /// 64 random bits.
     #[track_caller]
     pub fn next_u64(&self) -> u64 {
+        let frozen = trace::with(|trace| trace.is_callers(self)) == Some(true);
+        assert!(
+            !frozen,
+            "drawing on the host: {}",
+            trace::would_freeze("draw a tensor, and build layers before compiling")
+        );
         self.word([self.reserve(1)[1], 0])
     }
 
@@ -91,6 +110,15 @@ impl Generator {
     /// Takes the next `blocks` blocks, and gives the seed and the counter of the first.
     pub(crate) fn reserve(&self, blocks: u64) -> [u64; 2] {
         [self.0.seed, self.0.used.fetch_add(blocks, Relaxed)]
+    }
+
+    /// Undoes a reservation from `first`, unless another has been made since.
+    pub(crate) fn give_back(&self, first: u64, blocks: u64) {
+        let _ = self.0.used.compare_exchange(first.wrapping_add(blocks), first, Relaxed, Relaxed);
+    }
+
+    pub(crate) fn id(&self) -> u64 {
+        self.0.id
     }
 
     fn word(&self, counter: [u64; 2]) -> u64 {

@@ -20,7 +20,10 @@ impl Mode {
     pub fn function<'a>(self, f: impl Fn(&Vec<Tensor>) -> Vec<Tensor> + Send + Sync + 'a) -> Function<'a> {
         match self {
             Self::Eager => Box::new(f),
-            Self::Compiled => unreachable!("the command line refuses this mode"),
+            Self::Compiled => {
+                let compiled = compile(f);
+                Box::new(move |inputs| compiled.call(inputs))
+            }
         }
     }
 }

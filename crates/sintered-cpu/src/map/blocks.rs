@@ -73,7 +73,7 @@ pub(super) unsafe fn run(
     let floats = program.temporaries * STRIP + (program.reads.len() + program.writes.len() + folds.len()) * BUFFER;
     let mut scratch = Local::new::<f32>(floats);
     let (temporaries, buffers) = scratch.slice::<f32>(floats).split_at_mut(program.temporaries * STRIP);
-    let mut cells: SmallVec<[Cell; 64]> = SmallVec::from_elem(Cell::fixed(std::ptr::null_mut()), places.len());
+    let mut cells: SmallVec<[Cell; 128]> = SmallVec::from_elem(Cell::fixed(std::ptr::null_mut()), places.len());
     cells.extend(splats.chunks_exact(STRIP).map(|strip| Cell::fixed(strip.as_ptr().cast_mut())));
     cells.extend(temporaries.chunks_exact_mut(STRIP).map(|strip| Cell::fixed(strip.as_mut_ptr())));
     let mut feeder = Feeder { isa, program, folds, places, cells: &mut cells, buffers: buffers.as_mut_ptr() };

@@ -5,6 +5,7 @@
 //! run by the [`plain`] evaluator. Outputs that end in a reduction go to [`fold`].
 
 mod blocks;
+mod epilogue;
 mod fold;
 mod machine;
 mod nest;
@@ -19,6 +20,7 @@ mod uniform;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+pub(crate) use epilogue::Epilogue;
 use fold::{Folds, Totals};
 use nest::Nest;
 use place::Place;
@@ -155,7 +157,7 @@ impl Mapper {
         let element =
             |operand: usize| Place { start: starts[operand], dtype: self.specs[operand].dtype, strides: [0; 2] };
 
-        let mut numbers = SmallVec::<[Number; 48]>::new();
+        let mut numbers = uniform::Numbers::new();
         if self.nest.is_empty() {
             numbers.resize(self.uniform.len(), Number::Bool(false));
         } else {
@@ -179,17 +181,10 @@ impl Mapper {
             }
             _ => &[],
         };
-        let totals = self.folds.begin(slots)?;
-        let run = Run {
-            mapper: self,
-            starts: &starts,
-            numbers: &numbers,
-            splats,
-            totals: &totals,
-            failed: AtomicBool::new(false),
-        };
+        let (totals, failed) = (self.folds.begin(slots)?, AtomicBool::new(false));
+        let run = Run { mapper: self, starts: &starts, numbers: &numbers, splats, totals: &totals, failed: &failed };
         cover(&run)?;
-        if run.failed.into_inner() {
+        if failed.into_inner() {
             return Err(Fault::DivisionByZero);
         }
         self.folds.finish(totals, outputs);
@@ -205,7 +200,7 @@ struct Run<'a> {
     numbers: &'a [Number],
     splats: &'a [f32],
     totals: &'a Totals,
-    failed: AtomicBool,
+    failed: &'a AtomicBool,
 }
 
 // SAFETY: the pointers are only used by `tile`, whose callers keep concurrent tiles apart.

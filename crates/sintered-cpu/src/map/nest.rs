@@ -51,6 +51,18 @@ impl Nest {
         }
     }
 
+    /// Makes the innermost loop exactly this long, keeping the order of the elements. False if it cannot be.
+    pub fn set_columns(&mut self, columns: usize) -> bool {
+        let last = self.0.len() - 1;
+        let Loop { size, strides } = self.0[last].clone();
+        if size != columns && size.is_multiple_of(columns) {
+            self.0[last] =
+                Loop { size: size / columns, strides: strides.iter().map(|stride| stride * columns).collect() };
+            self.0.push(Loop { size: columns, strides });
+        }
+        size.is_multiple_of(columns)
+    }
+
     pub fn is_empty(&self) -> bool {
         self.0.iter().any(|l| l.size == 0)
     }

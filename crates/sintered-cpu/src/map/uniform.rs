@@ -5,6 +5,9 @@ use sintered_ir::expr::{Expr, Instr, Var};
 use sintered_ir::{Fault, Number, Spec};
 use smallvec::SmallVec;
 
+/// It has room for the longest expression that fusion makes, so that a warm call does not allocate.
+pub(super) type Numbers = SmallVec<[Number; 96]>;
+
 pub(super) struct Uniform {
     instrs: Vec<Instr>,
     /// For each value of the expression, its position among the uniform ones.
@@ -40,7 +43,7 @@ impl Uniform {
     }
 
     #[inline]
-    pub fn evaluate(&self, numbers: &mut SmallVec<[Number; 48]>, input: impl Fn(usize) -> Number) -> Result<(), Fault> {
+    pub fn evaluate(&self, numbers: &mut Numbers, input: impl Fn(usize) -> Number) -> Result<(), Fault> {
         for instr in &self.instrs {
             let number = instr.eval(&input, |var| numbers[self.position(var)])?;
             numbers.push(number);

@@ -55,6 +55,7 @@ static LANES: [Lane; MAX_THREADS] =
 static JOB: Job =
     Job { number: AtomicUsize::new(0), lanes: AtomicUsize::new(0), task: AtomicPtr::new(std::ptr::null_mut()) };
 static UNFINISHED: Unfinished = Unfinished(AtomicUsize::new(0));
+static PLANS_RUNNING: AtomicUsize = AtomicUsize::new(0);
 static PANIC: Mutex<Option<Box<dyn Any + Send>>> = Mutex::new(None);
 /// Held by the caller of the current job. It guards the number of lanes that have a thread, counting the caller's.
 static STAFFED: Mutex<usize> = Mutex::new(1);
@@ -81,6 +82,22 @@ pub fn num_threads() -> usize {
 /// Sets how many threads kernels use, within `1..=MAX_THREADS`.
 pub fn set_num_threads(count: usize) {
     THREADS.store(count.clamp(1, MAX_THREADS), Relaxed);
+}
+
+/// While this lives, a worker stays awake through gaps of several milliseconds, so a plan wakes the pool once.
+pub(crate) struct StayAwake(());
+
+impl StayAwake {
+    pub fn begin() -> Self {
+        PLANS_RUNNING.fetch_add(1, Relaxed);
+        Self(())
+    }
+}
+
+impl Drop for StayAwake {
+    fn drop(&mut self) {
+        PLANS_RUNNING.fetch_sub(1, Relaxed);
+    }
 }
 
 /// Calls `task` once for each of `0..chunks`, and returns when all have finished.
@@ -137,15 +154,17 @@ fn serve(index: usize) {
     IN_CHUNK.set(true);
     let mut seen = 0;
     let mut last_needed = Instant::now();
+    // Even during a plan there is a limit, or a stream of small plans that need no worker would keep one busy.
+    let patience = || if PLANS_RUNNING.load(Relaxed) > 0 { 20 * PATIENCE } else { PATIENCE };
     loop {
-        while !poll(|| JOB.number.load(Acquire) != seen) && last_needed.elapsed() < PATIENCE {
+        while !poll(|| JOB.number.load(Acquire) != seen) && last_needed.elapsed() < patience() {
             thread::yield_now();
         }
         let number = JOB.number.load(Acquire);
         if number != seen && index < JOB.lanes.load(Relaxed) {
             work(index);
             last_needed = Instant::now();
-        } else if last_needed.elapsed() >= PATIENCE {
+        } else if last_needed.elapsed() >= patience() {
             LANES[index].asleep.store(true, SeqCst);
             if JOB.number.load(SeqCst) == number {
                 thread::park();

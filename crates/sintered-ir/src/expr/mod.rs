@@ -145,6 +145,17 @@ impl Expr {
         &self.0.code.outputs
     }
 
+    /// Roughly how many simple instructions one element takes.
+    pub fn work(&self) -> usize {
+        let work = |instr: &Instr| match *instr {
+            Instr::Input(_) | Instr::Const(_) => 0,
+            Instr::Unary(f, _) if f.integer().is_none() => 16,
+            Instr::Binary(f, ..) if f.divides() || f == Binary::Pow => 16,
+            _ => 1,
+        };
+        self.instrs().iter().map(work).sum()
+    }
+
     /// Whether evaluating can fail, which only integer division can.
     pub fn can_fail(&self) -> bool {
         self.vars()

@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use super::{Primitive, mixed_dtypes};
+use super::{Cut, Join, Primitive, mixed_dtypes};
 use crate::expr::Expr;
 use crate::{AxisSet, Dims, Invalid, Layout, Spec, broadcast_shapes, ensure};
 
@@ -99,12 +99,31 @@ impl Primitive for Map {
         outputs.iter().zip(&self.folds).map(output).collect()
     }
 
-    fn writes_any_layout(&self) -> bool {
+    fn writes_any_layout(&self, _output: usize) -> bool {
         true
     }
 
     fn may_overwrite(&self, _input: usize, output: usize) -> bool {
         self.folds.get(output) == Some(&None)
+    }
+
+    /// Along the outermost axis. The pieces of a variance cannot be joined without their means, so it is never cut.
+    fn cuts(&self, inputs: &[Spec]) -> Vec<Cut> {
+        let cut = || {
+            let domain = self.domain(inputs).ok()?;
+            let axis = domain.order().into_iter().find(|&axis| domain.shape()[axis] > 1)?;
+            let own =
+                |input: &Spec| (axis + input.rank()).checked_sub(domain.rank()).filter(|&own| input.shape()[own] > 1);
+            let join = |fold: &Option<Fold>| match fold.filter(|fold| fold.axes.contains(axis)) {
+                Some(fold) => (fold.reduction != Reduction::Variance).then_some(Join::Reduce(fold.reduction)),
+                None => Some(Join::Along(axis)),
+            };
+            Some(Cut {
+                inputs: inputs.iter().map(own).collect(),
+                outputs: self.folds.iter().map(join).collect::<Option<_>>()?,
+            })
+        };
+        cut().into_iter().collect()
     }
 
     fn can_fail(&self) -> bool {

@@ -3,6 +3,8 @@
 //! Light primitives (views, maps, data movement, random numbers) exist on every back end. Heavy ones also have a
 //! decomposition into light ones, which `sintered` runs where a back end has no kernel.
 
+mod custom;
+mod fused;
 mod index;
 mod map;
 mod movement;
@@ -13,6 +15,8 @@ mod rows;
 
 use std::fmt;
 
+pub use custom::{Barrier, Custom, CustomKernel};
+pub use fused::{Fused, Pack, Packing, Tiled};
 pub use index::{ArgReduce, Combine, Gather, Scatter};
 pub use map::{Fold, Map, Reduction};
 pub use movement::{Concat, Pad, View};
@@ -31,8 +35,8 @@ pub trait Primitive: fmt::Debug {
     /// Checks the inputs, and gives the dtype and layout of each output.
     fn infer(&self, inputs: &[Spec]) -> Result<Vec<Spec>, Invalid>;
 
-    /// Whether the outputs may have any layout in which no elements overlap, not only the inferred one.
-    fn writes_any_layout(&self) -> bool {
+    /// Whether this output may have any layout in which no elements overlap, not only the inferred one.
+    fn writes_any_layout(&self, _output: usize) -> bool {
         false
     }
 
@@ -46,9 +50,44 @@ pub trait Primitive: fmt::Debug {
         false
     }
 
+    /// The ways in which the op can be run on pieces of its inputs, best first.
+    fn cuts(&self, _inputs: &[Spec]) -> Vec<Cut> {
+        Vec::new()
+    }
+
     /// The floating-point operations that the plain algorithm takes, if they are what limits its speed.
     fn flops(&self, _inputs: &[Spec], _outputs: &[Spec]) -> f64 {
         0.0
+    }
+}
+
+/// A way to run an op piece by piece.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Cut {
+    /// For each input, the axis that is cut, or `None` if each piece needs all of it.
+    pub inputs: Vec<Option<usize>>,
+    /// For each output, how the pieces' results make the whole.
+    pub outputs: Vec<Join>,
+}
+
+/// How the results for the pieces of a [`Cut`] make one output.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Join {
+    /// They are its pieces along this axis.
+    Along(usize),
+    /// Each has its whole shape, and they are reduced.
+    Reduce(Reduction),
+}
+
+impl Cut {
+    /// Cuts the first axis of every input and output.
+    fn rows(inputs: usize, outputs: usize) -> Vec<Self> {
+        vec![Self { inputs: vec![Some(0); inputs], outputs: vec![Join::Along(0); outputs] }]
+    }
+
+    /// Cuts these axes of the two factors of a product. Any bias is shared.
+    fn product(inputs: usize, factors: [Option<usize>; 2], join: Join) -> Self {
+        Self { inputs: factors.into_iter().chain([None]).take(inputs).collect(), outputs: vec![join] }
     }
 }
 
@@ -60,7 +99,8 @@ macro_rules! with_primitives {
             View, Map, ArgReduce, Concat, Pad, Gather, Scatter, Iota, Random,
             Matmul, Conv, ConvInputGrad, ConvWeightGrad,
             MaxPool, MaxPoolGrad, AvgPool, AvgPoolGrad,
-            Softmax, SoftmaxGrad, CrossEntropy, CrossEntropyGrad, Norm, NormGrad
+            Softmax, SoftmaxGrad, CrossEntropy, CrossEntropyGrad, Norm, NormGrad,
+            Custom, Barrier, Pack, Fused, Tiled
         }
     };
 }
@@ -93,6 +133,11 @@ with_primitives!(declare_op);
 
 impl Op {
     /// The number formats, if this is a sum of products.
+    pub fn precision(&self) -> Option<Precision> {
+        self.clone().precision_mut().copied()
+    }
+
+    /// As [`Op::precision`], to change them.
     pub fn precision_mut(&mut self) -> Option<&mut Precision> {
         match self {
             Self::Matmul(Matmul { precision })
@@ -106,14 +151,14 @@ impl Op {
     /// Checks that the op takes these inputs and can write these outputs.
     pub fn check(&self, inputs: &[Spec], outputs: &[Spec]) -> Result<(), Invalid> {
         let inferred = self.infer(inputs)?;
-        let fits = |(want, got): (&Spec, &Spec)| {
+        let fits = |(output, (want, got)): (usize, (&Spec, &Spec))| {
             want == got
-                || (self.writes_any_layout()
+                || (self.writes_any_layout(output)
                     && (want.dtype, want.shape()) == (got.dtype, got.shape())
                     && got.is_disjoint())
         };
         ensure!(
-            inferred.len() == outputs.len() && inferred.iter().zip(outputs).all(fits),
+            inferred.len() == outputs.len() && inferred.iter().zip(outputs).enumerate().all(fits),
             "{} writes {inferred:?}, not {outputs:?}",
             self.name()
         );

@@ -1,6 +1,6 @@
 //! 2-D pooling over channels-last images without gaps, and its gradients.
 
-use super::{MAX_WINDOW, Primitive, common_float, exactly, images, new_images};
+use super::{Cut, MAX_WINDOW, Primitive, common_float, exactly, images, new_images};
 use crate::{DType, Invalid, Spec, ensure};
 
 /// How windows are laid along one axis.
@@ -111,6 +111,10 @@ impl Primitive for MaxPool {
         let shape = pooled(self.axes, input)?;
         Ok(vec![new_images(common_float([x])?, shape)?, new_images(DType::I32, shape)?])
     }
+
+    fn cuts(&self, _: &[Spec]) -> Vec<Cut> {
+        Cut::rows(1, 2)
+    }
 }
 
 /// The gradient of a [`MaxPool`]'s input, from the gradient of its values and its places.
@@ -132,6 +136,10 @@ impl Primitive for MaxPoolGrad {
         ensure!(*places == Spec::new(DType::I32, gradient.layout.clone()), "places {places} do not fit {gradient}");
         Ok(vec![unpooled(self.pool.axes, gradient, self.size)?])
     }
+
+    fn cuts(&self, _: &[Spec]) -> Vec<Cut> {
+        Cut::rows(2, 1)
+    }
 }
 
 /// The mean of each window.
@@ -152,6 +160,10 @@ impl Primitive for AvgPool {
         let [x] = exactly(inputs)?;
         Ok(vec![new_images(common_float([x])?, pooled(self.axes, images(x)?)?)?])
     }
+
+    fn cuts(&self, _: &[Spec]) -> Vec<Cut> {
+        Cut::rows(1, 1)
+    }
 }
 
 /// The gradient of an [`AvgPool`]'s input, from the gradient of its result.
@@ -171,5 +183,9 @@ impl Primitive for AvgPoolGrad {
     fn infer(&self, inputs: &[Spec]) -> Result<Vec<Spec>, Invalid> {
         let [gradient] = exactly(inputs)?;
         Ok(vec![unpooled(self.pool.axes, gradient, self.size)?])
+    }
+
+    fn cuts(&self, _: &[Spec]) -> Vec<Cut> {
+        Cut::rows(1, 1)
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! Images are [`Layout::CHANNELS_LAST`] and filters [`Layout::FILTERS_LAST`], both without gaps, going in and coming out.
 
-use super::{MAX_WINDOW, Primitive, common_dtype, common_float, exactly, images, new_images};
+use super::{Cut, Join, MAX_WINDOW, Primitive, Reduction, common_dtype, common_float, exactly, images, new_images};
 use crate::{DType, Dims, Invalid, Kind, Layout, Spec, ensure};
 
 /// The number formats of a sum of products.
@@ -51,6 +51,15 @@ impl Primitive for Matmul {
 
     fn flops(&self, inputs: &[Spec], outputs: &[Spec]) -> f64 {
         2.0 * outputs[0].numel() as f64 * inputs[0].shape()[inputs[0].rank() - 1] as f64
+    }
+
+    fn cuts(&self, inputs: &[Spec]) -> Vec<Cut> {
+        if inputs[0].rank() > 2 {
+            return vec![Cut::product(inputs.len(), [Some(0); 2], Join::Along(0))];
+        }
+        let rows = Cut::product(inputs.len(), [Some(0), None], Join::Along(0));
+        let inner = (inputs.len() == 2).then(|| Cut::product(2, [Some(1), Some(0)], Join::Reduce(Reduction::Sum)));
+        [rows].into_iter().chain(inner).collect()
     }
 }
 
@@ -117,6 +126,10 @@ impl Primitive for Conv {
     fn flops(&self, inputs: &[Spec], outputs: &[Spec]) -> f64 {
         conv_flops(&outputs[0], &inputs[1])
     }
+
+    fn cuts(&self, inputs: &[Spec]) -> Vec<Cut> {
+        vec![Cut::product(inputs.len(), [Some(0), None], Join::Along(0))]
+    }
 }
 
 /// The gradient of a [`Conv`]'s images, from the gradient of its result and its filters: a transposed convolution.
@@ -146,6 +159,10 @@ impl Primitive for ConvInputGrad {
     fn flops(&self, inputs: &[Spec], _: &[Spec]) -> f64 {
         conv_flops(&inputs[0], &inputs[1])
     }
+
+    fn cuts(&self, _: &[Spec]) -> Vec<Cut> {
+        vec![Cut::product(2, [Some(0), None], Join::Along(0))]
+    }
 }
 
 /// The gradient of a [`Conv`]'s filters, from the gradient of its result and its images.
@@ -173,6 +190,10 @@ impl Primitive for ConvWeightGrad {
 
     fn flops(&self, inputs: &[Spec], outputs: &[Spec]) -> f64 {
         conv_flops(&inputs[0], &outputs[0])
+    }
+
+    fn cuts(&self, _: &[Spec]) -> Vec<Cut> {
+        vec![Cut::product(2, [Some(0); 2], Join::Reduce(Reduction::Sum))]
     }
 }
 

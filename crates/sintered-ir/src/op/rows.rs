@@ -1,6 +1,6 @@
 //! Ops that scale values by a statistic of their group: softmax, cross-entropy and normalisation, with their gradients.
 
-use super::{Primitive, common_float, exactly};
+use super::{Cut, Primitive, common_float, exactly};
 use crate::{AxisSet, DType, Invalid, Kind, Layout, Number, Spec, ensure};
 
 /// The sizes of a contiguous matrix.
@@ -30,6 +30,10 @@ impl Primitive for Softmax {
         let [x] = exactly(inputs)?;
         Ok(vec![Spec::contiguous(common_float([x])?, &matrix(x)?)?])
     }
+
+    fn cuts(&self, _: &[Spec]) -> Vec<Cut> {
+        Cut::rows(1, 1)
+    }
 }
 
 /// The gradient of a [`Softmax`]'s input, from the gradient of its result and that result.
@@ -48,6 +52,10 @@ impl Primitive for SoftmaxGrad {
         let [gradient, y] = exactly(inputs)?;
         ensure!(matrix(gradient)? == matrix(y)?, "the gradient {gradient} does not fit {y}");
         Ok(vec![Spec::contiguous(common_float(inputs)?, y.shape())?])
+    }
+
+    fn cuts(&self, _: &[Spec]) -> Vec<Cut> {
+        Cut::rows(2, 1)
     }
 }
 
@@ -79,6 +87,10 @@ impl Primitive for CrossEntropy {
     fn can_fail(&self) -> bool {
         true
     }
+
+    fn cuts(&self, _: &[Spec]) -> Vec<Cut> {
+        Cut::rows(2, 2)
+    }
 }
 
 /// The gradient of a [`CrossEntropy`]'s logits, from the gradient of its losses (with any stride), its two inputs and
@@ -100,6 +112,10 @@ impl Primitive for CrossEntropyGrad {
         common_float([gradient, logits])?;
         ensure!(gradient.shape() == forward[0].shape() && *statistics == forward[1], "{inputs:?} do not fit together");
         Ok(vec![logits.clone()])
+    }
+
+    fn cuts(&self, _: &[Spec]) -> Vec<Cut> {
+        Cut::rows(4, 1)
     }
 }
 

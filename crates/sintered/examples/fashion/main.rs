@@ -35,6 +35,9 @@ struct Args {
     /// Where to write weights.safetensors and loss.svg
     #[arg(long, value_name = "DIR", default_value = "runs/fashion")]
     out: PathBuf,
+    /// Run each op as it is called, instead of compiling the step
+    #[arg(long)]
+    eager: bool,
 }
 
 #[derive(Module)]
@@ -69,7 +72,7 @@ impl Cnn {
 }
 
 /// Trains the model, and returns the loss of each step.
-fn train(model: &Cnn, data: TensorDataset, epochs: usize) -> sintered::Result<Vec<f64>> {
+fn train(model: &Cnn, data: TensorDataset, epochs: usize, eager: bool) -> sintered::Result<Vec<f64>> {
     let loader = DataLoader::new(data, BATCH_SIZE).shuffle(true);
     let opt = AdamW::new(model.parameters(), PEAK_RATE);
     let scheduler = Scheduler::new(&opt, OneCycle::new(PEAK_RATE, epochs.saturating_mul(loader.len())));
@@ -80,11 +83,13 @@ fn train(model: &Cnn, data: TensorDataset, epochs: usize) -> sintered::Result<Ve
         opt.step();
         loss
     };
+    let compiled = compile(step);
 
     let mut progress = Progress::new(epochs, loader.len());
     for _ in 0..epochs {
         for batch in loader.iter() {
-            progress.record(step(&batch?).item());
+            let loss = if eager { step(&batch?) } else { compiled.call(&batch?) };
+            progress.record(loss.item());
             scheduler.step();
         }
     }
@@ -110,7 +115,7 @@ fn run(args: &Args) -> Result<(), Box<dyn Error>> {
 
     manual_seed(args.seed);
     let model = Cnn::new();
-    let losses = train(&model, train_set, args.epochs.get())?;
+    let losses = train(&model, train_set, args.epochs.get(), args.eager)?;
 
     save(&model, args.out.join("weights.safetensors"))?;
     report::plot(&losses, &args.out.join("loss.svg"))?;

@@ -8,7 +8,7 @@ use smallvec::{SmallVec, smallvec};
 
 use super::node::{Kind, Node};
 use super::{Edge, Gradients};
-use crate::error::{OrPanic, require};
+use crate::error::{InOp, OrPanic, require};
 use crate::ops::add_reusing;
 use crate::scope::Modes;
 use crate::state::Cell;
@@ -107,14 +107,20 @@ impl Backward {
         let mut found: Vec<(Arc<Cell>, Tensor)> = Vec::new();
         let mut failure = Ok(());
         let collect = |node: &Node, _, g: &Tensor| {
-            if let Kind::Param { value, grad } = &node.kind {
-                match accumulated(value, grad, g) {
-                    Ok(sum) => found.push((grad.clone(), sum)),
-                    Err(error) => failure = Err(error),
-                }
+            let Kind::Param { value, grad } = &node.kind else {
+                let remedy = "`detach` the argument, or call `backward` on the function's result outside it";
+                failure = Err(Error::invalid(
+                    "backward",
+                    format_args!("inside a compiled function, a gradient cannot flow on into its argument; {remedy}"),
+                ));
+                return;
+            };
+            match accumulated(value, grad, g) {
+                Ok(sum) => found.push((grad.clone(), sum)),
+                Err(error) => failure = Err(error),
             }
         };
-        self.run("backward", 0, |node| matches!(node.kind, Kind::Param { .. }), collect).or_panic();
+        self.run("backward", 0, |node| matches!(node.kind, Kind::Param { .. } | Kind::Argument), collect).or_panic();
         failure.or_panic();
         found.into_iter().for_each(|(cell, sum)| cell.write(Some(sum)));
     }
@@ -123,21 +129,20 @@ impl Backward {
     #[track_caller]
     pub fn grad(self, inputs: &[impl Differentiable]) -> Vec<Tensor> {
         let inputs: Vec<Tensor> = inputs.iter().map(|input| input.tracked()).collect();
-        let found = self.try_grad(&inputs).or_panic();
+        let untracked = inputs.iter().position(|input| !input.requires_grad());
+        assert!(
+            untracked.is_none(),
+            "grad: input {} requires no gradient; compute from `x.with_grad()`",
+            untracked.unwrap_or(0)
+        );
+        let edges: Vec<Edge> = inputs.iter().filter_map(Tensor::origin).cloned().collect();
+        let found = self.try_grad_at(&edges).or_panic();
         found.into_iter().zip(&inputs).map(|(g, x)| g.unwrap_or_else(|| x.zeros_like())).collect()
     }
 
-    /// As [`Backward::grad`], with `None` for an input that has no influence.
-    pub(crate) fn try_grad(self, inputs: &[Tensor]) -> Result<Vec<Option<Tensor>>> {
-        let untracked = |index| {
-            Error::invalid(
-                "grad",
-                format_args!("input {index} requires no gradient; compute from `x.with_grad()` instead"),
-            )
-        };
-        let edges = inputs.iter().enumerate().map(|(index, x)| x.origin().ok_or_else(|| untracked(index)));
-        let mut edges: Vec<(&Edge, usize)> =
-            edges.zip(0..).map(|(edge, index)| Ok((edge?, index))).collect::<Result<_>>()?;
+    /// The gradient that reaches each edge, or `None` for one that has no influence.
+    pub(crate) fn try_grad_at(self, inputs: &[Edge]) -> Result<Vec<Option<Tensor>>> {
+        let mut edges: Vec<(&Edge, usize)> = inputs.iter().zip(0..).collect();
         edges.sort_by_key(|(edge, _)| edge.node.order);
         let of = |node: &Node| {
             let order = node.order;
@@ -162,6 +167,9 @@ impl Backward {
         is_target: impl Fn(&Node) -> bool,
         mut collect: impl FnMut(&Node, usize, &Tensor),
     ) -> Result<()> {
+        crate::trace::with(|trace| self.roots.iter().try_for_each(|(y, _)| trace.check_tracked(y)))
+            .transpose()
+            .in_op(op)?;
         let mut pass = Pass::plan(self.roots.iter().filter_map(|(y, _)| y.origin()), oldest, is_target);
         if let Some(name) = pass.visits.iter().filter(|visit| visit.continues).find_map(|visit| visit.node.freed()) {
             let remedy = "pass `retain_graph(true)` to the first `Backward`, or run the forward pass again";
@@ -178,7 +186,7 @@ impl Backward {
                 }
                 if continues && !cotangents.is_empty() {
                     let wanted: SmallVec<[bool; 8]> = node.edges.iter().map(|edge| pass.wants(edge.as_ref())).collect();
-                    let gradients = node.differentiate(cotangents, &wanted, self.retain_graph || self.create_graph);
+                    let gradients = node.differentiate(cotangents, &wanted, self.retain_graph || self.create_graph)?;
                     for (edge, g) in node.edges.iter().zip(gradients) {
                         edge.iter().zip(g).for_each(|(edge, g)| pass.contribute(edge, g));
                     }
@@ -201,7 +209,7 @@ fn seed(op: &str, y: &Tensor, weights: Option<&Tensor>) -> Result<Tensor> {
 }
 
 /// A parameter's gradient with `g` added, laid out like the parameter so that updates run through memory in order.
-fn accumulated(value: &Cell, grad: &Cell, g: &Tensor) -> Result<Tensor> {
+fn accumulated(value: &Arc<Cell>, grad: &Arc<Cell>, g: &Tensor) -> Result<Tensor> {
     let (spec, device): (Spec, _) = value.describe();
     let g = g.detach().try_to(device)?;
     match grad.read() {
@@ -224,18 +232,42 @@ struct Pass {
     visits: Vec<Visit>,
 }
 
+/// The nodes from `oldest` on that the roots depend on, oldest first.
+fn reachable<'a>(roots: impl Iterator<Item = &'a Edge>, oldest: u64) -> Vec<&'a Arc<Node>> {
+    let mut seen = HashSet::with_capacity(64);
+    let mut is_new = |node: &&Arc<Node>| node.order >= oldest && seen.insert(node.order);
+    let mut nodes: Vec<&Arc<Node>> = Vec::with_capacity(64);
+    nodes.extend(roots.map(|edge| &edge.node).filter(&mut is_new));
+    let mut next = 0;
+    while let Some(&node) = nodes.get(next) {
+        nodes.extend(node.edges.iter().flatten().map(|edge| &edge.node).filter(&mut is_new));
+        next += 1;
+    }
+    nodes.sort_unstable_by_key(|node| node.order);
+    nodes
+}
+
+/// Which roots can still be differentiated, since no backward pass has freed what they need; and the parameters that
+/// any of the roots depends on.
+pub(crate) fn intact(roots: &[Option<Edge>]) -> (Vec<usize>, Vec<Edge>) {
+    let (mut broken, mut params) = (HashSet::new(), Vec::new());
+    for node in reachable(roots.iter().flatten(), 0) {
+        if node.freed().is_some() || node.edges.iter().flatten().any(|edge| broken.contains(&edge.order())) {
+            broken.insert(node.order);
+        }
+        params.extend(matches!(node.kind, Kind::Param { .. }).then(|| Edge { node: node.clone(), output: 0 }));
+    }
+    (
+        (0..roots.len())
+            .filter(|&root| roots[root].as_ref().is_some_and(|edge| !broken.contains(&edge.order())))
+            .collect(),
+        params,
+    )
+}
+
 impl Pass {
     fn plan<'a>(roots: impl Iterator<Item = &'a Edge>, oldest: u64, is_target: impl Fn(&Node) -> bool) -> Self {
-        let mut seen = HashSet::with_capacity(64);
-        let mut is_new = |node: &&Arc<Node>| node.order >= oldest && seen.insert(node.order);
-        let mut nodes: Vec<&Arc<Node>> = Vec::with_capacity(64);
-        nodes.extend(roots.map(|edge| &edge.node).filter(&mut is_new));
-        let mut next = 0;
-        while let Some(&node) = nodes.get(next) {
-            nodes.extend(node.edges.iter().flatten().map(|edge| &edge.node).filter(&mut is_new));
-            next += 1;
-        }
-        nodes.sort_unstable_by_key(|node| node.order);
+        let nodes = reachable(roots, oldest);
 
         let mut pass = Self { visits: Vec::with_capacity(nodes.len()) };
         for node in nodes {

@@ -1,12 +1,19 @@
 //! Reverse-mode differentiation. Each tracked tensor points at the node that made it; nothing points back, so a graph
 //! lives exactly as long as its results.
 
+mod checkpoint;
+mod custom;
 mod engine;
 mod node;
 mod rules;
 
+pub use checkpoint::checkpoint;
+pub(crate) use checkpoint::{is_taping, tape, untaped};
+pub(crate) use custom::with_derivative;
+pub use custom::{GradContext, custom_grad};
+pub(crate) use engine::intact;
 pub use engine::{Backward, Differentiable, grad};
-pub(crate) use node::{Edge, attach, attach_rule};
+pub(crate) use node::{Edge, Rule, attach, attach_rule, edges};
 pub(crate) use rules::{Gradients, Rules, Saves, Step, rules};
 
 use crate::Tensor;

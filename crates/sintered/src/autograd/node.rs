@@ -1,16 +1,16 @@
 //! The nodes of the autograd graph, and how ops add to it.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 use sintered_ir::Spec;
 use smallvec::SmallVec;
 
+use super::checkpoint::Kept;
 use super::{Gradients, Saves, Step, rules};
 use crate::dispatch::{Call, Outputs};
 use crate::state::Cell;
-use crate::{Device, Tensor, is_grad_enabled};
+use crate::{Device, Error, Result, Tensor, is_grad_enabled};
 
 /// One output of a node.
 #[derive(Clone)]
@@ -23,58 +23,102 @@ pub(super) struct Node {
     /// Greater than that of every node that this one depends on.
     pub order: u64,
     /// Where each input came from, if it is tracked.
-    pub edges: SmallVec<[Option<Edge>; 3]>,
+    pub edges: Edges,
     pub kind: Kind,
 }
 
-type Rule = Arc<dyn Fn(&[Tensor]) -> Vec<Option<Tensor>> + Send + Sync>;
+pub(crate) type Edges = SmallVec<[Option<Edge>; 3]>;
 
+/// The inputs and then the outputs, where they are kept. They are detached, so that only `edges` links nodes.
+type Saved = SmallVec<[Option<Kept>; 4]>;
+
+/// From the gradients of all outputs, the saved tensors and which inputs are wanted, to the gradients of the inputs.
+pub(crate) type Rule = Arc<dyn Fn(&[Tensor], &[Tensor], &[bool]) -> Result<Vec<Option<Tensor>>> + Send + Sync>;
+
+/// What a backward pass frees becomes `None`.
 pub(super) enum Kind {
     /// A tensor from `with_grad`.
     Input,
+    /// An argument of a compiled function that is being traced.
+    Argument,
     /// A parameter, with the cells of its value and its gradient.
-    Param { value: Arc<Cell>, grad: Arc<Cell> },
-    /// Saved tensors are detached, so that only `edges` links nodes. `None` once a backward pass has freed them.
-    Primitive { call: Arc<Call>, saved: Mutex<Option<Gradients>> },
-    /// A derivative given as a closure, from the gradients of all outputs to those of the inputs.
-    Closure { name: &'static str, outputs: Vec<(Spec, Device)>, rule: Mutex<Option<Rule>> },
+    Param {
+        value: Arc<Cell>,
+        grad: Arc<Cell>,
+    },
+    Primitive {
+        call: Arc<Call>,
+        saved: Mutex<Option<Saved>>,
+    },
+    Closure {
+        name: &'static str,
+        outputs: Vec<(Spec, Device)>,
+        rule: Mutex<Option<(Rule, Box<Saved>)>>,
+    },
 }
 
 impl Edge {
+    fn leaf(kind: Kind) -> Self {
+        Self { node: Node::new(Edges::new(), kind), output: 0 }
+    }
+
     pub fn input() -> Self {
-        Self { node: Node::new(&[], Kind::Input), output: 0 }
+        Self::leaf(Kind::Input)
+    }
+
+    pub fn argument() -> Self {
+        Self::leaf(Kind::Argument)
     }
 
     pub fn param(value: Arc<Cell>, grad: Arc<Cell>) -> Self {
-        Self { node: Node::new(&[], Kind::Param { value, grad }), output: 0 }
+        Self::leaf(Kind::Param { value, grad })
     }
+
+    /// When its node was made, among the ids of [`crate::trace::next_id`].
+    pub fn order(&self) -> u64 {
+        self.node.order
+    }
+}
+
+impl PartialEq for Edge {
+    fn eq(&self, other: &Self) -> bool {
+        (self.order(), self.output) == (other.order(), other.output)
+    }
+}
+
+pub(crate) fn edges(inputs: &[&Tensor]) -> Edges {
+    inputs.iter().map(|input| input.origin().cloned()).collect()
 }
 
 /// Records `outputs` as the results of `call`, keeping what its derivative reads.
 pub(crate) fn attach(call: &Arc<Call>, saves: Saves, inputs: &[&Tensor], outputs: Outputs) -> Outputs {
-    let mut saved = Gradients::new();
+    let mut saved = Saved::new();
     if saves.inputs | saves.outputs != 0 {
-        let keep = |mask: u64, index: usize, x: &Tensor| (mask >> index & 1 == 1).then(|| x.detach());
+        let keep = |mask: u64, index: usize, x: &Tensor| (mask >> index & 1 == 1).then(|| Kept::new(x));
         saved.extend(inputs.iter().enumerate().map(|(index, x)| keep(saves.inputs, index, x)));
         saved.extend(outputs.iter().enumerate().map(|(index, y)| keep(saves.outputs, index, y)));
     }
-    let node = Node::new(inputs, Kind::Primitive { call: call.clone(), saved: Mutex::new(Some(saved)) });
+    let node = Node::new(edges(inputs), Kind::Primitive { call: call.clone(), saved: Mutex::new(Some(saved)) });
     link(&node, outputs, rules(&call.op).differentiable_outputs())
 }
 
-/// Records `outputs` as computed from `inputs`, with `rule` as the derivative, if anything is being tracked.
+/// Records `outputs` as computed from inputs with these `edges`, with `rule` as the derivative, if any is tracked.
+/// If `inputs` are given, they and the outputs are saved for the rule.
 pub(crate) fn attach_rule(
     name: &'static str,
-    inputs: &[&Tensor],
+    edges: Edges,
+    inputs: Option<&[&Tensor]>,
     outputs: Outputs,
-    rule: impl Fn(&[Tensor]) -> Vec<Option<Tensor>> + Send + Sync + 'static,
+    rule: Rule,
 ) -> Outputs {
-    if !is_grad_enabled() || !inputs.iter().any(|input| input.requires_grad()) {
+    if !is_grad_enabled() || edges.iter().all(Option::is_none) {
         return outputs;
     }
+    let kept = inputs.into_iter().flat_map(|inputs| inputs.iter().copied().chain(&outputs));
+    let saved = Box::new(kept.map(|x| Some(Kept::new(x))).collect());
     let specs = outputs.iter().map(|output| (output.spec().clone(), output.device())).collect();
-    let kind = Kind::Closure { name, outputs: specs, rule: Mutex::new(Some(Arc::new(rule))) };
-    link(&Node::new(inputs, kind), outputs, usize::MAX)
+    let kind = Kind::Closure { name, outputs: specs, rule: Mutex::new(Some((rule, saved))) };
+    link(&Node::new(edges, kind), outputs, usize::MAX)
 }
 
 fn link(node: &Arc<Node>, mut outputs: Outputs, differentiable: usize) -> Outputs {
@@ -85,15 +129,13 @@ fn link(node: &Arc<Node>, mut outputs: Outputs, differentiable: usize) -> Output
 }
 
 impl Node {
-    fn new(inputs: &[&Tensor], kind: Kind) -> Arc<Self> {
-        static NEXT: AtomicU64 = AtomicU64::new(0);
-        let edges = inputs.iter().map(|input| input.origin().cloned()).collect();
-        Arc::new(Self { order: NEXT.fetch_add(1, Relaxed), edges, kind })
+    fn new(edges: Edges, kind: Kind) -> Arc<Self> {
+        Arc::new(Self { order: crate::trace::next_id(), edges, kind })
     }
 
     pub fn outputs(&self) -> usize {
         match &self.kind {
-            Kind::Input | Kind::Param { .. } => 1,
+            Kind::Input | Kind::Argument | Kind::Param { .. } => 1,
             Kind::Primitive { call, .. } => call.outputs.len(),
             Kind::Closure { outputs, .. } => outputs.len(),
         }
@@ -102,46 +144,52 @@ impl Node {
     /// The op's name, if an earlier backward pass freed what it saved.
     pub fn freed(&self) -> Option<&'static str> {
         match &self.kind {
-            Kind::Input | Kind::Param { .. } => None,
+            Kind::Input | Kind::Argument | Kind::Param { .. } => None,
             Kind::Primitive { call, saved } => saved.lock().is_none().then(|| call.op.name()),
             Kind::Closure { name, rule, .. } => rule.lock().is_none().then_some(name),
         }
     }
 
     /// The gradients of the inputs, from those of the outputs. Unless `retain`, this frees what was saved.
-    pub fn differentiate(self: &Arc<Self>, cotangents: Gradients, wanted: &[bool], retain: bool) -> Gradients {
-        const RACE: &str = "backward: another thread's backward pass freed this graph";
+    pub fn differentiate(self: &Arc<Self>, cotangents: Gradients, wanted: &[bool], retain: bool) -> Result<Gradients> {
+        let race = || Error::invalid("backward", "another thread's backward pass freed this graph");
         match &self.kind {
-            Kind::Input | Kind::Param { .. } => Gradients::new(),
+            Kind::Input | Kind::Argument | Kind::Param { .. } => Ok(Gradients::new()),
             Kind::Primitive { call, saved } => {
                 let mut slot = saved.lock();
-                let keep = retain || slot.as_ref().is_some_and(Gradients::is_empty);
-                let mut saved = if keep { slot.clone() } else { slot.take() }.expect(RACE);
+                let keep = retain || slot.as_ref().is_some_and(Saved::is_empty);
+                let saved = if keep { slot.clone() } else { slot.take() }.ok_or_else(race)?;
                 drop(slot);
-                if is_grad_enabled() {
-                    self.reattach(&mut saved, rules(&call.op).differentiable_outputs());
-                }
+                let saved = self.restore(saved, rules(&call.op).differentiable_outputs())?;
                 let (input_specs, output_specs) = (&call.inputs, &call.outputs);
-                rules(&call.op).vjp(Step { wanted, input_specs, output_specs, cotangents, saved: &saved })
+                Ok(rules(&call.op).vjp(Step { wanted, input_specs, output_specs, cotangents, saved: &saved }))
             }
             Kind::Closure { outputs, rule, .. } => {
-                let rule = if retain { rule.lock().clone() } else { rule.lock().take() }.expect(RACE);
+                let (rule, saved) = if retain { rule.lock().clone() } else { rule.lock().take() }.ok_or_else(race)?;
+                let saved: Vec<Tensor> = self.restore(*saved, usize::MAX)?.into_iter().flatten().collect();
                 let or_zeros = |(g, (spec, device)): (Option<Tensor>, &(Spec, Device))| {
                     g.unwrap_or_else(|| Tensor::zero(spec, *device))
                 };
-                rule(&cotangents.into_iter().zip(outputs).map(or_zeros).collect::<Vec<_>>()).into()
+                rule(&cotangents.into_iter().zip(outputs).map(or_zeros).collect::<Vec<_>>(), &saved, wanted)
+                    .map(Gradients::from)
             }
         }
     }
 
-    /// Gives saved tensors their places in the graph back, so that the derivative can be differentiated in turn.
-    fn reattach(self: &Arc<Self>, saved: &mut [Option<Tensor>], differentiable: usize) {
-        let outputs = (0..self.outputs().min(differentiable)).map(|output| Some(Edge { node: self.clone(), output }));
-        for (x, origin) in saved.iter_mut().zip(self.edges.iter().cloned().chain(outputs)) {
-            if let (Some(x), Some(origin)) = (x.as_mut().filter(|x| x.dtype().is_float()), origin) {
-                x.set_origin(origin);
+    /// The saved tensors. If the derivative is to be differentiated in turn, they get their places in the graph back.
+    fn restore(self: &Arc<Self>, saved: Saved, differentiable: usize) -> Result<Gradients> {
+        let mut saved: Gradients =
+            saved.into_iter().map(|kept| kept.map(Kept::fetch).transpose()).collect::<Result<_>>()?;
+        if is_grad_enabled() {
+            let outputs =
+                (0..self.outputs().min(differentiable)).map(|output| Some(Edge { node: self.clone(), output }));
+            for (x, origin) in saved.iter_mut().zip(self.edges.iter().cloned().chain(outputs)) {
+                if let (Some(x), Some(origin)) = (x.as_mut().filter(|x| x.dtype().is_float()), origin) {
+                    x.set_origin(origin);
+                }
             }
         }
+        Ok(saved)
     }
 }
 

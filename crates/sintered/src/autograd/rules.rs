@@ -2,7 +2,7 @@
 //! on any device, and can be traced and differentiated again.
 
 use sintered_ir::Spec;
-use sintered_ir::op::{Op, Primitive};
+use sintered_ir::op::{self, Op, Primitive};
 use smallvec::SmallVec;
 
 use crate::dispatch::Outputs;
@@ -90,6 +90,13 @@ pub(crate) trait Rules: Primitive {
         ))
     }
 }
+
+// Only the passes make these, apart from a user's op, which brings its own derivative.
+impl Rules for op::Custom {}
+impl Rules for op::Barrier {}
+impl Rules for op::Pack {}
+impl Rules for op::Fused {}
+impl Rules for op::Tiled {}
 
 macro_rules! table {
     ($($name:ident),*) => {

@@ -5,7 +5,7 @@ use std::io::{self, BufWriter, Write};
 use std::path::Path;
 
 /// Has `write` fill a temporary file beside `path`, and renames that once it is on the disk. A failure removes it.
-pub(super) fn replace(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> io::Result<()> {
+pub(crate) fn replace(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> io::Result<()> {
     let folder = path.parent().unwrap_or(Path::new(""));
     // Created by `File`, so that it has the permissions of an ordinary file and not those of a private one.
     let mut file = tempfile::Builder::new().prefix(".sintered-").make_in(folder, |path| File::create_new(path))?;

@@ -3,7 +3,7 @@
 //! Every error names the file and the cause. Nothing is allocated on a header's word alone, and a write replaces its
 //! file whole or not at all.
 
-mod atomic;
+pub(crate) mod atomic;
 mod idx;
 mod safetensors;
 

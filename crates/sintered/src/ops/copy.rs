@@ -64,6 +64,11 @@ impl Tensor {
         Ok(try_apply("copy", map, &[self])?.swap_remove(0))
     }
 
+    /// The same dense tensor in memory of its own.
+    pub(crate) fn try_duplicate(&self) -> Result<Self> {
+        self.try_copy(self.spec())
+    }
+
     /// Zeros of this dtype and shape, all sharing one place in memory.
     pub(crate) fn zero(spec: &Spec, device: Device) -> Self {
         Self::from_number(Number::Bool(false)).cast(spec.dtype).to(device).broadcast_to(spec.shape())

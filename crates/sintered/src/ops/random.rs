@@ -16,8 +16,12 @@ impl Rules for Random {}
 fn draw(op: &str, distribution: Distribution, shape: &[usize], device: Device) -> Result<Tensor> {
     Layout::contiguous(shape).in_op(op)?;
     let random = Random { distribution, shape: shape.into(), skip: 0 };
-    let key = Tensor::try_from_slice(&Generator::current().reserve(random.blocks()).map(u64::cast_signed), 2)?;
-    Ok(try_apply(op, random, &[&key.try_to(device)?])?.swap_remove(0))
+    let (generator, blocks) = (Generator::current(), random.blocks());
+    let (key, skip) = match crate::trace::with(|trace| trace.reserve(&generator, blocks)).flatten() {
+        Some(reserved_on_each_call) => reserved_on_each_call,
+        None => (Tensor::try_from_slice(&generator.reserve(blocks).map(u64::cast_signed), 2)?, 0),
+    };
+    Ok(try_apply(op, Random { skip, ..random }, &[&key.try_to(device)?])?.swap_remove(0))
 }
 
 impl Tensor {

@@ -62,7 +62,7 @@ impl Buffer {
     /// Moves the value to `device`.
     #[track_caller]
     pub fn move_to(&self, device: Device) -> Result<()> {
-        self.0.value.convert(|_, place| *place = device)
+        self.0.value.convert("to_device", |_, place| *place = device)
     }
 
     /// Converts a float value to another float dtype. Integers, such as counts, stay as they are.

@@ -1,24 +1,26 @@
-//! A shared slot for one tensor. Every read and write of state goes through here.
+//! A shared slot for one tensor. Every read and write of state goes through here, and so through any open trace.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use parking_lot::{RwLock, RwLockWriteGuard};
+use parking_lot::{ArcRwLockReadGuard, ArcRwLockWriteGuard, RawRwLock, RwLock, RwLockWriteGuard};
 use sintered_ir::Spec;
 use smallvec::SmallVec;
 
 use super::State;
 use crate::dispatch::Outputs;
 use crate::error::{InOp, OrPanic, require};
-use crate::{DType, Device, Result, Tensor, no_grad};
+use crate::{DType, Device, Error, Result, Tensor, no_grad, trace};
 
 pub struct Cell {
     id: u64,
-    content: RwLock<Content>,
+    /// Rises whenever the content may have changed, while it is locked.
+    version: AtomicU64,
+    content: Arc<RwLock<Content>>,
 }
 
 #[derive(Clone)]
-pub(super) enum Content {
+pub(crate) enum Content {
     Empty,
     /// Untracked, and without gaps.
     Value(Tensor),
@@ -28,10 +30,11 @@ pub(super) enum Content {
     ZerosLike(Arc<Cell>),
 }
 
+const PRESENT: &str = "only gradients can be absent";
+
 impl Cell {
     pub(super) fn new(content: Content) -> Arc<Self> {
-        static NEXT: AtomicU64 = AtomicU64::new(0);
-        Arc::new(Self { id: NEXT.fetch_add(1, Relaxed), content: RwLock::new(content) })
+        Arc::new(Self { id: trace::next_id(), version: AtomicU64::new(0), content: Arc::new(RwLock::new(content)) })
     }
 
     #[track_caller]
@@ -43,17 +46,42 @@ impl Cell {
         self.id
     }
 
+    pub(crate) fn version(&self) -> u64 {
+        self.version.load(Relaxed)
+    }
+
     /// What a cell that is never empty holds, or will.
-    pub(crate) fn describe(&self) -> (Spec, Device) {
+    pub(crate) fn describe(self: &Arc<Self>) -> (Spec, Device) {
+        if trace::is_open() {
+            // Reading it makes the trace depend on what was found.
+            let value = self.value();
+            return (value.spec().clone(), value.device());
+        }
         match &*self.content.read() {
-            Content::Empty => unreachable!("only gradients can be absent"),
+            Content::Empty => unreachable!("{PRESENT}"),
             Content::Value(value) => (value.spec().clone(), value.device()),
             Content::Lazy(spec, device, _) => (spec.clone(), *device),
             Content::ZerosLike(model) => model.describe(),
         }
     }
 
-    pub(crate) fn read(&self) -> Option<Tensor> {
+    pub(crate) fn read(self: &Arc<Self>) -> Option<Tensor> {
+        match trace::with(|trace| trace.current(self)) {
+            None => self.stored(),
+            Some(Some(current)) => current,
+            Some(None) => {
+                let stored = self.stored();
+                trace::with(|trace| trace.discover(self, stored)).flatten()
+            }
+        }
+    }
+
+    /// The value of a cell that is never empty.
+    pub(crate) fn value(self: &Arc<Self>) -> Tensor {
+        self.read().expect(PRESENT)
+    }
+
+    fn stored(&self) -> Option<Tensor> {
         match &*self.content.read() {
             Content::Empty => return None,
             Content::Value(value) => return Some(value.clone()),
@@ -62,56 +90,76 @@ impl Cell {
         self.lock().value().cloned()
     }
 
-    /// The value of a cell that is never empty.
-    pub(crate) fn value(&self) -> Tensor {
-        self.read().expect("only gradients can be absent")
-    }
-
     /// `value` must be untracked and without gaps.
-    pub(crate) fn write(&self, value: Option<Tensor>) {
-        *self.content.write() = value.map_or(Content::Empty, Content::Value);
+    pub(crate) fn write(self: &Arc<Self>, value: Option<Tensor>) {
+        if trace::is_open() {
+            trace::with(|trace| trace.write(self, value));
+        } else {
+            *self.changing() = value.map_or(Content::Empty, Content::Value);
+        }
     }
 
     /// Changes the dtype, layout or device, without computing a lazy value.
-    pub(super) fn convert(&self, change: impl FnOnce(&mut Spec, &mut Device)) -> Result<()> {
+    pub(super) fn convert(self: &Arc<Self>, op: &str, change: impl FnOnce(&mut Spec, &mut Device)) -> Result<()> {
+        if trace::with(|trace| trace.is_outside(self.id)) == Some(true) {
+            return Err(Error::invalid(op, trace::would_freeze("do it between calls")));
+        }
         if matches!(*self.content.read(), Content::Empty) {
             return Ok(());
         }
         let (mut spec, mut device) = self.describe();
         change(&mut spec, &mut device);
-        let mut content = self.content.write();
-        *content = match &*content {
-            Content::Empty => Content::Empty,
-            Content::Value(value) => Content::Value(value.try_conform(&spec)?.try_to(device)?),
-            Content::Lazy(_, _, init) => Content::Lazy(spec, device, init.clone()),
-            Content::ZerosLike(_) => Content::Value(Tensor::filled(&spec, device, 0)?),
-        };
+        let old = if trace::is_open() { Content::Value(self.value()) } else { self.content.read().clone() };
+        match old {
+            Content::Empty => {}
+            Content::Value(value) => self.write(Some(value.try_conform(&spec)?.try_to(device)?)),
+            Content::Lazy(_, _, init) => *self.changing() = Content::Lazy(spec, device, init),
+            Content::ZerosLike(_) => self.write(Some(Tensor::filled(&spec, device, 0)?)),
+        }
         Ok(())
     }
 
     /// Casts a float value; others stay as they are.
-    pub(super) fn cast(&self, dtype: DType) -> Result<()> {
+    pub(super) fn cast(self: &Arc<Self>, dtype: DType) -> Result<()> {
         require!(dtype.is_float(), "cast", "state can be cast only to a float dtype, not {dtype}");
-        self.convert(|spec, _| spec.dtype = if spec.dtype.is_float() { dtype } else { spec.dtype })
+        self.convert("cast", |spec, _| spec.dtype = if spec.dtype.is_float() { dtype } else { spec.dtype })
     }
 
-    /// Locks the cell for writing, with any lazy value computed.
+    fn changing(&self) -> RwLockWriteGuard<'_, Content> {
+        let content = self.content.write();
+        self.version.fetch_add(1, Relaxed);
+        content
+    }
+
+    /// Locks the cell for writing, with any lazy value computed. That is never part of a trace.
     fn lock(&self) -> RwLockWriteGuard<'_, Content> {
-        let mut content = self.content.write();
-        let value = match &*content {
-            Content::Empty | Content::Value(_) => return content,
+        let mut content = self.changing();
+        let value = trace::suspended(|| match &*content {
+            Content::Empty | Content::Value(_) => None,
             Content::Lazy(spec, device, init) => {
-                let value = no_grad(|| init()).detach();
+                let value = crate::autograd::untaped(|| no_grad(|| init()).detach());
                 assert!(value.shape() == spec.shape(), "lazy state of shape {:?} was given {value:?}", spec.shape());
-                value.try_conform(spec).and_then(|value| value.try_to(*device))
+                Some(crate::autograd::untaped(|| value.try_conform(spec)?.try_to(*device)))
             }
             Content::ZerosLike(model) => {
                 let (spec, device) = model.describe();
-                Tensor::filled(&spec, device, 0)
+                Some(crate::autograd::untaped(|| Tensor::filled(&spec, device, 0)))
             }
-        };
-        *content = Content::Value(value.or_panic());
+        });
+        if let Some(value) = value {
+            *content = Content::Value(value.or_panic());
+        }
         content
+    }
+
+    /// Locks the cell for the length of a compiled call. Cells must be locked in the order of their ids.
+    pub(crate) fn hold(&self, to_write: bool) -> Held {
+        if !to_write {
+            return Held::Shared(self.content.read_arc());
+        }
+        let content = self.content.write_arc();
+        self.version.fetch_add(1, Relaxed);
+        Held::Exclusive(content)
     }
 
     fn is_lazy(&self) -> bool {
@@ -124,6 +172,40 @@ impl Content {
         match self {
             Self::Value(value) => Some(value),
             _ => None,
+        }
+    }
+}
+
+/// A locked cell.
+pub(crate) enum Held {
+    Shared(ArcRwLockReadGuard<RawRwLock, Content>),
+    Exclusive(ArcRwLockWriteGuard<RawRwLock, Content>),
+}
+
+impl Held {
+    /// `None` if the cell is empty or still lazy.
+    pub fn value(&self) -> Option<&Tensor> {
+        match self {
+            Self::Shared(content) => content.value(),
+            Self::Exclusive(content) => content.value(),
+        }
+    }
+
+    pub fn value_mut(&mut self) -> Option<&mut Tensor> {
+        match self.content_mut() {
+            Content::Value(value) => Some(value),
+            _ => None,
+        }
+    }
+
+    pub fn set(&mut self, value: Option<Tensor>) {
+        *self.content_mut() = value.map_or(Content::Empty, Content::Value);
+    }
+
+    fn content_mut(&mut self) -> &mut Content {
+        match self {
+            Self::Shared(_) => unreachable!("a cell that is written is locked for writing"),
+            Self::Exclusive(content) => content,
         }
     }
 }
@@ -142,10 +224,15 @@ pub(crate) fn update(
     let mut cells: SmallVec<[(&Cell, usize); 4]> = states.iter().map(|state| &**state.cell()).zip(0..).collect();
     cells.sort_unstable_by_key(|(cell, _)| cell.id);
     require!(cells.windows(2).all(|pair| pair[0].0.id != pair[1].0.id), op, "the same state is updated twice");
+    if trace::is_open() {
+        let results = change(&mut states.iter().map(|state| state.cell().value()).collect()).in_op(op)?;
+        states.iter().zip(results).for_each(|(state, result)| state.cell().write(Some(result)));
+        return Ok(());
+    }
     // A lazy value may look at another of these cells, so it is computed before any is locked.
     cells.iter().filter(|(cell, _)| cell.is_lazy()).for_each(|(cell, _)| drop(cell.lock()));
 
-    let mut locks: SmallVec<[_; 4]> = cells.iter().map(|&(cell, index)| (index, cell.lock())).collect();
+    let mut locks: SmallVec<[_; 4]> = cells.iter().map(|&(cell, index)| (index, cell.changing())).collect();
     locks.sort_unstable_by_key(|&(index, _)| index);
     let mut taken = Taken { locks, values: Values::new() };
     for (_, content) in &mut taken.locks {

@@ -7,7 +7,7 @@ use sintered_ir::Number;
 
 use super::Cell;
 use crate::tensor::{Argument, sealed};
-use crate::{Operand, Scalar, Tensor};
+use crate::{Operand, Scalar, Tensor, trace};
 
 /// A number that changes during training, such as a rate or a blend.
 ///
@@ -32,12 +32,16 @@ impl Hyper {
     /// The current value.
     #[track_caller]
     pub fn get(&self) -> f64 {
-        self.0.value().item()
+        let value = self.0.value();
+        let remedy = "use the `Hyper` itself in place of a number, and step schedules between calls";
+        assert!(value.symbol().is_none(), "Hyper::get: {}", trace::would_freeze(remedy));
+        value.item()
     }
 
     /// Changes the value.
     #[track_caller]
     pub fn set(&self, value: f64) {
+        trace::forbid("set_lr or Hyper::set");
         self.0.write(Some(Tensor::from_number(Number::F64(value))));
     }
 
@@ -74,6 +78,6 @@ impl From<&Hyper> for Hyper {
 
 impl fmt::Debug for Hyper {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Hyper({})", self.get())
+        write!(f, "Hyper({})", trace::suspended(|| self.get()))
     }
 }

@@ -8,7 +8,7 @@ mod mode;
 mod param;
 
 pub use buffer::Buffer;
-pub(crate) use cell::{Cell, Values, update};
+pub(crate) use cell::{Cell, Held, Values, update};
 pub use hyper::Hyper;
 pub(crate) use mode::Flag;
 pub use mode::Mode;

@@ -4,22 +4,34 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use crate::scope::Modes;
+use crate::trace;
 
-/// A shared `bool`.
+/// A shared `bool`, and what it means. A trace that reads one holds only while it stays the same.
 #[derive(Clone, Debug)]
-pub(crate) struct Flag(Arc<AtomicBool>);
+pub(crate) struct Flag(Arc<AtomicBool>, &'static str);
 
 impl Flag {
-    pub fn new(value: bool) -> Self {
-        Self(Arc::new(AtomicBool::new(value)))
+    pub fn new(meaning: &'static str, value: bool) -> Self {
+        Self(Arc::new(AtomicBool::new(value)), meaning)
+    }
+
+    pub fn meaning(&self) -> &'static str {
+        self.1
+    }
+
+    pub fn address(&self) -> usize {
+        Arc::as_ptr(&self.0).addr()
     }
 
     pub fn get(&self) -> bool {
-        self.0.load(Relaxed)
+        let value = self.0.load(Relaxed);
+        trace::with(|trace| trace.depends_on(self, value));
+        value
     }
 
     #[track_caller]
-    pub fn set(&self, _op: &str, value: bool) {
+    pub fn set(&self, op: &str, value: bool) {
+        trace::forbid(op);
         self.0.store(value, Relaxed);
     }
 }
@@ -33,7 +45,7 @@ pub struct Mode(Flag);
 impl Mode {
     /// Starts in training.
     pub fn new() -> Self {
-        Self(Flag::new(true))
+        Self(Flag::new("whether a layer is training", true))
     }
 
     /// Whether the layer is to train now. Inside [`evaluating`](crate::evaluating) it is not.
@@ -49,7 +61,7 @@ impl Mode {
 
     /// A separate switch in the same position.
     pub fn deep_copy(&self) -> Self {
-        Self(Flag::new(self.0.get()))
+        Self(Flag::new(self.0.meaning(), self.0.get()))
     }
 }
 

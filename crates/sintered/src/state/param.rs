@@ -46,7 +46,7 @@ impl Param {
     fn of(value: Arc<Cell>, frozen: bool) -> Self {
         let grad = Cell::new(Content::Empty);
         let leaf = Edge::param(value.clone(), grad.clone());
-        Self(Arc::new(Shared { value, grad, frozen: Flag::new(frozen), leaf }))
+        Self(Arc::new(Shared { value, grad, frozen: Flag::new("whether a parameter is frozen", frozen), leaf }))
     }
 
     /// Keeps the elements in memory with their axes nested in this order, outermost first. Only speed depends on it:
@@ -55,7 +55,7 @@ impl Param {
     pub fn stored_in_order(self, order: impl Shape) -> Self {
         let order = sizes("stored_in_order", &order.list()).or_panic();
         let layout = Layout::ordered(&self.shape(), &order).in_op("stored_in_order").or_panic();
-        self.convert(|cell| cell.convert(|spec, _| spec.layout = layout.clone())).or_panic();
+        self.convert(|cell| cell.convert("stored_in_order", |spec, _| spec.layout = layout.clone())).or_panic();
         self
     }
 
@@ -113,7 +113,7 @@ impl Param {
     /// Moves the value and the gradient to `device`.
     #[track_caller]
     pub fn move_to(&self, device: Device) -> Result<()> {
-        self.convert(|cell| cell.convert(|_, place| *place = device))
+        self.convert(|cell| cell.convert("to_device", |_, place| *place = device))
     }
 
     /// Converts the value and the gradient to another float dtype.
@@ -127,7 +127,7 @@ impl Param {
         Self::of(Cell::holding(&self.0.value.value()), self.is_frozen())
     }
 
-    fn convert(&self, change: impl Fn(&Cell) -> Result<()>) -> Result<()> {
+    fn convert(&self, change: impl Fn(&Arc<Cell>) -> Result<()>) -> Result<()> {
         change(&self.0.value).and_then(|()| change(&self.0.grad))
     }
 

@@ -8,17 +8,18 @@ mod print;
 mod read;
 
 use std::hash::BuildHasher;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 pub(crate) use arguments::{Argument, axis_among, axis_index, axis_set, existing_axis, sealed, sizes};
 pub use arguments::{Axes, Integer, Keep, Operand, Scalar, Shape};
 pub use create::Steps;
 pub use element::{Element, Nested};
 use sintered_ir::backend::{Memory, Source};
-use sintered_ir::{Fault, Layout, Spec};
+use sintered_ir::{Fault, Invalid, Layout, Spec};
 
 use crate::autograd::Edge;
 use crate::error::OrPanic;
+use crate::trace::{self, Symbol};
 use crate::{DType, Device};
 
 /// An immutable array of numbers with up to 32 axes.
@@ -44,10 +45,17 @@ struct Value {
     /// The hash of `spec`, which every op on this tensor needs.
     fingerprint: u64,
     device: Device,
-    memory: Arc<dyn Memory>,
-    /// Elements before the first.
-    offset: usize,
+    data: Data,
 }
+
+enum Data {
+    /// With the number of elements before the first.
+    Memory(Arc<dyn Memory>, usize),
+    Placeholder(Symbol),
+}
+
+/// Keeps a tensor's [address](Tensor::address) from being used again, without keeping its memory.
+pub(crate) struct Identity(#[expect(dead_code, reason = "it is only held")] Weak<Value>);
 
 impl Tensor {
     /// The size of each axis.
@@ -116,31 +124,62 @@ impl Tensor {
         self.origin = Some(origin);
     }
 
-    fn assemble(spec: Spec, device: Device, memory: Arc<dyn Memory>, offset: usize) -> Self {
+    /// The same for all clones of a tensor, tracked or not, and different from that of any other that is alive.
+    pub(crate) fn address(&self) -> usize {
+        Arc::as_ptr(&self.value).addr()
+    }
+
+    pub(crate) fn identity(&self) -> Identity {
+        Identity(Arc::downgrade(&self.value))
+    }
+
+    fn assemble(spec: Spec, device: Device, data: Data) -> Self {
         let fingerprint = foldhash::fast::FixedState::default().hash_one(&spec);
-        Self { value: Arc::new(Value { spec, fingerprint, device, memory, offset }), origin: None }
+        Self { value: Arc::new(Value { spec, fingerprint, device, data }), origin: None }
     }
 
     /// A tensor with arbitrary elements, to be written through [`Tensor::memory_mut`].
     pub(crate) fn allocate(spec: Spec, device: Device) -> Result<Self, Fault> {
         let memory = device.backend().allocate(spec.bytes())?;
-        Ok(Self::assemble(spec, device, memory, 0))
+        Ok(Self::assemble(spec, device, Data::Memory(memory, 0)))
+    }
+
+    pub(crate) fn placeholder(spec: Spec, device: Device, symbol: Symbol) -> Self {
+        Self::assemble(spec, device, Data::Placeholder(symbol))
+    }
+
+    /// What this tensor stands for in a trace, if it is a placeholder.
+    pub(crate) fn symbol(&self) -> Option<Symbol> {
+        if let Data::Placeholder(symbol) = self.value.data { Some(symbol) } else { None }
+    }
+
+    fn shared_memory(&self) -> Result<(&Arc<dyn Memory>, usize), Invalid> {
+        match &self.value.data {
+            Data::Memory(memory, offset) => Ok((memory, *offset)),
+            Data::Placeholder(symbol) => Err(trace::no_elements(*symbol)),
+        }
     }
 
     /// An untracked view of the same memory, starting `offset` elements after this tensor's first.
-    pub(crate) fn with_layout(&self, layout: Layout, offset: usize) -> Self {
-        let Value { spec, device, memory, offset: start, .. } = &*self.value;
-        Self::assemble(Spec::new(spec.dtype, layout), *device, memory.clone(), start + offset)
+    pub(crate) fn with_layout(&self, layout: Layout, offset: usize) -> Result<Self, Invalid> {
+        let (memory, start) = self.shared_memory()?;
+        Ok(Self::assemble(Spec::new(self.dtype(), layout), self.device(), Data::Memory(memory.clone(), start + offset)))
     }
 
-    pub(crate) fn source(&self) -> Source<'_> {
-        Source::Memory(&*self.value.memory, self.value.offset * self.dtype().size())
+    /// The memory, and the bytes in it before the first element.
+    pub(crate) fn memory(&self) -> Result<(&dyn Memory, usize), Invalid> {
+        self.shared_memory().map(|(memory, offset)| (&**memory, offset * self.dtype().size()))
+    }
+
+    pub(crate) fn source(&self) -> Result<Source<'_>, Invalid> {
+        self.memory().map(|(memory, offset)| Source::Memory(memory, offset))
     }
 
     /// The memory, if this tensor starts it and nobody else can see it.
     pub(crate) fn memory_mut(&mut self) -> Option<&mut dyn Memory> {
-        Arc::get_mut(&mut self.value)
-            .filter(|value| value.offset == 0)
-            .and_then(|value| Arc::get_mut(&mut value.memory))
+        match &mut Arc::get_mut(&mut self.value)?.data {
+            Data::Memory(memory, 0) => Arc::get_mut(memory),
+            _ => None,
+        }
     }
 }

@@ -24,6 +24,9 @@ impl fmt::Debug for Tensor {
 /// The elements in nested brackets, with up to four decimals or as many as the format asks for.
 impl fmt::Display for Tensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.symbol().is_some() {
+            return write!(f, "<a placeholder for {}{:?}>", self.dtype(), self.shape());
+        }
         if self.numel() == 0 {
             return f.write_str("[]");
         }
@@ -31,7 +34,7 @@ impl fmt::Display for Tensor {
         let mut shown = self.detach();
         for axis in (0..self.rank()).filter(|&axis| elided[axis]) {
             let ends = [0, self.shape()[axis] - EDGE].map(|start| shown.narrow(axis, start, EDGE));
-            shown = Self::cat(&ends, axis);
+            shown = crate::trace::suspended(|| Self::cat(&ends, axis));
         }
         let dtype = self.dtype();
         let numbers: Vec<_> = shown.to_bytes().chunks(dtype.size()).map(|bytes| Number::read(dtype, bytes)).collect();

@@ -1,9 +1,12 @@
 //! Reading a tensor's elements on the host, and moving them between devices.
 
+use std::sync::Arc;
+
 use sintered_ir::{Number, Spec};
 
+use crate::autograd::{Rule, attach_rule, edges};
 use crate::error::{InOp, OrPanic, require};
-use crate::{Device, Element, Result, Tensor};
+use crate::{Device, Element, Result, Tensor, trace};
 
 impl Tensor {
     /// The value of a tensor with one element.
@@ -41,7 +44,9 @@ impl Tensor {
     }
 
     /// The elements without a copy, if the tensor is contiguous, on the CPU and of this type.
+    #[track_caller]
     pub fn as_slice<T: Element>(&self) -> Option<&[T]> {
+        self.memory().in_op("as_slice").or_panic();
         self.host_bytes().filter(|_| self.dtype() == T::DTYPE).map(bytemuck::checked::cast_slice)
     }
 
@@ -62,24 +67,34 @@ impl Tensor {
         dense.download("to", &mut bytes)?;
         let mut moved = Self::allocate(dense.spec().clone(), device).in_op("to")?;
         device.backend().upload(&bytes, moved.memory_mut().expect("new memory is ours to write")).in_op("to")?;
-        Ok(crate::autograd::attach_rule("to", &[self], [moved].into_iter().collect(), move |g| {
-            vec![Some(g[0].to(from))]
-        })
-        .swap_remove(0))
+        let back: Rule = Arc::new(move |g, _, _| Ok(vec![Some(g[0].try_to(from)?)]));
+        Ok(attach_rule("to", edges(&[self]), None, [moved].into_iter().collect(), back).swap_remove(0))
     }
 
     fn on_host_in_order(&self, op: &str) -> Result<Self> {
+        self.memory().in_op(op)?;
         let spec = Spec::contiguous(self.dtype(), self.shape()).in_op(op)?;
-        self.detach().try_conform(&spec).and_then(|ordered| ordered.try_to(Device::cpu())).in_op(op)
+        trace::suspended(|| self.detach().try_conform(&spec)?.try_to(Device::cpu())).in_op(op)
+    }
+
+    /// The memory from the first element to the last, if it is on the host.
+    fn host_span(&self) -> Option<&[u8]> {
+        let (memory, offset) = self.memory().ok()?;
+        Some(&memory.host()?[if self.numel() == 0 { 0 } else { offset }..][..self.spec().bytes()])
     }
 
     fn host_bytes(&self) -> Option<&[u8]> {
-        let start = if self.numel() == 0 { 0 } else { self.value.offset * self.dtype().size() };
-        self.value.memory.host().filter(|_| self.is_contiguous()).map(|bytes| &bytes[start..][..self.spec().bytes()])
+        self.host_span().filter(|_| self.is_contiguous())
+    }
+
+    /// The value of a tensor on the host whose elements are all one place.
+    pub(crate) fn as_number(&self) -> Option<Number> {
+        self.host_span().filter(|_| self.spec().is_uniform()).map(|bytes| Number::read(self.dtype(), bytes))
     }
 
     /// Copies memory as it lies, from the first element.
     fn download(&self, op: &str, to: &mut [u8]) -> Result<()> {
-        self.device().backend().download(&*self.value.memory, self.value.offset * self.dtype().size(), to).in_op(op)
+        let (memory, offset) = self.memory().in_op(op)?;
+        self.device().backend().download(memory, offset, to).in_op(op)
     }
 }

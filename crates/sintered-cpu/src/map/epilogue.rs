@@ -1,0 +1,56 @@
+//! A map run on the panels of a product, as the product's kernel finishes them.
+
+use sintered_ir::op::Map;
+use sintered_ir::{Fault, Spec};
+use smallvec::SmallVec;
+
+use super::{Mapper, Run};
+use crate::kernel::{Input, Inputs, Outputs};
+use crate::product::{Factors, Panel, Product};
+use crate::simd::Isa;
+
+pub(crate) struct Epilogue {
+    mapper: Mapper,
+    slots: usize,
+}
+
+impl Epilogue {
+    /// The first input and the first output are the product's result, a matrix of this many columns. `None` if some
+    /// operand cannot be stepped through by those columns, or if partial totals for every slot would take too much.
+    pub fn new(isa: Isa, map: &Map, inputs: &[Spec], outputs: &[Spec], columns: usize, slots: usize) -> Option<Self> {
+        let mut mapper = Mapper::new(isa, map, inputs, outputs, &outputs[0]);
+        let affordable = mapper.folds.totals() * slots <= (outputs[0].numel() / 8).max(4096);
+        (affordable && outputs[0].numel() > 1 && mapper.nest.set_columns(columns)).then_some(Self { mapper, slots })
+    }
+
+    /// `others` are the map's inputs but for the first.
+    pub fn run(
+        &self,
+        product: &dyn Product,
+        factors: Factors<'_>,
+        others: &[Input<'_>],
+        outputs: Outputs<'_, '_>,
+    ) -> Result<(), Fault> {
+        let inputs: SmallVec<[Input; 32]> = [Input::Output(0)].into_iter().chain(others.iter().copied()).collect();
+        let (first_output, nest) = (inputs.len(), &self.mapper.nest);
+        self.mapper.run(Inputs(&inputs), outputs, self.slots, |run| {
+            let finish = |Panel { slot, rows, columns, data }: Panel| {
+                assert!(slot < self.slots && columns.end <= nest.columns().size);
+                // The result is reached through the product's own pointer, since that has it borrowed.
+                let mut starts = SmallVec::<[*mut u8; 32]>::from_slice(run.starts);
+                starts[0] = data.wrapping_sub(rows.start * nest.columns().size + columns.start).cast();
+                starts[first_output] = starts[0];
+                let (run, height) = (Run { starts: &starts, ..*run }, nest.rows().size);
+                for outer in rows.start / height..rows.end.div_ceil(height) {
+                    let rows = rows.start.saturating_sub(outer * height)..(rows.end - outer * height).min(height);
+                    // SAFETY: panels lie within the result and do not overlap, and a slot is on one thread at a time.
+                    unsafe { run.tile(slot, outer, rows, columns.clone()) };
+                }
+            };
+            let len = self.mapper.specs[first_output].numel();
+            // SAFETY: this is the first output, which is dense `f32` and is reached in no other way meanwhile.
+            let result = unsafe { std::slice::from_raw_parts_mut(run.starts[first_output].cast(), len) };
+            product.run(factors, result, Some(&finish))
+        })
+    }
+}

@@ -1,0 +1,81 @@
+//! What a compiled function does, as text and as pictures.
+
+use std::fmt;
+
+use super::build::Traced;
+use super::program::Program;
+use super::{Function, Rewrite};
+use crate::container::Flat;
+use crate::{Result, autograd, trace};
+
+/// A compiled function's graph and plan for one input, from [`Compiled::explain`](super::Compiled::explain).
+///
+/// It displays as the plan. The texts are for reading, and their wording may change.
+#[derive(Clone, Debug)]
+pub struct Explanation {
+    traced: [String; 2],
+    optimized: [String; 2],
+    plan: String,
+    kernels: Vec<String>,
+    arena_bytes: usize,
+}
+
+impl Explanation {
+    pub(super) fn new(f: Function<'_>, arguments: &Flat, rewrites: &[Rewrite]) -> Result<Self> {
+        let traced = trace::suspended(|| autograd::untaped(|| Traced::new(f, arguments)))?;
+        let mut graph = traced.trace.graph.clone();
+        graph.outputs.extend(traced.joint.iter().flat_map(|joint| joint.outputs()));
+        let entry = traced.compile(rewrites)?;
+
+        let describe = |program: &Program| {
+            let prelude =
+                program.prelude.iter().map(|prelude| format!("\nWhen its inputs change: {}", prelude.stage.plan));
+            prelude.fold(program.main.plan.to_string(), |text, prelude| text + &prelude)
+        };
+        let backward = entry.derivative.iter().flat_map(|derivative| &derivative.program);
+        let plan = &entry.program.main.plan;
+        Ok(Self {
+            traced: [graph.to_string(), graph.dot()],
+            optimized: [plan.graph.to_string(), plan.graph.dot()],
+            plan: backward.fold(describe(&entry.program), |text, program| text + "\nBackward: " + &describe(program)),
+            kernels: plan.graph.nodes.iter().map(|node| node.op.label()).collect(),
+            arena_bytes: plan.arena_bytes,
+        })
+    }
+
+    /// The graph before any pass, one op a line.
+    pub fn traced(&self) -> &str {
+        &self.traced[0]
+    }
+
+    /// The graph before any pass, in Graphviz's DOT language.
+    pub fn traced_dot(&self) -> &str {
+        &self.traced[1]
+    }
+
+    /// The graph that each call runs.
+    pub fn optimized(&self) -> &str {
+        &self.optimized[0]
+    }
+
+    /// The graph that each call runs, in DOT.
+    pub fn optimized_dot(&self) -> &str {
+        &self.optimized[1]
+    }
+
+    /// The kernels of one call in order, each named by what was fused into it, such as `matmul+map`.
+    pub fn kernels(&self) -> &[String] {
+        &self.kernels
+    }
+
+    /// The memory that holds all intermediate values of one call.
+    pub fn arena_bytes(&self) -> usize {
+        self.arena_bytes
+    }
+}
+
+impl fmt::Display for Explanation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.plan)
+    }
+}

@@ -1,0 +1,103 @@
+//! A graph made ready to run on a device: the part that depends only on stable inputs, which is run when they change,
+//! and the part that every call runs.
+
+use std::time::Instant;
+
+use parking_lot::Mutex;
+use sintered_ir::Spec;
+use sintered_ir::backend::{Executable, Observer};
+use sintered_ir::graph::Graph;
+use sintered_ir::passes;
+use sintered_ir::plan::Plan;
+
+use crate::error::InOp;
+use crate::{Device, Result, Tensor, profile};
+
+pub(super) struct Program {
+    pub device: Device,
+    pub main: Stage,
+    pub prelude: Option<Prelude>,
+}
+
+pub(super) struct Stage {
+    pub plan: Plan,
+    executable: Box<dyn Executable>,
+    /// For each input that it only reads, the index among the program's inputs and then the prelude's results.
+    reads: Vec<usize>,
+}
+
+pub(super) struct Prelude {
+    pub stage: Stage,
+    /// The versions of its inputs when it last ran, and what it gave.
+    known: Mutex<Option<(Vec<u64>, Vec<Tensor>)>>,
+}
+
+impl Stage {
+    fn new(mut graph: Graph, device: Device) -> Result<Self> {
+        let kept = passes::drop_unused_inputs(&mut graph);
+        let plan = Plan::new(graph);
+        let executable = device.backend().load(&plan).in_op("compile")?;
+        Ok(Self { reads: plan.read_only_inputs().map(|input| kept[input]).collect(), plan, executable })
+    }
+
+    pub fn output_specs(&self) -> impl Iterator<Item = &Spec> {
+        self.plan.graph.outputs.iter().map(|output| &output.operand.spec)
+    }
+
+    fn run<'a>(&self, inputs: &'a [Option<Tensor>], outputs: impl Iterator<Item = &'a mut Tensor>) -> Result<()> {
+        let nodes = &self.plan.graph.nodes;
+        let mut note = |step: usize, began: Instant| {
+            let (node, time) = (&nodes[step], began.elapsed());
+            profile::note(&node.op, &node.input_specs(), &node.output_specs(), began, time);
+        };
+        // A missing buffer ends its list early, which the back end reports.
+        let mut inputs = self.reads.iter().map_while(|&input| inputs[input].as_ref()?.memory().ok());
+        let mut outputs = outputs.map_while(Tensor::memory_mut);
+        match self.executable.run(&mut inputs, &mut outputs, profile::is_on().then_some(&mut note as Observer)) {
+            Ok(()) => Ok(()),
+            Err((step, fault)) => Err(fault).in_op(&step.map_or("compile".into(), |step| nodes[step].op.label())),
+        }
+    }
+}
+
+impl Program {
+    pub fn new(graph: Graph, stable: &[bool], device: Device) -> Result<Self> {
+        let (prelude, main) = passes::hoist_constants(passes::optimise(graph, device.backend(), stable), stable);
+        let prelude = (!prelude.outputs.is_empty()).then(|| Stage::new(prelude, device)).transpose()?;
+        Ok(Self {
+            device,
+            main: Stage::new(main, device)?,
+            prelude: prelude.map(|stage| Prelude { stage, known: Mutex::new(None) }),
+        })
+    }
+
+    /// Allocates the outputs from `first` on.
+    pub fn allocate(&self, first: usize, outputs: &mut Vec<Tensor>) -> Result<()> {
+        for spec in self.main.output_specs().skip(first) {
+            outputs.push(Tensor::allocate(spec.clone(), self.device).in_op("compile")?);
+        }
+        Ok(())
+    }
+
+    /// Appends the prelude's results to `inputs`. `version` must differ whenever a stable input does.
+    pub fn prepare(&self, inputs: &mut Vec<Option<Tensor>>, version: impl Fn(usize) -> u64) -> Result<()> {
+        let Some(Prelude { stage, known }) = &self.prelude else { return Ok(()) };
+        let versions = || stage.reads.iter().map(|&input| version(input));
+        let mut known = known.lock();
+        if !known.as_ref().is_some_and(|(last, _)| last.iter().copied().eq(versions())) {
+            // The old results go first, so that the new ones can take their memory.
+            *known = None;
+            let allocate = |spec: &Spec| Tensor::allocate(spec.clone(), self.device).in_op("compile");
+            let mut results: Vec<Tensor> = stage.output_specs().map(allocate).collect::<Result<_>>()?;
+            stage.run(inputs, results.iter_mut())?;
+            *known = Some((versions().collect(), results));
+        }
+        inputs.extend(known.iter().flat_map(|(_, results)| results.iter().cloned().map(Some)));
+        Ok(())
+    }
+
+    /// Runs on prepared inputs, in which those that an output replaces are `None`. Nobody else may hold an output.
+    pub fn run<'a>(&self, inputs: &'a [Option<Tensor>], outputs: impl Iterator<Item = &'a mut Tensor>) -> Result<()> {
+        self.main.run(inputs, outputs)
+    }
+}

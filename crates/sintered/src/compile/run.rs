@@ -1,0 +1,183 @@
+//! One call of a plan: lock its state, gather its buffers, run, and commit.
+//!
+//! State is overwritten in place only if nobody else holds it, and the plan does that after all that can fail. Anything
+//! else is written to new memory, which takes the old value's place only on success.
+
+use std::cell::RefCell;
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+
+use sintered_ir::{DType, Spec};
+
+use super::Entry;
+use super::build::{Effect, Source};
+use super::guards::{Form, Mismatch};
+use crate::container::Flat;
+use crate::error::InOp;
+use crate::state::Held;
+use crate::{Generator, Result, Tensor};
+
+/// The lists that a call fills. A thread reuses them, so that a warm call allocates only its results.
+#[derive(Default)]
+pub(super) struct Frame {
+    pub arguments: Flat,
+    pub results: Flat,
+    pub candidates: Vec<Arc<Entry>>,
+    /// Each state, and the new memory that it is written to, if any.
+    states: Vec<(Held, Option<Tensor>)>,
+    inputs: Vec<Option<Tensor>>,
+    /// Each stream's generator and the first block that this call took.
+    drawn: Vec<(Generator, u64)>,
+    /// Unlike the rest, these are kept from call to call.
+    keys: Vec<Tensor>,
+}
+
+thread_local! {
+    static SPARE: RefCell<Vec<Box<Frame>>> = const { RefCell::new(Vec::new()) };
+}
+
+/// Empties the frame and gives it back when dropped. That releases any locks, also after a panic.
+pub(super) struct Borrowed(Option<Box<Frame>>);
+
+impl Deref for Borrowed {
+    type Target = Frame;
+
+    fn deref(&self) -> &Frame {
+        self.0.as_ref().expect("the frame is held until the drop")
+    }
+}
+
+impl DerefMut for Borrowed {
+    fn deref_mut(&mut self) -> &mut Frame {
+        self.0.as_mut().expect("the frame is held until the drop")
+    }
+}
+
+impl Drop for Borrowed {
+    fn drop(&mut self) {
+        self.inputs.clear();
+        self.states.clear();
+        self.drawn.clear();
+        self.arguments.clear();
+        self.results.clear();
+        SPARE.with_borrow_mut(|spare| spare.extend(self.0.take()));
+    }
+}
+
+impl Frame {
+    pub fn borrow() -> Borrowed {
+        Borrowed(Some(SPARE.with_borrow_mut(Vec::pop).unwrap_or_default()))
+    }
+
+    /// Locks the entry's state and checks its guards. If they fail, nothing stays locked.
+    pub fn lock(&mut self, entry: &Entry) -> Result<(), Mismatch> {
+        for state in &entry.states {
+            let held = state.cell.hold(state.effect != Effect::None);
+            match (&state.expects, held.value()) {
+                (None, _) | (Some(None), None) => {}
+                (Some(Some(form)), Some(value)) if form.fits(value) => {}
+                (Some(expected), found) => {
+                    self.states.clear();
+                    return Err(Mismatch::State(expected.clone(), found.map(Form::of)));
+                }
+            }
+            self.states.push((held, None));
+        }
+        Ok(())
+    }
+
+    /// Runs a locked entry, and leaves its results in the frame.
+    pub fn run(&mut self, entry: &Entry) -> Result<()> {
+        let outcome = self.draw(entry).and_then(|()| self.execute(entry));
+        if outcome.is_err() {
+            let taken = self.drawn.iter().zip(&entry.streams);
+            taken.rev().for_each(|((generator, first), &(_, blocks))| generator.give_back(*first, blocks));
+        }
+        self.inputs.clear();
+        self.states.clear();
+        outcome
+    }
+
+    /// Reserves each stream's blocks, and writes its key.
+    fn draw(&mut self, entry: &Entry) -> Result<()> {
+        let device = entry.program.device;
+        for (stream, (generator, blocks)) in entry.streams.iter().enumerate() {
+            if !self.keys.get_mut(stream).is_some_and(|key| key.device() == device && key.memory_mut().is_some()) {
+                self.keys.truncate(stream);
+                self.keys.push(
+                    Tensor::allocate(Spec::contiguous(DType::I64, &[2]).in_op("compile")?, device).in_op("compile")?,
+                );
+            }
+            let generator = generator.clone().unwrap_or_else(Generator::current);
+            let key = generator.reserve(*blocks);
+            self.drawn.push((generator, key[1]));
+            let memory = self.keys[stream].memory_mut().expect("the key is ours alone");
+            device.backend().upload(bytemuck::cast_slice(&key), memory).in_op("compile")?;
+        }
+        Ok(())
+    }
+
+    fn fetch(&self, source: &Source) -> Option<Tensor> {
+        match source {
+            Source::Argument(index) => Some(self.arguments.tensors[*index].detach()),
+            Source::State(state) => self.states[*state].0.value().cloned(),
+            Source::Constant(x) => Some(x.clone()),
+            Source::Key(stream) => Some(self.keys[*stream].clone()),
+        }
+    }
+
+    fn execute(&mut self, entry: &Entry) -> Result<()> {
+        let program = &entry.program;
+        self.arguments.tensors.iter().try_for_each(|x| x.memory().map(drop)).in_op("compile")?;
+        for source in &entry.sources {
+            self.inputs.push(source.as_ref().and_then(|source| self.fetch(source)));
+        }
+        program.prepare(&mut self.inputs, |input| match entry.sources[input] {
+            Some(Source::State(state)) => entry.states[state].cell.version(),
+            _ => 0,
+        })?;
+        // Holding these now is what keeps the plan from overwriting an old value that the backward pass needs.
+        let held_for_backward =
+            entry.derivative.as_ref().map(|derivative| derivative.hold(|source| self.fetch(source)));
+
+        let mut stored = 0;
+        for ((held, new), state) in self.states.iter_mut().zip(&entry.states) {
+            match &state.effect {
+                Effect::None | Effect::Clears => continue,
+                Effect::Updates => {
+                    let value = held.value_mut().expect("the guard found a value");
+                    if value.memory_mut().is_none() {
+                        *value = value.try_duplicate()?;
+                    }
+                }
+                Effect::Stores(form) => {
+                    if !held.value_mut().is_some_and(|old| form.fits(old) && old.memory_mut().is_some()) {
+                        *new = Some(Tensor::allocate(form.0.clone(), form.1).in_op("compile")?);
+                    }
+                }
+            }
+            stored += 1;
+        }
+        program.allocate(stored, &mut self.results.tensors)?;
+
+        let written = self
+            .states
+            .iter_mut()
+            .zip(&entry.states)
+            .filter(|(_, state)| matches!(state.effect, Effect::Updates | Effect::Stores(_)));
+        let written = written.filter_map(|((held, new), _)| new.as_mut().or_else(|| held.value_mut()));
+        program.run(&self.inputs, written.chain(&mut self.results.tensors))?;
+
+        for ((held, new), state) in self.states.iter_mut().zip(&entry.states) {
+            if new.is_some() || state.effect == Effect::Clears {
+                held.set(new.take());
+            }
+        }
+        if let Some((derivative, held)) = entry.derivative.as_ref().zip(held_for_backward) {
+            let saved = self.results.tensors.split_off(entry.results);
+            derivative.attach(&self.arguments.tensors, &mut self.results.tensors, held, saved);
+        }
+        self.results.words.extend(&entry.words);
+        Ok(())
+    }
+}
