@@ -7,6 +7,7 @@ mod activation;
 mod batch_norm;
 mod conv;
 mod dropout;
+mod embedding;
 mod init;
 mod layer;
 mod linear;
@@ -20,6 +21,7 @@ pub use self::activation::{
 pub use self::batch_norm::{BatchNorm1d, BatchNorm2d};
 pub use self::conv::Conv2d;
 pub use self::dropout::Dropout;
+pub use self::embedding::{Embedding, EmbeddingBag};
 pub use self::layer::{Flatten, Identity, Layer};
 pub use self::linear::Linear;
 pub use self::pooling::{AdaptiveAvgPool2d, AvgPool2d, MaxPool2d};

@@ -6,6 +6,7 @@ mod arithmetic;
 mod conv;
 mod copy;
 mod cross_entropy;
+mod embedding;
 mod index;
 mod join;
 mod map;
@@ -21,6 +22,8 @@ mod window;
 
 pub(crate) use arithmetic::add_reusing;
 pub use conv::ConvOptions;
+pub use embedding::BagMode;
+pub(crate) use embedding::padding_row;
 pub use index::Indices;
 pub use norm::BatchNormOptions;
 pub use pool::Window;

@@ -39,6 +39,7 @@ mod pool;
 mod reduce;
 mod schedule;
 mod shape;
+mod transformer;
 
 /// `None` for an op that the library does not have.
 pub fn find(op: &str) -> Option<Op> {
@@ -54,6 +55,7 @@ pub fn find(op: &str) -> Option<Op> {
         reduce::find,
         schedule::find,
         shape::find,
+        transformer::find,
     ];
     let name = op.replace("nn.functional.", "F.");
     families.iter().find_map(|find| find(&name))
