@@ -79,7 +79,7 @@ impl Tensor {
 
     /// The memory from the first element to the last, if it is on the host.
     fn host_span(&self) -> Option<&[u8]> {
-        let (memory, offset) = self.memory().ok()?;
+        let (memory, offset) = self.symbol().is_none().then(|| self.memory().ok())??;
         Some(&memory.host()?[if self.numel() == 0 { 0 } else { offset }..][..self.spec().bytes()])
     }
 
