@@ -1,6 +1,7 @@
 //! Tests of the public API. They share one binary, which keeps builds short.
 
 mod checks;
+mod compiled;
 mod data;
 mod derivatives;
 mod field_cases;

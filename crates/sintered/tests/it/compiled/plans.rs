@@ -1,0 +1,96 @@
+//! What the passes make of common steps, and the tools that show it.
+
+use sintered::prelude::*;
+
+fn kernels<I: Tensors, O: Tensors>(input: &I, f: impl Fn(&I) -> O + Send + Sync) -> Vec<String> {
+    compile(f).explain(input).unwrap().kernels().to_vec()
+}
+
+#[test]
+fn pointwise_ops_and_their_reductions_fuse_through_views() {
+    let x = Tensor::ones([6, 8]);
+    assert_eq!(kernels(&x, |x| (x.t().exp().reshape([4, 2, 6]) * 2.0).tanh().sum_axis(1)), ["reduce"]);
+    assert_eq!(kernels(&x, |x| (x.sin() + x.sin(), x.cos().sum().detach()).0), ["map"]);
+    assert_eq!(kernels(&x, |x| Tensor::cat(&[x.narrow(0, 0, 2), x.narrow(0, 2, 4)], 0).exp()), ["map"]);
+    assert_eq!(kernels(&x, |x| x.matmul(&x.t()).t().contiguous()), ["matmul"]);
+}
+
+#[test]
+fn constants_are_computed_once() {
+    let x = Tensor::ones([8, 8]);
+    assert_eq!(kernels(&x, |x| x.matmul(&Tensor::eye(8).exp().softmax(-1))), ["matmul"]);
+}
+
+#[test]
+fn activations_their_derivatives_and_updates_are_epilogues() {
+    let model =
+        Sequential::new().then(Linear::new(8, 16).without_bias()).then(Relu).then(Linear::new(16, 4).without_bias());
+    let opt = Adam::new(model.parameters(), 0.1);
+    let kernels = kernels(&Tensor::ones([32, 8]), |x| {
+        opt.zero_grad();
+        model.forward(x).square().sum().backward();
+        opt.step();
+    });
+    // Two step counts, two layers forward, one input gradient and two weight gradients.
+    assert_eq!(kernels, [&["map"; 2][..], &["matmul+map"; 5]].concat());
+}
+
+#[test]
+fn batch_norm_joins_the_convolution_and_the_pooling() {
+    let (conv, norm) = (Conv2d::new(1, 32, 3).padding(1), BatchNorm2d::new(32));
+    let forward = |x: &Tensor| no_grad(|| norm.forward(&conv.forward(x)).relu());
+    let x = Tensor::ones([64, 1, 28, 28]);
+    let training = kernels(&x, |x| forward(x).max_pool2d(2));
+    assert!(
+        ["conv+reduce", "tiled(map, max_pool)"].iter().all(|kernel| training.contains(&kernel.to_string())),
+        "{training:?}"
+    );
+    assert_eq!(kernels(&x, |x| evaluating(|| forward(x))), ["conv+map"]);
+}
+
+#[test]
+fn a_weight_that_several_products_use_is_packed_once() {
+    let inputs = [Tensor::ones([64, 300]), Tensor::ones([300, 300])];
+    let kernels = kernels(&inputs, |[x, w]| (0..3).fold(x.clone(), |x, _| x.linear(w, None)));
+    assert_eq!(kernels, ["pack", "matmul", "matmul", "matmul"]);
+}
+
+#[test]
+fn a_row_wise_chain_needs_only_a_tile_of_memory() {
+    let inputs = [Tensor::ones([16384, 16]), Tensor::ones([16, 256]), Tensor::ones([256, 2])];
+    let plan = compile(|[x, up, down]: &[Tensor; 3]| x.matmul(up).relu().matmul(down)).explain(&inputs).unwrap();
+    assert!(plan.kernels().contains(&"tiled(matmul+map, matmul)".into()) && plan.arena_bytes() < 1 << 20, "{plan}");
+}
+
+#[test]
+fn a_chain_of_twenty_thousand_ops_compiles_on_a_small_stack() {
+    let run = || {
+        let slope = compile(|x: &Tensor| {
+            let x = x.with_grad();
+            grad(&(0..10_000).fold(x.clone(), |y, _| (y + 1.0).abs()).sum(), &[&x]).remove(0)
+        });
+        slope.call(&Tensor::ones([2])).to_vec::<f32>()
+    };
+    assert_eq!(std::thread::Builder::new().stack_size(2 << 20).spawn(run).unwrap().join().unwrap(), [1.0; 2]);
+}
+
+#[test]
+fn a_profile_counts_eager_and_compiled_kernels_and_saves_a_timeline() {
+    let x = Tensor::ones([16, 16]);
+    let f = |x: &Tensor| x.matmul(x).relu();
+    let compiled = compile(f);
+    let ((), profile) = sintered::profile(|| (0..3).for_each(|_| drop((f(&x), compiled.call(&x)))));
+    let mut rows: Vec<_> =
+        profile.kernels().iter().map(|kernel| (kernel.name(), kernel.calls(), kernel.gflops() > 0.0)).collect();
+    rows.sort_unstable();
+    assert_eq!(
+        rows,
+        [("map [16, 16]", 3, false), ("matmul [16, 16] [16, 16]", 3, true), ("matmul+map [16, 16] [16, 16]", 3, true)]
+    );
+
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("trace.json");
+    profile.save_chrome_trace(&path).unwrap();
+    let json: serde_json::Value = serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();
+    assert_eq!(json["traceEvents"].as_array().unwrap().len(), 9);
+}
