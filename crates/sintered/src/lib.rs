@@ -68,7 +68,11 @@ pub mod prelude {
     pub use crate::BagMode;
     pub use crate::data::{Batch, BatchContext, DataLoader, Dataset, ItemDataset, TensorDataset};
     pub use crate::nn::*;
-    pub use crate::optim::{Adam, AdamW, OneCycle, Optimizer, Schedule, Scheduler, Sgd};
+    pub use crate::optim::{
+        Adadelta, Adagrad, Adam, AdamW, ConstantLr, CosineLr, CosineRestarts, Ema, ExponentialLr, LinearLr, Lion,
+        Lookahead, MultiStepLr, Muon, OneCycle, Optimizer, PolynomialLr, RAdam, Ranger, ReduceOnPlateau, RmsProp,
+        Schedule, Scheduler, Sgd, StepLr, clip_grad_norm, clip_grad_value, grads_are_finite,
+    };
     pub use crate::{Backward, checkpoint, grad, no_grad};
     pub use crate::{Buffer, Hyper, Mode, Param, evaluating};
     pub use crate::{Compiled, compile};

@@ -77,6 +77,12 @@ impl IntoIterator for Parameters {
     }
 }
 
+impl From<&Self> for Parameters {
+    fn from(params: &Self) -> Self {
+        params.clone()
+    }
+}
+
 impl From<Vec<Param>> for Parameters {
     fn from(params: Vec<Param>) -> Self {
         Self::of(&params)

@@ -2,16 +2,32 @@
 
 use std::sync::LazyLock;
 
-use super::{Optimizer, ParamGroups, group_builders};
+use super::ParamGroups;
+use super::builders::{betas, group_builders, settings, steps_by};
 use crate::module::Parameters;
-use crate::{Formula, Stateful};
+use crate::{Formula, Stateful, Term};
 
 #[derive(Clone, Copy)]
-enum Decay {
+pub(super) enum Decay {
     /// Added to the gradient.
     Coupled,
     /// Taken from the parameter.
     Decoupled,
+}
+
+impl Decay {
+    /// The parameter and its gradient after the decay.
+    pub fn apply<'a>(self, [p, g]: [Term<'a>; 2], lr: Term<'a>, decay: Term<'a>) -> [Term<'a>; 2] {
+        match self {
+            Self::Coupled => [p, g + decay * p],
+            Self::Decoupled => [(1.0 - lr * decay) * p, g],
+        }
+    }
+}
+
+/// The running averages of the gradient and of its square, after `g`.
+pub(super) fn moments<'a>([m, v]: [Term<'a>; 2], g: Term<'a>, [beta1, beta2]: [Term<'a>; 2]) -> [Term<'a>; 2] {
+    [beta1 * m + (1.0 - beta1) * g, beta2 * v + (1.0 - beta2) * g * g]
 }
 
 /// The terms are those of [`ParamGroups::update`]. AMSGrad's running maximum is a third state, if there is one.
@@ -21,12 +37,8 @@ fn rule(name: &'static str, kind: Decay) -> Formula {
             unreachable!("Adam has two moments and four settings")
         };
         let lr = lr * scale;
-        let (p, g) = match kind {
-            Decay::Coupled => (p, g + decay * p),
-            Decay::Decoupled => ((1.0 - lr * decay) * p, g),
-        };
-        let m = beta1 * m + (1.0 - beta1) * g;
-        let v = beta2 * v + (1.0 - beta2) * g * g;
+        let [p, g] = kind.apply([p, g], lr, decay);
+        let [m, v] = moments([m, v], g, [beta1, beta2]);
         let peak = peak.first().map(|peak| peak.maximum(v));
 
         // Both bias corrections are folded into plain numbers, which leaves one root and one division an element.
@@ -63,22 +75,10 @@ macro_rules! adam {
 
             group_builders!();
 
-            /// The shares of the averages of the gradient and of its square that the group keeps at each step.
-            ///
-            /// # Panics
-            /// Unless both are at least 0 and below 1.
-            #[must_use]
-            #[track_caller]
-            pub fn betas(self, beta1: f64, beta2: f64) -> Self {
-                assert!(beta1 < 1.0 && beta2 < 1.0, "optim: the betas must be below 1, not {beta1} and {beta2}");
-                self.setting("beta1", beta1).setting("beta2", beta2)
-            }
-
-            /// What the group adds to the denominator.
-            #[must_use]
-            #[track_caller]
-            pub fn eps(self, eps: f64) -> Self {
-                self.setting("eps", eps)
+            betas!("the averages of the gradient and of its square");
+            settings! {
+                /// What the group adds to the denominator.
+                eps: non_negative,
             }
 
             /// Makes every group divide by the largest second moment so far, not by the latest.
@@ -88,16 +88,10 @@ macro_rules! adam {
             }
         }
 
-        impl Optimizer for $name {
-            fn groups(&self) -> &ParamGroups {
-                &self.groups
-            }
-
-            fn step(&self) {
-                static RULE: LazyLock<Formula> = LazyLock::new(|| rule($op, Decay::$kind));
-                self.groups.update(&RULE);
-            }
-        }
+        steps_by!($name, |_| {
+            static RULE: LazyLock<Formula> = LazyLock::new(|| rule($op, Decay::$kind));
+            &RULE
+        });
     };
 }
 

@@ -1,16 +1,14 @@
 //! An optimiser's parameters with their settings and state, and the loop that applies its rule to them.
 
 use std::collections::HashSet;
-use std::sync::LazyLock;
 
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 
 use super::non_negative;
-use crate::error::OrPanic;
+use super::slot::Slots;
+use crate::formula::formula;
 use crate::module::{Copier, Parameters, Visitor};
-use crate::{Buffer, Formula, Hyper, Operand, Param, State, Stateful, Tensor};
-
-static COUNT: LazyLock<Formula> = LazyLock::new(|| Formula::new("count_step", |[step]| [step + 1.0]));
+use crate::{Buffer, Formula, Hyper, Operand, Param, Stateful};
 
 /// All that an [`Optimizer`](super::Optimizer) holds: a base rate, and groups of parameters.
 ///
@@ -18,6 +16,7 @@ static COUNT: LazyLock<Formula> = LazyLock::new(|| Formula::new("count_step", |[
 /// |---|---|
 /// | `lr` | the base rate |
 /// | `groups.0.lr_scale`, `groups.0.weight_decay`, … | a group's settings |
+/// | `groups.0.weight_min`, `groups.0.weight_max` | its bounds, if it clips its weights |
 /// | `groups.0.state.fc.weight.step`, `groups.0.state.fc.weight.exp_avg`, … | the state of the parameter `fc.weight` |
 #[derive(Debug, Stateful)]
 pub struct ParamGroups {
@@ -30,17 +29,8 @@ pub struct ParamGroups {
 pub struct ParamGroup {
     lr_scale: Hyper,
     settings: Vec<(&'static str, Hyper)>,
-    state_names: Vec<&'static str>,
-    slots: Vec<Slot>,
-}
-
-#[derive(Debug)]
-struct Slot {
-    name: String,
-    param: Param,
-    step: Buffer,
-    /// In the order of the group's `state_names`.
-    state: Vec<Buffer>,
+    bounds: Option<[Hyper; 2]>,
+    pub(super) slots: Slots,
 }
 
 impl ParamGroups {
@@ -52,11 +42,16 @@ impl ParamGroups {
     pub fn new(params: impl Into<Parameters>, lr: f64) -> Self {
         let params = params.into();
         assert!(!params.is_empty(), "optim: there are no parameters to optimise");
-        let first = ParamGroup::new(params, Vec::new(), Vec::new());
+        let first = ParamGroup {
+            lr_scale: Hyper::new(1.0),
+            settings: Vec::new(),
+            bounds: None,
+            slots: Slots::new(params, &[]),
+        };
         Self { lr: Hyper::new(non_negative("the learning rate", lr)), groups: vec![first] }
     }
 
-    /// Adds a group with the settings of the first, and an `lr_scale` of 1.
+    /// Adds a group with the settings and bounds of the first, and an `lr_scale` of 1.
     ///
     /// # Panics
     /// If one of `params` is in another group.
@@ -69,7 +64,9 @@ impl ParamGroups {
             panic!("optim: `{name}` is in two groups; split the parameters with `partition`");
         }
         let settings = first.settings.iter().map(|(name, value)| (*name, Hyper::new(value.get()))).collect();
-        self.groups.push(ParamGroup::new(params, settings, first.state_names.clone()));
+        let bounds = first.bounds.as_ref().map(|bounds| bounds.each_ref().map(Hyper::deep_copy));
+        let slots = Slots::new(params, &self.state_names());
+        self.groups.push(ParamGroup { lr_scale: Hyper::new(1.0), settings, bounds, slots });
         self
     }
 
@@ -86,12 +83,35 @@ impl ParamGroups {
     /// Gives every parameter a tensor of this name, unless it has one. It starts as zeros, and follows the parameter's
     /// shape, dtype and device.
     #[must_use]
-    pub fn with_state(mut self, name: &'static str) -> Self {
-        for group in self.groups.iter_mut().filter(|group| !group.state_names.contains(&name)) {
-            group.state_names.push(name);
-            group.slots.iter_mut().for_each(|slot| slot.state.push(Buffer::zeros_like(&slot.param)));
+    pub fn with_state(self, name: &'static str) -> Self {
+        let last = self.state_names().len();
+        self.with_state_at(last, name)
+    }
+
+    /// As [`with_state`](Self::with_state), for a rule that needs the tensor at this place whenever it was added.
+    pub(super) fn with_state_at(mut self, place: usize, name: &'static str) -> Self {
+        if !self.state_names().contains(&name) {
+            for slot in self.groups.iter_mut().flat_map(|group| &mut group.slots.0) {
+                slot.state.insert(place, (name, Buffer::zeros_like(&slot.param)));
+            }
         }
         self
+    }
+
+    /// Makes [`update`](Self::update) clamp the parameters of the latest group to `min..=max` after each step.
+    ///
+    /// # Panics
+    /// Unless `min <= max`.
+    #[must_use]
+    #[track_caller]
+    pub fn with_bounds(mut self, min: f64, max: f64) -> Self {
+        assert!(min <= max, "optim: weights cannot be clipped to {min}..={max}, which is empty");
+        self.groups.last_mut().expect("there is always a group").bounds = Some([min, max].map(Hyper::new));
+        self
+    }
+
+    fn state_names(&self) -> Vec<&'static str> {
+        self.groups[0].slots.0[0].state.iter().map(|(name, _)| *name).collect()
     }
 
     /// The base learning rate.
@@ -117,34 +137,21 @@ impl ParamGroups {
     #[track_caller]
     pub fn update(&self, rule: &Formula) {
         for group in &self.groups {
-            for slot in &group.slots {
-                let Some(grad) = slot.param.grad() else { continue };
-                slot.follow(&grad);
-                COUNT.update(&[&slot.step], &[]);
-
-                let step = slot.step.tensor();
-                let mut states: SmallVec<[&dyn State; 4]> = smallvec![&slot.param as &dyn State];
-                states.extend(slot.state.iter().map(|buffer| buffer as &dyn State));
+            for (slot, grad) in group.slots.due() {
+                let step = slot.count();
                 let mut inputs = SmallVec::<[&dyn Operand; 12]>::from_slice(&[&grad, &step, &self.lr, &group.lr_scale]);
                 inputs.extend(group.settings.iter().map(|(_, setting)| setting as &dyn Operand));
-                rule.update(&states, &inputs);
+                rule.update(&slot.states(), &inputs);
+                group.clip(&slot.param);
             }
         }
     }
 }
 
 impl ParamGroup {
-    fn new(params: Parameters, settings: Vec<(&'static str, Hyper)>, state_names: Vec<&'static str>) -> Self {
-        let slot = |(name, param)| {
-            let state = state_names.iter().map(|_| Buffer::zeros_like(&param)).collect();
-            Slot { name, param, step: Buffer::new(Tensor::new(0i64)), state }
-        };
-        Self { lr_scale: Hyper::new(1.0), settings, slots: params.into_iter().map(slot).collect(), state_names }
-    }
-
     /// Its parameters.
     pub fn params(&self) -> impl ExactSizeIterator<Item = &Param> {
-        self.slots.iter().map(|slot| &slot.param)
+        self.slots.0.iter().map(|slot| &slot.param)
     }
 
     /// Its rate as a multiple of the base rate. It can be changed between steps.
@@ -156,41 +163,37 @@ impl ParamGroup {
     pub fn setting(&self, name: &str) -> Option<&Hyper> {
         self.settings.iter().find_map(|(own, setting)| (*own == name).then_some(setting))
     }
-}
 
-impl Slot {
-    /// Converts the state if the parameter, and so its gradient, has been moved or cast since the last step.
+    /// The least and the greatest weight, if it clips them. They can be changed between steps.
+    pub fn bounds(&self) -> Option<&[Hyper; 2]> {
+        self.bounds.as_ref()
+    }
+
     #[track_caller]
-    fn follow(&self, grad: &Tensor) {
-        if self.state.first().is_some_and(|first| first.dtype() != grad.dtype() || first.device() != grad.device()) {
-            for buffer in &self.state {
-                buffer.cast(grad.dtype());
-                buffer.move_to(grad.device()).or_panic();
-            }
+    pub(super) fn clip(&self, param: &Param) {
+        if let Some([min, max]) = &self.bounds {
+            formula!("clip_weights", |p, min, max| p.maximum(min).minimum(max)).update(&[param], &[min, max]);
         }
     }
 }
 
-/// The parameters are the model's state, so they are not visited here.
 impl Stateful for ParamGroup {
     fn visit_state(&self, visitor: &mut Visitor<'_>) {
         visitor.child("lr_scale", &self.lr_scale);
         self.settings.iter().for_each(|(name, setting)| visitor.child(name, setting));
-        for slot in &self.slots {
-            for (name, buffer) in self.state_names.iter().zip(&slot.state).chain([(&"step", &slot.step)]) {
-                visitor.child(format_args!("state.{}.{name}", slot.name), buffer);
-            }
+        if let Some([min, max]) = &self.bounds {
+            visitor.child("weight_min", min);
+            visitor.child("weight_max", max);
         }
+        visitor.child("state", &self.slots);
     }
 
     fn copy_state(&self, copier: &mut Copier) -> Self {
-        let (lr_scale, settings) = (self.lr_scale.copy_state(copier), self.settings.copy_state(copier));
-        let slot = |Slot { name, param, step, state }: &Slot| Slot {
-            name: name.clone(),
-            param: param.copy_state(copier),
-            step: step.copy_state(copier),
-            state: state.copy_state(copier),
-        };
-        Self { lr_scale, settings, state_names: self.state_names.clone(), slots: self.slots.iter().map(slot).collect() }
+        Self {
+            lr_scale: self.lr_scale.copy_state(copier),
+            settings: self.settings.copy_state(copier),
+            bounds: self.bounds.copy_state(copier),
+            slots: self.slots.copy_state(copier),
+        }
     }
 }

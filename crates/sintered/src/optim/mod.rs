@@ -16,17 +16,44 @@
 //! opt.step();
 //! ```
 
+mod adadelta;
+mod adagrad;
 mod adam;
+mod builders;
+mod curves;
+mod ema;
+mod gradients;
 mod groups;
+mod lion;
+mod lookahead;
+mod muon;
 mod one_cycle;
+mod plateau;
+mod radam;
+mod rmsprop;
 mod schedule;
 mod sgd;
+mod slot;
 
+pub use self::adadelta::Adadelta;
+pub use self::adagrad::Adagrad;
 pub use self::adam::{Adam, AdamW};
+pub use self::curves::{
+    ConstantLr, CosineLr, CosineRestarts, ExponentialLr, LinearLr, MultiStepLr, PolynomialLr, StepLr,
+};
+pub use self::ema::Ema;
+pub use self::gradients::{clip_grad_norm, clip_grad_value, grads_are_finite};
 pub use self::groups::{ParamGroup, ParamGroups};
+pub use self::lion::Lion;
+pub use self::lookahead::Lookahead;
+pub use self::muon::Muon;
 pub use self::one_cycle::{Anneal, OneCycle};
+pub use self::plateau::ReduceOnPlateau;
+pub use self::radam::{RAdam, Ranger};
+pub use self::rmsprop::RmsProp;
 pub use self::schedule::{Schedule, Scheduler};
 pub use self::sgd::Sgd;
+use self::slot::Slot;
 use crate::Stateful;
 use crate::module::Visitor;
 
@@ -77,6 +104,11 @@ pub trait Optimizer: Stateful {
         self.groups().iter().flat_map(ParamGroup::params).for_each(crate::Param::zero_grad);
     }
 
+    /// Forgets its moments and step counts, so that the next step is a first one. The rate and the settings stay.
+    fn reset(&self) {
+        self.groups().iter().flat_map(|group| &group.slots.0).for_each(Slot::reset);
+    }
+
     /// The base learning rate. A group's rate is this times its `lr_scale`.
     fn lr(&self) -> f64 {
         self.groups().lr().get()
@@ -98,47 +130,46 @@ impl Stateful for Box<dyn Optimizer + '_> {
     }
 }
 
+impl Optimizer for Box<dyn Optimizer + '_> {
+    fn groups(&self) -> &ParamGroups {
+        (**self).groups()
+    }
+
+    fn step(&self) {
+        (**self).step();
+    }
+
+    fn zero_grad(&self) {
+        (**self).zero_grad();
+    }
+
+    fn reset(&self) {
+        (**self).reset();
+    }
+
+    fn lr(&self) -> f64 {
+        (**self).lr()
+    }
+
+    fn set_lr(&self, lr: f64) {
+        (**self).set_lr(lr);
+    }
+}
+
 #[track_caller]
 fn non_negative(name: &str, value: f64) -> f64 {
     assert!(value >= 0.0 && value.is_finite(), "optim: {name} must be finite and at least 0, not {value}");
     value
 }
 
-/// The builder methods that every optimiser has, for one whose `ParamGroups` is the field `groups`.
-macro_rules! group_builders {
-    () => {
-        /// Adds a group with the settings of the first. The builder methods that follow apply to it alone.
-        ///
-        /// # Panics
-        /// If one of `params` is in another group.
-        #[must_use]
-        #[track_caller]
-        pub fn group(mut self, params: impl Into<$crate::module::Parameters>) -> Self {
-            self.groups = self.groups.with_group(params);
-            self
-        }
-
-        /// Makes the group's rate this multiple of the base rate.
-        #[must_use]
-        #[track_caller]
-        pub fn lr_scale(self, scale: f64) -> Self {
-            self.groups.latest().lr_scale().set($crate::optim::non_negative("lr_scale", scale));
-            self
-        }
-
-        /// Sets the group's weight decay.
-        #[must_use]
-        #[track_caller]
-        pub fn weight_decay(self, decay: f64) -> Self {
-            self.setting("weight_decay", decay)
-        }
-
-        #[track_caller]
-        fn setting(mut self, name: &'static str, value: f64) -> Self {
-            self.groups = self.groups.with_setting(name, $crate::optim::non_negative(name, value));
-            self
-        }
-    };
+#[track_caller]
+fn fraction(name: &str, value: f64) -> f64 {
+    assert!((0.0..=1.0).contains(&value), "optim: {name} must be from 0 to 1, not {value}");
+    value
 }
 
-use group_builders;
+#[track_caller]
+fn at_least_one(name: &str, count: usize) -> usize {
+    assert!(count > 0, "optim: {name} must be at least 1");
+    count
+}

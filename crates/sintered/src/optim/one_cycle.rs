@@ -1,7 +1,6 @@
 //! The one-cycle schedule.
 
-use std::f64::consts::PI;
-
+use super::curves::half_cosine;
 use super::{Schedule, non_negative};
 
 /// The curve on which a rate goes from one value to another.
@@ -91,7 +90,7 @@ impl Schedule for OneCycle {
             (self.max_lr, first_lr / self.final_div_factor, (step - peak) / (last - peak))
         };
         let left = match self.anneal {
-            Anneal::Cosine => (1.0 + (PI * done).cos()) / 2.0,
+            Anneal::Cosine => half_cosine(done),
             Anneal::Linear => 1.0 - done,
         };
         to + (from - to) * left

@@ -9,6 +9,43 @@ use crate::{Hyper, Stateful};
 pub trait Schedule: Send + Sync {
     /// The rate after `step` steps; that of the first step is `lr(0)`.
     fn lr(&self, step: usize) -> f64;
+
+    /// This schedule until step `at`, and from there `next`, which counts its steps from 0.
+    ///
+    /// ```
+    /// use sintered::prelude::*;
+    ///
+    /// let rates = ConstantLr::new(1.0).then(2, ExponentialLr::new(0.5, 0.5)).then(4, ConstantLr::new(0.1));
+    /// assert_eq!([0, 1, 2, 3, 4].map(|step| rates.lr(step)), [1.0, 1.0, 0.5, 0.25, 0.1]);
+    /// ```
+    fn then(self, at: usize, next: impl Schedule) -> impl Schedule
+    where
+        Self: Sized,
+    {
+        move |step| if step < at { self.lr(step) } else { next.lr(step - at) }
+    }
+
+    /// Rises in `steps` equal steps to this schedule's first rate, and then starts it.
+    ///
+    /// ```
+    /// use sintered::prelude::*;
+    ///
+    /// let rates = ExponentialLr::new(1.0, 0.5).warmup(2);
+    /// assert_eq!([0, 1, 2, 3].map(|step| rates.lr(step)), [0.5, 1.0, 1.0, 0.5]);
+    /// ```
+    fn warmup(self, steps: usize) -> impl Schedule
+    where
+        Self: Sized,
+    {
+        let peak = self.lr(0);
+        (move |step: usize| peak * (step + 1) as f64 / steps as f64).then(steps, self)
+    }
+}
+
+impl Schedule for Box<dyn Schedule + '_> {
+    fn lr(&self, step: usize) -> f64 {
+        (**self).lr(step)
+    }
 }
 
 impl<F: Fn(usize) -> f64 + Send + Sync> Schedule for F {

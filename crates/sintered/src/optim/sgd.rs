@@ -2,7 +2,8 @@
 
 use std::sync::LazyLock;
 
-use super::{Optimizer, ParamGroups, group_builders};
+use super::ParamGroups;
+use super::builders::{group_builders, steps_by};
 use crate::module::Parameters;
 use crate::{Formula, Stateful};
 
@@ -87,16 +88,8 @@ impl Sgd {
     }
 }
 
-impl Optimizer for Sgd {
-    fn groups(&self) -> &ParamGroups {
-        &self.groups
-    }
-
-    fn step(&self) {
-        self.groups.update(match (self.has_momentum, self.nesterov) {
-            (false, _) => &PLAIN,
-            (true, false) => &MOMENTUM,
-            (true, true) => &NESTEROV,
-        });
-    }
-}
+steps_by!(Sgd, |sgd| match (sgd.has_momentum, sgd.nesterov) {
+    (false, _) => &PLAIN,
+    (true, false) => &MOMENTUM,
+    (true, true) => &NESTEROV,
+});

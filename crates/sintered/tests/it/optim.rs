@@ -1,9 +1,10 @@
-//! Optimisers against their definitions in plain `f64`, and schedules against PyTorch's values.
+//! Optimisers against their definitions in plain `f64` and against PyTorch's values; weight averages; gradient clipping.
 
-use sintered::optim::Anneal;
 use sintered::prelude::*;
 
-use crate::checks::{assert_near, assert_refused};
+use crate::checks::{assert_near, assert_refused, seeded, values};
+
+type Make = fn(&Param) -> Box<dyn Optimizer>;
 
 const GRADIENTS: [f64; 6] = [3.0, -0.5, 0.0, 0.01, -2.0, 0.25];
 
@@ -114,28 +115,206 @@ fn optimiser_state_follows_a_cast_of_its_parameter() {
 }
 
 #[test]
-fn one_cycle_has_pytorchs_rates_and_is_finite_at_the_edges() {
-    let cosine = OneCycle::new(0.03, 31);
-    let linear = OneCycle::new(0.1, 63).pct_start(0.45).anneal(Anneal::Linear).div_factor(10.0).final_div_factor(100.0);
-    let cases = [
-        (cosine, [(0, 0.0012), (8, 0.029907264), (9, 0.02992304), (30, 1.2e-7), (99, 1.2e-7)]),
-        (linear, [(0, 0.01), (27, 0.09884826), (28, 0.09812597), (61, 0.0029831168), (62, 1e-4)]),
+fn adaptive_optimisers_end_where_pytorchs_do() {
+    let cases: [(Make, f64); 7] = [
+        (|w| Box::new(RAdam::new([w], 0.1).weight_decay(0.2)), 0.387635),
+        (|w| Box::new(RAdam::new([w], 0.1).weight_decay(0.2).decoupled_weight_decay()), 0.349817),
+        (|w| Box::new(RmsProp::new([w], 0.1)), 0.459394),
+        (|w| Box::new(RmsProp::new([w], 0.1).momentum(0.5).centered().alpha(0.9)), 0.624175),
+        (|w| Box::new(RmsProp::new([w], 0.1).centered().momentum(0.5).alpha(0.9)), 0.624175),
+        (|w| Box::new(Adagrad::new([w], 0.1).lr_decay(0.1).initial_accumulator_value(2.0)), 0.93948),
+        (|w| Box::new(Adadelta::new([w], 1.0).weight_decay(0.2)), 0.996405),
     ];
-    for (cycle, rates) in cases {
-        for (step, expected) in rates {
-            assert!((cycle.lr(step) / expected - 1.0).abs() < 1e-6, "{cycle:?} gives {} at {step}", cycle.lr(step));
+    for (make, expected) in cases {
+        let w = Param::new(Tensor::ones([37]));
+        let opt = make(&w);
+        for gradient in GRADIENTS.repeat(2) {
+            w.set_grad(Tensor::full([37], gradient));
+            opt.step();
         }
+        assert_near(&w.tensor(), &[expected; 37]);
     }
-    for (total, share) in [(1, 0.0), (1, 0.3), (1, 1.0), (2, 0.5), (4, 0.25), (4, 1.0)] {
-        let cycle = OneCycle::new(1.0, total).pct_start(share);
-        assert!((0..6).all(|step| (0.0..=1.0).contains(&cycle.lr(step))), "{cycle:?}");
+}
+
+#[test]
+fn lion_follows_its_definition() {
+    let mut m = 0.0;
+    check(
+        |w| Lion::new([w], 0.1).betas(0.5, 0.8).weight_decay(0.2),
+        |_, w, g| {
+            let sign = f64::signum(0.5 * m + 0.5 * g);
+            m = 0.8 * m + 0.2 * g;
+            w - 0.1 * (sign + 0.2 * w)
+        },
+    );
+}
+
+#[test]
+fn lookahead_and_weight_clipping_follow_their_definitions() {
+    let mut slow = 1.0;
+    check(
+        |w| Lookahead::new(Sgd::new([w], 0.1).clip_weights(0.72, 0.9)).period(2).alpha(0.25),
+        |step, w, g| {
+            let fast = (w - 0.1 * g).clamp(0.72, 0.9);
+            if step % 2 == 0 {
+                slow += 0.25 * (fast - slow);
+            }
+            if step % 2 == 0 { slow.clamp(0.72, 0.9) } else { fast }
+        },
+    );
+}
+
+/// PyTorch's values are from its iteration run in `f64`, not `bf16`.
+#[test]
+fn muon_ends_where_pytorchs_does() {
+    let tall = [0.645299, 1.104314, 0.832523, 0.750519, 1.088641, 0.914551];
+    let wide = [0.970886, 1.041866, 0.924726, 0.895354, 0.946107, 0.973739];
+    for (shape, expected) in [(&[3, 2][..], tall), (&[2, 3], wide), (&[2, 3, 1, 1], wide)] {
+        let w = Param::new(Tensor::ones(shape));
+        let opt = Muon::new([&w], 0.1);
+        let opt = if expected == wide { opt.nesterov(false).match_rms_adamw().momentum(0.5).ns_steps(3) } else { opt };
+        for step in 0..3 {
+            w.set_grad(Tensor::new([1.0f32, -2.0, 0.5, 3.0, -1.0, 0.25]).reshape(shape) + step);
+            opt.step();
+        }
+        assert_near(&w.tensor(), &expected);
+    }
+}
+
+const EVERY_KIND: [Make; 10] = [
+    |w| Box::new(Sgd::new([w], 0.1).momentum(0.9).dampening(0.5).clip_weights(-1.0, 1.0)),
+    |w| Box::new(AdamW::new([w], 0.1).amsgrad()),
+    |w| Box::new(RAdam::new([w], 0.1)),
+    |w| Box::new(RmsProp::new([w], 0.01).centered().momentum(0.5)),
+    |w| Box::new(Adagrad::new([w], 0.1).initial_accumulator_value(1.0).lr_decay(0.5)),
+    |w| Box::new(Adadelta::new([w], 1.0)),
+    |w| Box::new(Lion::new([w], 0.1)),
+    |w| Box::new(Muon::new([w], 0.1)),
+    |w| Box::new(Ranger::new([w], 0.1).period(4)),
+    |w| Box::new(Lookahead::new(Adam::new([w], 0.1)).period(4)),
+];
+
+/// A weight with its optimiser and its average.
+#[derive(Stateful)]
+struct Run(Param, Box<dyn Optimizer>, Ema);
+
+impl Run {
+    fn new(make: Make) -> Self {
+        let w = Param::new(Tensor::zeros([5, 7]));
+        let (opt, ema) = (make(&w), Ema::new([&w], 0.8));
+        w.set(input(99));
+        Self(w, opt, ema)
+    }
+
+    fn step(&self, target: &Tensor) {
+        self.1.zero_grad();
+        (self.0.tensor() - target).square().sum().backward();
+        clip_grad_norm([&self.0], 16.0);
+        self.1.step();
+        self.2.update();
+    }
+
+    fn weights(&self) -> Tensor {
+        Tensor::stack(&[self.0.tensor(), self.2.averaged(|| self.0.tensor())], 0)
+    }
+}
+
+fn input(seed: u64) -> Tensor {
+    seeded(&[5, 7], seed).cast(DType::F32)
+}
+
+#[test]
+fn one_compiled_step_serves_every_step_of_every_optimiser() {
+    for make in EVERY_KIND {
+        let (eager, compiled) = (Run::new(make), Run::new(make));
+        let step = compile(|target: &Tensor| compiled.step(target));
+        for seed in 0..10 {
+            eager.step(&input(seed));
+            step.call(&input(seed));
+            assert_near(&compiled.weights(), &values(&eager.weights()));
+        }
+        assert_eq!(step.stats().traces(), 1);
+    }
+}
+
+#[test]
+fn every_optimiser_resumes_in_mid_period_and_starts_afresh_after_a_reset() {
+    for make in EVERY_KIND {
+        let [unbroken, resumed, fresh] = [make; 3].map(Run::new);
+        let go_on = |run: &Run| (6..9).for_each(|seed| run.step(&input(seed)));
+        (0..6).for_each(|seed| unbroken.step(&input(seed)));
+        resumed.load_state_dict(unbroken.state_dict()).unwrap();
+        [&unbroken, &resumed].into_iter().for_each(go_on);
+        assert_eq!(values(&resumed.weights()), values(&unbroken.weights()));
+
+        resumed.1.reset();
+        resumed.0.set(fresh.0.tensor());
+        [&fresh, &resumed].into_iter().for_each(go_on);
+        assert_eq!(values(&resumed.0.tensor()), values(&fresh.0.tensor()));
+    }
+}
+
+#[test]
+fn ranger_is_lookahead_round_radam() {
+    let ranger = Run::new(|w| Box::new(Ranger::new([w], 0.1).weight_decay(0.3)));
+    let wrapped = Run::new(|w| {
+        let radam = RAdam::new([w], 0.1).betas(0.95, 0.999).eps(1e-5).weight_decay(0.3).decoupled_weight_decay();
+        Box::new(Lookahead::new(radam).period(6))
+    });
+    for seed in 0..14 {
+        ranger.step(&input(seed));
+        wrapped.step(&input(seed));
+        assert_near(&ranger.weights(), &values(&wrapped.weights()));
+    }
+}
+
+#[test]
+fn an_average_is_swapped_back_after_a_panic_and_is_the_weight_before_any_update() {
+    let w = Param::new(Tensor::ones([1]));
+    let ema = Ema::new([&w], 0.5);
+    assert_eq!(ema.averaged(|| w.tensor().item()), 1.0);
+    for value in [2.0, 4.0] {
+        w.set(Tensor::full([1], value));
+        ema.update();
+    }
+    assert_refused(&["saw 3"], || ema.averaged(|| panic!("saw {}", w.tensor().item())));
+    assert_eq!(w.tensor().item(), 4.0);
+}
+
+#[test]
+fn clipping_treats_gradients_of_any_dtype_as_one_vector() {
+    let params = [DType::F32, DType::F16, DType::F32].map(|dtype| Param::new(Tensor::zeros([1]).cast(dtype)));
+    let all = || params.clone();
+    let grads = || Tensor::cat(&[0, 1].map(|index| params[index].grad().unwrap().cast(DType::F32)), 0);
+    assert_eq!((clip_grad_norm(all(), 1).item(), grads_are_finite(all()).item()), (0.0, 1.0));
+
+    params[0].set_grad(Tensor::full([1], -600.0));
+    params[1].set_grad(Tensor::full([1], 800.0).cast(DType::F16));
+    assert_eq!(clip_grad_norm(all(), f64::INFINITY).item(), 1000.0);
+    assert_eq!(clip_grad_norm(all(), Hyper::new(5.0)).item(), 1000.0);
+    assert_near(&grads(), &[-3.0, 4.0]);
+    clip_grad_value(all(), 2);
+    assert_near(&grads(), &[-2.0, 2.0]);
+    assert!(params[2].grad().is_none());
+
+    let finite = compile(|(): &()| grads_are_finite(all()));
+    for (value, expected) in [(f64::NAN, 0.0), (3e38, 1.0), (f64::NEG_INFINITY, 0.0)] {
+        params[2].set_grad(Tensor::full([1], value));
+        assert_eq!([grads_are_finite(all()).item(), finite.call(&()).item()], [expected; 2]);
     }
 }
 
 #[test]
 fn impossible_settings_are_refused_by_name() {
     type Mistake = fn(&Param);
-    let cases: [(Mistake, &str); 6] = [
+    let cases: [(Mistake, &str); 13] = [
+        (|w| _ = RmsProp::new([w], 0.1).alpha(1.5), "alpha must be from 0 to 1, not 1.5"),
+        (|w| _ = Muon::new([w], 0.1), "`0` has shape [1], which is no matrix"),
+        (|w| _ = Muon::new([Param::new(Tensor::eye(2))], 0.1).group([w]), "no matrix"),
+        (|w| _ = Ranger::new([w], 0.1).period(0), "the period must be at least 1"),
+        (|w| _ = Lion::new([w], 0.1).clip_weights(1.0, -1.0), "cannot be clipped to 1..=-1"),
+        (|w| _ = Ema::new([w], 2.0), "the decay must be from 0 to 1, not 2"),
+        (|w| _ = clip_grad_norm([w], -1.0), "clip_grad_norm: the limit must be at least 0"),
         (|w| _ = Sgd::new([w], -0.1), "the learning rate must be finite and at least 0, not -0.1"),
         (|w| Sgd::new([w], 0.1).set_lr(f64::NAN), "not NaN"),
         (|w| _ = Sgd::new([w], 0.1).momentum(-1.0), "momentum must be"),

@@ -1,38 +1,51 @@
 //! Optimisers. One function takes a gradient and makes a step, and is called for each gradient in turn.
 
-use sintered::optim::{Adam, AdamW, Optimizer, Sgd};
+use sintered::optim::{Adadelta, Adagrad, Adam, AdamW, Optimizer, RAdam, RmsProp, Sgd};
 use sintered::{Param, Tensor};
 
 use super::Op;
 use crate::args::Args;
 use crate::run::Mode;
 
+/// An optimiser with the case's rate and weight decay, and with each setting whose builder method has its name.
+macro_rules! built {
+    ($optimizer:ident, $a:ident, $param:ident $(, $setting:ident)*) => {
+        $optimizer::new([$param], $a.exact("lr"))
+            .weight_decay($a.exact("weight_decay"))
+            $(.$setting($a.exact(stringify!($setting))))*
+    };
+}
+
 /// The two forms of Adam take the same settings.
 macro_rules! adam {
     ($optimizer:ident, $a:ident, $param:ident) => {{
-        let adam = $optimizer::new([$param], $a.exact("lr"))
-            .weight_decay($a.exact("weight_decay"))
-            .betas($a.exact("beta1"), $a.exact("beta2"))
-            .eps($a.exact("eps"));
+        let adam = built!($optimizer, $a, $param, eps).betas($a.exact("beta1"), $a.exact("beta2"));
         if $a.flag("amsgrad") { adam.amsgrad() } else { adam }
     }};
 }
 
 pub fn find(name: &str) -> Option<Op> {
     Some(Op::Steps(match name {
-        "optim.SGD" => |a, mode| steps(a, mode, |param| sgd(a, param)),
+        "optim.SGD" => {
+            |a, mode| steps(a, mode, |p| built!(Sgd, a, p, momentum, dampening).nesterov(a.flag("nesterov")))
+        }
         "optim.Adam" => |a, mode| steps(a, mode, |param| adam!(Adam, a, param)),
         "optim.AdamW" => |a, mode| steps(a, mode, |param| adam!(AdamW, a, param)),
+        "optim.RAdam" => {
+            |a, mode| steps(a, mode, |p| built!(RAdam, a, p, eps).betas(a.exact("beta1"), a.exact("beta2")))
+        }
+        "optim.RMSprop" => |a, mode| steps(a, mode, |p| rmsprop(a, p)),
+        "optim.Adagrad" => {
+            |a, mode| steps(a, mode, |p| built!(Adagrad, a, p, lr_decay, initial_accumulator_value, eps))
+        }
+        "optim.Adadelta" => |a, mode| steps(a, mode, |p| built!(Adadelta, a, p, rho, eps)),
         _ => return None,
     }))
 }
 
-fn sgd(a: &Args, param: &Param) -> Sgd {
-    Sgd::new([param], a.exact("lr"))
-        .weight_decay(a.exact("weight_decay"))
-        .momentum(a.exact("momentum"))
-        .dampening(a.exact("dampening"))
-        .nesterov(a.flag("nesterov"))
+fn rmsprop(a: &Args, param: &Param) -> RmsProp {
+    let rmsprop = built!(RmsProp, a, param, alpha, eps, momentum);
+    if a.flag("centered") { rmsprop.centered() } else { rmsprop }
 }
 
 /// The parameter after each step.

@@ -1,13 +1,27 @@
 //! Learning-rate schedules. They run on the host in every mode.
 
-use sintered::optim::{Anneal, OneCycle, Optimizer, Schedule, Scheduler, Sgd};
-use sintered::{Param, Tensor};
+use sintered::optim::Anneal;
+use sintered::prelude::*;
 
 use super::Op;
 use crate::args::Args;
 
 pub fn find(name: &str) -> Option<Op> {
-    (name == "optim.lr_scheduler.OneCycleLR").then_some(Op::Steps(|a, _| rates(a, one_cycle(a))))
+    Some(Op::Steps(match name.strip_prefix("optim.lr_scheduler.")? {
+        "StepLR" => |a, _| rates(a, StepLr::new(a.exact("lr"), a.size("step_size"), a.exact("gamma"))),
+        "ExponentialLR" => |a, _| rates(a, ExponentialLr::new(a.exact("lr"), a.exact("gamma"))),
+        "CosineAnnealingLR" => {
+            |a, _| rates(a, CosineLr::new(a.exact("lr"), a.size("T_max")).min_lr(a.exact("eta_min")))
+        }
+        "LinearLR" => |a, _| rates(a, linear(a)),
+        "OneCycleLR" => |a, _| rates(a, one_cycle(a)),
+        _ => return None,
+    }))
+}
+
+fn linear(a: &Args) -> LinearLr {
+    let [from, to] = ["start_factor", "end_factor"].map(|factor| a.exact("lr") * a.exact(factor));
+    LinearLr::new(from, to, a.size("total_iters"))
 }
 
 fn one_cycle(a: &Args) -> OneCycle {

@@ -1,0 +1,96 @@
+//! The methods that optimisers have in common, for one whose [`ParamGroups`](super::ParamGroups) is the field `groups`.
+
+/// What every optimiser has. `$check`, if given, vets the parameters of each new group.
+macro_rules! group_builders {
+    ($($check:ident)?) => {
+        /// Adds a group with the settings of the first. The builder methods that follow apply to it alone.
+        ///
+        /// # Panics
+        /// If one of `params` is in another group.
+        #[must_use]
+        #[track_caller]
+        pub fn group(mut self, params: impl Into<$crate::module::Parameters>) -> Self {
+            $(let params = $check(params.into());)?
+            self.groups = self.groups.with_group(params);
+            self
+        }
+
+        /// Makes the group's rate this multiple of the base rate.
+        #[must_use]
+        #[track_caller]
+        pub fn lr_scale(self, scale: f64) -> Self {
+            self.groups.latest().lr_scale().set($crate::optim::non_negative("lr_scale", scale));
+            self
+        }
+
+        /// Sets the group's weight decay.
+        #[must_use]
+        #[track_caller]
+        pub fn weight_decay(self, decay: f64) -> Self {
+            self.setting("weight_decay", decay)
+        }
+
+        /// Clamps the group's parameters to `min..=max` after each step.
+        ///
+        /// # Panics
+        /// Unless `min <= max`.
+        #[must_use]
+        #[track_caller]
+        pub fn clip_weights(mut self, min: f64, max: f64) -> Self {
+            self.groups = self.groups.with_bounds(min, max);
+            self
+        }
+
+        #[track_caller]
+        fn setting(mut self, name: &'static str, value: f64) -> Self {
+            self.groups = self.groups.with_setting(name, $crate::optim::non_negative(name, value));
+            self
+        }
+    };
+}
+
+/// A builder method for each setting, with the function that checks its value.
+macro_rules! settings {
+    ($($(#[$doc:meta])* $name:ident: $check:ident,)*) => {$(
+        $(#[$doc])*
+        #[must_use]
+        #[track_caller]
+        pub fn $name(self, $name: f64) -> Self {
+            self.setting(stringify!($name), $crate::optim::$check(stringify!($name), $name))
+        }
+    )*};
+}
+
+macro_rules! betas {
+    ($averages:literal) => {
+        #[doc = concat!("The shares of ", $averages, " that the group keeps at each step.")]
+        ///
+        /// # Panics
+        /// Unless both are at least 0 and below 1.
+        #[must_use]
+        #[track_caller]
+        pub fn betas(self, beta1: f64, beta2: f64) -> Self {
+            assert!(beta1 < 1.0 && beta2 < 1.0, "optim: the betas must be below 1, not {beta1} and {beta2}");
+            self.setting("beta1", beta1).setting("beta2", beta2)
+        }
+    };
+}
+
+/// Implements `Optimizer` by the formula that `$rule` gives.
+macro_rules! steps_by {
+    ($name:ident, |$this:pat_param| $rule:expr) => {
+        impl $crate::optim::Optimizer for $name {
+            fn groups(&self) -> &$crate::optim::ParamGroups {
+                &self.groups
+            }
+
+            fn step(&self) {
+                let $this = self;
+                let rule: &$crate::Formula = $rule;
+                self.groups.update(rule);
+            }
+        }
+    };
+}
+
+pub(super) use {betas, group_builders, settings, steps_by};

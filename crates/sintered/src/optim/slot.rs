@@ -1,0 +1,92 @@
+//! What is kept for one parameter between steps: a count, and tensors of the parameter's shape.
+
+use smallvec::SmallVec;
+
+use crate::error::OrPanic;
+use crate::formula::formula;
+use crate::module::{Copier, Visitor};
+use crate::{Buffer, Param, State, Stateful, Tensor};
+
+#[derive(Debug)]
+pub(super) struct Slot {
+    pub name: String,
+    pub param: Param,
+    pub step: Buffer,
+    pub state: Vec<(&'static str, Buffer)>,
+}
+
+impl Slot {
+    /// Counts a step and gives its number, which starts at 1.
+    #[track_caller]
+    pub fn count(&self) -> Tensor {
+        self.follow();
+        formula!("count_step", |step| step + 1.0).update(&[&self.step], &[]);
+        self.step.tensor()
+    }
+
+    /// The parameter and then its state.
+    pub fn states(&self) -> SmallVec<[&dyn State; 4]> {
+        let state = self.state.iter().map(|(_, buffer)| buffer as &dyn State);
+        [&self.param as &dyn State].into_iter().chain(state).collect()
+    }
+
+    /// Converts the state if the parameter has been moved or cast since the last step.
+    #[track_caller]
+    pub fn follow(&self) {
+        let Some((_, first)) = self.state.first() else { return };
+        let (dtype, device) = (self.param.dtype(), self.param.device());
+        if first.dtype() != dtype || first.device() != device {
+            for (_, buffer) in &self.state {
+                buffer.cast(dtype);
+                buffer.move_to(device).or_panic();
+            }
+        }
+    }
+
+    /// Zeroes the count and the state.
+    pub fn reset(&self) {
+        self.buffers().for_each(|(_, buffer)| buffer.set(buffer.tensor().zeros_like()));
+    }
+
+    fn buffers(&self) -> impl Iterator<Item = (&str, &Buffer)> {
+        self.state.iter().map(|(name, buffer)| (*name, buffer)).chain([("step", &self.step)])
+    }
+}
+
+/// Slots named as their parameters are. The parameters are the model's state, so they are not visited here.
+#[derive(Debug)]
+pub(super) struct Slots(pub Vec<Slot>);
+
+impl Slots {
+    /// A slot for each of `params`, with zeros under each of `state_names`.
+    pub fn new(params: impl IntoIterator<Item = (String, Param)>, state_names: &[&'static str]) -> Self {
+        let slot = |(name, param)| {
+            let state = state_names.iter().map(|&name| (name, Buffer::zeros_like(&param))).collect();
+            Slot { name, param, step: Buffer::new(Tensor::new(0i64)), state }
+        };
+        Self(params.into_iter().map(slot).collect())
+    }
+
+    /// Those whose parameters have a gradient, with it.
+    pub fn due(&self) -> impl Iterator<Item = (&Slot, Tensor)> {
+        self.0.iter().filter_map(|slot| Some((slot, slot.param.grad()?)))
+    }
+}
+
+impl Stateful for Slots {
+    fn visit_state(&self, visitor: &mut Visitor<'_>) {
+        for slot in &self.0 {
+            slot.buffers().for_each(|(name, buffer)| visitor.child(format_args!("{}.{name}", slot.name), buffer));
+        }
+    }
+
+    fn copy_state(&self, copier: &mut Copier) -> Self {
+        let slot = |Slot { name, param, step, state }: &Slot| Slot {
+            name: name.clone(),
+            param: param.copy_state(copier),
+            step: step.copy_state(copier),
+            state: state.copy_state(copier),
+        };
+        Self(self.0.iter().map(slot).collect())
+    }
+}
