@@ -19,7 +19,7 @@ impl Held {
                 Entry::Param(param) => Self::Param(param.clone()),
                 Entry::Buffer(buffer) => Self::Buffer(buffer.clone()),
                 Entry::Hyper(hyper) => Self::Hyper(hyper.clone()),
-                Entry::Mode(_) => return,
+                Entry::Mode(_) | Entry::Layer(_) => return,
             };
             all.push((name.to_owned(), held));
         });

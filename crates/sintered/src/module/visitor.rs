@@ -1,5 +1,6 @@
 //! The walk over named state, which builds dotted names as it descends.
 
+use std::any::Any;
 use std::fmt::{self, Display, Write};
 
 use super::Stateful;
@@ -17,6 +18,8 @@ pub enum Entry<'a> {
     Hyper(&'a Hyper),
     /// A layer's choice between training and evaluation.
     Mode(&'a Mode),
+    /// A layer that can be changed in place, met before its parts. A [`Linear`](crate::nn::Linear) is one.
+    Layer(&'a dyn Any),
 }
 
 /// A walk in progress over something [`Stateful`].
@@ -46,7 +49,7 @@ impl Visitor<'_> {
         self.name.truncate(parent);
     }
 
-    pub(super) fn meet(&mut self, entry: Entry<'_>) {
+    pub(crate) fn meet(&mut self, entry: Entry<'_>) {
         (self.action)(&self.name, entry);
     }
 }

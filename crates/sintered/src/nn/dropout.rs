@@ -1,4 +1,4 @@
-//! The dropout layer.
+//! Dropout of elements and of whole channels.
 
 use super::Layer;
 use crate::{Mode, Module, Tensor};
@@ -35,4 +35,38 @@ impl Layer for Dropout {
     fn forward(&self, x: &Tensor) -> Tensor {
         if self.mode.is_training() { x.dropout(self.p) } else { x.clone() }
     }
+}
+
+macro_rules! channel_dropout {
+    ($($name:ident $rank:literal $shape:literal,)*) => {$(
+        #[doc = concat!("As [`Dropout`], for whole channels of `", $shape, "`. The batch axis may be left out.")]
+        #[derive(Debug, Module)]
+        pub struct $name(Dropout);
+
+        impl $name {
+            /// A layer that drops the share `p`.
+            ///
+            /// # Panics
+            /// If `p` is not between 0 and 1.
+            #[track_caller]
+            pub fn new(p: f64) -> Self {
+                Self(Dropout::new(p))
+            }
+        }
+
+        impl Layer for $name {
+            fn forward(&self, x: &Tensor) -> Tensor {
+                let (name, mut shape) = (stringify!($name), x.shape().to_vec());
+                assert!(matches!(x.rank().checked_sub($rank), Some(1 | 2)), "{name}: expected {}, not {shape:?}", $shape);
+                shape[x.rank() - $rank..].fill(1);
+                if self.0.mode.is_training() { x * x.new_ones(shape).dropout(self.0.p) } else { x.clone() }
+            }
+        }
+    )*};
+}
+
+channel_dropout! {
+    Dropout1d 1 "[n, c, length]",
+    Dropout2d 2 "[n, c, h, w]",
+    Dropout3d 3 "[n, c, d, h, w]",
 }

@@ -1,4 +1,4 @@
-//! The trait for one-in, one-out modules, and the layers that only pass a tensor on.
+//! The trait for one-in, one-out modules, and the layer that only passes a tensor on.
 
 use std::sync::Arc;
 
@@ -76,15 +76,5 @@ pub struct Identity;
 impl Layer for Identity {
     fn forward(&self, x: &Tensor) -> Tensor {
         x.clone()
-    }
-}
-
-/// Merges every axis after the first: `[n, c, h, w]` gives `[n, c·h·w]`.
-#[derive(Debug, Default, Module)]
-pub struct Flatten;
-
-impl Layer for Flatten {
-    fn forward(&self, x: &Tensor) -> Tensor {
-        x.flatten_from(1)
     }
 }

@@ -1,8 +1,12 @@
 //! The fully connected layer.
 
+use std::sync::Arc;
+
 use super::Layer;
+use super::adapter::AdapterSlot;
 use super::init::{Stream, replacement};
-use crate::{Module, Param, Tensor};
+use crate::module::{Copier, Entry, Visitor};
+use crate::{Module, Param, Stateful, Tensor};
 
 /// `x·weightᵀ + bias`: maps `[.., inputs]` to `[.., outputs]`.
 ///
@@ -16,10 +20,11 @@ use crate::{Module, Param, Tensor};
 /// assert_eq!(tied.forward(&Tensor::ones([2, 3, 4])).shape(), [2, 3, 4]);
 /// assert_eq!((first, tied).parameters().len(), 2);
 /// ```
-#[derive(Debug, Module)]
+#[derive(Debug)]
 pub struct Linear {
     weight: Param,
     bias: Option<Param>,
+    adapter: AdapterSlot,
 }
 
 impl Linear {
@@ -30,6 +35,7 @@ impl Linear {
         Self {
             weight: stream.uniform(0, &[outputs, inputs], inputs),
             bias: Some(stream.uniform(1, &[outputs], inputs)),
+            adapter: AdapterSlot::new(None),
         }
     }
 
@@ -68,10 +74,76 @@ impl Linear {
     pub fn bias(&self) -> Option<&Param> {
         self.bias.as_ref()
     }
+
+    /// From now on adds the output of `adapter`, such as LoRA's two thin layers, for the same input to its own.
+    ///
+    /// It replaces any earlier adapter. Its state is named `adapter.…`, and compiled functions trace again.
+    ///
+    /// ```
+    /// use sintered::prelude::*;
+    ///
+    /// let model = Sequential::new().then(Linear::new(64, 32)).then(Relu).then(Linear::new(32, 10));
+    /// model.freeze();
+    /// Linear::for_each_in(&model, |_name, layer| {
+    ///     let (outputs, inputs) = (layer.weight().shape()[0], layer.weight().shape()[1]);
+    ///     let up = Linear::new(2, outputs).without_bias().with_weight(Init::constant(0.0).param([outputs, 2]));
+    ///     layer.set_adapter(Sequential::new().then(Linear::new(inputs, 2).without_bias()).then(up));
+    /// });
+    /// assert_eq!(model.parameters().filter(|_, param| !param.is_frozen()).numel(), 276);
+    /// ```
+    #[track_caller]
+    pub fn set_adapter(&self, adapter: impl Layer) {
+        self.adapter.replace("set_adapter", Some(Arc::new(adapter)));
+    }
+
+    /// Removes the adapter, and returns it if there was one.
+    #[track_caller]
+    pub fn take_adapter(&self) -> Option<Arc<dyn Layer>> {
+        self.adapter.replace("take_adapter", None)
+    }
+
+    /// The adapter, if there is one.
+    pub fn adapter(&self) -> Option<Arc<dyn Layer>> {
+        self.adapter.get()
+    }
+
+    /// Calls `action` with the name of every `Linear` in `model`, however deep or private, except those in adapters. A
+    /// shared layer is met once for each of its names.
+    pub fn for_each_in(model: &(impl Stateful + ?Sized), mut action: impl FnMut(&str, &Self)) {
+        let mut adapter: Option<String> = None;
+        Visitor::walk(model, |name, entry| {
+            let Entry::Layer(layer) = entry else { return };
+            let Some(linear) = layer.downcast_ref() else { return };
+            if adapter.as_ref().is_none_or(|prefix| !name.starts_with(prefix)) {
+                adapter = Some(if name.is_empty() { "adapter".to_owned() } else { format!("{name}.adapter") });
+                action(name, linear);
+            }
+        });
+    }
 }
 
 impl Layer for Linear {
     fn forward(&self, x: &Tensor) -> Tensor {
-        x.linear(&self.weight.tensor(), self.bias.as_ref().map(Param::tensor).as_ref())
+        let y = x.linear(&self.weight.tensor(), self.bias.as_ref().map(Param::tensor).as_ref());
+        match self.adapter() {
+            Some(adapter) => y + adapter.forward(x),
+            None => y,
+        }
+    }
+}
+
+impl Module for Linear {}
+
+impl Stateful for Linear {
+    fn visit_state(&self, visitor: &mut Visitor<'_>) {
+        visitor.meet(Entry::Layer(self));
+        visitor.child("weight", &self.weight);
+        visitor.child("bias", &self.bias);
+        visitor.child("adapter", &self.adapter);
+    }
+
+    fn copy_state(&self, copier: &mut Copier) -> Self {
+        let (weight, bias) = (self.weight.copy_state(copier), self.bias.copy_state(copier));
+        Self { weight, bias, adapter: self.adapter.copy_state(copier) }
     }
 }

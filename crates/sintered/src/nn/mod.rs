@@ -4,25 +4,30 @@
 //! nothing, and a model that is loaded from a file never draws at all.
 
 mod activation;
+mod adapter;
 mod batch_norm;
 mod conv;
 mod dropout;
 mod embedding;
 mod init;
+mod initializer;
 mod layer;
 mod linear;
 mod pooling;
 mod sequential;
+mod shape;
 
 pub use self::activation::{
-    Elu, Gelu, Hardsigmoid, Hardswish, LeakyRelu, LogSigmoid, LogSoftmax, Mish, Relu, Relu6, Sigmoid, Silu, Softmax,
-    Softplus, Tanh,
+    Elu, Gelu, Glu, Hardsigmoid, Hardswish, Hardtanh, LeakyRelu, LogSigmoid, LogSoftmax, Mish, PRelu, Relu, Relu6,
+    Sigmoid, Silu, Softmax, Softplus, Tanh,
 };
 pub use self::batch_norm::{BatchNorm1d, BatchNorm2d};
 pub use self::conv::Conv2d;
-pub use self::dropout::Dropout;
+pub use self::dropout::{Dropout, Dropout1d, Dropout2d, Dropout3d};
 pub use self::embedding::{Embedding, EmbeddingBag};
-pub use self::layer::{Flatten, Identity, Layer};
+pub use self::initializer::Init;
+pub use self::layer::{Identity, Layer};
 pub use self::linear::Linear;
 pub use self::pooling::{AdaptiveAvgPool2d, AvgPool2d, MaxPool2d};
 pub use self::sequential::Sequential;
+pub use self::shape::{Flatten, Reshape};

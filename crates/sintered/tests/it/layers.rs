@@ -2,7 +2,7 @@
 
 use sintered::prelude::*;
 
-use crate::checks::{assert_near, assert_refused};
+use crate::checks::{assert_near, assert_refused, values};
 
 #[test]
 fn weights_fill_pytorchs_range() {
@@ -71,8 +71,76 @@ fn a_chain_of_layers_equals_its_ops() {
 }
 
 #[test]
+fn activations_with_settings_use_them() {
+    let x = Tensor::new([[-2.0f32, 0.5], [3.0, -4.0]]);
+    assert_near(&Hardtanh::new(-1.0, 2.0).forward(&x), &[-1.0, 0.5, 2.0, -1.0]);
+    assert_near(&Softplus::new().beta(2.0).threshold(0.9).forward(&x), &[0.009075, 0.5, 3.0, 0.000168]);
+    assert_near(&Glu::new(0).forward(&x), &[-1.905148, 0.008993]);
+    assert_near(&PRelu::new(1).forward(&x), &[-0.5, 0.5, 3.0, -1.0]);
+
+    let prelu = PRelu::new(2);
+    prelu.forward(&x.unsqueeze(-1)).sum().backward();
+    assert_near(&prelu.weight().grad().unwrap(), &[-2.0, -4.0]);
+}
+
+#[test]
+fn reshape_keeps_the_batch_axis_even_when_it_is_empty() {
+    for batch in [0, 3] {
+        assert_eq!(Reshape::new((2, -1)).forward(&Tensor::ones([batch, 4, 3])).shape(), [batch, 2, 6]);
+    }
+}
+
+#[test]
+fn channel_dropout_drops_whole_channels_anew_on_each_call() {
+    manual_seed(3);
+    let cases: [(Box<dyn Layer>, &[usize]); 3] = [
+        (Box::new(Dropout1d::new(0.75)), &[400, 6]),
+        (Box::new(Dropout2d::new(0.75)), &[20, 20, 2, 3]),
+        (Box::new(Dropout3d::new(0.75)), &[20, 20, 1, 2, 3]),
+    ];
+    for (layer, shape) in cases {
+        let (x, compiled) = (Tensor::ones(shape), compile(|x: &Tensor| layer.forward(x)));
+        let draws = [layer.forward(&x), compiled.call(&x), compiled.call(&x)];
+        let sums = draws.map(|y| values(&y.reshape([400, 6]).sum_axis(1)));
+        for sums in &sums {
+            assert!(sums.iter().all(|sum| [0.0, 24.0].contains(sum)));
+            assert!((70..130).contains(&sums.iter().filter(|&&sum| sum > 0.0).count()));
+        }
+        assert_ne!(sums[1], sums[2]);
+        layer.eval();
+        assert_eq!(values(&compiled.call(&x)), values(&x));
+    }
+}
+
+#[test]
+fn an_adapter_joins_the_state_and_reaches_compiled_functions() {
+    let scaling = |by: f64| Linear::new(1, 1).without_bias().with_weight(Init::constant(by).param([1, 1]));
+    let (model, x) = (Sequential::new().then(scaling(2.0)).then(scaling(3.0)), Tensor::ones([1, 1]));
+    let compiled = compile(|x: &Tensor| model.forward(x));
+    assert_eq!(compiled.call(&x).item(), 6.0);
+    for (by, expected) in [(1.0, 12.0), (2.0, 20.0)] {
+        let mut names = Vec::new();
+        Linear::for_each_in(&model, |name, layer| {
+            names.push(name.to_owned());
+            layer.set_adapter(scaling(by));
+        });
+        assert_eq!(names, ["0", "1"]);
+        assert_eq!([model.forward(&x).item(), compiled.call(&x).item()], [expected; 2]);
+    }
+    assert!(model.state_dict().keys().eq(["0.adapter.weight", "0.weight", "1.adapter.weight", "1.weight"]));
+
+    let copy = model.deep_copy();
+    Linear::for_each_in(&model, |_, layer| assert!(layer.take_adapter().is_some()));
+    assert_eq!([compiled.call(&x).item(), copy.forward(&x).item()], [6.0, 20.0]);
+}
+
+#[test]
 fn impossible_settings_are_refused_by_name() {
-    let cases: [(fn(), &str); 5] = [
+    let cases: [(fn(), &str); 9] = [
+        (|| _ = Hardtanh::new(1.0, 0.0), "the lower bound 1 is above"),
+        (|| _ = Reshape::new((-1, -1)), "[-1, -1] may have one size of -1"),
+        (|| _ = PRelu::new(3).forward(&Tensor::ones([2, 4])), "expected [n, 3, ..], not [2, 4]"),
+        (|| _ = Dropout2d::new(0.5).forward(&Tensor::ones([2, 4])), "expected [n, c, h, w], not [2, 4]"),
         (|| _ = Conv2d::new(4, 6, 3).groups(4), "4 groups do not divide both 4 input and 6 output"),
         (|| _ = Conv2d::new(4, 6, 0), "the kernel must not be empty"),
         (|| _ = Dropout::new(1.5), "between 0 and 1, not 1.5"),

@@ -7,6 +7,8 @@ mod derivatives;
 mod field_cases;
 mod files;
 mod indexing;
+mod init;
 mod layers;
 mod modules;
 mod optim;
+mod schedules;

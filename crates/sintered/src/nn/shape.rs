@@ -1,0 +1,48 @@
+//! Layers that only change a tensor's shape.
+
+use super::Layer;
+use crate::{Module, Shape, Tensor};
+
+/// Merges every axis after the first: `[n, c, h, w]` gives `[n, c·h·w]`.
+#[derive(Debug, Default, Module)]
+pub struct Flatten;
+
+impl Layer for Flatten {
+    fn forward(&self, x: &Tensor) -> Tensor {
+        x.flatten_from(1)
+    }
+}
+
+/// Gives each sample another shape, and keeps the first axis. It undoes [`Flatten`].
+///
+/// ```
+/// use sintered::prelude::*;
+///
+/// assert_eq!(Reshape::new((-1, 7, 7)).forward(&Tensor::ones([8, 98])).shape(), [8, 2, 7, 7]);
+/// ```
+#[derive(Debug, Module)]
+pub struct Reshape(Vec<i64>);
+
+impl Reshape {
+    /// To samples of `shape`, in which one size may be -1.
+    ///
+    /// # Panics
+    /// If any other size is negative.
+    #[track_caller]
+    pub fn new(shape: impl Shape) -> Self {
+        let shape = shape.list().to_vec();
+        let negative: Vec<i64> = shape.iter().copied().filter(|&size| size < 0).collect();
+        assert!(matches!(negative[..], [] | [-1]), "Reshape: {shape:?} may have one size of -1, and no other below 0");
+        Self(shape)
+    }
+}
+
+impl Layer for Reshape {
+    fn forward(&self, x: &Tensor) -> Tensor {
+        // The open size comes from one sample, since an empty batch does not settle it.
+        let (batch, known) = (x.size(0) as i64, self.0.iter().fold(1i64, |all, size| all.saturating_mul(size.abs())));
+        let open = (x.shape()[1..].iter().product::<usize>() as i64).checked_div(known).unwrap_or(-1);
+        let sample = self.0.iter().map(|&size| if size < 0 && batch == 0 { open } else { size });
+        x.reshape([batch].into_iter().chain(sample).collect::<Vec<_>>())
+    }
+}
