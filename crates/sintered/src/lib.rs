@@ -63,6 +63,10 @@ pub use sintered_ir::expr::{IntoTerm, Term};
 pub use state::{Buffer, Hyper, Mode, Param, State};
 pub use tensor::{Axes, Element, Integer, Keep, Nested, Operand, Scalar, Shape, Steps, Tensor};
 
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/guide.md")]
+struct Guide;
+
 /// The names that most programs use.
 pub mod prelude {
     pub use crate::BagMode;
