@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 use std::fmt;
+use std::hash::{Hash, Hasher};
 use std::ops::Deref;
 
 use smallvec::{SmallVec, smallvec};
@@ -28,11 +29,13 @@ impl AxisSet {
     }
 
     /// Whether `axis` is in the set.
+    #[inline]
     pub fn contains(self, axis: usize) -> bool {
         axis < 64 && self.0 >> axis & 1 == 1
     }
 
     /// Whether the set has no axis.
+    #[inline]
     pub fn is_empty(self) -> bool {
         self.0 == 0
     }
@@ -83,10 +86,40 @@ pub fn broadcast_shapes(a: &[usize], b: &[usize]) -> Result<Dims, Invalid> {
 ///
 /// Strides that are never stepped along (on an axis of size 1, or in an empty tensor) are 0, so two layouts are equal
 /// exactly when they place every element alike.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Debug, Default, Eq)]
 pub struct Layout {
     shape: Dims,
     strides: Dims,
+}
+
+// Every eager op clones, compares and hashes layouts. The derived forms go through iterators and `memcmp`, which for a
+// few axes costs several times what these do.
+impl Clone for Layout {
+    #[inline]
+    fn clone(&self) -> Self {
+        let copy = |dims: &Dims| match dims[..] {
+            [] => Dims::new(),
+            [a] => Dims::from_buf_and_len([a, 0, 0, 0], 1),
+            [a, b] => Dims::from_buf_and_len([a, b, 0, 0], 2),
+            _ => Dims::from_slice(dims),
+        };
+        Self { shape: copy(&self.shape), strides: copy(&self.strides) }
+    }
+}
+
+impl PartialEq for Layout {
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        self.rank() == other.rank() && self.axes().zip(other.axes()).all(|(a, b)| a == b)
+    }
+}
+
+impl Hash for Layout {
+    #[inline]
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.axes().for_each(|axis| axis.hash(state));
+        self.rank().hash(state);
+    }
 }
 
 impl Layout {
@@ -162,16 +195,19 @@ impl Layout {
     }
 
     /// The number of places from the first element to the last, both included.
+    #[inline]
     pub fn span(&self) -> usize {
         if self.numel() == 0 { 0 } else { 1 + self.axes().map(|(size, stride)| (size - 1) * stride).sum::<usize>() }
     }
 
     /// Whether every element is one and the same place.
+    #[inline]
     pub fn is_uniform(&self) -> bool {
         self.span() == 1
     }
 
     /// Whether the layout is row-major, without gaps.
+    #[inline]
     pub fn is_contiguous(&self) -> bool {
         self.nests((0..self.rank()).rev())
     }
@@ -321,6 +357,7 @@ pub struct Spec {
 
 impl Spec {
     /// Pairs a dtype with a layout.
+    #[inline]
     pub fn new(dtype: DType, layout: Layout) -> Self {
         Self { dtype, layout }
     }
@@ -331,6 +368,7 @@ impl Spec {
     }
 
     /// The bytes from the first element to the end of the last.
+    #[inline]
     pub fn bytes(&self) -> usize {
         self.span() * self.dtype.size()
     }
@@ -339,6 +377,7 @@ impl Spec {
 impl Deref for Spec {
     type Target = Layout;
 
+    #[inline]
     fn deref(&self) -> &Layout {
         &self.layout
     }

@@ -157,7 +157,12 @@ impl Call {
         inputs.iter().for_each(|input| hasher.write_u64(input.fingerprint()));
         let key = hasher.finish();
 
-        let same = |call: &&Arc<Self>| call.op == op && call.device == device && call.inputs.iter().eq(specs());
+        let same = |call: &&Arc<Self>| {
+            call.op == op
+                && call.device == device
+                && call.inputs.len() == inputs.len()
+                && call.inputs.iter().zip(specs()).all(|(a, b)| a == b)
+        };
         if let Some(call) = CALLS.with_borrow(|calls| calls.get(&key).filter(same).cloned()) {
             return Ok(call);
         }
@@ -207,7 +212,10 @@ impl Call {
         for spec in &self.outputs {
             outputs.push(Tensor::allocate(spec.clone(), self.device)?);
         }
-        let sources: SmallVec<[Source; 12]> = inputs.iter().map(|input| input.source()).collect::<Result<_, _>>()?;
+        let mut sources = SmallVec::<[Source; 12]>::new();
+        for input in inputs {
+            sources.push(input.source()?);
+        }
         let mut targets: SmallVec<[&mut dyn Memory; 4]> = outputs.iter_mut().filter_map(Tensor::memory_mut).collect();
         self.launch(&sources, &mut targets)?;
         drop(targets);

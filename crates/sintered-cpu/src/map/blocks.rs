@@ -73,7 +73,8 @@ pub(super) unsafe fn run(
     let floats = program.temporaries * STRIP + (program.reads.len() + program.writes.len() + folds.len()) * BUFFER;
     let mut scratch = Local::new::<f32>(floats);
     let (temporaries, buffers) = scratch.slice::<f32>(floats).split_at_mut(program.temporaries * STRIP);
-    let mut cells: SmallVec<[Cell; 128]> = SmallVec::from_elem(Cell::fixed(std::ptr::null_mut()), places.len());
+    let mut cells = SmallVec::<[Cell; 128]>::new();
+    cells.extend(std::iter::repeat_n(Cell::fixed(std::ptr::null_mut()), places.len()));
     cells.extend(splats.chunks_exact(STRIP).map(|strip| Cell::fixed(strip.as_ptr().cast_mut())));
     cells.extend(temporaries.chunks_exact_mut(STRIP).map(|strip| Cell::fixed(strip.as_mut_ptr())));
     let mut feeder = Feeder { isa, program, folds, places, cells: &mut cells, buffers: buffers.as_mut_ptr() };
@@ -122,9 +123,9 @@ impl Feeder<'_> {
         let (reads, writes) = (&program.reads, &program.writes);
         let width = shape.used().next_multiple_of(STRIP);
         let buffer = |index: usize| buffers.wrapping_add(index * BUFFER);
-        let routes: SmallVec<[Route; 32]> = (reads.iter().map(|&input| shape.route(places[input], true)))
-            .chain(writes.iter().map(|&output| shape.route(places[output], false)))
-            .collect();
+        let mut routes = SmallVec::<[Route; 32]>::new();
+        routes.extend(reads.iter().map(|&input| shape.route(places[input], true)));
+        routes.extend(writes.iter().map(|&output| shape.route(places[output], false)));
         let own_buffer = |fold: &(usize, usize)| program.folded[fold.1] == fold.0;
         let small = routes.iter().any(|route| matches!(route, Route::Buffered | Route::OneStrip))
             || folds.operands().zip(0..).any(|fold| own_buffer(&fold));
@@ -193,12 +194,10 @@ impl Feeder<'_> {
 
     /// Whether the code does nothing, or only copies an input onto itself.
     fn is_idle(&self) -> bool {
-        let start = |code: machine::Code| self.cells[code.cells[0] as usize].start;
+        let start = |cell: Option<usize>| cell.map(|cell| self.cells[cell].start);
         match self.program.code[..] {
             [] => true,
-            [load, store] => {
-                (load.opcode, store.opcode) == (Opcode::Load, Opcode::Store) && start(load) == start(store)
-            }
+            [only] => only.opcode == Opcode::Nothing && start(only.load()) == start(only.store()),
             _ => false,
         }
     }

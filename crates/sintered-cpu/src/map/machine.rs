@@ -14,8 +14,7 @@ const MAX_VECTORS: usize = STRIP / 4;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
 pub(super) enum Opcode {
-    Load,
-    Store,
+    Nothing,
     Add,
     Sub,
     SubFrom,
@@ -44,6 +43,11 @@ pub(super) enum Opcode {
     AddMul,
     MulSubFrom,
     SubMul,
+    /// `Add`, `Mul`, `MulAdd` and `AddMul` where `a` is uniform, so that one load serves the whole strip.
+    AddUniform,
+    MulUniform,
+    MulUniformAdd,
+    AddMulUniform,
     /// `x ? a : b`, `a ? x : b` and `a ? b : x`.
     Select,
     KeepWhere,
@@ -149,15 +153,78 @@ impl Opcode {
     }
 }
 
+/// Loads the accumulator, applies the opcode, and stores it. The load and the store are optional; as plain branches they
+/// cost far less than a dispatch each.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Code {
     pub opcode: Opcode,
-    pub cells: [u32; 2],
+    cells: [u32; 2],
+    load: u32,
+    store: u32,
 }
+
+const NO_CELL: u32 = u32::MAX;
 
 impl Code {
     pub fn new(opcode: Opcode, cells: &[usize]) -> Self {
-        Self { opcode, cells: [0, 1].map(|i| cells.get(i).map_or(0, |&cell| cell as u32)) }
+        Self {
+            opcode,
+            cells: [0, 1].map(|i| cells.get(i).map_or(0, |&cell| cell as u32)),
+            load: NO_CELL,
+            store: NO_CELL,
+        }
+    }
+
+    pub fn loading(cell: usize) -> Self {
+        Self { load: cell as u32, ..Self::new(Opcode::Nothing, &[]) }
+    }
+
+    pub fn storing(cell: usize) -> Self {
+        Self { store: cell as u32, ..Self::new(Opcode::Nothing, &[]) }
+    }
+
+    #[inline(always)]
+    pub fn load(self) -> Option<usize> {
+        (self.load != NO_CELL).then_some(self.load as usize)
+    }
+
+    #[inline(always)]
+    pub fn store(self) -> Option<usize> {
+        (self.store != NO_CELL).then_some(self.store as usize)
+    }
+
+    pub fn cost(self) -> usize {
+        self.opcode.cost() + self.load().iter().chain(&self.store()).count()
+    }
+
+    /// Merges loads and stores with their neighbours, and picks the cheaper forms for operands in `uniform` cells.
+    pub fn combine(separate: Vec<Self>, uniform: std::ops::Range<usize>) -> Vec<Self> {
+        let mut combined: Vec<Self> = Vec::new();
+        for next in separate {
+            match combined.last_mut().filter(|last| last.store().is_none() && next.load().is_none()) {
+                Some(last) if next.opcode == Opcode::Nothing => last.store = next.store,
+                Some(last) if last.opcode == Opcode::Nothing => *last = Self { load: last.load, ..next },
+                _ => combined.push(next),
+            }
+        }
+        let is_uniform = |cell: u32| uniform.contains(&(cell as usize));
+        for code in &mut combined {
+            let commutes = matches!(code.opcode, Opcode::Add | Opcode::Mul | Opcode::MulAdd);
+            if commutes && is_uniform(code.load) {
+                std::mem::swap(&mut code.load, &mut code.cells[0]);
+            } else if code.opcode == Opcode::AddMul && is_uniform(code.cells[1]) {
+                code.cells.reverse();
+            }
+            code.opcode = match code.opcode {
+                other if !is_uniform(code.cells[0]) => other,
+                Opcode::Add => Opcode::AddUniform,
+                Opcode::Mul => Opcode::MulUniform,
+                Opcode::MulAdd => Opcode::MulUniformAdd,
+                Opcode::AddMul => Opcode::AddMulUniform,
+                other => other,
+            };
+        }
+        combined
     }
 }
 
@@ -186,6 +253,7 @@ impl Cell {
 /// # Safety
 /// `cells` must have every cell that the code names, valid for all those strips, and writable where the code stores.
 #[inline(always)]
+#[expect(clippy::needless_range_loop, reason = "constant indices are what keeps the accumulator in registers")]
 pub(super) unsafe fn run<S: Simd>(s: S, code: &[Code], cells: &[Cell], lines: usize, width: usize) {
     let mut x = [s.zero(); MAX_VECTORS];
     let (mut line, mut column) = (0, 0);
@@ -193,10 +261,12 @@ pub(super) unsafe fn run<S: Simd>(s: S, code: &[Code], cells: &[Cell], lines: us
         for instr in code {
             // SAFETY: the caller promises the cells, and each access below stays within one strip.
             unsafe {
-                let strip = |which: usize| {
-                    let cell = cells.get_unchecked(instr.cells[which] as usize);
+                let locate = |cell: usize| {
+                    let cell = cells.get_unchecked(cell);
                     cell.start.add(line * cell.line + (column & cell.moves))
                 };
+                let strip = |which: usize| locate(instr.cells[which] as usize);
+                let uniform = || *cells.get_unchecked(instr.cells[0] as usize).start;
                 macro_rules! each {
                     (|$x:pat_param $(, $cell:ident @ $which:literal)*| $body:expr) => {{
                         $(let $cell = strip($which);)*
@@ -215,9 +285,17 @@ pub(super) unsafe fn run<S: Simd>(s: S, code: &[Code], cells: &[Cell], lines: us
                         }
                     }};
                 }
+                if let Some(from) = instr.load().map(locate) {
+                    for i in 0..STRIP / S::LANES {
+                        x[i] = s.read(from.add(i * S::LANES));
+                    }
+                }
                 match instr.opcode {
-                    Opcode::Load => each!(|_, a @ 0| a),
-                    Opcode::Store => store!(strip(0)),
+                    Opcode::Nothing => {}
+                    Opcode::AddUniform => each!(|x| x + s.splat(uniform())),
+                    Opcode::MulUniform => each!(|x| x * s.splat(uniform())),
+                    Opcode::MulUniformAdd => each!(|x, b @ 1| x.mul_add(s.splat(uniform()), b)),
+                    Opcode::AddMulUniform => each!(|x, b @ 1| b.mul_add(s.splat(uniform()), x)),
                     Opcode::Add => each!(|x, a @ 0| x + a),
                     Opcode::Sub => each!(|x, a @ 0| x - a),
                     Opcode::SubFrom => each!(|x, a @ 0| a - x),
@@ -262,6 +340,9 @@ pub(super) unsafe fn run<S: Simd>(s: S, code: &[Code], cells: &[Cell], lines: us
                             x[i] = s.read(spilled.as_ptr().add(i * S::LANES));
                         }
                     }
+                }
+                if let Some(to) = instr.store() {
+                    store!(locate(to));
                 }
             }
         }

@@ -27,7 +27,7 @@ use place::Place;
 use program::Program;
 use sintered_ir::expr::Instr;
 use sintered_ir::op::Map;
-use sintered_ir::{Fault, Layout, Number, Spec};
+use sintered_ir::{Fault, Layout, Spec};
 use smallvec::SmallVec;
 use split::Split;
 use uniform::Uniform;
@@ -146,7 +146,9 @@ impl Mapper {
         let lens = lens.chain(outputs.0.iter().map(|output| output.len()));
         assert!(lens.clone().count() == self.bytes.len() && lens.zip(&self.bytes).all(|(len, &bytes)| len >= bytes));
 
-        let mut starts: SmallVec<[*mut u8; 32]> = SmallVec::from_elem(std::ptr::null_mut(), first_output);
+        // The lists here are filled in place, since moving one would copy all of its unused room.
+        let mut starts = SmallVec::<[*mut u8; 32]>::new();
+        starts.extend(std::iter::repeat_n(std::ptr::null_mut(), first_output));
         starts.extend(outputs.0.iter_mut().map(|output| output.as_mut_ptr()));
         for (index, input) in inputs.0.iter().enumerate() {
             starts[index] = match *input {
@@ -158,16 +160,15 @@ impl Mapper {
             |operand: usize| Place { start: starts[operand], dtype: self.specs[operand].dtype, strides: [0; 2] };
 
         let mut numbers = uniform::Numbers::new();
-        if self.nest.is_empty() {
-            numbers.resize(self.uniform.len(), Number::Bool(false));
-        } else {
+        numbers.extend(std::iter::repeat_n(0.0, self.uniform.len()));
+        if !self.nest.is_empty() {
             // SAFETY: a uniform input has one element, and nothing has been written yet.
             self.uniform.evaluate(&mut numbers, |input| unsafe { element(input).read() })?;
         }
         if let Body::Single = self.body {
             for (output, &(var, _)) in self.map.expr.outputs().iter().enumerate() {
                 // SAFETY: each output has the domain's one element, and we hold its only reference.
-                unsafe { element(first_output + output).write(numbers[self.uniform.position(var)]) };
+                unsafe { element(first_output + output).write(self.uniform.number(&numbers, var)) };
             }
             return Ok(());
         }
@@ -197,7 +198,7 @@ struct Run<'a> {
     mapper: &'a Mapper,
     /// The first element of each operand.
     starts: &'a [*mut u8],
-    numbers: &'a [Number],
+    numbers: &'a [f64],
     splats: &'a [f32],
     totals: &'a Totals,
     failed: &'a AtomicBool,
@@ -214,9 +215,13 @@ impl Run<'_> {
     /// of the same slot.
     unsafe fn tile(&self, slot: usize, outer: usize, rows: Range<usize>, columns: Range<usize>) {
         let Mapper { isa, map, specs, nest, uniform, folds, body, .. } = self.mapper;
-        let mut places: Places = (specs.iter().zip(self.starts).enumerate())
-            .map(|(operand, (spec, &start))| Place { start, dtype: spec.dtype, strides: nest.tile_strides(operand) })
-            .collect();
+        let mut places = Places::new();
+        let steps = nest.rows().strides.iter().zip(&nest.columns().strides);
+        places.extend(specs.iter().zip(self.starts).zip(steps).map(|((spec, &start), (&down, &across))| Place {
+            start,
+            dtype: spec.dtype,
+            strides: [down, across],
+        }));
         folds.redirect(&mut places, self.totals, slot);
         nest.advance(&mut places, outer, [rows.start, columns.start]);
         let size = [rows.len(), columns.len()];

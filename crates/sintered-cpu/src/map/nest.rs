@@ -92,6 +92,8 @@ impl Nest {
             outer /= l.size;
             places.iter_mut().zip(&l.strides).for_each(|(place, stride)| *place = place.skip(index * stride));
         }
-        places.iter_mut().for_each(|place| *place = place.at(at));
+        if at != [0, 0] {
+            places.iter_mut().for_each(|place| *place = place.at(at));
+        }
     }
 }

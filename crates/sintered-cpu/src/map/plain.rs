@@ -23,8 +23,14 @@ fn unpack(x: f64) -> i64 {
     x.to_bits().cast_signed()
 }
 
-fn hold(number: Number) -> f64 {
+#[inline]
+pub(super) fn hold(number: Number) -> f64 {
     if number.kind().is_float() { number.to_f64() } else { pack(number.to_i64()) }
+}
+
+#[inline]
+pub(super) fn release(held: f64, kind: Kind) -> Number {
+    if kind.is_float() { Number::F64(held) } else { Number::I64(unpack(held)) }.cast(kind.dtype())
 }
 
 /// # Safety
@@ -32,7 +38,7 @@ fn hold(number: Number) -> f64 {
 pub(super) unsafe fn run(
     expr: &Expr,
     uniform: &Uniform,
-    numbers: &[Number],
+    numbers: &[f64],
     folds: &Folds,
     places: &[Place],
     [rows, columns]: [usize; 2],
@@ -40,7 +46,7 @@ pub(super) unsafe fn run(
     let mut scratch = Local::new::<[f64; RUN]>(expr.instrs().len());
     let values = scratch.slice::<[f64; RUN]>(expr.instrs().len());
     for (var, _) in expr.vars().filter(|&(var, _)| uniform.contains(var)) {
-        values[var.index()].fill(hold(numbers[uniform.position(var)]));
+        values[var.index()].fill(numbers[uniform.position(var)]);
     }
     let height = (RUN / columns).max(1);
     for (row, column) in (0..rows).step_by(height).flat_map(|row| (0..columns).step_by(RUN).map(move |at| (row, at))) {

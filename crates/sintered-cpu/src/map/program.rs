@@ -5,7 +5,7 @@
 
 use sintered_ir::expr::{Binary, Expr, Instr, Unary, Var};
 use sintered_ir::op::{Map, Reduction};
-use sintered_ir::{DType, Kind, Number, Spec};
+use sintered_ir::{DType, Kind, Spec};
 
 use super::machine::{Code, Opcode, STRIP};
 use super::uniform::Uniform;
@@ -20,7 +20,7 @@ pub(super) struct Program {
     /// For each reduction, the cell that holds its values. It is the reduction's own if nothing else has them.
     pub folded: Vec<usize>,
     /// The position of each uniform value that is splatted.
-    splats: Vec<usize>,
+    splats: Vec<(usize, Kind)>,
     pub temporaries: usize,
 }
 
@@ -88,11 +88,12 @@ impl Program {
         };
         let reads = (0..first_output).filter(read).collect();
         let (code, temporaries) = emit(&steps, specs.len() + splats.len(), overwritable);
+        let code = Code::combine(code, specs.len()..specs.len() + splats.len());
         Some(Self { code, reads, writes, folded, splats, temporaries })
     }
 
     pub fn cost(&self) -> usize {
-        self.code.iter().map(|code| code.opcode.cost()).sum()
+        self.code.iter().map(|code| code.cost()).sum()
     }
 
     pub fn splat_len(&self) -> usize {
@@ -100,11 +101,11 @@ impl Program {
     }
 
     /// Fills one strip with each uniform value that the code reads.
-    pub fn splat(&self, numbers: &[Number], strips: &mut [f32]) {
-        for (&position, strip) in self.splats.iter().zip(strips.as_chunks_mut::<STRIP>().0) {
-            strip.fill(match numbers[position] {
-                Number::Bool(set) => f32::from_bits(u32::from(set).wrapping_neg()),
-                number => number.to_f32(),
+    pub fn splat(&self, numbers: &[f64], strips: &mut [f32]) {
+        for (&(position, kind), strip) in self.splats.iter().zip(strips.as_chunks_mut::<STRIP>().0) {
+            strip.fill(match kind {
+                Kind::Bool => f32::from_bits(u32::from(numbers[position].to_bits() != 0).wrapping_neg()),
+                _ => numbers[position] as f32,
             });
         }
     }
@@ -118,7 +119,7 @@ struct Lowering<'a> {
     /// `None` for what the machine cannot hold, and for a product that waits to be fused with a sum.
     values: Vec<Option<Value>>,
     steps: Vec<Step>,
-    splats: Vec<usize>,
+    splats: Vec<(usize, Kind)>,
 }
 
 impl<'a> Lowering<'a> {
@@ -146,7 +147,7 @@ impl<'a> Lowering<'a> {
     fn value(&mut self, var: Var) -> Option<Value> {
         if self.uniform.contains(var) && self.values[var.index()].is_none() && self.fits(var) {
             self.values[var.index()] = Some(Value::Cell(self.operands + self.splats.len()));
-            self.splats.push(self.uniform.position(var));
+            self.splats.push((self.uniform.position(var), self.expr.kind(var)));
         } else if let Some(factors) = self.pending_product(var) {
             self.values[var.index()] = self.push(Action::Any([Opcode::Mul; 3]), &factors);
         }
@@ -242,7 +243,7 @@ fn emit(steps: &[Step], first_temporary: usize, overwritable: impl Fn(usize, usi
         };
         let mut cells: Vec<usize> = step.operands.iter().map(cell).collect();
         let position = in_accumulator(at).unwrap_or_else(|| {
-            code.push(Code::new(Opcode::Load, &cells[..1]));
+            code.push(Code::loading(cells[0]));
             0
         });
         cells.remove(position);
@@ -256,7 +257,7 @@ fn emit(steps: &[Step], first_temporary: usize, overwritable: impl Fn(usize, usi
         // An output waits for the end while an input that it may overwrite is still to be read.
         let is_safe = |&sink: &usize| (0..sink).all(|input| last_read[input] <= at || !overwritable(input, sink));
         let (now, later): (Vec<usize>, Vec<usize>) = step.sinks.iter().partition(|sink| is_safe(sink));
-        code.extend(now.iter().map(|&sink| Code::new(Opcode::Store, &[sink])));
+        code.extend(now.iter().map(|&sink| Code::storing(sink)));
         if let Some(&sink) = now.first() {
             homes[at] = sink;
         } else if needed_until[at].is_some() || !later.is_empty() {
@@ -264,14 +265,10 @@ fn emit(steps: &[Step], first_temporary: usize, overwritable: impl Fn(usize, usi
                 temporaries += 1;
                 first_temporary + temporaries - 1
             });
-            code.push(Code::new(Opcode::Store, &homes[at..=at]));
+            code.push(Code::storing(homes[at]));
             needed_until[at].iter().filter(|_| later.is_empty()).for_each(|&until| expiring[until].push(homes[at]));
         }
-        late_stores.extend(
-            later
-                .iter()
-                .flat_map(|&sink| [Code::new(Opcode::Load, &homes[at..=at]), Code::new(Opcode::Store, &[sink])]),
-        );
+        late_stores.extend(later.iter().flat_map(|&sink| [Code::loading(homes[at]), Code::storing(sink)]));
     }
     code.extend(late_stores);
     (code, temporaries)

@@ -25,6 +25,7 @@ pub struct Var(u32);
 
 impl Var {
     /// The position of the instruction.
+    #[inline]
     pub fn index(self) -> usize {
         self.0 as usize
     }
@@ -95,6 +96,7 @@ struct Code {
 struct Shared {
     code: Code,
     hash: u64,
+    can_fail: bool,
     adjoints: Mutex<Vec<Arc<Adjoint>>>,
 }
 
@@ -105,7 +107,10 @@ pub struct Expr(Arc<Shared>);
 impl Expr {
     fn new(code: Code) -> Self {
         let hash = foldhash::fast::FixedState::default().hash_one(&code);
-        Self(Arc::new(Shared { code, hash, adjoints: Mutex::default() }))
+        let divides =
+            |(instr, kind): (&Instr, &Kind)| matches!(instr, Instr::Binary(f, ..) if f.divides() && *kind == Kind::I64);
+        let can_fail = code.instrs.iter().zip(&code.kinds).any(divides);
+        Self(Arc::new(Shared { code, hash, can_fail, adjoints: Mutex::default() }))
     }
 
     /// The expression that stores its one input as `to`.
@@ -116,11 +121,13 @@ impl Expr {
     }
 
     /// The dtype of each input.
+    #[inline]
     pub fn inputs(&self) -> &[DType] {
         &self.0.code.inputs
     }
 
     /// The instructions; each reads only earlier ones.
+    #[inline]
     pub fn instrs(&self) -> &[Instr] {
         &self.0.code.instrs
     }
@@ -141,6 +148,7 @@ impl Expr {
     }
 
     /// Each output's value and the dtype that it is stored as. The value has that dtype's kind.
+    #[inline]
     pub fn outputs(&self) -> &[(Var, DType)] {
         &self.0.code.outputs
     }
@@ -157,9 +165,9 @@ impl Expr {
     }
 
     /// Whether evaluating can fail, which only integer division can.
+    #[inline]
     pub fn can_fail(&self) -> bool {
-        self.vars()
-            .any(|(var, instr)| matches!(instr, Instr::Binary(f, ..) if f.divides() && self.kind(var) == Kind::I64))
+        self.0.can_fail
     }
 
     /// The reference meaning of the expression, for one element.
@@ -173,6 +181,7 @@ impl Expr {
 }
 
 impl PartialEq for Expr {
+    #[inline]
     fn eq(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0) || (self.0.hash == other.0.hash && self.0.code == other.0.code)
     }

@@ -178,8 +178,10 @@ impl Node {
 
     /// The saved tensors. If the derivative is to be differentiated in turn, they get their places in the graph back.
     fn restore(self: &Arc<Self>, saved: Saved, differentiable: usize) -> Result<Gradients> {
-        let mut saved: Gradients =
-            saved.into_iter().map(|kept| kept.map(Kept::fetch).transpose()).collect::<Result<_>>()?;
+        let (kept, mut saved) = (saved, Gradients::new());
+        for kept in kept {
+            saved.push(kept.map(Kept::fetch).transpose()?);
+        }
         if is_grad_enabled() {
             let outputs =
                 (0..self.outputs().min(differentiable)).map(|output| Some(Edge { node: self.clone(), output }));

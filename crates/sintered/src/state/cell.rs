@@ -52,16 +52,21 @@ impl Cell {
 
     /// What a cell that is never empty holds, or will.
     pub(crate) fn describe(self: &Arc<Self>) -> (Spec, Device) {
+        self.inspect(|spec, device| (spec.clone(), device))
+    }
+
+    /// Shows `f` what [`Cell::describe`] would give.
+    pub(crate) fn inspect<R>(self: &Arc<Self>, f: impl FnOnce(&Spec, Device) -> R) -> R {
         if trace::is_open() {
             // Reading it makes the trace depend on what was found.
             let value = self.value();
-            return (value.spec().clone(), value.device());
+            return f(value.spec(), value.device());
         }
         match &*self.content.read() {
             Content::Empty => unreachable!("{PRESENT}"),
-            Content::Value(value) => (value.spec().clone(), value.device()),
-            Content::Lazy(spec, device, _) => (spec.clone(), *device),
-            Content::ZerosLike(model) => model.describe(),
+            Content::Value(value) => f(value.spec(), value.device()),
+            Content::Lazy(spec, device, _) => f(spec, *device),
+            Content::ZerosLike(model) => model.inspect(f),
         }
     }
 

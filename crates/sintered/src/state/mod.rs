@@ -48,12 +48,12 @@ macro_rules! tensor_state {
 
             /// The type of the elements.
             pub fn dtype(&self) -> $crate::DType {
-                self.0.value.describe().0.dtype
+                self.0.value.inspect(|spec, _| spec.dtype)
             }
 
             /// Where the elements are.
             pub fn device(&self) -> $crate::Device {
-                self.0.value.describe().1
+                self.0.value.inspect(|_, device| device)
             }
 
             /// A number that all clones of this handle share, and no other state has.

@@ -8,9 +8,10 @@ use sintered::prelude::*;
 
 use crate::checks::{seeded, values};
 
-/// One shape that a program starts from. With the last three, chains are tiled and work is shared among threads.
-fn base_shape(rng: &mut Rng) -> Vec<usize> {
-    match rng.usize(..120) {
+/// The shape that a program starts from. With the large ones, chains are tiled and work is shared among threads. They
+/// take hundreds of times as long, so they thin out among later seeds.
+fn base_shape(rng: &mut Rng, seed: u64) -> Vec<usize> {
+    match rng.u64(..150 + seed / 20) {
         0 => vec![64, 8, 34, 32],
         1 => vec![9216, 60],
         2 => vec![48, 97, 128],
@@ -199,7 +200,7 @@ fn reduce(rng: &mut Rng, x: &Tensor) -> Option<Tensor> {
 /// Everything observable after each of three calls.
 fn observe(seed: u64, compiled: bool) -> Vec<Option<Tensor>> {
     let rng = &mut Rng::with_seed(!seed);
-    let (shape, dtype) = (base_shape(rng), if rng.u8(..8) == 0 { DType::F64 } else { DType::F32 });
+    let (shape, dtype) = (base_shape(rng, seed), if rng.u8(..8) == 0 { DType::F64 } else { DType::F32 });
     let (style, clears_last) = (rng.u8(..4), rng.bool());
     let model = Model::new(seed, &shape, dtype, compiled);
     let opt = Sgd::new(model.all_params(), 0.01).momentum(0.5);
