@@ -9,6 +9,9 @@ use crate::product::{Factors, Product};
 use crate::simd::Isa;
 use crate::{conv, matmul};
 
+/// An operand of this many bytes comes from beyond the second-level cache.
+const STREAMED: usize = 256 << 10;
+
 /// The tuned kernel for a checked product, if it has one.
 pub(crate) fn product(isa: Isa, op: &Op, inputs: &[Spec], outputs: &[Spec]) -> Option<Box<dyn Product>> {
     match op {
@@ -57,7 +60,11 @@ impl Kernel for FusedProduct {
 
 pub(crate) fn prepare(isa: Isa, op: &Fused, inputs: &[Spec], outputs: &[Spec]) -> Option<Box<dyn Kernel>> {
     let (specs, factors) = (op.epilogue_inputs(inputs).ok()?, op.factors);
-    let product = product(isa, &op.product, &inputs[..factors], &specs[..1])?;
+    let mut product = product(isa, &op.product, &inputs[..factors], &specs[..1])?;
+    let streams = specs[1..].iter().chain(&outputs[1..]).filter(|spec| spec.bytes() >= STREAMED).count();
+    if streams >= 4 && !product.widen_panels() {
+        return None;
+    }
     if op.packed && Spec::contiguous(sintered_ir::DType::F32, &[product.packing()?.len]).ok()? != inputs[factors] {
         return None;
     }

@@ -28,8 +28,12 @@ pub fn record_panics() {
     std::panic::set_hook(Box::new(|info| {
         let message = info.payload_as_str().unwrap_or("a panic without a message");
         let families = Path::new(file!()).with_file_name("families");
+        // A compiled function finds a bad index when it is called, not while the op is traced.
+        let runner = Path::new(file!()).with_file_name("run.rs");
         LAST_PANIC.set(Some(match info.location() {
-            Some(place) if Path::new(place.file()).starts_with(families) => Stop::Refused(message.to_owned()),
+            Some(place) if [&families, &runner].iter().any(|ours| Path::new(place.file()).starts_with(ours)) => {
+                Stop::Refused(message.to_owned())
+            }
             place => Stop::Broken(format!("panicked at {}: {message}", place.map_or("?".into(), ToString::to_string))),
         }));
     }));

@@ -10,8 +10,9 @@ use super::fold::{Folds, Lines};
 use super::machine::{self, Cell, Opcode, STRIP};
 use super::place::{self, Place};
 use super::program::Program;
+use crate::product::WIDE_PANEL;
 use crate::scratch::Local;
-use crate::simd::{Isa, Simd};
+use crate::simd::{Isa, Simd, prefetch};
 
 /// The floats in a buffer. It holds the longest line: 64 rows of 63 columns.
 const BUFFER: usize = STRIP * STRIP;
@@ -106,6 +107,13 @@ pub(super) unsafe fn run(
     }
 }
 
+/// Asks for short, separate lines all at once. The processor's own prefetcher does not follow them.
+fn fetch(cell: Cell, lines: usize, width: usize) {
+    for line in 0..lines {
+        (0..width).step_by(16).for_each(|column| prefetch(cell.start.wrapping_add(line * cell.line + column)));
+    }
+}
+
 struct Feeder<'a> {
     isa: Isa,
     program: &'a Program,
@@ -140,7 +148,13 @@ impl Feeder<'_> {
                 for (index, (&operand, route)) in reads.iter().chain(writes).zip(&routes).enumerate() {
                     let (place, buffer) = (places[operand].at(at), buffer(index));
                     self.cells[operand] = match route {
-                        Route::InPlace => Cell::moving(place.start.cast(), shape.rows_in_line * place.strides[0]),
+                        Route::InPlace => {
+                            let cell = Cell::moving(place.start.cast(), shape.rows_in_line * place.strides[0]);
+                            if index < reads.len() && cell.line > width && width < WIDE_PANEL {
+                                fetch(cell, lines, width);
+                            }
+                            cell
+                        }
                         Route::OneLine => {
                             if first == 0 {
                                 place::widen(

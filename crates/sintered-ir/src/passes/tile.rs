@@ -40,15 +40,15 @@ struct Chain {
 pub(super) fn tile_chains(mut graph: Graph, backend: &dyn Backend) -> Graph {
     let Some(budget) = backend.tile_bytes() else { return graph };
     let tiler = Tiler { backend, budget, uses: graph.uses() };
-    let mut is_state = graph.table(false);
-    for output in graph.outputs.iter().filter(|output| output.destination != Destination::Fresh) {
-        is_state[output.operand.value.index()] = true;
+    let mut is_updated = graph.table(false);
+    for output in graph.outputs.iter().filter(|output| matches!(output.destination, Destination::Replaces(_))) {
+        is_updated[output.operand.value.index()] = true;
     }
 
     let mut chain = Chain::default();
     for node in std::mem::take(&mut graph.nodes) {
-        let updates_state = node.outputs.iter().any(|output| is_state[output.value.index()]);
-        let cuts = if updates_state { Vec::new() } else { tiler.cuts(&node) };
+        let in_place = node.outputs.iter().any(|output| is_updated[output.value.index()]);
+        let cuts = if in_place { Vec::new() } else { tiler.cuts(&node) };
         let depends = node.inputs.iter().any(|input| chain.written.contains_key(&input.value));
         if let Some(cut) = cuts.iter().find(|cut| depends && chain.accepts(&graph, &node, cut)) {
             chain.add(node, cut.clone());
