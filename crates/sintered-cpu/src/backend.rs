@@ -43,9 +43,8 @@ pub(crate) fn select(isa: Isa, op: &Op, inputs: &[Spec], outputs: &[Spec]) -> Op
         Op::Softmax(_) | Op::SoftmaxGrad(_) | Op::CrossEntropy(_) | Op::CrossEntropyGrad(_) => {
             softmax::prepare(isa, op, inputs, outputs)
         }
-        // Decomposed, each is two passes of the map kernel, which is as few as a kernel of its own would make. Maps
-        // also fuse with their neighbours.
-        Op::Norm(_) | Op::NormGrad(_) => None,
+        Op::Norm(_) | Op::NormGrad(_) => crate::norm::prepare(isa, op, inputs),
+        Op::Attention(_) | Op::AttentionGrad(_) => crate::attention::prepare(isa, op, inputs, outputs),
         Op::Custom(op) => Some(Box::new(CustomCall { op: op.clone(), inputs: inputs.into(), outputs: outputs.into() })),
         Op::Pack(op) => fused::pack(isa, op),
         Op::Fused(op) => fused::prepare(isa, op, inputs, outputs),

@@ -8,6 +8,7 @@
 #[macro_use]
 mod simd;
 
+mod attention;
 mod backend;
 mod conv;
 mod custom;
@@ -19,6 +20,7 @@ mod map;
 mod matmul;
 mod memory;
 mod movement;
+mod norm;
 mod pool;
 mod pooling;
 mod product;

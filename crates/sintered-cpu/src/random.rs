@@ -58,13 +58,14 @@ impl Kernel for Drawing {
     }
 }
 
+/// Fills `out` from the blocks that start at the counter `first`.
 #[inline(always)]
-fn draw<S: Simd>(s: S, distribution: Distribution, seed: u64, first: u64, out: &mut [u32]) {
+pub(crate) fn draw<S: Simd>(s: S, distribution: Distribution, seed: u64, first: u64, out: &mut [u32]) {
     let mut words: Words = [[0; BATCH]; 4];
     for (batch, out) in out.chunks_mut(4 * BATCH).enumerate() {
         // The compiler vectorises this loop, with one block in each lane.
         #[expect(clippy::needless_range_loop, reason = "the block indexes the inner arrays")]
-        for block in 0..BATCH {
+        for block in 0..(out.len().div_ceil(64) * 16).min(BATCH) {
             let counter = first.wrapping_add((batch * BATCH + block) as u64);
             [words[0][block], words[1][block], words[2][block], words[3][block]] = philox(seed, [counter, 0]);
         }

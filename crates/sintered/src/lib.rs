@@ -53,7 +53,7 @@ pub use half::{bf16, f16};
 pub use io::{load, save};
 pub use loss::{CrossEntropyLoss, MseLoss, Reduction, cross_entropy, mse_loss};
 pub use module::{Module, Stateful};
-pub use ops::{BagMode, BatchNormOptions, ConvOptions, Indices, Pair, Window};
+pub use ops::{AttentionOptions, BagMode, BatchNormOptions, ConvOptions, Indices, Pair, Window};
 pub use profile::{KernelTime, Profile, profile};
 pub use random::{Generator, manual_seed, with_generator};
 pub use scope::{enable_grad, evaluating, is_grad_enabled, no_grad};
@@ -69,7 +69,7 @@ struct Guide;
 
 /// The names that most programs use.
 pub mod prelude {
-    pub use crate::BagMode;
+    pub use crate::{AttentionOptions, BagMode};
     pub use crate::data::{Batch, BatchContext, DataLoader, Dataset, ItemDataset, TensorDataset};
     pub use crate::nn::*;
     pub use crate::optim::{

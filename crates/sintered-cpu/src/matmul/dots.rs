@@ -10,7 +10,7 @@ const STREAMS: usize = 4;
 ///
 /// # Safety
 /// The views must be valid at those sizes, and nothing else may use the target.
-pub(super) unsafe fn multiply(isa: Isa, [m, k, n]: [usize; 3], left: Matrix, right: Matrix, target: Target) {
+pub(crate) unsafe fn multiply(isa: Isa, [m, k, n]: [usize; 3], left: Matrix, right: Matrix, target: Target) {
     let (right, tall) = (right.transposed(), m >= n);
     let (long, short, many, few) = if tall { (left, right, m, n) } else { (right, left, n, m) };
     // Each stream has a run of neighbouring vectors, which is one run of memory if they are short.

@@ -4,7 +4,7 @@
 //! a [`problem`] is cut up, [`blocked`] carries that out, and [`split`] shares it among threads.
 
 pub(crate) mod blocked;
-mod dots;
+pub(crate) mod dots;
 pub(crate) mod pack;
 mod plain;
 mod plan;

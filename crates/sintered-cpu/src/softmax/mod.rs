@@ -1,7 +1,7 @@
 //! `f32` softmax and cross-entropy with their gradients. A chunk is a run of rows, and a row is finished while it is in
 //! cache, so memory is read once.
 
-mod row;
+pub(crate) mod row;
 #[cfg(test)]
 mod tests;
 

@@ -10,7 +10,7 @@ const BLOCK: usize = 1024;
 
 /// The sum of `term` over the vectors of a row. It is given their ranges, and lanes beyond a range do not count.
 #[inline(always)]
-fn total<S: Simd>(s: S, len: usize, mut term: impl FnMut(Range<usize>) -> S::V) -> f32 {
+pub(crate) fn total<S: Simd>(s: S, len: usize, mut term: impl FnMut(Range<usize>) -> S::V) -> f32 {
     let (mut at, mut sum, mut earlier) = (0, s.zero(), 0.0);
     while at + S::LANES <= len {
         sum = sum + term(at..at + S::LANES);
@@ -27,7 +27,7 @@ fn total<S: Simd>(s: S, len: usize, mut term: impl FnMut(Range<usize>) -> S::V) 
 
 /// Sets each vector of `out` to what `value` gives for its range.
 #[inline(always)]
-fn fill<S: Simd>(s: S, out: &mut [f32], value: impl Fn(Range<usize>) -> S::V) {
+pub(crate) fn fill<S: Simd>(s: S, out: &mut [f32], value: impl Fn(Range<usize>) -> S::V) {
     let whole = out.len() / S::LANES * S::LANES;
     let (body, tail) = out.split_at_mut(whole);
     for (index, out) in body.chunks_exact_mut(S::LANES).enumerate() {

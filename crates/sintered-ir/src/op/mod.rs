@@ -3,6 +3,7 @@
 //! Light primitives (views, maps, data movement, random numbers) exist on every back end. Heavy ones also have a
 //! decomposition into light ones, which `sintered` runs where a back end has no kernel.
 
+mod attention;
 mod custom;
 mod fused;
 mod index;
@@ -15,6 +16,7 @@ mod rows;
 
 use std::fmt;
 
+pub use attention::{Attention, AttentionGrad, Causal, Extras};
 pub use custom::{Barrier, Custom, CustomKernel};
 pub use fused::{Fused, Pack, Packing, Tiled};
 pub use index::{ArgReduce, Combine, Gather, Scatter};
@@ -97,6 +99,7 @@ macro_rules! with_primitives {
     ($then:ident) => {
         $then! {
             View, Map, ArgReduce, Concat, Pad, Gather, Scatter, Iota, Random,
+            Attention, AttentionGrad,
             Matmul, Conv, ConvInputGrad, ConvWeightGrad,
             MaxPool, MaxPoolGrad, AvgPool, AvgPoolGrad,
             Softmax, SoftmaxGrad, CrossEntropy, CrossEntropyGrad, Norm, NormGrad,

@@ -129,11 +129,21 @@ pub struct Norm {
     pub axes: AxisSet,
     /// Added to the variance.
     pub eps: Number,
+    /// If not, as in RMS norm, the mean counts as zero, so the variance is the mean square.
+    pub centred: bool,
+}
+
+impl Norm {
+    /// Whether each group is a row of the contiguous matrix `x`, and `weight` a contiguous vector along it.
+    pub fn is_row_wise(&self, x: &Spec, weight: &Spec) -> bool {
+        let along_rows = |[_, width]: [usize; 2]| weight.shape() == [width] && weight.is_contiguous();
+        self.axes == AxisSet::from_iter([1]) && matrix(x).is_ok_and(along_rows)
+    }
 }
 
 impl Primitive for Norm {
     fn name(&self) -> &'static str {
-        "norm"
+        if self.centred { "norm" } else { "rms_norm" }
     }
 
     fn infer(&self, inputs: &[Spec]) -> Result<Vec<Spec>, Invalid> {
@@ -156,7 +166,7 @@ pub struct NormGrad {
 
 impl Primitive for NormGrad {
     fn name(&self) -> &'static str {
-        "norm_grad"
+        if self.norm.centred { "norm_grad" } else { "rms_norm_grad" }
     }
 
     fn infer(&self, inputs: &[Spec]) -> Result<Vec<Spec>, Invalid> {

@@ -162,7 +162,7 @@ impl Tensor {
     }
 
     /// The index that names whole entries of `axis`: `ids`, broadcast along the other axes.
-    fn entry_index(&self, axis: usize, ids: &Self) -> Result<Self> {
+    pub(crate) fn entry_index(&self, axis: usize, ids: &Self) -> Result<Self> {
         require!(ids.rank() <= 1, "index", "the indices must be a vector, not shape {:?}", ids.shape());
         let mut shape = Dims::from_slice(self.with_an_axis().shape());
         shape[axis] = ids.numel();

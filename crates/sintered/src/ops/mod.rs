@@ -3,6 +3,7 @@
 
 mod activation;
 mod arithmetic;
+mod attention;
 mod conv;
 mod copy;
 mod cross_entropy;
@@ -16,11 +17,13 @@ mod pointwise;
 mod pool;
 mod random;
 mod reduce;
+mod sample_norm;
 mod softmax;
 mod view;
 mod window;
 
 pub(crate) use arithmetic::add_reusing;
+pub use attention::AttentionOptions;
 pub use conv::ConvOptions;
 pub use embedding::BagMode;
 pub(crate) use embedding::padding_row;

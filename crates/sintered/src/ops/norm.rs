@@ -113,7 +113,7 @@ impl Tensor {
             (_, true) => {}
         }
         require!(count != 1, OP, "training needs more than one value for each channel, but the input is {shape:?}");
-        let outputs = try_apply(OP, Norm { axes, eps: Number::F64(eps) }, &[self, &weight, &bias])?;
+        let outputs = try_apply(OP, Norm { axes, eps: Number::F64(eps), centred: true }, &[self, &weight, &bias])?;
         if let Some((mean, variance)) = running.filter(|_| count > 0) {
             let track = formula!(OP, |mean, variance, batch_mean, batch_variance, momentum, unbias| => {
                 let keep = 1.0 - momentum;
@@ -128,7 +128,15 @@ impl Tensor {
 }
 
 /// The mean and the biased variance, in one pass.
-fn moments(x: &Tensor, axes: AxisSet) -> Result<Outputs> {
+fn moments(x: &Tensor, &Norm { axes, centred, .. }: &Norm) -> Result<Outputs> {
+    if !centred {
+        let square = formula!("norm", |x| {
+            let x = x.cast(Kind::of(x.dtype()).dtype());
+            x * x
+        });
+        let power = square.try_fold(&[x], &[Some(Fold { reduction: Reduction::Mean, axes })])?.swap_remove(0);
+        return Ok(smallvec![Tensor::zero(power.spec(), power.device()), power]);
+    }
     let folds = [Reduction::Mean, Reduction::Variance].map(|reduction| Some(Fold { reduction, axes }));
     formula!("norm", |x| => [x.cast(Kind::of(x.dtype()).dtype()); 2]).try_fold(&[x], &folds)
 }
@@ -167,12 +175,14 @@ impl Rules for Norm {
     }
 
     fn vjp(&self, step: Step<'_>) -> Gradients {
-        let inputs = [step.g(), step.input(0), step.input(1), step.output(1), step.output(2)];
+        let row_wise = self.is_row_wise(&step.input_specs[0], &step.input_specs[1]);
+        let g = if row_wise { step.g().contiguous() } else { step.g().clone() };
+        let inputs = [&g, step.input(0), step.input(1), step.output(1), step.output(2)];
         try_apply("backward", NormGrad { norm: self.clone() }, &inputs).or_panic().into_iter().map(Some).collect()
     }
 
     fn decompose(&self, inputs: &[&Tensor]) -> Result<Outputs> {
-        let mut outputs = moments(inputs[0], self.axes)?;
+        let mut outputs = moments(inputs[0], self)?;
         outputs.insert(0, normalise(inputs[0], &outputs[0], &outputs[1], inputs[1], inputs[2], self.eps.to_f64())?);
         Ok(outputs)
     }
@@ -181,15 +191,18 @@ impl Rules for Norm {
 impl Rules for NormGrad {
     /// With `r = 1 / √(variance + eps)`, `c = x - mean` and `h = g · weight`:
     /// `∂x = r · (h - mean(h) - c · r² · mean(h · c))`, `∂weight = Σ g · c · r` and `∂bias = Σ g`.
+    /// Without centring, `mean(h)` is left out.
     fn decompose(&self, inputs: &[&Tensor]) -> Result<Outputs> {
-        let (Norm { axes, eps }, dtype) = (&self.norm, inputs[3].dtype());
+        let (Norm { axes, eps, centred }, dtype) = (&self.norm, inputs[3].dtype());
         let [g, x, weight] = [0, 1, 2].map(|index| inputs[index].cast(dtype));
         // For a second derivative the statistics must be functions of `x`, which the saved ones are not.
         let tracked = x.requires_grad() && is_grad_enabled();
-        let statistics = if tracked { moments(&x, *axes)? } else { smallvec![inputs[3].clone(), inputs[4].clone()] };
+        let statistics =
+            if tracked { moments(&x, &self.norm)? } else { smallvec![inputs[3].clone(), inputs[4].clone()] };
         let (mean, r) = (&statistics[0], inverse_deviation(&statistics[1], eps.to_f64()));
         let (count, shape) = (axes.count(x.shape()) as f64, Dims::from_slice(weight.shape()));
         let sum = |axes| Some(Fold { reduction: Reduction::Sum, axes });
+        let level = |sum: &Tensor| if *centred { sum.clone() } else { Tensor::zero(sum.spec(), sum.device()) };
 
         if is_per_group(&weight, mean) {
             let sums =
@@ -197,7 +210,7 @@ impl Rules for NormGrad {
             let factors = formula!("norm", |sum, moment, r, weight, count| => {
                 [r * weight, sum / count, moment * r * r / count, moment * r]
             });
-            let factors = factors.try_apply_all(&[&sums[0], &sums[1], &r, &weight, &count])?;
+            let factors = factors.try_apply_all(&[&level(&sums[0]), &sums[1], &r, &weight, &count])?;
             let slope = formula!("norm", |g, x, mean, scale, level, tilt| (g - level - (x - mean) * tilt) * scale);
             let slope = slope.apply(&[&g, &x, mean, &factors[0], &factors[1], &factors[2]]);
             return Ok(smallvec![slope, factors[3].sum_to(&shape), sums[0].sum_to(&shape)]);
@@ -211,7 +224,7 @@ impl Rules for NormGrad {
         let slope = formula!("norm", |g, x, mean, r, weight, sum, moment, count| {
             (g * weight - (sum + (x - mean) * r * moment) * (1.0 / count)) * r
         });
-        let slope = slope.apply(&[&g, &x, mean, &r, &weight, &sums[0], &sums[1], &count]);
+        let slope = slope.apply(&[&g, &x, mean, &r, &weight, &level(&sums[0]), &sums[1], &count]);
         Ok(smallvec![slope, sums[2].reshape(&shape[..]), sums[3].reshape(&shape[..])])
     }
 }

@@ -3,6 +3,7 @@
 
 mod buffer;
 mod cell;
+mod entries;
 mod hyper;
 mod mode;
 mod param;

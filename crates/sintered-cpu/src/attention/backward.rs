@@ -1,0 +1,189 @@
+//! The gradient. A task is the heads of one sample that share their keys, so it alone adds to their gradients, in a
+//! fixed order. For each block of queries and keys it finds the weights `P` again, and with `g` the result's gradient:
+//! `∂v += Pᵀ·g`, `∂S = P · (g·vᵀ - Σ g·result) · scale`, `∂q += ∂S·k` and `∂k += ∂Sᵀ·q`.
+
+use std::ops::Range;
+
+use sintered_ir::Fault;
+
+use super::weights::Row;
+use super::{Head, Problem, STRIP, Strides, blocks, output_row};
+use crate::kernel::{Inputs, Kernel, Outputs};
+use crate::matmul::view::{Ahead, Matrix, Panels, Target, spread};
+use crate::pool::Disjoint;
+use crate::scratch::Local;
+use crate::simd::Simd;
+use crate::simd::ragged::load;
+use crate::softmax::row::total;
+
+/// The queries and the keys of a block. With heads of 64 features, all that it needs fits half of a 512 KiB cache.
+const SIDE: usize = 128;
+
+pub(super) struct Backward {
+    pub problem: Problem,
+    pub gradient: Strides,
+    pub result: Strides,
+    /// Of the gradients of the queries, keys and values.
+    pub slopes: [Strides; 3],
+}
+
+/// A head, with what only the gradient has.
+struct Pass<'a> {
+    head: Head<'a>,
+    g: Matrix,
+    result: Matrix,
+    statistics: &'a [[f32; 2]],
+    slopes: [Target; 3],
+}
+
+/// A block of keys, packed for the three products that it is the second factor of.
+struct Keys {
+    range: Range<usize>,
+    k: Panels,
+    k_transposed: Panels,
+    v_transposed: Panels,
+}
+
+impl Kernel for Backward {
+    fn run(&self, inputs: Inputs<'_>, mut outputs: Outputs<'_, '_>) -> Result<(), Fault> {
+        let p = &self.problem;
+        let (slopes, groups) = ([0, 1, 2].map(|at| Disjoint::new(outputs.take::<f32>(at))), p.heads / p.sharing);
+        let work = (p.sharing * p.queries).saturating_mul(p.keys * (3 * p.depth + 2 * p.width));
+        Problem::for_each(p.batch * groups, work, |task| {
+            let (batch, group) = (task / groups, task % groups);
+            let pass = |member: usize| {
+                let index = group * p.sharing + member;
+                let head = p.head(inputs, batch, index);
+                Pass {
+                    g: self.gradient.matrix(inputs.get(0), batch, index),
+                    result: self.result.matrix(inputs.get(1), batch, index),
+                    statistics: &inputs.get(2)[head.first_row..][..p.queries],
+                    slopes: [(0, index), (1, group), (2, group)]
+                        .map(|(at, index)| self.slopes[at].target(slopes[at].as_ptr(), batch, index)),
+                    head,
+                }
+            };
+            // SAFETY: the views are those of the checked specs, and each task has its own heads of all three outputs.
+            unsafe { self.group(&pass) };
+        });
+        Ok(())
+    }
+}
+
+impl Backward {
+    /// # Safety
+    /// `pass` must give valid views for each head of one group, whose gradients nothing else may use.
+    unsafe fn group<'a>(&self, pass: &dyn Fn(usize) -> Pass<'a>) {
+        let (p, Pass { head, slopes, .. }) = (&self.problem, pass(0));
+        let features = p.depth.max(p.width);
+        let len = p.packed_len(SIDE, features).max(p.packed_len(features, SIDE));
+        let mut packs = [len; 3].map(Local::new::<f32>);
+        let [k_pack, k_transposed_pack, v_transposed_pack] = packs.each_mut().map(|pack| pack.slice(len));
+        // SAFETY: the rows and blocks are cut to the sizes of the head.
+        unsafe {
+            let clear = |target, rows, len| (0..rows).for_each(|row| output_row(target, row, len).fill(0.0));
+            (0..p.sharing).for_each(|member| clear(pass(member).slopes[0], p.queries, p.depth));
+            clear(slopes[1], p.keys, p.depth);
+            clear(slopes[2], p.keys, p.width);
+            for range in blocks(0..head.seen(p.queries - 1, &(0..head.keys)), SIDE) {
+                let (k, v, count) = (head.k.at(range.start, 0), head.v.at(range.start, 0), range.len());
+                let keys = Keys {
+                    k: p.pack(k, [count, p.depth], k_pack),
+                    k_transposed: p.pack(k.transposed(), [p.depth, count], k_transposed_pack),
+                    v_transposed: p.pack(v.transposed(), [p.width, count], v_transposed_pack),
+                    range,
+                };
+                for pass in (0..p.sharing).map(pass) {
+                    for queries in blocks(head.first_seeing(keys.range.start)..p.queries, SIDE) {
+                        self.block(&pass, queries, &keys);
+                    }
+                }
+            }
+        }
+    }
+
+    /// Adds what a block gives to all three gradients. Each of its queries sees its first key.
+    ///
+    /// # Safety
+    /// As [`Backward::group`], and the ranges must lie in the head.
+    unsafe fn block(&self, pass: &Pass<'_>, queries: Range<usize>, keys: &Keys) {
+        let (p, head, stride) = (&self.problem, &pass.head, spread(SIDE));
+        let (square, pack_len) = (SIDE * stride, p.packed_len(SIDE, p.depth.max(p.width)));
+        let mut scratch = Local::new::<f32>(2 * square + pack_len);
+        let (weights, rest) = scratch.slice::<f32>(2 * square + pack_len).split_at_mut(square);
+        let (slopes, pack) = rest.split_at_mut(square);
+        // SAFETY: every product is cut to the block, which `weights` and `slopes` have room for.
+        unsafe {
+            for strip in blocks(queries.clone(), STRIP) {
+                let (seen, start) = (head.seen(strip.end - 1, &keys.range), (strip.start - queries.start) * stride);
+                let (weights, slopes) = (&mut weights[start..], &mut slopes[start..]);
+                let (q, g, rows) = (head.q.at(strip.start, 0), pass.g.at(strip.start, 0), strip.len());
+                let [dots, products] = [&mut *weights, &mut *slopes].map(|to| Target::new(to.as_mut_ptr(), stride));
+                let result = Ahead::block(pass.result.at(strip.start, 0), rows, p.width);
+                p.multiply([rows, p.depth, seen], q, keys.k_transposed, dots, &mut [Ahead::block(g, rows, p.width)]);
+                p.multiply([rows, p.width, seen], g, keys.v_transposed, products, &mut [result]);
+                with_simd!(p.isa, |s| self.differentiate(s, pass, (&strip, &keys.range), [weights, slopes]));
+                let next = Ahead::block(head.q.at(strip.end, 0), STRIP.min(p.queries - strip.end), p.depth);
+                let slopes = Matrix::row_major(slopes.as_ptr(), stride);
+                p.multiply([rows, seen, p.depth], slopes, keys.k, pass.slopes[0].at(strip.start, 0), &mut [next]);
+            }
+            let seen = head.seen(queries.end - 1, &keys.range);
+            for (left, right, features, target) in
+                [(slopes, head.q, p.depth, pass.slopes[1]), (weights, pass.g, p.width, pass.slopes[2])]
+            {
+                let right = p.pack(right.at(queries.start, 0), [queries.len(), features], pack);
+                for strip in blocks(0..seen, STRIP) {
+                    let first_key = keys.range.start + strip.start;
+                    let skipped = head.first_seeing(first_key).saturating_sub(queries.start);
+                    let left = Matrix::row_major(left.as_ptr(), stride).at(skipped, strip.start).transposed();
+                    let right = Panels { data: right.data.wrapping_add(skipped * right.row), ..right };
+                    let sizes = [strip.len(), queries.len() - skipped, features];
+                    p.multiply(sizes, left, right, target.at(first_key, 0), &mut []);
+                }
+            }
+        }
+    }
+
+    /// Turns a strip of `q·kᵀ` into `P`, and of `g·vᵀ` into `∂S`. Each row ends in as many zeros as any strip reads.
+    ///
+    /// # Safety
+    /// The strip must lie in the head.
+    unsafe fn differentiate<S: Simd>(
+        &self,
+        s: S,
+        pass: &Pass<'_>,
+        (strip, keys): (&Range<usize>, &Range<usize>),
+        [weights, slopes]: [&mut [f32]; 2],
+    ) {
+        let (stride, width) = (spread(SIDE), self.problem.width);
+        s.enter(
+            #[inline(always)]
+            || {
+                let mut levels = [0.0; STRIP];
+                for (level, query) in levels.iter_mut().zip(strip.clone()) {
+                    // SAFETY: the op's shape rule leaves no gaps in the rows of the result and its gradient.
+                    let [g, y] = [pass.g, pass.result]
+                        .map(|x| unsafe { std::slice::from_raw_parts(x.at(query, 0).data, width) });
+                    *level = total(
+                        s,
+                        width,
+                        #[inline(always)]
+                        |range| load(s, &g[range.clone()]) * load(s, &y[range]),
+                    );
+                }
+                let rows = weights.chunks_mut(stride).zip(slopes.chunks_mut(stride));
+                for ((query, level), (weights, slopes)) in strip.clone().zip(levels).zip(rows) {
+                    let row = Row { query, first_key: keys.start, seen: pass.head.seen(query, keys) };
+                    let [largest, inverse_sum] = pass.statistics[query];
+                    pass.head.differentiate(s, row, [weights, slopes], [largest, inverse_sum, level]);
+                    if row.seen < keys.len() {
+                        for row in [&mut weights[row.seen..], &mut slopes[row.seen..]] {
+                            let zeros = row.len().min(STRIP);
+                            row[..zeros].fill(0.0);
+                        }
+                    }
+                }
+            },
+        );
+    }
+}

@@ -1,0 +1,145 @@
+//! The forward pass. A task is a span of one head's queries. It goes through the keys block by block, and keeps for each
+//! query the largest score so far, the sum of the exponentials, and their sum over the values.
+
+use std::ops::Range;
+
+use sintered_ir::Fault;
+
+use super::weights::Row;
+use super::{Head, MAX_KEYS, Problem, STRIP, Strides, blocks, output_row};
+use crate::kernel::{Inputs, Kernel, Outputs};
+use crate::matmul::dots;
+use crate::matmul::view::{Ahead, Matrix, Panels, Target, spread, widths};
+use crate::pool::Disjoint;
+use crate::scratch::Local;
+use crate::simd::Simd;
+
+/// Queries in one task. Packing a block of keys costs about as much as three queries.
+const SPAN: usize = 8 * STRIP;
+/// Up to this many queries, as in generation, read the keys and values where they lie.
+const FEW: usize = 3;
+
+pub(super) struct Forward {
+    pub problem: Problem,
+    pub result: Strides,
+}
+
+impl Kernel for Forward {
+    fn run(&self, inputs: Inputs<'_>, mut outputs: Outputs<'_, '_>) -> Result<(), Fault> {
+        let p = &self.problem;
+        let (result, statistics) = (Disjoint::new(outputs.take::<f32>(0)), Disjoint::new(outputs.take(1)));
+        let spans = p.queries.div_ceil(SPAN);
+        let work = p.queries.clamp(FEW, SPAN) * p.keys * (p.depth + p.width);
+        Problem::for_each(p.batch * p.heads * spans, work, |task| {
+            let (batch, index, first) = (task / spans / p.heads, task / spans % p.heads, task % spans * SPAN);
+            let (head, span) = (p.head(inputs, batch, index), first..p.queries.min(first + SPAN));
+            // SAFETY: the views are those of the checked specs, and each task has its own rows of both outputs.
+            unsafe {
+                let statistics = statistics.slice(head.first_row + span.start..head.first_row + span.end);
+                self.attend(&head, span, self.result.target(result.as_ptr(), batch, index), statistics);
+            }
+        });
+        Ok(())
+    }
+}
+
+impl Forward {
+    /// # Safety
+    /// `result` must be the head's, and nothing else may use the span's rows of it.
+    unsafe fn attend(&self, head: &Head<'_>, span: Range<usize>, result: Target, statistics: &mut [[f32; 2]]) {
+        let (p, stride) = (&self.problem, spread(MAX_KEYS));
+        let (depth, width, (lanes, tile_width)) = (p.depth, p.width, widths(p.isa));
+        let lens = [p.packed_len(depth, MAX_KEYS), p.packed_len(MAX_KEYS, width), STRIP * stride];
+        let mut scratch = lens.map(Local::new::<f32>);
+        let [key_block, value_block, scores] = &mut scratch;
+        let (key_block, value_block, scores) =
+            (key_block.slice(lens[0]), value_block.slice(lens[1]), scores.slice(lens[2]));
+        let few = span.len() <= FEW;
+
+        statistics.fill([f32::NEG_INFINITY, 0.0]);
+        // SAFETY: every block is cut to the span's queries and the keys in use, and every strip of scores to `scores`.
+        unsafe {
+            span.clone().for_each(|query| output_row(result, query, width).fill(0.0));
+            for keys in blocks(0..head.seen(span.end - 1, &(0..head.keys)), MAX_KEYS) {
+                let (k, v) = (head.k.at(keys.start, 0).transposed(), head.v.at(keys.start, 0));
+                let packed_keys =
+                    (!few || [head.q.column, k.row] != [1, 1]).then(|| p.pack(k, [depth, keys.len()], key_block));
+                let values = match few && v.column == 1 && width.is_multiple_of(lanes) {
+                    true => Panels::row_major(v.data, v.row, tile_width),
+                    false => p.pack(v, [keys.len(), width], value_block),
+                };
+                for strip in blocks(span.start.max(head.first_seeing(keys.start))..span.end, STRIP) {
+                    let (q, seen) = (head.q.at(strip.start, 0), head.seen(strip.end - 1, &keys));
+                    let (sizes, target) = ([strip.len(), depth, seen], Target::new(scores.as_mut_ptr(), stride));
+                    match packed_keys {
+                        Some(packed) => p.multiply(sizes, q, packed, target, &mut []),
+                        None => dots::multiply(p.isa, sizes, q, k, target),
+                    }
+                    let statistics = &mut statistics[strip.start - span.start..][..strip.len()];
+                    with_simd!(p.isa, |s| self.weigh(s, head, (&strip, &keys), scores, statistics, result));
+                    let weights = Matrix::row_major(scores.as_ptr(), stride);
+                    let next = Ahead::block(head.q.at(strip.end, 0), STRIP.min(span.end - strip.end), depth);
+                    p.multiply([strip.len(), seen, width], weights, values, result.at(strip.start, 0), &mut [next]);
+                }
+            }
+            with_simd!(p.isa, |s| self.finish(s, span, statistics, result));
+        }
+    }
+
+    /// Turns a strip of dot products into weights, and shrinks what earlier blocks gave where a maximum has risen.
+    ///
+    /// # Safety
+    /// As [`Forward::attend`], for the strip's rows.
+    unsafe fn weigh<S: Simd>(
+        &self,
+        s: S,
+        head: &Head<'_>,
+        (strip, keys): (&Range<usize>, &Range<usize>),
+        scores: &mut [f32],
+        statistics: &mut [[f32; 2]],
+        result: Target,
+    ) {
+        let (stride, widest) = (spread(MAX_KEYS), head.seen(strip.end - 1, keys));
+        let row = |query| Row { query, first_key: keys.start, seen: head.seen(query, keys) };
+        s.enter(
+            #[inline(always)]
+            || {
+                // Two loops, so that the exponentials of a row need not wait for its maximum.
+                for ((query, dots), [largest, sum]) in
+                    strip.clone().zip(scores.chunks_mut(stride)).zip(&mut *statistics)
+                {
+                    let earlier = std::mem::replace(largest, head.score(s, row(query), dots, *largest));
+                    if *largest > earlier && earlier > f32::NEG_INFINITY {
+                        let shrink = (earlier - *largest).exp();
+                        *sum *= shrink;
+                        // SAFETY: the caller's promise.
+                        unsafe { output_row(result, query, self.problem.width) }.iter_mut().for_each(|x| *x *= shrink);
+                    }
+                }
+                for ((query, scores), [largest, sum]) in strip.clone().zip(scores.chunks_mut(stride)).zip(statistics) {
+                    let row = row(query);
+                    *sum +=
+                        head.exponentiate(s, row, scores, if *largest == f32::NEG_INFINITY { 0.0 } else { *largest });
+                    scores[row.seen.next_multiple_of(S::LANES).min(widest)..widest].fill(0.0);
+                }
+            },
+        );
+    }
+
+    /// Divides each result by the sum of its weights, and leaves the statistics as the op defines them.
+    ///
+    /// # Safety
+    /// As [`Forward::attend`].
+    unsafe fn finish<S: Simd>(&self, s: S, span: Range<usize>, statistics: &mut [[f32; 2]], result: Target) {
+        s.enter(
+            #[inline(always)]
+            || {
+                for (query, [largest, sum]) in span.zip(statistics) {
+                    [*largest, *sum] = if *sum == 0.0 { [0.0; 2] } else { [*largest, sum.recip()] };
+                    // SAFETY: the caller's promise.
+                    unsafe { output_row(result, query, self.problem.width) }.iter_mut().for_each(|x| *x *= *sum);
+                }
+            },
+        );
+    }
+}

@@ -1,0 +1,224 @@
+//! `f32` attention and its gradient, a block of scores at a time. No more of the score matrix ever exists, and blocks
+//! that a causal mask or a key length hides are skipped.
+//!
+//! The products are [`crate::matmul`]'s microkernels, and [`weights`] turns each row of scores into weights.
+
+mod backward;
+mod forward;
+#[cfg(test)]
+mod tests;
+mod weights;
+
+use std::ops::Range;
+
+use sintered_ir::op::{Attention, Causal, Op};
+use sintered_ir::{DType, Spec};
+
+use crate::kernel::{Inputs, Kernel};
+use crate::matmul::pack::pack;
+use crate::matmul::tile::{self, Block};
+use crate::matmul::view::{Ahead, Matrix, Panels, Target, widths};
+use crate::pool;
+use crate::simd::Isa;
+
+/// Rows that are multiplied at once. It is how finely the edge of a causal mask is followed.
+const STRIP: usize = 24;
+/// The most keys in a block.
+const MAX_KEYS: usize = 256;
+/// Wider heads are decomposed, since their blocks would not fit any cache.
+const MAX_FEATURES: usize = 2048;
+/// Multiply-adds in one chunk: some 10 µs of work.
+const CHUNK: usize = 1 << 18;
+
+pub(crate) fn prepare(isa: Isa, op: &Op, inputs: &[Spec], outputs: &[Spec]) -> Option<Box<dyn Kernel>> {
+    Some(match op {
+        Op::Attention(op) => {
+            Box::new(forward::Forward { problem: Problem::new(isa, op, inputs, 0)?, result: Strides::of(&outputs[0]) })
+        }
+        Op::AttentionGrad(op) => Box::new(backward::Backward {
+            problem: Problem::new(isa, &op.attention, inputs, 3)?,
+            gradient: Strides::of(&inputs[0]),
+            result: Strides::of(&inputs[1]),
+            slopes: [0, 1, 2].map(|output| Strides::of(&outputs[output])),
+        }),
+        _ => return None,
+    })
+}
+
+/// Of a tensor `[batch, head, row, column]`.
+#[derive(Clone, Copy)]
+struct Strides([usize; 4]);
+
+impl Strides {
+    fn of(spec: &Spec) -> Self {
+        Self(std::array::from_fn(|axis| if spec.shape()[axis] == 1 { 1 } else { spec.strides()[axis] }))
+    }
+
+    #[inline(always)]
+    fn offset(self, batch: usize, head: usize, row: usize) -> usize {
+        batch * self.0[0] + head * self.0[1] + row * self.0[2]
+    }
+
+    fn matrix(self, data: &[f32], batch: usize, head: usize) -> Matrix {
+        Matrix { data: data.as_ptr().wrapping_add(self.offset(batch, head, 0)), row: self.0[2], column: self.0[3] }
+    }
+
+    /// A head of an output, whose products add to what it holds.
+    fn target(self, data: *mut f32, batch: usize, head: usize) -> Target {
+        Target::new(data.wrapping_add(self.offset(batch, head, 0)), self.0[2]).accumulating(true)
+    }
+}
+
+/// What the specs decide, for both directions.
+struct Problem {
+    isa: Isa,
+    op: Attention,
+    /// Where the queries are among the inputs.
+    first_input: usize,
+    batch: usize,
+    heads: usize,
+    /// How many heads share their keys.
+    sharing: usize,
+    queries: usize,
+    keys: usize,
+    /// The features of a query or key, and of a value.
+    depth: usize,
+    width: usize,
+    scale: f32,
+    strides: [Strides; 3],
+    mask: Option<(DType, Strides)>,
+    key_len_stride: usize,
+}
+
+impl Problem {
+    fn new(isa: Isa, op: &Attention, inputs: &[Spec], first_input: usize) -> Option<Self> {
+        let [q, k, v, rest @ ..] = &inputs[first_input..] else { return None };
+        let (&[batch, heads, queries, depth], &[_, groups, keys, width]) = (q.shape(), v.shape()) else { return None };
+        let extras = op.extras(rest);
+        (q.dtype == DType::F32 && q.numel() > 0 && v.numel() > 0 && depth.max(width) <= MAX_FEATURES).then(|| Self {
+            isa,
+            op: op.clone(),
+            first_input,
+            batch,
+            heads,
+            sharing: heads / groups,
+            queries,
+            keys,
+            depth,
+            width,
+            scale: op.scale.to_f64() as f32,
+            strides: [q, k, v].map(Strides::of),
+            mask: extras.mask.map(|mask| (mask.dtype, Strides::of(mask))),
+            key_len_stride: extras.key_len.map_or(0, |lens| lens.strides()[0]),
+        })
+    }
+
+    fn head<'a>(&'a self, inputs: Inputs<'a>, batch: usize, head: usize) -> Head<'a> {
+        let extras = self.op.extras(self.first_input + 3..);
+        let len = |input| inputs.get::<i64>(input)[batch * self.key_len_stride].clamp(0, self.keys as i64) as usize;
+        let keys = extras.key_len.map_or(self.keys, len);
+        let matrix = |at: usize, head| self.strides[at].matrix(inputs.get(self.first_input + at), batch, head);
+        let first_row = (batch * self.heads + head) * self.queries;
+        Head {
+            q: matrix(0, head),
+            k: matrix(1, head / self.sharing),
+            v: matrix(2, head / self.sharing),
+            keys,
+            first_row,
+            lead: match self.op.causal {
+                None => keys as isize,
+                Some(Causal::TopLeft) => 1,
+                Some(Causal::BottomRight) => keys as isize + 1 - self.queries as isize,
+            },
+            scale: self.scale,
+            mask: self.mask.zip(extras.mask).map(|((dtype, strides), input)| {
+                let start = strides.offset(batch, head, 0);
+                let values = match dtype {
+                    DType::Bool => weights::MaskValues::Seen(&inputs.get(input)[start..]),
+                    _ => weights::MaskValues::Added(&inputs.get(input)[start..]),
+                };
+                weights::Mask { values, row: strides.0[2], column: strides.0[3] }
+            }),
+            dropout: self
+                .op
+                .dropout
+                .zip(extras.random_key)
+                .map(|(rate, input)| weights::Dropout::new(rate.to_f64(), inputs.get(input), first_row, self.keys)),
+        }
+    }
+
+    /// Runs `task` on each of `tasks`, which take about `work` multiply-adds each.
+    fn for_each(tasks: usize, work: usize, task: impl Fn(usize) + Sync) {
+        let per_chunk = CHUNK.div_ceil(work);
+        pool::run(tasks.div_ceil(per_chunk), |chunk| {
+            (chunk * per_chunk..tasks.min((chunk + 1) * per_chunk)).for_each(&task);
+        });
+    }
+
+    /// The floats that [`Problem::pack`] needs.
+    fn packed_len(&self, rows: usize, columns: usize) -> usize {
+        rows * columns.next_multiple_of(widths(self.isa).1)
+    }
+
+    /// Copies a block into `to` as the second factor of a product.
+    ///
+    /// # Safety
+    /// `from` must be valid at this size.
+    unsafe fn pack(&self, from: Matrix, [rows, columns]: [usize; 2], to: &mut [f32]) -> Panels {
+        let to = Panels::packed(to[..self.packed_len(rows, columns)].as_mut_ptr(), rows, widths(self.isa).1);
+        // SAFETY: the caller's promise, and `to` has just been cut to the padded size.
+        unsafe { pack(self.isa, from, rows, columns, to) };
+        to
+    }
+
+    /// # Safety
+    /// The views must be valid for an `m` by `k` and a `k` by `n` factor, and nothing else may use the target.
+    unsafe fn multiply(&self, [m, k, n]: [usize; 3], left: Matrix, right: Panels, target: Target, ahead: &mut [Ahead]) {
+        // SAFETY: the caller's promise.
+        unsafe { tile::multiply(self.isa, &Block { m, k, n, left, right, target }, ahead) }
+    }
+}
+
+/// One head of one sample.
+struct Head<'a> {
+    q: Matrix,
+    k: Matrix,
+    v: Matrix,
+    /// How many keys are in use.
+    keys: usize,
+    /// The index of its first query among those of all heads.
+    first_row: usize,
+    /// Query `i` sees the keys before `i + lead`.
+    lead: isize,
+    scale: f32,
+    mask: Option<weights::Mask<'a>>,
+    dropout: Option<weights::Dropout>,
+}
+
+impl Head<'_> {
+    /// How many of `keys` a query sees, from their first.
+    #[inline(always)]
+    fn seen(&self, query: usize, keys: &Range<usize>) -> usize {
+        query.saturating_add_signed(self.lead).saturating_sub(keys.start).min(keys.len())
+    }
+
+    /// The first query that sees a key.
+    fn first_seeing(&self, key: usize) -> usize {
+        (key + 1).saturating_add_signed(-self.lead)
+    }
+}
+
+/// `range` in pieces of `len`, the last perhaps shorter.
+fn blocks(range: Range<usize>, len: usize) -> impl Iterator<Item = Range<usize>> {
+    range.clone().step_by(len).map(move |start| start..range.end.min(start + len))
+}
+
+/// The first `len` elements of a row of an output.
+///
+/// # Safety
+/// They must lie in the output, and nothing else may use them while the result lives.
+#[inline(always)]
+unsafe fn output_row<'a>(target: Target, row: usize, len: usize) -> &'a mut [f32] {
+    // SAFETY: the caller's promise.
+    unsafe { std::slice::from_raw_parts_mut(target.at(row, 0).data, len) }
+}

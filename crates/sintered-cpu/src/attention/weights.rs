@@ -1,0 +1,158 @@
+//! From one query's dot products with a block of keys to its weights, and to their gradients.
+//!
+//! Rows have room for whole vectors. Only their first `seen` elements count, and the caller zeroes what follows those.
+
+use sintered_ir::op::Distribution;
+
+use super::{Head, MAX_KEYS};
+use crate::random::draw;
+use crate::simd::{Simd, Vector, math};
+
+pub(super) enum MaskValues<'a> {
+    Seen(&'a [u8]),
+    Added(&'a [f32]),
+}
+
+pub(super) struct Mask<'a> {
+    pub values: MaskValues<'a>,
+    pub row: usize,
+    pub column: usize,
+}
+
+pub(super) struct Dropout {
+    rate: f32,
+    /// What the kept weights are multiplied by.
+    gain: f32,
+    seed: u64,
+    /// The counter of the head's first block of random numbers, and how many blocks each query has.
+    counter: u64,
+    per_query: u64,
+}
+
+impl Dropout {
+    pub fn new(rate: f64, key: &[u64], first_row: usize, keys: usize) -> Self {
+        let (gain, per_query) = (if rate < 1.0 { 1.0 / (1.0 - rate) } else { 0.0 }, keys.div_ceil(4) as u64);
+        let counter = key[1].wrapping_add(per_query.wrapping_mul(first_row as u64));
+        Self { rate: rate as f32, gain: gain as f32, seed: key[0], counter, per_query }
+    }
+
+    /// What each weight of a row is multiplied by.
+    #[inline(always)]
+    fn factors<S: Simd>(&self, s: S, row: Row) -> [f32; MAX_KEYS] {
+        let mut all = [0.0f32; MAX_KEYS];
+        let factors = &mut all[..row.seen.next_multiple_of(S::LANES)];
+        let first = self.counter.wrapping_add(row.query as u64 * self.per_query + row.first_key as u64 / 4);
+        draw(s, Distribution::Uniform, self.seed, first, bytemuck::cast_slice_mut(factors));
+        for factors in factors.chunks_exact_mut(S::LANES) {
+            s.store(factors, s.splat(self.rate).le(s.load(factors)).and(s.splat(self.gain)));
+        }
+        all
+    }
+}
+
+/// A query, and the keys of a block that it sees.
+#[derive(Clone, Copy)]
+pub(super) struct Row {
+    pub query: usize,
+    pub first_key: usize,
+    pub seen: usize,
+}
+
+#[inline(always)]
+fn combine<T: Copy>(scores: &mut [f32], mask: &[T], step: usize, score: impl Fn(f32, T) -> f32) {
+    if step == 1 {
+        scores.iter_mut().zip(mask).for_each(|(x, &mask)| *x = score(*x, mask));
+    } else {
+        scores.iter_mut().enumerate().for_each(|(at, x)| *x = score(*x, mask[at * step]));
+    }
+}
+
+impl Head<'_> {
+    /// Scales and masks the dot products, with -∞ to the end of the last vector. Gives the vectors and their maximum.
+    #[inline(always)]
+    fn scores<'x, S: Simd>(&self, s: S, row: Row, dots: &'x mut [f32]) -> (&'x mut [f32], S::V) {
+        let (mut scale, hidden) = (self.scale, s.splat(f32::NEG_INFINITY));
+        if let Some(mask) = &self.mask {
+            let (dots, start) = (&mut dots[..row.seen], row.query * mask.row + row.first_key * mask.column);
+            match mask.values {
+                MaskValues::Added(values) => combine(dots, &values[start..], mask.column, |x, bias| x * scale + bias),
+                MaskValues::Seen(values) => {
+                    combine(
+                        dots,
+                        &values[start..],
+                        mask.column,
+                        |x, seen| {
+                            if seen != 0 { x * scale } else { f32::NEG_INFINITY }
+                        },
+                    )
+                }
+            }
+            scale = 1.0;
+        }
+        let scores = &mut dots[..row.seen.next_multiple_of(S::LANES)];
+        let (body, tail) = scores.split_at_mut(row.seen / S::LANES * S::LANES);
+        // A NaN is passed over here, since it reaches every result through the sum.
+        let mut largest = hidden;
+        for vector in body.chunks_exact_mut(S::LANES) {
+            let score = s.load(vector) * s.splat(scale);
+            s.store(vector, score);
+            largest = score.max(largest);
+        }
+        if !tail.is_empty() {
+            let score = s.first(row.seen % S::LANES).select(s.load(tail) * s.splat(scale), hidden);
+            s.store(tail, score);
+            largest = score.max(largest);
+        }
+        (scores, largest)
+    }
+
+    /// Replaces the dot products by their scores, and gives the largest of those and `earlier`.
+    #[inline(always)]
+    pub fn score<S: Simd>(&self, s: S, row: Row, dots: &mut [f32], earlier: f32) -> f32 {
+        s.reduce(self.scores(s, row, dots).1, |a, b| if a > b { a } else { b }).max(earlier)
+    }
+
+    /// Replaces scores by `exp(score - shift)` after dropout, and gives their sum before it.
+    #[inline(always)]
+    pub fn exponentiate<S: Simd>(&self, s: S, row: Row, scores: &mut [f32], shift: f32) -> f32 {
+        let (scores, mut sum) = (&mut scores[..row.seen.next_multiple_of(S::LANES)], s.zero());
+        for vector in scores.chunks_exact_mut(S::LANES) {
+            let weight = math::exp(s, s.load(vector) - s.splat(shift));
+            s.store(vector, weight);
+            sum = sum + weight;
+        }
+        if let Some(dropout) = &self.dropout {
+            multiply(scores, &dropout.factors(s, row));
+        }
+        s.sum(sum)
+    }
+
+    /// Replaces the dot products by the weights after dropout, and the gradient of those by that of the dot products.
+    /// `level` is the dot product of the query's result with its gradient.
+    #[inline(always)]
+    pub fn differentiate<S: Simd>(&self, s: S, row: Row, [dots, slopes]: [&mut [f32]; 2], statistics: [f32; 3]) {
+        let [largest, inverse_sum, level] = statistics;
+        let (weights, _) = self.scores(s, row, dots);
+        let slopes = &mut slopes[..weights.len()];
+        let factors;
+        let factors = match &self.dropout {
+            Some(dropout) => {
+                factors = dropout.factors(s, row);
+                multiply(slopes, &factors);
+                &factors[..]
+            }
+            None => &[],
+        };
+        for (weights, slopes) in weights.chunks_exact_mut(S::LANES).zip(slopes.chunks_exact_mut(S::LANES)) {
+            let weight = math::exp(s, s.load(weights) - s.splat(largest)) * s.splat(inverse_sum);
+            s.store(weights, weight);
+            s.store(slopes, (s.load(slopes) - s.splat(level)) * s.splat(self.scale) * weight);
+        }
+        multiply(weights, factors);
+    }
+}
+
+#[inline(always)]
+fn multiply(row: &mut [f32], factors: &[f32]) {
+    row.iter_mut().zip(factors).for_each(|(x, factor)| *x *= factor);
+}

@@ -1,0 +1,182 @@
+//! `f32` layer and RMS norm with their gradients. A row is finished while it is in cache, so memory is read once.
+//!
+//! Norms over other axes have no kernel. Decomposed, each is two passes of the map kernel, which is as few as a kernel
+//! of its own would make, and maps also fuse with their neighbours.
+
+#[cfg(test)]
+mod tests;
+
+use sintered_ir::op::Op;
+use sintered_ir::{DType, Fault, Spec};
+
+use crate::kernel::{Inputs, Kernel, Outputs};
+use crate::pool::{Disjoint, for_each_chunk_pair};
+use crate::scratch::Workspace;
+use crate::simd::ragged::{load, store};
+use crate::simd::{Isa, Simd, Vector};
+use crate::softmax::row::{fill, total};
+
+/// Elements in one chunk: some 10 µs of work.
+const CHUNK: usize = 1 << 14;
+/// Each chunk of the gradient sums into its own copy of the weight's and the bias's. These bound the copies' number,
+/// and their size beside the input.
+const MAX_CHUNKS: usize = 256;
+const MIN_ROWS: usize = 16;
+
+struct RowNorm {
+    isa: Isa,
+    gradient: bool,
+    centred: bool,
+    eps: f32,
+    width: usize,
+    per_chunk: usize,
+}
+
+pub(crate) fn prepare(isa: Isa, op: &Op, inputs: &[Spec]) -> Option<Box<dyn Kernel>> {
+    let (norm, x, weight, gradient) = match (op, inputs) {
+        (Op::Norm(norm), [x, weight, bias]) if weight == bias => (norm, x, weight, false),
+        (Op::NormGrad(op), [_, x, weight, ..]) => (&op.norm, x, weight, true),
+        _ => return None,
+    };
+    let plain = inputs.iter().all(|input| input.dtype == DType::F32 && input.is_contiguous() && input.numel() > 0);
+    if !plain || !norm.is_row_wise(x, weight) {
+        return None;
+    }
+    let (rows, width) = (x.shape()[0], x.shape()[1]);
+    let per_chunk = CHUNK.div_ceil(width).max(if gradient { MIN_ROWS.max(rows.div_ceil(MAX_CHUNKS)) } else { 1 });
+    Some(Box::new(RowNorm { isa, gradient, centred: norm.centred, eps: norm.eps.to_f64() as f32, width, per_chunk }))
+}
+
+/// The mean of `x - shift`.
+#[inline(always)]
+fn mean_beyond<S: Simd>(s: S, x: &[f32], shift: f32) -> f32 {
+    let sum = total(
+        s,
+        x.len(),
+        #[inline(always)]
+        |range| load(s, &x[range]) - s.splat(shift),
+    );
+    sum / x.len() as f32
+}
+
+impl RowNorm {
+    /// Writes a row's result, and gives its mean and variance.
+    #[inline(always)]
+    fn normalise<S: Simd>(&self, s: S, [x, weight, bias]: [&[f32]; 3], out: &mut [f32]) -> (f32, f32) {
+        // Summing distances from an estimate corrects it, so a large mean costs no accuracy.
+        let rough = if self.centred { mean_beyond(s, x, 0.0) } else { 0.0 };
+        let mean = if self.centred && rough.is_finite() { rough + mean_beyond(s, x, rough) } else { rough };
+        let squares = total(
+            s,
+            x.len(),
+            #[inline(always)]
+            |range| {
+                let centred = load(s, &x[range]) - s.splat(mean);
+                centred * centred
+            },
+        );
+        let variance = squares / x.len() as f32;
+        let scale = s.splat((variance + self.eps).sqrt().recip());
+        fill(
+            s,
+            out,
+            #[inline(always)]
+            |range| {
+                let scaled = (load(s, &x[range.clone()]) - s.splat(mean)) * scale;
+                scaled.mul_add(load(s, &weight[range.clone()]), load(s, &bias[range]))
+            },
+        );
+        (mean, variance)
+    }
+
+    /// Writes the gradient of a row, and adds to those of the weight and the bias, which `sums` holds in turn.
+    #[inline(always)]
+    fn slope<S: Simd>(&self, s: S, [g, x, weight]: [&[f32]; 3], moments: [f32; 2], sums: &mut [f32], out: &mut [f32]) {
+        let (mean, scale) = (s.splat(moments[0]), s.splat((moments[1] + self.eps).sqrt().recip()));
+        let ((weight_sums, bias_sums), count) = (sums.split_at_mut(x.len()), x.len() as f32);
+        let tilt = total(
+            s,
+            x.len(),
+            #[inline(always)]
+            |range| {
+                let g = load(s, &g[range.clone()]);
+                let product = g * ((load(s, &x[range.clone()]) - mean) * scale);
+                for (sums, term) in [(&mut weight_sums[range.clone()], product), (&mut bias_sums[range.clone()], g)] {
+                    store(s, sums, load(s, sums) + term);
+                }
+                product * load(s, &weight[range])
+            },
+        );
+        let level = total(
+            s,
+            if self.centred { x.len() } else { 0 },
+            #[inline(always)]
+            |range| load(s, &g[range.clone()]) * load(s, &weight[range]),
+        );
+        let (tilt, level) = (s.splat(tilt / count), s.splat(level / count));
+        fill(
+            s,
+            out,
+            #[inline(always)]
+            |range| {
+                let scaled = (load(s, &x[range.clone()]) - mean) * scale;
+                scaled.neg_mul_add(tilt, load(s, &g[range.clone()]) * load(s, &weight[range]) - level) * scale
+            },
+        );
+    }
+
+    fn forward<S: Simd>(&self, s: S, inputs: Inputs<'_>, mut outputs: Outputs<'_, '_>) {
+        let ([x, weight, bias], width) = ([0, 1, 2].map(|input| inputs.get::<f32>(input)), self.width);
+        let (y, means, variances) = (outputs.take(0), outputs.take(1), Disjoint::new(outputs.take::<f32>(2)));
+        for_each_chunk_pair((y, self.per_chunk * width), (means, self.per_chunk), |chunk, y, means| {
+            let first = chunk * self.per_chunk;
+            // SAFETY: each chunk runs once, and has its own rows.
+            let variances = unsafe { variances.slice(first..first + means.len()) };
+            s.enter(
+                #[inline(always)]
+                || {
+                    for (at, y) in y.chunks_exact_mut(width).enumerate() {
+                        let row = [&x[(first + at) * width..][..width], &weight[..width], &bias[..width]];
+                        (means[at], variances[at]) = self.normalise(s, row, y);
+                    }
+                },
+            );
+        });
+    }
+
+    fn backward<S: Simd>(&self, s: S, inputs: Inputs<'_>, mut outputs: Outputs<'_, '_>) -> Result<(), Fault> {
+        let ([g, x, weight, means, variances], width) = ([0, 1, 2, 3, 4].map(|at| inputs.get::<f32>(at)), self.width);
+        let len = means.len().div_ceil(self.per_chunk) * 2 * width;
+        let mut partials = Workspace::new::<f32>(len)?;
+        let partials = &mut partials.slice::<f32>()[..len];
+        for_each_chunk_pair((outputs.take(0), self.per_chunk * width), (partials, 2 * width), |chunk, out, sums| {
+            sums.fill(0.0);
+            s.enter(
+                #[inline(always)]
+                || {
+                    for (out, at) in out.chunks_exact_mut(width).zip(chunk * self.per_chunk..) {
+                        let row = [&g[at * width..][..width], &x[at * width..][..width], &weight[..width]];
+                        self.slope(s, row, [means[at], variances[at]], sums, out);
+                    }
+                },
+            );
+        });
+        let (sums, rest) = partials.split_at_mut(2 * width);
+        for part in rest.chunks_exact(2 * width) {
+            sums.iter_mut().zip(part).for_each(|(sum, term)| *sum += term);
+        }
+        outputs.take(1).copy_from_slice(&sums[..width]);
+        outputs.take(2).copy_from_slice(&sums[width..]);
+        Ok(())
+    }
+}
+
+impl Kernel for RowNorm {
+    fn run(&self, inputs: Inputs<'_>, outputs: Outputs<'_, '_>) -> Result<(), Fault> {
+        if self.gradient {
+            return with_simd!(self.isa, |s| self.backward(s, inputs, outputs));
+        }
+        with_simd!(self.isa, |s| self.forward(s, inputs, outputs));
+        Ok(())
+    }
+}

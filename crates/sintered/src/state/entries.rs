@@ -1,0 +1,69 @@
+//! Changing some entries of a parameter or a buffer in place, at a cost that depends on those alone.
+
+use sintered_ir::op::{Combine, Gather, Scatter};
+use sintered_ir::{DType, Spec};
+
+use super::{Buffer, Param, State, Values, update};
+use crate::dispatch::{try_apply, try_apply_reusing};
+use crate::error::{InOp, OrPanic, require};
+use crate::tensor::existing_axis;
+use crate::{Indices, Integer, Result, Tensor, trace};
+
+macro_rules! entry_updates {
+    ($($state:ident),*) => {$(
+        impl $state {
+            /// Replaces the entries of `axis` that `ids` lists by those of `values`. Among equal ids the last wins.
+            ///
+            /// It works in place when nobody else holds the old value, also in a compiled function. Nothing is recorded
+            /// for a backward pass.
+            ///
+            /// # Panics
+            /// If an id is out of range. Then nothing has changed.
+            #[track_caller]
+            pub fn set_entries(&self, axis: impl Integer, ids: &(impl Indices + ?Sized), values: &Tensor) {
+                let axis = existing_axis("set_entries", axis, &self.shape()).or_panic();
+                let ids = ids.tensor(self.device());
+                ids.and_then(|ids| replace("set_entries", self, axis, &ids, values)).or_panic();
+            }
+
+            /// As [`set_entries`](Self::set_entries), for the neighbouring entries from `start`, a tensor of one integer.
+            /// So one compiled function can write at any offset.
+            #[track_caller]
+            pub fn set_slice(&self, axis: impl Integer, start: &Tensor, values: &Tensor) {
+                let axis = existing_axis("set_slice", axis, &self.shape()).or_panic();
+                let ids = run_from(start, values.shape().get(axis).map_or(0, |&len| len), self.device());
+                ids.and_then(|ids| replace("set_slice", self, axis, &ids, values)).or_panic();
+            }
+        }
+    )*};
+}
+
+entry_updates!(Buffer, Param);
+
+fn run_from(start: &Tensor, len: usize, device: crate::Device) -> Result<Tensor> {
+    require!(
+        start.dtype().is_integer() && start.numel() == 1,
+        "set_slice",
+        "the start must be one integer, not {start:?}"
+    );
+    Tensor::arange(len).try_to(device)?.try_add(start.cast(DType::I64).try_reshape(())?)
+}
+
+fn replace(op: &str, state: &dyn State, axis: usize, ids: &Tensor, values: &Tensor) -> Result<()> {
+    update(op, &[state], |inputs: &mut Values| {
+        let (index, size) = (inputs[0].entry_index(axis, ids)?, inputs[0].shape()[axis]);
+        let (got, want) = (values.shape(), index.shape());
+        require!(got == want, op, "the values have shape {got:?}, not {want:?}");
+        require!(size > 0 || index.numel() == 0, op, "axis {axis} of shape {:?} is empty", inputs[0].shape());
+        if trace::is_open() && index.numel() > 0 {
+            // A plan writes in place only with an op that cannot fail. A gather of the same ids, from nothing but one
+            // number, fails in the scatter's stead.
+            let line =
+                (0..index.rank()).filter(|&other| other != axis).fold(index.clone(), |x, other| x.narrow(other, 0, 1));
+            let nothing = Tensor::zero(&Spec::contiguous(DType::Bool, &[size]).in_op(op)?, index.device());
+            try_apply(op, Gather { axis: 0 }, &[&nothing, &line.flatten()])?;
+        }
+        inputs.extend([index, values.detach()]);
+        try_apply_reusing(op, Scatter { axis, combine: Combine::Replace }, inputs)
+    })
+}
