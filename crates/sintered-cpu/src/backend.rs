@@ -29,6 +29,7 @@ pub(crate) fn select(isa: Isa, op: &Op, inputs: &[Spec], outputs: &[Spec]) -> Op
         Op::Concat(op) => Some(movement::concat(isa, op, inputs, outputs)),
         Op::Pad(op) => Some(movement::pad(isa, op, inputs, outputs)),
         Op::ArgReduce(_) | Op::Gather(_) | Op::Scatter(_) => index::prepare(isa, op, inputs, outputs),
+        Op::Scan(_) | Op::ArgSort(_) | Op::Check(_) => crate::sequence::prepare(op, inputs),
         Op::Iota(_) | Op::Random(_) => random::prepare(isa, op, inputs, outputs),
         Op::Matmul(_) => match matmul::prepare(isa, op, inputs, outputs) {
             Some(tuned) => Some(product::alone(tuned)),

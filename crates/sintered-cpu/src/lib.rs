@@ -26,6 +26,7 @@ mod pooling;
 mod product;
 mod random;
 mod scratch;
+mod sequence;
 mod softmax;
 #[cfg(test)]
 mod testing;

@@ -29,6 +29,14 @@ pub enum Fault {
         /// The size of the indexed axis.
         limit: usize,
     },
+    /// A value held in a tensor breaks a rule of the op.
+    #[error("{rule}, but one is {value}")]
+    Value {
+        /// What must hold.
+        rule: &'static str,
+        /// The first such value, in logical order.
+        value: crate::Number,
+    },
     /// An integer was divided by zero.
     #[error("integer division by zero")]
     DivisionByZero,

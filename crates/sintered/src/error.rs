@@ -16,7 +16,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum ErrorKind {
     /// A shape, axis, dtype, device or setting does not fit.
     Invalid,
-    /// A value in a tensor is not allowed: an index out of range, or an integer divisor of zero.
+    /// A value in a tensor is not allowed: such as an index out of range, or an integer divisor of zero.
     Value,
     /// A file cannot be read or written, or does not hold what it should.
     File,
@@ -116,7 +116,9 @@ impl<T> InOp<T> for Result<T, Fault> {
                 Fault::Other(cause) => (ErrorKind::Other, cause),
                 Fault::Invalid(_) => (ErrorKind::Invalid, fault.to_string().into()),
                 Fault::OutOfMemory(_) => (ErrorKind::OutOfMemory, fault.to_string().into()),
-                Fault::Index { .. } | Fault::DivisionByZero => (ErrorKind::Value, fault.to_string().into()),
+                Fault::Index { .. } | Fault::Value { .. } | Fault::DivisionByZero => {
+                    (ErrorKind::Value, fault.to_string().into())
+                }
             };
             Error::new(kind, Some(op.to_owned()), cause)
         })

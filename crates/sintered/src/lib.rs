@@ -54,6 +54,7 @@ pub use io::{load, save};
 pub use loss::{CrossEntropyLoss, MseLoss, Reduction, cross_entropy, mse_loss};
 pub use module::{Module, Stateful};
 pub use ops::{AttentionOptions, BagMode, BatchNormOptions, ConvOptions, Indices, Pair, Window};
+pub use ops::{Interpolation, PadMode, PerAxis};
 pub use profile::{KernelTime, Profile, profile};
 pub use random::{Generator, manual_seed, with_generator};
 pub use scope::{enable_grad, evaluating, is_grad_enabled, no_grad};
@@ -80,7 +81,7 @@ pub mod prelude {
     pub use crate::{Backward, checkpoint, grad, no_grad};
     pub use crate::{Buffer, Hyper, Mode, Param, evaluating};
     pub use crate::{Compiled, compile};
-    pub use crate::{ConvOptions, Window};
+    pub use crate::{ConvOptions, Interpolation, PadMode, Window};
     pub use crate::{CrossEntropyLoss, MseLoss, Reduction, cross_entropy, mse_loss};
     pub use crate::{DType, Device, Keep, Tensor};
     pub use crate::{Formula, Module, Stateful, Tensors, load, save};

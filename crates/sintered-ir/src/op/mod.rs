@@ -13,6 +13,7 @@ mod pooling;
 mod product;
 mod random;
 mod rows;
+mod sequence;
 
 use std::fmt;
 
@@ -26,6 +27,7 @@ pub use pooling::{AvgPool, AvgPoolGrad, MaxPool, MaxPoolGrad, PoolAxis, Reach};
 pub use product::{Conv, ConvInputGrad, ConvWeightGrad, Matmul, Precision};
 pub use random::{Distribution, Iota, Random, philox};
 pub use rows::{CrossEntropy, CrossEntropyGrad, Norm, NormGrad, Softmax, SoftmaxGrad};
+pub use sequence::{ArgSort, Check, Scan};
 
 use crate::{DType, Invalid, Layout, Spec, ensure};
 
@@ -100,6 +102,7 @@ macro_rules! with_primitives {
         $then! {
             View, Map, ArgReduce, Concat, Pad, Gather, Scatter, Iota, Random,
             Attention, AttentionGrad,
+            Scan, ArgSort, Check,
             Matmul, Conv, ConvInputGrad, ConvWeightGrad,
             MaxPool, MaxPoolGrad, AvgPool, AvgPoolGrad,
             Softmax, SoftmaxGrad, CrossEntropy, CrossEntropyGrad, Norm, NormGrad,

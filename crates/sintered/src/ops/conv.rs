@@ -8,33 +8,35 @@ use super::window::{Taps, extent};
 use crate::autograd::{Gradients, Rules, Saves, Step};
 use crate::dispatch::{Outputs, apply, try_apply};
 use crate::error::{InOp, OrPanic, require};
-use crate::{Pair, Result, Tensor};
+use crate::{DType, PerAxis, Result, Tensor};
 
-/// The settings of [`Tensor::conv2d`]. Each size is one number, or one for the height and one for the width.
+/// The settings of a convolution over `N` axes, such as [`Tensor::conv2d`]. Each size is one number for all of them, or
+/// one for each.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[must_use]
-pub struct ConvOptions {
-    stride: [usize; 2],
+pub struct ConvOptions<const N: usize = 2> {
+    pub(super) stride: [usize; N],
     /// `None` keeps the size of the input.
-    padding: Option<[usize; 2]>,
-    dilation: [usize; 2],
+    padding: Option<[usize; N]>,
+    pub(super) output_padding: [usize; N],
+    pub(super) dilation: [usize; N],
     groups: usize,
 }
 
-impl ConvOptions {
+impl<const N: usize> ConvOptions<N> {
     /// Stride 1, no padding, no dilation and one group.
     pub fn new() -> Self {
-        Self { stride: [1; 2], padding: Some([0; 2]), dilation: [1; 2], groups: 1 }
+        Self { stride: [1; N], padding: Some([0; N]), output_padding: [0; N], dilation: [1; N], groups: 1 }
     }
 
     /// The distance between windows.
-    pub fn stride(self, stride: impl Pair) -> Self {
-        Self { stride: stride.pair(), ..self }
+    pub fn stride(self, stride: impl PerAxis<N>) -> Self {
+        Self { stride: stride.sizes(), ..self }
     }
 
     /// The zeros added on each side.
-    pub fn padding(self, padding: impl Pair) -> Self {
-        Self { padding: Some(padding.pair()), ..self }
+    pub fn padding(self, padding: impl PerAxis<N>) -> Self {
+        Self { padding: Some(padding.sizes()), ..self }
     }
 
     /// Pads so that the result has the size of the input, with any odd zero at the end. The stride must be 1.
@@ -42,18 +44,48 @@ impl ConvOptions {
         Self { padding: None, ..self }
     }
 
+    /// The places that a transposed convolution adds at the end of its result: fewer than the stride or the dilation.
+    pub fn output_padding(self, output_padding: impl PerAxis<N>) -> Self {
+        Self { output_padding: output_padding.sizes(), ..self }
+    }
+
     /// The distance between the taps of a window.
-    pub fn dilation(self, dilation: impl Pair) -> Self {
-        Self { dilation: dilation.pair(), ..self }
+    pub fn dilation(self, dilation: impl PerAxis<N>) -> Self {
+        Self { dilation: dilation.sizes(), ..self }
     }
 
     /// Splits the input and output channels into this many separate convolutions.
     pub fn groups(self, groups: usize) -> Self {
         Self { groups, ..self }
     }
+
+    /// The settings of two of the axes. An axis that there is not has the defaults.
+    pub(super) fn along(self, axes: [usize; 2]) -> ConvOptions {
+        let pick = |sizes: [usize; N], default| axes.map(|axis| sizes.get(axis).copied().unwrap_or(default));
+        ConvOptions {
+            stride: pick(self.stride, 1),
+            padding: self.padding.map(|padding| pick(padding, 0)),
+            output_padding: pick(self.output_padding, 0),
+            dilation: pick(self.dilation, 1),
+            groups: self.groups,
+        }
+    }
 }
 
-impl Default for ConvOptions {
+impl ConvOptions {
+    pub(super) fn primitive(self, kernel: [usize; 2], dtype: DType) -> Result<Conv> {
+        let Self { stride, padding, output_padding, dilation, groups } = self;
+        require!(padding.is_some() || stride == [1; 2], "conv", "same padding needs a stride of 1, not {stride:?}");
+        require!(output_padding == [0; 2], "conv", "only a transposed convolution has output padding");
+        let padding = [0, 1].map(|axis| {
+            let lost = kernel[axis].saturating_sub(1).saturating_mul(dilation[axis]);
+            padding.map_or([lost / 2, lost.div_ceil(2)], |padding| [padding[axis]; 2])
+        });
+        Ok(Conv { stride, padding, dilation, groups, precision: Precision::of(dtype) })
+    }
+}
+
+impl<const N: usize> Default for ConvOptions<N> {
     fn default() -> Self {
         Self::new()
     }
@@ -71,19 +103,14 @@ impl Tensor {
     /// ```
     #[track_caller]
     pub fn conv2d(&self, weight: &Self, bias: Option<&Self>, options: ConvOptions) -> Self {
-        self.on_images("conv2d", |x| convolve(x, weight, bias, options)).in_op("conv2d").or_panic()
+        self.on_batch(2, |x| convolve(x, weight, bias, options)).in_op("conv2d").or_panic()
     }
 }
 
-fn convolve(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>, options: ConvOptions) -> Result<Tensor> {
-    let (ConvOptions { stride, padding, dilation, groups }, shape) = (options, weight.shape());
+pub(super) fn convolve(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>, options: ConvOptions) -> Result<Tensor> {
+    let shape = weight.shape();
     require!(shape.len() == 4, "conv2d", "the weight must be [outputs, inputs, height, width], not {shape:?}");
-    require!(padding.is_some() || stride == [1; 2], "conv2d", "same padding needs a stride of 1, not {stride:?}");
-    let padding = [0, 1].map(|axis| {
-        let lost = extent(shape)[axis].saturating_sub(1).saturating_mul(dilation[axis]);
-        padding.map_or([lost / 2, lost.div_ceil(2)], |padding| [padding[axis]; 2])
-    });
-    let conv = Conv { stride, padding, dilation, groups, precision: Precision::of(x.dtype()) };
+    let conv = options.primitive(extent(shape), x.dtype())?;
     let (x, weight) = (x.channels_last()?, weight.try_ordered(&Layout::FILTERS_LAST)?);
     let mut outputs = match bias {
         Some(bias) => try_apply("conv2d", conv, &[&x, &weight, &bias.contiguous()])?,
@@ -174,23 +201,23 @@ impl Rules for ConvWeightGrad {
     }
 }
 
-fn four(shape: &[usize]) -> [usize; 4] {
+pub(super) fn four(shape: &[usize]) -> [usize; 4] {
     std::array::from_fn(|axis| shape[axis])
 }
 
 /// A convolution as one matrix product for each group, with a row for each pixel of the result.
-struct Lowered<'a> {
+pub(super) struct Lowered<'a> {
     conv: &'a Conv,
     images: [usize; 4],
     padded: [usize; 4],
-    result: [usize; 4],
+    pub result: [usize; 4],
     taps: [Taps; 2],
     /// The sizes of the product: pixels, taps over all of a group's channels, and a group's outputs.
     sizes: [usize; 3],
 }
 
 impl<'a> Lowered<'a> {
-    fn new(conv: &'a Conv, images: [usize; 4], filters: [usize; 4]) -> Result<Self> {
+    pub fn new(conv: &'a Conv, images: [usize; 4], filters: [usize; 4]) -> Result<Self> {
         let result = conv.output_shape(images, filters).in_op("conv")?;
         let [height, width] = [0, 1].map(|axis| images[2 + axis] + conv.padding[axis][0] + conv.padding[axis][1]);
         let taps = [0, 1].map(|axis| {
@@ -202,7 +229,7 @@ impl<'a> Lowered<'a> {
     }
 
     /// `[groups, pixels, taps]`, from images.
-    fn patches(&self, x: &Tensor) -> Result<Tensor> {
+    pub fn patches(&self, x: &Tensor) -> Result<Tensor> {
         let starts = smallvec![0, 0, self.conv.padding[0][0], self.conv.padding[1][0]];
         let padded = x.try_embed(&self.padded, starts, smallvec![1; 4], Number::I64(0))?;
         let windows = self.taps[0].unfold(&self.taps[1].unfold(&padded, 3)?, 2)?;
@@ -211,7 +238,7 @@ impl<'a> Lowered<'a> {
     }
 
     /// The reverse of [`Lowered::patches`].
-    fn images(&self, patches: &Tensor) -> Result<Tensor> {
+    pub fn images(&self, patches: &Tensor) -> Result<Tensor> {
         let ([n, channels, height, width], [down, across]) = (self.images, &self.taps);
         let shape = [n, down.shape[0], across.shape[0], channels, down.shape[1], across.shape[1]];
         let windows = patches.transpose(0, 1).try_reshape(shape)?.permute([0, 3, 1, 4, 2, 5]);

@@ -141,7 +141,7 @@ impl Tensor {
         self.scattered("scatter", axis.wide(), index, values, Combine::Replace)
     }
 
-    fn search(&self, op: &str, list: &[i64], keep: bool, largest: bool) -> Result<Self> {
+    pub(super) fn search(&self, op: &str, list: &[i64], keep: bool, largest: bool) -> Result<Self> {
         let (axes, shape) = (axis_set(op, list, self.shape())?, self.shape());
         let others = || (0..self.rank()).filter(|&axis| !axes.contains(axis));
         let rest: Dims = others().map(|axis| shape[axis]).collect();
@@ -157,7 +157,7 @@ impl Tensor {
     }
 
     /// As in PyTorch, a tensor of rank 0 is indexed as a vector of one element.
-    fn with_an_axis(&self) -> Self {
+    pub(super) fn with_an_axis(&self) -> Self {
         if self.rank() == 0 { self.unsqueeze(0) } else { self.clone() }
     }
 

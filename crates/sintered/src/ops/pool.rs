@@ -7,42 +7,42 @@ use super::window::{Taps, extent};
 use crate::autograd::{Gradients, Rules, Saves, Step};
 use crate::dispatch::{Outputs, apply, try_apply};
 use crate::error::{InOp, OrPanic, require};
-use crate::{DType, Keep, Pair, Result, Tensor};
+use crate::{DType, Keep, Pair, PerAxis, Result, Tensor};
 
-/// The windows of a pooling. Each size is one number, or one for the height and one for the width.
+/// The windows of a pooling over `N` axes. Each size is one number for all of them, or one for each.
 ///
 /// A plain size converts to windows that do not overlap: `x.max_pool2d(2)` is `x.max_pool2d(Window::new(2))`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[must_use]
-pub struct Window {
-    size: [usize; 2],
-    stride: [usize; 2],
-    padding: [usize; 2],
-    dilation: [usize; 2],
+pub struct Window<const N: usize = 2> {
+    size: [usize; N],
+    stride: [usize; N],
+    padding: [usize; N],
+    dilation: [usize; N],
     ceil_mode: bool,
     count_include_pad: bool,
 }
 
-impl Window {
+impl<const N: usize> Window<N> {
     /// Windows of this size, side by side, without padding.
-    pub fn new(size: impl Pair) -> Self {
-        let size = size.pair();
-        Self { size, stride: size, padding: [0; 2], dilation: [1; 2], ceil_mode: false, count_include_pad: true }
+    pub fn new(size: impl PerAxis<N>) -> Self {
+        let size = size.sizes();
+        Self { size, stride: size, padding: [0; N], dilation: [1; N], ceil_mode: false, count_include_pad: true }
     }
 
     /// The distance between windows. By default it is their size.
-    pub fn stride(self, stride: impl Pair) -> Self {
-        Self { stride: stride.pair(), ..self }
+    pub fn stride(self, stride: impl PerAxis<N>) -> Self {
+        Self { stride: stride.sizes(), ..self }
     }
 
     /// The places added on each side, at most half the size. They never win a maximum.
-    pub fn padding(self, padding: impl Pair) -> Self {
-        Self { padding: padding.pair(), ..self }
+    pub fn padding(self, padding: impl PerAxis<N>) -> Self {
+        Self { padding: padding.sizes(), ..self }
     }
 
     /// The distance between the taps of a window.
-    pub fn dilation(self, dilation: impl Pair) -> Self {
-        Self { dilation: dilation.pair(), ..self }
+    pub fn dilation(self, dilation: impl PerAxis<N>) -> Self {
+        Self { dilation: dilation.sizes(), ..self }
     }
 
     /// Whether to keep a last window that hangs over the edge. By default it is dropped.
@@ -55,23 +55,23 @@ impl Window {
         Self { count_include_pad, ..self }
     }
 
-    /// The height and width that pooling gives an image of this height and width.
+    /// The sizes that pooling gives axes of these sizes.
     ///
     /// ```
     /// # use sintered::prelude::*;
     /// assert_eq!(Window::new(3).stride(2).padding(1).output_size([28, 15]), [14, 8]);
     /// ```
     #[track_caller]
-    pub fn output_size(&self, input: impl Pair) -> [usize; 2] {
-        let (axes, [height, width]) = (self.axes(), input.pair());
-        [
-            axes[0].windows(height).in_op("output_size").or_panic(),
-            axes[1].windows(width).in_op("output_size").or_panic(),
-        ]
+    pub fn output_size(&self, input: impl PerAxis<N>) -> [usize; N] {
+        let mut sizes = input.sizes();
+        for (size, axis) in sizes.iter_mut().zip(self.axes()) {
+            *size = axis.windows(*size).in_op("output_size").or_panic();
+        }
+        sizes
     }
 
-    fn axes(&self) -> [PoolAxis; 2] {
-        [0, 1].map(|axis| PoolAxis::Sliding {
+    fn axes(&self) -> [PoolAxis; N] {
+        std::array::from_fn(|axis| PoolAxis::Sliding {
             size: self.size[axis],
             stride: self.stride[axis],
             padding: self.padding[axis],
@@ -81,11 +81,14 @@ impl Window {
     }
 }
 
-impl<S: Pair> From<S> for Window {
+impl<const N: usize, S: PerAxis<N>> From<S> for Window<N> {
     fn from(size: S) -> Self {
         Self::new(size)
     }
 }
+
+/// The height of a sequence that is pooled as an image.
+const ONE_ROW: PoolAxis = PoolAxis::Sliding { size: 1, stride: 1, padding: 0, dilation: 1, ceil: false };
 
 impl Tensor {
     /// The largest element of each window of `[batch, channels, height, width]`. The batch axis may be left out.
@@ -128,8 +131,41 @@ impl Tensor {
             .or_panic()
     }
 
+    /// As [`max_pool2d`](Self::max_pool2d), for `[batch, channels, length]`.
+    #[track_caller]
+    pub fn max_pool1d(&self, window: impl Into<Window<1>>) -> Self {
+        let pool = MaxPool { axes: [ONE_ROW, window.into().axes()[0]] };
+        self.pool_row("max_pool1d", Self::slide, pool.into()).or_panic()
+    }
+
+    /// As [`avg_pool2d`](Self::avg_pool2d), for `[batch, channels, length]`.
+    #[track_caller]
+    pub fn avg_pool1d(&self, window: impl Into<Window<1>>) -> Self {
+        let window = window.into();
+        let pool = AvgPool { axes: [ONE_ROW, window.axes()[0]], count_padding: window.count_include_pad };
+        self.pool_row("avg_pool1d", Self::slide, pool.into()).or_panic()
+    }
+
+    /// Max pooling to this length, over windows that together cover the sequence.
+    #[track_caller]
+    pub fn adaptive_max_pool1d(&self, size: impl PerAxis<1>) -> Self {
+        let pool = MaxPool { axes: [ONE_ROW, PoolAxis::Adaptive(size.sizes()[0])] };
+        self.pool_row("adaptive_max_pool1d", Self::pool, pool.into()).or_panic()
+    }
+
+    /// Average pooling to this length.
+    #[track_caller]
+    pub fn adaptive_avg_pool1d(&self, size: impl PerAxis<1>) -> Self {
+        let pool = AvgPool { axes: [ONE_ROW, PoolAxis::Adaptive(size.sizes()[0])], count_padding: false };
+        self.pool_row("adaptive_avg_pool1d", Self::pool, pool.into()).or_panic()
+    }
+
+    fn pool_row(&self, op: &str, run: fn(&Self, &str, Op) -> Result<Self>, pool: Op) -> Result<Self> {
+        self.on_batch(1, |x| Ok(run(&x.unsqueeze(2), op, pool)?.squeeze(2))).in_op(op)
+    }
+
     fn pool(&self, op: &str, pool: impl Into<Op>) -> Result<Self> {
-        self.on_images(op, |x| Ok(try_apply(op, pool, &[&x.channels_last()?])?.swap_remove(0))).in_op(op)
+        self.on_batch(2, |x| Ok(try_apply(op, pool, &[&x.channels_last()?])?.swap_remove(0))).in_op(op)
     }
 
     /// As in PyTorch, sliding windows refuse an image without channels, though adaptive ones take it.

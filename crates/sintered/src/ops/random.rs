@@ -5,10 +5,10 @@ use sintered_ir::op::{Distribution, Iota, Random};
 
 use crate::autograd::Rules;
 use crate::dispatch::try_apply;
-use crate::error::{InOp, OrPanic};
+use crate::error::{InOp, OrPanic, require};
 use crate::formula::formula;
 use crate::tensor::{Argument, sizes};
-use crate::{DType, Device, Generator, Result, Scalar, Shape, Tensor};
+use crate::{DType, Device, Generator, Keep, Result, Scalar, Shape, Tensor};
 
 impl Rules for Iota {}
 impl Rules for Random {}
@@ -76,6 +76,64 @@ impl Tensor {
     fn draw_like(&self, op: &str, distribution: Distribution) -> Self {
         assert!(self.dtype().is_float(), "{op}: needs a float tensor, not {}", self.dtype());
         draw(op, distribution, self.shape(), self.device()).or_panic()
+    }
+
+    /// The numbers `0..count` in a random order, as `i64`.
+    #[track_caller]
+    pub fn randperm(count: usize) -> Self {
+        draw("randperm", Distribution::Bits, &[count], Device::cpu()).or_panic().argsort(0)
+    }
+
+    /// 1 with the probability that each element gives, and else 0, in this tensor's dtype. No gradient flows.
+    #[track_caller]
+    pub fn bernoulli(&self) -> Self {
+        let u = self.draw_like("bernoulli", Distribution::Uniform);
+        self.check_probabilities("bernoulli").or_panic();
+        u.lt(self.detach().cast(DType::F32)).cast(self.dtype())
+    }
+
+    /// Draws `count` indices into the last axis, each as likely as its weight: `[.., classes]` gives `[.., count]`.
+    ///
+    /// Weights must be finite and not negative, but need not add up to 1. One of 0 is never drawn. Without
+    /// `replacement` no index comes twice, so each row needs `count` weights above 0.
+    ///
+    /// ```
+    /// # use sintered::prelude::*;
+    /// assert_eq!(Tensor::new([0.0f32, 3.0, 0.0]).multinomial(2, true).to_vec::<i64>(), [1, 1]);
+    /// ```
+    #[track_caller]
+    pub fn multinomial(&self, count: usize, replacement: bool) -> Self {
+        self.try_multinomial(count, replacement).or_panic()
+    }
+
+    /// As [`multinomial`](Self::multinomial), for weights that come from outside.
+    pub fn try_multinomial(&self, count: usize, replacement: bool) -> Result<Self> {
+        const OP: &str = "multinomial";
+        let (shape, classes) = (self.shape(), self.shape().last().copied().unwrap_or(0));
+        require!(self.dtype().is_float(), OP, "needs a float tensor, not {}; convert it with `cast`", self.dtype());
+        let needed = if replacement { 1 } else { count.max(1) };
+        require!(needed <= classes, OP, "cannot draw {count} from the {classes} weights in each row of {shape:?}");
+        let weights = self.detach().cast(DType::F64);
+        let allowed = formula!(OP, |weight| weight.ge(0.0) & weight.lt(f64::INFINITY)).apply(&[&weights]);
+        self.check_values(OP, &allowed, "weights must be finite and not negative")?;
+        let uniform = |len: usize| {
+            let bits = draw(OP, Distribution::Bits, &[&shape[..shape.len() - 1], &[len]].concat(), self.device())?;
+            // 52 bits and a half: strictly between 0 and 1.
+            let open = formula!(OP, |bits, levels| (bits.remainder(levels).cast(DType::F64) + 0.5) / levels);
+            Ok::<_, crate::Error>(open.apply(&[&bits, &(1i64 << 52)]))
+        };
+        if needed == 1 {
+            let edges = weights.cumsum(-1);
+            let total = edges.narrow(-1, -1, 1);
+            total.check_values(OP, &total.gt(0), "each row's total weight must be above 0")?;
+            let points = uniform(count)? * total;
+            return Ok(if count == 1 { edges.lt(points).sum_axis(Keep(-1)) } else { edges.searchsorted(&points) });
+        }
+        // A race of exponential clocks, each as fast as its weight: the order of arrival is the order of the draws.
+        let (_, winners) = (&weights / -uniform(classes)?.log()).topk(count, -1);
+        let last = weights.gather(-1, &winners.narrow(-1, -1, 1));
+        last.check_values(OP, &last.gt(0), "without replacement, each draw needs a weight above 0")?;
+        Ok(winners)
     }
 
     /// Zeroes each element with probability `p`, and divides the others by `1 - p`. It does so in any mode.

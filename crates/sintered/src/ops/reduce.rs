@@ -33,15 +33,15 @@ macro_rules! reductions {
 impl Tensor {
     reductions! {
         /// The sum of all elements. Integers and `bool`s give `i64`.
-        sum sum_axis |x, axes| x.fold(Reduction::Sum, axes, counting(x.dtype()));
+        sum sum_axis |x, axes| x.reduce(Reduction::Sum, axes, counting(x.dtype()));
         /// The mean of all elements, which must be floats.
-        mean mean_axis |x, axes| x.fold(Reduction::Mean, axes, x.dtype());
+        mean mean_axis |x, axes| x.reduce(Reduction::Mean, axes, x.dtype());
         /// The product of all elements. Integers and `bool`s give `i64`.
-        prod prod_axis |x, axes| x.fold(Reduction::Prod, axes, counting(x.dtype()));
+        prod prod_axis |x, axes| x.reduce(Reduction::Prod, axes, counting(x.dtype()));
         /// The largest element. NaN wins, and ties share the gradient.
-        max max_axis |x, axes| x.fold(Reduction::Max, axes, x.dtype());
+        max max_axis |x, axes| x.reduce(Reduction::Max, axes, x.dtype());
         /// The smallest element. NaN wins, and ties share the gradient.
-        min min_axis |x, axes| x.fold(Reduction::Min, axes, x.dtype());
+        min min_axis |x, axes| x.reduce(Reduction::Min, axes, x.dtype());
         /// The unbiased variance of all elements, which divides by their number less one.
         var var_axis |x, axes| Ok(x.variance(axes, 1.0)?.cast(x.dtype()));
         /// The square root of the unbiased variance.
@@ -71,12 +71,12 @@ impl Tensor {
     /// Sums over the axes along which `shape` would be broadcast to this tensor's.
     pub(crate) fn sum_to(&self, shape: &[usize]) -> Self {
         let axes = broadcast_axes(shape, self.shape());
-        if axes.is_empty() { self.clone() } else { self.fold(Reduction::Sum, axes, self.dtype()).or_panic() }
+        if axes.is_empty() { self.clone() } else { self.reduce(Reduction::Sum, axes, self.dtype()).or_panic() }
             .reshape(shape)
     }
 
     /// Reduces the elements as `dtype`, keeping the axes with size 1.
-    pub(crate) fn fold(&self, reduction: Reduction, axes: AxisSet, dtype: DType) -> Result<Self> {
+    pub(crate) fn reduce(&self, reduction: Reduction, axes: AxisSet, dtype: DType) -> Result<Self> {
         let map = Map { folds: smallvec![Some(Fold { reduction, axes })], ..Map::new(conversion(self.dtype(), dtype)) };
         Ok(try_apply("reduce", map, &[self])?.swap_remove(0))
     }
@@ -98,7 +98,7 @@ impl Tensor {
     fn variance(&self, axes: AxisSet, correction: f64) -> Result<Self> {
         require!(self.dtype().is_float(), "var", "needs a float tensor, not {}; convert it with `cast`", self.dtype());
         let count = axes.count(self.shape()) as f64;
-        let biased = self.fold(Reduction::Variance, axes, Kind::of(self.dtype()).dtype())?;
+        let biased = self.reduce(Reduction::Variance, axes, Kind::of(self.dtype()).dtype())?;
         if correction == 0.0 { Ok(biased) } else { biased.try_mul(count / (count - correction).max(0.0)) }
     }
 
@@ -115,7 +115,7 @@ impl Tensor {
         if axes.count(self.shape()) == 0 {
             return Self::full(&axes.collapse(self.shape())[..], reduction == Reduction::Min).try_to(self.device());
         }
-        self.fold(reduction, axes, DType::Bool)
+        self.reduce(reduction, axes, DType::Bool)
     }
 
     fn log_of_sum(&self, axes: AxisSet) -> Result<Self> {
@@ -127,9 +127,9 @@ impl Tensor {
         );
         let wide = self.cast(Kind::of(self.dtype()).dtype());
         if axes.count(self.shape()) == 0 {
-            return Ok(wide.fold(Reduction::Sum, axes, self.dtype())?.log());
+            return Ok(wide.reduce(Reduction::Sum, axes, self.dtype())?.log());
         }
-        let largest = wide.detach().fold(Reduction::Max, axes, wide.dtype())?;
+        let largest = wide.detach().reduce(Reduction::Max, axes, wide.dtype())?;
         let shift = formula!("logsumexp", |x| x.abs().lt(f64::INFINITY).select(x, 0.0)).apply(&[&largest]);
         let fold = Fold { reduction: Reduction::Sum, axes };
         let sum = formula!("logsumexp", |x, shift| (x - shift).exp()).try_fold(&[&wide, &shift], &[Some(fold)])?;
@@ -137,13 +137,13 @@ impl Tensor {
     }
 }
 
-fn counting(dtype: DType) -> DType {
+pub(super) fn counting(dtype: DType) -> DType {
     if dtype.is_float() { dtype } else { DType::I64 }
 }
 
 /// The gradient of `x`, from the gradient `g` of `y = fold(x)`.
 pub(super) fn spread(Fold { reduction, axes }: Fold, x: &Tensor, y: &Tensor, g: &Tensor) -> Tensor {
-    let over = |reduction, x: &Tensor| x.fold(reduction, axes, x.dtype()).or_panic();
+    let over = |reduction, x: &Tensor| x.reduce(reduction, axes, x.dtype()).or_panic();
     let count = axes.count(x.shape()) as f64;
     match reduction {
         Reduction::Sum => g.clone(),

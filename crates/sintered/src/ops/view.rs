@@ -19,7 +19,7 @@ impl Tensor {
 
     /// As [`reshape`](Self::reshape), for a shape that comes from outside.
     pub fn try_reshape(&self, shape: impl Shape) -> Result<Self> {
-        self.reshaped("reshape", complete(&shape.list(), self)?)
+        self.reshaped("reshape", complete(&shape.list(), self.shape())?)
     }
 
     fn reshaped(&self, op: &str, shape: Dims) -> Result<Self> {
@@ -154,20 +154,20 @@ impl Tensor {
     }
 }
 
-/// Fills in the -1 of a shape for the elements of `x`.
-fn complete(list: &[i64], x: &Tensor) -> Result<Dims> {
+/// Fills in the -1 of a shape for the elements of a tensor of shape `old`.
+pub(super) fn complete(list: &[i64], old: &[usize]) -> Result<Dims> {
+    let count: usize = old.iter().product();
     let Some(open) = list.iter().position(|&size| size == -1) else { return sizes("reshape", list) };
-    let refuse =
-        |why: &str| Error::invalid("reshape", format_args!("cannot reshape {:?} to {list:?}: {why}", x.shape()));
+    let refuse = |why: &str| Error::invalid("reshape", format_args!("cannot reshape {old:?} to {list:?}: {why}"));
     let mut known = crate::tensor::sealed::List::from_slice(list);
     known[open] = 1;
     let mut shape =
         sizes("reshape", &known).map_err(|_| refuse("only one size may be negative, and none too large"))?;
     let rest = shape.iter().fold(1usize, |count, &size| count.saturating_mul(size));
-    if rest == 0 || !x.numel().is_multiple_of(rest) {
-        return Err(refuse(&format!("no single size makes {} elements", x.numel())));
+    if rest == 0 || !count.is_multiple_of(rest) {
+        return Err(refuse(&format!("no single size makes {count} elements")));
     }
-    shape[open] = x.numel() / rest;
+    shape[open] = count / rest;
     Ok(shape)
 }
 

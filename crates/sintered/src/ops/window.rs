@@ -6,38 +6,52 @@ use crate::error::require;
 use crate::{Result, Tensor};
 
 mod sealed {
-    pub trait Pair: Copy {
-        fn pair(self) -> [usize; 2];
+    pub trait PerAxis<const N: usize>: Copy {
+        fn sizes(self) -> [usize; N];
+    }
+
+    pub trait Pair: PerAxis<2> {
+        fn pair(self) -> [usize; 2] {
+            self.sizes()
+        }
     }
 }
 
-/// A size for the height and one for the width: `[3, 5]`, `(3, 5)`, or a plain `3` for both.
-pub trait Pair: sealed::Pair {}
+/// A size for each of `N` spatial axes: an array, a tuple, or one plain number for all.
+pub trait PerAxis<const N: usize>: sealed::PerAxis<N> {}
 
-macro_rules! pairs {
-    ($($pair:ty: |$this:ident| $sizes:expr;)*) => {$(
-        impl Pair for $pair {}
-        impl sealed::Pair for $pair {
-            fn pair(self) -> [usize; 2] {
+/// A size for the height and one for the width: `[3, 5]`, `(3, 5)`, or a plain `3` for both.
+pub trait Pair: PerAxis<2> + sealed::Pair {}
+
+impl<S: PerAxis<2>> Pair for S {}
+impl<S: PerAxis<2>> sealed::Pair for S {}
+
+macro_rules! per_axis {
+    ($([$($generics:tt)*] $sizes:ty, $count:tt: |$this:ident| $array:expr;)*) => {$(
+        impl<$($generics)*> PerAxis<$count> for $sizes {}
+        impl<$($generics)*> sealed::PerAxis<$count> for $sizes {
+            fn sizes(self) -> [usize; $count] {
                 let $this = self;
-                $sizes
+                $array
             }
         }
     )*};
 }
 
-pairs! {
-    usize: |both| [both; 2];
-    (usize, usize): |sizes| sizes.into();
-    [usize; 2]: |sizes| sizes;
+per_axis! {
+    [const N: usize] usize, N: |all| [all; N];
+    [const N: usize] [usize; N], N: |sizes| sizes;
+    [] (usize, usize), 2: |sizes| sizes.into();
+    [] (usize, usize, usize), 3: |sizes| sizes.into();
 }
 
 impl Tensor {
-    /// Applies `f` to this image or batch of images, as a batch.
-    pub(super) fn on_images(&self, op: &str, f: impl FnOnce(&Self) -> Result<Self>) -> Result<Self> {
-        let expected = "[batch, channels, height, width] or [channels, height, width]";
-        require!(matches!(self.rank(), 3 | 4), op, "expected shape {expected}, not {:?}", self.shape());
-        if self.rank() == 4 { f(self) } else { Ok(f(&self.unsqueeze(0))?.squeeze(0)) }
+    /// Applies `f` to this sample or batch of samples, as a batch. A sample has channels and from 1 to 3 more `axes`.
+    pub(super) fn on_batch(&self, axes: usize, f: impl FnOnce(&Self) -> Result<Self>) -> Result<Self> {
+        let (names, shape) = (["length", "height, width", "depth, height, width"][axes - 1], self.shape());
+        let fits = (axes + 1..=axes + 2).contains(&shape.len());
+        require!(fits, "batch", "expected shape [batch, channels, {names}] or [channels, {names}], not {shape:?}");
+        if shape.len() == axes + 2 { f(self) } else { Ok(f(&self.unsqueeze(0))?.squeeze(0)) }
     }
 
     /// A batch of images in the memory order that their primitives take.

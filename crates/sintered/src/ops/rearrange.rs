@@ -1,0 +1,129 @@
+//! Copies that move, repeat or blank out elements by their position.
+
+use sintered_ir::Dims;
+
+use crate::error::{InOp, OrPanic, require};
+use crate::tensor::{axis_set, existing_axis};
+use crate::{DType, Integer, Result, Shape, Tensor};
+
+impl Tensor {
+    /// Reverses the order of these axes' entries.
+    #[track_caller]
+    pub fn flip(&self, axes: impl Shape) -> Self {
+        let reversed = |x: Self, axis: usize| {
+            let len = x.shape()[axis];
+            x.try_pick(axis, len, |place| len - 1 - place)
+        };
+        axis_set("flip", &axes.list(), self.shape()).or_panic().iter().try_fold(self.clone(), reversed).or_panic()
+    }
+
+    /// Moves the entries of each of `axes` on by its shift; those that leave one end come in at the other. With no
+    /// axes, `()`, one shift moves all elements in row-major order.
+    ///
+    /// ```
+    /// # use sintered::prelude::*;
+    /// assert_eq!(Tensor::arange(4).roll(1, 0).to_vec::<i64>(), [3, 0, 1, 2]);
+    /// ```
+    #[track_caller]
+    pub fn roll(&self, shifts: impl Shape, axes: impl Shape) -> Self {
+        let (shifts, axes) = (shifts.list(), axes.list());
+        if let ([shift], []) = (&shifts[..], &axes[..]) {
+            return self.flatten().roll(*shift, 0).reshape(self.shape());
+        }
+        assert!(shifts.len() == axes.len(), "roll: the shifts {shifts:?} do not pair up with the axes {axes:?}");
+        let mut x = self.clone();
+        for (&shift, &axis) in shifts.iter().zip(&axes) {
+            let len = x.shape()[existing_axis("roll", axis, x.shape()).or_panic()];
+            let moved = shift.rem_euclid(len.max(1) as i64) as usize;
+            if moved > 0 {
+                x = Self::cat(&[x.narrow(axis, len - moved, moved), x.narrow(axis, 0, len - moved)], axis);
+            }
+        }
+        x
+    }
+
+    /// Repeats each entry of `axis` this many times in a row. [`repeat_each`](Self::repeat_each) takes a count for each.
+    #[track_caller]
+    pub fn repeat_interleave(&self, count: usize, axis: impl Integer) -> Self {
+        let axis = existing_axis("repeat_interleave", axis, self.shape()).or_panic();
+        let column = self.unsqueeze(axis + 1);
+        let mut shape = Dims::from_slice(column.shape());
+        shape[axis + 1] = count;
+        column.spec().expand(&shape).in_op("repeat_interleave").or_panic();
+        column.broadcast_to(&shape).flatten_axes(axis, axis + 1)
+    }
+
+    /// Zeroes what lies above a diagonal of the last two axes. 0 is the main one, and 1 the one above it.
+    ///
+    /// ```
+    /// # use sintered::prelude::*;
+    /// assert_eq!(Tensor::full([2, 2], true).tril(0).to_vec::<bool>(), [true, false, true, true]);
+    /// ```
+    #[track_caller]
+    pub fn tril(&self, diagonal: impl Integer) -> Self {
+        self.diagonal_numbers("tril").or_panic().le(diagonal.wide()).where_cond(self, false)
+    }
+
+    /// As [`tril`](Self::tril), but zeroes what lies below the diagonal.
+    #[track_caller]
+    pub fn triu(&self, diagonal: impl Integer) -> Self {
+        self.diagonal_numbers("triu").or_panic().ge(diagonal.wide()).where_cond(self, false)
+    }
+
+    /// The main diagonal of the last two axes, as one axis.
+    #[track_caller]
+    pub fn diagonal(&self) -> Self {
+        assert!(self.rank() >= 2, "diagonal: needs a matrix or a batch of them, not shape {:?}", self.shape());
+        let (rows, columns) = (self.size(-2), self.size(-1));
+        self.flatten_from(-2).try_slice(self.rank() - 2, 0, rows.min(columns), columns + 1).or_panic()
+    }
+
+    /// Turns each class into a new last axis of `i64` zeros, with 1 at that class.
+    ///
+    /// With -1 `classes` there is one more than the largest; that reads the tensor, so it cannot be compiled.
+    ///
+    /// ```
+    /// # use sintered::prelude::*;
+    /// assert_eq!(Tensor::new([2i64, 0]).one_hot(3).to_vec::<i64>(), [0, 0, 1, 1, 0, 0]);
+    /// ```
+    #[track_caller]
+    pub fn one_hot(&self, classes: impl Integer) -> Self {
+        self.try_one_hot(classes).or_panic()
+    }
+
+    /// As [`one_hot`](Self::one_hot), for classes that come from outside.
+    pub fn try_one_hot(&self, classes: impl Integer) -> Result<Self> {
+        const OP: &str = "one_hot";
+        require!(self.dtype().is_integer(), OP, "classes must be integers, not {}", self.dtype());
+        let mut classes = classes.wide();
+        if classes == -1 && self.numel() > 0 {
+            classes = self.max().try_item().in_op(OP)? as i64;
+            classes = classes.saturating_add(1).max(1);
+        }
+        require!(classes > 0, OP, "needs at least one class, not {classes}");
+        let (index, shape) = (self.cast(DType::I64).unsqueeze(-1), [self.shape(), &[classes as usize]].concat());
+        index.spec().expand(&shape).in_op(OP)?;
+        let [zeros, ones] = [(0, &shape[..]), (1, index.shape())].map(|(x, to)| index.new_full((), x).broadcast_to(to));
+        zeros.try_scatter(-1, &index, &ones).in_op(OP)
+    }
+
+    /// Gives `axis` `len` entries, each a copy of the one that `source` names. The axes keep their order in memory, so
+    /// the channels of a pixel move as one.
+    pub(super) fn try_pick(&self, axis: usize, len: usize, source: impl Fn(usize) -> usize) -> Result<Self> {
+        let order = self.spec().order();
+        let mut back: Dims = (0..order.len()).collect();
+        back.sort_by_key(|&place| order[place]);
+        let ids = Self::from_fill(len, |ids: &mut [i64]| {
+            ids.iter_mut().enumerate().for_each(|(place, id)| *id = source(place) as i64);
+            Ok(())
+        });
+        Ok(self.permute(&order[..]).try_index_select(back[axis], &ids?.try_to(self.device())?)?.permute(&back[..]))
+    }
+
+    /// For each place of a matrix, the diagonal that it lies on.
+    fn diagonal_numbers(&self, op: &str) -> Result<Self> {
+        require!(self.rank() >= 2, op, "needs a matrix or a batch of them, not shape {:?}", self.shape());
+        let [rows, columns] = [-2, -1].map(|axis| Self::arange(self.size(axis)).to(self.device()));
+        columns.try_sub(rows.unsqueeze(1))
+    }
+}
