@@ -13,7 +13,7 @@ use crate::executable::Steps;
 use crate::kernel::{Input, Inputs, Kernel, Outputs};
 use crate::memory::Buffer;
 use crate::simd::{FlushDenormals, Isa};
-use crate::{conv, fused, index, map, matmul, movement, pooling, product, random, softmax, tiled};
+use crate::{conv, fused, index, map, matmul, movement, pooling, product, random, recurrent, softmax, tiled};
 
 /// Half of Zen 3's second-level cache, the smallest among current x86 processors.
 const TILE_BYTES: usize = 256 << 10;
@@ -38,6 +38,7 @@ pub(crate) fn select(isa: Isa, op: &Op, inputs: &[Spec], outputs: &[Spec]) -> Op
         Op::Conv(_) | Op::ConvInputGrad(_) | Op::ConvWeightGrad(_) => {
             conv::prepare(isa, op, inputs, outputs).map(product::alone)
         }
+        Op::Recurrent(_) | Op::RecurrentGrad(_) => recurrent::prepare(isa, op, inputs),
         Op::MaxPool(_) | Op::MaxPoolGrad(_) | Op::AvgPool(_) | Op::AvgPoolGrad(_) => {
             pooling::prepare(isa, op, inputs, outputs)
         }

@@ -25,6 +25,7 @@ mod pool;
 mod pooling;
 mod product;
 mod random;
+mod recurrent;
 mod scratch;
 mod sequence;
 mod softmax;

@@ -9,7 +9,7 @@ use sintered::module::Parameters;
 use sintered::prelude::*;
 
 use crate::Result;
-use crate::models::{Cnn, Dense, ResNet, Workload};
+use crate::models::{CharLstm, Cnn, Dense, ResNet, Workload};
 
 /// A workload that is ready to train.
 pub struct Case {
@@ -44,7 +44,8 @@ fn model(name: &str, sizes: &Value) -> Result<Box<dyn Workload>> {
         "mlp" => Box::new(Dense::mlp(size("inputs")?, size("hidden")?, size("outputs")?)),
         "cnn" => Box::new(Cnn::new(size("side")?, size("width")?, size("hidden")?)),
         "resnet" => Box::new(ResNet::new(size("width")?)),
-        _ => return Err(format!("the workload `{name}` is not one of tiny, mlp, cnn and resnet").into()),
+        "lstm" => Box::new(CharLstm::new(size("vocab")?, size("width")?, size("hidden")?, size("layers")?)),
+        _ => return Err(format!("the workload `{name}` is not one of tiny, mlp, cnn, resnet and lstm").into()),
     })
 }
 

@@ -43,6 +43,31 @@ impl Workload for Dense {
     }
 }
 
+/// Predicts each next token with a stack of LSTM layers.
+#[derive(Module)]
+pub struct CharLstm {
+    tokens: Embedding,
+    lstm: Lstm,
+    head: Linear,
+}
+
+impl CharLstm {
+    pub fn new(vocab: usize, width: usize, hidden: usize, layers: usize) -> Self {
+        Self {
+            tokens: Embedding::new(vocab, width),
+            lstm: Lstm::new(width, hidden).layers(layers).batch_first(true),
+            head: Linear::new(hidden, vocab),
+        }
+    }
+}
+
+impl Workload for CharLstm {
+    fn loss(&self, batch: &Batch) -> Tensor {
+        let (x, _) = self.lstm.forward(&self.tokens.forward(&batch.inputs));
+        cross_entropy(&self.head.forward(&x).flatten_axes(0, 1), &batch.targets.flatten())
+    }
+}
+
 fn conv3x3(inputs: usize, outputs: usize) -> Conv2d {
     Conv2d::new(inputs, outputs, 3).padding(1).without_bias()
 }

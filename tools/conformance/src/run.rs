@@ -46,12 +46,24 @@ pub fn run(case: &Case, op: Op, mode: Mode) -> Vec<Tensor> {
         let (mut tensors, cotangents) = (inputs[..count].to_vec(), &inputs[count..]);
         wanted.iter().for_each(|&index| tensors[index] = tensors[index].with_grad());
         let mut results = call(&Args { case, tensors: &tensors, buffers: &buffers });
-        if !wanted.is_empty() {
-            let weighted = results.iter().zip(&case.cotangents).filter(|(_, cotangent)| cotangent.is_some());
-            let backward = Backward::weighted(weighted.map(|(result, _)| result).zip(cotangents));
-            results.extend(backward.grad(&wanted.iter().map(|&index| &tensors[index]).collect::<Vec<_>>()));
-        }
+        results.extend(gradients(case, &results, cotangents, &tensors, &wanted));
         results
     });
     function(&inputs)
+}
+
+/// The gradients of the `wanted` ones among `tensors`. `cotangents` has one for each result that the case weights.
+pub fn gradients(
+    case: &Case,
+    results: &[Tensor],
+    cotangents: &[Tensor],
+    tensors: &[Tensor],
+    wanted: &[usize],
+) -> Vec<Tensor> {
+    if wanted.is_empty() {
+        return Vec::new();
+    }
+    let weighted = results.iter().zip(&case.cotangents).filter(|(_, cotangent)| cotangent.is_some());
+    let backward = Backward::weighted(weighted.map(|(result, _)| result).zip(cotangents));
+    backward.grad(&wanted.iter().map(|&index| &tensors[index]).collect::<Vec<_>>())
 }

@@ -12,6 +12,7 @@ mod movement;
 mod pooling;
 mod product;
 mod random;
+mod recurrent;
 mod rows;
 mod sequence;
 
@@ -26,6 +27,7 @@ pub use movement::{Concat, Pad, View};
 pub use pooling::{AvgPool, AvgPoolGrad, MaxPool, MaxPoolGrad, PoolAxis, Reach};
 pub use product::{Conv, ConvInputGrad, ConvWeightGrad, Matmul, Precision};
 pub use random::{Distribution, Iota, Random, philox};
+pub use recurrent::{Recurrent, RecurrentCell, RecurrentGrad};
 pub use rows::{CrossEntropy, CrossEntropyGrad, Norm, NormGrad, Softmax, SoftmaxGrad};
 pub use sequence::{ArgSort, Check, Scan};
 
@@ -104,6 +106,7 @@ macro_rules! with_primitives {
             Attention, AttentionGrad,
             Scan, ArgSort, Check,
             Matmul, Conv, ConvInputGrad, ConvWeightGrad,
+            Recurrent, RecurrentGrad,
             MaxPool, MaxPoolGrad, AvgPool, AvgPoolGrad,
             Softmax, SoftmaxGrad, CrossEntropy, CrossEntropyGrad, Norm, NormGrad,
             Custom, Barrier, Pack, Fused, Tiled

@@ -15,6 +15,7 @@ mod layer;
 mod linear;
 mod norm;
 mod pooling;
+mod recurrent;
 mod sequential;
 mod shape;
 
@@ -31,5 +32,6 @@ pub use self::layer::{Identity, Layer};
 pub use self::linear::Linear;
 pub use self::norm::{GroupNorm, InstanceNorm1d, InstanceNorm2d, InstanceNorm3d, LayerNorm, RmsNorm};
 pub use self::pooling::{AdaptiveAvgPool2d, AvgPool2d, MaxPool2d};
+pub use self::recurrent::{Gru, Lstm, Rnn};
 pub use self::sequential::Sequential;
 pub use self::shape::{Flatten, Reshape};

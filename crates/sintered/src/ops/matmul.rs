@@ -56,7 +56,7 @@ impl Tensor {
         self.try_linear(weight, bias).in_op("linear").or_panic()
     }
 
-    fn try_linear(&self, weight: &Self, bias: Option<&Self>) -> Result<Self> {
+    pub(crate) fn try_linear(&self, weight: &Self, bias: Option<&Self>) -> Result<Self> {
         let (input, shape) = (self.shape(), weight.shape());
         require!(matches!(shape.len(), 1 | 2), "linear", "the weight must be [outputs, inputs], not {shape:?}");
         let inputs = shape[shape.len() - 1];

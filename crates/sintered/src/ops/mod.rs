@@ -19,6 +19,7 @@ mod pointwise;
 mod pool;
 mod random;
 mod rearrange;
+mod recurrent;
 mod reduce;
 mod sample_norm;
 mod resize;

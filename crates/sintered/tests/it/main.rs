@@ -11,4 +11,5 @@ mod init;
 mod layers;
 mod modules;
 mod optim;
+mod recurrent;
 mod schedules;

@@ -36,6 +36,7 @@ mod norm;
 mod optim;
 mod pointwise;
 mod pool;
+mod recurrent;
 mod reduce;
 mod schedule;
 mod shape;
@@ -52,6 +53,7 @@ pub fn find(op: &str) -> Option<Op> {
         optim::find,
         pointwise::find,
         pool::find,
+        recurrent::find,
         reduce::find,
         schedule::find,
         shape::find,

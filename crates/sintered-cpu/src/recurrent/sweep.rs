@@ -1,0 +1,272 @@
+//! A chain of products `[batch, depth] · [depth, parts · hidden]` with one weight, and how threads share it.
+//!
+//! The weight is packed once, in the order in which a step reads it. Each step's first factor is a relay: a small
+//! matrix that the step before wrote. Groups of sequences are independent, so with enough of them each runs all its steps
+//! without meeting another. Otherwise the threads split each step by hidden unit, which also keeps each part of a large
+//! weight in one core's cache.
+
+use std::ops::Range;
+
+use sintered_ir::Fault;
+
+use super::rows::Rows;
+use crate::matmul::pack::pack;
+use crate::matmul::tile::{Block, multiply};
+use crate::matmul::view::{Ahead, Matrix, Panels, Target, spread, tile_vectors, widths};
+use crate::pool;
+use crate::scratch::{Local, Workspace};
+use crate::simd::{Isa, Simd, Vector};
+
+// The sizes were measured on two cores of a Zen 3.
+
+/// The most weights that are multiplied at once. Blocks that fit in L1 were 5% slower, since each stores its sums.
+const BLOCK: usize = 1 << 14;
+/// The most hidden units in a patch. Narrow patches touch memory in runs too short for the processor to fetch ahead.
+const WIDEST: usize = 256;
+/// The multiply-adds of a step that is not worth sharing: about 1.5 µs.
+const CHUNK: usize = 1 << 16;
+/// Up to this many weights stay in L2, and so does what is fetched while they pass.
+const CACHED: usize = 1 << 16;
+/// Beyond this many weights, reading them all on each core costs more than meeting after each step.
+const STREAMED: usize = 1 << 19;
+
+pub(super) struct Sweep {
+    isa: Isa,
+    batch: usize,
+    depth: usize,
+    parts: usize,
+    hidden: usize,
+    lanes: usize,
+    /// The hidden units in a panel of the packed weight.
+    panel: usize,
+    /// How many groups the sequences form.
+    groups: usize,
+    /// The hidden units in a patch: whole panels.
+    span: usize,
+    /// Whether the threads share each step, rather than the groups.
+    lockstep: bool,
+}
+
+/// A matrix with any strides.
+#[derive(Clone, Copy)]
+pub(super) struct Weight<'a> {
+    pub data: &'a [f32],
+    pub strides: [usize; 2],
+}
+
+impl Weight<'_> {
+    fn matrix(self) -> Matrix {
+        Matrix { data: self.data.as_ptr(), row: self.strides[0], column: self.strides[1] }
+    }
+}
+
+/// Some hidden units of some sequences, at one step.
+pub(super) struct Patch {
+    pub step: usize,
+    pub sequences: Range<usize>,
+    pub units: Range<usize>,
+    /// The relay that this step multiplied, and the one that the next will.
+    pub relays: [Rows; 2],
+    /// The elements from one part of a sequence's sums to the next.
+    pub part: usize,
+    sums: Rows,
+}
+
+impl Patch {
+    /// A sequence's product, indexed by hidden unit. Only the patch's units exist.
+    #[inline(always)]
+    pub fn sums(&self, sequence: usize) -> *mut f32 {
+        self.sums.at(sequence - self.sequences.start).wrapping_sub(self.units.start)
+    }
+
+    /// The patch's part of `rows`, which start at sequence 0 and hold `parts` runs of hidden units each.
+    pub fn within(&self, rows: Rows, parts: usize) -> Ahead {
+        let first = rows.at(self.sequences.start).wrapping_add(self.units.start);
+        Ahead::block(Matrix::row_major(first, rows.stride() / parts), self.sequences.len() * parts, self.units.len())
+    }
+}
+
+/// What becomes of the products of a sweep.
+pub(super) trait Steps: Sync {
+    /// Whether a sequence's product is wanted at a step. If not, its sums are arbitrary.
+    fn needs(&self, step: usize, sequence: usize) -> bool;
+
+    /// The memory that [`Steps::finish`] will touch for the first time, to be fetched during the product.
+    fn touches(&self, patch: &Patch) -> [Ahead; 5];
+
+    /// Uses the patch's sums, and writes its part of the next relay.
+    ///
+    /// # Safety
+    /// The views of `self` must be valid, and nothing else may use the patch's part of them.
+    unsafe fn finish(&self, patch: &Patch);
+}
+
+impl Sweep {
+    pub fn new(isa: Isa, steps: usize, [batch, depth, parts, hidden]: [usize; 4]) -> Self {
+        let ((lanes, panel), weights) = (widths(isa), depth * parts * hidden);
+        let groups_of = |least: usize| 1 << (batch / least).max(1).ilog2();
+        let streamed = weights > STREAMED;
+        let (usual, fewest) = if weights <= CACHED { (12, 2) } else { (16, 4) };
+        let groups = groups_of(if streamed { 32 } else { usual });
+        // Two small groups use their weights poorly, but still beat passing the relay between cores.
+        let halved = !streamed && batch >= 2 * fewest && weights.saturating_mul(steps * batch) >= 8 * CHUNK;
+        let groups = if halved { groups.max(2) } else { groups };
+        // Reading a weight takes as long as using it for about four sequences.
+        let work = weights.saturating_mul(batch.max(4));
+        // Each chunk fetches the whole relay from other cores, so their number grows more slowly than the work.
+        let chunks = if streamed || groups == 1 { (work / CHUNK).isqrt().clamp(1, 32) } else { 1 };
+        let span = (hidden.div_ceil(panel).div_ceil(1 << chunks.ilog2()) * panel).min(WIDEST);
+        let lockstep = chunks > 1;
+        Self { isa, batch, depth, parts, hidden, lanes, panel, groups, span, lockstep }
+    }
+
+    /// Runs `steps` steps, and finishes patches that cover each exactly once. All of a sequence's patches end
+    /// before any of its next step begin.
+    ///
+    /// `first` is the relay of step 0, as rows of `depth`.
+    ///
+    /// # Safety
+    /// `weight` must span `[depth, parts · hidden]`, and the views of `work` at these sizes.
+    pub unsafe fn run(&self, weight: Weight<'_>, first: &[f32], steps: usize, work: &dyn Steps) -> Result<(), Fault> {
+        let mut packed = Workspace::new::<f32>(self.hidden.div_ceil(self.panel) * self.block())?;
+        // SAFETY: the caller's promise.
+        unsafe { self.pack(weight, packed.slice()) };
+        let packed: &[f32] = packed.slice();
+
+        let stride = spread(self.depth);
+        let mut relays = Workspace::new::<f32>(2 * self.batch * stride)?;
+        for (relay, first) in relays.slice::<f32>().chunks_mut(stride).zip(first.chunks(self.depth)) {
+            relay[..self.depth].copy_from_slice(first);
+        }
+        let relays = Rows::new(relays.slice(), stride);
+
+        let spans = self.hidden.div_ceil(self.span);
+        let row = spread(self.parts * self.span);
+        let room = self.batch.div_ceil(self.groups) * row;
+        let patch = |sums: &mut Local, step: usize, group: usize, span: usize| {
+            let bound = |group: usize| group * self.batch / self.groups;
+            let patch = Patch {
+                step,
+                sequences: bound(group)..bound(group + 1),
+                units: span * self.span..self.hidden.min((span + 1) * self.span),
+                relays: [step, step + 1].map(|step| relays.skip(step % 2 * self.batch)),
+                part: self.span,
+                sums: Rows::new(sums.slice(room), row),
+            };
+            let mut needed = patch.sequences.clone().filter(|&sequence| work.needs(step, sequence));
+            if let Some(first) = needed.next() {
+                self.multiply(packed, &patch, first..needed.next_back().unwrap_or(first) + 1, work.touches(&patch));
+            }
+            // SAFETY: the caller's promise, and patches that run at once share no unit of any sequence.
+            unsafe { work.finish(&patch) };
+        };
+        if self.lockstep {
+            for step in 0..steps {
+                pool::run(spans * self.groups, |chunk| {
+                    patch(&mut Local::new::<f32>(room), step, chunk % self.groups, chunk / self.groups);
+                });
+            }
+        } else {
+            pool::run(self.groups, |group| {
+                let mut sums = Local::new::<f32>(room);
+                (0..steps).for_each(|step| (0..spans).for_each(|span| patch(&mut sums, step, group, span)));
+            });
+        }
+        Ok(())
+    }
+
+    /// The packed elements for one panel's worth of hidden units: a panel for each part.
+    fn block(&self) -> usize {
+        self.parts * self.depth * self.panel
+    }
+
+    /// Each chunk reads neighbouring rows or neighbouring columns, whichever are contiguous.
+    unsafe fn pack(&self, weight: Weight<'_>, packed: &mut [f32]) {
+        let (rows, units) = match weight.strides {
+            [_, 1] => ((CHUNK / 2).div_ceil(self.parts * self.hidden).next_multiple_of(16), self.hidden),
+            _ => (self.depth, (CHUNK / 2).div_ceil(self.block()) * self.panel),
+        };
+        let (packed, down) = (Rows::new(packed, self.panel), self.depth.div_ceil(rows));
+        pool::run(down * self.hidden.div_ceil(units), |chunk| {
+            let (row, unit) = (chunk % down * rows, chunk / down * units);
+            for part in 0..self.parts {
+                let from = weight.matrix().at(row, part * self.hidden + unit);
+                let data = packed.at((unit / self.panel * self.parts + part) * self.depth + row);
+                let to = Panels { data, row: self.panel, panel: self.block() };
+                // SAFETY: the rectangle lies in the caller's weight, and no other chunk writes its place.
+                unsafe { pack(self.isa, from, rows.min(self.depth - row), units.min(self.hidden - unit), to) };
+            }
+        });
+    }
+
+    /// Writes the sums of `sequences`, which are among the patch's.
+    fn multiply(&self, packed: &[f32], patch: &Patch, sequences: Range<usize>, ahead: [Ahead; 5]) {
+        let deepest = self.depth.min(BLOCK / self.panel);
+        // What is fetched any earlier is pushed out again by the weights.
+        let mut blocks = patch.units.len().div_ceil(self.panel) * self.parts * self.depth.div_ceil(deepest);
+        let fetching = blocks.min(CACHED / (deepest * self.panel));
+        let mut ahead = ahead.map(|ahead| ahead.over(fetching));
+        let left = Matrix::row_major(patch.relays[0].at(sequences.start), patch.relays[0].stride());
+        for unit in patch.units.clone().step_by(self.panel) {
+            let n = self.panel.min(self.hidden - unit).next_multiple_of(self.lanes);
+            let block = &packed[unit / self.panel * self.block()..][..self.block()];
+            for (part, panel) in block.chunks_exact(self.depth * self.panel).enumerate() {
+                let sums = patch.sums(sequences.start).wrapping_add(part * patch.part + unit);
+                if self.batch == 1 {
+                    // SAFETY: the relay has `depth` elements, and the patch has room for whole panels.
+                    with_simd!(self.isa, |s| unsafe { multiply_row(s, left.data, panel, sums) });
+                    continue;
+                }
+                for start in (0..self.depth).step_by(deepest) {
+                    let k = deepest.min(self.depth - start);
+                    let right = Panels::packed(panel[start * self.panel..].as_ptr(), k, self.panel);
+                    let target = Target::new(sums, patch.sums.stride()).accumulating(start > 0);
+                    let block = Block { m: sequences.len(), k, n, left: left.at(0, start), right, target };
+                    blocks -= 1;
+                    // SAFETY: as above, and nothing writes this relay during this step.
+                    unsafe { multiply(self.isa, &block, if blocks < fetching { &mut ahead } else { &mut [] }) };
+                }
+            }
+        }
+    }
+}
+
+/// One row times one panel. A register tile would have too few sums to hide the latency of an FMA, so neighbouring rows
+/// of the panel get sums of their own.
+///
+/// # Safety
+/// `left` must have an element for each row of the panel, and `to` room for one row.
+unsafe fn multiply_row<S: Simd>(s: S, left: *const f32, panel: &[f32], to: *mut f32) {
+    const CHAINS: usize = 4;
+    s.enter(
+        #[inline(always)]
+        || {
+            let (vectors, mut sums) = (tile_vectors::<S>(), [[s.zero(); 4]; CHAINS]);
+            let depth = panel.len() / (vectors * S::LANES);
+            // SAFETY: the caller's promise, and `k` is a row of the panel.
+            unsafe {
+                let add = {
+                    #[inline(always)]
+                    |sums: &mut [S::V; 4], k: usize| {
+                        for (j, sum) in sums[..vectors].iter_mut().enumerate() {
+                            let weights = s.read(panel.as_ptr().add((k * vectors + j) * S::LANES));
+                            *sum = s.splat(*left.add(k)).mul_add(weights, *sum);
+                        }
+                    }
+                };
+                for round in 0..depth / CHAINS {
+                    for (chain, sums) in sums.iter_mut().enumerate() {
+                        add(sums, round * CHAINS + chain);
+                    }
+                }
+                for k in depth - depth % CHAINS..depth {
+                    add(&mut sums[0], k);
+                }
+                let [a, b, c, d] = sums;
+                for j in 0..vectors {
+                    s.write(to.add(j * S::LANES), (a[j] + b[j]) + (c[j] + d[j]));
+                }
+            }
+        },
+    );
+}
