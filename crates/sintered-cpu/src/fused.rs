@@ -5,12 +5,10 @@ use sintered_ir::{Fault, Spec};
 
 use crate::kernel::{Inputs, Kernel, Outputs};
 use crate::map::Epilogue;
+use crate::memory::STREAMED;
 use crate::product::{Factors, Product};
 use crate::simd::Isa;
 use crate::{conv, matmul};
-
-/// An operand of this many bytes comes from beyond the second-level cache.
-const STREAMED: usize = 256 << 10;
 
 /// The tuned kernel for a checked product, if it has one.
 pub(crate) fn product(isa: Isa, op: &Op, inputs: &[Spec], outputs: &[Spec]) -> Option<Box<dyn Product>> {

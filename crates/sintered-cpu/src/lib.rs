@@ -21,6 +21,7 @@ mod matmul;
 mod memory;
 mod movement;
 mod norm;
+mod pages;
 mod pool;
 mod pooling;
 mod product;

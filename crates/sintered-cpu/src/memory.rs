@@ -5,21 +5,19 @@
 
 use std::collections::VecDeque;
 use std::ops::{Deref, DerefMut};
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use memmap2::MmapMut;
 use parking_lot::Mutex;
 use sintered_ir::Fault;
 use sintered_ir::backend::Memory;
 
+use crate::pages::Pages;
+
 const LINE: usize = 64;
+/// An operand of this many bytes comes from beyond the second-level cache.
+pub(crate) const STREAMED: usize = 256 << 10;
 /// Blocks of this size or more are mapped, so that freeing them returns their pages to the system.
 const MAPPED: usize = 128 << 10;
-const HUGE_PAGE: usize = 2 << 20;
-/// Mapped blocks start up to this far into their first page. Otherwise the arrays of one loop would all compete for
-/// the same cache sets.
-const COLOURS: usize = 4096;
 /// The cache may always hold this much.
 const ALLOWANCE: usize = 16 << 20;
 /// How often the peak is forgotten, and the blocks that stayed unused since the time before are freed.
@@ -32,24 +30,15 @@ struct Line([u8; LINE]);
 
 enum Block {
     Heap(Box<[Line]>),
-    Mapped { map: MmapMut, start: usize },
+    Mapped(Pages),
 }
 
 impl Block {
     fn new(capacity: usize) -> Option<Self> {
-        static NEXT_COLOUR: AtomicUsize = AtomicUsize::new(0);
         if capacity < MAPPED {
             return bytemuck::allocation::try_zeroed_slice_box(capacity / LINE).ok().map(Self::Heap);
         }
-        // Linux aligns a mapping for huge pages only if its length is a multiple of their size.
-        let granule = if capacity >= HUGE_PAGE { HUGE_PAGE } else { 1 };
-        let map = MmapMut::map_anon((capacity + COLOURS).next_multiple_of(granule)).ok()?;
-        #[cfg(target_os = "linux")]
-        if capacity >= HUGE_PAGE {
-            // Only a hint: without huge pages the block works the same.
-            let _ = map.advise_range(memmap2::Advice::HugePage, 0, capacity / HUGE_PAGE * HUGE_PAGE);
-        }
-        Some(Self::Mapped { map, start: NEXT_COLOUR.fetch_add(11 * LINE, Relaxed) % COLOURS })
+        Pages::new(capacity).map(Self::Mapped)
     }
 }
 
@@ -169,7 +158,7 @@ impl Deref for Buffer {
     fn deref(&self) -> &[u8] {
         match &self.block {
             Block::Heap(lines) => &bytemuck::cast_slice(lines)[..self.len],
-            Block::Mapped { map, start } => &map[*start..][..self.len],
+            Block::Mapped(pages) => &pages.as_slice()[..self.len],
         }
     }
 }
@@ -179,7 +168,7 @@ impl DerefMut for Buffer {
     fn deref_mut(&mut self) -> &mut [u8] {
         match &mut self.block {
             Block::Heap(lines) => &mut bytemuck::cast_slice_mut(lines)[..self.len],
-            Block::Mapped { map, start } => &mut map[*start..][..self.len],
+            Block::Mapped(pages) => &mut pages.as_mut_slice()[..self.len],
         }
     }
 }
@@ -214,7 +203,7 @@ mod tests {
 
     #[test]
     fn buffers_are_aligned_and_impossible_sizes_are_errors() {
-        for len in [0, 1, 1000, MAPPED, HUGE_PAGE + 4] {
+        for len in [0, 1, 1000, MAPPED, 2 * crate::pages::HUGE_PAGE + 4] {
             let buffer = Buffer::new(len).unwrap();
             assert_eq!((buffer.len(), buffer.as_ptr().addr() % LINE), (len, 0));
         }

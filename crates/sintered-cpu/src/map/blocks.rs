@@ -7,12 +7,11 @@ use sintered_ir::DType;
 use smallvec::SmallVec;
 
 use super::fold::{Folds, Lines};
-use super::machine::{self, Cell, Opcode, STRIP};
+use super::machine::{self, Cell, Opcode, STRIP, Stream};
 use super::place::{self, Place};
 use super::program::Program;
-use crate::product::WIDE_PANEL;
 use crate::scratch::Local;
-use crate::simd::{Isa, Simd, prefetch};
+use crate::simd::{Isa, Simd};
 
 /// The floats in a buffer. It holds the longest line: 64 rows of 63 columns.
 const BUFFER: usize = STRIP * STRIP;
@@ -20,6 +19,9 @@ const BUFFER: usize = STRIP * STRIP;
 const BUFFERED_BLOCK: usize = 2048;
 /// The elements in a block otherwise. It bounds how many values are summed in `f32`.
 const BLOCK: usize = 256 * STRIP;
+
+/// How many floats ahead of its use a large operand is fetched.
+const AHEAD: usize = 512;
 
 /// How an operand reaches the machine.
 #[derive(Clone, Copy, PartialEq)]
@@ -107,13 +109,6 @@ pub(super) unsafe fn run(
     }
 }
 
-/// Asks for short, separate lines all at once. The processor's own prefetcher does not follow them.
-fn fetch(cell: Cell, lines: usize, width: usize) {
-    for line in 0..lines {
-        (0..width).step_by(16).for_each(|column| prefetch(cell.start.wrapping_add(line * cell.line + column)));
-    }
-}
-
 struct Feeder<'a> {
     isa: Isa,
     program: &'a Program,
@@ -143,6 +138,7 @@ impl Feeder<'_> {
             let lines = step.min(shape.lines - first);
             let at = [origin[0] + first * shape.rows_in_line, origin[1]];
             let size = [lines * shape.rows_in_line, shape.columns];
+            let mut streams = SmallVec::<[Stream; 32]>::new();
             // SAFETY: `size` from `at` lies within the tile, and what goes through a buffer is at most `BUFFER` floats.
             unsafe {
                 for (index, (&operand, route)) in reads.iter().chain(writes).zip(&routes).enumerate() {
@@ -150,8 +146,16 @@ impl Feeder<'_> {
                     self.cells[operand] = match route {
                         Route::InPlace => {
                             let cell = Cell::moving(place.start.cast(), shape.rows_in_line * place.strides[0]);
-                            if index < reads.len() && cell.line > width && width < WIDE_PANEL {
-                                fetch(cell, lines, width);
+                            if program.streamed[operand]
+                                && !streams.iter().any(|stream| stream.cell.start == cell.start)
+                            {
+                                // Where lines lie apart, as in a panel of a product, what comes later is in the lines below.
+                                let ahead = if cell.line > width && width < AHEAD {
+                                    AHEAD.div_ceil(width) * cell.line
+                                } else {
+                                    AHEAD
+                                };
+                                streams.push(Stream { cell, ahead });
                             }
                             cell
                         }
@@ -185,7 +189,7 @@ impl Feeder<'_> {
                     let cells = &*self.cells;
                     with_simd!(isa, |s| s.enter(
                         #[inline(always)]
-                        || machine::run(s, &program.code, cells, lines, width)
+                        || machine::run(s, &program.code, cells, &streams, lines, width)
                     ));
                 }
                 for (index, &output) in

@@ -4,7 +4,7 @@
 use half::{bf16, f16};
 use sintered_ir::expr::{Binary, Unary};
 
-use crate::simd::{Simd, Vector, math};
+use crate::simd::{Simd, Vector, math, prefetch};
 
 pub(super) const STRIP: usize = 64;
 /// A strip in vectors of the narrowest set. Wider sets use only the first few.
@@ -248,16 +248,29 @@ impl Cell {
     }
 }
 
+/// A cell that comes from beyond the cache. With a dispatch between any two loads, the processor does not look far
+/// enough ahead by itself.
+#[derive(Clone, Copy)]
+pub(super) struct Stream {
+    pub cell: Cell,
+    /// Floats from each strip to the one that is fetched meanwhile.
+    pub ahead: usize,
+}
+
 /// Runs `code` on each strip of `lines` lines of `width` floats, a multiple of [`STRIP`].
 ///
 /// # Safety
 /// `cells` must have every cell that the code names, valid for all those strips, and writable where the code stores.
 #[inline(always)]
 #[expect(clippy::needless_range_loop, reason = "constant indices are what keeps the accumulator in registers")]
-pub(super) unsafe fn run<S: Simd>(s: S, code: &[Code], cells: &[Cell], lines: usize, width: usize) {
+pub(super) unsafe fn run<S: Simd>(s: S, code: &[Code], cells: &[Cell], streams: &[Stream], lines: usize, width: usize) {
     let mut x = [s.zero(); MAX_VECTORS];
     let (mut line, mut column) = (0, 0);
     while line < lines {
+        for Stream { cell, ahead } in streams {
+            let later = cell.start.wrapping_add(line * cell.line + column + ahead);
+            (0..STRIP / 16).for_each(|part| prefetch(later.wrapping_add(16 * part)));
+        }
         for instr in code {
             // SAFETY: the caller promises the cells, and each access below stays within one strip.
             unsafe {

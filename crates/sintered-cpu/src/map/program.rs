@@ -9,6 +9,7 @@ use sintered_ir::{DType, Kind, Spec};
 
 use super::machine::{Code, Opcode, STRIP};
 use super::uniform::Uniform;
+use crate::memory::STREAMED;
 
 /// Code whose cells are numbered: one for each of the map's operands, then splats, then temporaries.
 pub(super) struct Program {
@@ -22,6 +23,8 @@ pub(super) struct Program {
     /// The position of each uniform value that is splatted.
     splats: Vec<(usize, Kind)>,
     pub temporaries: usize,
+    /// For each operand, whether it is too large to be in cache.
+    pub streamed: Vec<bool>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -89,7 +92,15 @@ impl Program {
         let reads = (0..first_output).filter(read).collect();
         let (code, temporaries) = emit(&steps, specs.len() + splats.len(), overwritable);
         let code = Code::combine(code, specs.len()..specs.len() + splats.len());
-        Some(Self { code, reads, writes, folded, splats, temporaries })
+        Some(Self {
+            code,
+            reads,
+            writes,
+            folded,
+            splats,
+            temporaries,
+            streamed: specs.iter().map(|spec| spec.bytes() >= STREAMED).collect(),
+        })
     }
 
     pub fn cost(&self) -> usize {

@@ -138,6 +138,8 @@ impl Plan {
             divide(problem, [down, across, PART_COST], [narrowest, widest], [TILE_ROWS, width, depth.max(1)]);
 
         let strip = if gathered { 2 * STRIP } else { STRIP } / depth.max(columns.step / 2).max(1);
+        // What a streaming epilogue touches for one strip must not push the packed block out of L2.
+        let strip = if narrowest > 0 { strip.min(STRIP / columns.step.max(1)) } else { strip };
         let strip = Cut::up_to(rows.step, strip.clamp(2 * TILE_ROWS, 32 * TILE_ROWS), TILE_ROWS).step;
         let tasks = batch * rows.count * columns.count * parts.count;
         let chunks = chunks_for(work(problem)).min(tasks);
