@@ -68,9 +68,16 @@ pub use tensor::{Axes, Element, Integer, Keep, Nested, Operand, Scalar, Shape, S
 #[doc = include_str!("../../../docs/guide.md")]
 struct Guide;
 
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/compile.md")]
+struct Compiling;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../README.md")]
+struct Readme;
+
 /// The names that most programs use.
 pub mod prelude {
-    pub use crate::{AttentionOptions, BagMode};
     pub use crate::data::{Batch, BatchContext, DataLoader, Dataset, ItemDataset, TensorDataset};
     pub use crate::nn::*;
     pub use crate::optim::{
@@ -78,6 +85,7 @@ pub mod prelude {
         Lookahead, MultiStepLr, Muon, OneCycle, Optimizer, PolynomialLr, RAdam, Ranger, ReduceOnPlateau, RmsProp,
         Schedule, Scheduler, Sgd, StepLr, clip_grad_norm, clip_grad_value, grads_are_finite,
     };
+    pub use crate::{AttentionOptions, BagMode};
     pub use crate::{Backward, checkpoint, grad, no_grad};
     pub use crate::{Buffer, Hyper, Mode, Param, evaluating};
     pub use crate::{Compiled, compile};

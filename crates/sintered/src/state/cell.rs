@@ -39,7 +39,7 @@ impl Cell {
 
     #[track_caller]
     pub(super) fn holding(value: &Tensor) -> Arc<Self> {
-        Self::new(Content::Value(value.detach().try_pack().or_panic()))
+        Self::new(Content::Value(trace::resolved(&value.detach().try_pack().or_panic())))
     }
 
     pub(crate) fn id(&self) -> u64 {

@@ -19,7 +19,7 @@ impl Tensor {
     pub fn try_item(&self) -> Result<f64> {
         require!(self.numel() == 1, "item", "needs one element, but the shape is {:?}", self.shape());
         let mut bytes = [0; 8];
-        self.download("item", &mut bytes[..self.dtype().size()])?;
+        trace::resolved(self).download("item", &mut bytes[..self.dtype().size()])?;
         Ok(Number::read(self.dtype(), &bytes).to_f64())
     }
 
@@ -72,9 +72,10 @@ impl Tensor {
     }
 
     fn on_host_in_order(&self, op: &str) -> Result<Self> {
-        self.memory().in_op(op)?;
+        let known = trace::resolved(self);
+        known.memory().in_op(op)?;
         let spec = Spec::contiguous(self.dtype(), self.shape()).in_op(op)?;
-        trace::suspended(|| self.detach().try_conform(&spec)?.try_to(Device::cpu())).in_op(op)
+        trace::suspended(|| known.detach().try_conform(&spec)?.try_to(Device::cpu())).in_op(op)
     }
 
     /// The memory from the first element to the last, if it is on the host.

@@ -3,12 +3,14 @@
 //! While a trace is open on a thread, the dispatcher gives placeholders that have a spec but no memory, and state is
 //! read and written in an overlay, so that tracing changes nothing outside.
 
+mod constants;
 mod state;
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+pub(crate) use constants::resolved;
 use foldhash::HashMap;
 use sintered_ir::expr::{Builder, Instr};
 use sintered_ir::graph::{Graph, Operand, ValueId};

@@ -19,6 +19,7 @@ fn pointwise_ops_and_their_reductions_fuse_through_views() {
 fn constants_are_computed_once() {
     let x = Tensor::ones([8, 8]);
     assert_eq!(kernels(&x, |x| x.matmul(&Tensor::eye(8).exp().softmax(-1))), ["matmul"]);
+    assert_eq!(compile(|x: &Tensor| x.sum() * Tensor::arange(4).sum().item()).call(&x).item(), 384.0);
 }
 
 #[test]

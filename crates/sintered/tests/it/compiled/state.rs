@@ -104,14 +104,14 @@ fn gradients_outlive_the_call_unless_it_ends_by_clearing_them() {
 fn state_made_on_the_first_run_is_found_and_temporary_state_is_not() {
     let kept = OnceLock::new();
     let count = compile(|(): &()| {
-        let counters = [kept.get_or_init(|| Buffer::new(Tensor::new(0.0f32))), &Buffer::new(Tensor::new(0.0f32))];
+        let counters = [kept.get_or_init(|| Buffer::new(Tensor::zeros([3]))), &Buffer::new(Tensor::new(0.0f32))];
         counters.map(|counter| {
             counter.set(counter.tensor() + 1.0);
             counter.tensor()
         })
     });
     count.call(&());
-    assert_eq!(count.call(&()).map(|count| count.item()), [2.0, 1.0]);
+    assert_eq!(count.call(&()).map(|count| count.mean().item()), [2.0, 1.0]);
 }
 
 #[test]
