@@ -272,7 +272,12 @@ macro_rules! recurrent_layer {
             /// `lengths` holds an integer from 0 to `steps` for each sequence, in any order. What lies beyond a length
             /// is ignored and gives an output of zeros; the backward direction starts at the sequence's own end.
             #[track_caller]
-            pub fn forward_with(&self, x: &Tensor, state: Option<&$state>, lengths: Option<&Tensor>) -> (Tensor, $state) {
+            pub fn forward_with(
+                &self,
+                x: &Tensor,
+                state: Option<&$state>,
+                lengths: Option<&Tensor>,
+            ) -> (Tensor, $state) {
                 let (y, last) = self.0.forward(x, &state.map(Carried::parts).unwrap_or_default(), lengths).or_panic();
                 (y, Carried::of(&last))
             }
@@ -325,8 +330,8 @@ recurrent_layer! {
 }
 
 recurrent_layer! {
-    /// A gated recurrent unit. Its state is `h`, and the rows of its weights are the gates `r, z, n`. As in PyTorch, `r`
-    /// scales the hidden product, bias included.
+    /// A gated recurrent unit. Its state is `h`, and the rows of its weights are the gates `r, z, n`. As in PyTorch,
+    /// `r` scales the hidden product, bias included.
     ///
     /// ```
     /// use sintered::prelude::*;

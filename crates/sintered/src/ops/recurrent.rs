@@ -13,7 +13,7 @@ use crate::formula::formula;
 use crate::{Result, Tensor, is_grad_enabled};
 
 impl Tensor {
-    /// The hidden vectors and the last state of a [`Recurrent`] on this projected input. `name` is what the user called.
+    /// The hidden vectors and the last state of a [`Recurrent`] on this projected input. Errors show `name`.
     pub(crate) fn try_recurrent(
         &self,
         name: &str,
@@ -136,7 +136,8 @@ fn retreat(cell: RecurrentCell, kept: &[Tensor; 2], of_kept: &[Tensor; 2], of_st
             let ([r, z, n], [dr, dz, dn]) = (split(gates), split(of_gates));
             let step = formula!("gru", |r, z, n, dr, dz, dn, old, share, dold, dshare, dh| => {
                 let dn = (dn + dh * (1.0 - z)) * (1.0 - n * n);
-                [(dr + dn * share) * r * (1.0 - r), (dz + dh * (old - n)) * z * (1.0 - z), dn, dshare + dn * r, dold + dh * z]
+                let [dr, dz] = [(dr + dn * share) * r * (1.0 - r), (dz + dh * (old - n)) * z * (1.0 - z)];
+                [dr, dz, dn, dshare + dn * r, dold + dh * z]
             });
             let slopes = step.apply_all(&[
                 &r,

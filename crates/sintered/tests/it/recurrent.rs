@@ -5,7 +5,7 @@ use sintered::prelude::*;
 
 use crate::checks::{assert_close, assert_near, assert_refused, seeded, values};
 
-/// The three layers behind one call: the input, the state's parts and the lengths give the output and the state's parts.
+/// The three layers behind one call, which gives the output and then the parts of the state.
 #[derive(Module)]
 enum Any {
     Rnn(Rnn),
