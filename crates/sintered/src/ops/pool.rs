@@ -70,6 +70,15 @@ impl<const N: usize> Window<N> {
         sizes
     }
 
+    /// Refuses settings that fit no input, naming `op`.
+    #[track_caller]
+    pub(crate) fn checked(self, op: &str) -> Self {
+        for axis in self.axes() {
+            axis.windows(usize::MAX / 2).in_op(op).or_panic();
+        }
+        self
+    }
+
     fn axes(&self) -> [PoolAxis; N] {
         std::array::from_fn(|axis| PoolAxis::Sliding {
             size: self.size[axis],
@@ -158,6 +167,44 @@ impl Tensor {
     pub fn adaptive_avg_pool1d(&self, size: impl PerAxis<1>) -> Self {
         let pool = AvgPool { axes: [ONE_ROW, PoolAxis::Adaptive(size.sizes()[0])], count_padding: false };
         self.pool_row("adaptive_avg_pool1d", Self::pool, pool.into()).or_panic()
+    }
+
+    /// As [`max_pool2d`](Self::max_pool2d), for `[batch, channels, depth, height, width]`.
+    #[track_caller]
+    pub fn max_pool3d(&self, window: impl Into<Window<3>>) -> Self {
+        self.pool_volume("max_pool3d", window.into().axes(), |axes| MaxPool { axes }.into()).or_panic()
+    }
+
+    /// As [`avg_pool2d`](Self::avg_pool2d), for `[batch, channels, depth, height, width]`.
+    #[track_caller]
+    pub fn avg_pool3d(&self, window: impl Into<Window<3>>) -> Self {
+        let window = window.into();
+        let count_padding = window.count_include_pad;
+        self.pool_volume("avg_pool3d", window.axes(), |axes| AvgPool { axes, count_padding }.into()).or_panic()
+    }
+
+    /// Max pooling to this depth, height and width, over windows that together cover the volume.
+    #[track_caller]
+    pub fn adaptive_max_pool3d(&self, size: impl PerAxis<3>) -> Self {
+        let axes = size.sizes().map(PoolAxis::Adaptive);
+        self.pool_volume("adaptive_max_pool3d", axes, |axes| MaxPool { axes }.into()).or_panic()
+    }
+
+    /// Average pooling to this depth, height and width.
+    #[track_caller]
+    pub fn adaptive_avg_pool3d(&self, size: impl PerAxis<3>) -> Self {
+        let axes = size.sizes().map(PoolAxis::Adaptive);
+        self.pool_volume("adaptive_avg_pool3d", axes, |axes| AvgPool { axes, count_padding: false }.into()).or_panic()
+    }
+
+    /// Pools each plane as an image of the batch, and then along the depth.
+    fn pool_volume(&self, op: &str, axes: [PoolAxis; 3], pool: impl Fn([PoolAxis; 2]) -> Op) -> Result<Self> {
+        let both = |x: &Self| {
+            let planes = x.transpose(1, 2).flatten_axes(0, 1).pool(op, pool([axes[1], axes[2]]))?;
+            let columns = planes.unflatten(0, [x.size(0), x.size(2)]).transpose(1, 2).flatten_from(3);
+            Ok(columns.pool(op, pool([axes[0], ONE_ROW]))?.unflatten(3, extent(planes.shape())))
+        };
+        self.on_batch(3, both).in_op(op)
     }
 
     fn pool_row(&self, op: &str, run: fn(&Self, &str, Op) -> Result<Self>, pool: Op) -> Result<Self> {
