@@ -39,7 +39,8 @@ macro_rules! stateless {
 
 stateless!([T: Send + Sync + ?Sized] PhantomData<T>);
 stateless!(u8, u16, u32, u64, u128, usize, i8, i16, i32, i64, i128, isize, f32, f64, bool, char, (), String);
-stateless!(DType, Device, ConvOptions, Window, BatchNormOptions);
+stateless!(DType, Device, BatchNormOptions);
+stateless!([const N: usize] ConvOptions<N>, [const N: usize] Window<N>);
 
 impl Stateful for Formula {
     fn visit_state(&self, _: &mut Visitor<'_>) {}

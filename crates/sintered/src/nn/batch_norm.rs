@@ -160,3 +160,4 @@ batch_norm!(
     4,
     "`[n, c, h, w]`"
 );
+batch_norm!(BatchNorm3d, 5, "`[n, c, d, h, w]`");

@@ -1,138 +1,248 @@
-//! The convolution layer.
+//! Convolution layers of every rank, plain and transposed.
 
 use super::Layer;
 use super::init::{Stream, replacement};
-use crate::{ConvOptions, Module, Pair, Param, Tensor};
+use crate::{ConvOptions, Module, PadMode, Param, PerAxis, Tensor};
 
-/// Height, width, input channel, output channel: the order in which the kernels read weights without a copy.
-const MEMORY_ORDER: [usize; 4] = [2, 3, 1, 0];
-
-/// A 2-D convolution: maps `[n, inputs, h, w]` to `[n, outputs, h', w']`. See [`Tensor::conv2d`].
-///
-/// `weight` is `[outputs, inputs / groups, kernel height, kernel width]` and `bias` is `[outputs]`. Both start uniform
-/// within `±1/√fan_in`. Sizes are one number for both axes, or a height and a width.
-///
-/// ```
-/// use sintered::prelude::*;
-///
-/// let conv = Conv2d::new(3, 16, 3).stride(2).padding(1).without_bias();
-/// assert_eq!(conv.forward(&Tensor::ones([8, 3, 32, 32])).shape(), [8, 16, 16, 16]);
-/// ```
+/// The weights of any of the layers.
 #[derive(Debug, Module)]
-pub struct Conv2d {
+struct Filters {
     weight: Param,
     bias: Option<Param>,
+    /// The name of the layer, for errors.
+    name: &'static str,
     inputs: usize,
-    options: ConvOptions,
+    outputs: usize,
+    transposed: bool,
     /// Draws the weights again when the groups change their shape. Gone once the user has given any.
     #[module(skip)]
     stream: Option<Stream>,
 }
 
-impl Conv2d {
-    /// A layer with a bias, a stride of 1 and no padding.
-    ///
-    /// # Panics
-    /// If a side of the kernel is 0.
+impl Filters {
     #[track_caller]
-    pub fn new(inputs: usize, outputs: usize, kernel: impl Pair) -> Self {
-        let [height, width] = kernel.pair();
-        assert!(height > 0 && width > 0, "Conv2d: the kernel must not be empty, but is {height} by {width}");
-        let stream = Stream::reserve();
-        let (weight, bias) = draw(&stream, [outputs, inputs, height, width]);
-        Self { weight, bias: Some(bias), inputs, options: ConvOptions::new(), stream: Some(stream) }
+    fn new(name: &'static str, [inputs, outputs]: [usize; 2], kernel: &[usize], transposed: bool) -> Self {
+        assert!(!kernel.contains(&0), "{name}: the kernel must not be empty, but is {kernel:?}");
+        let (stream, channels) = (Stream::reserve(), if transposed { [inputs, outputs] } else { [outputs, inputs] });
+        let (weight, bias) = draw(&stream, &[&channels, kernel].concat(), outputs);
+        Self { weight, bias: Some(bias), name, inputs, outputs, transposed, stream: Some(stream) }
     }
 
-    /// The step from one output to the next.
-    #[must_use]
     #[track_caller]
-    pub fn stride(self, stride: impl Pair) -> Self {
-        Self { options: self.options.stride(stride), ..self }
-    }
-
-    /// The zeros added on each side.
-    #[must_use]
-    #[track_caller]
-    pub fn padding(self, padding: impl Pair) -> Self {
-        Self { options: self.options.padding(padding), ..self }
-    }
-
-    /// Pads so that the output has the input's height and width. See [`ConvOptions::same_padding`].
-    #[must_use]
-    pub fn same_padding(self) -> Self {
-        Self { options: self.options.same_padding(), ..self }
-    }
-
-    /// The step between the kernel's taps.
-    #[must_use]
-    #[track_caller]
-    pub fn dilation(self, dilation: impl Pair) -> Self {
-        Self { options: self.options.dilation(dilation), ..self }
-    }
-
-    /// Splits the channels into independent groups. As many groups as inputs is a depthwise convolution.
-    ///
-    /// # Panics
-    /// If `groups` does not divide both channel counts, or if it follows `with_weight` or `with_bias`.
-    #[must_use]
-    #[track_caller]
-    pub fn groups(self, groups: usize) -> Self {
-        let (shape, inputs) = (self.weight.shape(), self.inputs);
-        let outputs = shape[0];
+    fn grouped(self, groups: usize) -> Self {
+        let Self { name, inputs, outputs, .. } = self;
         assert!(
             groups > 0 && inputs.is_multiple_of(groups) && outputs.is_multiple_of(groups),
-            "Conv2d: {groups} groups do not divide both {inputs} input and {outputs} output channels"
+            "{name}: {groups} groups do not divide both {inputs} input and {outputs} output channels"
         );
-        let stream = self.stream.as_ref().expect("Conv2d: set `groups` before `with_weight` and `with_bias`");
-        let (weight, bias) = draw(stream, [outputs, inputs / groups, shape[2], shape[3]]);
-        Self { weight, bias: self.bias.and(Some(bias)), options: self.options.groups(groups), ..self }
+        let Some(stream) = &self.stream else { panic!("{name}: set `groups` before `with_weight` and `with_bias`") };
+        let mut shape = self.weight.shape();
+        shape[1] = if self.transposed { outputs } else { inputs } / groups;
+        let (weight, bias) = draw(stream, &shape, outputs);
+        Self { weight, bias: self.bias.and(Some(bias)), ..self }
     }
 
-    /// Leaves the bias out, as is usual before batch norm.
-    #[must_use]
-    pub fn without_bias(self) -> Self {
-        Self { bias: None, ..self }
-    }
-
-    /// Uses `weight`, which may be shared with another layer.
-    ///
-    /// # Panics
-    /// If its shape differs from that of the layer's own.
-    #[must_use]
     #[track_caller]
-    pub fn with_weight(self, weight: Param) -> Self {
-        Self { weight: replacement("Conv2d::with_weight", weight, &self.weight.shape()), stream: None, ..self }
-    }
-
-    /// Uses `bias`, which may be shared with another layer.
-    ///
-    /// # Panics
-    /// If its shape is not `[outputs]`.
-    #[must_use]
-    #[track_caller]
-    pub fn with_bias(self, bias: Param) -> Self {
-        Self { bias: Some(replacement("Conv2d::with_bias", bias, &self.weight.shape()[..1])), stream: None, ..self }
-    }
-
-    /// The weight, `[outputs, inputs / groups, kernel height, kernel width]`.
-    pub fn weight(&self) -> &Param {
-        &self.weight
-    }
-
-    /// The bias, `[outputs]`, if there is one.
-    pub fn bias(&self) -> Option<&Param> {
-        self.bias.as_ref()
+    fn positive<const N: usize>(&self, setting: &str, sizes: [usize; N]) -> [usize; N] {
+        assert!(!sizes.contains(&0), "{}: the {setting} must be at least 1, but is {sizes:?}", self.name);
+        sizes
     }
 }
 
 #[track_caller]
-fn draw(stream: &Stream, shape: [usize; 4]) -> (Param, Param) {
-    let fan_in = shape[1].saturating_mul(shape[2]).saturating_mul(shape[3]);
-    (stream.uniform(0, &shape, fan_in).stored_in_order(MEMORY_ORDER), stream.uniform(1, &shape[..1], fan_in))
+fn draw(stream: &Stream, shape: &[usize], outputs: usize) -> (Param, Param) {
+    // The kernels read weights without a copy in the order height, width, second channel axis, first channel axis. A
+    // depth is part of the second channel axis to them.
+    let order: &[usize] = match shape.len() {
+        3 => &[2, 1, 0],
+        4 => &[2, 3, 1, 0],
+        _ => &[3, 4, 1, 2, 0],
+    };
+    let fan_in = shape[1..].iter().fold(1, |fan: usize, &size| fan.saturating_mul(size));
+    (stream.uniform(0, shape, fan_in).stored_in_order(order), stream.uniform(1, &[outputs], fan_in))
 }
 
-impl Layer for Conv2d {
-    fn forward(&self, x: &Tensor) -> Tensor {
-        x.conv2d(&self.weight.tensor(), self.bias.as_ref().map(Param::tensor).as_ref(), self.options)
+/// A layer over `$rank` axes, which runs the tensor method `$op`.
+macro_rules! conv {
+    ($(#[$doc:meta])* $name:ident, $rank:literal, $op:ident) => {
+        conv!(@any $(#[$doc])* $name, $rank, $op, false, "`[outputs, inputs / groups, kernel..]`");
+
+        impl $name {
+            /// Pads so that the output has the input's size. See [`ConvOptions::same_padding`].
+            #[must_use]
+            pub fn same_padding(self) -> Self {
+                Self { options: self.options.same_padding(), causal: false, ..self }
+            }
+        }
+    };
+    ($(#[$doc:meta])* transposed $name:ident, $rank:literal, $op:ident) => {
+        conv!(@any $(#[$doc])* $name, $rank, $op, true, "`[inputs, outputs / groups, kernel..]`");
+
+        impl $name {
+            /// The places added at the end of the output: fewer than the stride or the dilation.
+            #[must_use]
+            pub fn output_padding(self, padding: impl PerAxis<$rank>) -> Self {
+                Self { options: self.options.output_padding(padding), ..self }
+            }
+        }
+    };
+    (@any $(#[$doc:meta])* $name:ident, $rank:literal, $op:ident, $transposed:literal, $weight:literal) => {
+        #[doc = concat!("[`Tensor::", stringify!($op), "`] as a layer.")]
+        ///
+        #[doc = concat!("`weight` is ", $weight, " and `bias` is `[outputs]`.")]
+        /// Both start uniform within `±1/√fan_in`. Sizes are one number for all axes, or one for each.
+        ///
+        $(#[$doc])*
+        #[derive(Debug, Module)]
+        pub struct $name {
+            #[module(flatten)]
+            filters: Filters,
+            options: ConvOptions<$rank>,
+            dilation: [usize; $rank],
+            causal: bool,
+        }
+
+        impl $name {
+            /// A layer with a bias, a stride of 1 and no padding.
+            ///
+            /// # Panics
+            /// If a side of the kernel is 0.
+            #[track_caller]
+            pub fn new(inputs: usize, outputs: usize, kernel: impl PerAxis<$rank>) -> Self {
+                let filters = Filters::new(stringify!($name), [inputs, outputs], &kernel.sizes(), $transposed);
+                Self { filters, options: ConvOptions::new(), dilation: [1; $rank], causal: false }
+            }
+
+            /// The step from one window to the next; at least 1.
+            #[must_use]
+            #[track_caller]
+            pub fn stride(self, stride: impl PerAxis<$rank>) -> Self {
+                Self { options: self.options.stride(self.filters.positive("stride", stride.sizes())), ..self }
+            }
+
+            /// The zeros added on each side or, in a transposed convolution, the places cut from each side.
+            #[must_use]
+            pub fn padding(self, padding: impl PerAxis<$rank>) -> Self {
+                Self { options: self.options.padding(padding), causal: false, ..self }
+            }
+
+            /// The step between the kernel's taps; at least 1.
+            #[must_use]
+            #[track_caller]
+            pub fn dilation(self, dilation: impl PerAxis<$rank>) -> Self {
+                let dilation = self.filters.positive("dilation", dilation.sizes());
+                Self { options: self.options.dilation(dilation), dilation, ..self }
+            }
+
+            /// Splits the channels into independent groups. As many groups as inputs is a depthwise convolution.
+            ///
+            /// # Panics
+            /// If `groups` does not divide both channel counts, or if it follows `with_weight` or `with_bias`.
+            #[must_use]
+            #[track_caller]
+            pub fn groups(self, groups: usize) -> Self {
+                Self { filters: self.filters.grouped(groups), options: self.options.groups(groups), ..self }
+            }
+
+            /// Leaves the bias out, as is usual before batch norm.
+            #[must_use]
+            pub fn without_bias(self) -> Self {
+                Self { filters: Filters { bias: None, ..self.filters }, ..self }
+            }
+
+            /// Uses `weight`, which may be shared with another layer.
+            ///
+            /// # Panics
+            /// If its shape differs from that of the layer's own.
+            #[must_use]
+            #[track_caller]
+            pub fn with_weight(self, weight: Param) -> Self {
+                let weight = replacement(concat!(stringify!($name), "::with_weight"), weight, &self.weight().shape());
+                Self { filters: Filters { weight, stream: None, ..self.filters }, ..self }
+            }
+
+            /// Uses `bias`, which may be shared with another layer.
+            ///
+            /// # Panics
+            /// If its shape is not `[outputs]`.
+            #[must_use]
+            #[track_caller]
+            pub fn with_bias(self, bias: Param) -> Self {
+                let bias = Some(replacement(concat!(stringify!($name), "::with_bias"), bias, &[self.filters.outputs]));
+                Self { filters: Filters { bias, stream: None, ..self.filters }, ..self }
+            }
+
+            #[doc = concat!("The weight, ", $weight, ".")]
+            pub fn weight(&self) -> &Param {
+                &self.filters.weight
+            }
+
+            /// The bias, `[outputs]`, if there is one.
+            pub fn bias(&self) -> Option<&Param> {
+                self.filters.bias.as_ref()
+            }
+        }
+
+        impl Layer for $name {
+            fn forward(&self, x: &Tensor) -> Tensor {
+                let (weight, bias) = (self.weight().tensor(), self.bias().map(Param::tensor));
+                if !self.causal {
+                    return x.$op(&weight, bias.as_ref(), self.options);
+                }
+                let past = (weight.size(-1) - 1).saturating_mul(self.dilation[0]);
+                x.pad([past, 0], PadMode::Constant(0.0)).$op(&weight, bias.as_ref(), self.options)
+            }
+        }
+    };
+}
+
+conv!(
+    /// It maps `[n, inputs, length]` to `[n, outputs, length']`.
+    Conv1d, 1, conv1d
+);
+conv!(
+    /// It maps `[n, inputs, h, w]` to `[n, outputs, h', w']`.
+    ///
+    /// ```
+    /// use sintered::prelude::*;
+    ///
+    /// let conv = Conv2d::new(3, 16, 3).stride(2).padding(1).without_bias();
+    /// assert_eq!(conv.forward(&Tensor::ones([8, 3, 32, 32])).shape(), [8, 16, 16, 16]);
+    /// ```
+    Conv2d, 2, conv2d
+);
+conv!(
+    /// It maps `[n, inputs, d, h, w]` to `[n, outputs, d', h', w']`.
+    Conv3d, 3, conv3d
+);
+conv!(
+    /// It maps `[n, inputs, length]` to `[n, outputs, length']`.
+    transposed ConvTranspose1d, 1, conv_transpose1d
+);
+conv!(
+    /// It maps `[n, inputs, h, w]` to `[n, outputs, h', w']`.
+    ///
+    /// ```
+    /// use sintered::prelude::*;
+    ///
+    /// let doubling = ConvTranspose2d::new(16, 3, 4).stride(2).padding(1);
+    /// assert_eq!(doubling.forward(&Tensor::ones([8, 16, 7, 7])).shape(), [8, 3, 14, 14]);
+    /// ```
+    transposed ConvTranspose2d, 2, conv_transpose2d
+);
+
+impl Conv1d {
+    /// Pads only the start, in place of any other padding, so that no output depends on a later input. With a stride of
+    /// 1 the length stays.
+    ///
+    /// ```
+    /// use sintered::prelude::*;
+    ///
+    /// let conv = Conv1d::new(4, 8, 3).dilation(2).causal();
+    /// assert_eq!(conv.forward(&Tensor::ones([1, 4, 50])).shape(), [1, 8, 50]);
+    /// ```
+    #[must_use]
+    pub fn causal(self) -> Self {
+        Self { causal: true, ..self.padding(0) }
     }
 }

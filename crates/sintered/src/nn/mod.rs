@@ -16,6 +16,7 @@ mod linear;
 mod norm;
 mod pooling;
 mod recurrent;
+mod resize;
 mod sequential;
 mod shape;
 
@@ -23,15 +24,19 @@ pub use self::activation::{
     Elu, Gelu, Glu, Hardsigmoid, Hardswish, Hardtanh, LeakyRelu, LogSigmoid, LogSoftmax, Mish, PRelu, Relu, Relu6,
     Sigmoid, Silu, Softmax, Softplus, Tanh,
 };
-pub use self::batch_norm::{BatchNorm1d, BatchNorm2d};
-pub use self::conv::Conv2d;
+pub use self::batch_norm::{BatchNorm1d, BatchNorm2d, BatchNorm3d};
+pub use self::conv::{Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d};
 pub use self::dropout::{Dropout, Dropout1d, Dropout2d, Dropout3d};
 pub use self::embedding::{Embedding, EmbeddingBag};
 pub use self::initializer::Init;
 pub use self::layer::{Identity, Layer};
 pub use self::linear::Linear;
 pub use self::norm::{GroupNorm, InstanceNorm1d, InstanceNorm2d, InstanceNorm3d, LayerNorm, RmsNorm};
-pub use self::pooling::{AdaptiveAvgPool2d, AvgPool2d, MaxPool2d};
+pub use self::pooling::{
+    AdaptiveAvgPool1d, AdaptiveAvgPool2d, AdaptiveAvgPool3d, AdaptiveMaxPool1d, AdaptiveMaxPool2d, AdaptiveMaxPool3d,
+    AvgPool1d, AvgPool2d, AvgPool3d, MaxPool1d, MaxPool2d, MaxPool3d,
+};
 pub use self::recurrent::{Gru, Lstm, Rnn};
+pub use self::resize::{Pad, Upsample};
 pub use self::sequential::Sequential;
 pub use self::shape::{Flatten, Reshape};

@@ -1,45 +1,61 @@
 //! Pooling as layers.
 
 use super::Layer;
-use crate::{Module, Pair, Tensor, Window};
+use crate::{Module, PerAxis, Tensor, Window};
 
-macro_rules! windowed {
-    ($($name:ident $method:ident),*) => {$(
+/// Layers from the name, the tensor method and the number of pooled axes of each.
+macro_rules! pools {
+    (@layer $name:ident $method:ident $setting:ty) => {
         #[doc = concat!("[`Tensor::", stringify!($method), "`] as a layer.")]
         #[derive(Debug, Module)]
-        pub struct $name(Window);
-
-        impl $name {
-            /// Pools over `window`: a side, which is also the stride, or a [`Window`].
-            #[track_caller]
-            pub fn new(window: impl Into<Window>) -> Self {
-                Self(window.into())
-            }
-        }
+        pub struct $name($setting);
 
         impl Layer for $name {
             fn forward(&self, x: &Tensor) -> Tensor {
                 x.$method(self.0)
             }
         }
+    };
+    (sliding $($name:ident $method:ident $rank:literal,)*) => {$(
+        pools!(@layer $name $method Window<$rank>);
+
+        impl $name {
+            /// Pools over `window`: a size, which is also the stride, or a [`Window`].
+            ///
+            /// # Panics
+            /// If its size, stride or dilation is 0, or its padding is more than half its size.
+            #[track_caller]
+            pub fn new(window: impl Into<Window<$rank>>) -> Self {
+                Self(window.into().checked(stringify!($name)))
+            }
+        }
+    )*};
+    (adaptive $($name:ident $method:ident $rank:literal,)*) => {$(
+        pools!(@layer $name $method [usize; $rank]);
+
+        impl $name {
+            /// Pools to `size`: one number for all axes, or one for each.
+            pub fn new(size: impl PerAxis<$rank>) -> Self {
+                Self(size.sizes())
+            }
+        }
     )*};
 }
 
-windowed!(MaxPool2d max_pool2d, AvgPool2d avg_pool2d);
-
-/// [`Tensor::adaptive_avg_pool2d`] as a layer.
-#[derive(Debug, Module)]
-pub struct AdaptiveAvgPool2d([usize; 2]);
-
-impl AdaptiveAvgPool2d {
-    /// Pools to `size`: one number for both axes, or a height and a width.
-    pub fn new(size: impl Pair) -> Self {
-        Self(size.pair())
-    }
+pools! { sliding
+    MaxPool1d max_pool1d 1,
+    MaxPool2d max_pool2d 2,
+    MaxPool3d max_pool3d 3,
+    AvgPool1d avg_pool1d 1,
+    AvgPool2d avg_pool2d 2,
+    AvgPool3d avg_pool3d 3,
 }
 
-impl Layer for AdaptiveAvgPool2d {
-    fn forward(&self, x: &Tensor) -> Tensor {
-        x.adaptive_avg_pool2d(self.0)
-    }
+pools! { adaptive
+    AdaptiveMaxPool1d adaptive_max_pool1d 1,
+    AdaptiveMaxPool2d adaptive_max_pool2d 2,
+    AdaptiveMaxPool3d adaptive_max_pool3d 3,
+    AdaptiveAvgPool1d adaptive_avg_pool1d 1,
+    AdaptiveAvgPool2d adaptive_avg_pool2d 2,
+    AdaptiveAvgPool3d adaptive_avg_pool3d 3,
 }

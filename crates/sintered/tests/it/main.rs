@@ -13,3 +13,4 @@ mod modules;
 mod optim;
 mod recurrent;
 mod schedules;
+mod spatial;
