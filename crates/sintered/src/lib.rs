@@ -51,10 +51,10 @@ pub use error::{Error, ErrorKind, Result};
 pub use formula::Formula;
 pub use half::{bf16, f16};
 pub use io::{load, save};
-pub use loss::{CrossEntropyLoss, MseLoss, Reduction, cross_entropy, mse_loss};
+pub use loss::*;
 pub use module::{Module, Stateful};
 pub use ops::{AttentionOptions, BagMode, BatchNormOptions, ConvOptions, Indices, Pair, Window};
-pub use ops::{Interpolation, PadMode, PerAxis};
+pub use ops::{Interpolation, PadMode, PerAxis, ScatterReduce, Slice, Slices};
 pub use profile::{KernelTime, Profile, profile};
 pub use random::{Generator, manual_seed, with_generator};
 pub use scope::{enable_grad, evaluating, is_grad_enabled, no_grad};
@@ -79,6 +79,7 @@ struct Readme;
 /// The names that most programs use.
 pub mod prelude {
     pub use crate::data::{Batch, BatchContext, DataLoader, Dataset, ItemDataset, TensorDataset};
+    pub use crate::loss::*;
     pub use crate::nn::*;
     pub use crate::optim::{
         Adadelta, Adagrad, Adam, AdamW, ConstantLr, CosineLr, CosineRestarts, Ema, ExponentialLr, LinearLr, Lion,
@@ -90,7 +91,6 @@ pub mod prelude {
     pub use crate::{Buffer, Hyper, Mode, Param, evaluating};
     pub use crate::{Compiled, compile};
     pub use crate::{ConvOptions, Interpolation, PadMode, Window};
-    pub use crate::{CrossEntropyLoss, MseLoss, Reduction, cross_entropy, mse_loss};
     pub use crate::{DType, Device, Keep, Tensor};
     pub use crate::{Formula, Module, Stateful, Tensors, load, save};
     pub use crate::{Generator, manual_seed, with_generator};

@@ -86,9 +86,10 @@ impl Args<'_> {
         size(name, self.int(name))
     }
 
-    pub fn pair(&self, name: &str) -> [usize; 2] {
-        let [height, width] = self.ints(name)[..] else { malformed(name, "a pair") };
-        [size(name, height), size(name, width)]
+    /// A size for each spatial axis.
+    pub fn sizes<const N: usize>(&self, name: &str) -> [usize; N] {
+        let ints: [i64; N] = self.ints(name).try_into().unwrap_or_else(|_| malformed(name, "one size for each axis"));
+        ints.map(|int| size(name, int))
     }
 
     /// The axes that `dim` names: a list, one alone, or all of the input's if it is null.

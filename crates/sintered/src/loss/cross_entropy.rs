@@ -138,7 +138,7 @@ impl CrossEntropyLoss {
         match (self.reduction, total_weight) {
             (Reduction::Mean, Some(total)) => losses.sum().try_div(total),
             (Reduction::Mean, None) => self.mean_of_kept(&losses, &classes),
-            _ => Ok(self.reduce(losses)),
+            _ => Ok(self.reduction.of(losses)),
         }
     }
 
@@ -157,15 +157,7 @@ impl CrossEntropyLoss {
         });
         let classes = logits.size(-1) as f64;
         let terms = term.try_apply_all(&[&logits.log_softmax(-1), targets, &self.label_smoothing, &classes])?;
-        Ok(self.reduce(weighted(terms[0].clone(), weight)?.sum_axis(-1)))
-    }
-
-    fn reduce(&self, losses: Tensor) -> Tensor {
-        match self.reduction {
-            Reduction::Mean => losses.mean(),
-            Reduction::Sum => losses.sum(),
-            Reduction::None => losses,
-        }
+        Ok(self.reduction.of(weighted(terms[0].clone(), weight)?.sum_axis(-1)))
     }
 }
 

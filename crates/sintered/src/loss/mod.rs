@@ -1,10 +1,20 @@
 //! Loss functions. Each has a function with PyTorch's defaults, and a builder for its options.
 
+mod binary;
+mod builder;
 mod cross_entropy;
-mod mse;
+mod likelihood;
+mod metric;
+mod regression;
 
+pub use binary::{BceLoss, BceWithLogitsLoss, DiceLoss, FocalLoss};
+pub use binary::{binary_cross_entropy, binary_cross_entropy_with_logits, dice_loss, focal_loss};
 pub use cross_entropy::{CrossEntropyLoss, cross_entropy};
-pub use mse::{MseLoss, mse_loss};
+pub use likelihood::{KlDivLoss, NllLoss, kl_div, nll_loss};
+pub use metric::{ContrastiveLoss, CosineEmbeddingLoss, InfoNceLoss, MarginRankingLoss, TripletMarginLoss};
+pub use metric::{contrastive_loss, cosine_embedding_loss, info_nce_loss, margin_ranking_loss, triplet_margin_loss};
+pub use regression::{GaussianNllLoss, HuberLoss, L1Loss, MseLoss, PoissonNllLoss, SmoothL1Loss};
+pub use regression::{gaussian_nll_loss, huber_loss, l1_loss, mse_loss, poisson_nll_loss, smooth_l1_loss};
 
 /// What becomes of the losses of the single elements or samples.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -15,6 +25,8 @@ pub enum Reduction {
     Mean,
     /// Their sum.
     Sum,
+    /// Their sum over the size of the first axis.
+    BatchMean,
     /// They are returned as they are.
     None,
 }

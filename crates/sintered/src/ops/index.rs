@@ -178,7 +178,7 @@ impl Tensor {
     }
 
     /// The part that an index of shape `index` covers, from the start of every axis but `whole`.
-    fn corner(&self, op: &str, role: &str, index: &[usize], whole: Option<usize>) -> Result<Self> {
+    pub(super) fn corner(&self, op: &str, role: &str, index: &[usize], whole: Option<usize>) -> Result<Self> {
         let cut = || (0..index.len()).filter(|&axis| Some(axis) != whole);
         let fits = self.rank() == index.len() && cut().all(|axis| index[axis] <= self.shape()[axis]);
         require!(fits, op, "an index of shape {index:?} does not fit the {role} of shape {:?}", self.shape());

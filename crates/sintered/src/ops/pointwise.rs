@@ -29,12 +29,18 @@ pub(super) fn clamped<'a>(x: Term<'a>, low: Term<'a>, high: Term<'a>) -> Term<'a
     raised.ge(high).select(high, raised)
 }
 
+/// `eˣ / 2`, which is finite a little beyond where `eˣ` is.
+fn half_exp(x: Term<'_>) -> Term<'_> {
+    let root = (x * 0.5).exp();
+    root * 0.5 * root
+}
+
 impl Tensor {
     pointwise! {
         /// The absolute value, with a gradient of 0 at 0.
-        abs() |x| x.abs();
+        abs() |x| if x.dtype() == DType::Bool { x } else { x.abs() };
         /// -1, 0 or 1.
-        sign() |x| x.sign();
+        sign() |x| if x.dtype() == DType::Bool { x } else { x.sign() };
         /// Rounds down.
         floor() |x| x.floor();
         /// Rounds up.
@@ -43,8 +49,8 @@ impl Tensor {
         round() |x| x.round();
         /// Rounds towards zero.
         trunc() |x| x.trunc();
-        /// `x²`.
-        square() |x| x * x;
+        /// `x²`, in `i64` for `bool`s.
+        square() |x| if x.dtype() == DType::Bool { x.cast(DType::I64) } else { x * x };
         /// `√x`.
         sqrt() |x| x.sqrt();
         /// `1 / √x`.
@@ -67,6 +73,16 @@ impl Tensor {
         sin() |x| x.sin();
         /// The cosine.
         cos() |x| x.cos();
+        /// The tangent.
+        tan() |x| x.sin() / x.cos();
+        /// The hyperbolic sine, accurate near 0.
+        sinh() |x| {
+            let near = x.abs().lt(1.0);
+            let small = near.select(x, 0.0);
+            near.select((small.expm1() - (-small).expm1()) * 0.5, half_exp(x) - half_exp(-x))
+        };
+        /// The hyperbolic cosine.
+        cosh() |x| half_exp(x) + half_exp(-x);
         /// The hyperbolic tangent.
         tanh() |x| x.tanh();
         /// The error function.
@@ -80,7 +96,9 @@ impl Tensor {
         /// Where the value is zero or `false`.
         logical_not() |x| !x;
         /// `value` where the `bool` tensor `mask` is true, and this tensor elsewhere.
-        masked_fill(mask: Operand, value: Operand) |x| mask.select(value, x);
+        masked_fill(mask: Operand, value: Operand) |x| {
+            mask.select(if x.dtype() == DType::Bool { value.ne(0.0) } else { value }, x)
+        };
         /// `self + weight · (end - self)`, exact at both ends.
         lerp(end: Operand, weight: Operand) |x| {
             weight.abs().lt(0.5).select(x + weight * (end - x), end - (end - x) * (1.0 - weight))

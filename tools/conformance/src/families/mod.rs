@@ -15,12 +15,35 @@ pub enum Op {
     Steps(fn(&Args, Mode) -> Vec<Tensor>),
 }
 
-/// Defines a family's `find`, for ops with one result.
+/// What an op returns, as a list.
+trait Results {
+    fn list(self) -> Vec<Tensor>;
+}
+
+impl Results for Tensor {
+    fn list(self) -> Vec<Tensor> {
+        vec![self]
+    }
+}
+
+impl Results for (Tensor, Tensor) {
+    fn list(self) -> Vec<Tensor> {
+        vec![self.0, self.1]
+    }
+}
+
+impl Results for Vec<Tensor> {
+    fn list(self) -> Vec<Tensor> {
+        self
+    }
+}
+
+/// Defines a family's `find`, for ops that update nothing.
 macro_rules! family {
     (|$args:ident| $($name:literal => $result:expr,)*) => {
         pub fn find(name: &str) -> Option<super::Op> {
             let call: fn(&crate::args::Args) -> Vec<sintered::Tensor> = match name {
-                $($name => |$args| vec![$result],)*
+                $($name => |$args| super::Results::list($result),)*
                 _ => return None,
             };
             Some(super::Op::Call { call, updated: &[] })
@@ -47,6 +70,7 @@ pub fn find(op: &str) -> Option<Op> {
     let families = [
         conv::find,
         index::find,
+        index::find_one_hot,
         loss::find,
         matmul::find,
         norm::find,

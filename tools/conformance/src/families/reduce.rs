@@ -1,4 +1,4 @@
-//! Reductions, and softmax.
+//! Reductions, norms of vectors, sorting and softmax.
 
 use sintered::Keep;
 
@@ -28,4 +28,15 @@ family! { |a|
     "std" => over_axes!(a, std_with, a.number("correction")),
     "softmax" => a.input().softmax(a.int("dim")),
     "log_softmax" => a.input().log_softmax(a.int("dim")),
+    "max.dim" => over_axes!(a, max_with_indices),
+    "min.dim" => over_axes!(a, min_with_indices),
+    "linalg.vector_norm" => over_axes!(a, vector_norm, a.number("ord")),
+    "F.normalize" => a.input().normalize_with(a.int("dim"), a.number("p"), a.number("eps")),
+    "F.cosine_similarity" => a.tensor("x1").cosine_similarity_with(a.tensor("x2"), a.int("dim"), a.number("eps")),
+    "cumsum" => a.input().cumsum(a.int("dim")),
+    "sort" => if a.flag("descending") { a.input().sort_descending(a.int("dim")) } else { a.input().sort(a.int("dim")) },
+    "topk" => match a.flag("largest") {
+        true => a.input().topk(a.size("k"), a.int("dim")),
+        false => a.input().bottomk(a.size("k"), a.int("dim")),
+    },
 }

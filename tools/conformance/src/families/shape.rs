@@ -1,6 +1,8 @@
 //! Views, and copies that join or tile tensors.
 
-use sintered::Tensor;
+use sintered::{PadMode, Tensor};
+
+use crate::args::Args;
 
 family! { |a|
     "reshape" => a.input().reshape(a.ints("shape")),
@@ -15,4 +17,24 @@ family! { |a|
     "select" => a.input().select(a.int("dim"), a.int("index")),
     "cat" => Tensor::cat(a.list("tensors"), a.int("dim")),
     "stack" => Tensor::stack(a.list("tensors"), a.int("dim")),
+    "unbind" => a.input().unbind(a.int("dim")),
+    "split" => a.input().split(a.size("split_size"), a.int("dim")),
+    "split_with_sizes" => a.input().split_sizes(a.ints("split_sizes"), a.int("dim")),
+    "chunk" => a.input().chunk(a.size("chunks"), a.int("dim")),
+    "slice" => a.input().slice_axis(a.int("dim"), a.int("start")..a.int("end"), a.size("step")),
+    "flip" => a.input().flip(a.ints("dims")),
+    "roll" => a.input().roll(a.ints("shifts"), a.ints("dims")),
+    "tril" => a.input().tril(a.int("diagonal")),
+    "triu" => a.input().triu(a.int("diagonal")),
+    "F.pad" => a.input().pad(a.ints("pad"), pad_mode(a)),
+    "repeat_interleave" => match a.is_null("dim") {
+        true => a.input().flatten().repeat_interleave(a.size("repeats"), 0),
+        false => a.input().repeat_interleave(a.size("repeats"), a.int("dim")),
+    },
+}
+
+fn pad_mode(a: &Args) -> PadMode {
+    use PadMode::{Circular, Constant, Reflect, Replicate};
+    let constant = Constant(a.number("value"));
+    a.choice("mode", &[("constant", constant), ("reflect", Reflect), ("replicate", Replicate), ("circular", Circular)])
 }

@@ -1,0 +1,71 @@
+//! Losses on log-probabilities.
+
+use sintered_ir::Kind;
+
+use super::Reduction;
+use super::builder::{OP, comparable, floats, loss};
+use crate::error::require;
+use crate::formula::formula;
+use crate::{DType, Result, Tensor};
+
+loss! {
+    /// `-input[class]`: [`cross_entropy`](crate::cross_entropy) with integer classes, for an input that has been through
+    /// `log_softmax` already.
+    fn nll_loss(input, classes);
+    struct NllLoss {
+        /// The class whose samples have no loss and no gradient, and do not count in the mean.
+        ignore_index: i64 = -100;
+        [
+            /// A factor for each class. The mean divides by the sum of the samples' factors.
+            weight
+        ]
+    }
+}
+
+impl NllLoss {
+    fn compute(&self, input: &Tensor, classes: &Tensor) -> Result<Tensor> {
+        floats(&[input, self.weight.as_ref().unwrap_or(input)])?;
+        let (shape, axis) = (input.shape(), usize::from(input.rank() > 1));
+        let fits = !shape.is_empty() && classes.shape() == [&shape[..axis], &shape[axis + 1..]].concat();
+        require!(fits && classes.dtype().is_integer(), OP, "{classes:?} is not a class for each sample of {shape:?}");
+        let (classes, wide) = (classes.cast(DType::I64), Kind::of(input.dtype()).dtype());
+        let kept = classes.ne(self.ignore_index);
+        let classes = kept.where_cond(classes, 0);
+        let picked = input.try_gather(axis, &classes.unsqueeze(axis))?.squeeze(axis).cast(wide);
+        let mut factors = kept.cast(wide);
+        if let Some(weight) = &self.weight {
+            require!(
+                weight.shape() == [shape[axis]],
+                OP,
+                "there are {} classes, but the weight is {weight:?}",
+                shape[axis]
+            );
+            factors *= weight.try_index_select(0, &classes.flatten())?.reshape(classes.shape()).cast(wide);
+        }
+        let losses = kept.where_cond(-picked * &factors, 0);
+        let loss =
+            if self.reduction == Reduction::Mean { losses.sum() / factors.sum() } else { self.reduction.of(losses) };
+        Ok(loss.cast(input.dtype()))
+    }
+}
+
+loss! {
+    /// `target · (log target - input)`, for log-probabilities `input` and probabilities `target`. A target of 0 adds
+    /// nothing. The Kullback–Leibler divergence of each sample, averaged, is [`Reduction::BatchMean`].
+    fn kl_div(input, target);
+    struct KlDivLoss {
+        /// Whether the target holds log-probabilities too.
+        log_target: bool = false;
+    }
+}
+
+impl KlDivLoss {
+    fn compute(&self, input: &Tensor, target: &Tensor) -> Result<Tensor> {
+        comparable(input, target)?;
+        let term = match self.log_target {
+            true => formula!(OP, |x, y| y.exp() * (y - x)),
+            false => formula!(OP, |x, y| y * (y.eq(0.0).select(1.0, y).log() - x)),
+        };
+        self.reduction.of_formula(term, &[input, target], &[])
+    }
+}

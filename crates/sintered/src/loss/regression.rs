@@ -1,0 +1,145 @@
+//! Losses between predicted and observed numbers, element by element. Gradients flow to the target too.
+
+use std::f64::consts::TAU;
+
+use super::builder::{OP, comparable, floats, loss};
+use crate::error::require;
+use crate::formula::formula;
+use crate::{Result, Tensor};
+
+loss! {
+    /// `(input - target)²`.
+    ///
+    /// Either may be broadcast to the shape of the other. Unlike PyTorch, this refuses to broadcast both, because
+    /// comparing `[n, 1]` with `[n]` would set every input against every target.
+    ///
+    /// ```
+    /// # use sintered::prelude::*;
+    /// assert_eq!(mse_loss(&Tensor::new([1.0f32, 5.0]), &Tensor::new([2.0f32, 2.0])).item(), 5.0);
+    /// ```
+    fn mse_loss(input, target);
+    struct MseLoss {}
+}
+
+impl MseLoss {
+    fn compute(&self, input: &Tensor, target: &Tensor) -> Result<Tensor> {
+        comparable(input, target)?;
+        self.reduction.of_formula(formula!(OP, |x, y| (x - y) * (x - y)), &[input, target], &[])
+    }
+}
+
+loss! {
+    /// `|input - target|`, for shapes as in [`mse_loss`].
+    fn l1_loss(input, target);
+    struct L1Loss {}
+}
+
+impl L1Loss {
+    fn compute(&self, input: &Tensor, target: &Tensor) -> Result<Tensor> {
+        comparable(input, target)?;
+        self.reduction.of_formula(formula!(OP, |x, y| (x - y).abs()), &[input, target], &[])
+    }
+}
+
+loss! {
+    /// Half the squared error up to `delta`, and a straight line beyond it, for shapes as in [`mse_loss`].
+    fn huber_loss(input, target);
+    struct HuberLoss {
+        /// The error at which the square gives way to the line.
+        delta: f64 = 1.0 where delta > 0.0, "above 0";
+    }
+}
+
+impl HuberLoss {
+    fn compute(&self, input: &Tensor, target: &Tensor) -> Result<Tensor> {
+        comparable(input, target)?;
+        let huber = formula!(OP, |x, y, delta| {
+            let error = (x - y).abs();
+            error.lt(delta).select((x - y) * (x - y) * 0.5, (error - delta * 0.5) * delta)
+        });
+        self.reduction.of_formula(huber, &[input, target], &[&self.delta])
+    }
+}
+
+loss! {
+    /// [`huber_loss`] divided by its threshold `beta`, so that the line has a slope of 1.
+    fn smooth_l1_loss(input, target);
+    struct SmoothL1Loss {
+        /// The error at which the square gives way to the line. At 0 this is [`l1_loss`].
+        beta: f64 = 1.0 where beta >= 0.0, "at least 0";
+    }
+}
+
+impl SmoothL1Loss {
+    fn compute(&self, input: &Tensor, target: &Tensor) -> Result<Tensor> {
+        comparable(input, target)?;
+        let smooth = formula!(OP, |x, y, beta| {
+            let error = (x - y).abs();
+            error.lt(beta).select((x - y) * (x - y) * beta.gt(0.0).select(0.5 / beta, 0.0), error - beta * 0.5)
+        });
+        self.reduction.of_formula(smooth, &[input, target], &[&self.beta])
+    }
+}
+
+loss! {
+    /// `(log variance + (input - target)² / variance) / 2`: the surprise at `target` under a normal distribution.
+    ///
+    /// `variance` must not be negative. It has the input's shape, or that with sizes of 1, or that without the last axis.
+    fn gaussian_nll_loss(input, target, variance);
+    struct GaussianNllLoss {
+        /// Whether to add the constant `log(2π) / 2`.
+        full: bool = false;
+        /// The least variance. One that is raised to it still gets a gradient.
+        eps: f64 = 1e-6 where eps >= 0.0, "at least 0";
+    }
+}
+
+impl GaussianNllLoss {
+    fn compute(&self, input: &Tensor, target: &Tensor, variance: &Tensor) -> Result<Tensor> {
+        comparable(input, target)?;
+        floats(&[input, variance])?;
+        let (shape, given) = (input.shape(), variance.shape());
+        let per_row = shape.split_last().is_some_and(|(_, rows)| rows == given);
+        let fits = per_row || given.is_empty() || (given.len() == shape.len() && variance.spec().expand(shape).is_ok());
+        require!(fits, OP, "the input has shape {shape:?}, but the variance has {given:?}");
+        variance.check_values(OP, &variance.lt(0).logical_not(), "variances must not be negative")?;
+        let surprise = formula!(OP, |x, y, variance, eps, constant| {
+            let variance = variance.lt(eps).select(variance - variance.detach() + eps, variance);
+            (variance.log() + (x - y) * (x - y) / variance + constant) * 0.5
+        });
+        let variance = if per_row { &variance.unsqueeze(-1) } else { variance };
+        let constant = if self.full { TAU.ln() } else { 0.0 };
+        self.reduction.of_formula(surprise, &[input, target, variance], &[&self.eps, &constant])
+    }
+}
+
+loss! {
+    /// `rate - target · log rate`: the surprise at the counts `target` under a Poisson distribution, whose log rate is
+    /// `input`. Shapes are as in [`mse_loss`].
+    fn poisson_nll_loss(input, target);
+    struct PoissonNllLoss {
+        /// Whether the input is the logarithm of the rate, and not the rate itself.
+        log_input: bool = true;
+        /// Whether to add Stirling's approximation of `log(target!)`.
+        full: bool = false;
+        /// What is added to a rate before its logarithm is taken.
+        eps: f64 = 1e-8 where eps >= 0.0, "at least 0";
+    }
+}
+
+impl PoissonNllLoss {
+    fn compute(&self, input: &Tensor, target: &Tensor) -> Result<Tensor> {
+        fn stirling(count: crate::Term<'_>) -> crate::Term<'_> {
+            let n = count.gt(1.0).select(count, 1.0);
+            count.gt(1.0).select(n * n.log() - n + (n * TAU).log() * 0.5, 0.0)
+        }
+        comparable(input, target)?;
+        let surprise = match (self.log_input, self.full) {
+            (true, false) => formula!(OP, |x, y, _eps| x.exp() - y * x),
+            (true, true) => formula!(OP, |x, y, _eps| x.exp() - y * x + stirling(y)),
+            (false, false) => formula!(OP, |x, y, eps| x - y * (x + eps).log()),
+            (false, true) => formula!(OP, |x, y, eps| x - y * (x + eps).log() + stirling(y)),
+        };
+        self.reduction.of_formula(surprise, &[input, target], &[&self.eps])
+    }
+}
