@@ -61,7 +61,7 @@ pub(crate) fn try_apply_reusing(name: &str, op: impl Into<Op>, inputs: &mut [Ten
     let shared: SmallVec<[&Tensor; 12]> = inputs.iter().collect();
     let call = Call::find(op.into(), &shared).in_op(name)?;
     let recorded = trace::is_open() || autograd::is_taping() || is_tracked(&shared);
-    if recorded || !call.native || matches!(&call.op, Op::Map(map) if map.expr.can_fail()) {
+    if recorded || autograd::is_watching() || !call.native || matches!(&call.op, Op::Map(map) if map.expr.can_fail()) {
         return dispatch(name, &call, &shared);
     }
     drop(shared);
@@ -77,6 +77,9 @@ fn check_tracked(inputs: &[&Tensor]) -> Result<(), Invalid> {
 }
 
 fn dispatch(name: &str, call: &Arc<Call>, inputs: &[&Tensor]) -> Result<Outputs> {
+    if autograd::is_watching() {
+        return autograd::watch_forward(name, inputs, &|| dispatch(name, call, inputs));
+    }
     let compute =
         || if call.native { call.perform(inputs).in_op(name) } else { no_grad(|| emulate(call, inputs)).in_op(name) };
     if !is_tracked(inputs) || !call.outputs.iter().any(|output| output.dtype.is_float()) {

@@ -21,6 +21,7 @@ extern crate self as sintered;
 
 pub mod container;
 pub mod data;
+pub mod distributions;
 pub mod io;
 pub mod module;
 pub mod nn;
@@ -43,10 +44,12 @@ mod tensor;
 mod trace;
 
 pub use autograd::{Backward, Differentiable, GradContext, checkpoint, custom_grad, grad};
+pub use autograd::{detect_anomaly, gradcheck};
 pub use compile::{CompileStats, Compiled, Explanation, Rewrite, compile};
 pub use container::Tensors;
 pub use custom_op::{CpuInput, CpuOutput, CustomOp, TensorType};
 pub use device::{Device, num_threads, set_num_threads};
+pub use distributions::{Bernoulli, Categorical, Normal};
 pub use error::{Error, ErrorKind, Result};
 pub use formula::Formula;
 pub use half::{bf16, f16};
@@ -88,6 +91,7 @@ pub mod prelude {
     };
     pub use crate::{AttentionOptions, BagMode};
     pub use crate::{Backward, checkpoint, grad, no_grad};
+    pub use crate::{Bernoulli, Categorical, Normal};
     pub use crate::{Buffer, Hyper, Mode, Param, evaluating};
     pub use crate::{Compiled, compile};
     pub use crate::{ConvOptions, Interpolation, PadMode, Window};

@@ -6,6 +6,7 @@ use foldhash::{HashSet, HashSetExt};
 use sintered_ir::Spec;
 use smallvec::{SmallVec, smallvec};
 
+use super::anomaly::{is_watching, watch_backward};
 use super::node::{Kind, Node};
 use super::{Edge, Gradients};
 use crate::error::{InOp, OrPanic, require};
@@ -186,7 +187,8 @@ impl Backward {
                 }
                 if continues && !cotangents.is_empty() {
                     let wanted: SmallVec<[bool; 8]> = node.edges.iter().map(|edge| pass.wants(edge.as_ref())).collect();
-                    let gradients = node.differentiate(cotangents, &wanted, self.retain_graph || self.create_graph)?;
+                    let run = || node.differentiate(cotangents, &wanted, self.retain_graph || self.create_graph);
+                    let gradients = if is_watching() { watch_backward(node.order, run) } else { run() }?;
                     for (edge, g) in node.edges.iter().zip(gradients) {
                         edge.iter().zip(g).for_each(|(edge, g)| pass.contribute(edge, g));
                     }

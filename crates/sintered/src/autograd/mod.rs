@@ -1,18 +1,23 @@
 //! Reverse-mode differentiation. Each tracked tensor points at the node that made it; nothing points back, so a graph
 //! lives exactly as long as its results.
 
+mod anomaly;
 mod checkpoint;
 mod custom;
 mod engine;
+mod gradcheck;
 mod node;
 mod rules;
 
+pub use anomaly::detect_anomaly;
+pub(crate) use anomaly::{is_watching, watch_forward};
 pub use checkpoint::checkpoint;
 pub(crate) use checkpoint::{is_taping, tape, untaped};
 pub(crate) use custom::with_derivative;
 pub use custom::{GradContext, custom_grad};
 pub(crate) use engine::intact;
 pub use engine::{Backward, Differentiable, grad};
+pub use gradcheck::gradcheck;
 pub(crate) use node::{Edge, Rule, attach, attach_rule, edges};
 pub(crate) use rules::{Gradients, Rules, Saves, Step, rules};
 

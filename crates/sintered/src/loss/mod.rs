@@ -7,6 +7,7 @@ mod likelihood;
 mod metric;
 mod regression;
 
+pub(crate) use binary::softplus;
 pub use binary::{BceLoss, BceWithLogitsLoss, DiceLoss, FocalLoss};
 pub use binary::{binary_cross_entropy, binary_cross_entropy_with_logits, dice_loss, focal_loss};
 pub use cross_entropy::{CrossEntropyLoss, cross_entropy};

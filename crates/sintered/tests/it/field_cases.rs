@@ -63,6 +63,7 @@ fn reductions_follow_strides_and_offsets() {
     assert_eq!(t.prod_axis(-1).to_vec::<f32>(), [4.0, 10.0, 18.0]);
     let s = Tensor::new([[1.0f32, 2.0, 3.0], [9.0, 7.0, 8.0]]).narrow(0, 1, 1);
     assert_eq!([s.argmin(-1).item(), s.argmax(-1).item()], [1.0, 0.0]);
+    assert_eq!(s.argsort(-1).to_vec::<i64>(), [1, 2, 0]);
 }
 
 #[test]

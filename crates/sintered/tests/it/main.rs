@@ -10,6 +10,8 @@ mod indexing;
 mod init;
 mod layers;
 mod modules;
+mod op_edges;
+mod op_table;
 mod optim;
 mod recurrent;
 mod schedules;
