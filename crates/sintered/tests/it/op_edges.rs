@@ -110,7 +110,7 @@ fn gradcheck_names_a_wrong_derivative() {
 fn an_anomaly_is_traced_to_its_op() {
     let x = Tensor::new([0.0f32, 4.0]).with_grad();
     assert_refused(&["log: made a NaN"], || detect_anomaly(|| (&x - 1).log().exp()));
-    assert_refused(&["`sqrt`", "an_anomaly_is_traced"], || detect_anomaly(|| grad(&(x.sqrt() * 0).sum(), &[&x])));
+    assert_refused(&["`sqrt`", "an_anomaly_is_traced"], || detect_anomaly(|| grad(&(x.sqrt() * 0.0).sum(), &[&x])));
     assert_near(&detect_anomaly(|| grad(&x.square().sum(), &[&x]))[0], &[0.0, 8.0]);
     assert!((&x - 1).log().sum().item().is_nan(), "the watch ends with its closure");
 }
