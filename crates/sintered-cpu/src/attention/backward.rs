@@ -7,7 +7,7 @@ use std::ops::Range;
 use sintered_ir::Fault;
 
 use super::weights::Row;
-use super::{Head, Problem, STRIP, Strides, blocks, output_row};
+use super::{Head, Problem, STRIP, Strides, blocks, output_ahead, output_row};
 use crate::kernel::{Inputs, Kernel, Outputs};
 use crate::matmul::view::{Ahead, Matrix, Panels, Target, spread};
 use crate::pool::Disjoint;
@@ -49,22 +49,31 @@ impl Kernel for Backward {
         let p = &self.problem;
         let (slopes, groups) = ([0, 1, 2].map(|at| Disjoint::new(outputs.take::<f32>(at))), p.heads / p.sharing);
         let work = (p.sharing * p.queries).saturating_mul(p.keys * (3 * p.depth + 2 * p.width));
-        Problem::for_each(p.batch * groups, work, |task| {
+        let pass = |task: usize, member: usize| {
             let (batch, group) = (task / groups, task % groups);
-            let pass = |member: usize| {
-                let index = group * p.sharing + member;
-                let head = p.head(inputs, batch, index);
-                Pass {
-                    g: self.gradient.matrix(inputs.get(0), batch, index),
-                    result: self.result.matrix(inputs.get(1), batch, index),
-                    statistics: &inputs.get(2)[head.first_row..][..p.queries],
-                    slopes: [(0, index), (1, group), (2, group)]
-                        .map(|(at, index)| self.slopes[at].target(slopes[at].as_ptr(), batch, index)),
-                    head,
-                }
-            };
+            let index = group * p.sharing + member;
+            let head = p.head(inputs, batch, index);
+            Pass {
+                g: self.gradient.matrix(inputs.get(0), batch, index),
+                result: self.result.matrix(inputs.get(1), batch, index),
+                statistics: &inputs.get(2)[head.first_row..][..p.queries],
+                slopes: [(0, index), (1, group), (2, group)]
+                    .map(|(at, index)| self.slopes[at].target(slopes[at].as_ptr(), batch, index)),
+                head,
+            }
+        };
+        Problem::for_each(p.batch * groups, work, |task| {
+            // A thread usually goes on to the next task. If each is one block, fetching is a large share of its time.
+            let mut ahead = [Ahead::NOTHING; 5];
+            if (STRIP..=SIDE).contains(&p.keys) && p.queries <= SIDE && task + 1 < p.batch * groups {
+                let Pass { head, slopes: [dq, dk, dv], .. } = pass(task + 1, 0);
+                let outputs = [(dq, p.queries, p.depth), (dk, p.keys, p.depth), (dv, p.keys, p.width)];
+                let ([dq, dk, dv], [k, v]) =
+                    (outputs.map(|(x, rows, len)| output_ahead(x, rows, len)), p.first_keys(&head, SIDE));
+                ahead = [dq, dk, dv, k, v].map(|ahead| ahead.over(2 * p.sharing * p.keys.div_ceil(STRIP)));
+            }
             // SAFETY: the views are those of the checked specs, and each task has its own heads of all three outputs.
-            unsafe { self.group(&pass) };
+            unsafe { self.group(&|member| pass(task, member), &mut ahead) };
         });
         Ok(())
     }
@@ -73,7 +82,7 @@ impl Kernel for Backward {
 impl Backward {
     /// # Safety
     /// `pass` must give valid views for each head of one group, whose gradients nothing else may use.
-    unsafe fn group<'a>(&self, pass: &dyn Fn(usize) -> Pass<'a>) {
+    unsafe fn group<'a>(&self, pass: &dyn Fn(usize) -> Pass<'a>, ahead: &mut [Ahead]) {
         let (p, Pass { head, slopes, .. }) = (&self.problem, pass(0));
         let features = p.depth.max(p.width);
         let len = p.packed_len(SIDE, features).max(p.packed_len(features, SIDE));
@@ -95,7 +104,7 @@ impl Backward {
                 };
                 for pass in (0..p.sharing).map(pass) {
                     for queries in blocks(head.first_seeing(keys.range.start)..p.queries, SIDE) {
-                        self.block(&pass, queries, &keys);
+                        self.block(&pass, queries, &keys, ahead);
                     }
                 }
             }
@@ -106,7 +115,7 @@ impl Backward {
     ///
     /// # Safety
     /// As [`Backward::group`], and the ranges must lie in the head.
-    unsafe fn block(&self, pass: &Pass<'_>, queries: Range<usize>, keys: &Keys) {
+    unsafe fn block(&self, pass: &Pass<'_>, queries: Range<usize>, keys: &Keys, ahead: &mut [Ahead]) {
         let (p, head, stride) = (&self.problem, &pass.head, spread(SIDE));
         let (square, pack_len) = (SIDE * stride, p.packed_len(SIDE, p.depth.max(p.width)));
         let mut scratch = Local::new::<f32>(2 * square + pack_len);
@@ -138,7 +147,7 @@ impl Backward {
                     let left = Matrix::row_major(left.as_ptr(), stride).at(skipped, strip.start).transposed();
                     let right = Panels { data: right.data.wrapping_add(skipped * right.row), ..right };
                     let sizes = [strip.len(), queries.len() - skipped, features];
-                    p.multiply(sizes, left, right, target.at(first_key, 0), &mut []);
+                    p.multiply(sizes, left, right, target.at(first_key, 0), ahead);
                 }
             }
         }

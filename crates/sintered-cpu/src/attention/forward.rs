@@ -6,7 +6,7 @@ use std::ops::Range;
 use sintered_ir::Fault;
 
 use super::weights::Row;
-use super::{Head, MAX_KEYS, Problem, STRIP, Strides, blocks, output_row};
+use super::{Head, MAX_KEYS, Problem, STRIP, Strides, blocks, output_ahead, output_row};
 use crate::kernel::{Inputs, Kernel, Outputs};
 use crate::matmul::dots;
 use crate::matmul::view::{Ahead, Matrix, Panels, Target, spread, widths};
@@ -30,13 +30,26 @@ impl Kernel for Forward {
         let (result, statistics) = (Disjoint::new(outputs.take::<f32>(0)), Disjoint::new(outputs.take(1)));
         let spans = p.queries.div_ceil(SPAN);
         let work = p.queries.clamp(FEW, SPAN) * p.keys * (p.depth + p.width);
-        Problem::for_each(p.batch * p.heads * spans, work, |task| {
+        let tasks = p.batch * p.heads * spans;
+        let find = |task: usize| {
             let (batch, index, first) = (task / spans / p.heads, task / spans % p.heads, task % spans * SPAN);
-            let (head, span) = (p.head(inputs, batch, index), first..p.queries.min(first + SPAN));
+            let result = self.result.target(result.as_ptr(), batch, index);
+            (p.head(inputs, batch, index), first..p.queries.min(first + SPAN), result)
+        };
+        Problem::for_each(tasks, work, |task| {
+            let (head, span, result) = find(task);
+            // A thread usually goes on to the next task, whose short rows the processor would not fetch by itself.
+            let mut ahead = [Ahead::NOTHING; 4];
+            if span.len() > STRIP && task + 1 < tasks {
+                let (next, rows, result) = find(task + 1);
+                let [k, v] = p.first_keys(&next, MAX_KEYS);
+                let q = Ahead::block(next.q.at(rows.start, 0), rows.len(), p.depth);
+                ahead = [output_ahead(result.at(rows.start, 0), rows.len(), p.width), k, v, q];
+            }
             // SAFETY: the views are those of the checked specs, and each task has its own rows of both outputs.
             unsafe {
                 let statistics = statistics.slice(head.first_row + span.start..head.first_row + span.end);
-                self.attend(&head, span, self.result.target(result.as_ptr(), batch, index), statistics);
+                self.attend(&head, span, result, statistics, ahead);
             }
         });
         Ok(())
@@ -46,7 +59,14 @@ impl Kernel for Forward {
 impl Forward {
     /// # Safety
     /// `result` must be the head's, and nothing else may use the span's rows of it.
-    unsafe fn attend(&self, head: &Head<'_>, span: Range<usize>, result: Target, statistics: &mut [[f32; 2]]) {
+    unsafe fn attend(
+        &self,
+        head: &Head<'_>,
+        span: Range<usize>,
+        result: Target,
+        statistics: &mut [[f32; 2]],
+        ahead: [Ahead; 4],
+    ) {
         let (p, stride) = (&self.problem, spread(MAX_KEYS));
         let (depth, width, (lanes, tile_width)) = (p.depth, p.width, widths(p.isa));
         let lens = [p.packed_len(depth, MAX_KEYS), p.packed_len(MAX_KEYS, width), STRIP * stride];
@@ -60,7 +80,10 @@ impl Forward {
         // SAFETY: every block is cut to the span's queries and the keys in use, and every strip of scores to `scores`.
         unsafe {
             span.clone().for_each(|query| output_row(result, query, width).fill(0.0));
-            for keys in blocks(0..head.seen(span.end - 1, &(0..head.keys)), MAX_KEYS) {
+            let used = head.seen(span.end - 1, &(0..head.keys));
+            for keys in blocks(0..used, MAX_KEYS) {
+                let mut ahead = ahead.map(|ahead| ahead.over(2 * span.len().div_ceil(STRIP)));
+                let ahead = if keys.end == used { &mut ahead[..] } else { &mut [] };
                 let (k, v) = (head.k.at(keys.start, 0).transposed(), head.v.at(keys.start, 0));
                 let packed_keys =
                     (!few || [head.q.column, k.row] != [1, 1]).then(|| p.pack(k, [depth, keys.len()], key_block));
@@ -72,14 +95,13 @@ impl Forward {
                     let (q, seen) = (head.q.at(strip.start, 0), head.seen(strip.end - 1, &keys));
                     let (sizes, target) = ([strip.len(), depth, seen], Target::new(scores.as_mut_ptr(), stride));
                     match packed_keys {
-                        Some(packed) => p.multiply(sizes, q, packed, target, &mut []),
+                        Some(packed) => p.multiply(sizes, q, packed, target, ahead),
                         None => dots::multiply(p.isa, sizes, q, k, target),
                     }
                     let statistics = &mut statistics[strip.start - span.start..][..strip.len()];
                     with_simd!(p.isa, |s| self.weigh(s, head, (&strip, &keys), scores, statistics, result));
                     let weights = Matrix::row_major(scores.as_ptr(), stride);
-                    let next = Ahead::block(head.q.at(strip.end, 0), STRIP.min(span.end - strip.end), depth);
-                    p.multiply([strip.len(), seen, width], weights, values, result.at(strip.start, 0), &mut [next]);
+                    p.multiply([strip.len(), seen, width], weights, values, result.at(strip.start, 0), ahead);
                 }
             }
             with_simd!(p.isa, |s| self.finish(s, span, statistics, result));

@@ -155,6 +155,12 @@ impl Problem {
         });
     }
 
+    /// What a task reads first of the keys and the values.
+    fn first_keys(&self, head: &Head<'_>, block: usize) -> [Ahead; 2] {
+        [(head.k, self.depth), (head.v, self.width)]
+            .map(|(x, features)| Ahead::block(x, head.keys.min(block), features))
+    }
+
     /// The floats that [`Problem::pack`] needs.
     fn packed_len(&self, rows: usize, columns: usize) -> usize {
         rows * columns.next_multiple_of(widths(self.isa).1)
@@ -211,6 +217,10 @@ impl Head<'_> {
 /// `range` in pieces of `len`, the last perhaps shorter.
 fn blocks(range: Range<usize>, len: usize) -> impl Iterator<Item = Range<usize>> {
     range.clone().step_by(len).map(move |start| start..range.end.min(start + len))
+}
+
+fn output_ahead(target: Target, rows: usize, len: usize) -> Ahead {
+    Ahead::block(Matrix::row_major(target.data, target.row), rows, len)
 }
 
 /// The first `len` elements of a row of an output.
