@@ -55,6 +55,12 @@ pub(super) enum Kind {
         outputs: Vec<(Spec, Device)>,
         rule: Mutex<Option<(Rule, Box<Saved>)>>,
     },
+    /// Views that together cover an axis of the one input. Their gradients are joined in one pass, where a node for each
+    /// would pad its own to the whole shape.
+    Parts {
+        axis: usize,
+        outputs: Vec<(Spec, Device)>,
+    },
 }
 
 impl Edge {
@@ -121,6 +127,22 @@ pub(crate) fn attach_rule(
     link(&Node::new(edges, kind), outputs, usize::MAX)
 }
 
+/// Records the views `parts` as covering `axis` of `whole` in order, if that is tracked.
+pub(crate) fn attach_parts(whole: &Tensor, axis: usize, parts: Outputs) -> Outputs {
+    if !is_grad_enabled() || !whole.requires_grad() {
+        return parts;
+    }
+    let outputs = parts.iter().map(|part| (part.spec().clone(), part.device())).collect();
+    link(&Node::new(edges(&[whole]), Kind::Parts { axis, outputs }), parts, usize::MAX)
+}
+
+/// A gradient for every output: zeros for those that have none.
+fn or_zeros(cotangents: Gradients, outputs: &[(Spec, Device)]) -> Vec<Tensor> {
+    let complete =
+        |(g, (spec, device)): (Option<Tensor>, &(Spec, Device))| g.unwrap_or_else(|| Tensor::zero(spec, *device));
+    cotangents.into_iter().zip(outputs).map(complete).collect()
+}
+
 fn link(node: &Arc<Node>, mut outputs: Outputs, differentiable: usize) -> Outputs {
     for (output, y) in outputs.iter_mut().enumerate().take(differentiable).filter(|(_, y)| y.dtype().is_float()) {
         y.set_origin(Edge { node: node.clone(), output });
@@ -137,14 +159,14 @@ impl Node {
         match &self.kind {
             Kind::Input | Kind::Argument | Kind::Param { .. } => 1,
             Kind::Primitive { call, .. } => call.outputs.len(),
-            Kind::Closure { outputs, .. } => outputs.len(),
+            Kind::Closure { outputs, .. } | Kind::Parts { outputs, .. } => outputs.len(),
         }
     }
 
     /// The op's name, if an earlier backward pass freed what it saved.
     pub fn freed(&self) -> Option<&'static str> {
         match &self.kind {
-            Kind::Input | Kind::Argument | Kind::Param { .. } => None,
+            Kind::Input | Kind::Argument | Kind::Param { .. } | Kind::Parts { .. } => None,
             Kind::Primitive { call, saved } => saved.lock().is_none().then(|| call.op.name()),
             Kind::Closure { name, rule, .. } => rule.lock().is_none().then_some(name),
         }
@@ -167,11 +189,10 @@ impl Node {
             Kind::Closure { outputs, rule, .. } => {
                 let (rule, saved) = if retain { rule.lock().clone() } else { rule.lock().take() }.ok_or_else(race)?;
                 let saved: Vec<Tensor> = self.restore(*saved, usize::MAX)?.into_iter().flatten().collect();
-                let or_zeros = |(g, (spec, device)): (Option<Tensor>, &(Spec, Device))| {
-                    g.unwrap_or_else(|| Tensor::zero(spec, *device))
-                };
-                rule(&cotangents.into_iter().zip(outputs).map(or_zeros).collect::<Vec<_>>(), &saved, wanted)
-                    .map(Gradients::from)
+                rule(&or_zeros(cotangents, outputs), &saved, wanted).map(Gradients::from)
+            }
+            Kind::Parts { axis, outputs } => {
+                Ok(smallvec::smallvec![Some(Tensor::try_cat(&or_zeros(cotangents, outputs), *axis)?)])
             }
         }
     }

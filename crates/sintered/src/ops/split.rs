@@ -1,7 +1,8 @@
 //! Cutting a tensor into parts, or an axis into several. All of these are views.
 
+use crate::autograd::attach_parts;
 use crate::error::{InOp, OrPanic};
-use crate::tensor::{existing_axis, sizes};
+use crate::tensor::existing_axis;
 use crate::{Integer, Shape, Tensor};
 
 impl Tensor {
@@ -19,22 +20,23 @@ impl Tensor {
             return vec![self.clone()];
         }
         assert!(size > 0, "split: an axis of {len} entries cannot be cut into parts of 0");
-        (0..len).step_by(size).map(|start| self.narrow(axis, start, size.min(len - start))).collect()
+        self.split_sizes((0..len).step_by(size).map(|start| size.min(len - start)).collect::<Vec<_>>(), axis)
     }
 
     /// Parts of `axis` with these sizes, which must add up to its own.
     #[track_caller]
     pub fn split_sizes(&self, sizes: impl Shape, axis: impl Integer) -> Vec<Self> {
-        let len = self.shape()[existing_axis("split_sizes", axis, self.shape()).or_panic()];
-        let sizes = self::sizes("split_sizes", &sizes.list()).or_panic();
-        let total = sizes.iter().fold(0usize, |total, &size| total.saturating_add(size));
+        let axis = existing_axis("split_sizes", axis, self.shape()).or_panic();
+        let (len, sizes) = (self.shape()[axis], sizes.list());
+        let size = |&size: &i64| usize::try_from(size).unwrap_or(usize::MAX);
+        let total = sizes.iter().fold(0usize, |total, part| total.saturating_add(size(part)));
         assert!(total == len, "split_sizes: {sizes:?} add up to {total}, but the axis has {len} entries");
         let mut end = 0;
-        let part = |&size: &usize| {
+        let part = |size: usize| {
             end += size;
             self.narrow(axis, end - size, size)
         };
-        sizes.iter().map(part).collect()
+        attach_parts(self, axis, sizes.iter().map(size).map(part).collect()).into_vec()
     }
 
     /// [`split`](Self::split) with the smallest size that makes no more than `count` parts. There may be fewer.
@@ -49,7 +51,7 @@ impl Tensor {
     #[track_caller]
     pub fn unbind(&self, axis: impl Integer) -> Vec<Self> {
         let len = self.shape()[existing_axis("unbind", axis, self.shape()).or_panic()];
-        (0..len).map(|index| self.select(axis, index)).collect()
+        self.split_sizes(vec![1; len], axis).iter().map(|part| part.squeeze(axis)).collect()
     }
 
     /// Replaces `axis` by axes of these sizes. One may be -1, for whatever is left.
