@@ -22,6 +22,7 @@ extern crate self as sintered;
 pub mod container;
 pub mod data;
 pub mod distributions;
+pub mod generate;
 pub mod io;
 pub mod module;
 pub mod nn;
@@ -79,9 +80,14 @@ struct Compiling;
 #[doc = include_str!("../../../README.md")]
 struct Readme;
 
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/transformers.md")]
+struct TransformersGuide;
+
 /// The names that most programs use.
 pub mod prelude {
     pub use crate::data::{Batch, BatchContext, DataLoader, Dataset, ItemDataset, TensorDataset};
+    pub use crate::generate::{BeamSearch, Sampler};
     pub use crate::loss::*;
     pub use crate::nn::*;
     pub use crate::optim::{

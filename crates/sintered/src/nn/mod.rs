@@ -15,10 +15,12 @@ mod layer;
 mod linear;
 mod norm;
 mod pooling;
+mod positions;
 mod recurrent;
 mod resize;
 mod sequential;
 mod shape;
+mod transformer;
 
 pub use self::activation::{
     Elu, Gelu, Glu, Hardsigmoid, Hardswish, Hardtanh, LeakyRelu, LogSigmoid, LogSoftmax, Mish, PRelu, Relu, Relu6,
@@ -36,7 +38,12 @@ pub use self::pooling::{
     AdaptiveAvgPool1d, AdaptiveAvgPool2d, AdaptiveAvgPool3d, AdaptiveMaxPool1d, AdaptiveMaxPool2d, AdaptiveMaxPool3d,
     AvgPool1d, AvgPool2d, AvgPool3d, MaxPool1d, MaxPool2d, MaxPool3d,
 };
+pub use self::positions::{LearnedPositions, RotaryPositions, SinusoidalPositions};
 pub use self::recurrent::{Gru, Lstm, Rnn};
 pub use self::resize::{Pad, Upsample};
 pub use self::sequential::Sequential;
 pub use self::shape::{Flatten, Reshape};
+pub use self::transformer::{
+    AttentionMask, KvCache, MultiheadAttention, Transformer, TransformerConfig, TransformerDecoder,
+    TransformerDecoderLayer, TransformerEncoder, TransformerEncoderLayer,
+};

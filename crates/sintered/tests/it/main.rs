@@ -1,11 +1,13 @@
 //! Tests of the public API. They share one binary, which keeps builds short.
 
+mod attention;
 mod checks;
 mod compiled;
 mod data;
 mod derivatives;
 mod field_cases;
 mod files;
+mod generation;
 mod indexing;
 mod init;
 mod layers;
@@ -16,3 +18,4 @@ mod optim;
 mod recurrent;
 mod schedules;
 mod spatial;
+mod transformers;

@@ -1,0 +1,163 @@
+//! Beam search: the likeliest continuations of a prompt, found by keeping several at each step.
+
+use crate::{DType, Tensor, no_grad};
+
+/// Searches for the sequences that a model finds likeliest.
+///
+/// ```
+/// use sintered::prelude::*;
+///
+/// // The chance of each token after each other. Token 1 is the likelier start, but leads nowhere certain.
+/// let next = Tensor::new([[0.0f32, 0.6, 0.4, 0.0], [0.3, 0.2, 0.1, 0.4], [0.0, 0.0, 0.0, 1.0], [0.25; 4]]).log();
+/// let found = BeamSearch::new(2, 5).end_token(3).search(&[0], |beams| next.index_select(0, &beams.new_tokens.flatten()));
+/// assert_eq!(found[0].tokens, [2, 3]);
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[must_use]
+pub struct BeamSearch {
+    width: usize,
+    max_len: usize,
+    end_token: Option<i64>,
+    length_penalty: f64,
+}
+
+/// What [`BeamSearch::search`] asks a model to continue. There is a row for each beam at every step, so shapes that
+/// depend on the batch never change.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Beams {
+    /// The sequences so far, with the prompt: `i64[width, length]`.
+    pub tokens: Tensor,
+    /// Their ends that the model has not seen: the prompt at the first step, and then one token each.
+    pub new_tokens: Tensor,
+    /// Which row of the last step each continues, `i64[width]`: the argument of
+    /// [`KvCache::reorder`](crate::nn::KvCache::reorder).
+    pub parents: Tensor,
+}
+
+/// A sequence that a search found.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Hypothesis {
+    /// What follows the prompt, with the end token if it got there.
+    pub tokens: Vec<i64>,
+    /// The logarithm of its probability.
+    pub log_prob: f64,
+    /// What it is ranked by: `log_prob / length^length_penalty`.
+    pub score: f64,
+}
+
+impl BeamSearch {
+    /// Keeps `width` sequences, and makes them up to `max_len` tokens longer than the prompt.
+    ///
+    /// # Panics
+    /// If either is 0.
+    #[track_caller]
+    pub fn new(width: usize, max_len: usize) -> Self {
+        assert!(width > 0 && max_len > 0, "BeamSearch: the width {width} and max_len {max_len} must be at least 1");
+        Self { width, max_len, end_token: None, length_penalty: 1.0 }
+    }
+
+    /// The token that ends a sequence.
+    pub fn end_token(self, token: i64) -> Self {
+        Self { end_token: Some(token), ..self }
+    }
+
+    /// The power of its length that a sequence's log-probability is divided by. The default, 1, ranks by the mean for a
+    /// token; 0 ranks by probability, which favours short sequences.
+    ///
+    /// # Panics
+    /// If it is not finite.
+    #[track_caller]
+    pub fn length_penalty(self, power: f64) -> Self {
+        assert!(power.is_finite(), "BeamSearch: the length_penalty must be finite, not {power}");
+        Self { length_penalty: power, ..self }
+    }
+
+    /// Up to `width` continuations of `prompt`, the best first.
+    ///
+    /// `model` gives the logits of each beam's next token, `[width, vocab]`, and runs without gradients. The search
+    /// reads them, so compile the model's step, not the search. It stops once no beam can beat those that have ended.
+    ///
+    /// # Panics
+    /// If the logits have another shape or hold NaN or +∞, or the end token is not among them.
+    #[track_caller]
+    pub fn search(&self, prompt: &[i64], mut model: impl FnMut(&Beams) -> Tensor) -> Vec<Hypothesis> {
+        let mut alive = vec![self.hypothesis(Vec::new(), 0.0)];
+        let (mut parents, mut ended) = (vec![0i64; self.width], Vec::new());
+        for len in 0..self.max_len {
+            // Rows for which there is no beam repeat the first.
+            let rows = (0..self.width).map(|row| alive.get(row).unwrap_or(&alive[0]));
+            let tokens: Vec<i64> = rows.flat_map(|beam| prompt.iter().chain(&beam.tokens)).copied().collect();
+            let tokens = Tensor::from_vec(tokens, [self.width, prompt.len() + len]);
+            let new_tokens = if len == 0 { tokens.clone() } else { tokens.narrow(1, -1, 1).contiguous() };
+            let beams = Beams { tokens, new_tokens, parents: Tensor::from_slice(&parents, self.width) };
+            let candidates = self.candidates(&no_grad(|| model(&beams)), &alive);
+
+            let mut next = Vec::new();
+            for (rank, (log_prob, parent, token)) in candidates.into_iter().enumerate() {
+                let beam = || self.hypothesis([&alive[parent].tokens[..], &[token]].concat(), log_prob);
+                if Some(token) == self.end_token {
+                    ended.extend((rank < self.width).then(beam));
+                } else if next.len() < self.width {
+                    parents[next.len()] = parent as i64;
+                    next.push(beam());
+                }
+            }
+            alive = next;
+            self.keep_best(&mut ended);
+            let to_beat = ended.get(self.width - 1).map_or(f64::NEG_INFINITY, |worst| worst.score);
+            if alive.first().is_none_or(|best| self.best_possible(best) <= to_beat) {
+                return ended;
+            }
+        }
+        ended.append(&mut alive);
+        self.keep_best(&mut ended);
+        ended
+    }
+
+    /// The likeliest ways to extend a beam, the best first: their log-probabilities, beams and tokens.
+    #[track_caller]
+    fn candidates(&self, logits: &Tensor, alive: &[Hypothesis]) -> Vec<(f64, usize, i64)> {
+        let (width, shape) = (self.width, logits.shape());
+        let fits = matches!(*shape, [rows, vocab] if rows == width && vocab > 0);
+        assert!(fits, "BeamSearch: the model must give logits [{width}, vocab], not {shape:?}");
+        if let Some(token) = self.end_token {
+            let vocab = shape[1] as i64;
+            assert!(
+                (0..vocab).contains(&token),
+                "BeamSearch: the end_token {token} is out of range for {vocab} tokens"
+            );
+        }
+        let logits = logits.narrow(0, 0, alive.len()).cast(DType::F32);
+        assert!(logits.max().item() < f64::INFINITY, "BeamSearch: the model's logits hold NaN or +∞");
+        // One of a beam's best tokens may end it.
+        let count = (width + 1).min(shape[1]);
+        let (log_probs, tokens) = logits.log_softmax(1).topk(count, 1);
+        let pairs = log_probs.to_vec::<f32>().into_iter().zip(tokens.to_vec::<i64>()).enumerate();
+        let mut candidates: Vec<_> = pairs
+            .map(|(at, (log_prob, token))| (alive[at / count].log_prob + f64::from(log_prob), at / count, token))
+            .filter(|(log_prob, ..)| log_prob.is_finite())
+            .collect();
+        candidates.sort_by(|a, b| b.0.total_cmp(&a.0));
+        candidates
+    }
+
+    fn score(&self, log_prob: f64, len: usize) -> f64 {
+        log_prob / (len.max(1) as f64).powf(self.length_penalty)
+    }
+
+    fn hypothesis(&self, tokens: Vec<i64>, log_prob: f64) -> Hypothesis {
+        Hypothesis { score: self.score(log_prob, tokens.len()), tokens, log_prob }
+    }
+
+    /// A beam's log-probability can only fall, and its length only grow.
+    fn best_possible(&self, beam: &Hypothesis) -> f64 {
+        beam.score.max(self.score(beam.log_prob, self.max_len))
+    }
+
+    fn keep_best(&self, found: &mut Vec<Hypothesis>) {
+        found.sort_by(|a, b| b.score.total_cmp(&a.score));
+        found.truncate(self.width);
+    }
+}
