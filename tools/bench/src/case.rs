@@ -9,6 +9,7 @@ use sintered::module::Parameters;
 use sintered::prelude::*;
 
 use crate::Result;
+use crate::gpt::Gpt;
 use crate::models::{CharLstm, Cnn, Dense, ResNet, Workload};
 
 /// A workload that is ready to train.
@@ -45,7 +46,8 @@ fn model(name: &str, sizes: &Value) -> Result<Box<dyn Workload>> {
         "cnn" => Box::new(Cnn::new(size("side")?, size("width")?, size("hidden")?)),
         "resnet" => Box::new(ResNet::new(size("width")?)),
         "lstm" => Box::new(CharLstm::new(size("vocab")?, size("width")?, size("hidden")?, size("layers")?)),
-        _ => return Err(format!("the workload `{name}` is not one of tiny, mlp, cnn, resnet and lstm").into()),
+        "gpt" => Box::new(Gpt::new(size("vocab")?, size("context")?, size("width")?, size("heads")?, size("layers")?)),
+        _ => return Err(format!("the workload `{name}` is not one of tiny, mlp, cnn, resnet, gpt and lstm").into()),
     })
 }
 
