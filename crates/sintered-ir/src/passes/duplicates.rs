@@ -4,7 +4,7 @@ use foldhash::{HashMap, HashSet};
 
 use super::views::rewrite;
 use crate::graph::{Graph, Node, Operand, ValueId};
-use crate::op::Op;
+use crate::op::{Gather, Op, Scatter};
 
 /// Merges nodes that apply one op to the same operands. Bit-exact: random ops differ in their counters.
 pub(super) fn merge_duplicates(graph: Graph) -> Graph {
@@ -27,17 +27,24 @@ fn elements(x: &Operand) -> Elements {
     (x.value, x.offset, x.spec.axes().filter(|&(size, stride)| size == 0 || (size > 1 && stride != 0)).collect())
 }
 
-/// A gather or scatter cannot fail on indices that an earlier one has checked against the same size. So the gradient
-/// of an embedding does not hold back the updates of other weights, and a scatter into state can run in place.
+/// A gather or scatter cannot fail on indices that an earlier one has checked against the same size, nor on those that
+/// a search or a sort found along an axis no longer than its own. So the gradient of an embedding does not hold back
+/// the updates of other weights, and a scatter into state can run in place, even if a token is sampled after it.
 pub(super) fn merge_checks(graph: Graph) -> Graph {
     let mut checked: HashSet<(Elements, usize)> = HashSet::default();
+    let mut limits = graph.table(usize::MAX);
     rewrite(graph, |_, node, _| {
-        let axis = match &node.op {
-            Op::Gather(gather) => gather.axis,
-            Op::Scatter(scatter) => scatter.axis,
-            _ => return Some(node),
-        };
-        let first = checked.insert((elements(&node.inputs[1]), node.inputs[0].spec.shape()[axis]));
-        Some(Node { can_fail: node.can_fail && first, ..node })
+        let size = |axis: usize| node.inputs[0].spec.shape()[axis];
+        match &node.op {
+            Op::ArgReduce(search) => limits[node.outputs[0].value.index()] = size(search.axis),
+            Op::ArgSort(_) => limits[node.outputs[0].value.index()] = size(1),
+            &Op::Gather(Gather { axis }) | &Op::Scatter(Scatter { axis, .. }) => {
+                let (index, size) = (&node.inputs[1], size(axis));
+                let unchecked = limits[index.value.index()] > size && checked.insert((elements(index), size));
+                return Some(Node { can_fail: node.can_fail && unchecked, ..node });
+            }
+            _ => {}
+        }
+        Some(node)
     })
 }

@@ -79,10 +79,11 @@ impl Sampler {
         Self { repetition_penalty: penalty, ..self }
     }
 
-    /// A token for each row: `[.., vocab]` gives `i64[..]`. A logit of -∞ forbids its token.
+    /// A token for each row: `[.., vocab]` gives `i64[..]`. A logit of -∞ forbids its token. Logits are not checked, so a
+    /// row that holds NaN or +∞, or forbids everything, gives an arbitrary token.
     ///
     /// # Panics
-    /// If the sampler has a repetition penalty, or has to draw from logits that are NaN or all -∞.
+    /// If the sampler has a repetition penalty.
     #[track_caller]
     pub fn sample(&self, logits: &Tensor) -> Tensor {
         assert!(self.repetition_penalty == 1.0, "Sampler: a repetition_penalty needs `sample_after` and the history");
@@ -95,11 +96,16 @@ impl Sampler {
         let logits = widened(logits);
         let fits = history.shape().split_last().is_some_and(|(_, rows)| rows == &logits.shape()[..logits.rank() - 1]);
         assert!(fits, "Sampler: the history {history:?} needs a row for each of the logits {logits:?}");
-        let penalise = formula!("Sampler", |logit, penalty| logit.lt(0.0).select(logit * penalty, logit / penalty));
-        let penalised = penalise.apply(&[&logits.gather(-1, history), &self.repetition_penalty]);
-        self.choose(logits.scatter(-1, history, &penalised))
+        let mark = Tensor::new(true).to(logits.device());
+        let seen = mark.logical_not().expand(logits.shape()).scatter(-1, history, &mark.expand(history.shape()));
+        let penalise = formula!("Sampler", |logit, seen, penalty| {
+            seen.select(logit.lt(0.0).select(logit * penalty, logit / penalty), logit)
+        });
+        self.choose(penalise.apply(&[&logits, &seen, &self.repetition_penalty]))
     }
 
+    /// No op that reads the logits may be one that can fail, or a compiled step would have to keep a copy of its
+    /// key-value cache until the token is known.
     #[track_caller]
     fn choose(&self, logits: Tensor) -> Tensor {
         if self.temperature == 0.0 {
@@ -118,7 +124,9 @@ impl Sampler {
             let before = weights.cumsum(-1) - &weights;
             weights = weights.masked_fill(before.ge(self.top_p.max(f32::MIN_POSITIVE.into())), 0.0);
         }
-        let drawn = weights.multinomial(1, true);
+        // A race of exponential clocks, each as fast as its weight. Half a step keeps a draw of 0 from stopping one.
+        let speed = formula!("Sampler", |weight, u| weight / -u.maximum(0.5f64.powi(25)).log());
+        let drawn = speed.apply(&[&weights, &weights.rand_like()]).argmax(Keep(-1));
         tokens.map_or(drawn.clone(), |tokens| tokens.gather(-1, &drawn)).squeeze(-1)
     }
 }

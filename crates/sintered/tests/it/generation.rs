@@ -103,7 +103,8 @@ fn a_slice_is_written_in_place_or_not_at_all() {
 fn a_compiled_step_never_copies_the_cache() {
     let model = Gpt::new();
     let cache = model.body.new_cache(2, 1000);
-    let step = compile(|ids: &Tensor| Sampler::new().top_k(3).sample(&model.cached(ids, &cache)));
+    let sampler = Sampler::new().top_k(3).top_p(0.9).repetition_penalty(1.1);
+    let step = compile(|ids: &Tensor| sampler.sample_after(&model.cached(ids, &cache), ids));
     let plan = step.explain(&Tensor::new([[1i64], [2]])).unwrap();
     // Each layer's keys alone take 128,000 bytes.
     assert!(plan.arena_bytes() < 32_000, "{plan}");
