@@ -5,12 +5,14 @@ use crate::graph::{Node, Operand, ValueId};
 use crate::op::{Fold, Map, Op, Reduction};
 use crate::{AxisSet, DType, Dims, Kind, Layout};
 
+/// An output, and the reduction that ends it. A reduced one has stride 0 on the axes that it reduces.
+type Sink = (Operand, Option<Reduction>);
+
 #[derive(Clone)]
 pub(super) struct Pointwise {
     pub expr: Expr,
     pub inputs: Vec<Operand>,
-    /// A reduced output has stride 0 on the axes that it reduces.
-    pub outputs: Vec<(Operand, Option<Reduction>)>,
+    pub outputs: Vec<Sink>,
 }
 
 /// Puts a map together from the expressions of others, with one input for each distinct operand.
@@ -18,7 +20,7 @@ pub(super) struct Pointwise {
 pub(super) struct Assembly {
     pub builder: Builder,
     inputs: Vec<(Operand, Var)>,
-    outputs: Vec<((Var, DType), (Operand, Option<Reduction>))>,
+    outputs: Vec<((Var, DType), Sink)>,
 }
 
 impl Assembly {
@@ -37,14 +39,14 @@ impl Assembly {
             map.inputs.iter().map(|input| known(input).unwrap_or_else(|| self.read(input))).collect();
         let vars = self.builder.splice(&map.expr, |_, input| inputs[input]);
         let outputs = map.expr.outputs().iter().zip(&map.outputs);
-        let stored = |(&(var, dtype), (_, reduction)): (&(Var, DType), &(Operand, Option<Reduction>))| match reduction {
+        let stored = |(&(var, dtype), (_, reduction)): (&(Var, DType), &Sink)| match reduction {
             None => self.builder.push(Instr::Cast(vars[var.index()], dtype)),
             Some(_) => vars[var.index()],
         };
         outputs.map(stored).collect()
     }
 
-    pub fn write(&mut self, var: Var, output: &(Operand, Option<Reduction>)) {
+    pub fn write(&mut self, var: Var, output: &Sink) {
         self.outputs.push(((var, output.0.spec.dtype), output.clone()));
     }
 
@@ -81,7 +83,7 @@ impl Pointwise {
         let leader = stored
             .or_else(|| self.inputs.iter().rev().max_by_key(|input| input.spec.span()))
             .unwrap_or(&self.outputs[0].0);
-        let collapse = |(output, reduction): &(Operand, Option<Reduction>)| {
+        let collapse = |(output, reduction): &Sink| {
             let Some(reduction) = *reduction else { return (None, output.clone()) };
             let axes: AxisSet =
                 (0..shape.len()).filter(|&axis| shape[axis] > 1 && output.spec.strides()[axis] == 0).collect();

@@ -1,5 +1,7 @@
 //! Compiled functions: trace once, optimise, and replay while nothing that the trace depended on changes.
 
+#![expect(clippy::result_large_err, reason = "a warm call may pass over other plans, and must not allocate to say why")]
+
 mod build;
 mod cache;
 mod derivative;

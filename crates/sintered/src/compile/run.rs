@@ -33,11 +33,11 @@ pub(super) struct Frame {
 }
 
 thread_local! {
-    static SPARE: RefCell<Vec<Box<Frame>>> = const { RefCell::new(Vec::new()) };
+    static SPARE: RefCell<Vec<Frame>> = const { RefCell::new(Vec::new()) };
 }
 
 /// Empties the frame and gives it back when dropped. That releases any locks, also after a panic.
-pub(super) struct Borrowed(Option<Box<Frame>>);
+pub(super) struct Borrowed(Option<Frame>);
 
 impl Deref for Borrowed {
     type Target = Frame;

@@ -68,7 +68,8 @@ fn what_would_happen_only_once_is_refused_with_its_remedy() {
     let opt = Sgd::new(layer.parameters(), 0.1);
     let scheduler = Scheduler::new(&opt, |_| 0.1);
     let outside = layer.weight().tensor();
-    let mistakes: [(&[&str], &(dyn Fn(&Tensor) + Sync)); 14] = [
+    type Mistake<'a> = &'a (dyn Fn(&Tensor) + Sync);
+    let mistakes: [(&[&str], Mistake); 14] = [
         (&["item", "return the tensor"], &|x| _ = x.sum().item()),
         (&["to_vec", "return the tensor"], &|x| _ = x.to_vec::<f32>()),
         (&["Hyper::get", "use the `Hyper` itself"], &|_| _ = rate.get()),
