@@ -58,9 +58,11 @@ impl Kernel for FusedProduct {
 
 pub(crate) fn prepare(isa: Isa, op: &Fused, inputs: &[Spec], outputs: &[Spec]) -> Option<Box<dyn Kernel>> {
     let (specs, factors) = (op.epilogue_inputs(inputs).ok()?, op.factors);
-    let mut product = product(isa, &op.product, &inputs[..factors], &specs[..1])?;
+    let product = product(isa, &op.product, &inputs[..factors], &specs[..1])?;
+    // An optimiser's update of a large weight streams several arrays. Panel by panel that is slower than a pass of its
+    // own: by 3% of a whole step on a Zen 3 with wide panels, and three times as slow by itself with narrow ones.
     let streams = specs[1..].iter().chain(&outputs[1..]).filter(|spec| spec.bytes() >= STREAMED).count();
-    if streams >= 4 && !product.widen_panels() {
+    if streams >= 4 {
         return None;
     }
     if op.packed && Spec::contiguous(sintered_ir::DType::F32, &[product.packing()?.len]).ok()? != inputs[factors] {

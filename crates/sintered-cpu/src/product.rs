@@ -37,10 +37,6 @@ pub(crate) struct Panel {
 /// the blocking allows.
 pub(crate) type Epilogue<'a> = &'a (dyn Fn(Panel) + Sync);
 
-/// With panels of fewer columns, an optimiser's update runs up to three times slower than by itself on a Zen 3, whose
-/// prefetcher gives up on such short runs of memory.
-pub(crate) const WIDE_PANEL: usize = 256;
-
 /// A matmul, a convolution or one of its gradients, made ready for fixed shapes and strides.
 pub(crate) trait Product: Send + Sync {
     /// Writes all of `result`, which is not empty.
@@ -48,12 +44,6 @@ pub(crate) trait Product: Send + Sync {
 
     /// How many slots the panels fall into. It should be dozens at most, since each has its own partial sums.
     fn slots(&self) -> usize;
-
-    /// Makes the panels wider if it can, for an epilogue that streams several arrays as large as the result. False if
-    /// they stay so narrow that a pass of its own would be faster.
-    fn widen_panels(&mut self) -> bool {
-        true
-    }
 
     /// `None` if packing ahead of time would gain nothing.
     fn packing(&self) -> Option<Packing> {

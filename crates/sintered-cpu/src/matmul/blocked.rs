@@ -15,7 +15,7 @@ use super::split::{Finisher, Parts, chunks_for, share, steps};
 use super::tile::{self, Block};
 use super::view::{Ahead, Matrix, Panels, Target, widths};
 use crate::pool::{self, Disjoint};
-use crate::product::{Epilogue, Factors, Packing, Product, WIDE_PANEL};
+use crate::product::{Epilogue, Factors, Packing, Product};
 use crate::scratch::Local;
 use crate::simd::Isa;
 
@@ -56,15 +56,8 @@ impl Task {
 
 impl Blocked {
     pub fn new(isa: Isa, problem: Problem) -> Self {
-        let (lanes, tile_width) = widths(isa);
-        let (plan, parts, spans, scratch) = Self::arrange(isa, &problem, 0);
-        Self { isa, lanes, tile_width, problem, plan, parts, spans, scratch }
-    }
-
-    /// The plan for tasks of at least `narrowest` columns, with the `parts`, `spans` and `scratch` that go with it.
-    fn arrange(isa: Isa, problem: &Problem, narrowest: usize) -> (Plan, Parts, [usize; 2], [usize; 2]) {
-        let Problem { batch, m, k, n, .. } = *problem;
-        let (plan, (lanes, tile_width)) = (Plan::new(isa, problem, narrowest), widths(isa));
+        let Problem { batch, m, k, n, .. } = problem;
+        let (plan, (lanes, tile_width)) = (Plan::new(isa, &problem), widths(isa));
         let (rows, width) = match problem.placement {
             Placement::Stacked => (batch * m, n),
             Placement::SideBySide => (m, batch * n),
@@ -84,7 +77,8 @@ impl Blocked {
             Right::InPlace | Right::Columns => 0,
         };
         let parts = Parts { count: plan.parts.count, rows, width };
-        (plan, parts, [left_span, problem.right.span(k, n)], [left_scratch, right_scratch])
+        let (spans, scratch) = ([left_span, problem.right.span(k, n)], [left_scratch, right_scratch]);
+        Self { isa, lanes, tile_width, problem, plan, parts, spans, scratch }
     }
 
     /// Neighbouring tasks share their rows of the first factor.
@@ -356,11 +350,6 @@ impl Product for Blocked {
 
     fn slots(&self) -> usize {
         self.parts.slots(self.plan.chunks)
-    }
-
-    fn widen_panels(&mut self) -> bool {
-        (self.plan, self.parts, self.spans, self.scratch) = Self::arrange(self.isa, &self.problem, WIDE_PANEL);
-        self.plan.columns.count == 1 || self.plan.parts.count > 1 || self.plan.columns.step >= WIDE_PANEL
     }
 
     fn packing(&self) -> Option<Packing> {

@@ -116,8 +116,7 @@ impl Reading {
 }
 
 impl Plan {
-    /// `narrowest` is the fewest columns that a task may be cut down to for the sake of having more tasks.
-    pub fn new(isa: Isa, problem: &Problem, narrowest: usize) -> Self {
+    pub fn new(isa: Isa, problem: &Problem) -> Self {
         let (&Problem { batch, m, k, .. }, (lanes, width)) = (problem, widths(isa));
         let Reading { right, copy_left, streamed, depth } = Reading::new(lanes, problem);
         let gathered = !matches!(problem.left, Left::Strided(_));
@@ -135,11 +134,9 @@ impl Plan {
         let down = cost(streamed[0], right == Right::Packed);
         let across = cost(streamed[1], copy_left || gathered) + SEAM_COST / k.max(1) as f64;
         let [rows, columns, parts] =
-            divide(problem, [down, across, PART_COST], [narrowest, widest], [TILE_ROWS, width, depth.max(1)]);
+            divide(problem, [down, across, PART_COST], widest, [TILE_ROWS, width, depth.max(1)]);
 
         let strip = if gathered { 2 * STRIP } else { STRIP } / depth.max(columns.step / 2).max(1);
-        // What a streaming epilogue touches for one strip must not push the packed block out of L2.
-        let strip = if narrowest > 0 { strip.min(STRIP / columns.step.max(1)) } else { strip };
         let strip = Cut::up_to(rows.step, strip.clamp(2 * TILE_ROWS, 32 * TILE_ROWS), TILE_ROWS).step;
         let tasks = batch * rows.count * columns.count * parts.count;
         let chunks = chunks_for(work(problem)).min(tasks);
@@ -169,7 +166,7 @@ fn work(problem: &Problem) -> f64 {
 
 /// Cuts `m`, `n` and `k`. It keeps halving the axis that adds the smallest share of work, which is its cost over the
 /// length of its pieces, until there are enough tasks or more would cost too much.
-fn divide(problem: &Problem, costs: [f64; 3], [narrowest, widest]: [usize; 2], units: [usize; 3]) -> [Cut; 3] {
+fn divide(problem: &Problem, costs: [f64; 3], widest: usize, units: [usize; 3]) -> [Cut; 3] {
     let Problem { batch, m, k, n, .. } = *problem;
     let lens = [m, n, k];
     // The partial results never take more memory than the factors.
@@ -180,9 +177,7 @@ fn divide(problem: &Problem, costs: [f64; 3], [narrowest, widest]: [usize; 2], u
         let cuts: [Cut; 3] = std::array::from_fn(|axis| Cut::among(lens[axis], pieces[axis], units[axis]));
         let tasks = batch * cuts.iter().map(|cut| cut.count).product::<usize>();
         let added = |axis: usize| costs[axis] / cuts[axis].step as f64;
-        let can_halve = |&axis: &usize| {
-            cuts[axis].step > units[axis] && [true, cuts[1].step >= 2 * narrowest, 2 * pieces[2] <= most_parts][axis]
-        };
+        let can_halve = |&axis: &usize| cuts[axis].step > units[axis] && (axis < 2 || 2 * pieces[2] <= most_parts);
         let tolerated = match tasks {
             0..4 => 0.25,
             4..16 => 0.04,

@@ -164,8 +164,4 @@ impl Product for WeightGradient {
     fn slots(&self) -> usize {
         self.parts().slots(self.chunks)
     }
-
-    fn widen_panels(&mut self) -> bool {
-        self.columns.count == 1 || self.parts.count > 1
-    }
 }
