@@ -23,8 +23,8 @@ pub(crate) struct Factors<'a> {
 /// The result counts as a row-major matrix whose columns are its innermost axis in memory: `[batch · m, n]` for matmul,
 /// `[n · h · w, channels]` for images and `[kh · kw · in, out]` for filters.
 pub(crate) struct Panel {
-    /// Below [`Product::slots`]. The panels of one slot come from one thread at a time, in an order fixed by the shapes,
-    /// so a sum kept for each slot needs no lock and does not depend on the thread count.
+    /// Below [`Product::slots`]. The panels of one slot come from one thread at a time, in an order fixed by the
+    /// shapes, so a sum kept for each slot needs no lock and does not depend on the thread count.
     pub slot: usize,
     pub rows: Range<usize>,
     pub columns: Range<usize>,

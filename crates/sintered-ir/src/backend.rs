@@ -28,7 +28,7 @@ pub trait Memory: Any + Send + Sync {
 pub enum Source<'a> {
     /// In this memory, starting this many bytes in.
     Memory(&'a dyn Memory, usize),
-    /// In the memory of the output with this index, which overwrites it. See [`Op::may_overwrite`].
+    /// In the memory of the output with this index, which overwrites it. See [`crate::op::Primitive::may_overwrite`].
     Output(usize),
 }
 
@@ -45,8 +45,8 @@ pub type Observer<'a> = &'a mut dyn FnMut(usize, Instant);
 pub trait Executable: Send + Sync {
     /// Runs every step, or up to the first that fails, whose index comes with the fault.
     ///
-    /// `inputs` gives the memory and byte offset of each graph input that no output replaces, and `outputs` the memory of
-    /// each graph output, both in order. An output that replaces an input holds that input at the start.
+    /// `inputs` gives the memory and byte offset of each graph input that no output replaces, and `outputs` the memory
+    /// of each graph output, both in order. An output that replaces an input holds that input at the start.
     fn run<'a>(
         &self,
         inputs: &mut dyn Iterator<Item = (&'a dyn Memory, usize)>,

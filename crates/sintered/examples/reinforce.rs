@@ -8,7 +8,8 @@ use sintered::prelude::*;
 const POLES: usize = 64;
 const HORIZON: usize = 60;
 
-/// The angle and the spin of each pole, `[poles, 2]`, a twentieth of a second after a push to the left (0) or right (1).
+/// The angle and the spin of each pole, `[poles, 2]`, a twentieth of a second after a push to the left (0) or right
+/// (1).
 fn advance(state: &Tensor, action: &Tensor) -> Tensor {
     let (angle, push) = (state.select(1, 0), action.cast(DType::F32) * 8.0 - 4.0);
     let spin = state.select(1, 1) + (angle.sin() * 10.0 + push) * 0.05;

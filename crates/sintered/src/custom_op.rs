@@ -10,7 +10,8 @@ use crate::autograd::with_derivative;
 use crate::dispatch::try_apply;
 use crate::{DType, Element, Error, GradContext, Result, Tensor, no_grad};
 
-/// An op with a kernel of your own, for what tensor ops cannot express or would do slowly. It works eagerly and compiled.
+/// An op with a kernel of your own, for what tensor ops cannot express or would do slowly. It works eagerly and
+/// compiled.
 ///
 /// Its results must depend only on its inputs and its own fields. A pointwise function needs no kernel: write it in
 /// tensor ops or as a [`Formula`](crate::Formula), and it fuses with its neighbours, which a kernel cannot.
@@ -52,8 +53,8 @@ pub trait CustomOp: Send + Sync + 'static {
     /// Checks the inputs, and gives the dtype and shape of each output.
     fn output_types(&self, inputs: &[TensorType]) -> Result<Vec<TensorType>>;
 
-    /// Computes the outputs, which start as zeros. It must not read or write any [`Param`](crate::Param) or other state.
-    /// If it fails inside a compiled function, that call changes nothing.
+    /// Computes the outputs, which start as zeros. It must not read or write any [`Param`](crate::Param) or other
+    /// state. If it fails inside a compiled function, that call changes nothing.
     fn run_cpu(&self, inputs: &[CpuInput<'_>], outputs: &mut [CpuOutput<'_>]) -> Result<()>;
 
     /// The gradient of each input, as for [`custom_grad`](crate::custom_grad). By default there is none, and a backward

@@ -1,5 +1,5 @@
-//! The forward pass. A task is a span of one head's queries. It goes through the keys block by block, and keeps for each
-//! query the largest score so far, the sum of the exponentials, and their sum over the values.
+//! The forward pass. A task is a span of one head's queries. It goes through the keys block by block, and keeps for
+//! each query the largest score so far, the sum of the exponentials, and their sum over the values.
 
 use std::ops::Range;
 

@@ -149,7 +149,8 @@ impl Feeder<'_> {
                             if program.streamed[operand]
                                 && !streams.iter().any(|stream| stream.cell.start == cell.start)
                             {
-                                // Where lines lie apart, as in a panel of a product, what comes later is in the lines below.
+                                // Where lines lie apart, as in a panel of a product, what comes later is in the lines
+                                // below.
                                 let ahead = if cell.line > width && width < AHEAD {
                                     AHEAD.div_ceil(width) * cell.line
                                 } else {

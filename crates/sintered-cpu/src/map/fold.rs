@@ -311,7 +311,8 @@ impl Fold {
         }
     }
 
-    /// Reduces `count` sets of four vectors lane by lane, to the `value` of a [`Partial`] as a sum of two, and its `spread`.
+    /// Reduces `count` sets of four vectors lane by lane, to the `value` of a [`Partial`] as a sum of two, and its
+    /// `spread`.
     #[inline(always)]
     fn reduce_down<S: Simd>(&self, s: S, count: usize, read: impl Fn(usize, usize) -> S::V) -> [[S::V; 4]; 3] {
         let mut value = [read(0, 0), read(0, 1), read(0, 2), read(0, 3)];

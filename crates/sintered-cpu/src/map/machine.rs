@@ -153,8 +153,8 @@ impl Opcode {
     }
 }
 
-/// Loads the accumulator, applies the opcode, and stores it. The load and the store are optional; as plain branches they
-/// cost far less than a dispatch each.
+/// Loads the accumulator, applies the opcode, and stores it. The load and the store are optional; as plain branches
+/// they cost far less than a dispatch each.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Code {
     pub opcode: Opcode,

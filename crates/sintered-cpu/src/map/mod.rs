@@ -225,7 +225,8 @@ impl Run<'_> {
         folds.redirect(&mut places, self.totals, slot);
         nest.advance(&mut places, outer, [rows.start, columns.start]);
         let size = [rows.len(), columns.len()];
-        // SAFETY: the nest was made from the operands' own layouts, so each place covers `size` elements of its operand.
+        // SAFETY: the nest was made from the operands' own layouts, so each place covers `size` elements of its
+        // operand.
         unsafe {
             match body {
                 Body::Single => unreachable!("a single element has no tiles"),

@@ -1,4 +1,5 @@
-//! Strided rectangles of elements in raw memory, and moving them: as they are, or to and from the machine's `f32` lanes.
+//! Strided rectangles of elements in raw memory, and moving them: as they are, or to and from the machine's `f32`
+//! lanes.
 //!
 //! An output may be the very memory of an input, so these are pointers and not slices. Every `unsafe` function here
 //! needs its places to be valid for `size` rows and columns, and what it writes to be used by no other thread.

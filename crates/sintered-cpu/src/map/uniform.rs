@@ -7,8 +7,8 @@ use smallvec::SmallVec;
 
 use super::plain::{hold, release};
 
-/// The uniform values, held as the plain evaluator holds them. It has room for the longest expression that fusion makes,
-/// so that a warm call does not allocate.
+/// The uniform values, held as the plain evaluator holds them. It has room for the longest expression that fusion
+/// makes, so that a warm call does not allocate.
 pub(super) type Numbers = SmallVec<[f64; 96]>;
 
 /// Operands are positions among the uniform values. What optimisers use has a short path, since on a small tensor this

@@ -1,9 +1,9 @@
 //! A chain of products `[batch, depth] · [depth, parts · hidden]` with one weight, and how threads share it.
 //!
 //! The weight is packed once, in the order in which a step reads it. Each step's first factor is a relay: a small
-//! matrix that the step before wrote. Groups of sequences are independent, so with enough of them each runs all its steps
-//! without meeting another. Otherwise the threads split each step by hidden unit, which also keeps each part of a large
-//! weight in one core's cache.
+//! matrix that the step before wrote. Groups of sequences are independent, so with enough of them each runs all its
+//! steps without meeting another. Otherwise the threads split each step by hidden unit, which also keeps each part of a
+//! large weight in one core's cache.
 
 use std::ops::Range;
 

@@ -37,8 +37,8 @@ impl Operand {
     }
 }
 
-/// One op. Each output is a view that covers its value exactly, except that of a view op, which is another name for part
-/// of its input.
+/// One op. Each output is a view that covers its value exactly, except that of a view op, which is another name for
+/// part of its input.
 #[derive(Clone, Debug)]
 pub struct Node {
     /// What it computes.

@@ -43,7 +43,8 @@ impl Primitive for Pack {
 /// A matmul or convolution, with packed weights, or a map that runs on each part of the result while it is in cache.
 ///
 /// The inputs are the product's, then the packed second factor, then the epilogue's but for its first, which is the
-/// product's result. The outputs are the epilogue's. The product is accumulated in the first, so that is laid out alike.
+/// product's result. The outputs are the epilogue's. The product is accumulated in the first, so that is laid out
+/// alike.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Fused {
     /// The product.

@@ -1,6 +1,7 @@
 //! Sums of products: matmul, and convolution with its two gradients.
 //!
-//! Images are [`Layout::CHANNELS_LAST`] and filters [`Layout::FILTERS_LAST`], both without gaps, going in and coming out.
+//! Images are [`Layout::CHANNELS_LAST`] and filters [`Layout::FILTERS_LAST`], both without gaps, going in and coming
+//! out.
 
 use super::{Cut, Join, MAX_WINDOW, Primitive, Reduction, common_dtype, common_float, exactly, images, new_images};
 use crate::{DType, Dims, Invalid, Kind, Layout, Spec, ensure};

@@ -134,8 +134,8 @@ impl Primitive for Recurrent {
 ///
 /// The inputs are the kept gates, the weight, the kept history, the gradients of the hidden vectors and of the last
 /// state, and the lengths if there were any. The outputs are the gradients of the projected input, of the first state
-/// and, for a GRU, of each step's hidden product; for the other cells that equals the first. The gradients of the weight
-/// and the bias follow from it, for all steps at once.
+/// and, for a GRU, of each step's hidden product; for the other cells that equals the first. The gradients of the
+/// weight and the bias follow from it, for all steps at once.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct RecurrentGrad {
     /// The forward op.

@@ -1,5 +1,5 @@
-//! Makes a map the epilogue of the matmul or convolution that feeds it, so that it runs on each part of the product while
-//! that is in cache: an activation, its derivative, the statistics of a norm, or an optimiser's update.
+//! Makes a map the epilogue of the matmul or convolution that feeds it, so that it runs on each part of the product
+//! while that is in cache: an activation, its derivative, the statistics of a norm, or an optimiser's update.
 
 use super::pointwise::{Assembly, Pointwise};
 use super::workbench::Workbench;

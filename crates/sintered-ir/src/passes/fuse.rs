@@ -54,7 +54,8 @@ fn is_affordable(map: &Pointwise) -> bool {
     map.expr.instrs().len() <= MAX_INSTRS && map.inputs.len() + map.outputs.len() <= MAX_OPERANDS
 }
 
-/// Computes `map` after `producer`, taking from it the operands that it stores. Keeps the outputs of it that `keep` picks.
+/// Computes `map` after `producer`, taking from it the operands that it stores. Keeps the outputs of it that `keep`
+/// picks.
 fn chain(producer: &Pointwise, map: &Pointwise, keep: impl Fn(&Operand) -> bool) -> Pointwise {
     let mut assembly = Assembly::default();
     let produced = assembly.compute(producer, |_| None);

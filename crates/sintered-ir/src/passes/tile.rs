@@ -1,5 +1,5 @@
-//! Runs chains of row-wise ops one tile of the batch at a time. What passes between them then stays in one core's cache,
-//! and what nothing else reads never takes more memory than a tile.
+//! Runs chains of row-wise ops one tile of the batch at a time. What passes between them then stays in one core's
+//! cache, and what nothing else reads never takes more memory than a tile.
 //!
 //! A sum over the batch is taken for each tile and then over the tiles, in order, so it depends on shapes alone.
 
@@ -16,7 +16,8 @@ use crate::op::{Cut, Fold, Join, Map, Op, Tiled};
 use crate::plan::Plan;
 use crate::{AxisSet, Kind, Spec};
 
-/// A node joins a chain only if it has an operand of this many tiles' worth of bytes. Smaller ones stay in cache anyway.
+/// A node joins a chain only if it has an operand of this many tiles' worth of bytes. Smaller ones stay in cache
+/// anyway.
 const MIN_TILES: usize = 8;
 /// The fewest rows of a matrix product in a tile. With fewer, reading the weights dominates.
 const MIN_PRODUCT_ROWS: usize = 24;

@@ -1,8 +1,8 @@
 //! A graph being rebuilt node by node, in which a new node can be merged with an earlier one.
 //!
 //! Two nodes can become one without a cycle in two cases, each checked in constant time. If nothing so far reads the
-//! earlier one, it can move down. If all else that the new one reads was written before the earlier one, the new one can
-//! move up.
+//! earlier one, it can move down. If all else that the new one reads was written before the earlier one, the new one
+//! can move up.
 
 use crate::graph::{Graph, Node, Operand, ValueId};
 

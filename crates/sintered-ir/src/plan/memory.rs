@@ -1,5 +1,5 @@
-//! Lays all intermediate values out in one arena. Values that are alive together never overlap; an output takes over the
-//! memory of an input that dies at its node where the op allows that, and otherwise the best-fitting gap.
+//! Lays all intermediate values out in one arena. Values that are alive together never overlap; an output takes over
+//! the memory of an input that dies at its node where the op allows that, and otherwise the best-fitting gap.
 
 use std::collections::{BTreeMap, BTreeSet};
 

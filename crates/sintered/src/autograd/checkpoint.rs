@@ -20,8 +20,8 @@ use crate::{Result, Tensor, is_grad_enabled, no_grad, trace};
 /// Runs `f` without keeping its intermediate values for the backward pass, which computes them again instead.
 ///
 /// That trades about one more forward pass of `f` for memory, eagerly and inside [`compile`](crate::compile). Results,
-/// gradients and state are the same as without it: dropout draws once, and running statistics move once. `f` itself runs
-/// only once, so it may borrow anything. A checkpoint inside another is part of the outer one.
+/// gradients and state are the same as without it: dropout draws once, and running statistics move once. `f` itself
+/// runs only once, so it may borrow anything. A checkpoint inside another is part of the outer one.
 ///
 /// ```
 /// # use sintered::prelude::*;

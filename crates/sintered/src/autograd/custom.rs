@@ -39,9 +39,9 @@ impl GradContext<'_> {
 
 /// Applies `forward` to `inputs`, with `backward` as its derivative.
 ///
-/// `backward` gives one entry for each input: a gradient like that input, or `None` for zero. Both functions are written
-/// in tensor ops, so they compile and fuse like any others, and `backward` can be differentiated in turn. Gradients reach
-/// only `inputs`, not what `forward` captures. Errors show `name`.
+/// `backward` gives one entry for each input: a gradient like that input, or `None` for zero. Both functions are
+/// written in tensor ops, so they compile and fuse like any others, and `backward` can be differentiated in turn.
+/// Gradients reach only `inputs`, not what `forward` captures. Errors show `name`.
 ///
 /// ```
 /// # use sintered::{custom_grad, prelude::*};

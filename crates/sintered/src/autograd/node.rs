@@ -55,8 +55,8 @@ pub(super) enum Kind {
         outputs: Vec<(Spec, Device)>,
         rule: Mutex<Option<(Rule, Box<Saved>)>>,
     },
-    /// Views that together cover an axis of the one input. Their gradients are joined in one pass, where a node for each
-    /// would pad its own to the whole shape.
+    /// Views that together cover an axis of the one input. Their gradients are joined in one pass, where a node for
+    /// each would pad its own to the whole shape.
     Parts {
         axis: usize,
         outputs: Vec<(Spec, Device)>,

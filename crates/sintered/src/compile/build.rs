@@ -153,7 +153,8 @@ impl Traced {
             |source: &Source| matches!(source, Source::State(state) if states[*state].effect == Effect::Updates);
         let sources: Vec<_> =
             kept.iter().map(|&input| source(&origins[input]).filter(|source| !is_updated(source))).collect();
-        // In inference, weights are as good as constant. Single numbers are left out: they are what changes between calls.
+        // In inference, weights are as good as constant. Single numbers are left out: they are what changes between
+        // calls.
         let inference = derivative.is_none() && states.iter().all(|state| state.effect == Effect::None);
         let stable = |(source, &input): (&Option<Source>, _)| match source {
             Some(Source::Constant(_)) => true,

@@ -27,8 +27,9 @@ use crate::{Result, Tensors, autograd, trace};
 /// Turns `f` into one fused program: the forward pass, and any backward pass and optimiser step inside it.
 ///
 /// The first call runs `f` on placeholders and records its ops. Later calls replay an optimised plan of them, until a
-/// shape, a mode or anything else that the trace depended on changes; then `f` is traced again. [`Param`](crate::Param)s,
-/// [`Buffer`](crate::Buffer)s, [`Hyper`](crate::Hyper)s and random numbers are found by themselves and stay live.
+/// shape, a mode or anything else that the trace depended on changes; then `f` is traced again.
+/// [`Param`](crate::Param)s, [`Buffer`](crate::Buffer)s, [`Hyper`](crate::Hyper)s and random numbers are found by
+/// themselves and stay live.
 ///
 /// Rust code in `f` runs only while it is traced, any number of times. So a plain number or tensor that it captures is
 /// fixed in the plan, and reading a tensor's elements inside it panics.

@@ -1,7 +1,7 @@
 //! A user's rewrite: a pattern and its replacement, both ordinary tensor functions.
 //!
-//! The pattern is traced once on examples, to find places with the same ops. Each such place is confirmed by tracing the
-//! pattern again on its own inputs, which must give exactly its nodes. So shapes never have to be symbolic.
+//! The pattern is traced once on examples, to find places with the same ops. Each such place is confirmed by tracing
+//! the pattern again on its own inputs, which must give exactly its nodes. So shapes never have to be symbolic.
 
 use std::fmt;
 use std::mem::discriminant;

@@ -1,7 +1,7 @@
 //! Numbered results made ahead on threads, and handed over in order.
 //!
-//! Of `n` workers, worker `w` makes the results `w`, `w + n`, `w + 2n` and so on into a bounded queue of its own. Taking
-//! from the queues in turn restores the order with no sorting.
+//! Of `n` workers, worker `w` makes the results `w`, `w + n`, `w + 2n` and so on into a bounded queue of its own.
+//! Taking from the queues in turn restores the order with no sorting.
 
 use std::sync::mpsc::{Receiver, sync_channel};
 use std::thread::{self, JoinHandle};

@@ -79,8 +79,8 @@ impl Sampler {
         Self { repetition_penalty: penalty, ..self }
     }
 
-    /// A token for each row: `[.., vocab]` gives `i64[..]`. A logit of -∞ forbids its token. Logits are not checked, so a
-    /// row that holds NaN or +∞, or forbids everything, gives an arbitrary token.
+    /// A token for each row: `[.., vocab]` gives `i64[..]`. A logit of -∞ forbids its token. Logits are not checked, so
+    /// a row that holds NaN or +∞, or forbids everything, gives an arbitrary token.
     ///
     /// # Panics
     /// If the sampler has a repetition penalty.

@@ -19,8 +19,8 @@ fn factor<'a>(weight: &'a Option<Tensor>, input: &Tensor) -> Result<&'a dyn Oper
 }
 
 loss! {
-    /// `-(target · log input + (1 - target) · log(1 - input))`, for probabilities of one shape. Each logarithm counts as
-    /// at least -100. [`binary_cross_entropy_with_logits`] is more accurate.
+    /// `-(target · log input + (1 - target) · log(1 - input))`, for probabilities of one shape. Each logarithm counts
+    /// as at least -100. [`binary_cross_entropy_with_logits`] is more accurate.
     fn binary_cross_entropy(input, target);
     struct BceLoss {
         [

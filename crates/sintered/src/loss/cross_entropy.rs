@@ -12,9 +12,9 @@ const OP: &str = "cross_entropy";
 
 /// The mean of `-log softmax(logits)[class]` over a batch. [`CrossEntropyLoss`] has the options.
 ///
-/// `logits` is `[batch, classes]`, `[batch, classes, ..]` or `[classes]`. `targets` holds integer classes, in that shape
-/// without the class axis, or else probabilities, in the shape and dtype of the logits. Samples of class -100 are left
-/// out; any other class that is out of range panics.
+/// `logits` is `[batch, classes]`, `[batch, classes, ..]` or `[classes]`. `targets` holds integer classes, in that
+/// shape without the class axis, or else probabilities, in the shape and dtype of the logits. Samples of class -100 are
+/// left out; any other class that is out of range panics.
 ///
 /// ```
 /// # use sintered::prelude::*;

@@ -9,8 +9,8 @@ use crate::formula::formula;
 use crate::{DType, Result, Tensor};
 
 loss! {
-    /// `-input[class]`: [`cross_entropy`](crate::cross_entropy) with integer classes, for an input that has been through
-    /// `log_softmax` already.
+    /// `-input[class]`: [`cross_entropy`](crate::cross_entropy) with integer classes, for an input that has been
+    /// through `log_softmax` already.
     fn nll_loss(input, classes);
     struct NllLoss {
         /// The class whose samples have no loss and no gradient, and do not count in the mean.

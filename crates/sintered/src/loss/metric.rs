@@ -92,7 +92,8 @@ impl TripletMarginLoss {
 }
 
 loss! {
-    /// `d² / 2` where `similar` is 1 or true, and `max(0, margin - d)² / 2` where it is 0. `d` is the Euclidean distance.
+    /// `d² / 2` where `similar` is 1 or true, and `max(0, margin - d)² / 2` where it is 0. `d` is the Euclidean
+    /// distance.
     fn contrastive_loss(a, b, similar);
     struct ContrastiveLoss {
         /// The distance from which unrelated pairs cost nothing.

@@ -84,7 +84,8 @@ impl SmoothL1Loss {
 loss! {
     /// `(log variance + (input - target)² / variance) / 2`: the surprise at `target` under a normal distribution.
     ///
-    /// `variance` must not be negative. It has the input's shape, or that with sizes of 1, or that without the last axis.
+    /// `variance` must not be negative. It has the input's shape, or that with sizes of 1, or that without the last
+    /// axis.
     fn gaussian_nll_loss(input, target, variance);
     struct GaussianNllLoss {
         /// Whether to add the constant `log(2π) / 2`.

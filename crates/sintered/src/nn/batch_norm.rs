@@ -59,8 +59,8 @@ macro_rules! batch_norm {
     ($(#[$doc:meta])* $name:ident, $ranks:pat, $shapes:literal) => {
         #[doc = concat!("Normalises each channel of ", $shapes, " over all other axes, then scales and shifts it.")]
         ///
-        /// In training it uses the batch's statistics and updates running ones; in evaluation it uses those. Training on
-        /// a single value a channel panics and changes nothing; `DataLoader::drop_last` avoids such a last batch.
+        /// In training it uses the batch's statistics and updates running ones; in evaluation it uses those. Training
+        /// on a single value a channel panics and changes nothing; `DataLoader::drop_last` avoids such a last batch.
         ///
         /// Its state is `weight`, `bias`, `running_mean`, `running_var` and `num_batches_tracked`.
         $(#[$doc])*

@@ -7,8 +7,8 @@ use crate::{DType, Generator, Param, Shape, Tensor, with_generator};
 
 /// A distribution for a weight, as in `torch.nn.init`.
 ///
-/// A weight is `[outputs, inputs, kernel..]`. Its fan-in is `inputs` and its fan-out is `outputs`, each times the size of
-/// the kernel.
+/// A weight is `[outputs, inputs, kernel..]`. Its fan-in is `inputs` and its fan-out is `outputs`, each times the size
+/// of the kernel.
 ///
 /// ```
 /// use sintered::prelude::*;

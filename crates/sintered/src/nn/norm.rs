@@ -85,7 +85,8 @@ macro_rules! norm_methods {
 
 const EPS: f64 = 1e-5;
 
-/// Gives mean 0 and variance 1 over the last axes, then scales by `weight` and shifts by `bias`, which have their shape.
+/// Gives mean 0 and variance 1 over the last axes, then scales by `weight` and shifts by `bias`, which have their
+/// shape.
 ///
 /// ```
 /// use sintered::prelude::*;

@@ -95,8 +95,8 @@ impl Layer for SinusoidalPositions {
 /// Rotates pairs of features of queries or keys `[.., length, width]` by angles that grow with their position. The dot
 /// product of a query and a key then depends only on how far apart they are.
 ///
-/// Pair `i` turns by `position / base^(2i / width)`. It is features `i` and `i + width / 2`, as in Hugging Face's Llama,
-/// unless the layer is [`interleaved`](Self::interleaved).
+/// Pair `i` turns by `position / base^(2i / width)`. It is features `i` and `i + width / 2`, as in Hugging Face's
+/// Llama, unless the layer is [`interleaved`](Self::interleaved).
 #[derive(Clone, Debug, Module)]
 pub struct RotaryPositions {
     pub(super) width: usize,

@@ -30,8 +30,8 @@ impl AttentionOptions {
         Self::default()
     }
 
-    /// A mask that broadcasts to `[.., heads, queries, keys]`: `bool`, **true where a query sees a key**, or floats that
-    /// are added to the scores. If it needs a gradient, the scores are stored.
+    /// A mask that broadcasts to `[.., heads, queries, keys]`: `bool`, **true where a query sees a key**, or floats
+    /// that are added to the scores. If it needs a gradient, the scores are stored.
     pub fn mask(self, mask: &Tensor) -> Self {
         Self { mask: Some(mask.clone()), ..self }
     }
@@ -81,7 +81,8 @@ impl Tensor {
     ///
     /// These queries are `[.., heads, queries, width]`, `key` is `[.., heads, keys, width]` and `value` is
     /// `[.., heads, keys, out]`; the axes before the last two broadcast. Views are read where they lie. The result is
-    /// `[.., heads, queries, out]`, stored so that merging its heads copies nothing. A query that sees no key gives zeros.
+    /// `[.., heads, queries, out]`, stored so that merging its heads copies nothing. A query that sees no key gives
+    /// zeros.
     ///
     /// ```
     /// # use sintered::prelude::*;

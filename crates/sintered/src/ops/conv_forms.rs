@@ -76,7 +76,8 @@ impl Tensor {
         self.on_batch(2, columns).in_op("unfold").or_panic()
     }
 
-    /// The reverse of [`unfold`](Self::unfold), into images of this height and width. Where windows overlap they add up.
+    /// The reverse of [`unfold`](Self::unfold), into images of this height and width. Where windows overlap they add
+    /// up.
     #[track_caller]
     pub fn fold(&self, size: impl Pair, kernel: impl Pair, options: ConvOptions) -> Self {
         let images = |x: &Self| {

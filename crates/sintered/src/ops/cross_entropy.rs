@@ -10,8 +10,8 @@ use crate::formula::formula;
 use crate::{DType, Result, Tensor};
 
 impl Tensor {
-    /// `-log softmax(line)[class]` for each line of logits along the last axis, as a vector. `classes` holds one integer
-    /// for each line. The class `ignore` gives 0.
+    /// `-log softmax(line)[class]` for each line of logits along the last axis, as a vector. `classes` holds one
+    /// integer for each line. The class `ignore` gives 0.
     pub(crate) fn try_class_losses(&self, classes: &Self, ignore: i64) -> Result<Self> {
         let classes = classes.cast(DType::I64).flatten().contiguous();
         let op = CrossEntropy { ignore: Some(ignore) };

@@ -64,7 +64,8 @@ impl Tensor {
         require!(counts.len() >= self.rank(), "repeat", "{counts:?} lacks a count for some axis of {:?}", self.shape());
         let old = std::iter::repeat_n(1, counts.len() - self.rank()).chain(self.shape().iter().copied());
         let pairs: Vec<(usize, usize)> = counts.iter().copied().zip(old).collect();
-        // Each axis is split in two, the count outside the old size. Those of size 1 are left out, to keep the rank low.
+        // Each axis is split in two, the count outside the old size. Those of size 1 are left out, to keep the rank
+        // low.
         let split = pairs.iter().flat_map(|&(count, size)| [(1, count), (size, size)]).filter(|&(_, to)| to != 1);
         let (from, to): (Vec<usize>, Dims) = split.unzip();
         let tiled = try_apply("repeat", sintered_ir::op::View::Expand(to), &[&self.try_reshape(from)?])?;

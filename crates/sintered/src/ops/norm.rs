@@ -146,7 +146,8 @@ fn is_per_group(weight: &Tensor, statistic: &Tensor) -> bool {
     weight.spec().expand(statistic.shape()).is_ok()
 }
 
-/// The mean is subtracted before anything is scaled, so a large one costs no accuracy. The statistics are at least `f32`.
+/// The mean is subtracted before anything is scaled, so a large one costs no accuracy. The statistics are at least
+/// `f32`.
 fn normalise(x: &Tensor, mean: &Tensor, variance: &Tensor, weight: &Tensor, bias: &Tensor, eps: f64) -> Result<Tensor> {
     let mut outputs = if is_per_group(weight, variance) {
         let scale = formula!("norm", |variance, weight, eps| weight.cast(variance.dtype()) / (variance + eps).sqrt());

@@ -42,7 +42,8 @@ impl Tensor {
         x
     }
 
-    /// Repeats each entry of `axis` this many times in a row. [`repeat_each`](Self::repeat_each) takes a count for each.
+    /// Repeats each entry of `axis` this many times in a row. [`repeat_each`](Self::repeat_each) takes a count for
+    /// each.
     #[track_caller]
     pub fn repeat_interleave(&self, count: usize, axis: impl Integer) -> Self {
         let axis = existing_axis("repeat_interleave", axis, self.shape()).or_panic();

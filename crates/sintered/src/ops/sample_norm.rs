@@ -9,8 +9,8 @@ use crate::tensor::sizes;
 use crate::{Result, Shape, Tensor};
 
 impl Tensor {
-    /// Gives mean 0 and variance 1 over the last axes, which have `shape`, then scales by `weight` and shifts by `bias`.
-    /// Both have that shape too. `eps` is added to the variance.
+    /// Gives mean 0 and variance 1 over the last axes, which have `shape`, then scales by `weight` and shifts by
+    /// `bias`. Both have that shape too. `eps` is added to the variance.
     ///
     /// ```
     /// # use sintered::prelude::*;

@@ -160,7 +160,8 @@ impl Schedule for PolynomialLr {
     }
 }
 
-/// Falls along half a cosine wave, as PyTorch's `CosineAnnealingLR`. Like that, it rises again if it is stepped further.
+/// Falls along half a cosine wave, as PyTorch's `CosineAnnealingLR`. Like that, it rises again if it is stepped
+/// further.
 ///
 /// ```
 /// use sintered::prelude::*;

@@ -36,7 +36,8 @@ impl Buffer {
         Self(Shared { value: Cell::holding(&value), saved: false })
     }
 
-    /// Zeros with the shape, dtype and device that `model` has when they are first read. Until then they take no memory.
+    /// Zeros with the shape, dtype and device that `model` has when they are first read. Until then they take no
+    /// memory.
     pub fn zeros_like(model: &impl State) -> Self {
         Self(Shared { value: Cell::new(Content::ZerosLike(model.cell().clone())), saved: true })
     }

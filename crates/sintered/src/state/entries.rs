@@ -26,8 +26,8 @@ macro_rules! entry_updates {
                 ids.and_then(|ids| replace("set_entries", self, axis, &ids, values)).or_panic();
             }
 
-            /// As [`set_entries`](Self::set_entries), for the neighbouring entries from `start`, a tensor of one integer.
-            /// So one compiled function can write at any offset.
+            /// As [`set_entries`](Self::set_entries), for the neighbouring entries from `start`, a tensor of one
+            /// integer. So one compiled function can write at any offset.
             #[track_caller]
             pub fn set_slice(&self, axis: impl Integer, start: &Tensor, values: &Tensor) {
                 let axis = existing_axis("set_slice", axis, &self.shape()).or_panic();

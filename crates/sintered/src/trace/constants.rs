@@ -8,7 +8,8 @@ use crate::dispatch::try_apply;
 use crate::{Tensor, autograd, no_grad};
 
 impl Trace {
-    /// The nodes that `value` depends on, last first, and the constants that those read. `None` if it needs anything else.
+    /// The nodes that `value` depends on, last first, and the constants that those read. `None` if it needs anything
+    /// else.
     fn ancestry(&self, value: ValueId) -> Option<(Vec<Node>, HashMap<ValueId, Tensor>)> {
         let mut needed = self.graph.table(false);
         needed[value.index()] = true;

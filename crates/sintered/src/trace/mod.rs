@@ -72,8 +72,8 @@ thread_local! {
     static IS_OPEN: Cell<bool> = const { Cell::new(false) };
 }
 
-/// A number above all earlier ones. State, generators, autograd nodes and traces share the sequence, so that a trace can
-/// tell what is older than itself.
+/// A number above all earlier ones. State, generators, autograd nodes and traces share the sequence, so that a trace
+/// can tell what is older than itself.
 pub(crate) fn next_id() -> u64 {
     static NEXT: AtomicU64 = AtomicU64::new(0);
     NEXT.fetch_add(1, Relaxed)

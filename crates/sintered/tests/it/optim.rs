@@ -1,4 +1,5 @@
-//! Optimisers against their definitions in plain `f64` and against PyTorch's values; weight averages; gradient clipping.
+//! Optimisers against their definitions in plain `f64` and against PyTorch's values; weight averages; gradient
+//! clipping.
 
 use sintered::prelude::*;
 

@@ -38,8 +38,8 @@ impl AttentionMask {
         Self { padding: Some(padding.clone()), ..self }
     }
 
-    /// Also hides some pairs: PyTorch's `attn_mask`. It is `[queries, keys]` or `[batch · heads, queries, keys]`, or has
-    /// four axes and broadcasts to `[batch, heads, queries, keys]`.
+    /// Also hides some pairs: PyTorch's `attn_mask`. It is `[queries, keys]` or `[batch · heads, queries, keys]`, or
+    /// has four axes and broadcasts to `[batch, heads, queries, keys]`.
     pub fn pairs(self, pairs: &Tensor) -> Self {
         Self { pairs: Some(pairs.clone()), ..self }
     }

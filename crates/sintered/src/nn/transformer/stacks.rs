@@ -9,7 +9,8 @@ macro_rules! stack {
     ($(#[$doc:meta])* $name:ident of $layer:ident) => {
         $(#[$doc])*
         ///
-        /// Its parts are `layers` and, after [`final_norm`](Self::final_norm), `norm`. Each layer draws its own weights.
+        /// Its parts are `layers` and, after [`final_norm`](Self::final_norm), `norm`. Each layer draws its own
+        /// weights.
         #[derive(Debug, Module)]
         pub struct $name {
             layers: Vec<$layer>,
