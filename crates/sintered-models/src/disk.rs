@@ -1,10 +1,10 @@
 //! Reading and writing the small text files of a model.
 
 use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io::{self, Read};
 use std::path::Path;
 
-use sintered::{Error, Result};
+use sintered::{Error, Result, atomic};
 
 /// The largest tokenizers take about 35 MB.
 const MAX_TEXT_BYTES: u64 = 128 << 20;
@@ -34,13 +34,6 @@ pub(crate) fn make_folder(folder: &Path) -> Result<()> {
 
 /// Replaces a file whole or not at all.
 pub(crate) fn write_text(path: &Path, text: &str) -> Result<()> {
-    let folder = path.parent().unwrap_or(Path::new(""));
-    make_folder(folder)?;
-    let write = || -> io::Result<()> {
-        let mut file = tempfile::Builder::new().prefix(".sintered-").make_in(folder, |path| File::create_new(path))?;
-        file.write_all(text.as_bytes())?;
-        file.as_file().sync_all()?;
-        Ok(file.persist(path).map(drop)?)
-    };
-    write().map_err(|cause| Error::file(path, cause))
+    make_folder(atomic::parent(path))?;
+    atomic::replace(path, |out| out.write_all(text.as_bytes())).map_err(|cause| Error::file(path, cause))
 }

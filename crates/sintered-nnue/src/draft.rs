@@ -1,36 +1,24 @@
-//! Writing a file whole or not at all.
+//! Sintered's atomic writer, with errors that name the file.
 
-use std::fs::File;
-use std::io::{BufWriter, Write};
+use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use sintered::Result;
-use tempfile::NamedTempFile;
+use sintered::atomic;
+pub(crate) use sintered::atomic::parent;
 
-use crate::error::{InFile, in_file};
+use crate::error::InFile;
 
-/// How the names of temporary files and folders start.
-pub(crate) const PREFIX: &str = ".sintered-";
-
-/// A temporary file beside its destination. Dropping it removes it.
+/// The new contents of a file. Dropping it discards them.
 #[derive(Debug)]
 pub(crate) struct Draft {
-    file: BufWriter<NamedTempFile>,
+    file: atomic::Draft,
     destination: PathBuf,
 }
 
 impl Draft {
     pub fn new(destination: &Path) -> Result<Self> {
-        // The rename would put a plain file in the place of a device or a pipe, and would fail on a folder.
-        if destination.metadata().is_ok_and(|existing| !existing.is_file()) {
-            return Err(in_file(destination, "is not a plain file, so it cannot be replaced"));
-        }
-        // Created by `File`, so that it has the permissions of an ordinary file and not those of a private one.
-        let file = tempfile::Builder::new().prefix(PREFIX).make_in(parent(destination), |path| File::create_new(path));
-        Ok(Self {
-            file: BufWriter::with_capacity(1 << 18, file.in_file(destination)?),
-            destination: destination.into(),
-        })
+        Ok(Self { file: atomic::Draft::new(destination).in_file(destination)?, destination: destination.into() })
     }
 
     pub fn destination(&self) -> &Path {
@@ -43,18 +31,10 @@ impl Draft {
 
     /// Puts the file on the disk, and then in its place.
     pub fn finish(self) -> Result<()> {
-        let file = self.file.into_inner().in_file(&self.destination)?;
-        file.as_file().sync_all().in_file(&self.destination)?;
-        file.persist(&self.destination).map(drop).in_file(&self.destination)
+        self.file.finish().in_file(&self.destination)
     }
 }
 
 pub(crate) fn replace(path: &Path, bytes: &[u8]) -> Result<()> {
-    let mut draft = Draft::new(path)?;
-    draft.write(bytes)?;
-    draft.finish()
-}
-
-pub(crate) fn parent(path: &Path) -> &Path {
-    path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
+    atomic::replace(path, |out| out.write_all(bytes)).in_file(path)
 }

@@ -20,6 +20,8 @@
 // The derives name this crate as its users do.
 extern crate self as sintered;
 
+#[doc(hidden)]
+pub mod atomic;
 pub mod container;
 pub mod data;
 pub mod distributed;
@@ -31,7 +33,6 @@ pub mod nn;
 pub mod optim;
 pub mod train;
 
-mod atomic;
 mod autograd;
 mod compile;
 mod custom_op;

@@ -18,14 +18,14 @@
 //! # Ok::<(), sintered::Error>(())
 //! ```
 
-mod folder;
 mod inference;
 mod layout;
 mod save_list;
 mod state;
 mod weights;
 
-pub(crate) use self::folder::write_folder;
+pub(crate) use sintered::atomic::write_folder;
+
 pub use self::inference::{IntegerNetwork, Quantisation, QuantisationError};
 pub use self::layout::{Layout, Number};
 pub use self::save_list::{SaveList, Saved};

@@ -311,7 +311,7 @@ fn take(folder: &Path) -> io::Result<(File, BTreeSet<u64>)> {
     for entry in fs::read_dir(folder)? {
         let name = entry?.file_name().to_string_lossy().into_owned();
         if name.starts_with(".sintered-") {
-            fs::remove_file(folder.join(&name))?;
+            crate::atomic::remove_if_abandoned(&folder.join(&name));
         }
         let step = name.strip_prefix("step-").and_then(|rest| rest.strip_suffix(".safetensors")?.parse().ok());
         steps.extend(step.filter(|&step| file_name(step) == name));

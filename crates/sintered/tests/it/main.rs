@@ -26,6 +26,7 @@ mod op_table;
 mod optim;
 mod precision;
 mod recurrent;
+mod replacing;
 mod runs;
 mod schedules;
 mod sparse;
