@@ -43,15 +43,20 @@ pub mod chess;
 pub mod export;
 pub mod formats;
 
+mod any_case;
 mod data;
 mod draft;
 mod error;
+mod existing;
 mod game;
+mod json;
 mod net;
 mod random;
 mod self_play;
 mod train;
 
+#[doc(hidden)]
+pub use self::any_case::any_case;
 pub use data::{Data, Encoder, Loader, PositionBatch, Target};
 pub use game::{GameResult, Inputs, OutputBuckets, Sample};
 pub use net::{Activation, Architecture, ChessNetwork, FeatureLayer, Network, dense};

@@ -67,7 +67,7 @@ type PerPosition<P> = Arc<dyn Fn(&P, f32) -> f32 + Send + Sync>;
 pub struct Encoder<I: Inputs> {
     inputs: Arc<I>,
     buckets: Option<Arc<dyn OutputBuckets<I::Position>>>,
-    target: Target,
+    pub(crate) target: Target,
     blend: Option<PerPosition<I::Position>>,
     weight: Option<PerPosition<I::Position>>,
 }

@@ -6,9 +6,10 @@ use std::sync::Arc;
 
 use sintered::{Error, Result};
 
+use super::checksum::{Checksum, checksum_of_file, checksum_of_labels};
 use crate::Sample;
 use crate::chess::Position;
-use crate::error::{ensure, in_file};
+use crate::error::{InFile, ensure, in_file};
 use crate::formats::{Cursor, Entry, Filter, Format, Input};
 
 /// How many positions are read from one file before another has its turn.
@@ -39,6 +40,12 @@ struct Part<P> {
     stride: Option<u64>,
 }
 
+impl<P> Part<P> {
+    fn name(&self) -> String {
+        self.path.file_name().unwrap_or_default().display().to_string()
+    }
+}
+
 type Keep<P> = Arc<dyn Fn(&P) -> bool + Send + Sync>;
 /// Decodes a turn's positions, stopping at the offset that it is given.
 type Decode<P> = Arc<dyn Fn(&mut Input, u64, &mut Vec<P>) -> Result<()> + Send + Sync>;
@@ -53,7 +60,8 @@ impl Data<Position> {
     /// Chess files, each in the format of its extension, with the [usual filter](Filter::usual) for that.
     ///
     /// # Errors
-    /// If one cannot be opened, has an unknown extension, or has a size that shows it to be cut.
+    /// If one cannot be opened, has an unknown extension, is in another format than that, or has a size that shows it
+    /// to be cut.
     pub fn chess(paths: impl IntoIterator<Item = impl AsRef<Path>>) -> Result<Self> {
         paths.into_iter().try_fold(Self::default(), |data, path| {
             let format = Format::of(&path)?;
@@ -68,7 +76,9 @@ impl Data<Position> {
         format: Format,
         keep: impl Fn(&Entry<'_>) -> bool + Send + Sync + 'static,
     ) -> Result<Self> {
-        Self::file(path.as_ref(), format.record_size(), move |input, out| {
+        let mut input = Input::open(path.as_ref())?;
+        format.check_start(&mut input)?;
+        Self::file(&input, format.record_size(), move |input, out| {
             let mut seen = 0;
             let unit = format.read(input, |entry| {
                 seen += 1;
@@ -91,7 +101,9 @@ impl<P: Sample> Data<P> {
         decode: impl Fn(&[u8; N]) -> Result<P, String> + Send + Sync + 'static,
     ) -> Result<Self> {
         const { assert!(N > 0, "a record has at least one byte") };
-        Self::file(path.as_ref(), Some(N), move |input, out| {
+        let input = Input::open(path.as_ref())?;
+        input.check_records(N)?;
+        Self::file(&input, Some(N), move |input, out| {
             Ok(input.record(&decode)?.map(|(position, _)| out.push(position)).map(|()| 1))
         })
     }
@@ -105,19 +117,17 @@ impl<P: Sample> Data<P> {
         path: impl AsRef<Path>,
         parse: impl Fn(&str) -> Result<P, String> + Send + Sync + 'static,
     ) -> Result<Self> {
-        Self::file(path.as_ref(), None, move |input, out| {
+        Self::file(&Input::open(path.as_ref())?, None, move |input, out| {
             Ok(input.line(&parse)?.map(|(position, _)| out.push(position)).map(|()| 1))
         })
     }
 
     /// `read` decodes one record, line or game, and says how many positions it saw.
     fn file(
-        path: &Path,
+        input: &Input,
         record: Option<usize>,
         read: impl Fn(&mut Input, &mut Vec<P>) -> Result<Option<usize>> + Send + Sync + 'static,
     ) -> Result<Self> {
-        let input = Input::open(path)?;
-        record.map_or(Ok(()), |size| input.check_records(size))?;
         let decode = move |input: &mut Input, end: u64, out: &mut Vec<P>| {
             let mut seen = 0;
             while seen < TURN && input.cursor.offset < end {
@@ -129,7 +139,7 @@ impl<P: Sample> Data<P> {
             }
             Ok(())
         };
-        Ok(Self::of(path, Origin::File(Arc::new(decode)), input.known_size()?, record.map(|size| size as u64)))
+        Ok(Self::of(input.path(), Origin::File(Arc::new(decode)), input.known_size()?, record.map(|size| size as u64)))
     }
 
     fn of(path: &Path, origin: Origin<P>, end: u64, stride: Option<u64>) -> Self {
@@ -197,11 +207,20 @@ impl<P: Sample> Data<P> {
 
     /// What must be the same for a run to resume. The files may move to another folder.
     pub(crate) fn fingerprint(&self) -> String {
-        let describe = |part: &Part<P>| {
-            let name = part.path.file_name().unwrap_or_default().display();
-            format!("{name} from {} to {}", part.start.offset, part.end)
-        };
+        let describe = |part: &Part<P>| format!("{} from {} to {}", part.name(), part.start.offset, part.end);
         format!("{}, shuffled by {}", self.parts.iter().map(describe).collect::<Vec<_>>().join(", "), self.buffer)
+    }
+
+    /// What the [fingerprint](Self::fingerprint) cannot see: the contents of each part.
+    pub(crate) fn checksums(&self) -> Result<Vec<Checksum>> {
+        let checksum = |part: &Part<P>| {
+            let crc32c = match &part.origin {
+                Origin::File(_) => checksum_of_file(&part.path, part.end, self.parts.len()).in_file(&part.path)?,
+                Origin::Memory(positions) => checksum_of_labels(positions),
+            };
+            Ok(Checksum { name: part.name(), crc32c })
+        };
+        self.parts.iter().map(checksum).collect()
     }
 
     pub(super) fn check(&self) -> Result<()> {

@@ -110,9 +110,14 @@ impl IntegerNetwork {
     /// Loads a network that has no layout beside it, such as one of bullet's. [`SaveList::layout`] gives one.
     ///
     /// # Errors
-    /// If the file's size is not the layout's, or the layout is not one that [`evaluate`](Self::evaluate) describes.
+    /// If the file's size is not the layout's, a layout beside it says otherwise, or the layout is not one that
+    /// [`evaluate`](Self::evaluate) describes.
     pub fn load_as(path: impl AsRef<Path>, layout: &Layout) -> Result<Self> {
         let path = file_in(path.as_ref());
+        let beside = path.with_extension("json");
+        if beside.exists() {
+            layout.check_written_as(&Layout::read(beside)?).in_file(&path)?;
+        }
         let (size, needed) = (path.metadata().in_file(&path)?.len(), layout.bytes);
         if size != needed as u64 {
             return Err(in_file(

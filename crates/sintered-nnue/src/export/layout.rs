@@ -6,8 +6,8 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use sintered::Result;
 
-use crate::Architecture;
-use crate::error::{InFile, in_file};
+use crate::error::ensure;
+use crate::{Architecture, json};
 
 const VERSION: u32 = 1;
 
@@ -17,9 +17,13 @@ const VERSION: u32 = 1;
 #[non_exhaustive]
 #[expect(missing_docs, reason = "they are Rust's types")]
 pub enum Number {
+    #[serde(alias = "I8")]
     I8,
+    #[serde(alias = "I16")]
     I16,
+    #[serde(alias = "I32")]
     I32,
+    #[serde(alias = "F32")]
     F32,
 }
 
@@ -74,20 +78,19 @@ impl Layout {
     /// # Errors
     /// If it is missing, damaged or from a newer version.
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
-        let path = path.as_ref();
-        let text = std::fs::read_to_string(path).in_file(path)?;
-        let json: serde_json::Value = serde_json::from_str(text.trim_start_matches('\u{feff}')).in_file(path)?;
-        if let Some(version) = json["version"].as_u64().filter(|&version| version > VERSION.into()) {
-            return Err(in_file(
-                path,
-                format!("its format is version {version}, but this Sintered reads up to {VERSION}"),
-            ));
-        }
-        Self::deserialize(json).in_file(path)
+        json::read_versioned(path.as_ref(), VERSION)
     }
 
-    pub(super) fn to_json(&self) -> Vec<u8> {
-        (serde_json::to_string_pretty(self).expect("a layout has only strings for keys") + "\n").into_bytes()
+    /// Refuses to stand for a file that was written with the layout `written`.
+    pub(super) fn check_written_as(&self, written: &Self) -> Result<()> {
+        if let Some((network, trained)) = self.network.as_ref().zip(written.network.as_ref()) {
+            network.check_trained_as(trained)?;
+        }
+        ensure!(
+            self.tensors == written.tensors,
+            "it was written with other types or scales, or in another order:\n{written}"
+        );
+        Ok(())
     }
 }
 

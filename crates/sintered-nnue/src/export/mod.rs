@@ -20,6 +20,7 @@
 
 mod inference;
 mod layout;
+mod origin;
 mod save_list;
 mod state;
 mod weights;
@@ -28,6 +29,7 @@ pub(crate) use sintered::atomic::write_folder;
 
 pub use self::inference::{IntegerNetwork, Quantisation, QuantisationError};
 pub use self::layout::{Layout, Number};
+pub use self::origin::trained_as;
 pub use self::save_list::{SaveList, Saved};
 pub(crate) use self::state::state_files;
 pub use self::state::{load_optimizer, load_weights};
@@ -38,6 +40,7 @@ pub(crate) use self::weights::{Named, named, unknown_tensor};
 pub(crate) type Files = Vec<(&'static str, Vec<u8>)>;
 
 const QUANTISED: &str = "quantised.bin";
+const LAYOUT: &str = "quantised.json";
 
 fn f32_bytes(values: &[f32]) -> impl Iterator<Item = u8> {
     values.iter().flat_map(|value| value.to_le_bytes())

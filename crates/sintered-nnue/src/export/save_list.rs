@@ -7,9 +7,10 @@ use std::sync::Arc;
 use sintered::{DType, Error, Module, Result, Tensor};
 
 use super::layout::Placed;
-use super::{Files, Layout, Number, QUANTISED, Weights, f32_bytes, f32_values, named, write_folder};
-use crate::Architecture;
+use super::origin::{check_network, layout_of};
+use super::{Files, LAYOUT, Layout, Number, QUANTISED, Weights, f32_bytes, f32_values, named, write_folder};
 use crate::error::{InFile, ensure, in_file};
+use crate::{Architecture, existing, json};
 
 type Transform = Arc<dyn Fn(Tensor, &Weights) -> Result<Tensor> + Send + Sync>;
 
@@ -190,17 +191,36 @@ impl SaveList {
     /// Writes `raw.bin`, `quantised.bin` and `quantised.json` into a folder, which is made if need be.
     ///
     /// # Errors
-    /// As for [`quantised`](Self::quantised), or if the folder cannot be written. No file is left half written.
+    /// As for [`quantised`](Self::quantised), or if the folder has one of those files with other contents or cannot be
+    /// written. No file is left half written.
     pub fn write(&self, weights: &Weights, folder: impl AsRef<Path>) -> Result<()> {
+        let (folder, files) = (folder.as_ref(), self.files(weights)?);
+        if files.iter().any(|(name, bytes)| existing::differs(&folder.join(name), bytes)) {
+            return Err(in_file(folder, format!("it holds another network; {}", existing::REMEDY)));
+        }
+        write_folder(folder, &files)
+    }
+
+    /// As [`write`](Self::write), replacing the files of any network that is there.
+    pub fn overwrite(&self, weights: &Weights, folder: impl AsRef<Path>) -> Result<()> {
         write_folder(folder.as_ref(), &self.files(weights)?)
     }
 
     /// Loads a `raw.bin` that was written with this list.
     ///
     /// # Errors
-    /// If its size is not that of the list, or the list leaves out a parameter. The module is then as it was.
+    /// If its size is not that of the list, the list leaves out a parameter, or a `quantised.json` beside it records
+    /// another list or network. The module is then as it was.
     pub fn load_raw(&self, path: impl AsRef<Path>, module: &(impl Module + ?Sized)) -> Result<()> {
         let (path, params) = (path.as_ref(), named(module));
+        check_network(path, module)?;
+        if let Some(layout) = layout_of(path)? {
+            let written: Vec<_> = layout.tensors.iter().map(|tensor| &*tensor.name).collect();
+            if !self.names().eq(written.iter().copied()) {
+                let cause = format!("it holds {}, in that order, and the save list does not", written.join(", "));
+                return Err(in_file(path, format!("{cause}; use that list, or optimiser_state/weights.bin")));
+            }
+        }
         if let Some(absent) = params.iter().find(|param| self.names().all(|name| name != param.name)) {
             return Err(in_file(path, format!("it does not hold `{}`; use optimiser_state/weights.bin", absent.name)));
         }
@@ -224,7 +244,7 @@ impl SaveList {
 
     pub(crate) fn files(&self, weights: &Weights) -> Result<Files> {
         let (quantised, layout) = self.quantise(weights)?;
-        Ok(vec![("raw.bin", self.raw(weights)?), (QUANTISED, quantised), ("quantised.json", layout.to_json())])
+        Ok(vec![("raw.bin", self.raw(weights)?), (QUANTISED, quantised), (LAYOUT, json::to_bytes(&layout))])
     }
 
     fn names(&self) -> impl Iterator<Item = &str> {

@@ -28,9 +28,11 @@ const MAX_NAME: usize = 256;
 /// folder `<name>-<superbatch>`, the `optimiser_state` in it, or a file such as `weights.bin`.
 ///
 /// # Errors
-/// If the file is cut, or its tensors are not those of the module. The module is then as it was.
+/// If the file is cut, its tensors are not those of the module, or the module is a
+/// [`ChessNetwork`](crate::ChessNetwork) and the export records another. The module is then as it was.
 pub fn load_weights(path: impl AsRef<Path>, module: &(impl Module + ?Sized)) -> Result<()> {
     let (path, params) = (path.as_ref(), named(module));
+    super::origin::check_network(path, module)?;
     let values = read_tensors(&if path.is_dir() { inside(path, WEIGHTS) } else { path.into() }, &params)?;
     params.iter().zip(values).for_each(|(named, value)| named.param.set(value));
     Ok(())

@@ -51,6 +51,10 @@ impl Input {
         Self { path: path.into(), bytes, size, buffer, start: 0, end: 0, ended: false, cursor }
     }
 
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
     pub fn size(&self) -> Option<u64> {
         self.size
     }
@@ -124,6 +128,15 @@ impl Input {
 
     /// Parses the next line that is neither blank nor a `#` comment, and gives it with its bytes, without the ending.
     pub fn line<T>(&mut self, parse: impl FnOnce(&str) -> Result<T, String>) -> Result<Option<(T, &[u8])>> {
+        self.line_skipping(|_| false, parse)
+    }
+
+    /// As [`line`](Self::line), passing over the lines for which `skip` is true too.
+    pub fn line_skipping<T>(
+        &mut self,
+        skip: impl Fn(&str) -> bool,
+        parse: impl FnOnce(&str) -> Result<T, String>,
+    ) -> Result<Option<(T, &[u8])>> {
         loop {
             let bytes = self.peek(MAX_LINE + 2)?;
             if bytes.is_empty() {
@@ -135,7 +148,7 @@ impl Input {
             let mark = if bytes.starts_with("\u{feff}".as_bytes()) { 3 } else { 0 };
             let parsed = match str::from_utf8(&bytes[mark..length]).map(str::trim) {
                 _ if length > MAX_LINE => Err(format!("it is longer than {MAX_LINE} bytes")),
-                Ok(line) if line.is_empty() || line.starts_with('#') => {
+                Ok(line) if line.is_empty() || line.starts_with('#') || skip(line) => {
                     self.take(length + ending);
                     self.cursor.context += 1;
                     continue;

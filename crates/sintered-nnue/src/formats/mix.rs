@@ -11,17 +11,20 @@ use sintered::Result;
 use super::{Format, Reader, Writer};
 use crate::draft;
 use crate::error::{InFile, ensure};
+use crate::existing::Existing;
 
 /// How many temporary files one round of a shuffle deals into. Systems allow as few as 256 open files.
 const MAX_PILES: u64 = 64;
 
 /// Copies files of one format into one file, in another order. Games stay whole.
 ///
-/// If a file is corrupt or the output cannot be written, what was at the output's path is still there.
+/// An output that exists is refused, unless the mixer is told to [`overwrite`](Self::overwrite) it. If a file is corrupt
+/// or the output cannot be written, what was at the output's path is still there.
 pub struct Mixer<'a> {
     readers: Vec<Reader>,
     sizes: Vec<u64>,
     format: Format,
+    existing: Existing,
     random: fastrand::Rng,
     progress: Report<'a>,
 }
@@ -34,7 +37,14 @@ impl<'a> Mixer<'a> {
     pub fn open(inputs: &[impl AsRef<Path>], format: Format, seed: u64) -> Result<Self> {
         let readers: Vec<_> = inputs.iter().map(|path| Reader::open(path, format)).collect::<Result<_>>()?;
         let sizes = readers.iter().map(|reader| reader.input.known_size()).collect::<Result<_>>()?;
-        Ok(Self { readers, sizes, format, random: crate::random::stream(seed, 0), progress: Box::new(|_| Ok(())) })
+        let random = crate::random::stream(seed, 0);
+        Ok(Self { readers, sizes, format, existing: Existing::Keep, random, progress: Box::new(|_| Ok(())) })
+    }
+
+    /// Whether the output may replace a file, which may be one of the inputs.
+    #[must_use]
+    pub fn overwrite(self, overwrite: bool) -> Self {
+        Self { existing: if overwrite { Existing::Replace } else { Existing::Keep }, ..self }
     }
 
     /// Is called now and then with the share of the work that is done. An error from it ends the work.
@@ -46,7 +56,7 @@ impl<'a> Mixer<'a> {
     /// Keeps each file's own order, and draws from them at random so that they run out together. Returns how many
     /// positions there were.
     pub fn interleave(mut self, output: impl AsRef<Path>) -> Result<u64> {
-        let (mut writer, mut left) = (Writer::create(output, self.format)?, self.sizes);
+        let (mut writer, mut left) = (Writer::start(output.as_ref(), self.format, self.existing)?, self.sizes);
         let (mut total, mut positions) = (left.iter().sum::<u64>(), 0);
         let meter = Meter::new(total, self.progress);
         while total > 0 {
@@ -72,10 +82,10 @@ impl<'a> Mixer<'a> {
     /// What does not fit is dealt into temporary files beside the output, which need a little more room than it does.
     pub fn shuffle(self, output: impl AsRef<Path>, memory: u64) -> Result<u64> {
         ensure!(memory >= 1 << 20, "shuffling needs at least 1 MiB of memory, not {memory} bytes");
-        let Self { readers, sizes, format, random, progress } = self;
+        let Self { readers, sizes, format, existing, random, progress } = self;
         let (output, size) = (output.as_ref(), sizes.iter().sum::<u64>());
         let meter = &Meter::new(2 * size, progress);
-        let mut shuffler = Shuffler { writer: Writer::create(output, format)?, output, memory, random, meter };
+        let mut shuffler = Shuffler { writer: Writer::start(output, format, existing)?, output, memory, random, meter };
         let (mut readers, mut positions) = (readers.into_iter(), 0);
         shuffler.shuffle(size, &mut |each| {
             for mut reader in &mut readers {

@@ -20,6 +20,7 @@
 //! ```
 
 mod binpack;
+mod detect;
 mod entry;
 mod filter;
 mod input;
@@ -82,7 +83,10 @@ impl Format {
         let path = path.as_ref();
         let format = path.extension().and_then(|extension| extension.to_str()?.parse().ok());
         let advice = "use .bf, .mf, .txt, .vf or .binpack, or name the format";
-        format.ok_or_else(|| in_file(path, format!("its extension does not tell its format; {advice}")))
+        format.ok_or_else(|| {
+            let hint = Self::detect(path).map(|format| format!(", but it looks like {format}")).unwrap_or_default();
+            in_file(path, format!("its extension does not tell its format{hint}; {advice}"))
+        })
     }
 
     /// Whether it holds games with their moves, and not single positions.

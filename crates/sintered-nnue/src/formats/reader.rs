@@ -19,7 +19,7 @@ impl Reader {
     /// Opens a file or a pipe.
     ///
     /// # Errors
-    /// If it cannot be opened, or its size shows that it is cut.
+    /// If it cannot be opened, it is in another format, or its size shows that it is cut.
     pub fn open(path: impl AsRef<Path>, format: Format) -> Result<Self> {
         Self::of(Input::open(path.as_ref())?, format)
     }
@@ -30,8 +30,8 @@ impl Reader {
         Self::of(Input::new(Path::new(name), Box::new(io::Cursor::new(bytes)), Some(size)), format)
     }
 
-    fn of(input: Input, format: Format) -> Result<Self> {
-        format.record_size().map_or(Ok(()), |size| input.check_records(size))?;
+    fn of(mut input: Input, format: Format) -> Result<Self> {
+        format.check_start(&mut input)?;
         Ok(Self { input, format })
     }
 
@@ -66,6 +66,7 @@ impl Format {
     pub(crate) fn record_size(self) -> Option<usize> {
         matches!(self, Self::Bullet | Self::Marlin).then_some(32)
     }
+
     /// Decodes the next record, line or game, and gives its bytes.
     #[inline(always)]
     pub(crate) fn read(self, input: &mut Input, mut visit: impl FnMut(&Entry<'_>)) -> Result<Option<&[u8]>> {
@@ -75,7 +76,7 @@ impl Format {
                 return Ok(input.record(decode)?.map(|((), bytes)| bytes));
             }
             Self::Marlin => input.record(marlin::decode)?,
-            Self::Text => input.line(text::parse)?,
+            Self::Text => input.line_skipping(text::holds_no_position, text::parse)?,
             Self::Viri if input.peek(1)?.is_empty() => None,
             Self::Viri => {
                 return match viri::decode(input.peek(MAX_GAME)?, visit) {

@@ -10,6 +10,7 @@ use crate::GameResult;
 use crate::chess::Board;
 use crate::draft::Draft;
 use crate::error::{InFile, in_file};
+use crate::existing::Existing;
 
 /// A binpack's chunk is closed once it has this many bytes, as Stockfish's are.
 const CHUNK: usize = 1 << 20;
@@ -18,6 +19,7 @@ const CHUNK: usize = 1 << 20;
 #[derive(Debug)]
 pub struct Writer {
     file: Draft,
+    existing: Existing,
     format: Format,
     /// The record, line or game that is being encoded.
     unit: Vec<u8>,
@@ -29,13 +31,23 @@ pub struct Writer {
 }
 
 impl Writer {
-    /// Starts a file.
+    /// Starts a new file.
     ///
     /// # Errors
-    /// If its folder cannot be written to.
+    /// If a file that is not empty is there already, or the folder cannot be written to.
     pub fn create(path: impl AsRef<Path>, format: Format) -> Result<Self> {
-        let (file, encoder) = (Draft::new(path.as_ref())?, binpack::Encoder::default());
-        Ok(Self { file, format, unit: Vec::new(), plies: 0, next: None, encoder, chunk: Vec::new() })
+        Self::start(path.as_ref(), format, Existing::Keep)
+    }
+
+    /// As [`create`](Self::create), for a file that replaces any that is there.
+    pub fn overwrite(path: impl AsRef<Path>, format: Format) -> Result<Self> {
+        Self::start(path.as_ref(), format, Existing::Replace)
+    }
+
+    pub(super) fn start(path: &Path, format: Format, existing: Existing) -> Result<Self> {
+        existing.check(path)?;
+        let (file, encoder) = (Draft::new(path)?, binpack::Encoder::default());
+        Ok(Self { file, existing, format, unit: Vec::new(), plies: 0, next: None, encoder, chunk: Vec::new() })
     }
 
     /// Adds a position. In a format with moves, one that follows from the last is stored as a ply of the same game.
@@ -56,6 +68,8 @@ impl Writer {
     pub fn finish(mut self) -> Result<()> {
         self.end_unit()?;
         self.end_chunk()?;
+        // Writing can take hours, in which another program may have taken the name.
+        self.existing.check(self.file.destination())?;
         self.file.finish()
     }
 

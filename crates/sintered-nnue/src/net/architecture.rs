@@ -5,6 +5,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 use sintered::Result;
+use sintered::module::{Copier, Entry, Visitor};
 use sintered::prelude::*;
 
 use super::{FeatureLayer, Network, dense};
@@ -37,6 +38,7 @@ pub struct Architecture {
     /// The width of an accumulator, up to 16,384.
     pub hidden: usize,
     /// What is applied to it.
+    #[serde(deserialize_with = "crate::any_case")]
     pub activation: Activation,
     /// 2 for the mover's accumulator and the opponent's, or 1 for the mover's alone.
     pub perspectives: usize,
@@ -106,6 +108,34 @@ impl Architecture {
         Ok(())
     }
 
+    /// Says where it differs from the architecture that some weights were `trained` as. Another activation or table of
+    /// buckets would fit their shapes, and would give nonsense. `init_inputs` does not count.
+    pub fn check_trained_as(&self, trained: &Self) -> Result<()> {
+        let [was, is] = [trained, self].map(|network| serde_json::json!(Self { init_inputs: None, ..network.clone() }));
+        let shown = |value: &serde_json::Value| value.to_string().replace('"', "");
+        let changed = was.as_object().into_iter().flatten().filter(|&(key, was)| *was != is[key]);
+        let describe = |(key, was)| format!("network.{key} = {}, but the config has {}", shown(was), shown(&is[key]));
+        let differences: Vec<_> = changed.map(describe).collect();
+        ensure!(differences.is_empty(), "it was trained with {}", differences.join("; and with "));
+        Ok(())
+    }
+
+    /// As [`check_trained_as`](Self::check_trained_as), but `scale` may differ, as it can between stages of training.
+    pub fn check_can_load(&self, trained: &Self) -> Result<()> {
+        self.check_trained_as(&Self { scale: self.scale, ..trained.clone() })
+    }
+
+    /// That of `module`, if it is a [`ChessNetwork`].
+    pub(crate) fn of(module: &(impl Module + ?Sized)) -> Option<Self> {
+        let mut found = None;
+        Visitor::walk(module, |name, entry| {
+            if let ("", Entry::Layer(layer)) = (name, entry) {
+                found = found.take().or_else(|| layer.downcast_ref().cloned());
+            }
+        });
+        found
+    }
+
     /// Its features. It fails if the table of king buckets is wrong.
     pub fn inputs(&self) -> Result<KingBuckets> {
         let one = vec![0; if self.mirrored { 32 } else { 64 }];
@@ -131,7 +161,7 @@ impl Architecture {
         Ok(ChessNetwork {
             l0: if self.factoriser { l0.factorised(768) } else { l0 },
             later: (1..).zip(self.dense_shapes()).map(layer).collect(),
-            architecture: self.clone(),
+            architecture: Described(self.clone()),
         })
     }
 
@@ -163,13 +193,27 @@ pub struct ChessNetwork {
     l0: FeatureLayer,
     #[module(flatten)]
     later: BTreeMap<String, Linear>,
-    #[module(skip)]
-    architecture: Architecture,
+    #[module(flatten)]
+    architecture: Described,
+}
+
+/// Shows a network's architecture to a walk, which is all that a loader or a trainer can do with any module.
+#[derive(Debug)]
+struct Described(Architecture);
+
+impl Stateful for Described {
+    fn visit_state(&self, visitor: &mut Visitor<'_>) {
+        visitor.meet(Entry::Layer(&self.0));
+    }
+
+    fn copy_state(&self, _: &mut Copier) -> Self {
+        Self(self.0.clone())
+    }
 }
 
 impl Network for ChessNetwork {
     fn forward(&self, batch: &PositionBatch) -> Tensor {
-        let Architecture { activation, perspectives, output_buckets, .. } = self.architecture;
+        let Architecture { activation, perspectives, output_buckets, .. } = self.architecture.0;
         let between = if activation == Activation::Crelu { Tensor::clipped_relu } else { Tensor::squared_clipped_relu };
         let first = |x: &Tensor| {
             if activation == Activation::Pairwise { x.clipped_relu().pairwise_product() } else { between(x) }

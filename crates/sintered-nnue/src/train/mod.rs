@@ -1,6 +1,8 @@
 //! Training: schedules, bullet's optimisers, the loop, and what it reports and saves.
 
 mod curve;
+mod fingerprints;
+mod folders;
 mod history;
 mod optimizer;
 mod output;

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use sintered::Result;
 use sintered::train::Checkpoints;
 
+use super::trainer::Length;
 use crate::error::ensure;
 use crate::export::SaveList;
 
@@ -13,18 +14,23 @@ use crate::export::SaveList;
 ///
 /// | In the folder | Holds |
 /// |---|---|
-/// | `<name>/` | [`Checkpoints`], after each superbatch and on a stop; `log.txt`, `validation.txt` and `loss.svg` |
+/// | `<name>/` | [`Checkpoints`], after each superbatch and on a stop; `log.txt`, `validation.txt`, `loss.svg` and `fingerprints.json` |
 /// | `<name>-<n>/` | as bullet's: `optimiser_state/`, `log.txt`, and the files of the save list |
+/// | `<name>.old-<k>/` | the checkpoints, logs and exports whose place a later run took |
 ///
-/// A run that finds a checkpoint goes on from it, and ends with the weights of one that was never stopped. In a
-/// checkpoint, the network is called `network`.
+/// A run that finds a checkpoint goes on from it, and ends with the weights of one that was never stopped. It refuses
+/// to if the data, a schedule, the target or a [`setting`](Self::setting) has changed. In a checkpoint, the network is
+/// called `network`.
+///
+/// An export is never written over. A new run that finds exports from its first superbatch on is refused, unless it is a
+/// [`restart`](Self::restart).
 #[derive(Clone, Debug)]
 pub struct Output {
-    folder: PathBuf,
-    name: String,
-    pub(super) every: u64,
+    pub(super) folder: PathBuf,
+    pub(super) name: String,
+    every: u64,
     pub(super) save_list: Option<SaveList>,
-    restart: bool,
+    pub(super) restart: bool,
     settings: Vec<(String, String)>,
 }
 
@@ -47,13 +53,15 @@ impl Output {
         Self { save_list: Some(list), ..self }
     }
 
-    /// Whether to remove the checkpoints of an earlier run of this name, and not go on from them.
+    /// Whether to start again, and not go on from an earlier run of this name. Once a step has been taken, its
+    /// checkpoints and logs, and its exports from the first superbatch on, are moved to `<name>.old-<k>/`.
     #[must_use]
     pub fn restart(self, restart: bool) -> Self {
         Self { restart, ..self }
     }
 
-    /// Records something that the trainer cannot see, such as a schedule. It refuses to resume with another value.
+    /// Records something that the trainer cannot see, such as a loss, a filter or the activation of a network of your
+    /// own. It refuses to resume with another value.
     #[must_use]
     pub fn setting(mut self, name: impl Into<String>, value: impl Display) -> Self {
         self.settings.push((name.into(), value.to_string()));
@@ -70,17 +78,19 @@ impl Output {
         self.folder.join(format!("{}-{superbatch}", self.name))
     }
 
-    pub(super) fn open(&self) -> Result<Checkpoints> {
+    /// Whether there is an export after this superbatch, in a run that ends with `last`.
+    pub(super) fn is_due(&self, superbatch: u64, last: u64) -> bool {
+        superbatch >= last || superbatch.is_multiple_of(self.every)
+    }
+
+    pub(super) fn open(&self, length: Length) -> Result<Checkpoints> {
         let name = &self.name;
         ensure!(
             Path::new(name).file_name().is_some_and(|last| last == &**name),
             "a run's name must be a plain file name, not {name:?}"
         );
+        self.check_room(length)?;
         let checkpoints = Checkpoints::open(self.run_folder())?.keep_last(2);
-        let mut checkpoints = self.settings.iter().fold(checkpoints, |all, (name, value)| all.setting(name, value));
-        if self.restart {
-            checkpoints.clear()?;
-        }
-        Ok(checkpoints)
+        Ok(self.settings.iter().fold(checkpoints, |all, (name, value)| all.setting(name, value)))
     }
 }

@@ -1,11 +1,14 @@
 //! The training loop, with its validation, checkpoints and exports.
 
+use std::path::PathBuf;
 use std::time::Instant;
 
 use sintered::prelude::*;
 use sintered::train::{Checkpoints, RunState, StopSignal};
 use sintered::{Error, Result};
 
+use super::fingerprints::Fingerprints;
+use super::folders::{FINGERPRINTS, LOG, PLOT, VALIDATION_LOG, holds_another_export};
 use super::history::{History, Point};
 use super::progress::Screen;
 use super::trainer::Length;
@@ -19,12 +22,10 @@ use crate::{Data, Inputs, Loader, PositionBatch, draft};
 const LOG_EVERY: u64 = 32;
 /// The version of [`Position`], and of the order of the data that it points into.
 const VERSION: u32 = 1;
-const LOG: &str = "log.txt";
-const VALIDATION_LOG: &str = "validation.txt";
 
 struct Run<'a, I: Inputs> {
     trainer: Trainer<'a, I>,
-    files: Option<(Output, Checkpoints)>,
+    files: Option<RunFiles>,
     screen: Screen,
     /// How many batches are done, counting those of the superbatches before the first.
     step: u64,
@@ -36,6 +37,13 @@ struct Run<'a, I: Inputs> {
     training: History,
     validation: History,
     progress: Status,
+}
+
+/// Where a run is saved.
+struct RunFiles {
+    output: Output,
+    checkpoints: Checkpoints,
+    fingerprints: Fingerprints,
 }
 
 /// What a checkpoint holds besides the network and the optimiser.
@@ -79,7 +87,8 @@ pub(super) fn run<I: Inputs>(mut trainer: Trainer<'_, I>, data: &Data<I::Positio
         progress: Status { superbatch: first, ..Status::default() },
         trainer,
     };
-    run.resume()?;
+    let is_resumed = run.resume()?;
+    let first_step = run.step;
     let mut loader = run.loader(data);
     let signal = run.files.is_some().then(StopSignal::catch).transpose()?;
 
@@ -89,13 +98,16 @@ pub(super) fn run<I: Inputs>(mut trainer: Trainer<'_, I>, data: &Data<I::Positio
         optimizer.set_lr(lr);
         let loss = match loader.next_batch() {
             Ok(batch) => learn.try_call(batch)?.try_item()?,
-            Err(error) => return run.save(f64::NAN).and(Err(error)),
+            Err(error) => return run.save(f64::NAN).and_then(|()| run.allow_mending(data, is_resumed)).and(Err(error)),
         };
         run.place = loader.place.clone();
         timed += batch_size;
         let positions_per_second = timed as f64 / since.elapsed().as_secs_f64();
         run.progress = Status { lr, wdl, positions_per_second, ..run.progress };
         run.record(loss)?;
+        if run.step == first_step + 1 {
+            run.make_room(is_resumed)?;
+        }
 
         let stop = (run.trainer.on_batch)(&run.progress).is_break();
         if run.progress.batches == batches {
@@ -113,15 +125,18 @@ pub(super) fn run<I: Inputs>(mut trainer: Trainer<'_, I>, data: &Data<I::Positio
     Ok(run.progress)
 }
 
-fn open<I: Inputs>(trainer: &Trainer<'_, I>, data: &Data<I::Position>) -> Result<Option<(Output, Checkpoints)>> {
+fn open<I: Inputs>(trainer: &Trainer<'_, I>, data: &Data<I::Position>) -> Result<Option<RunFiles>> {
     let Some(output) = &trainer.output else { return Ok(None) };
     // A mistake in the list should not wait for the first export to show.
     output.save_list.as_ref().map(|list| list.layout(&Weights::of(trainer.network))).transpose()?;
-    let checkpoints = (output.open()?.setting("the data", data.fingerprint()).setting("the seed", trainer.seed))
+    let fingerprints = Fingerprints::of(trainer, data)?;
+    let checkpoints = (output.open(trainer.length)?)
+        .setting("the data", data.fingerprint())
+        .setting("the seed", trainer.seed)
         .setting("the version of the run's format", VERSION)
         .setting("the batch size", trainer.batch_size)
         .setting("the batches in a superbatch", trainer.length.batches);
-    Ok(Some((output.clone(), checkpoints)))
+    Ok(Some(RunFiles { output: output.clone(), checkpoints, fingerprints }))
 }
 
 impl<I: Inputs> Run<'_, I> {
@@ -129,12 +144,15 @@ impl<I: Inputs> Run<'_, I> {
         Position { place: Buffer::new(self.place.to_tensor()), sums: Buffer::new(Tensor::new(self.sums)) }
     }
 
-    fn resume(&mut self) -> Result<()> {
+    /// Says whether there was a run to go on with.
+    fn resume(&mut self) -> Result<bool> {
         let (position, Length { last, batches, .. }) = (self.position(), self.trainer.length);
-        let Some((output, checkpoints)) = &mut self.files else { return Ok(()) };
+        let resuming = self.files.as_mut().filter(|files| files.output.resumes());
+        let Some(RunFiles { output, checkpoints, fingerprints }) = resuming else { return Ok(false) };
         let advice = |cause| Error::other(format!("{cause}\nRestart the run, or give this one another name."));
+        fingerprints.check(&output.run_folder().join(FINGERPRINTS), &self.trainer).map_err(advice)?;
         let Some(resumed) = checkpoints.resume(&state(&self.trainer, &position)).map_err(advice)? else {
-            return Ok(());
+            return Ok(false);
         };
         (self.step, self.saved, self.place) =
             (resumed.step(), resumed.step(), Place::from_tensor(&position.place.tensor()));
@@ -153,7 +171,45 @@ impl<I: Inputs> Run<'_, I> {
             false => format!("resuming {} after batch {done} of superbatch {superbatch}", folder.display()),
         });
         // The run may have ended between a checkpoint and its export, as it does when that overflows.
-        if done == batches { self.export() } else { Ok(()) }
+        if done == batches {
+            self.export()?;
+        }
+        Ok(true)
+    }
+
+    /// Moves aside what the run would write over or mix with. It waits for the first step, so that a run which cannot
+    /// start changes nothing.
+    fn make_room(&mut self, is_resumed: bool) -> Result<()> {
+        let Some(RunFiles { output, .. }) = &self.files else { return Ok(()) };
+        let exports = output.exports_from(self.progress.superbatch);
+        if is_resumed {
+            return self.move_aside(&exports);
+        }
+        self.move_aside(&[exports, output.run_files()].concat())?;
+        // No checkpoint is left, so this only forgets them.
+        self.files.as_mut().map_or(Ok(()), |files| files.checkpoints.clear())
+    }
+
+    fn move_aside(&mut self, paths: &[PathBuf]) -> Result<()> {
+        let Some(RunFiles { output, .. }) = self.files.as_ref().filter(|_| !paths.is_empty()) else { return Ok(()) };
+        let aside = output.move_aside(paths)?;
+        self.screen.line(format!("moved earlier work of this name to {}", aside.display()));
+        Ok(())
+    }
+
+    /// After the data has failed. If it was damaged from the start, it must change before the run can go on, so its
+    /// checksums are dropped. If it was damaged meanwhile, putting it back restores them.
+    fn allow_mending(&mut self, data: &Data<I::Position>, is_resumed: bool) -> Result<()> {
+        let Length { first, batches, .. } = self.trainer.length;
+        let has_checkpoint = is_resumed || self.step > (first - 1) * batches;
+        let Some(RunFiles { output, fingerprints, .. }) = self.files.as_mut().filter(|_| has_checkpoint) else {
+            return Ok(());
+        };
+        if data.checksums().is_ok_and(|checksums| checksums == fingerprints.data) {
+            fingerprints.data.clear();
+            fingerprints.write(&output.run_folder().join(FINGERPRINTS), self.trainer.length.time(self.step))?;
+        }
+        Ok(())
     }
 
     fn loader(&self, data: &Data<I::Position>) -> Loader<I> {
@@ -211,21 +267,23 @@ impl<I: Inputs> Run<'_, I> {
     /// The logs go first, so that they are never behind a checkpoint.
     fn save(&mut self, score: f64) -> Result<()> {
         let position = self.position();
-        let Some((output, checkpoints)) = self.files.as_mut().filter(|_| self.step > self.saved) else { return Ok(()) };
+        let unsaved = self.files.as_mut().filter(|_| self.step > self.saved);
+        let Some(RunFiles { output, checkpoints, fingerprints }) = unsaved else { return Ok(()) };
         let folder = output.run_folder();
+        fingerprints.write(&folder.join(FINGERPRINTS), self.trainer.length.time(self.step))?;
         draft::replace(&folder.join(LOG), &self.training.to_bytes())?;
         draft::replace(&folder.join(VALIDATION_LOG), &self.validation.to_bytes())?;
         checkpoints.save_scored(self.step, &state(&self.trainer, &position), score)?;
         self.saved = self.step;
         let svg = plot::svg(&self.training, &self.validation, self.trainer.length.batches);
-        draft::replace(&folder.join("loss.svg"), svg.map_err(|cause| Error::other(cause.to_string()))?.as_bytes())
+        draft::replace(&folder.join(PLOT), svg.map_err(|cause| Error::other(cause.to_string()))?.as_bytes())
     }
 
     /// Exports the superbatch that has just ended, if it is due.
     fn export(&mut self) -> Result<()> {
-        let Status { superbatch, finished, .. } = self.progress;
-        let due = |(output, _): &&(Output, _)| finished || superbatch.is_multiple_of(output.every);
-        let Some((output, _)) = self.files.as_ref().filter(due) else { return Ok(()) };
+        let superbatch = self.progress.superbatch;
+        let due = self.files.as_ref().filter(|files| files.output.is_due(superbatch, self.trainer.length.last));
+        let Some(RunFiles { output, .. }) = due else { return Ok(()) };
         let mut files = state_files(self.trainer.network, self.trainer.optimizer);
         files.push((LOG, self.training.to_bytes()));
         if let Some(list) = &output.save_list {
@@ -234,6 +292,10 @@ impl<I: Inputs> Run<'_, I> {
             files.extend(list.files(&Weights::of(self.trainer.network)).map_err(saved)?);
         }
         let folder = output.export_folder(superbatch);
+        if holds_another_export(&folder, &files) {
+            self.move_aside(std::slice::from_ref(&folder))?;
+        }
+        files.retain(|(name, _)| !folder.join(name).exists());
         write_folder(&folder, &files)?;
         self.screen.line(format!("exported {}", folder.display()));
         self.screen.aside(|| (self.trainer.on_export)(&folder))

@@ -181,8 +181,8 @@ impl<'a, I: Inputs> Trainer<'a, I> {
     /// Trains until the last superbatch is done or the run is stopped, and says where it then stands.
     ///
     /// # Errors
-    /// If a setting is out of range, the data is corrupt, the loss is not finite, a checkpoint is of another run, or a
-    /// file cannot be written. If the data or an export fails, the run has been saved first.
+    /// If a setting is out of range, the data is corrupt, the loss is not finite, a checkpoint or an export is of
+    /// another run, or a file cannot be written. If the data or an export fails, the run has been saved first.
     ///
     /// # Panics
     /// If the network's outputs do not have the shape of the targets.

@@ -6,34 +6,8 @@ use std::path::Path;
 use std::process::Stdio;
 
 use sintered_nnue::formats::Format;
-use tempfile::TempDir;
 
-use crate::support::{command, games, listing, output, positions, run};
-
-const CONFIG: &str = "network.hidden = 8
-data.files = ['games0.binpack']
-validation.positions = 200
-training = { superbatches = 2, batches_per_superbatch = 40, batch_size = 64 }
-";
-
-/// A folder with games, and `net.toml` with these lines more.
-fn project(more: &str) -> TempDir {
-    let folder = tempfile::tempdir().unwrap();
-    games(&folder, Format::Binpack, 20, 0);
-    fs::write(folder.path().join("net.toml"), format!("{CONFIG}{more}")).unwrap();
-    folder
-}
-
-#[track_caller]
-fn assert_refused(folder: impl AsRef<Path>, words: &str, cause: &str) {
-    let output = command(folder, words).output().unwrap();
-    let message = String::from_utf8_lossy(&output.stderr);
-    assert!(output.status.code() == Some(1) && message.contains(cause), "`{words}` gave {}: {message}", output.status);
-}
-
-fn read(folder: impl AsRef<Path>, file: &str) -> Vec<u8> {
-    fs::read(folder.as_ref().join(file)).unwrap()
-}
+use crate::support::{CONFIG, assert_refused, command, games, listing, output, positions, project, read, run};
 
 #[test]
 fn data_goes_through_every_command() {
@@ -50,7 +24,7 @@ fn data_goes_through_every_command() {
     run(&folder, "data convert d.bf part.bf --skip 5 --limit 7");
     assert_eq!(positions(folder.path().join("part.bf")), all[5..12]);
     run(&folder, "data interleave d.bf part.bf both.bf");
-    run(&folder, "data shuffle both.bf -o both.bf --memory 1");
+    run(&folder, "data shuffle both.bf -o both.bf --force --memory 1");
     assert!(run(&folder, "data validate both.bf").starts_with(&format!("both.bf: {} valid positions", all.len() + 7)));
 
     fs::write(folder.path().join("rules.toml"), "min_ply = 100").unwrap();
@@ -76,7 +50,8 @@ fn a_bad_file_exits_with_1_and_leaves_no_output() {
     fs::write(folder.path().join("old.vf"), &good).unwrap();
     fs::write(folder.path().join("empty.txt"), "").unwrap();
     let before = listing(&folder);
-    for words in ["stats", "validate", "head -n 9999", "convert -o new.bf", "shuffle -o old.vf", "interleave -o new.vf"]
+    for words in
+        ["stats", "validate", "head -n 9999", "convert -o new.bf", "shuffle -fo old.vf", "interleave -o new.vf"]
     {
         assert_refused(&folder, &format!("data {words} cut.vf"), "cut.vf: byte offset ");
     }
@@ -139,6 +114,18 @@ fn a_mistake_in_the_config_is_named() {
 }
 
 #[test]
+fn names_in_a_config_are_read_in_any_case() {
+    let keys =
+        "network.activation = 'CReLU'\noptimizer.kind = 'Ranger'\nlr = { schedule = 'Cosine', start = 0.01, end = 0 }";
+    let [typed, plain] = [keys, &keys.to_lowercase()].map(|keys| {
+        let folder = project(keys);
+        run(&folder, "train net.toml");
+        read(&folder, "checkpoints/net-2/raw.bin")
+    });
+    assert!(typed == plain);
+}
+
+#[test]
 fn the_example_config_has_the_defaults_and_its_comments_are_valid() {
     let folder = project("");
     let shorten = |text: String| {
@@ -186,8 +173,11 @@ fn a_network_is_trained_evaluated_exported_and_trained_on() {
     let fen = "4k3/8/8/8/8/8/4P3/Q3K3 b - - 0 1";
     let score = run(&folder, &format!("eval checkpoints/net-2/quantised.bin {fen}"));
     assert_eq!(
-        output(&mut command(&folder, "eval checkpoints/net-2 -"), &format!("\u{feff}{fen} | 5 | 1.0\r\n\r\n{fen}")),
-        score.repeat(2)
+        output(
+            &mut command(&folder, "eval checkpoints/net-2 -"),
+            &format!("\u{feff}{fen} | 5 | 1.0\r\n\r\n{fen},5,1\r{fen}")
+        ),
+        score.repeat(3)
     );
     let both: Vec<f64> = run(&folder, &format!("eval --float checkpoints/net-2 {fen}"))
         .split_whitespace()
@@ -218,10 +208,10 @@ fn a_network_is_trained_evaluated_exported_and_trained_on() {
     assert!(run(&folder, "train net.toml --restart").contains("superbatch 1/2"));
     write(CONFIG.replace(
         "training = {",
-        "name = 'b'\nlr = 0\ntraining = { start_from = 'checkpoints/net-3', first_superbatch = 2,",
+        "name = 'b'\nlr = 0\ntraining = { start_from = 'checkpoints/net.old-1/net-3', first_superbatch = 2,",
     ));
     assert!(!run(&folder, "train net.toml").contains("superbatch 1/2"));
-    assert!(read(&folder, "checkpoints/b-2/raw.bin") == read(&folder, "checkpoints/net-3/raw.bin"));
+    assert!(read(&folder, "checkpoints/b-2/raw.bin") == read(&folder, "checkpoints/net.old-1/net-3/raw.bin"));
 }
 
 #[test]

@@ -193,7 +193,7 @@ fn what_would_overflow_in_an_engine_is_reported() {
         net.parameters()
             .iter()
             .for_each(|(name, param)| Init::constant(if name == "l0.weight" { value } else { 1.9 }).apply(param));
-        Quantisation::default().save_list(&architecture).write(&Weights::of(&net), &folder).unwrap();
+        Quantisation::default().save_list(&architecture).overwrite(&Weights::of(&net), &folder).unwrap();
         let integers = IntegerNetwork::load(&folder).unwrap();
         assert_fails(integers.evaluate(&POSITIONS[0]), cause);
         assert_eq!(integers.compare(&net, &POSITIONS[..3]).unwrap().overflows, 3);

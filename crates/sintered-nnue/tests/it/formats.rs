@@ -49,7 +49,7 @@ fn files_made_by_hand_read_as_described_and_are_written_again_byte_for_byte() {
         assert_eq!(lines(by_hand(format), format).unwrap(), expected, "{format}");
 
         let path = folder.path().join("copy");
-        let mut writer = sintered_nnue::formats::Writer::create(&path, format).unwrap();
+        let mut writer = sintered_nnue::formats::Writer::overwrite(&path, format).unwrap();
         Reader::from_bytes("", by_hand(format), format)
             .unwrap()
             .for_each(|entry| writer.write(entry).unwrap())
@@ -86,6 +86,14 @@ fn text_as_people_save_it_reads_as_clean_text_does() {
         text.replace(" - - 0 1 ", " "),
         text.replace("1.0", "1-0").replace("0.5", "1/2-1/2").replace("0.0", "0-1"),
         text.replace("1.0", "[1.0]").replace("0.5", "[0.5]").replace("0.0", "[0]"),
+        text.replace(" | ", ","),
+        text.replace(" | ", "\t"),
+        text.replace(" | ", ";").replace('.', ","),
+        format!("sep=;\nFEN;Score;Result\n{};\n;;\n", text.replace(" | ", ";")),
+        format!("\"{}\"", text.replace(" | ", "\",\"").replace('\n', "\"\n\"")),
+        text.replace('\n', " |\n"),
+        text.replace('\n', " | e2e4 | from book\n"),
+        text.replace("-3", "\u{2212}3").replace(" - ", " \u{2013} "),
         text.replace("1.0", "1").replace("0.5", "1/2").replace("0.0", "0"),
     ];
     for variant in variants {
@@ -98,6 +106,9 @@ fn a_bad_line_is_named_with_its_cause() {
     let cases = [
         ("hello x | 1 | 1.0".to_owned(), "the board has 1 ranks"),
         (format!("{FEN} | 1"), "expected `FEN | score | result`"),
+        (format!("{FEN},1,234,1.0"), "three fields in that order"),
+        (format!("{FEN};1,234;1,0"), "the score is \"1,234\""),
+        ("fen,result,score".into(), "the first field, \"fen\", is not a FEN"),
         (format!("{FEN} | 0.35 | 1.0"), "the score is \"0.35\", not a whole number"),
         (format!("{FEN} | 40000 | 1.0"), "the score is \"40000\""),
         (format!("{FEN} | 1 | -1"), "the result is \"-1\""),
@@ -194,7 +205,7 @@ fn shuffling_and_interleaving_keep_every_position_and_change_the_order() {
         assert_eq!(mixer().shuffle(&output, 1 << 30).unwrap(), all.len() as u64);
         assert!(positions(&output) != all && sorted(&positions(&output)) == sorted(&all), "{format}");
 
-        assert_eq!(mixer().interleave(&output).unwrap(), all.len() as u64);
+        assert_eq!(mixer().overwrite(true).interleave(&output).unwrap(), all.len() as u64);
         let mixed = positions(&output);
         assert!(mixed != all && sorted(&mixed) == sorted(&all), "{format}");
         let mut rest = mixed.iter();

@@ -1,5 +1,7 @@
 //! Data, and ways to run the command.
 
+use std::collections::BTreeMap;
+use std::fs;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -8,6 +10,7 @@ use std::sync::LazyLock;
 use sintered_nnue::SelfPlay;
 use sintered_nnue::chess::Position;
 use sintered_nnue::formats::{Filter, Format, Reader, Writer};
+use tempfile::TempDir;
 
 pub const FORMATS: [Format; 5] = [Format::Bullet, Format::Marlin, Format::Text, Format::Viri, Format::Binpack];
 
@@ -18,7 +21,7 @@ pub static POSITIONS: LazyLock<Vec<Position>> =
 /// Writes self-played games into `folder`, under a name whose extension tells the format.
 pub fn games(folder: impl AsRef<Path>, format: Format, count: usize, seed: u64) -> PathBuf {
     let path = folder.as_ref().join(format!("games{seed}.{format}"));
-    let mut writer = Writer::create(&path, format).unwrap();
+    let mut writer = Writer::overwrite(&path, format).unwrap();
     SelfPlay::new(count, seed).for_each(|entry| writer.write(entry)).unwrap();
     writer.finish().unwrap();
     path
@@ -78,4 +81,50 @@ pub fn output(command: &mut Command, input: &str) -> String {
 #[track_caller]
 pub fn run(folder: impl AsRef<Path>, words: &str) -> String {
     output(&mut command(folder, words), "")
+}
+
+pub const CONFIG: &str = "network.hidden = 8
+data.files = ['games0.binpack']
+validation.positions = 200
+training = { superbatches = 2, batches_per_superbatch = 40, batch_size = 64 }
+";
+
+/// A folder with games, and `net.toml` with these lines more.
+pub fn project(more: &str) -> TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    games(&folder, Format::Binpack, 20, 0);
+    fs::write(folder.path().join("net.toml"), format!("{CONFIG}{more}")).unwrap();
+    folder
+}
+
+#[track_caller]
+pub fn assert_refused(folder: impl AsRef<Path>, words: &str, cause: &str) {
+    let output = command(folder, words).output().unwrap();
+    let message = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.code() == Some(1) && message.contains(cause), "`{words}` gave {}: {message}", output.status);
+}
+
+pub fn read(folder: impl AsRef<Path>, file: &str) -> Vec<u8> {
+    fs::read(folder.as_ref().join(file)).unwrap()
+}
+
+/// Every file and folder below `folder`, with the files' contents.
+pub fn tree(folder: impl AsRef<Path>) -> BTreeMap<PathBuf, Vec<u8>> {
+    let mut all = BTreeMap::new();
+    for name in listing(&folder) {
+        let path = folder.as_ref().join(&name);
+        if path.is_dir() {
+            all.extend(tree(&path).into_iter().map(|(inner, bytes)| (Path::new(&name).join(inner), bytes)));
+        }
+        all.insert(name.into(), if path.is_dir() { Vec::new() } else { fs::read(path).unwrap() });
+    }
+    all
+}
+
+/// As [`assert_refused`], and that nothing in the folder has changed.
+#[track_caller]
+pub fn assert_refused_cleanly(folder: impl AsRef<Path>, words: &str, cause: &str) {
+    let before = tree(&folder);
+    assert_refused(&folder, words, cause);
+    assert!(tree(&folder) == before, "`{words}` changed the folder");
 }

@@ -57,7 +57,8 @@ impl Visitor<'_> {
         parent
     }
 
-    pub(crate) fn meet(&mut self, entry: Entry<'_>) {
+    #[doc(hidden)]
+    pub fn meet(&mut self, entry: Entry<'_>) {
         (self.action)(&self.name, entry);
     }
 }

@@ -95,6 +95,7 @@ struct WinRate {
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct OptimizerSection {
+    #[serde(deserialize_with = "sintered_nnue::any_case")]
     kind: OptimizerKind,
     corrected: bool,
     settings: Tuning,
@@ -262,7 +263,7 @@ impl Config {
 }
 
 /// Each value under its dotted key, so that a refusal to resume names just those that differ.
-pub fn settings(key: &str, value: &Value) -> Vec<(String, String)> {
+fn settings(key: &str, value: &Value) -> Vec<(String, String)> {
     let inside = |name: &dyn std::fmt::Display, part| settings(format!("{key}.{name}").trim_start_matches('.'), part);
     match value {
         Value::Null => Vec::new(),

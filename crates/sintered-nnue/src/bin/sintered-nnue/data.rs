@@ -1,7 +1,7 @@
 //! The `data` commands.
 
 use std::io::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use clap::{Args, Subcommand};
@@ -64,6 +64,9 @@ pub enum Command {
         /// The same seed gives the same games
         #[arg(long, default_value_t = 0)]
         seed: u64,
+        /// Replace the file if it exists
+        #[arg(short, long)]
+        force: bool,
     },
     /// Measure how fast the loader reads, filters, shuffles and encodes, without training
     Throughput {
@@ -92,9 +95,12 @@ pub struct Inputs {
 pub struct Copying {
     #[command(flatten)]
     inputs: Inputs,
-    /// The file to write or replace. Without this, the last FILE is the output, and must be new
+    /// The file to write. Without this, the last FILE is the output, and must be new
     #[arg(short, long)]
     output: Option<PathBuf>,
+    /// Replace the file that --output names if it exists
+    #[arg(short, long)]
+    force: bool,
 }
 
 #[derive(Args)]
@@ -133,8 +139,8 @@ impl Command {
             Self::Convert(convert) => convert.run(),
             Self::Shuffle { mix, memory } => mix.run(|mixer, output| mixer.shuffle(output, u64::from(memory) << 20)),
             Self::Interleave(mix) => mix.run(|mixer, output| mixer.interleave(output)),
-            Self::Generate { output, format, games, seed } => {
-                let mut writer = Writer::create(&output, files::format_of(&output, format, "--format")?)?;
+            Self::Generate { output, format, games, seed, force } => {
+                let mut writer = writer(&output, files::format_of(&output, format, "--format")?, force)?;
                 let (pass, mut count) = (Pass::begin("playing")?, 0);
                 SelfPlay::new(games, seed).for_each(|entry| {
                     count += 1;
@@ -159,7 +165,10 @@ impl Copying {
         let output = match (self.output, &self.inputs.files[..]) {
             (Some(output), _) => output,
             (None, [_, .., last]) if last.exists() => {
-                return Err(in_file(last, "it exists, so it is not taken for the output; name that with --output"));
+                return Err(in_file(
+                    last,
+                    "it exists, so it is not taken for the output; to replace it, name it with --output and add --force",
+                ));
             }
             (None, [_, _, ..]) => self.inputs.files.pop().expect("there are two"),
             (None, _) => return fail("name the file to write with --output"),
@@ -168,7 +177,11 @@ impl Copying {
     }
 }
 
-fn wrote(positions: u64, output: &std::path::Path) {
+fn writer(path: &Path, format: Format, force: bool) -> Result<Writer> {
+    if force { Writer::overwrite(path, format) } else { Writer::create(path, format) }
+}
+
+fn wrote(positions: u64, output: &Path) {
     say(format!("wrote {positions} positions to {}", output.display()));
 }
 
@@ -238,6 +251,7 @@ fn head(inputs: &Inputs, mut left: u64, moves: bool, out: &mut impl Write) -> Re
 
 impl Convert {
     fn run(self) -> Result<()> {
+        let force = self.copying.force;
         let (inputs, output) = self.copying.resolve()?;
         let to = files::format_of(&output, self.to, "--to")?;
         let rules = self.filter.map(|path| path.map_or(Ok(Filter::default()), |path| read_toml(&path))).transpose()?;
@@ -249,7 +263,7 @@ impl Convert {
             }
         }
         let wanted = self.skip..self.skip.saturating_add(self.limit.unwrap_or(u64::MAX));
-        let (mut writer, mut seen, mut written) = (Writer::create(&output, to)?, 0, 0);
+        let (mut writer, mut seen, mut written) = (writer(&output, to, force)?, 0, 0);
         for (path, format) in inputs {
             let filter = rules.map(|rules| rules.or(Filter::usual(format)));
             Pass::over(&path, format, |reader| {
@@ -272,6 +286,7 @@ impl Convert {
 
 impl Mix {
     fn run(self, mix: impl FnOnce(Mixer<'_>, &PathBuf) -> Result<u64>) -> Result<()> {
+        let force = self.copying.force;
         let (inputs, output) = self.copying.resolve()?;
         let format = inputs[0].1;
         let written = Format::of(&output).ok().map(|format| (output.clone(), format));
@@ -282,7 +297,8 @@ impl Mix {
             ));
         }
         let (paths, pass) = (Vec::from_iter(inputs.iter().map(|(path, _)| path)), Pass::begin(output.display())?);
-        let positions = mix(Mixer::open(&paths, format, self.seed)?.on_progress(move |share| pass.at(share)), &output)?;
+        let mixer = Mixer::open(&paths, format, self.seed)?.overwrite(force);
+        let positions = mix(mixer.on_progress(move |share| pass.at(share)), &output)?;
         wrote(positions, &output);
         Ok(())
     }

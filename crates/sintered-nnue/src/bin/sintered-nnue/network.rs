@@ -4,15 +4,16 @@ use std::io::{self, BufRead, Write};
 use std::path::{Path, PathBuf};
 
 use clap::Args;
+use serde_json::{Value, json};
 use sintered::Result;
 use sintered::train::Checkpoint;
 use sintered_nnue::SelfPlay;
 use sintered_nnue::chess::{Board, Position};
-use sintered_nnue::export::{IntegerNetwork, Weights, load_optimizer, load_weights};
+use sintered_nnue::export::{IntegerNetwork, Weights, load_optimizer, load_weights, trained_as};
 use sintered_nnue::formats::{Filter, Format};
 use sintered_nnue::{Architecture, BulletOptimizer, ChessNetwork, GameResult};
 
-use crate::config::{self, Config};
+use crate::config::Config;
 use crate::files::in_file;
 use crate::{fail, say};
 
@@ -40,19 +41,19 @@ impl Eval {
         let (integers, float) = self.networks()?;
         let encoder = integers.architecture().encoder()?;
         let mut print = |line: &str| -> Result<()> {
-            // A line of the text format will do.
-            let fen = line.split('|').next().unwrap_or(line).trim_start_matches('\u{feff}').trim();
-            let board: Board = if fen == "startpos" { START } else { fen }.parse()?;
-            let position = Position::new(&board, 0, GameResult::Draw);
+            let fen = line.trim_start_matches('\u{feff}').trim();
+            let position = position(fen)?;
             let score = integers.evaluate(&position).or_else(|cause| fail(format!("{fen}: {cause}")))?;
             let Some(float) = &float else { return Ok(writeln!(out, "{score}")?) };
             let exact = encoder.evaluate(float, &[position])?.item() * f64::from(integers.architecture().scale);
             Ok(writeln!(out, "{score} {exact:.2}")?)
         };
         if self.fen == ["-"] {
-            let mut lines = io::stdin().lock().lines();
-            return lines
-                .try_for_each(|line| line.map(|line| if line.trim().is_empty() { Ok(()) } else { print(&line) })?);
+            let is_fen = |line: &&str| !line.trim().is_empty() && !line.trim_start().starts_with('#');
+            return io::stdin()
+                .lock()
+                .lines()
+                .try_for_each(|line| line?.split('\r').filter(is_fen).try_for_each(&mut print));
         }
         // A FEN that was not quoted comes as several words.
         let fens = self.fen.chunk_by(|_, next| !next.contains('/') && next != "startpos");
@@ -81,6 +82,15 @@ impl Eval {
     }
 }
 
+/// From `startpos`, a FEN, or a line of the text format.
+fn position(line: &str) -> Result<Position> {
+    line.parse().or_else(|_| {
+        let fen = line.split('|').next().unwrap_or(line).trim().trim_matches('"');
+        let board: Board = if fen == "startpos" { START } else { fen }.parse()?;
+        Ok(Position::new(&board, 0, GameResult::Draw))
+    })
+}
+
 #[derive(Args)]
 pub struct Export {
     /// The config with the network's shape and its [export] section [default: that of `train` without one]
@@ -92,15 +102,22 @@ pub struct Export {
     /// The folder to write into [default: NAME-export, beside the run]
     #[arg(short, long)]
     output: Option<PathBuf>,
+    /// Replace the network that is in that folder
+    #[arg(short, long)]
+    force: bool,
 }
 
 impl Export {
     pub fn run(self) -> Result<()> {
         let config = Config::load(self.config.as_deref())?;
-        let (network, list, run) = (config.network.build()?, config.save_list()?, config.output()?.run_folder());
-        let from = self.from.map_or_else(|| latest(&run), Ok)?;
-        if is_checkpoint(&from) {
-            check_trained_as(&config.network, &from)?;
+        let (network, list, output) = (config.network.build()?, config.save_list()?, config.output()?);
+        let run = output.run_folder();
+        let none = || in_file(&run, "there is no checkpoint here; train first, or name the weights with --from");
+        let from = self.from.or_else(|| output.latest_checkpoint()).ok_or_else(none)?;
+        let trained =
+            if is_checkpoint(&from) { recorded(&config, &Checkpoint::read(&from)?) } else { trained_as(&from)? };
+        if let Some(Err(cause)) = trained.map(|trained| config.network.check_trained_as(&trained)) {
+            return Err(in_file(&from, format!("{cause}; export it with the config that trained it")));
         }
         load(&config, &from, &network, None)?;
         let sample = match config.has_files() {
@@ -110,7 +127,7 @@ impl Export {
 
         let folder = self.output.unwrap_or_else(|| run.with_file_name(format!("{}-export", config.name())));
         let weights = Weights::of(&network);
-        list.write(&weights, &folder)?;
+        if self.force { list.overwrite(&weights, &folder) } else { list.write(&weights, &folder) }?;
         say(format!("exported {} to {}\n{}", from.display(), folder.display(), list.layout(&weights)?));
         report(&folder, &network, &sample)
     }
@@ -120,29 +137,25 @@ fn is_checkpoint(path: &Path) -> bool {
     path.extension().is_some_and(|extension| extension == "safetensors")
 }
 
-/// Another activation or table of buckets would fit the weights, and would give an engine nonsense.
-fn check_trained_as(architecture: &Architecture, path: &Path) -> Result<()> {
-    let checkpoint = Checkpoint::read(path)?;
-    for (key, value) in config::settings("network", &serde_json::json!(architecture)) {
-        if let Some(trained) = checkpoint.setting(&key).filter(|&trained| trained != value) {
-            return Err(in_file(path, format!("it was trained with {key} = {trained}, but the config has {value}")));
+/// The network in a checkpoint's settings. What they leave out is taken from the config.
+fn recorded(config: &Config, checkpoint: &Checkpoint) -> Option<Architecture> {
+    let mut network = json!(config.network);
+    for (key, value) in network.as_object_mut()? {
+        if let Some(text) = checkpoint.setting(&format!("network.{key}")) {
+            *value = serde_json::from_str(text).unwrap_or_else(|_| Value::from(text));
         }
     }
-    Ok(())
-}
-
-/// The run may still be going, so its folder is not locked.
-fn latest(run: &Path) -> Result<PathBuf> {
-    let files =
-        run.read_dir().into_iter().flatten().flatten().map(|entry| entry.path()).filter(|path| is_checkpoint(path));
-    let latest = files.max_by_key(|path| (path.as_os_str().len(), path.clone()));
-    latest.ok_or_else(|| in_file(run, "there is no checkpoint here; train first, or name the weights with --from"))
+    serde_json::from_value(network).ok()
 }
 
 /// Loads weights from wherever they may be. Only a folder has an optimiser's state in bullet's form.
 pub fn load(config: &Config, path: &Path, network: &ChessNetwork, optimizer: Option<&BulletOptimizer>) -> Result<()> {
     if is_checkpoint(path) {
-        Checkpoint::read(path)?.load("network", network)
+        let checkpoint = Checkpoint::read(path)?;
+        if let Some(Err(cause)) = recorded(config, &checkpoint).map(|trained| config.network.check_can_load(&trained)) {
+            return Err(in_file(path, format!("{cause}; make them agree")));
+        }
+        checkpoint.load("network", network)
     } else if path.file_name().is_some_and(|name| name == "raw.bin") {
         config.save_list()?.load_raw(path, network)
     } else {

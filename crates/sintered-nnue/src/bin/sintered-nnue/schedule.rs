@@ -16,6 +16,7 @@ pub struct Schedule(Vec<Stage>);
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct Stage {
+    #[serde(deserialize_with = "sintered_nnue::any_case")]
     schedule: Kind,
     value: Option<f64>,
     start: Option<f64>,

@@ -8,7 +8,7 @@ use sintered::{Error, Result};
 use sintered_nnue::{Curve, Trainer};
 
 use crate::config::Config;
-use crate::files::Stopped;
+use crate::files::{Stopped, in_file};
 use crate::network::{REPORT_POSITIONS, load, report};
 use crate::{fail, say};
 
@@ -24,7 +24,7 @@ pub struct Train {
     /// Threads for the CPU [default: every core]
     #[arg(long, value_parser = clap::value_parser!(u16).range(1..=512))]
     threads: Option<u16>,
-    /// Remove the checkpoints of an earlier run of this name, and start again
+    /// Start again, moving the checkpoints and exports of an earlier run of this name to NAME.old-K
     #[arg(long)]
     restart: bool,
 }
@@ -40,6 +40,15 @@ impl Train {
         let optimizer = config.optimizer(&network)?;
         let output = config.output()?.restart(self.restart);
         let folder = output.run_folder();
+        if let Some(path) = training.start_from.as_ref().filter(|_| !output.resumes()) {
+            let path = config.resolve(path);
+            if output.displaces(&path, training.first_superbatch) {
+                let cause = "`start_from` names this run's own work, which training would replace";
+                let remedy = "give the run another `name` or, for the export NAME-N, a `first_superbatch` above N";
+                return Err(in_file(&path, format!("{cause}; {remedy}")));
+            }
+            load(&config, &path, &network, Some(&optimizer).filter(|_| !training.fresh_optimizer))?;
+        }
 
         let mut trainer = Trainer::new(&network, &optimizer, config.encoder()?)
             .superbatches(training.superbatches)
@@ -62,9 +71,6 @@ impl Train {
             power @ 1.0..=16.0 => trainer.power(power),
             power => config.blame("training", fail(format!("`loss_power` must be from 1 to 16, not {power}")))?,
         };
-        if let Some(path) = &training.start_from {
-            load(&config, &config.resolve(path), &network, Some(&optimizer).filter(|_| !training.fresh_optimizer))?;
-        }
 
         let (data, validation) = config.positions()?;
         let sample = match validation.len().min(REPORT_POSITIONS) {
