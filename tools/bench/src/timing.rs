@@ -6,17 +6,26 @@ use std::time::{Duration, Instant};
 use serde_json::{Value, json};
 use sintered::Device;
 
-const CHECKED_STEPS: usize = 5;
+pub const CHECKED_STEPS: usize = 5;
+
+/// For how long work is repeated.
+#[derive(Clone, Copy)]
+pub enum Span {
+    /// And at least thrice.
+    Time(Duration),
+    /// Exactly so often, which is at least once.
+    Steps(usize),
+}
 
 /// Runs the checked steps as the warm-up, then times further steps.
-pub fn report(step: impl Fn() -> f64, time: Duration, device: Device) -> Value {
+pub fn report(step: impl Fn() -> f64, span: Span, device: Device) -> Value {
     let start = Instant::now();
     let mut losses = vec![step()];
     let first = start.elapsed();
     device.reset_peak_memory();
     losses.extend((1..CHECKED_STEPS).map(|_| step()));
     json!({
-        "step_ms": median_seconds(step, time) * 1e3,
+        "step_ms": median_over(step, span) * 1e3,
         "first_step_ms": first.as_secs_f64() * 1e3,
         "losses": losses,
         "peak_rss_mb": peak_rss_mb(),
@@ -26,8 +35,16 @@ pub fn report(step: impl Fn() -> f64, time: Duration, device: Device) -> Value {
 
 /// The median time of `work`, repeated for `time` and at least thrice.
 pub fn median_seconds<T>(work: impl Fn() -> T, time: Duration) -> f64 {
+    median_over(work, Span::Time(time))
+}
+
+fn median_over<T>(work: impl Fn() -> T, span: Span) -> f64 {
+    let (fewest, time) = match span {
+        Span::Time(time) => (3, time),
+        Span::Steps(count) => (count, Duration::ZERO),
+    };
     let (begin, mut times) = (Instant::now(), Vec::new());
-    while times.len() < 3 || begin.elapsed() < time {
+    while times.len() < fewest || begin.elapsed() < time {
         let start = Instant::now();
         std::hint::black_box(work());
         times.push(start.elapsed().as_secs_f64());
