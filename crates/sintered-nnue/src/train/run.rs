@@ -130,6 +130,9 @@ fn open<I: Inputs>(trainer: &Trainer<'_, I>, data: &Data<I::Position>) -> Result
     // A mistake in the list should not wait for the first export to show.
     output.save_list.as_ref().map(|list| list.layout(&Weights::of(trainer.network))).transpose()?;
     let fingerprints = Fingerprints::of(trainer, data)?;
+    if output.resumes() {
+        fingerprints.check(&output.run_folder().join(FINGERPRINTS), trainer).map_err(with_advice)?;
+    }
     let checkpoints = (output.open(trainer.length)?)
         .setting("the data", data.fingerprint())
         .setting("the seed", trainer.seed)
@@ -137,6 +140,10 @@ fn open<I: Inputs>(trainer: &Trainer<'_, I>, data: &Data<I::Position>) -> Result
         .setting("the batch size", trainer.batch_size)
         .setting("the batches in a superbatch", trainer.length.batches);
     Ok(Some(RunFiles { output: output.clone(), checkpoints, fingerprints }))
+}
+
+fn with_advice(refusal: Error) -> Error {
+    Error::other(format!("{refusal}\nRestart the run, or give this one another name."))
 }
 
 impl<I: Inputs> Run<'_, I> {
@@ -148,10 +155,8 @@ impl<I: Inputs> Run<'_, I> {
     fn resume(&mut self) -> Result<bool> {
         let (position, Length { last, batches, .. }) = (self.position(), self.trainer.length);
         let resuming = self.files.as_mut().filter(|files| files.output.resumes());
-        let Some(RunFiles { output, checkpoints, fingerprints }) = resuming else { return Ok(false) };
-        let advice = |cause| Error::other(format!("{cause}\nRestart the run, or give this one another name."));
-        fingerprints.check(&output.run_folder().join(FINGERPRINTS), &self.trainer).map_err(advice)?;
-        let Some(resumed) = checkpoints.resume(&state(&self.trainer, &position)).map_err(advice)? else {
+        let Some(RunFiles { output, checkpoints, .. }) = resuming else { return Ok(false) };
+        let Some(resumed) = checkpoints.resume(&state(&self.trainer, &position)).map_err(with_advice)? else {
             return Ok(false);
         };
         (self.step, self.saved, self.place) =
