@@ -71,6 +71,12 @@ struct Dialect {
     /// Whether labels that differ only in letter case are different classes
     #[arg(long, value_name = "BOOL")]
     match_case: Option<bool>,
+    /// Whether labels that differ only in how they are typed, such as 1.1 and 1.10, are different classes
+    #[arg(long, value_name = "BOOL")]
+    match_spelling: Option<bool>,
+    /// Whether a row of empty cells is data with missing values
+    #[arg(long, value_name = "BOOL")]
+    keep_empty_rows: Option<bool>,
     /// What stands between cells
     #[arg(long, value_parser = [",", ";", "|", "tab", "space"])]
     delimiter: Option<String>,
@@ -99,6 +105,8 @@ impl Dialect {
         let csv = self.fill.into_iter().fold(Csv::new().quoting(self.quoting), Csv::fill);
         let csv = self.fill_text.as_deref().into_iter().fold(csv, Csv::fill_text);
         let csv = self.match_case.into_iter().fold(csv, Csv::match_case);
+        let csv = self.match_spelling.into_iter().fold(csv, Csv::match_spelling);
+        let csv = self.keep_empty_rows.into_iter().fold(csv, Csv::keep_empty_rows);
         let csv = self.delimiter.iter().map(delimiter).fold(csv, Csv::delimiter);
         let csv = self.decimal_mark.iter().map(mark).fold(csv, Csv::decimal_mark);
         let csv = self.header_line.into_iter().fold(csv, Csv::header_line);

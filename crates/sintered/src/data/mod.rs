@@ -15,6 +15,7 @@ mod stream;
 mod stream_loader;
 mod tensor_dataset;
 mod tokens;
+mod unicode;
 
 use std::sync::Arc;
 

@@ -105,6 +105,22 @@ mod folders {
     }
 
     #[test]
+    fn classes_are_the_same_on_every_system_and_splits_are_not_classes() {
+        let folder = tempfile::tempdir().unwrap();
+        let train = folder.path().join("train");
+        for name in ["e\u{301}lan/a.png", "élan/b.png", "fox/a.png", "fox/@eaDir/a.png/thumbnail.png"] {
+            put(&train, name, 1, ImageFormat::Png);
+        }
+        let data = ImageFolder::open(&train).unwrap();
+        assert_eq!((data.classes(), data.len()), (&["fox".to_owned(), "élan".into()][..], 3));
+        let data = data.with_classes(&["e\u{301}lan", "fox"]).unwrap();
+        assert_eq!(data.files().map(|file| file.1).collect::<Vec<_>>(), [1, 0, 0]);
+
+        put(folder.path(), "test/fox/a.png", 1, ImageFormat::Png);
+        assert!(ImageFolder::open(folder.path()).unwrap_err().to_string().contains("are splits, not classes"));
+    }
+
+    #[test]
     fn an_unreadable_image_names_its_file() {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("a/bad.jpg");

@@ -36,6 +36,9 @@ fn a_table_as_people_save_it_gives_the_clean_files_result() {
         (new(), format!(",note,kind,price,net weight\n0,{ripe},pear,\u{2212}2,\"1,200.5\"\n1,café,apple,2.5e-1,+3")),
         (new(), format!("sep=;\nnet weight;price;kind;note\n1.200,5;-2;pear;{ripe}\n3;0,25;apple;café")),
         (new(), "net weight\tprice\tkind\tnote\n1200.5\t-2\tpear\tripe, \"soft\"\n3\t0.25\tapple\tcafé".into()),
+        (new(), format!("```csv\n{CLEAN}```\n")),
+        (new(), CLEAN.replace('é', "e\u{301}").replace("ripe, ", "ripe,\u{a0}").replace("0.25", "０．２５")),
+        (new().fill(0.0), format!("{}\n\n", CLEAN.replace('\n', "\r\r\n"))),
         (new().header_line(3), format!("Saved by,\"Shop\nWeek,3\n{CLEAN}")),
         (new().column_names(&["net weight", "price", "kind", "note"]), CLEAN.split_once('\n').unwrap().1.into()),
         (new().fill(3.0).fill_text("apple"), CLEAN.replace("3,0.25,apple", "NA,0.25,")),
@@ -62,6 +65,10 @@ fn a_fault_is_reported_with_its_line_its_column_and_the_option_for_it() {
         (CLEAN.replace("pear", "\"pear"), "line 2: a cell opens with a quote"),
         (CLEAN.replace("price", "cost"), "line 1: there is no column \"price\" among \"net weight\", \"cost\""),
         (CLEAN.replace("note", "kind"), "columns 3 and 4 are both named"),
+        (format!("{CLEAN}1203.5,-1.75,Total,all\n"), "line 4 holds the totals"),
+        (CLEAN.replace("-2", "(2)"), "\"(2)\" is not a plain number"),
+        (CLEAN.replace("café", "caf\0"), "line 3 holds a zero byte"),
+        (CLEAN.replace("0.25", "x").replace("\n3", &format!("{}3", "\n".repeat(600))), "line 602, column"),
         (CLEAN.repeat(2), "line 4 repeats the header"),
         (format!("Saved by,Shop,,\n{CLEAN}"), "line 2, column 3: the header gives it no name; if line 1 is not"),
         (CLEAN.split_once('\n').unwrap().1.into(), "give `column_names`"),
@@ -85,6 +92,118 @@ fn a_mark_before_three_digits_is_settled_by_another_cell_or_by_the_option() {
     assert_eq!(numbers(Csv::new(), "a;b\n1.250;2,5").unwrap(), [1250.0, 2.5]);
     assert_eq!(numbers(Csv::new(), "a;b\n1.250;0.125").unwrap(), [1.25, 0.125]);
     assert_eq!(numbers(Csv::new().decimal_mark(DecimalMark::Comma), "a;b\n1,250;1.250").unwrap(), [1.25, 1250.0]);
+}
+
+#[test]
+fn one_decimal_comma_does_not_make_thousands_of_the_points_round_it() {
+    let column_a = |text: &str| read(&Csv::new(), text)?.numbers(&["a"]).map(|x| x.to_vec::<f32>());
+    let ambiguous = [
+        "a,b\n1.250,0\n2.375,0\n\"3,5\",0",
+        "a;b\n1.250;0\n2.375;0\n3,5;0",
+        "a\tb\n3,5\t0\n1.250\t0",
+        "a,b\n\"1,250\",0\n3.5,0",
+        "a,b\n1.250,\"3,5\"",
+        "a\tb\n1.250\t3,5",
+        "a;b\n1.250;3,5\n1250;0",
+        "a,b\n1.250,0.5\n\"1,250\",0",
+    ];
+    for text in ambiguous {
+        assert_fails(column_a(text), "is ambiguous: it may have decimals or thousands; set `decimal_mark`");
+    }
+    assert_eq!(column_a("a;b\n1.250;0\n3,5;0\n1.000,5;0").unwrap(), [1250.0, 3.5, 1000.5]);
+    assert_eq!(column_a("a\tb\n1.250\t1.000,5").unwrap(), [1250.0]);
+    assert_eq!(column_a("a,b\n1.250,\"1,2,3\"\n2.375,\"1,2\"").unwrap(), [1.25, 2.375]);
+}
+
+#[test]
+fn a_row_of_missing_values_is_filled_like_any_other() {
+    let column_a = |csv: Csv, text: &str| read(&csv, text)?.numbers(&["a"]).map(|x| x.to_vec::<f32>());
+    let cases: [(_, &[f32]); 9] = [
+        ("a,b\n1,2\n,\n3,4\n", &[1.0, 9.0, 3.0]),
+        ("a,b\nNA,NA\nNA,\n\n3,4\n", &[9.0, 9.0, 3.0]),
+        ("a;b\n;\n1;2\n\"\"; \n\n", &[9.0, 1.0, 9.0]),
+        ("a\n1\n\"\"\n3\n\"\"\n", &[1.0, 9.0, 3.0, 9.0]),
+        ("a\r\n\r\n1\r\n\r\n\r\n3\r\n\r\n", &[9.0, 1.0, 9.0, 9.0, 3.0]),
+        ("a\r\r\n1\r\r\n3\r\r\n", &[1.0, 3.0]),
+        (",a\n0,\n1,2\n", &[9.0, 2.0]),
+        ("a,b\n1,2\n,\n,\n", &[1.0]),
+        ("sep=,\na\n1\n", &[1.0]),
+    ];
+    for (text, expected) in cases {
+        assert_eq!(column_a(Csv::new().fill(9.0), text).expect(text), expected, "{text}");
+    }
+    assert_fails(column_a(Csv::new(), "a\n1\n\"\"\n3\n"), "line 3, column \"a\": the number is missing");
+}
+
+#[test]
+fn an_option_says_whether_empty_rows_are_data() {
+    let rows = |keep| read(&Csv::new().fill(9.0).keep_empty_rows(keep), "a,b\n,\n1,2\n,\n,\n").unwrap().rows();
+    assert_eq!([rows(true), rows(false)], [4, 1]);
+}
+
+fn labels_of(csv: Csv, cells: &[&str]) -> sintered::Result<(Vec<i64>, Vec<String>)> {
+    let labels = read(&csv, format!("n;kind\n0;{}", cells.join("\n0;")))?.labels("kind")?;
+    Ok((labels.ids.to_vec(), labels.classes))
+}
+
+#[test]
+fn two_spellings_of_one_label_are_one_class() {
+    let cases = [
+        (["1", "0", "1.0"], ["0", "1"]),
+        (["1,00", "-0.0", "1.000000e+00"], ["0", "1"]),
+        (["9007199254740993.0", "9007199254740992", "9007199254740993"], ["9007199254740992", "9007199254740993"]),
+        (["e\u{301}", "a", "é"], ["a", "é"]),
+        (["red\u{a0}fox", "dog", "red fox"], ["dog", "red fox"]),
+    ];
+    for (cells, classes) in cases {
+        assert_eq!(labels_of(Csv::new(), &cells).unwrap(), (vec![1, 0, 1], classes.map(String::from).into()));
+    }
+    let table = read(&Csv::new(), "n,kind\n1.0,é\n2,a\n").unwrap();
+    assert_eq!(table.labels_among("n", &["2.0", "1"]).unwrap().ids.to_vec::<i64>(), [1, 0]);
+    assert_eq!(table.labels_among("kind", &["a", "e\u{301}"]).unwrap().ids.to_vec::<i64>(), [1, 0]);
+}
+
+const LOOK_ALIKES: [[&str; 2]; 7] = [
+    ["1.1", "1.10"],
+    ["7", "007"],
+    ["spam", "spam."],
+    ["spam", "ｓｐａｍ"],
+    ["it's", "it’s"],
+    ["red fox", "red  fox"],
+    ["spam", "spam\u{200b}"],
+];
+
+#[test]
+fn labels_that_look_alike_are_not_parted_silently() {
+    for pair in LOOK_ALIKES {
+        assert_fails(labels_of(Csv::new(), &pair), "only in how it is typed; mend it, or set `match_spelling`");
+    }
+    assert_fails(labels_of(Csv::new(), &["0", "1", "NaN"]), "line 4, column \"kind\": \"NaN\" stands for a missing");
+    assert_eq!(labels_of(Csv::new().fill_text("2"), &["0", "NaN", ""]).unwrap().0, [0, 1, 1]);
+    assert_eq!(labels_of(Csv::new(), &["NA", "EU", ".", "..", "1E3", "1000"]).unwrap().1.len(), 6);
+}
+
+#[test]
+fn an_option_says_whether_labels_that_look_alike_are_one_class() {
+    for pair in LOOK_ALIKES {
+        let classes = |exact| labels_of(Csv::new().match_spelling(exact), &pair).unwrap().1.len();
+        assert_eq!([classes(true), classes(false)], [2, 1], "{pair:?}");
+    }
+}
+
+#[test]
+fn an_integer_is_read_in_any_spelling_that_keeps_its_digits() {
+    let integers = |text: &str| read(&Csv::new().fill(-1.0), text)?.integers("a").map(|x| x.to_vec::<i64>());
+    let text = "a\tb\n12.0\t0\n-1.2e3\t0\n12,000\t0\n1,234,567\t0\n9007199254740993.00\t0\nNA\t0";
+    assert_eq!(integers(text).unwrap(), [12, -1200, 12_000, 1_234_567, 9_007_199_254_740_993, -1]);
+    assert_fails(integers("a,b\n1.23457E+15,0"), "not an integer with all its digits");
+    assert_fails(integers("a,b\n12.000,0"), "ambiguous");
+}
+
+#[test]
+fn amounts_are_not_taken_for_categories() {
+    let table = read(&Csv::new(), "price,share,size\n$5,10%,S\n$-2.50,20%,3XL\n").unwrap();
+    assert_eq!(["price", "share", "size"].map(|column| table.is_numeric(column).unwrap()), [true, true, false]);
 }
 
 #[test]

@@ -1,35 +1,83 @@
-//! From text to a header and rows of cells: the delimiter, quotes, and what lies above the table.
+//! From text to rows of cells: what surrounds the table, its delimiter, and quotes.
 
 use std::collections::BTreeMap;
 
 use csv::{ReaderBuilder, StringRecord};
 
-use super::{Csv, numbers};
+use super::Csv;
 
-/// The rows from which the delimiter is found.
-const SAMPLE: usize = 100;
+/// The rows from which the delimiter and the header are found.
+pub(super) const SAMPLE: usize = 100;
 
-pub(super) struct Grid {
+/// The text of a table, which can be split into rows as often as is needed.
+pub(super) struct Delimited {
+    text: String,
     pub delimiter: u8,
-    /// The name and the position of each column.
-    pub columns: Vec<(String, usize)>,
-    pub header_line: usize,
-    pub rows: Vec<Row>,
+    quoting: bool,
+    pub first_line: usize,
 }
 
+impl Delimited {
+    pub fn new(mut file: String, options: &Csv) -> Result<Self, String> {
+        if let Some(zero) = file.find('\0') {
+            let line = 1 + line_breaks(&file.as_bytes()[..zero]);
+            return Err(format!(
+                "line {line} holds a zero byte, which UTF-8 text does not; save the file as \"CSV UTF-8\""
+            ));
+        }
+        // Old DOS programs end a file with Ctrl-Z.
+        file.truncate(file.trim_end_matches('\u{1a}').len());
+        let (mut text, mut first_line) = (file.trim_start_matches('\u{feff}'), 1);
+        if let Some(inside) = inside_code_fence(text) {
+            (text, first_line) = (inside, 2);
+        }
+        let announced = announced_delimiter(text);
+        let start = options.header_line.unwrap_or(first_line + usize::from(announced.is_some()));
+        while first_line < start && !text.is_empty() {
+            (text, first_line) = (split_line(text).1, first_line + 1);
+        }
+
+        let delimiter = options.delimiter.or(announced).map_or_else(|| find_delimiter(text, options), Ok)?;
+        let quoting = !options.plain_quotes;
+        let text = if quoting && text.contains('"') { tidy_quotes(text, delimiter, first_line)? } else { text.into() };
+        Ok(Self { text, delimiter, quoting, first_line })
+    }
+
+    /// Every row but the lines that hold nothing at all.
+    pub fn rows(&self) -> impl Iterator<Item = Row> {
+        rows(&self.text, self.delimiter, self.quoting, self.first_line)
+    }
+}
+
+#[derive(Default)]
 pub(super) struct Row {
     pub line: usize,
+    /// How many lines with nothing on them come just before.
+    pub blank_lines_above: usize,
+    pub starts_with_quote: bool,
     cells: StringRecord,
 }
 
 impl Row {
+    pub fn new(line: usize, cells: &[String]) -> Self {
+        Self { line, cells: cells.iter().collect(), ..Self::default() }
+    }
+
+    pub fn width(&self) -> usize {
+        self.cells.len()
+    }
+
     pub fn cell(&self, position: usize) -> &str {
         self.cells.get(position).unwrap_or_default().trim()
     }
 
     /// The positions of the cells that hold something.
-    fn filled(&self) -> impl Iterator<Item = usize> {
-        (0..self.cells.len()).filter(|&position| !self.cell(position).is_empty())
+    pub fn filled(&self) -> impl Iterator<Item = usize> {
+        (0..self.width()).filter(|&position| !self.cell(position).is_empty())
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.filled().next().is_none()
     }
 }
 
@@ -40,54 +88,55 @@ pub(super) fn line_breaks(bytes: &[u8]) -> usize {
         .count()
 }
 
-pub(super) fn split(text: &str, options: &Csv) -> Result<Grid, String> {
-    if text.contains('\0') {
-        return Err("it is not UTF-8 text, since it holds zero bytes; save the file as \"CSV UTF-8\"".into());
-    }
-    // Old DOS programs end a file with Ctrl-Z.
-    let (mut text, mut first_line) = (text.trim_start_matches('\u{feff}').trim_end_matches('\u{1a}'), 1);
-    while first_line < options.header_line.unwrap_or(1) && !text.is_empty() {
-        let (_, rest) = text.split_at(text.find(['\r', '\n']).unwrap_or(text.len()));
-        (text, first_line) = (rest.strip_prefix("\r\n").or(rest.get(1..)).unwrap_or_default(), first_line + 1);
-    }
-    let delimiter = options.delimiter.map_or_else(|| find_delimiter(text, options), Ok)?;
-    let tidied =
-        (!options.plain_quotes && text.contains('"')).then(|| tidy_quotes(text, delimiter, first_line)).transpose()?;
-    let mut rows: Vec<_> = rows(tidied.as_deref().unwrap_or(text), delimiter, options, first_line).collect();
-
-    let header = match &options.column_names {
-        Some(names) => Row { line: first_line, cells: names.iter().collect() },
-        None => take_header(&mut rows, options)?,
-    };
-    if rows.is_empty() {
-        return Err("it has no rows of data".into());
-    }
-    rows.iter().try_for_each(|row| check_row(row, &header))?;
-    let columns = header.filled().map(|position| (header.cell(position).to_owned(), position)).collect();
-    Ok(Grid { delimiter, columns, header_line: header.line, rows })
+/// The first line, and what follows its end.
+fn split_line(text: &str) -> (&str, &str) {
+    let (line, rest) = text.split_at(text.find(['\r', '\n']).unwrap_or(text.len()));
+    (line, rest.strip_prefix("\r\n").or(rest.get(1..)).unwrap_or_default())
 }
 
-/// The rows that are not blank.
-fn rows<'a>(text: &'a str, delimiter: u8, options: &Csv, first_line: usize) -> impl Iterator<Item = Row> + 'a {
-    let mut builder = ReaderBuilder::new();
-    builder.has_headers(false).flexible(true).delimiter(delimiter).quoting(!options.plain_quotes);
+/// The lines of a table that was copied from Markdown together with its fence.
+fn inside_code_fence(text: &str) -> Option<&str> {
+    let (opening, rest) = split_line(text);
+    rest.trim_end().strip_suffix("```").filter(|inside| opening.starts_with("```") && inside.ends_with(['\r', '\n']))
+}
+
+/// A first line such as `sep=;` tells Excel the delimiter.
+fn announced_delimiter(text: &str) -> Option<u8> {
+    match split_line(text).0.trim_matches('"').as_bytes() {
+        &[b's', b'e', b'p', b'=', delimiter] if delimiter != b'"' => Some(delimiter),
+        _ => None,
+    }
+}
+
+fn rows(text: &str, delimiter: u8, quoting: bool, first_line: usize) -> impl Iterator<Item = Row> {
+    let (text, mut builder) = (text.as_bytes(), ReaderBuilder::new());
+    builder.has_headers(false).flexible(true).delimiter(delimiter).quoting(quoting);
+    let is_break = |byte: &&u8| matches!(byte, b'\r' | b'\n');
     let (mut line, mut counted) = (first_line, 0);
     let row = move |cells: csv::Result<StringRecord>| {
         let cells = cells.expect("UTF-8 in memory splits at ASCII without fail");
         // The reader's position is that before any blank lines, and it counts no lone CR.
         let start = cells.position().map_or(counted, |position| position.byte() as usize);
-        let start = start + text.as_bytes()[start..].iter().take_while(|byte| matches!(byte, b'\r' | b'\n')).count();
-        (line, counted) = (line + line_breaks(&text.as_bytes()[counted..start]), start);
-        Row { line, cells }
+        let start = start + text[start..].iter().take_while(is_break).count();
+        (line, counted) = (line + line_breaks(&text[counted..start]), start);
+
+        // Python's `csv` module on Windows may end a line with CR CR LF, which leaves no line blank.
+        let gap = &text[start - text[..start].iter().rev().take_while(is_break).count()..start];
+        let line_feeds = gap.iter().filter(|&&byte| byte == b'\n').count();
+        let line_ends = if line_feeds > 0 { line_feeds } else { gap.len() };
+        let follows_a_row = gap.len() < start;
+        let blank_lines_above = line_ends.saturating_sub(usize::from(follows_a_row));
+        Row { line, blank_lines_above, starts_with_quote: text.get(start) == Some(&b'"'), cells }
     };
-    builder.from_reader(text.as_bytes()).into_records().map(row).filter(|row| row.filled().next().is_some())
+    builder.from_reader(text).into_records().map(row)
 }
 
 /// The delimiter that gives most rows one number of cells, and among those the most cells.
 fn find_delimiter(text: &str, options: &Csv) -> Result<u8, String> {
     let evenness = |delimiter| {
         let mut widths = BTreeMap::new();
-        rows(text, delimiter, options, 1).take(SAMPLE).for_each(|row| *widths.entry(row.cells.len()).or_insert(0) += 1);
+        let sample = rows(text, delimiter, !options.plain_quotes, 1).filter(|row| !row.is_empty()).take(SAMPLE);
+        sample.for_each(|row| *widths.entry(row.width()).or_insert(0) += 1);
         let total: usize = widths.values().sum();
         let tables = widths.into_iter().filter(|&(width, rows)| width > 1 && 3 * rows >= total);
         tables.map(|(width, rows)| (rows, width)).max()
@@ -132,44 +181,4 @@ fn tidy_quotes(text: &str, delimiter: u8, first_line: usize) -> Result<String, S
         rest = next;
     }
     Ok(tidy)
-}
-
-/// Takes the header and all above it out of `rows`. A title fills one cell, in a table whose rows fill several.
-fn take_header(rows: &mut Vec<Row>, options: &Csv) -> Result<Row, String> {
-    let may_be_title = |row: &Row| row.filled().count() == 1 && options.header_line.is_none();
-    let mut titles = rows.iter().take(SAMPLE).position(|row| !may_be_title(row)).unwrap_or(0);
-    // pandas writes a single column as `,name`, over an index and the values.
-    if titles > 0 && rows[titles - 1].filled().eq([1]) && rows[titles].filled().eq([0, 1]) {
-        titles -= 1;
-    }
-    let header = rows.drain(..rows.len().min(titles + 1)).next_back().ok_or("it is empty")?;
-    let numbers = header.filled().filter(|&position| numbers::is_number(header.cell(position))).count();
-    if options.header_line.is_none() && 2 * numbers >= header.filled().count() {
-        let line = header.line;
-        return Err(format!(
-            "line {line} should be the header, but it holds numbers; set `header_line` to the header's line or, if \
-             there is none, give `column_names`"
-        ));
-    }
-    Ok(header)
-}
-
-/// Only a first column, such as the index that pandas writes, may hold values without having a name.
-fn check_row(row: &Row, header: &Row) -> Result<(), String> {
-    let (line, cells, named) = (row.line, row.cells.len(), header.filled().last().map_or(0, |last| last + 1));
-    let remedy = || format!("if line {} is not the header, set `header_line`", header.line);
-    if cells < named || row.filled().any(|position| position >= header.cells.len()) {
-        return Err(format!(
-            "line {line} has {cells} cells, but the header has {named}; put a cell that holds the delimiter in quotes, \
-             or set `delimiter`; {}",
-            remedy()
-        ));
-    }
-    if let Some(position) = row.filled().find(|&position| position > 0 && header.cell(position).is_empty()) {
-        return Err(format!("line {line}, column {}: the header gives it no name; {}", position + 1, remedy()));
-    }
-    if named > 1 && header.filled().all(|position| row.cell(position) == header.cell(position)) {
-        return Err(format!("line {line} repeats the header; remove it"));
-    }
-    Ok(())
 }

@@ -1,13 +1,20 @@
 //! Tables from CSV and TSV files, as people save them. What is ambiguous is an error that names the option for it.
 
 mod dialect;
+mod grid;
+mod labels;
+mod marks;
+mod number_reader;
 mod numbers;
+mod rows;
 mod table;
 
 use std::fs::File;
-use std::io::Read;
+use std::io::{self, Read};
 use std::path::Path;
 
+use self::dialect::Delimited;
+use self::grid::Grid;
 pub use self::numbers::DecimalMark;
 pub use self::table::{Labels, Table};
 use crate::{Error, Result};
@@ -43,7 +50,9 @@ pub struct Csv {
     decimal_mark: Option<DecimalMark>,
     fill: Option<f64>,
     fill_text: Option<String>,
+    keep_empty_rows: Option<bool>,
     match_case: Option<bool>,
+    match_spelling: Option<bool>,
 }
 
 impl Csv {
@@ -83,15 +92,25 @@ impl Csv {
         Self { decimal_mark: Some(mark), ..self }
     }
 
-    /// The number for a cell that is empty or says `NA`, `N/A`, `#N/A`, `NaN`, `null`, `None` or `?`. Without it, such
+    /// The number for a cell that is empty or says `NA`, `N/A`, `#N/A`, `<NA>`, `NaN`, `null`, `None` or `?`. Without it, such
     /// a cell is an error.
     pub fn fill(self, value: f64) -> Self {
         Self { fill: Some(value), ..self }
     }
 
-    /// The label or text for a cell that is empty. Without it, such a cell is an error.
+    /// The label or text for a cell that is empty, and the label for one such as `NA` among labels that are numbers.
+    /// Without it, such a cell is an error.
     pub fn fill_text(self, text: &str) -> Self {
         Self { fill_text: Some(text.into()), ..self }
+    }
+
+    /// Whether a row whose cells are all empty is an item with missing values, or is passed over as spacing. In a table
+    /// of one column, that is a blank line.
+    ///
+    /// By default it is an item if there is a [`fill`](Self::fill) or a [`fill_text`](Self::fill_text). The exception is
+    /// a run of several at the end of the file, which is what a spreadsheet leaves below a table.
+    pub fn keep_empty_rows(self, keep: bool) -> Self {
+        Self { keep_empty_rows: Some(keep), ..self }
     }
 
     /// Whether labels that differ only in letter case, such as `Spam` and `spam`, are different classes. Without it,
@@ -100,21 +119,50 @@ impl Csv {
         Self { match_case: Some(match_case), ..self }
     }
 
-    /// Reads a whole UTF-8 file of up to 4 GiB into memory.
+    /// Whether labels that differ only in how they are typed are different classes: `1.1` and `1.10`, `7` and `007`,
+    /// `spam` and `spam.`, or the same words with other spaces, curly quotes or full-width letters. Without it, such a
+    /// pair is an error.
+    pub fn match_spelling(self, match_spelling: bool) -> Self {
+        Self { match_spelling: Some(match_spelling), ..self }
+    }
+
+    /// Reads a whole UTF-8 file of up to 4 GiB. The table takes about as much memory as the file, and reading it twice
+    /// that.
     ///
     /// # Errors
     /// If it cannot be read, has no rows, or has a row that does not fit the header. The error names the line.
     pub fn read(&self, path: impl AsRef<Path>) -> Result<Table> {
-        let (path, mut bytes) = (path.as_ref(), Vec::new());
-        let read = File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes));
-        if read.map_err(|cause| Error::file(path, cause))? as u64 > MAX_BYTES {
-            return Err(Error::file(path, "it is above the limit of 4 GiB for a table in memory"));
-        }
-        let text = String::from_utf8(bytes).map_err(|cause| {
-            let line = 1 + dialect::line_breaks(&cause.as_bytes()[..cause.utf8_error().valid_up_to()]);
-            Error::file(path, format!("line {line} is not UTF-8 text; save the file as \"CSV UTF-8\""))
-        })?;
-        let grid = dialect::split(&text, self).map_err(|cause| Error::file(path, cause))?;
-        Ok(Table::new(path, grid, self.clone()))
+        let path = path.as_ref();
+        let bytes = read_bytes(path).map_err(|cause| Error::file(path, cause))?;
+        let grid = decode(bytes).and_then(|text| Grid::new(&Delimited::new(text, self)?, self));
+        Ok(Table::new(path, grid.map_err(|cause| Error::file(path, cause))?, self.clone()))
     }
+
+    /// A cell as a label or as text.
+    fn text_of<'a>(&'a self, cell: &'a str) -> Result<&'a str, String> {
+        let empty = || "the cell is empty; fill it in, or set `fill_text`".to_owned();
+        if cell.is_empty() { self.fill_text.as_deref().ok_or_else(empty) } else { Ok(cell) }
+    }
+}
+
+fn read_bytes(path: &Path) -> io::Result<Vec<u8>> {
+    let too_large = || io::Error::other("it is above the limit of 4 GiB for a table in memory");
+    let (file, mut bytes) = (File::open(path)?, Vec::new());
+    let size = file.metadata()?.len();
+    if size > MAX_BYTES {
+        return Err(too_large());
+    }
+    bytes.try_reserve_exact(size as usize)?;
+    // A pipe has no size, so its limit is found only by reading.
+    if file.take(MAX_BYTES + 1).read_to_end(&mut bytes)? as u64 > MAX_BYTES {
+        return Err(too_large());
+    }
+    Ok(bytes)
+}
+
+fn decode(bytes: Vec<u8>) -> Result<String, String> {
+    String::from_utf8(bytes).map_err(|cause| {
+        let line = 1 + dialect::line_breaks(&cause.as_bytes()[..cause.utf8_error().valid_up_to()]);
+        format!("line {line} is not UTF-8 text; save the file as \"CSV UTF-8\"")
+    })
 }

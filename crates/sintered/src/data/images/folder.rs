@@ -6,12 +6,19 @@ use std::{fs, io};
 use image::{DynamicImage, ImageDecoder, ImageReader, ImageResult, Limits};
 
 use super::ImageTransform;
+use crate::data::unicode::normalized;
 use crate::data::{Batch, BatchContext, Dataset};
 use crate::{Error, Result, Tensor, with_generator};
 
 /// Some of these cannot be decoded. They are listed so that they are reported, and not passed over.
-const ENDINGS: [&str; 14] =
-    ["jpg", "jpeg", "jfif", "jpe", "png", "bmp", "gif", "webp", "tif", "tiff", "heic", "avif", "ppm", "pgm"];
+const ENDINGS: [&str; 21] = [
+    "jpg", "jpeg", "jfif", "jpe", "png", "apng", "bmp", "gif", "webp", "tif", "tiff", "heic", "heif", "avif", "jxl",
+    "jp2", "tga", "ppm", "pgm", "pbm", "pnm",
+];
+/// What archivers, file servers and operating systems keep in a folder for themselves. Some hold thumbnails.
+const SYSTEM_FOLDERS: [&str; 6] =
+    ["__MACOSX", "@eaDir", "#recycle", "$RECYCLE.BIN", "System Volume Information", "lost+found"];
+const SPLITS: [&str; 8] = ["train", "training", "val", "valid", "validation", "dev", "test", "testing"];
 /// It also ends a loop of links.
 const MAX_DEPTH: usize = 16;
 
@@ -70,23 +77,36 @@ pub struct ImageFolder {
 }
 
 impl ImageFolder {
-    /// Lists the images at any depth in each subfolder. The classes are the subfolders' names, sorted. Hidden files
-    /// and folders, and files whose names are not those of images, are passed over.
+    /// Lists the images at any depth in each subfolder. The classes are the subfolders' names, sorted, with their accents
+    /// composed so that they are the same on every system. Hidden files and folders, and files whose names are not those of images, are passed over.
     ///
     /// # Errors
-    /// If a folder cannot be read, there is no subfolder, or one holds no image.
+    /// If a folder cannot be read, there is no subfolder, one holds no image, or the subfolders are splits such as
+    /// `train` and `test` with the classes inside them.
     pub fn open(root: impl AsRef<Path>) -> Result<Self> {
         let (mut classes, mut files) = (Vec::new(), Vec::new());
-        for folder in visible(root.as_ref())?.into_iter().filter(|path| path.is_dir()) {
-            let found = images_in(&folder, 0)?;
+        let mut folders = visible(root.as_ref())?;
+        folders.retain(|path| path.is_dir());
+        folders.sort_by_cached_key(|folder| class_name(folder));
+        for folder in &folders {
+            let found = images_in(folder, 0)?;
             if found.is_empty() {
                 return Err(Error::file(folder, "this class holds no images"));
             }
-            files.extend(found.into_iter().map(|file| (file, classes.len())));
-            classes.push(folder.file_name().unwrap_or_default().to_string_lossy().into_owned());
+            // Copying between systems can leave one name in two spellings.
+            classes.extend(Some(class_name(folder)).filter(|name| classes.last() != Some(name)));
+            files.extend(found.into_iter().map(|file| (file, classes.len() - 1)));
         }
         if classes.is_empty() {
             return Err(Error::file(root, "it has no subfolders; put the images of each class in one of their own"));
+        }
+        let is_split = |class: &String| SPLITS.iter().any(|split| class.eq_ignore_ascii_case(split));
+        let is_nested = |(file, _): &(PathBuf, usize)| !folders.iter().any(|folder| file.parent() == Some(folder));
+        if classes.iter().all(is_split) && files.iter().any(is_nested) {
+            return Err(Error::file(
+                root,
+                format!("its subfolders {classes:?} are splits, not classes; open one of them"),
+            ));
         }
         Ok(Self { classes, files, transform: ImageTransform::new() })
     }
@@ -103,7 +123,8 @@ impl ImageFolder {
     /// If a subfolder's name is not among them.
     pub fn with_classes(mut self, classes: &[impl AsRef<str>]) -> Result<Self> {
         let classes: Vec<_> = classes.iter().map(|class| class.as_ref().to_owned()).collect();
-        let places: Vec<_> = self.classes.iter().map(|own| classes.iter().position(|class| class == own)).collect();
+        let places: Vec<_> =
+            self.classes.iter().map(|own| classes.iter().position(|class| normalized(class) == **own)).collect();
         for (file, class) in &mut self.files {
             let unknown =
                 || Error::file(&file, format!("its class {:?} is not among {classes:?}", self.classes[*class]));
@@ -149,12 +170,18 @@ impl Dataset for ImageFolder {
     }
 }
 
+fn class_name(folder: &Path) -> String {
+    normalized(&folder.file_name().unwrap_or_default().to_string_lossy()).into()
+}
+
 /// What a folder holds, sorted, without what systems leave there for themselves.
 fn visible(folder: &Path) -> Result<Vec<PathBuf>> {
     let entries = fs::read_dir(folder).and_then(|entries| entries.collect::<Result<Vec<_>, _>>());
     let mut names: Vec<_> =
         entries.map_err(|cause| Error::file(folder, cause))?.iter().map(fs::DirEntry::file_name).collect();
-    names.retain(|name| !name.as_encoded_bytes().starts_with(b".") && name != "__MACOSX");
+    names.retain(|name| {
+        !name.as_encoded_bytes().starts_with(b".") && !SYSTEM_FOLDERS.iter().any(|system| name == system)
+    });
     names.sort();
     Ok(names.into_iter().map(|name| folder.join(name)).collect())
 }

@@ -1,0 +1,107 @@
+//! Which row is the header, and which rows are data.
+
+use super::dialect::{Delimited, Row, SAMPLE};
+use super::{Csv, numbers};
+
+/// A table's header, and the way to its rows of data.
+pub(super) struct Rows<'a> {
+    text: &'a Delimited,
+    options: &'a Csv,
+    pub header: Row,
+    /// The position after the last column that has a name.
+    named_width: usize,
+    /// The positions of the header's empty cells, but for the first column's.
+    unnamed: Vec<usize>,
+}
+
+impl<'a> Rows<'a> {
+    pub fn new(text: &'a Delimited, options: &'a Csv) -> Result<Self, String> {
+        let header = match &options.column_names {
+            Some(names) => Row::new(text.first_line, names),
+            None => find_header(text, options)?,
+        };
+        let named_width = header.filled().last().map_or(0, |last| last + 1);
+        let unnamed = (1..header.width()).filter(|&position| header.cell(position).is_empty()).collect();
+        Ok(Self { text, options, header, named_width, unnamed })
+    }
+
+    /// Gives `visit` each row of data, and stops at one that does not fit the header.
+    ///
+    /// A row of empty cells is either spacing or an item whose values are all missing. It is taken for an item if the
+    /// caller has said what missing values are.
+    pub fn for_each(&self, mut visit: impl FnMut(&Row)) -> Result<(), String> {
+        let Csv { keep_empty_rows, fill, fill_text, column_names, .. } = self.options;
+        let keeps_empty = keep_empty_rows.unwrap_or(fill.is_some() || fill_text.is_some());
+        let one_column = self.header.width() == 1;
+        let is_above_data = |row: &Row| column_names.is_none() && row.line <= self.header.line;
+
+        // The lines of the empty rows since the last that held something.
+        let mut waiting = Vec::new();
+        for row in self.text.rows().skip_while(is_above_data) {
+            if keeps_empty && one_column {
+                waiting.extend(row.line - row.blank_lines_above..row.line);
+            }
+            // This is how pandas and Python's `csv` module write a missing value that is alone on its line.
+            let is_quoted_gap = one_column && row.starts_with_quote && *keep_empty_rows != Some(false);
+            if !row.is_empty() || is_quoted_gap {
+                self.check(&row)?;
+                waiting.drain(..).for_each(|line| visit(&Row::new(line, &[])));
+                visit(&row);
+            } else if keeps_empty && row.width() >= self.named_width {
+                waiting.push(row.line);
+            }
+        }
+
+        // Blank lines end many files, and spreadsheets save the rows below a table that once were used.
+        let is_padding = one_column || (waiting.len() > 1 && keep_empty_rows.is_none());
+        if !is_padding {
+            waiting.into_iter().for_each(|line| visit(&Row::new(line, &[])));
+        }
+        Ok(())
+    }
+
+    /// Only a first column, such as the index that pandas writes, may hold values without having a name.
+    fn check(&self, row: &Row) -> Result<(), String> {
+        let (header, line, cells, named) = (&self.header, row.line, row.width(), self.named_width);
+        let remedy = || format!("if line {} is not the header, set `header_line`", header.line);
+        let is_filled = |position: usize| !row.cell(position).is_empty();
+        if cells < named || (header.width()..cells).any(is_filled) {
+            return Err(format!(
+                "line {line} has {cells} cells, but the header has {named}; put a cell that holds the delimiter in \
+                 quotes, or set `delimiter`; {}",
+                remedy()
+            ));
+        }
+        if let Some(position) = self.unnamed.iter().find(|&&position| is_filled(position)) {
+            return Err(format!("line {line}, column {}: the header gives it no name; {}", position + 1, remedy()));
+        }
+        if named > 1 && header.filled().all(|position| row.cell(position) == header.cell(position)) {
+            return Err(format!("line {line} repeats the header; remove it"));
+        }
+        Ok(())
+    }
+}
+
+/// The first row that is not a title. A title fills one cell, in a table whose rows fill several.
+fn find_header(text: &Delimited, options: &Csv) -> Result<Row, String> {
+    let sample: Vec<_> = text.rows().filter(|row| !row.is_empty()).take(SAMPLE).collect();
+    let may_be_title = |row: &Row| row.filled().count() == 1 && options.header_line.is_none();
+    let mut titles = sample.iter().position(|row| !may_be_title(row)).unwrap_or(0);
+    // pandas writes a single column as `,name`, over an index and the values, of which the first may be missing.
+    let heads_an_index = |row: &Row| row.width() == 2 && row.filled().eq([1]);
+    if let Some(place) = sample[..titles].iter().rposition(heads_an_index)
+        && sample[titles].filled().eq([0, 1])
+    {
+        titles = place;
+    }
+    let header = sample.into_iter().nth(titles).ok_or("it is empty")?;
+    let numbers = header.filled().filter(|&position| numbers::is_number(header.cell(position))).count();
+    if options.header_line.is_none() && 2 * numbers >= header.filled().count() {
+        let line = header.line;
+        return Err(format!(
+            "line {line} should be the header, but it holds numbers; set `header_line` to the header's line or, if \
+             there is none, give `column_names`"
+        ));
+    }
+    Ok(header)
+}
