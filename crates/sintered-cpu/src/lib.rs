@@ -18,7 +18,6 @@ mod fused;
 mod index;
 mod kernel;
 mod map;
-mod mapped;
 mod matmul;
 mod memory;
 mod movement;
@@ -39,7 +38,6 @@ mod testing;
 mod tiled;
 
 pub use backend::Cpu;
-pub use mapped::MappedFile;
 pub use memory::empty_cache;
 pub use pool::{MAX_THREADS, num_threads, set_num_threads};
 pub use simd::Isa;

@@ -20,11 +20,16 @@ pub(super) struct Destination {
 impl Destination {
     pub fn of(path: &Path) -> io::Result<Self> {
         let existing = match fs::metadata(path) {
-            Ok(existing) => check_replaceable(path, &existing).map(|()| Some(existing))?,
+            Ok(existing) => check_existing(path, &existing).map(|()| Some(existing))?,
             Err(cause) if cause.kind() == io::ErrorKind::NotFound => None,
             Err(cause) => return Err(cause),
         };
         Ok(Self { path: follow_links(path)?, existing })
+    }
+
+    /// Another place, whose file is to inherit what this one's does.
+    pub fn with_path(&self, path: &Path) -> Self {
+        Self { path: path.into(), existing: self.existing.clone() }
     }
 
     /// How to create the replacement. A new file gets the usual permissions. One that takes another's place starts
@@ -54,7 +59,7 @@ impl Destination {
 }
 
 /// A rename asks only for the right to change the folder, so it would replace all of these without a word.
-fn check_replaceable(path: &Path, existing: &Metadata) -> io::Result<()> {
+fn check_existing(path: &Path, existing: &Metadata) -> io::Result<()> {
     if !existing.is_file() {
         let what = if existing.is_dir() { "a folder" } else { "a pipe or a device" };
         return Err(io::Error::other(format!("it is {what}, not a plain file; give the name of a file to write")));
@@ -68,7 +73,7 @@ fn check_replaceable(path: &Path, existing: &Metadata) -> io::Result<()> {
 }
 
 /// Where `path` leads. Unlike [`fs::canonicalize`], this does not need anything to be there.
-pub(super) fn follow_links(path: &Path) -> io::Result<PathBuf> {
+pub(crate) fn follow_links(path: &Path) -> io::Result<PathBuf> {
     let mut path = path.to_owned();
     for _ in 0..=MAX_LINKS {
         if !path.is_symlink() {

@@ -39,17 +39,21 @@ fn synced_draft(path: &Path, bytes: &[u8]) -> io::Result<Draft> {
 }
 
 /// A temporary folder. Not every system can lock a folder, so a file beside it shows that its writer is alive.
-struct Staging {
+pub(crate) struct Staging {
     path: PathBuf,
     _lock: tempfile::NamedTempFile,
 }
 
 impl Staging {
-    fn new(home: &Path) -> io::Result<Self> {
+    pub fn new(home: &Path) -> io::Result<Self> {
         fs::create_dir_all(home)?;
         let lock = temporary::create(home, File::options().write(true).create_new(true))?;
         let path = temporary::staging_folder(lock.path());
         fs::create_dir(&path).map(|()| Self { path, _lock: lock })
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
     }
 }
 

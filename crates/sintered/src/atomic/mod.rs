@@ -15,6 +15,8 @@ use std::path::Path;
 use tempfile::NamedTempFile;
 
 use self::destination::Destination;
+pub(crate) use self::destination::follow_links;
+pub(crate) use self::folder::Staging;
 pub use self::folder::write_folder;
 pub use self::temporary::remove_if_abandoned;
 
@@ -25,6 +27,11 @@ pub fn replace(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<()>
     let mut draft = Draft::new(path)?;
     write(&mut draft)?;
     draft.finish()
+}
+
+/// Gives the error that replacing `path` would give because of what is there.
+pub(crate) fn check_replaceable(path: &Path) -> io::Result<()> {
+    Destination::of(path).map(drop)
 }
 
 /// The folder that `path` lies in, which is `.` for a bare name.
@@ -42,7 +49,15 @@ pub struct Draft {
 impl Draft {
     /// Starts to replace `path`, and removes the temporary files that killed writers left in its folder.
     pub fn new(path: &Path) -> io::Result<Self> {
-        let destination = Destination::of(path)?;
+        Self::at(Destination::of(path)?)
+    }
+
+    /// Starts a new file at `path` that belongs with this one, and so gets the same owner and permissions.
+    pub(crate) fn companion(&self, path: &Path) -> io::Result<Self> {
+        Self::at(self.destination.with_path(path))
+    }
+
+    fn at(destination: Destination) -> io::Result<Self> {
         let file = temporary::create(parent(&destination.path), &destination.open_options())?;
         destination.copy_access_to(file.as_file());
         Ok(Self { file: BufWriter::with_capacity(BUFFER_BYTES, file), destination })

@@ -7,7 +7,7 @@ use super::{Batch, BatchContext, Dataset};
 use crate::io::tokens::{TokenFile, TokenFormat};
 use crate::{DType, Error, Result, Tensor};
 
-/// A memory-mapped file of token ids, cut into windows. The file may be far larger than memory.
+/// A file of token ids, cut into windows that are read as they are needed. The file may be far larger than memory.
 ///
 /// The inputs of a batch are `i64` of shape `[batch, window]`, and the targets are the tokens one place later.
 ///
@@ -26,7 +26,8 @@ use crate::{DType, Error, Result, Tensor};
 /// # Ok::<(), sintered::Error>(())
 /// ```
 ///
-/// While it is open, the file may be replaced or deleted, but no program may write into it or cut it short.
+/// The tokens are those that the file held when it was opened. If a program has written into it or cut it short since,
+/// a batch is an error.
 #[derive(Clone)]
 pub struct TokenDataset {
     file: TokenFile,
@@ -35,11 +36,12 @@ pub struct TokenDataset {
 }
 
 impl TokenDataset {
-    /// Maps a file of plain little-endian ids. If it has the header of a NumPy vector or an llm.c shard, that header
+    /// Opens a file of plain little-endian ids. If it has the header of a NumPy vector or an llm.c shard, that header
     /// decides the format instead.
     ///
     /// # Errors
-    /// If the file is missing or damaged, or has too few tokens for one window and its last target.
+    /// If the file is missing or damaged, or has too few tokens for one window and its last target; or if it is
+    /// plainly something else, such as text, an archive, or ids of four bytes where `format` says two.
     ///
     /// # Panics
     /// If `window` is 0.

@@ -1,8 +1,9 @@
-//! Taking numbers and runs of bytes off the front of a slice.
+//! Taking numbers and runs of bytes off the front of a slice or of a file.
 
 use std::io;
 
 use super::invalid;
+use super::region::Region;
 
 /// What is left to read.
 pub(super) struct Bytes<'a>(pub &'a [u8]);
@@ -10,9 +11,7 @@ pub(super) struct Bytes<'a>(pub &'a [u8]);
 impl<'a> Bytes<'a> {
     pub fn take(&mut self, count: usize) -> io::Result<&'a [u8]> {
         let there = self.0.len();
-        self.0
-            .split_off(..count)
-            .ok_or_else(|| invalid(format!("it is cut short: {count} bytes are needed, but {there} follow")))
+        self.0.split_off(..count).ok_or_else(|| cut_short(count, there))
     }
 
     pub fn array<const N: usize>(&mut self) -> io::Result<[u8; N]> {
@@ -29,9 +28,28 @@ impl<'a> Bytes<'a> {
     pub fn counted(&mut self, width: usize) -> io::Result<&'a [u8]> {
         self.number(width).and_then(|count| self.take(count))
     }
+}
 
-    /// As [`Bytes::counted`], for UTF-8.
-    pub fn text(&mut self, width: usize) -> io::Result<&'a str> {
-        str::from_utf8(self.counted(width)?).map_err(|_| invalid("it is damaged: a name is not UTF-8".into()))
+/// What is left to read of a file, for formats that have a header before each tensor.
+pub(super) struct Rest(pub Region);
+
+impl Rest {
+    /// The next `count` bytes, which are not read.
+    pub fn take(&mut self, count: usize) -> io::Result<Region> {
+        if count > self.0.len() {
+            return Err(cut_short(count, self.0.len()));
+        }
+        let taken = self.0.first(count);
+        self.0 = self.0.after(count);
+        Ok(taken)
     }
+
+    /// As [`Bytes::number`].
+    pub fn number(&mut self, width: usize) -> io::Result<usize> {
+        Bytes(&self.take(width)?.to_vec()?).number(width)
+    }
+}
+
+fn cut_short(needed: usize, there: usize) -> io::Error {
+    invalid(format!("it is cut short: {needed} bytes are needed, but {there} follow"))
 }

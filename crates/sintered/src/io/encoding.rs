@@ -2,10 +2,11 @@
 
 use std::io::{self, Read, Write};
 
+use super::float8::Float8;
 use super::invalid;
 use crate::{DType, Tensor};
 
-/// A type of element. Integers that no tensor can hold become the next wider dtype.
+/// A type of element. Integers that no tensor can hold become the next wider dtype, and such floats `f32`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Scalar {
     Plain(DType),
@@ -14,6 +15,7 @@ pub(super) enum Scalar {
     U16,
     U32,
     U64,
+    F8(Float8),
 }
 
 impl Scalar {
@@ -21,7 +23,7 @@ impl Scalar {
     pub fn size(self) -> usize {
         match self {
             Self::Plain(dtype) => dtype.size(),
-            Self::I8 => 1,
+            Self::I8 | Self::F8(_) => 1,
             Self::I16 | Self::U16 => 2,
             Self::U32 => 4,
             Self::U64 => 8,
@@ -33,6 +35,7 @@ impl Scalar {
             Self::Plain(dtype) => dtype,
             Self::I8 | Self::I16 | Self::U16 => DType::I32,
             Self::U32 | Self::U64 => DType::I64,
+            Self::F8(_) => DType::F32,
         }
     }
 }
@@ -63,6 +66,10 @@ impl Encoding {
             Scalar::I16 => widen(out, |bytes| i32::from(i16::from_ne_bytes(bytes)).to_ne_bytes()),
             Scalar::U16 => widen(out, |bytes| i32::from(u16::from_ne_bytes(bytes)).to_ne_bytes()),
             Scalar::U32 => widen(out, |bytes| i64::from(u32::from_ne_bytes(bytes)).to_ne_bytes()),
+            Scalar::F8(kind) => {
+                let values = kind.values();
+                widen(out, |[byte]| values[usize::from(byte)].to_ne_bytes());
+            }
             Scalar::U64 => {
                 let mut values = out.as_chunks().0.iter().map(|&bytes| u64::from_ne_bytes(bytes));
                 if let Some(value) = values.find(|&value| i64::try_from(value).is_err()) {

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use super::bytes::Bytes;
+use super::bytes::Rest;
 use super::encoding::{Encoding, Scalar};
 use super::region::Region;
 use super::source::Source;
@@ -34,24 +34,22 @@ const PARTS: [(&str, &[&str]); 16] = [
 ];
 
 pub(super) fn list(source: &Source) -> io::Result<Listing> {
-    let mut bytes = Bytes(&source[MAGIC.len()..]);
+    let mut bytes = Rest(Region::whole(source).after(MAGIC.len()));
     let version = bytes.number(4)?;
     if version != 1 {
         return Err(invalid(format!("it is a fastnn file of version {version}, but only version 1 is known")));
     }
     let mut listing = Listing { dialect: Dialect::Fastnn, ..Listing::default() };
     for _ in 0..bytes.number(4)? {
-        let name = bytes.text(4)?;
+        let name = bytes.number(4).and_then(|len| bytes.take(len)?.to_vec())?;
+        let name = String::from_utf8(name).map_err(|_| invalid("it is damaged: a name is not UTF-8".into()))?;
         let rank = bytes.number(4)?;
         if rank > sintered_ir::MAX_RANK {
             return Err(invalid(format!("{name:?} claims {rank} axes")));
         }
         let layout = row_major(&(0..rank).map(|_| bytes.number(4)).collect::<io::Result<Vec<_>>>()?)?;
-        let values = Region::whole(source).after(source.len() - bytes.0.len());
-        bytes.take(layout.numel().saturating_mul(4))?;
-        listing
-            .tensors
-            .push((name.to_owned(), Stored::new(values, Encoding::little(Scalar::Plain(DType::F32)), layout)?));
+        let values = bytes.take(layout.numel().saturating_mul(4))?;
+        listing.tensors.push((name, Stored::new(values, Encoding::little(Scalar::Plain(DType::F32)), layout)?));
     }
     match bytes.0.len() {
         0 => Ok(listing),

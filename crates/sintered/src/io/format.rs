@@ -6,14 +6,10 @@ use std::path::Path;
 use super::region::Region;
 use super::source::Source;
 use super::stored::Listing;
-use super::{fastnn, invalid, npy, pytorch, safetensors, shards};
+use super::{fastnn, folder, invalid, npy, pytorch, safetensors, shards};
 use crate::{Error, Result};
 
 pub(super) const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
-
-/// What holds the weights in a model's folder, best first.
-const USUAL_NAMES: [&str; 4] =
-    ["model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"];
 
 /// The tensors of a file may take this many bytes, and this many times the file's size on top. Compression and views
 /// could otherwise make a small file fill all memory.
@@ -31,8 +27,7 @@ enum Format {
     Other(String),
 }
 
-fn opening_text(bytes: &[u8]) -> &[u8] {
-    let head = &bytes[..bytes.len().min(1024)];
+fn opening_text(head: &[u8]) -> &[u8] {
     head.strip_prefix(BYTE_ORDER_MARK).unwrap_or(head).trim_ascii_start()
 }
 
@@ -47,6 +42,7 @@ pub(super) fn stand_in(bytes: &[u8]) -> Option<&'static str> {
     is_page.then_some("it is an HTML or XML page; the download probably failed")
 }
 
+/// The format of a file that starts with `bytes`.
 fn detect(bytes: &[u8]) -> Format {
     match (bytes, opening_text(bytes)) {
         // The length of a header may start with any byte, but no text holds zeros.
@@ -64,25 +60,28 @@ fn detect(bytes: &[u8]) -> Format {
     }
 }
 
-/// Maps a file, or the file of weights in a model's folder.
+/// Opens a file, or the file of weights in a model's folder.
 pub(super) fn open(path: &Path) -> Result<Source> {
-    if !path.is_dir() {
-        return Source::open(path);
-    }
-    match USUAL_NAMES.iter().map(|name| path.join(name)).find(|path| path.exists()) {
-        Some(path) => Source::open(&path),
-        None => Err(Error::file(path, format!("it is a folder that holds none of {}", USUAL_NAMES.join(", ")))),
-    }
+    if path.is_dir() { Source::open(&folder::weights_in(path)?) } else { Source::open(path) }
 }
 
-/// Lists a file of tensors, or all the shards of an index.
+/// Lists a file of tensors, or all the shards of an index. It is an error if all that it holds is passed over.
 pub(super) fn list(source: &Source) -> Result<Listing> {
-    if matches!(detect(source), Format::Index) { shards::list(source) } else { list_one(source) }
+    let in_file = |cause| Error::file(source.path(), cause);
+    let listing = match detect(&source.head().map_err(in_file)?) {
+        Format::Index => shards::list(source)?,
+        _ => list_one(source)?,
+    };
+    match listing.passed_over.first_key_value().filter(|_| listing.tensors.is_empty()) {
+        Some((name, why)) if name.is_empty() => Err(in_file(invalid(why.clone()))),
+        Some((name, why)) => Err(in_file(invalid(format!("it has no tensor that can be read; {name:?}: {why}")))),
+        None => Ok(listing),
+    }
 }
 
 /// Lists a file that holds its tensors itself.
 pub(super) fn list_one(source: &Source) -> Result<Listing> {
-    let listing = match detect(source) {
+    let listing = source.head().and_then(|head| match detect(&head) {
         Format::Safetensors => safetensors::list(source),
         Format::Zip => Region::entries(source).and_then(|entries| match pytorch::root(&entries) {
             Some(root) => pytorch::list_archive(&entries, root),
@@ -94,8 +93,7 @@ pub(super) fn list_one(source: &Source) -> Result<Listing> {
         Format::Fastnn => fastnn::list(source),
         Format::Index => Err(invalid("it is JSON, not a file of tensors".into())),
         Format::Other(cause) => Err(invalid(cause)),
-    };
-    source.release(0..source.len());
+    });
     listing.and_then(|listing| check_growth(listing, source.len())).map_err(|cause| Error::file(source.path(), cause))
 }
 

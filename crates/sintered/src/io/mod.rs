@@ -7,10 +7,13 @@
 mod bytes;
 mod encoding;
 mod fastnn;
+mod float8;
+mod folder;
 mod format;
 mod idx;
 mod npy;
 mod onnx;
+mod open_file;
 mod pending;
 mod pytorch;
 mod region;
@@ -41,6 +44,7 @@ const VERSION: u32 = 1;
 /// name asks for [another format](TensorFile::write).
 ///
 /// A tied weight is written under each of its names, as in PyTorch's `state_dict`. Equal state gives equal bytes.
+/// [`TensorFile::write`] says what becomes of a file that is there already.
 ///
 /// ```
 /// use sintered::prelude::*;
@@ -90,7 +94,7 @@ fn contents(state: &(impl Stateful + ?Sized)) -> TensorFile {
 /// extra and misshapen tensor. After an error `state` is as it was.
 #[track_caller]
 pub fn load(state: &(impl Stateful + ?Sized), path: impl AsRef<Path>) -> Result<()> {
-    Weights::open(path)?.load_into(state)
+    Weights::open_to_read_now(path.as_ref())?.load_into(state)
 }
 
 fn check_version(metadata: &BTreeMap<String, String>) -> Result<(), String> {
@@ -105,4 +109,9 @@ fn check_version(metadata: &BTreeMap<String, String>) -> Result<(), String> {
 /// The cause for a file that breaks its format.
 fn invalid(message: String) -> std::io::Error {
     std::io::Error::new(std::io::ErrorKind::InvalidData, message)
+}
+
+/// The cause for a value that is well formed, but that no tensor can hold. The rest of its file is still read.
+fn unsupported(message: String) -> std::io::Error {
+    std::io::Error::new(std::io::ErrorKind::Unsupported, message)
 }

@@ -9,7 +9,7 @@ use sintered_ir::Layout;
 use super::encoding::{Encoding, Scalar, byte_len, encode};
 use super::region::{ArchiveWriter, Region};
 use super::stored::{Listing, Stored};
-use super::{Weights, invalid};
+use super::{Weights, invalid, unsupported};
 use crate::atomic;
 use crate::{DType, Error, Result, Tensor};
 
@@ -51,7 +51,7 @@ const SCALARS: [(&str, Scalar); 12] = [
 /// # Errors
 /// If the file is missing or damaged, or holds anything but one array of real numbers.
 pub fn read_npy(path: impl AsRef<Path>) -> Result<Tensor> {
-    let weights = Weights::open(&path)?;
+    let weights = Weights::open_to_read_now(path.as_ref())?;
     if !weights.names().eq([""]) {
         return Err(Error::file(path, "it holds named tensors, not one array; read it with `TensorFile::read`"));
     }
@@ -107,13 +107,13 @@ fn parse_header(header: &str) -> io::Result<(Encoding, Layout)> {
     let between = |key, open, close| Some(value(key)?.strip_prefix(open)?.split_once(close)?.0);
 
     if between("descr", '[', ']').is_some() {
-        return Err(invalid("it holds records with named fields; save each field as an array of its own".into()));
+        return Err(unsupported("it holds records with named fields; save each field as an array of its own".into()));
     }
     let descr = between("descr", '\'', '\'').ok_or_else(|| bad("descr"))?;
     let code = descr.strip_prefix(['<', '>', '|', '=']).unwrap_or(descr);
     let Some(&(_, scalar)) = SCALARS.iter().find(|pair| pair.0 == code) else {
         let what = if code.starts_with('O') { "pickled Python objects" } else { "values that are not real numbers" };
-        return Err(invalid(format!("it holds {what} (dtype {descr:?}), which is not supported")));
+        return Err(unsupported(format!("it holds {what} (dtype {descr:?}), which is not supported")));
     };
     let big_endian = descr.starts_with('>') || (!descr.starts_with('<') && cfg!(target_endian = "big"));
 
@@ -132,13 +132,17 @@ fn parse_header(header: &str) -> io::Result<(Encoding, Layout)> {
 
 /// The arrays of a `.npz` archive.
 pub(super) fn list_archive(entries: &BTreeMap<String, Region>) -> io::Result<Listing> {
+    // An archive that was packed again on macOS has a second entry of each name, for the file's attributes.
+    let is_array = |entry: &str| entry.ends_with(".npy") && !entry.starts_with("__MACOSX/");
+    if let Some(entry) = entries.keys().next().filter(|_| !entries.keys().any(|entry| is_array(entry))) {
+        return Err(invalid(format!("it is a zip archive, but not NumPy's or PyTorch's: it holds {entry:?}")));
+    }
     let mut listing = Listing::default();
     for (entry, bytes) in entries {
-        let Some(name) = entry.strip_suffix(".npy") else {
-            return Err(invalid(format!("it is a zip archive, but not NumPy's or PyTorch's: it holds {entry:?}")));
-        };
-        let array = array(bytes).map_err(|cause| invalid(format!("{entry:?}: {cause}")))?;
-        listing.tensors.push((name.to_owned(), array));
+        match entry.strip_suffix(".npy").filter(|_| is_array(entry)) {
+            Some(name) => listing.add(name.to_owned(), array(bytes))?,
+            None => listing.add(entry.clone(), Err(unsupported("it is not a NumPy array".into())))?,
+        }
     }
     Ok(listing)
 }

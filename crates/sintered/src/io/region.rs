@@ -1,7 +1,7 @@
 //! A run of bytes in a file, which may be an entry of a zip archive.
 
 use std::collections::BTreeMap;
-use std::io::{self, Read, Write};
+use std::io::{self, BufReader, Read, Write};
 
 use flate2::CrcReader;
 use flate2::read::DeflateDecoder;
@@ -15,6 +15,8 @@ use super::source::Source;
 const MAX_DEFLATE_RATIO: u64 = 1032;
 /// A part that starts within this many bytes of its entry is read from the entry's start, so that the sum is checked.
 const NEAR: usize = 1 << 17;
+/// Each entry has a small header of its own, far from the next, so a larger buffer would be filled in vain.
+const DIRECTORY_BUFFER: usize = 1 << 10;
 
 #[derive(Clone)]
 pub(super) struct Region {
@@ -36,7 +38,8 @@ impl Region {
     /// The files in a zip archive, by name.
     pub fn entries(source: &Source) -> io::Result<BTreeMap<String, Self>> {
         let damaged = |cause| invalid(format!("it is a zip archive that is cut short or damaged: {cause}"));
-        let mut archive = ZipArchive::new(io::Cursor::new(&source[..])).map_err(damaged)?;
+        let mut archive =
+            ZipArchive::new(BufReader::with_capacity(DIRECTORY_BUFFER, source.cursor(0))).map_err(damaged)?;
         let mut entries = BTreeMap::new();
         for index in 0..archive.len() {
             let entry = archive.by_index_raw(index).map_err(damaged)?;
@@ -57,8 +60,6 @@ impl Region {
             let checksum = Some(entry.crc32()).filter(|&sum| sum != 0);
             let (start, size) = (start as usize, size as usize);
             entries.insert(name, Self { source: source.clone(), start, size, skip: 0, deflated, checksum });
-            // Each entry has a header of its own, and reading that brings in the pages around it.
-            source.release(start..start);
         }
         Ok(entries)
     }

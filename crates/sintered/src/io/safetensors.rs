@@ -9,10 +9,11 @@ use safetensors::tensor::Metadata;
 use serde_json::{Map, json};
 
 use super::encoding::{Encoding, Scalar, byte_len, encode};
-use super::invalid;
+use super::float8::Float8;
 use super::region::Region;
 use super::source::Source;
 use super::stored::{Listing, Stored, row_major};
+use super::{invalid, unsupported};
 use crate::sorting::{self, by_name};
 use crate::{DType, Tensor};
 
@@ -20,7 +21,7 @@ use crate::{DType, Tensor};
 pub(super) const MAX_HEADER_BYTES: usize = 100_000_000;
 const METADATA_KEY: &str = "__metadata__";
 
-const SCALARS: [(Scalar, Dtype); 13] = [
+const SCALARS: [(Scalar, Dtype); 18] = [
     (Scalar::Plain(DType::F32), Dtype::F32),
     (Scalar::Plain(DType::F64), Dtype::F64),
     (Scalar::Plain(DType::BF16), Dtype::BF16),
@@ -34,26 +35,31 @@ const SCALARS: [(Scalar, Dtype); 13] = [
     (Scalar::U16, Dtype::U16),
     (Scalar::U32, Dtype::U32),
     (Scalar::U64, Dtype::U64),
+    (Scalar::F8(Float8::E4M3), Dtype::F8_E4M3),
+    (Scalar::F8(Float8::E5M2), Dtype::F8_E5M2),
+    (Scalar::F8(Float8::E4M3Fnuz), Dtype::F8_E4M3FNUZ),
+    (Scalar::F8(Float8::E5M2Fnuz), Dtype::F8_E5M2FNUZ),
+    (Scalar::F8(Float8::E8M0), Dtype::F8_E8M0),
 ];
 
 /// Reads the header, and checks it against the length of the file.
 pub(super) fn list(source: &Source) -> io::Result<Listing> {
-    let Some((&header_len, rest)) = source.split_first_chunk() else {
+    let Ok(header_len) = source.bytes(0, 8)?.try_into() else {
         return Err(invalid(format!("it has only {} bytes, too few for a safetensors file", source.len())));
     };
     let header_len = u64::from_le_bytes(header_len);
     if header_len > MAX_HEADER_BYTES as u64 {
         return Err(invalid(format!("its header claims {header_len} bytes, above the limit of {MAX_HEADER_BYTES}")));
     }
-    let Some((header, data)) = rest.split_at_checked(header_len as usize) else {
-        let there = rest.len();
-        return Err(invalid(format!("it is cut short: its header needs {header_len} bytes, but {there} follow")));
+    let (header_len, rest) = (header_len as usize, source.len() - 8);
+    let Some(there) = rest.checked_sub(header_len) else {
+        return Err(invalid(format!("it is cut short: its header needs {header_len} bytes, but {rest} follow")));
     };
 
     // Parsing also checks that the offsets leave no gaps and agree with the shapes.
-    let header: Metadata =
-        serde_json::from_slice(header).map_err(|cause| invalid(format!("its header is not valid: {cause}")))?;
-    let (needed, there) = (header.data_len(), data.len());
+    let header: Metadata = serde_json::from_slice(&source.bytes(8, header_len)?)
+        .map_err(|cause| invalid(format!("its header is not valid: {cause}")))?;
+    let needed = header.data_len();
     if needed != there {
         let fault = if needed > there { "it is cut short" } else { "it is too long" };
         return Err(invalid(format!("{fault}: its tensors need {needed} bytes, but {there} follow the header")));
@@ -61,15 +67,17 @@ pub(super) fn list(source: &Source) -> io::Result<Listing> {
 
     let mut entries: Vec<_> = header.tensors().into_iter().collect();
     sorting::sort_by_key(&mut entries, |(_, entry)| entry.data_offsets);
-    let tensors = entries.into_iter().map(|(name, entry)| {
-        let Some(&(scalar, _)) = SCALARS.iter().find(|pair| pair.1 == entry.dtype) else {
-            return Err(invalid(format!("{name:?} has the dtype {}, which is not supported", entry.dtype)));
-        };
-        let values = Region::whole(source).after(source.len() - there + entry.data_offsets.0);
-        Ok((name, Stored::new(values, Encoding::little(scalar), row_major(&entry.shape)?)?))
-    });
     let metadata = by_name(header.metadata().clone().into_iter().flatten());
-    Ok(Listing { tensors: tensors.collect::<io::Result<_>>()?, metadata, ..Listing::default() })
+    let mut listing = Listing { metadata, ..Listing::default() };
+    for (name, entry) in entries {
+        let values = Region::whole(source).after(8 + header_len + entry.data_offsets.0);
+        let tensor = match SCALARS.iter().find(|pair| pair.1 == entry.dtype) {
+            Some(&(scalar, _)) => Stored::new(values, Encoding::little(scalar), row_major(&entry.shape)?),
+            None => Err(unsupported(format!("it has the dtype {}, which is not supported", entry.dtype))),
+        };
+        listing.add(name, tensor)?;
+    }
+    Ok(listing)
 }
 
 /// The `safetensors` crate's writer orders metadata at random and does not flush to the disk, so it is not used.

@@ -1,31 +1,31 @@
-//! The bytes of a file, mapped or in memory, and reading them without keeping them resident.
+//! The bytes of a file, on the disk or in memory.
 
-use std::fs::File;
-use std::io::{self, Read};
-use std::ops::{Deref, Range};
+use std::io::{self, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use sintered_cpu::MappedFile;
-
+use super::open_file::OpenFile;
 use crate::{Error, Result};
 
-/// How much of a mapped file a [`Cursor`] reads before it gives the pages back.
+/// The most that one read takes, so that a checksum finds the bytes still in the cache.
 const WINDOW: usize = 2 << 20;
+
+/// How much of a file tells its format.
+const HEAD_BYTES: usize = 1024;
 
 /// A whole file. Clones share it.
 #[derive(Clone)]
 pub(super) struct Source(Arc<(PathBuf, Contents)>);
 
 enum Contents {
-    Mapped(MappedFile),
+    OnDisk(OpenFile),
     InMemory(Box<dyn AsRef<[u8]> + Send + Sync>),
 }
 
 impl Source {
     pub fn open(path: &Path) -> Result<Self> {
-        let mapped = File::open(path).and_then(|file| MappedFile::new(&file));
-        Ok(Self(Arc::new((path.into(), Contents::Mapped(mapped.map_err(|cause| Error::file(path, cause))?)))))
+        let file = OpenFile::open(path).map_err(|cause| Error::file(path, cause))?;
+        Ok(Self(Arc::new((path.into(), Contents::OnDisk(file)))))
     }
 
     pub fn in_memory(bytes: impl AsRef<[u8]> + Send + Sync + 'static) -> Self {
@@ -37,64 +37,68 @@ impl Source {
         &self.0.0
     }
 
-    /// The folder that the file lies in, if it lies anywhere.
-    pub fn folder(&self) -> Option<&Path> {
-        self.path().parent().filter(|_| matches!(self.0.1, Contents::Mapped(_)))
+    pub fn is_on_disk(&self) -> bool {
+        matches!(self.0.1, Contents::OnDisk(_))
     }
 
-    /// Lets go of the pages in and around `range`.
-    pub fn release(&self, range: Range<usize>) {
-        if let Contents::Mapped(file) = &self.0.1 {
-            file.release(range);
+    pub fn len(&self) -> usize {
+        match &self.0.1 {
+            Contents::OnDisk(file) => file.len(),
+            Contents::InMemory(bytes) => (**bytes).as_ref().len(),
         }
+    }
+
+    /// To be called before a source is handed to code that may write to its file. See
+    /// [`OpenFile::wait_until_changes_show`].
+    pub fn wait_until_changes_show(&self) {
+        if let Contents::OnDisk(file) = &self.0.1 {
+            file.wait_until_changes_show();
+        }
+    }
+
+    /// The `count` bytes at `start`, or as many as there are.
+    pub fn bytes(&self, start: usize, count: usize) -> io::Result<Vec<u8>> {
+        let mut bytes = vec![0; count.min(self.len().saturating_sub(start))];
+        self.cursor(start).read_exact(&mut bytes).map(|()| bytes)
+    }
+
+    /// The first bytes, which tell the format.
+    pub fn head(&self) -> io::Result<Vec<u8>> {
+        self.bytes(0, HEAD_BYTES)
     }
 
     pub fn cursor(&self, position: usize) -> Cursor {
-        Cursor { source: self.clone(), position, resident_from: position }
+        Cursor { source: self.clone(), position }
     }
 }
 
-impl Deref for Source {
-    type Target = [u8];
-
-    fn deref(&self) -> &[u8] {
-        match &self.0.1 {
-            Contents::Mapped(file) => file,
-            Contents::InMemory(bytes) => (**bytes).as_ref(),
-        }
-    }
-}
-
-/// Copies out of a source, and lets go of the mapped pages behind it, so that a file and its copy are never both
-/// resident.
+/// A place in a source. It has no buffer, so a tensor's bytes go straight into the tensor.
 pub(super) struct Cursor {
     source: Source,
     position: usize,
-    resident_from: usize,
-}
-
-impl Cursor {
-    fn release(&mut self) {
-        self.source.release(self.resident_from..self.position);
-        self.resident_from = self.position;
-    }
 }
 
 impl Read for Cursor {
     fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
-        let rest = self.source.get(self.position..).unwrap_or_default();
-        let count = out.len().min(rest.len()).min(WINDOW);
-        out[..count].copy_from_slice(&rest[..count]);
+        let wanted = out.len().min(self.source.len().saturating_sub(self.position)).min(WINDOW);
+        let count = match &self.source.0.1 {
+            _ if wanted == 0 => 0,
+            Contents::OnDisk(file) => file.read_at(&mut out[..wanted], self.position)?,
+            Contents::InMemory(bytes) => (&(**bytes).as_ref()[self.position..]).read(&mut out[..wanted])?,
+        };
         self.position += count;
-        if self.position - self.resident_from >= WINDOW {
-            self.release();
-        }
         Ok(count)
     }
 }
 
-impl Drop for Cursor {
-    fn drop(&mut self) {
-        self.release();
+impl Seek for Cursor {
+    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
+        let position = match to {
+            SeekFrom::Start(position) => Some(position),
+            SeekFrom::Current(step) => (self.position as u64).checked_add_signed(step),
+            SeekFrom::End(step) => (self.source.len() as u64).checked_add_signed(step),
+        };
+        self.position = position.and_then(|position| position.try_into().ok()).ok_or(io::ErrorKind::InvalidInput)?;
+        Ok(self.position as u64)
     }
 }

@@ -8,6 +8,7 @@ use sintered_ir::Layout;
 use super::encoding::Encoding;
 use super::invalid;
 use super::region::Region;
+use super::source::Source;
 use crate::{DType, Error, Result, Tensor};
 
 /// Elements that are converted or compared at a time.
@@ -19,6 +20,22 @@ pub(super) struct Listing {
     pub tensors: Vec<(String, Stored)>,
     pub metadata: BTreeMap<String, String>,
     pub dialect: Dialect,
+    /// What cannot be read as a tensor, by name, with the reason.
+    pub passed_over: BTreeMap<String, String>,
+}
+
+impl Listing {
+    /// Adds a tensor, or passes it over if it is [unsupported](super::unsupported). Any other error is the file's.
+    pub fn add(&mut self, name: String, tensor: io::Result<Stored>) -> io::Result<()> {
+        match tensor {
+            Ok(tensor) => self.tensors.push((name, tensor)),
+            Err(cause) if cause.kind() == io::ErrorKind::Unsupported => {
+                self.passed_over.insert(name, cause.to_string());
+            }
+            Err(cause) => return Err(invalid(format!("{name:?}: {cause}"))),
+        }
+        Ok(())
+    }
 }
 
 /// How a file's names relate to a model's.
@@ -59,6 +76,10 @@ impl Stored {
         self.layout.shape()
     }
 
+    pub fn source(&self) -> &Source {
+        self.values.source()
+    }
+
     /// `count` elements of a vector, from `start`.
     pub fn run(&self, start: usize, count: usize) -> io::Result<Self> {
         Self::new(self.values.after(start * self.encoding.scalar.size()), self.encoding, row_major(&[count])?)
@@ -88,7 +109,7 @@ impl Stored {
             })
         });
         let tensor = values.and_then(|values| values.with_layout(self.layout.clone(), 0).map_err(Error::other));
-        tensor.map_err(|cause| Error::file(self.values.source().path(), format!("{name:?} cannot be read: {cause}")))
+        tensor.map_err(|cause| Error::file(self.source().path(), format!("{name:?} cannot be read: {cause}")))
     }
 
     /// Whether the two are spelt with the same bytes, which is found without holding either.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use super::{Weights, npy, pytorch, safetensors, shards};
+use super::{Weights, folder, npy, pytorch, safetensors, shards};
 use crate::atomic;
 use crate::{Error, Result, Tensor};
 
@@ -33,11 +33,12 @@ pub struct TensorFile {
 
 impl TensorFile {
     /// Reads anything that [`Weights::open`] takes onto the CPU, with little memory beyond that of the tensors.
+    /// What is no tensor is [passed over](Weights::passed_over).
     ///
     /// # Errors
-    /// If it is missing or damaged, or holds a dtype that tensors cannot have.
+    /// As for `Weights::open`.
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
-        Weights::open(path)?.read_all()
+        Weights::open_to_read_now(path.as_ref())?.read_all()
     }
 
     /// Writes the file atomically. Equal contents give equal bytes.
@@ -45,8 +46,12 @@ impl TensorFile {
     /// A name that ends in `.pt`, `.pth` or `.bin` gives a dict for `torch.load`, and `.npz` an archive for `numpy.load`;
     /// neither keeps the metadata. Any other name gives safetensors.
     ///
+    /// A file that is replaced keeps its permissions, and a symbolic link is followed. If the name is one of those in a
+    /// model's folder, such as `pytorch_model.bin`, then a file of other weights that would be loaded from the folder in
+    /// its place is renamed to end in `.superseded`.
+    ///
     /// # Errors
-    /// If it cannot be written. What was at `path` before is then still there.
+    /// If it cannot be written, is read-only, or is not a plain file. What was at `path` before is then still there.
     pub fn write(&self, path: impl AsRef<Path>) -> Result<()> {
         let ending = path.as_ref().extension().unwrap_or_default().to_ascii_lowercase();
         let written = atomic::replace(path.as_ref(), |out| match ending.to_str() {
@@ -57,17 +62,30 @@ impl TensorFile {
             }
             _ => safetensors::write(&self.tensors, &self.metadata, out),
         });
-        written.map_err(|cause| Error::file(path, cause))
+        written.map_err(|cause| Error::file(&path, cause))?;
+        folder::set_aside_rivals(path.as_ref(), |other| self.is_saved_at(other))
     }
 
     /// Writes an index, whose name ends in `.safetensors.index.json`, and beside it safetensors files with at most
     /// `max_shard_bytes` of values each. A larger tensor gets a file to itself, and every file has the metadata.
     ///
-    /// The shards of an earlier index at that path are removed once the new set is whole.
+    /// The shards of an earlier index at that path are removed once the new set is whole. Beside
+    /// `model.safetensors.index.json`, a `model.safetensors` with other weights is renamed to end in `.superseded`.
     ///
     /// # Errors
     /// If a file cannot be written. The earlier index and its shards are then still there.
     pub fn write_sharded(&self, index: impl AsRef<Path>, max_shard_bytes: usize) -> Result<()> {
-        shards::write(self, index.as_ref(), max_shard_bytes)
+        shards::write(self, index.as_ref(), max_shard_bytes)?;
+        folder::set_aside_rivals(index.as_ref(), |other| self.is_saved_at(other))
+    }
+
+    /// Whether the file at `path` holds these tensors and no others.
+    fn is_saved_at(&self, path: &Path) -> bool {
+        let Ok(saved) = Weights::open_to_read_now(path) else { return false };
+        let is_saved = |(name, ours): (&String, &Tensor)| {
+            let same_form = saved.dtype(name) == Some(ours.dtype()) && saved.shape(name) == Some(ours.shape());
+            same_form && saved.read(name).is_ok_and(|theirs| theirs.to_bytes() == ours.to_bytes())
+        };
+        saved.names().count() == self.tensors.len() && self.tensors.iter().all(is_saved)
     }
 }

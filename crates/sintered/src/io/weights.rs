@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::pending::{Function, Pending};
 use super::source::Source;
-use super::stored::Dialect;
+use super::stored::{Dialect, Listing};
 use super::{TensorFile, check_version, fastnn, format};
 use crate::module::{Incoming, LeftOut, Policy, SavedState, Shapes};
 use crate::sorting::by_name;
@@ -16,9 +16,9 @@ use crate::{DType, Error, Integer, Result, Stateful, Tensor};
 
 /// An open file of weights, to be adapted to a model and loaded into it.
 ///
-/// Opening maps the file and reads only its header. Each builder method acts on the names as the ones before it left
-/// them, and reads nothing; a fault in one is reported when the weights are read. Loading copies one tensor at a time
-/// and lets go of the file's pages as it goes, so a new model needs little more memory than its own weights.
+/// Opening reads only the file's header. Each builder method acts on the names as the ones before it left
+/// them, and reads nothing; a fault in one is reported when the weights are read. Loading reads one tensor at a time,
+/// so a new model needs little more memory than its own weights.
 ///
 /// ```
 /// use sintered::io::{TensorFile, Weights};
@@ -46,13 +46,15 @@ use crate::{DType, Error, Integer, Result, Stateful, Tensor};
 /// # Ok::<(), sintered::Error>(())
 /// ```
 ///
-/// While it is open, the file may be replaced or deleted, but no program may write into it or cut it short.
+/// The tensors are those that the file held when it was opened, even if it has been replaced or deleted since. If a
+/// program has written into it or cut it short, reading is an error.
 #[derive(Clone)]
 pub struct Weights {
     /// What errors name.
     path: PathBuf,
     tensors: BTreeMap<String, Pending>,
     metadata: BTreeMap<String, String>,
+    passed_over: BTreeMap<String, String>,
     dialect: Dialect,
     keep_dtype: bool,
     faults: Vec<String>,
@@ -69,10 +71,23 @@ impl Weights {
     /// - the JSON index of a set of shards;
     /// - or a model's folder, with `model.safetensors`, `pytorch_model.bin` or the index of either.
     ///
+    /// 8-bit floats become `f32`. What no tensor can hold is [passed over](Self::passed_over).
+    ///
     /// # Errors
-    /// If a file is missing, damaged or in no known format, or holds a dtype that tensors cannot have.
+    /// If a file is missing, damaged or in no known format, or if all that it holds is passed over.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        Self::of(&format::open(path.as_ref())?)
+        let weights = Self::open_to_read_now(path.as_ref())?;
+        for tensor in weights.tensors.values() {
+            if let Pending::Stored(_, stored) = tensor {
+                stored.source().wait_until_changes_show();
+            }
+        }
+        Ok(weights)
+    }
+
+    /// [`open`](Self::open) for a caller that is done with the file before the user's code runs again.
+    pub(super) fn open_to_read_now(path: &Path) -> Result<Self> {
+        Self::of(&format::open(path)?)
     }
 
     /// [`open`](Self::open) for a file that is already in memory, such as one from `include_bytes!`.
@@ -84,9 +99,9 @@ impl Weights {
     }
 
     fn of(source: &Source) -> Result<Self> {
-        let listing = format::list(source)?;
-        let mut weights = Self { dialect: listing.dialect, ..Self::empty(source.path(), listing.metadata) };
-        for (name, stored) in listing.tensors {
+        let Listing { tensors, metadata, dialect, passed_over } = format::list(source)?;
+        let mut weights = Self { dialect, passed_over, ..Self::empty(source.path(), metadata) };
+        for (name, stored) in tensors {
             weights.insert(name.clone(), Pending::Stored(name, stored));
         }
         weights.check().map(|()| weights)
@@ -97,6 +112,7 @@ impl Weights {
             path: path.into(),
             tensors: BTreeMap::new(),
             metadata,
+            passed_over: BTreeMap::new(),
             dialect: Dialect::Plain,
             keep_dtype: false,
             faults: Vec::new(),
@@ -121,6 +137,13 @@ impl Weights {
     /// The file's free text.
     pub fn metadata(&self) -> &BTreeMap<String, String> {
         &self.metadata
+    }
+
+    /// What the file holds that cannot be read as a tensor, under its name in the file and with the reason: an array of
+    /// strings, a complex or sparse tensor, or a Python object such as an `argparse.Namespace`. Of a pickle, the first
+    /// thousand are listed.
+    pub fn passed_over(&self) -> &BTreeMap<String, String> {
+        &self.passed_over
     }
 
     /// Gives each tensor the name that `rename` makes of its present one.
@@ -227,7 +250,7 @@ impl Weights {
     /// If there is none of this name, or it cannot be read.
     pub fn read(&self, name: &str) -> Result<Tensor> {
         self.check()?;
-        let tensor = self.tensors.get(name).ok_or_else(|| Error::file(&self.path, format!("{name:?} is missing")))?;
+        let tensor = self.tensors.get(name).ok_or_else(|| Error::file(&self.path, self.absence_of(name)))?;
         tensor.read(tensor.dtype())
     }
 
@@ -273,7 +296,10 @@ impl Weights {
                 &self.path,
                 "it is a whole run; load a part with `Checkpoint::read(..)?.load(\"model\", ..)`",
             ),
-            hint => Error::file(&self.path, format!("{faults}{}", hint.unwrap_or_default())),
+            hint => Error::file(
+                &self.path,
+                format!("{faults}{}{}", hint.unwrap_or_default(), self.passed_over_hint(&wanted)),
+            ),
         };
         state.accept(&adapted.tensors, Policy { partial, keep_dtype: self.keep_dtype }, refuse)
     }
@@ -305,6 +331,20 @@ impl Weights {
         Some(format!("\nthe file's names start with {prefix:?}; `Weights::within` takes that off"))
     }
 
+    /// What was passed over may be what a model lacks, under its own name or inside a pickled object.
+    fn passed_over_hint(&self, wanted: &Shapes<'_>) -> String {
+        let is_wanted = |name: &&String| wanted.keys().any(|wanted| name.ends_with(wanted));
+        let (likely, others): (Vec<_>, Vec<_>) = self.passed_over.keys().partition(is_wanted);
+        likely.into_iter().chain(others).take(3).map(|name| format!("\n{}", self.absence_of(name))).collect()
+    }
+
+    fn absence_of(&self, name: &str) -> String {
+        match self.passed_over.get(name) {
+            Some(why) => format!("{name:?} was passed over: {why}"),
+            None => format!("{name:?} is missing"),
+        }
+    }
+
     fn check(&self) -> Result<()> {
         if self.faults.is_empty() { Ok(()) } else { Err(Error::file(&self.path, self.faults.join("; "))) }
     }
@@ -317,7 +357,9 @@ impl Weights {
 
     fn take(&mut self, name: &str) -> Option<Pending> {
         let tensor = self.tensors.remove(name);
-        self.faults.extend(tensor.is_none().then(|| format!("{name:?} is missing")));
+        if tensor.is_none() {
+            self.faults.push(self.absence_of(name));
+        }
         tensor
     }
 

@@ -123,7 +123,7 @@ fn a_lying_safetensors_header_is_refused() {
         ("F32", "[1]", "[4,8]", "invalid offset"),
         ("F32", "[4294967296,4294967296]", "[0,4]", "overflow"),
         ("F32", "[-1]", "[0,4]", "not valid"),
-        ("F8_E5M2", "[4]", "[0,4]", "F8_E5M2, which is not supported"),
+        ("F4", "[8]", "[0,4]", "F4, which is not supported"),
     ];
     for (dtype, shape, offsets, expected) in cases {
         let header = format!(r#"{{"w":{{"dtype":"{dtype}","shape":{shape},"data_offsets":{offsets}}}}}"#);

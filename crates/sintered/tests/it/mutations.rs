@@ -97,6 +97,7 @@ fn pytorch_archives() {
 #[test]
 fn pytorch_files_of_the_old_form() {
     survives(&fs::read(fixture("checkpoint-old.pt")).unwrap(), reads);
+    survives(&fs::read(fixture("mixed-old.pt")).unwrap(), reads);
 }
 
 #[test]

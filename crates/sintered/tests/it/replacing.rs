@@ -5,8 +5,10 @@ use std::io::{BufRead, BufReader};
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-use sintered::io::{TokenFormat, write_tokens};
+use sintered::io::{TokenFormat, save_sharded, write_tokens};
 use sintered::prelude::*;
+
+const INDEX: &str = "model.safetensors.index.json";
 
 fn holding(value: f32) -> Vec<Param> {
     (0..2).map(|_| Param::new(Tensor::new([value]))).collect()
@@ -41,6 +43,52 @@ fn a_read_only_file_is_not_saved_over() {
     let message = save(&holding(2.0), &path).unwrap_err().to_string();
     assert!(message.contains("weights: it is read-only; make it writable"), "{message}");
     assert_eq!((loaded(&path), names(folder.path()).len()), (1.0, 1));
+}
+
+/// Saves in the form that the name asks for.
+fn save_as(name: &str, value: f32, folder: &Path) -> sintered::Result<()> {
+    let (state, path) = (holding(value), folder.join(name));
+    if name == INDEX { save_sharded(&state, path, 4) } else { save(&state, path) }
+}
+
+#[test]
+fn a_folder_gives_the_weights_that_were_saved_last_in_whatever_form() {
+    let forms = ["model.safetensors", INDEX, "pytorch_model.bin"];
+    for order in 0..27 {
+        let folder = tempfile::tempdir().unwrap();
+        for (value, form) in [(1.0, forms[order % 3]), (2.0, forms[order / 3 % 3]), (3.0, forms[order / 9])] {
+            save_as(form, value, folder.path()).unwrap();
+            assert_eq!(loaded(folder.path()), f64::from(value), "{:?}", names(folder.path()));
+            let shards = names(folder.path()).into_iter().filter(|name| name.contains("-of-")).count();
+            assert!(shards <= 2, "{:?}", names(folder.path()));
+        }
+    }
+}
+
+#[test]
+fn other_weights_are_set_aside_and_the_same_weights_stay() {
+    let folder = tempfile::tempdir().unwrap();
+    for form in ["model.safetensors", INDEX, "pytorch_model.bin"] {
+        save_as(form, 1.0, folder.path()).unwrap();
+    }
+    save_as("other.safetensors", 2.0, folder.path()).unwrap();
+    assert!(!names(folder.path()).iter().any(|name| name.ends_with(".superseded")));
+
+    save_as(INDEX, 3.0, folder.path()).unwrap();
+    assert_eq!(loaded(&folder.path().join("model.safetensors.superseded")), 1.0);
+    assert!(!folder.path().join("model.safetensors").exists());
+}
+
+#[test]
+fn a_read_only_index_or_shard_is_not_saved_over() {
+    for protected in [INDEX, "model-00002-of-00002.safetensors"] {
+        let folder = tempfile::tempdir().unwrap();
+        save_as(INDEX, 1.0, folder.path()).unwrap();
+        make_read_only(&folder.path().join(protected));
+        let message = save_as(INDEX, 2.0, folder.path()).unwrap_err().to_string();
+        assert!(message.contains(&format!("{protected}: it is read-only")), "{message}");
+        assert_eq!((loaded(folder.path()), names(folder.path()).len()), (1.0, 3));
+    }
 }
 
 #[cfg(unix)]
@@ -84,6 +132,26 @@ mod unix {
         let circle = folder.path().join("circle");
         symlink("circle", &circle).unwrap();
         assert!(save(&holding(1.0), &circle).is_err() && circle.is_symlink());
+    }
+
+    #[test]
+    fn shards_follow_a_link_to_their_index_and_take_its_mode() {
+        let [real, linked] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+        save_as(INDEX, 1.0, real.path()).unwrap();
+        fs::set_permissions(real.path().join(INDEX), PermissionsExt::from_mode(0o600)).unwrap();
+        symlink(real.path().join(INDEX), linked.path().join(INDEX)).unwrap();
+        save_as(INDEX, 2.0, linked.path()).unwrap();
+        assert_eq!([loaded(real.path()), loaded(linked.path())], [2.0; 2]);
+        let modes: Vec<_> = names(real.path()).iter().map(|name| mode(&real.path().join(name))).collect();
+        assert_eq!(modes, [0o600; 3]);
+    }
+
+    #[test]
+    fn a_broken_link_to_a_folders_weights_does_not_make_way_for_others() {
+        let folder = tempfile::tempdir().unwrap();
+        save_as("pytorch_model.bin", 1.0, folder.path()).unwrap();
+        symlink("absent", folder.path().join("model.safetensors")).unwrap();
+        assert!(load(&holding(0.0), folder.path()).unwrap_err().to_string().contains("model.safetensors: "));
     }
 
     #[test]

@@ -1,6 +1,7 @@
-//! The few Python objects that a file of weights may hold, and the list of names that may make them.
+//! The Python objects that a file of weights may hold, and the list of names that may make them.
 //!
-//! Nothing here runs code. A pickle can only name one of the entries below, and each of those just builds plain data.
+//! Nothing here runs code. Each of the known names just builds plain data. Any other name, and whatever is made by calling
+//! it, is a placeholder that only remembers the name.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -10,6 +11,7 @@ use sintered_ir::Layout;
 
 use crate::DType;
 use crate::io::encoding::Scalar;
+use crate::io::float8::Float8;
 use crate::io::invalid;
 use crate::sorting::by_name;
 
@@ -17,7 +19,7 @@ use crate::sorting::by_name;
 const MAX_OBJECTS: usize = 4_000_000;
 
 /// Each type's name in `torch`, and that of its storage class if it has one.
-pub(super) const SCALARS: [(Scalar, &str, Option<&str>); 13] = [
+pub(super) const SCALARS: [(Scalar, &str, Option<&str>); 18] = [
     (Scalar::Plain(DType::F32), "float32", Some("FloatStorage")),
     (Scalar::Plain(DType::F64), "float64", Some("DoubleStorage")),
     (Scalar::Plain(DType::BF16), "bfloat16", Some("BFloat16Storage")),
@@ -31,6 +33,23 @@ pub(super) const SCALARS: [(Scalar, &str, Option<&str>); 13] = [
     (Scalar::U16, "uint16", None),
     (Scalar::U32, "uint32", None),
     (Scalar::U64, "uint64", None),
+    (Scalar::F8(Float8::E4M3), "float8_e4m3fn", None),
+    (Scalar::F8(Float8::E5M2), "float8_e5m2", None),
+    (Scalar::F8(Float8::E4M3Fnuz), "float8_e4m3fnuz", None),
+    (Scalar::F8(Float8::E5M2Fnuz), "float8_e5m2fnuz", None),
+    (Scalar::F8(Float8::E8M0), "float8_e8m0fnu", None),
+];
+
+/// The classes of storage that no tensor can hold, with the bytes of an element. A file of the old form needs those to
+/// find the next storage.
+const FOREIGN_STORAGES: [(&str, usize); 7] = [
+    ("ComplexFloatStorage", 8),
+    ("ComplexDoubleStorage", 16),
+    ("QInt8Storage", 1),
+    ("QUInt8Storage", 1),
+    ("QInt32Storage", 4),
+    ("QUInt4x2Storage", 1),
+    ("QUInt2x4Storage", 1),
 ];
 
 /// Objects refer to one another by position, so that neither cycles nor depth can hurt.
@@ -50,11 +69,36 @@ pub(super) enum Object<'a> {
     Maker(Maker),
     /// A dtype, or a class of storage.
     Type(Scalar),
-    Storage(Scalar, &'a str),
+    /// With its class and its key.
+    Storage(Id, &'a str),
     Tensor(Box<View<'a>>),
+    /// A name that is not known, or anything made by calling it.
+    Foreign(Box<Foreign<'a>>),
 }
 
-/// What calling an allowed name gives.
+#[derive(Clone, Copy)]
+pub(super) enum Foreign<'a> {
+    /// A name in a module.
+    Named(&'a str, &'a str),
+    /// A tensor whose values are to be negated when they are used.
+    NegatedView,
+}
+
+impl Foreign<'_> {
+    /// Why it is passed over.
+    pub fn reason(self) -> String {
+        let Self::Named(module, name) = self else {
+            return "it holds a lazily negated view; save the tensor's `clone()`".into();
+        };
+        let name: String = format!("{module}.{name}").escape_debug().take(200).collect();
+        format!(
+            "it holds a pickled `{name}`, but only dense tensors of real numbers, plain values and their containers \
+             are read; of a model, save the `state_dict()`"
+        )
+    }
+}
+
+/// What calling a known name gives.
 #[derive(Clone, Copy)]
 pub(super) enum Maker {
     Dict,
@@ -62,6 +106,8 @@ pub(super) enum Maker {
     Tensor,
     /// A tensor whose dtype is an argument, and not that of its storage.
     TypedTensor,
+    /// A tensor that has attributes or a subclass. Its first and third arguments are the call that makes the plain one.
+    WrappedTensor,
     Inert,
 }
 
@@ -73,17 +119,20 @@ pub(super) struct View<'a> {
     pub layout: Layout,
 }
 
-impl Object<'_> {
-    /// The object for a name in a module, if that is allowed.
-    pub fn named(module: &str, name: &str) -> io::Result<Self> {
+impl<'a> Object<'a> {
+    /// The object for a name in a module.
+    pub fn named(module: &'a str, name: &'a str) -> Self {
         let scalar = SCALARS.iter().find(|&&(_, dtype, storage)| name == dtype || Some(name) == storage);
-        Ok(Self::Maker(match (module, name, scalar) {
-            ("torch" | "torch.cuda", _, Some(&(scalar, ..))) => return Ok(Self::Type(scalar)),
-            ("torch.storage", "UntypedStorage", _) => return Ok(Self::Type(Scalar::Plain(DType::U8))),
+        Self::Maker(match (module, name, scalar) {
+            ("torch" | "torch.cuda", _, Some(&(scalar, ..))) => return Self::Type(scalar),
+            ("torch.storage", "UntypedStorage", _) => return Self::Type(Scalar::Plain(DType::U8)),
             ("collections", "OrderedDict" | "Counter", _) => Maker::Dict,
             ("torch._utils", "_rebuild_tensor" | "_rebuild_tensor_v2", _) => Maker::Tensor,
             ("torch._utils", "_rebuild_tensor_v3", _) => Maker::TypedTensor,
+            ("torch._tensor", "_rebuild_from_type" | "_rebuild_from_type_v2", _) => Maker::WrappedTensor,
             ("torch._utils", "_rebuild_parameter" | "_rebuild_parameter_with_state", _)
+            | ("torch._utils", "_rebuild_device_tensor_from_cpu_tensor", _)
+            | ("torch.torch_version", "TorchVersion", _)
             | ("torch", "Size", _)
             | ("builtins" | "__builtin__", "set", _) => Maker::FirstArgument,
             ("torch", "device", _)
@@ -91,14 +140,8 @@ impl Object<'_> {
             | ("builtins" | "__builtin__", "bytes" | "bytearray" | "complex", _)
             | ("numpy", "dtype", _)
             | ("numpy.core.multiarray" | "numpy._core.multiarray", "scalar", _) => Maker::Inert,
-            _ => {
-                let name: String = format!("{module}.{name}").escape_debug().take(200).collect();
-                return Err(invalid(format!(
-                    "it holds a pickled `{name}`, but only dense tensors of real numbers, plain values and their \
-                     containers are read; save the model's `state_dict()` alone"
-                )));
-            }
-        }))
+            _ => return Self::Foreign(Box::new(Foreign::Named(module, name))),
+        })
     }
 
     /// A number, a `bool` or a string as text.
@@ -141,11 +184,14 @@ impl<'a> Objects<'a> {
         self.0.len()
     }
 
-    /// Appends to a list or a set, or adds keys and values to a dict.
+    /// Appends to a list or a set, or adds keys and values to a dict. A foreign object that is given items is of a
+    /// subclass of these, such as `defaultdict`, and is read as the plain container.
     pub fn extend(&mut self, container: Id, more: &[Id], are_pairs: bool) -> io::Result<()> {
         match &mut self.0[container as usize] {
             Object::Sequence(items) if !are_pairs => items.extend(more),
             Object::Dict(items) if are_pairs && more.len().is_multiple_of(2) => items.extend(more),
+            foreign @ Object::Foreign(_) if !are_pairs => *foreign = Object::Sequence(more.into()),
+            foreign @ Object::Foreign(_) if more.len().is_multiple_of(2) => *foreign = Object::Dict(more.into()),
             _ => return Err(damaged("items do not fit their container")),
         }
         Ok(())
@@ -168,33 +214,49 @@ impl<'a> Objects<'a> {
         self.items(id)?.iter().take(sintered_ir::MAX_RANK + 1).map(|&size| self.size(size)).collect()
     }
 
-    fn scalar(&self, id: Id) -> io::Result<Scalar> {
-        if let Object::Type(scalar) = self[id] { Ok(scalar) } else { Err(damaged("expected a dtype")) }
-    }
-
-    /// The storage that `("storage", class, key, device, length)` stands for.
-    pub fn storage(&mut self, reference: Id) -> io::Result<Id> {
-        let storage = match *self.items(reference)? {
+    /// What a reference to something outside the pickle stands for: `("storage", class, key, device, length)` or, in a file
+    /// of the old form, `("module", class, file, source)`.
+    pub fn persistent(&mut self, reference: Id) -> io::Result<Id> {
+        match *self.items(reference)? {
             [_, _, _, _, _, part] if !matches!(self[part], Object::Inert) => {
-                return Err(invalid("it is from before PyTorch 0.4; load it in PyTorch and save it again".into()));
+                Err(invalid("it is from before PyTorch 0.4; load it in PyTorch and save it again".into()))
             }
             [tag, class, key, _, _, ..] if self.text(tag)? == "storage" => {
-                Object::Storage(self.scalar(class)?, self.text(key)?)
+                self.add(Object::Storage(class, self.text(key)?))
             }
-            _ => return Err(invalid("it holds a pickled class; save the model's `state_dict()` alone".into())),
-        };
-        self.add(storage)
+            [tag, class, ..] if self.text(tag)? == "module" => Ok(class),
+            _ => Err(damaged("it refers to something other than a storage")),
+        }
     }
 
     /// The bytes of one element of each storage.
     pub fn element_sizes(&self) -> BTreeMap<&'a str, usize> {
-        let size =
-            |object: &Object<'a>| if let Object::Storage(of, key) = *object { Some((key, of.size())) } else { None };
+        let size_of = |class: Id| match &self[class] {
+            Object::Type(scalar) => Some(scalar.size()),
+            Object::Foreign(foreign) => {
+                let is_it = |known: &str| matches!(**foreign, Foreign::Named(_, name) if name == known);
+                FOREIGN_STORAGES.iter().find(|storage| is_it(storage.0)).map(|storage| storage.1)
+            }
+            _ => None,
+        };
+        let size = |object: &Object<'a>| match *object {
+            Object::Storage(class, key) => Some((key, size_of(class)?)),
+            _ => None,
+        };
         by_name(self.0.iter().filter_map(size))
     }
 
-    pub fn call(&mut self, maker: Id, arguments: Id) -> io::Result<Id> {
-        let Object::Maker(maker) = self[maker] else { return Err(damaged("it calls what is not a function")) };
+    pub fn call(&mut self, mut maker: Id, mut arguments: Id) -> io::Result<Id> {
+        if let (Object::Maker(Maker::WrappedTensor), &[inner, _, inner_arguments, _]) =
+            (&self[maker], self.items(arguments)?)
+        {
+            (maker, arguments) = (inner, inner_arguments);
+        }
+        let maker = match &self[maker] {
+            Object::Maker(maker) => *maker,
+            Object::Foreign(foreign) => return self.add(Object::Foreign(foreign.clone())),
+            _ => return Err(damaged("it calls what is not a function")),
+        };
         let object = match (maker, self.items(arguments)?) {
             (Maker::Inert, _) => Object::Inert,
             (Maker::Dict, []) => Object::Dict(Vec::new()),
@@ -211,20 +273,25 @@ impl<'a> Objects<'a> {
                 self.tensor([storage, offset, shape, strides], None, rest.get(2))?
             }
             (Maker::TypedTensor, &[storage, offset, shape, strides, _, _, dtype, ref rest @ ..]) => {
-                self.tensor([storage, offset, shape, strides], Some(self.scalar(dtype)?), rest.first())?
+                self.tensor([storage, offset, shape, strides], Some(dtype), rest.first())?
             }
             _ => return Err(damaged("a call has the wrong arguments")),
         };
         self.add(object)
     }
 
-    fn tensor(&self, parts: [Id; 4], dtype: Option<Scalar>, flags: Option<&Id>) -> io::Result<Object<'a>> {
+    fn tensor(&self, parts: [Id; 4], dtype: Option<Id>, flags: Option<&Id>) -> io::Result<Object<'a>> {
         let [storage, offset, shape, strides] = parts;
-        let Object::Storage(own, storage) = self[storage] else { return Err(damaged("expected a storage")) };
+        let Object::Storage(class, storage) = self[storage] else { return Err(damaged("expected a storage")) };
+        let scalar = match &self[dtype.unwrap_or(class)] {
+            Object::Type(scalar) => *scalar,
+            Object::Foreign(foreign) => return Ok(Object::Foreign(foreign.clone())),
+            _ => return Err(damaged("expected a dtype")),
+        };
         if flags.is_some_and(|&flags| matches!(&self[flags], Object::Dict(flags) if !flags.is_empty())) {
-            return Err(invalid("it holds a lazily negated view; save the tensor's `clone()`".into()));
+            return Ok(Object::Foreign(Box::new(Foreign::NegatedView)));
         }
         let layout = Layout::strided(&self.sizes(shape)?, &self.sizes(strides)?).map_err(|why| damaged(&why.0))?;
-        Ok(Object::Tensor(Box::new(View { storage, scalar: dtype.unwrap_or(own), offset: self.size(offset)?, layout })))
+        Ok(Object::Tensor(Box::new(View { storage, scalar, offset: self.size(offset)?, layout })))
     }
 }

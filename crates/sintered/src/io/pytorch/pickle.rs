@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::io;
 
-use super::MAX_BYTES;
+use super::MAX_PICKLE_BYTES;
 use super::objects::{Id, Object, Objects, damaged};
 use crate::io::bytes::Bytes;
 use crate::io::invalid;
@@ -20,14 +20,15 @@ pub(super) mod code {
     codes! {
         PROTO = 0x80, FRAME = 0x95, STOP = b'.', MARK = b'(', POP = b'0', POP_MARK = b'1',
         NONE = b'N', NEWTRUE = 0x88, NEWFALSE = 0x89, BINFLOAT = b'G',
-        BININT = b'J', BININT1 = b'K', BININT2 = b'M', LONG1 = 0x8a,
+        BININT = b'J', BININT1 = b'K', BININT2 = b'M', LONG1 = 0x8a, LONG4 = 0x8b,
         SHORT_BINUNICODE = 0x8c, BINUNICODE = b'X', BINUNICODE8 = 0x8d, SHORT_BINSTRING = b'U', BINSTRING = b'T',
         SHORT_BINBYTES = b'C', BINBYTES = b'B', BINBYTES8 = 0x8e, BYTEARRAY8 = 0x96,
         EMPTY_TUPLE = b')', TUPLE1 = 0x85, TUPLE2 = 0x86, TUPLE3 = 0x87, TUPLE = b't', FROZENSET = 0x91,
         EMPTY_LIST = b']', APPEND = b'a', APPENDS = b'e', EMPTY_SET = 0x8f, ADDITEMS = 0x90,
         EMPTY_DICT = b'}', SETITEM = b's', SETITEMS = b'u',
         BINPUT = b'q', LONG_BINPUT = b'r', MEMOIZE = 0x94, BINGET = b'h', LONG_BINGET = b'j',
-        GLOBAL = b'c', STACK_GLOBAL = 0x93, REDUCE = b'R', NEWOBJ = 0x81, BUILD = b'b', BINPERSID = b'Q',
+        GLOBAL = b'c', STACK_GLOBAL = 0x93, REDUCE = b'R', NEWOBJ = 0x81, NEWOBJ_EX = 0x92, OBJ = b'o',
+        BUILD = b'b', BINPERSID = b'Q',
     }
 }
 
@@ -42,8 +43,8 @@ pub(super) fn parse<'a>(bytes: &mut Bytes<'a>) -> io::Result<(Objects<'a>, Id)> 
         if machine.marks.len() + machine.stack.len() > MAX_STACK {
             return Err(invalid(format!("its pickle is nested too deeply: more than {MAX_STACK} values are open")));
         }
-        if start - bytes.0.len() > MAX_BYTES {
-            return Err(invalid(format!("its pickle is above the limit of {MAX_BYTES} bytes")));
+        if start - bytes.0.len() > MAX_PICKLE_BYTES {
+            return Err(invalid(format!("its pickle is above the limit of {MAX_PICKLE_BYTES} bytes")));
         }
     }
 }
@@ -67,7 +68,7 @@ impl<'a> Machine<'a> {
                 self.marks.push(self.stack.len());
                 Ok(())
             }
-            // `BUILD` gives an object its attributes, and no allowed object has any that matter.
+            // `BUILD` gives an object its attributes, and none of those are read.
             POP | BUILD => self.pop().map(drop),
             POP_MARK => self.since_mark().map(drop),
             APPEND => self.last(1).and_then(|items| self.fill(&items, false)),
@@ -93,6 +94,7 @@ impl<'a> Machine<'a> {
             BININT1 => Object::Int(bytes.number(1)? as i64),
             BININT2 => Object::Int(bytes.number(2)? as i64),
             LONG1 => long(bytes.counted(1)?),
+            LONG4 => long(bytes.counted(4)?),
             SHORT_BINUNICODE | SHORT_BINSTRING => text(bytes.counted(1)?),
             BINUNICODE | BINSTRING => text(bytes.counted(4)?),
             BINUNICODE8 => text(bytes.counted(8)?),
@@ -103,16 +105,25 @@ impl<'a> Machine<'a> {
             TUPLE1 | TUPLE2 | TUPLE3 => Object::Sequence(self.last(usize::from(code - TUPLE1) + 1)?),
             TUPLE | FROZENSET => Object::Sequence(self.since_mark()?),
             EMPTY_DICT => Object::Dict(Vec::new()),
-            GLOBAL => Object::named(line(bytes)?, line(bytes)?)?,
+            GLOBAL => Object::named(line(bytes)?, line(bytes)?),
             STACK_GLOBAL => {
                 let (name, module) = (self.pop()?, self.pop()?);
-                Object::named(self.objects.text(module)?, self.objects.text(name)?)?
+                Object::named(self.objects.text(module)?, self.objects.text(name)?)
             }
-            REDUCE | NEWOBJ => {
+            OBJ => {
+                let call = self.since_mark()?;
+                let (&class, arguments) = call.split_first().ok_or_else(missing)?;
+                let arguments = self.objects.add(Object::Sequence(arguments.into()))?;
+                return self.objects.call(class, arguments);
+            }
+            REDUCE | NEWOBJ | NEWOBJ_EX => {
+                if code == NEWOBJ_EX {
+                    let _keywords = self.pop()?;
+                }
                 let (arguments, maker) = (self.pop()?, self.pop()?);
                 return self.objects.call(maker, arguments);
             }
-            BINPERSID => return self.pop().and_then(|reference| self.objects.storage(reference)),
+            BINPERSID => return self.pop().and_then(|reference| self.objects.persistent(reference)),
             BINGET | LONG_BINGET => {
                 let key = bytes.number(if code == BINGET { 1 } else { 4 })? as u32;
                 return self.memo.get(&key).copied().ok_or_else(|| damaged("it refers to an unknown object"));
