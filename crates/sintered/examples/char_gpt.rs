@@ -113,7 +113,7 @@ fn main() -> sintered::Result<()> {
     // The windows are drawn from this thread's generator, which every checkpoint holds.
     let state = RunState::new().with("model", &model).with("opt", &opt);
     let mut checkpoints = Checkpoints::open(out)?.setting("--steps", steps).setting("the length of the text", len);
-    let resumed = if resume { checkpoints.resume(&state)? } else { checkpoints.clear().map(|()| None)? };
+    let resumed = if resume { checkpoints.resume(&state)? } else { checkpoints.set_aside().map(|()| None)? };
     let stop = StopSignal::catch()?;
     for i in resumed.map_or(0, |resumed| resumed.step() as u32) + 1..=steps {
         opt.set_lr(4e-3 * f64::from(steps + 1 - i) / f64::from(steps));

@@ -111,7 +111,7 @@ fn train(model: &Cnn, data: TensorDataset, args: &Args) -> sintered::Result<Opti
         .setting("--seed", args.seed)
         .setting("--precision", args.precision);
     if !args.resume {
-        checkpoints.clear()?;
+        checkpoints.set_aside()?;
     } else if let Some(resumed) = checkpoints.resume(&state)? {
         println!("resuming after step {}", resumed.step());
     }

@@ -68,6 +68,10 @@ impl<D: Dataset> Dataset for Subset<D> {
         self.indices.len()
     }
 
+    fn is_in_memory(&self) -> bool {
+        self.dataset.is_in_memory()
+    }
+
     fn batch(&self, indices: &[usize], context: &mut BatchContext) -> Result<D::Batch> {
         self.dataset.batch(&indices.iter().map(|&index| self.indices[index]).collect::<Vec<_>>(), context)
     }
@@ -82,6 +86,10 @@ impl<A: Dataset, B: Dataset<Batch = A::Batch>> Dataset for Concat<A, B> {
 
     fn len(&self) -> usize {
         self.0.len() + self.1.len()
+    }
+
+    fn is_in_memory(&self) -> bool {
+        self.0.is_in_memory() && self.1.is_in_memory()
     }
 
     fn batch(&self, indices: &[usize], context: &mut BatchContext) -> Result<A::Batch> {

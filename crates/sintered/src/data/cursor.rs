@@ -28,8 +28,17 @@ pub(super) struct Pass {
 
 impl Cursor {
     pub fn new() -> Self {
+        Self::at_start(Hyper::new(0.0))
+    }
+
+    /// A position of its own at the start of epoch 0, whose batches still set this one's weight.
+    pub fn detached(&self) -> Self {
+        Self::at_start(self.0.weight.clone())
+    }
+
+    fn at_start(weight: Hyper) -> Self {
         let words = Buffer::resizable(Tensor::new([0i64]));
-        Self(Arc::new(Shared { words, written: Mutex::new(None), weight: Hyper::new(0.0) }))
+        Self(Arc::new(Shared { words, written: Mutex::new(None), weight }))
     }
 
     pub fn weight(&self) -> &Hyper {

@@ -1,15 +1,19 @@
 //! The loader: which items go in which batch, and with what randomness.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::iter::FusedIterator;
 use std::ops::Range;
 use std::sync::Arc;
 
 use super::cursor::{Cursor, Pass};
+use super::fingerprint::{checksum, flattened, spread};
 use super::order::{Cuts, Weights, share};
 use super::prefetch::Prefetch;
 use super::{BatchContext, BatchOrder, Dataset};
-use crate::module::Visitor;
+use crate::container::Flat;
+use crate::module::{BatchSource, Detail, Visitor};
+use crate::sorting::by_name;
 use crate::{Buffer, Device, Generator, Hyper, Result, Stateful, Tensors};
 
 /// Cuts a [`Dataset`] into batches, which worker threads prepare while the model trains.
@@ -193,7 +197,16 @@ impl<D: Dataset + 'static> DataLoader<D> {
 
     /// Starts the next epoch or, after a position from the middle of one has been loaded, goes on with that.
     pub fn iter(&self) -> Batches<D> {
-        let (pass, done) = self.cursor.begin();
+        self.iter_from(&self.cursor)
+    }
+
+    /// The batches of epoch 0, which leave the loader's position alone.
+    pub(crate) fn first_epoch(&self) -> Batches<D> {
+        self.iter_from(&self.cursor.detached())
+    }
+
+    fn iter_from(&self, cursor: &Cursor) -> Batches<D> {
+        let (pass, done) = cursor.begin();
         let (number, options) = (pass.epoch(), self.options);
         let (cuts, generator) = (self.cuts(number), self.generator.substream(number).substream(1));
         let positions = done.first().map_or(0, |&done| cuts.len().min(done as usize))..cuts.len();
@@ -224,12 +237,63 @@ impl<D: Dataset + 'static> DataLoader<D> {
 }
 
 /// Saves the `seed` and the `position`. A file from a loader with other `items` or another `batch_size` is refused.
+/// [`Checkpoints`](crate::train::Checkpoints) also refuse other contents, or another way of drawing the items.
 impl<D: Dataset> Stateful for DataLoader<D> {
     fn visit_state(&self, visitor: &mut Visitor<'_>) {
         visitor.child("seed", &self.generator);
         visitor.child("position", &self.cursor);
         visitor.child("items", &Buffer::fixed(self.dataset.len()));
         visitor.child("batch_size", &Buffer::fixed(self.options.batch_size));
+        visitor.show(Detail::Data { source: self, order_matters: true });
+    }
+}
+
+impl<D: Dataset> BatchSource for DataLoader<D> {
+    fn items(&self) -> Option<usize> {
+        Some(self.dataset.len())
+    }
+
+    fn sample_batch_size(&self) -> usize {
+        // Other data sets may rely on the size of batch that they are usually asked for.
+        if self.is_in_memory() { self.dataset.len().div_ceil(64).clamp(16, 1 << 16) } else { self.options.batch_size }
+    }
+
+    fn is_in_memory(&self) -> bool {
+        self.dataset.is_in_memory()
+    }
+
+    fn sample(&self, batch_size: usize, first: usize) -> Box<dyn Iterator<Item = Option<Flat>> + '_> {
+        let drop_last = self.options.drop_last && !self.is_in_memory();
+        let cuts = Cuts::even(None, self.dataset.len(), batch_size, false);
+        let mut context = BatchContext::new(0, Generator::new(0));
+        Box::new(spread(cuts.len()).skip(first).map(move |position| {
+            let indices: Vec<_> = cuts.places(position).collect();
+            if drop_last && indices.len() < batch_size {
+                return None;
+            }
+            let make = |context: &mut _| self.dataset.batch(&indices, context);
+            context.run(Generator::new(position as u64), "a sample", make).ok().map(|batch| flattened(&batch))
+        }))
+    }
+
+    fn order(&self) -> BTreeMap<String, String> {
+        let Options { batch_size, shuffle, drop_last, .. } = self.options;
+        let drawn = self.weights.as_ref().map(|weights| weights.draw(4096, &Generator::new(0)));
+        let cut = self.order.as_ref().map(|order| {
+            let batches = order.batches((0..self.dataset.len()).collect(), batch_size, &Generator::new(0));
+            batches.join(&usize::MAX)
+        });
+        let shown = |items: Option<Vec<usize>>| match items {
+            Some(items) => format!("{:08x}", checksum(items.into_iter().map(|item| item as u64))),
+            None => "not set".to_owned(),
+        };
+        let settings = [
+            ("shuffle", shuffle.to_string()),
+            ("drop_last", drop_last.to_string()),
+            ("weights", shown(drawn)),
+            ("order", shown(cut)),
+        ];
+        by_name(settings.into_iter().map(|(name, value)| (name.to_owned(), value)))
     }
 }
 

@@ -4,6 +4,7 @@ mod combine;
 mod context;
 mod csv;
 mod cursor;
+mod fingerprint;
 mod images;
 mod items;
 mod loader;
@@ -22,6 +23,7 @@ use std::sync::Arc;
 pub use self::combine::{Concat, Mapped, Subset};
 pub use self::context::BatchContext;
 pub use self::csv::{Csv, DecimalMark, Labels, Table};
+pub(crate) use self::fingerprint::Fingerprint;
 pub use self::images::{ImageDataset, ImageTransform};
 #[cfg(feature = "image")]
 pub use self::images::{ImageFolder, read_image};
@@ -89,6 +91,12 @@ pub trait Dataset: Send + Sync {
     /// If an item cannot be read. [`Error::other`](crate::Error::other) wraps an error of your own.
     fn batch(&self, indices: &[usize], context: &mut BatchContext) -> Result<Self::Batch>;
 
+    /// Whether a batch is only a copy of rows in memory, so that a checkpoint can afford to look at all the items.
+    #[doc(hidden)]
+    fn is_in_memory(&self) -> bool {
+        false
+    }
+
     /// These items, in this order.
     ///
     /// # Errors
@@ -144,5 +152,9 @@ impl<D: Dataset + ?Sized> Dataset for Arc<D> {
 
     fn batch(&self, indices: &[usize], context: &mut BatchContext) -> Result<Self::Batch> {
         D::batch(self, indices, context)
+    }
+
+    fn is_in_memory(&self) -> bool {
+        D::is_in_memory(self)
     }
 }

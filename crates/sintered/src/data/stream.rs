@@ -48,6 +48,7 @@ pub trait Stream: Send + Sync {
 
     /// Opens a shard at its start, or at a [`position`](StreamReader::position) that a reader of the same shard gave.
     /// The shards of an epoch must together hold each item once. It is called on the thread that will read.
+    /// [Checkpoints](crate::train::Checkpoints) also open the whole stream as one shard, to recognise its first batches.
     ///
     /// # Errors
     /// If the data cannot be opened, or `position` does not fit it, as when a file has changed since it was saved.

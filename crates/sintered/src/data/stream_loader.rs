@@ -3,6 +3,7 @@
 //! Each batch travels with its reader's position after it, so the saved position is that of the batches handed over,
 //! however far ahead the readers are.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::iter::FusedIterator;
 use std::sync::Arc;
@@ -10,8 +11,10 @@ use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::thread::{self, JoinHandle};
 
 use super::cursor::{Cursor, Pass};
+use super::fingerprint::flattened;
 use super::{BatchContext, Shard, Stream, StreamReader};
-use crate::module::Visitor;
+use crate::container::Flat;
+use crate::module::{BatchSource, Detail, Visitor};
 use crate::{Buffer, Device, Error, Generator, Hyper, Result, Stateful, Tensors};
 
 type BatchOf<S> = <<S as Stream>::Reader as StreamReader>::Batch;
@@ -127,7 +130,16 @@ impl<S: Stream + 'static> StreamLoader<S> {
 
     /// Starts the next epoch or, after a position from the middle of one has been loaded, goes on with that.
     pub fn iter(&self) -> StreamBatches<S> {
-        let (pass, within) = self.cursor.begin();
+        self.iter_from(&self.cursor)
+    }
+
+    /// The batches of epoch 0, which leave the loader's position alone.
+    pub(crate) fn first_epoch(&self) -> StreamBatches<S> {
+        self.iter_from(&self.cursor.detached())
+    }
+
+    fn iter_from(&self, cursor: &Cursor) -> StreamBatches<S> {
+        let (pass, within) = cursor.begin();
         let mut batches = StreamBatches { lanes: Vec::new(), turn: 0, threads: Vec::new(), failure: None, pass };
         batches.failure = self.start(&mut batches, &within).err();
         batches
@@ -154,6 +166,7 @@ impl<S: Stream + 'static> StreamLoader<S> {
 }
 
 /// Saves the `seed` and the `position`. A file with another `batch_size`, or other `readers` or `shards`, is refused.
+/// [`Checkpoints`](crate::train::Checkpoints) also refuse a stream that starts with other contents.
 impl<S: Stream> Stateful for StreamLoader<S> {
     fn visit_state(&self, visitor: &mut Visitor<'_>) {
         let Options { batch_size, readers, shards, .. } = self.options;
@@ -162,6 +175,40 @@ impl<S: Stream> Stateful for StreamLoader<S> {
         for (name, value) in [("batch_size", batch_size), ("readers", readers), ("shards", shards)] {
             visitor.child(name, &Buffer::fixed(value));
         }
+        visitor.show(Detail::Data { source: self, order_matters: true });
+    }
+}
+
+impl<S: Stream> BatchSource for StreamLoader<S> {
+    fn items(&self) -> Option<usize> {
+        None
+    }
+
+    fn sample_batch_size(&self) -> usize {
+        self.options.batch_size
+    }
+
+    fn is_in_memory(&self) -> bool {
+        false
+    }
+
+    /// The start of the stream as one shard. Its end is an empty batch, so that another length shows.
+    fn sample(&self, batch_size: usize, first: usize) -> Box<dyn Iterator<Item = Option<Flat>> + '_> {
+        let mut context = BatchContext::new(0, Generator::new(0));
+        let open = |_: &mut _| self.stream.open(&Shard::new(0, 1, 0, Generator::new(0)), None);
+        let mut reader = context.run(Generator::new(0), "opening a sample", open).ok();
+        let batches = (1..).map_while(move |number| {
+            let mut open = reader.take()?;
+            let read = context.run(Generator::new(number), "a sample", |context| open.read(batch_size, context));
+            let Some((batch, _)) = read.ok()? else { return Some(Flat::default()) };
+            reader = Some(open);
+            Some(flattened(&batch))
+        });
+        Box::new(batches.map(Some).skip(first))
+    }
+
+    fn order(&self) -> BTreeMap<String, String> {
+        BTreeMap::new()
     }
 }
 

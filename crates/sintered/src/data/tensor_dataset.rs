@@ -58,6 +58,10 @@ impl<I: Tensors + Clone + Send + Sync, T: Tensors + Clone + Send + Sync> Dataset
         self.len
     }
 
+    fn is_in_memory(&self) -> bool {
+        true
+    }
+
     fn batch(&self, indices: &[usize], _: &mut BatchContext) -> Result<Batch<I, T>> {
         let (mut batch, mut outcome) = (self.all.clone(), Ok(()));
         batch.for_each_tensor(&mut |tensor| {

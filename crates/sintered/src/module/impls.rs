@@ -5,7 +5,7 @@ use std::fmt::Display;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
-use super::{Copier, Entry, Module, Stateful, Visitor};
+use super::{Copier, Detail, Entry, Module, Stateful, Visitor};
 use crate::{BatchNormOptions, Buffer, ConvOptions, DType, Device, Formula, Generator, Hyper, Mode, Param, Window};
 
 macro_rules! handles {
@@ -37,10 +37,26 @@ macro_rules! stateless {
     ($($ty:ty),*) => { stateless!($([] $ty),*); };
 }
 
+/// As `stateless`, for values that shape what a layer or an optimiser does.
+macro_rules! settings {
+    ($([$($generics:tt)*] $ty:ty),*) => {$(
+        impl<$($generics)*> Stateful for $ty {
+            fn visit_state(&self, visitor: &mut Visitor<'_>) {
+                visitor.show(Detail::Setting(self));
+            }
+
+            fn copy_state(&self, _: &mut Copier) -> Self {
+                *self
+            }
+        }
+    )*};
+    ($($ty:ty),*) => { settings!($([] $ty),*); };
+}
+
 stateless!([T: Send + Sync + ?Sized] PhantomData<T>);
-stateless!(u8, u16, u32, u64, u128, usize, i8, i16, i32, i64, i128, isize, f32, f64, bool, char, (), String);
-stateless!(DType, Device, BatchNormOptions);
-stateless!([const N: usize] ConvOptions<N>, [const N: usize] Window<N>);
+stateless!(char, (), String, DType, Device);
+settings!(u8, u16, u32, u64, u128, usize, i8, i16, i32, i64, i128, isize, f32, f64, bool, BatchNormOptions);
+settings!([const N: usize] ConvOptions<N>, [const N: usize] Window<N>);
 
 impl Stateful for Formula {
     fn visit_state(&self, _: &mut Visitor<'_>) {}

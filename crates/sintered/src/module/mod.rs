@@ -1,6 +1,7 @@
 //! Networks and other holders of named state: the [`Module`] and [`Stateful`] traits, and the one walk behind them.
 
 mod copy;
+mod detail;
 mod held;
 mod impls;
 mod parameters;
@@ -13,6 +14,7 @@ mod visitor;
 use std::collections::{BTreeMap, HashSet};
 
 pub use self::copy::Copier;
+pub(crate) use self::detail::{BatchSource, Detail};
 use self::held::Held;
 pub use self::parameters::Parameters;
 pub use self::state_dict::LeftOut;

@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::fmt::{self, Display, Write};
 
-use super::Stateful;
+use super::{Detail, Stateful};
 use crate::{Buffer, Generator, Hyper, Mode, Param};
 
 /// One piece of state, met on a [walk](Visitor::walk).
@@ -28,12 +28,18 @@ pub enum Entry<'a> {
 pub struct Visitor<'a> {
     name: String,
     action: &'a mut dyn FnMut(&str, Entry<'_>),
+    on_detail: &'a mut dyn FnMut(&str, Detail<'_>),
 }
 
 impl Visitor<'_> {
     /// Calls `action` with the dotted name of every piece of state in `root`. What is shared is met once for each name.
     pub fn walk<T: Stateful + ?Sized>(root: &T, mut action: impl FnMut(&str, Entry<'_>)) {
-        root.visit_state(&mut Visitor { name: String::new(), action: &mut action });
+        root.visit_state(&mut Visitor { name: String::new(), action: &mut action, on_detail: &mut |_, _| {} });
+    }
+
+    /// As [`walk`](Self::walk), for the details in `root` and not its state.
+    pub(crate) fn details(root: &dyn Stateful, mut action: impl FnMut(&str, Detail<'_>)) {
+        root.visit_state(&mut Visitor { name: String::new(), action: &mut |_, _| {}, on_detail: &mut action });
     }
 
     /// Walks `part` under `name`. An empty name adds nothing to the names inside.
@@ -60,6 +66,10 @@ impl Visitor<'_> {
     #[doc(hidden)]
     pub fn meet(&mut self, entry: Entry<'_>) {
         (self.action)(&self.name, entry);
+    }
+
+    pub(crate) fn show(&mut self, detail: Detail<'_>) {
+        (self.on_detail)(&self.name, detail);
     }
 }
 

@@ -61,6 +61,7 @@ macro_rules! batch_norm {
         ///
         /// In training it uses the batch's statistics and updates running ones; in evaluation it uses those. Training
         /// on a single value a channel panics and changes nothing; `DataLoader::drop_last` avoids such a last batch.
+        /// A channel's running statistics take nothing from a batch in which it is not finite.
         ///
         /// Its state is `weight`, `bias`, `running_mean`, `running_var` and `num_batches_tracked`.
         $(#[$doc])*

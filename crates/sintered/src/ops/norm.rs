@@ -9,7 +9,7 @@ use crate::autograd::{Gradients, Rules, Saves, Step};
 use crate::dispatch::{Outputs, try_apply};
 use crate::error::{InOp, OrPanic, require};
 use crate::formula::formula;
-use crate::{Buffer, Result, Tensor, is_grad_enabled};
+use crate::{Buffer, Result, Tensor, Term, is_grad_enabled};
 
 /// The settings of [`Tensor::batch_norm`].
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -52,7 +52,8 @@ impl Tensor {
     /// Normalises each channel of `[batch, channels, ..]`, then scales it by `weight` and shifts it by `bias`.
     ///
     /// `running` holds each channel's mean and variance. Evaluating uses them; training updates them, and needs more
-    /// than one value for each channel.
+    /// than one value for each channel. Unlike PyTorch's, they take nothing from a batch in which their channel's mean or
+    /// variance is not finite, so a step that is skipped does not spoil them.
     #[track_caller]
     pub fn batch_norm(
         &self,
@@ -116,15 +117,26 @@ impl Tensor {
         let outputs = try_apply(OP, Norm { axes, eps: Number::F64(eps), centred: true }, &[self, &weight, &bias])?;
         if let Some((mean, variance)) = running.filter(|_| count > 0) {
             let track = formula!(OP, |mean, variance, batch_mean, batch_variance, momentum, unbias| => {
-                let keep = 1.0 - momentum;
-                let [mean, variance] = [mean, variance].map(|old| old.cast(batch_mean.dtype()) * keep);
-                [mean + batch_mean * momentum, variance + batch_variance * (momentum * unbias)]
+                let new_mean = moved_towards(mean, batch_mean, momentum);
+                let new_variance = moved_towards(variance, batch_variance * unbias, momentum);
+                let sound = is_finite(new_mean) & is_finite(new_variance);
+                [sound.select(new_mean, mean), sound.select(new_variance, variance)]
             });
             let unbias = count as f64 / (count - 1) as f64;
             track.update(&[mean, variance], &[&outputs[1].flatten(), &outputs[2].flatten(), &momentum, &unbias]);
         }
         Ok(outputs[0].clone())
     }
+}
+
+/// A running statistic after a batch, as it will be stored. One that was loaded as NaN starts again from the batch's.
+fn moved_towards<'a>(running: Term<'a>, batch: Term<'a>, momentum: Term<'a>) -> Term<'a> {
+    let blend = running.cast(batch.dtype()) * (1.0 - momentum) + batch * momentum;
+    is_finite(running).select(blend, batch).cast(running.dtype())
+}
+
+fn is_finite(x: Term<'_>) -> Term<'_> {
+    x.abs().lt(f64::INFINITY)
 }
 
 /// The mean and the biased variance, in one pass.

@@ -59,6 +59,8 @@ macro_rules! adam {
         pub struct $name {
             #[module(flatten)]
             groups: ParamGroups,
+            /// It tells a run of `Adam` from one of `AdamW`, whose state is the same.
+            decoupled: bool,
         }
 
         impl $name {
@@ -70,7 +72,8 @@ macro_rules! adam {
             #[track_caller]
             pub fn new(params: impl Into<Parameters>, lr: f64) -> Self {
                 let groups = ParamGroups::new(params, lr).with_state("exp_avg").with_state("exp_avg_sq");
-                Self { groups }.weight_decay($decay).betas(0.9, 0.999).eps(1e-8)
+                let decoupled = matches!(Decay::$kind, Decay::Decoupled);
+                Self { groups, decoupled }.weight_decay($decay).betas(0.9, 0.999).eps(1e-8)
             }
 
             group_builders!();
@@ -85,7 +88,7 @@ macro_rules! adam {
             #[must_use]
             pub fn amsgrad(self, amsgrad: bool) -> Self {
                 let groups = self.groups.without_state("max_exp_avg_sq");
-                Self { groups: if amsgrad { groups.with_state("max_exp_avg_sq") } else { groups } }
+                Self { groups: if amsgrad { groups.with_state("max_exp_avg_sq") } else { groups }, ..self }
             }
         }
 

@@ -99,6 +99,10 @@ impl Scheduler {
         self.step.get() as usize
     }
 
+    pub(crate) fn rate_at(&self, step: usize) -> f64 {
+        self.schedule.lr(step)
+    }
+
     #[track_caller]
     fn go_to(&self, step: usize) {
         self.lr.set(non_negative("a scheduled learning rate", self.schedule.lr(step)));

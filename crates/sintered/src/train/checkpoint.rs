@@ -6,15 +6,17 @@ use std::path::{Path, PathBuf};
 
 use crc32c::crc32c_append;
 
+use super::files::{self, CHECKPOINTS};
 use crate::io::TensorFile;
 use crate::module::SavedState;
 use crate::sorting::by_name;
 use crate::{Error, Result, Stateful, Tensor};
 
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 const VERSION_KEY: &str = "sintered_checkpoint";
 const CHECKSUM_KEY: &str = "checksum";
 const SETTING: &str = "setting.";
+const RECORD: &str = "record.";
 
 /// The step and the score of the best checkpoint so far.
 pub(super) type Best = Option<(u64, f64)>;
@@ -42,6 +44,8 @@ pub struct Checkpoint {
     pub(super) step: u64,
     pub(super) best: Best,
     pub(super) settings: BTreeMap<String, String>,
+    /// What the library itself recognises the run by, as JSON. Version 1 has none.
+    pub(super) records: BTreeMap<String, String>,
     pub(super) tensors: BTreeMap<String, Tensor>,
 }
 
@@ -59,6 +63,17 @@ impl Checkpoint {
     /// If it is missing, damaged or from a newer version.
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
         Self::try_read(path.as_ref()).map_err(|(Unreadable::Damaged(error) | Unreadable::Refused(error))| error)
+    }
+
+    /// Reads the checkpoint with the best score from a [`Trainer`](super::Trainer)'s folder, or from one of
+    /// [`Checkpoints`](super::Checkpoints). It writes nothing, and works while the run goes on.
+    ///
+    /// # Errors
+    /// If the folder does not exist or has no checkpoint with a score, or the best one cannot be read.
+    pub fn read_best(folder: impl AsRef<Path>) -> Result<Self> {
+        let (folder, trainers) = (folder.as_ref(), folder.as_ref().join(CHECKPOINTS));
+        let is_trainers = trainers.is_dir() && files::steps(folder)?.is_empty();
+        files::with_best(if is_trainers { &trainers } else { folder }, Self::read)
     }
 
     /// The step that it was saved at.
@@ -85,6 +100,15 @@ impl Checkpoint {
         restored.map_err(|faults| Error::file(&self.path, format!("under {name:?}, {faults}")))
     }
 
+    pub(super) fn record(&self, name: &str) -> Option<&str> {
+        self.records.get(name).map(String::as_str)
+    }
+
+    /// The single number that was saved under `name`.
+    pub(super) fn number(&self, name: &str) -> Option<f64> {
+        self.tensors.get(name)?.try_item().ok()
+    }
+
     pub(super) fn try_read(path: &Path) -> Result<Self, Unreadable> {
         let damaged = |cause: &str| Unreadable::Damaged(Error::file(path, cause));
         let mut file = TensorFile::read(path).map_err(|error| match error.downcast_ref().map(io::Error::kind) {
@@ -105,16 +129,21 @@ impl Checkpoint {
         let count = |key: &str| metadata.get(key)?.parse().ok();
         let step = count("step").ok_or_else(|| damaged("it has no step"))?;
         let best = count("best_step").zip(metadata.get("best_score").and_then(|score| score.parse().ok()));
-        let setting = |(key, value): (&String, &String)| Some((key.strip_prefix(SETTING)?.to_owned(), value.clone()));
-        Ok(Self { path: path.into(), step, best, settings: by_name(metadata.iter().filter_map(setting)), tensors })
+        let under = |prefix: &str| {
+            by_name(
+                metadata.iter().filter_map(|(key, value)| Some((key.strip_prefix(prefix)?.to_owned(), value.clone()))),
+            )
+        };
+        Ok(Self { path: path.into(), step, best, settings: under(SETTING), records: under(RECORD), tensors })
     }
 
     pub(super) fn write(self) -> Result<()> {
         let settings = self.settings.into_iter().map(|(name, value)| (format!("{SETTING}{name}"), value));
+        let records = self.records.into_iter().map(|(name, value)| (format!("{RECORD}{name}"), value));
         let best = self.best.map(|(step, score)| [("best_step", step.to_string()), ("best_score", score.to_string())]);
         let own = [(VERSION_KEY, VERSION.to_string()), ("step", self.step.to_string())];
         let own = own.into_iter().chain(best.into_iter().flatten()).map(|(key, value)| (key.to_owned(), value));
-        let mut file = TensorFile { tensors: self.tensors, metadata: by_name(own.chain(settings)) };
+        let mut file = TensorFile { tensors: self.tensors, metadata: by_name(own.chain(settings).chain(records)) };
         file.metadata.insert(CHECKSUM_KEY.to_owned(), checksum(&file));
         file.write(&self.path)
     }

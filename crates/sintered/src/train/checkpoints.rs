@@ -2,18 +2,21 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use super::RunState;
-use super::checkpoint::{Best, Checkpoint, Unreadable};
-use super::ranks;
+use super::checkpoint::{Best, Checkpoint};
+use super::{RunState, files, finite, ranks};
+use crate::data::Fingerprint;
 use crate::distributed::{Group, Link};
-use crate::error::require;
-use crate::module::{Entry, SavedState, Visitor};
-use crate::{Error, Generator, Result, Stateful, no_grad};
+use crate::module::{Detail, SavedState, Visitor};
+use crate::{Error, Generator, Result, Stateful};
 
+/// The record that holds a fingerprint of each loader's data, by the loader's name.
+const DATA: &str = "data";
+/// How many differences an error lists.
+const MOST_DIFFERENCES: usize = 12;
 /// The name under which the calling thread's generator is saved.
 const RANDOM: &str = "sintered.random";
 
@@ -56,7 +59,8 @@ const RANDOM: &str = "sintered.random";
 #[derive(Debug)]
 pub struct Checkpoints {
     folder: PathBuf,
-    /// Only rank 0 holds the folder, and touches its files.
+    /// Whether this run has taken the folder. Only rank 0 holds the `lock`, and touches the files.
+    locked: bool,
     lock: Option<File>,
     link: Link,
     keep: usize,
@@ -67,6 +71,13 @@ pub struct Checkpoints {
     /// Whether those are of an earlier run that has been neither resumed nor cleared.
     foreign: bool,
     best: Best,
+    records: BTreeMap<String, String>,
+    /// On rank 0, the fingerprint of each loader's data.
+    data: BTreeMap<String, Fingerprint>,
+    /// The buffers that held an infinity when the run began.
+    unbounded: BTreeSet<String>,
+    /// Where cleared checkpoints wait until a new one has been saved.
+    cleared: Option<PathBuf>,
 }
 
 /// Where a run goes on from.
@@ -89,10 +100,11 @@ impl Resumed {
 }
 
 impl Checkpoints {
-    /// Makes the folder if need be, and holds it until this is dropped or the process ends in any way.
+    /// Looks at the folder, which need not exist yet. Nothing is written until it is [locked](Self::lock), so the
+    /// [`best`](Self::best) of a run can be found while it goes on, or on a read-only disk.
     ///
     /// # Errors
-    /// If it cannot be written, or another run holds it.
+    /// If it exists and cannot be listed.
     pub fn open(folder: impl AsRef<Path>) -> Result<Self> {
         Self::open_in_group(folder, &Group::solo())
     }
@@ -104,11 +116,43 @@ impl Checkpoints {
     /// another number of ranks, though then not with the same bits.
     pub fn open_in_group(folder: impl AsRef<Path>, group: &Group) -> Result<Self> {
         let (folder, link) = (folder.as_ref().to_owned(), group.link.clone());
-        let taken = (link.rank == 0).then(|| take(&folder).map_err(|cause| Error::file(&folder, cause)));
-        let (lock, steps) = link.agree(taken.transpose())?.unzip();
+        let steps = link.agree((link.rank == 0).then(|| files::steps(&folder)).transpose())?;
         let steps: BTreeSet<u64> = link.broadcast("list checkpoints", &steps)?;
-        let (foreign, settings) = (!steps.is_empty(), BTreeMap::new());
-        Ok(Self { folder, lock, link, keep: 3, maximize: false, settings, steps, foreign, best: None })
+        Ok(Self {
+            folder,
+            locked: false,
+            lock: None,
+            link,
+            keep: 3,
+            maximize: false,
+            settings: BTreeMap::new(),
+            foreign: !steps.is_empty(),
+            steps,
+            best: None,
+            records: BTreeMap::new(),
+            data: BTreeMap::new(),
+            unbounded: BTreeSet::new(),
+            cleared: None,
+        })
+    }
+
+    /// Makes the folder if need be, and holds it until this is dropped or the process ends in any way. Resuming, saving,
+    /// clearing and setting aside all do this first.
+    ///
+    /// # Errors
+    /// If it cannot be written, or another run holds it.
+    pub fn lock(&mut self) -> Result<()> {
+        if self.locked {
+            return Ok(());
+        }
+        let take = |own: &Self| {
+            let lock = files::lock(&own.folder).map_err(|cause| Error::file(&own.folder, cause))?;
+            Ok((lock, files::steps(&own.folder)?))
+        };
+        let (lock, steps) = self.on_rank_0(take)?.unzip();
+        self.steps = self.link.broadcast("list checkpoints", &steps)?;
+        (self.locked, self.lock, self.foreign) = (true, lock, !self.steps.is_empty());
+        Ok(())
     }
 
     /// How many of the latest checkpoints stay, besides the best; 3 by default. With 1, damage leaves no fallback.
@@ -143,17 +187,44 @@ impl Checkpoints {
     /// A damaged one is reported on standard error and renamed to end in `.damaged`, and the one before it is used.
     ///
     /// # Errors
-    /// If all are damaged, or the latest whole one is from a newer version, or has other tensors or settings: the error
-    /// then lists the differences. After an error `state` and the folder are as they were.
+    /// If all are damaged, or the latest whole one is from a newer version, or has other tensors, settings or data: the
+    /// error then lists the differences. After an error `state` and the folder are as they were.
     #[track_caller]
     pub fn resume(&mut self, state: &(impl Stateful + ?Sized)) -> Result<Option<Resumed>> {
+        self.resume_unless(&state, &|_| Vec::new(), "put back what differs, or start a new run")
+    }
+
+    /// As [`resume`](Self::resume), also refusing a checkpoint in which rank 0 finds `differences`.
+    #[track_caller]
+    pub(super) fn resume_unless(
+        &mut self,
+        state: &dyn Stateful,
+        differences: &dyn Fn(&Checkpoint) -> Vec<String>,
+        remedy: &str,
+    ) -> Result<Option<Resumed>> {
+        self.lock()?;
         if self.steps.is_empty() {
-            return Ok(None);
+            return self.begin(state).map(|()| None);
         }
-        let (found, damaged) = self.on_rank_0(|own| own.latest_whole())?.unzip();
+        let (found, damaged) = self.on_rank_0(|own| files::latest_whole(&own.folder, &own.steps))?.unzip();
         let checkpoint = ranks::hand_out(&self.link, found, RANDOM, |step| self.path(step))?;
-        let (step, best, damaged) = (checkpoint.step, checkpoint.best, damaged.unwrap_or_default());
-        self.link.agree(self.restore(checkpoint, &state))?;
+        let data = checkpoint.record(DATA).and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default();
+        let whole = SavedState::of(&RunState::new().with("", state).with(RANDOM, &Generator::current()));
+        let path = checkpoint.path.clone();
+        let refusal = |faults: Vec<String>| another_run(&path, faults, remedy);
+        self.on_rank_0(|own| {
+            let faults = [own.other_settings(&checkpoint), other_data(&data, state), differences(&checkpoint)].concat();
+            if faults.is_empty() {
+                return Ok(());
+            }
+            Err(refusal(whole.check(&checkpoint.tensors).err().into_iter().chain(faults).collect()))
+        })?;
+        let Checkpoint { step, best, records, tensors, .. } = checkpoint;
+        self.link.agree(whole.restore(tensors).map_err(|misfits| refusal(vec![misfits])))?;
+        (self.records, self.data) = (records, data);
+        self.begin(state)?;
+
+        let damaged = damaged.unwrap_or_default();
         damaged.iter().for_each(|error| eprintln!("warning: {error}; resuming from step {step} instead"));
         let later = self.steps.split_off(&step).into_iter().skip(1);
         self.on_rank_0(|own| {
@@ -166,21 +237,59 @@ impl Checkpoints {
         Ok(Some(Resumed { step, damaged }))
     }
 
-    /// Removes every checkpoint, so that a new run can start in the folder.
+    /// Takes note of `state` as it is before this process's first step.
+    pub(super) fn begin(&mut self, state: &dyn Stateful) -> Result<()> {
+        self.take_fingerprints(state);
+        self.unbounded = self.link.agree(finite::unbounded(state))?;
+        Ok(())
+    }
+
+    /// Moves every checkpoint to a new folder inside this one, `earlier-1` or the next that is free, so that a new run
+    /// can start and nothing is lost.
     ///
     /// # Errors
-    /// If one cannot be removed.
+    /// If one cannot be moved.
+    pub fn set_aside(&mut self) -> Result<()> {
+        self.move_to_earlier().map(drop)
+    }
+
+    /// Lets a new run start in the folder. The checkpoints are [set aside](Self::set_aside) at once, and removed when
+    /// the new run has saved one of its own.
+    ///
+    /// # Errors
+    /// If one cannot be moved.
     pub fn clear(&mut self) -> Result<()> {
-        self.remove(self.steps.iter().copied().collect())?;
-        (self.best, self.foreign) = (None, false);
+        self.cleared = self.move_to_earlier()?.or(self.cleared.take());
+        Ok(())
+    }
+
+    fn move_to_earlier(&mut self) -> Result<Option<PathBuf>> {
+        self.lock()?;
+        if self.steps.is_empty() {
+            return Ok(None);
+        }
+        let make = |own: &Self| files::make_earlier(&own.folder).map_err(|cause| Error::file(&own.folder, cause));
+        let earlier = self.on_rank_0(make)?;
+        self.move_to(earlier.as_deref()).map(|()| earlier)
+    }
+
+    /// Moves every checkpoint to a folder that rank 0 must give.
+    pub(super) fn move_to(&mut self, folder: Option<&Path>) -> Result<()> {
+        let moved = folder.map_or(Ok(()), |to| files::move_steps(&self.folder, &self.steps, to));
+        self.link.agree(moved.map_err(|cause| Error::file(&self.folder, cause)))?;
+        if !self.foreign {
+            self.data.clear();
+        }
+        (self.steps, self.best, self.foreign) = (BTreeSet::new(), None, false);
         Ok(())
     }
 
     /// Saves `state` as it is after `step` steps, removes the checkpoints that are no longer kept, and gives the path.
     ///
     /// # Errors
-    /// If the file cannot be written; if a parameter is not finite; if a later step has been saved; or if the folder
-    /// holds an earlier run that was neither resumed nor cleared. No checkpoint is lost then.
+    /// If the file cannot be written; if a later step has been saved; if the folder holds an earlier run that was neither
+    /// resumed nor set aside; or if a parameter is not finite, or a buffer holds NaN or has grown to infinity. Lists and
+    /// [`Metrics`](super::Metrics) may hold anything. No checkpoint is lost after an error.
     #[track_caller]
     pub fn save(&mut self, step: u64, state: &(impl Stateful + ?Sized)) -> Result<PathBuf> {
         self.save_scored(step, state, f64::NAN)
@@ -190,21 +299,29 @@ impl Checkpoints {
     /// however old it is. NaN is never the best, and among equals the first is.
     #[track_caller]
     pub fn save_scored(&mut self, step: u64, state: &(impl Stateful + ?Sized), score: f64) -> Result<PathBuf> {
+        self.lock()?;
         let in_folder = |cause: String| Err(Error::file(&self.folder, cause));
         match self.steps.last() {
             Some(last) if self.foreign => {
-                return in_folder(format!("it holds another run, up to step {last}; `resume` or `clear` it first"));
+                return in_folder(format!(
+                    "it holds another run, up to step {last}; call `resume` or `set_aside` first"
+                ));
             }
             Some(&last) if last > step => return in_folder(format!("step {step} cannot be saved after step {last}")),
             _ => {}
         }
-        self.link.agree(check_finite(&state, step))?;
+        self.link.agree(finite::check(&state, &self.unbounded, step))?;
+        self.take_fingerprints(&state);
+        if !self.data.is_empty() {
+            self.set_record(DATA, serde_json::to_string(&self.data).map_err(Error::other)?);
+        }
         let beats = |(_, best): (u64, f64)| if self.maximize { score > best } else { score < best };
         let best = if !score.is_nan() && self.best.is_none_or(beats) { Some((step, score)) } else { self.best };
         let tensors = RunState::new().with("", &state).with(RANDOM, &Generator::current()).state_dict();
         let tensors = ranks::gather(&self.link, tensors)?;
         self.on_rank_0(|own| {
-            Checkpoint { path: own.path(step), step, best, settings: own.settings.clone(), tensors }.write()?;
+            let (settings, records) = (own.settings.clone(), own.records.clone());
+            Checkpoint { path: own.path(step), step, best, settings, records, tensors }.write()?;
             // The new name must be on the disk before an old file goes. Some systems cannot flush a folder.
             let _ = File::open(&own.folder).and_then(|folder| folder.sync_all());
             Ok(())
@@ -217,62 +334,64 @@ impl Checkpoints {
 
     /// The file of the latest checkpoint.
     pub fn latest(&self) -> Option<PathBuf> {
-        self.steps.last().map(|&step| self.path(step))
+        let listed = self.is_onlooker().then(|| files::steps(&self.folder).unwrap_or_default());
+        listed.as_ref().unwrap_or(&self.steps).last().map(|&step| self.path(step))
     }
 
-    /// The file of the checkpoint with the best score. [`Checkpoint::read`] reads it. Before a `resume`, this reads the
-    /// latest checkpoint to find out.
+    /// The file of the checkpoint with the best score. Before a `resume`, this reads the latest checkpoint to find out.
+    /// [`Checkpoint::read_best`] reads the file too, or says why there is none.
     pub fn best(&self) -> Option<PathBuf> {
-        let best = if self.foreign { self.latest_whole().ok()?.0.best } else { self.best };
-        best.filter(|(step, _)| self.steps.contains(step)).map(|(step, _)| self.path(step))
+        if self.foreign || self.is_onlooker() {
+            let existing = |path: PathBuf| Ok(fs::metadata(&path).map(|_| path)?);
+            return files::with_best(&self.folder, existing).ok();
+        }
+        self.best.filter(|(step, _)| self.steps.contains(step)).map(|(step, _)| self.path(step))
+    }
+
+    /// Whether another run may have changed the folder since it was listed.
+    fn is_onlooker(&self) -> bool {
+        !self.locked && self.link.size == 1
+    }
+
+    /// What the checkpoint that was resumed had under this name, or the next will have.
+    pub(super) fn record(&self, name: &str) -> Option<&str> {
+        self.records.get(name).map(String::as_str)
+    }
+
+    pub(super) fn set_record(&mut self, name: &str, json: String) {
+        self.records.insert(name.to_owned(), json);
     }
 
     fn path(&self, step: u64) -> PathBuf {
-        self.folder.join(file_name(step))
+        files::path(&self.folder, step)
     }
 
-    /// With what is wrong with each later one.
-    fn latest_whole(&self) -> Result<(Checkpoint, Vec<Error>)> {
-        let mut damaged = Vec::new();
-        for &step in self.steps.iter().rev() {
-            match Checkpoint::try_read(&self.path(step)) {
-                Ok(checkpoint) if checkpoint.step == step => return Ok((checkpoint, damaged)),
-                Ok(other) => damaged.push(Error::file(other.path, format!("it holds step {}", other.step))),
-                Err(Unreadable::Damaged(error)) => damaged.push(error),
-                Err(Unreadable::Refused(error)) => return Err(error),
+    /// Of the loaders in `state` that have none yet.
+    fn take_fingerprints(&mut self, state: &dyn Stateful) {
+        Visitor::details(state, |name, detail| match detail {
+            Detail::Data { source, order_matters } if self.link.rank == 0 && !self.data.contains_key(name) => {
+                self.data.insert(name.to_owned(), Fingerprint::of(source, order_matters));
             }
-        }
-        let causes: String = damaged.iter().map(|error| format!("\n  {error}")).collect();
-        Err(Error::file(&self.folder, format!("every checkpoint is damaged; remove them to start afresh:{causes}")))
+            _ => {}
+        });
     }
 
-    #[track_caller]
-    fn restore(&self, checkpoint: Checkpoint, state: &dyn Stateful) -> Result<()> {
-        let Checkpoint { path, settings, tensors, .. } = checkpoint;
-        let whole = SavedState::of(&RunState::new().with("", state).with(RANDOM, &Generator::current()));
+    fn other_settings(&self, checkpoint: &Checkpoint) -> Vec<String> {
         let shown = |value: Option<&String>| value.map_or("not set".to_owned(), |value| format!("{value:?}"));
-        let names = crate::sorting::by_name(settings.keys().chain(self.settings.keys()).map(|name| (name, ())));
+        let names = checkpoint.settings.keys().chain(self.settings.keys());
         let difference = |name: &String| {
-            let (was, is) = (settings.get(name), self.settings.get(name));
+            let (was, is) = (checkpoint.settings.get(name), self.settings.get(name));
             (was != is).then(|| format!("{name} was {}, but is now {}", shown(was), shown(is)))
         };
-        let mut faults: Vec<_> = names.into_keys().filter_map(difference).collect();
-        let outcome = if faults.is_empty() { whole.restore(tensors) } else { whole.check(&tensors) };
-        faults.extend(outcome.err());
-        if faults.is_empty() {
-            Ok(())
-        } else {
-            Err(Error::file(path, format!("it is of another run: {}", faults.join("; "))))
-        }
+        crate::sorting::by_name(names.map(|name| (name, ()))).into_keys().filter_map(difference).collect()
     }
 
     fn prune(&mut self) -> Result<()> {
         let is_best = |step: u64| self.best.is_some_and(|(best, _)| best == step);
-        self.remove(self.steps.iter().rev().skip(self.keep).copied().filter(|&step| !is_best(step)).collect())
-    }
-
-    fn remove(&mut self, steps: BTreeSet<u64>) -> Result<()> {
+        let steps: Vec<u64> = self.steps.iter().rev().skip(self.keep).copied().filter(|&step| !is_best(step)).collect();
+        let cleared = self.cleared.take();
         self.on_rank_0(|own| {
+            cleared.iter().try_for_each(|path| fs::remove_dir_all(path).map_err(|cause| Error::file(path, cause)))?;
             steps.iter().map(|&step| own.path(step)).try_for_each(|path| match fs::remove_file(&path) {
                 Err(cause) if cause.kind() != io::ErrorKind::NotFound => Err(Error::file(path, cause)),
                 _ => Ok(()),
@@ -284,7 +403,7 @@ impl Checkpoints {
 
     /// Gives `None` on the other ranks, and its error on all.
     fn on_rank_0<T>(&self, work: impl FnOnce(&Self) -> Result<T>) -> Result<Option<T>> {
-        self.link.agree(self.lock.is_some().then(|| work(self)).transpose())
+        self.link.agree((self.link.rank == 0).then(|| work(self)).transpose())
     }
 }
 
@@ -295,40 +414,20 @@ impl Drop for Checkpoints {
     }
 }
 
-fn file_name(step: u64) -> String {
-    format!("step-{step:09}.safetensors")
-}
-
-/// Locks the folder, removes what a killed run was writing, and lists the steps that it has.
-fn take(folder: &Path) -> io::Result<(File, BTreeSet<u64>)> {
-    fs::create_dir_all(folder)?;
-    let lock = File::options().create(true).append(true).open(folder.join("lock"))?;
-    lock.try_lock().map_err(|error| match error {
-        TryLockError::WouldBlock => io::Error::other("another run is using this folder; stop it, or choose another"),
-        TryLockError::Error(cause) => cause,
-    })?;
-    let mut steps = BTreeSet::new();
-    for entry in fs::read_dir(folder)? {
-        let name = entry?.file_name().to_string_lossy().into_owned();
-        if name.starts_with(".sintered-") {
-            crate::atomic::remove_if_abandoned(&folder.join(&name));
-        }
-        let step = name.strip_prefix("step-").and_then(|rest| rest.strip_suffix(".safetensors")?.parse().ok());
-        steps.extend(step.filter(|&step| file_name(step) == name));
-    }
-    Ok((lock, steps))
-}
-
-fn check_finite(state: &dyn Stateful, step: u64) -> Result<()> {
-    let mut params = Vec::new();
-    Visitor::walk(state, |name, entry| {
-        if let Entry::Param(param) = entry {
-            params.push((name.to_owned(), param.clone()));
+fn other_data(saved: &BTreeMap<String, Fingerprint>, state: &dyn Stateful) -> Vec<String> {
+    let mut found = Vec::new();
+    Visitor::details(state, |name, detail| {
+        if let (Detail::Data { source, .. }, Some(fingerprint)) = (detail, saved.get(name)) {
+            found.extend(fingerprint.differences(if name.is_empty() { "the loader" } else { name }, source));
         }
     });
-    for (name, param) in params {
-        let finite = no_grad(|| param.tensor()).is_finite().all().try_item()? != 0.0;
-        require!(finite, "checkpoint", "{name:?} is not finite after step {step}, so the run is not saved");
+    found
+}
+
+fn another_run(path: &Path, mut faults: Vec<String>, remedy: &str) -> Error {
+    if faults.len() > MOST_DIFFERENCES {
+        let more = faults.split_off(MOST_DIFFERENCES).len();
+        faults.push(format!("and {more} more"));
     }
-    Ok(())
+    Error::file(path, format!("it is of another run; {remedy}:\n  {}", faults.join("\n  ")))
 }

@@ -1,17 +1,19 @@
 //! The trainer's loop. All that decides what it does next is in the checkpoints, so it can be resumed after any step.
 
 use std::cell::Cell;
+use std::sync::Arc;
 
 use super::loader::Batches;
+use super::run_folder::{DataOnly, RunFolder};
+use super::signal::{self, Deferred};
 use super::step::{Effect, Judge, Learner, Work};
 use super::trainer::{Callback, Options};
 use super::watch::Watch;
-use super::{Checkpoint, Checkpoints, Loader, Metrics, RunState, Scores, StopSignal, Trainer};
+use super::{Checkpoint, Loader, Metrics, RunState, Scores, StopSignal, Trainer, finite};
 use crate::distributed::Group;
 use crate::error::require;
-use crate::module::{Entry, Visitor};
-use crate::optim::Optimizer;
-use crate::{Buffer, Error, Generator, Hyper, Result, Stateful, Tensors};
+use crate::module::Parameters;
+use crate::{Buffer, Error, Generator, Hyper, Result, Stateful, Tensors, no_grad};
 
 /// Why a run ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,17 +28,25 @@ pub enum Ending {
 }
 
 /// How a run ended.
+///
+/// After Ctrl-C or SIGTERM, a program that asks for the [`ending`](Self::ending) is trusted to stop by itself. If it
+/// drops this without asking, the signal ends the process then, so that a half-trained model does not pass for a
+/// finished one.
 #[derive(Clone, Debug)]
 pub struct Fit {
     ending: Ending,
     steps: u64,
     epochs: u64,
     scores: Scores,
+    _signal: Option<Arc<Deferred>>,
 }
 
 impl Fit {
     /// Why it ended.
     pub fn ending(&self) -> Ending {
+        if self.ending == Ending::Interrupted {
+            signal::acknowledge();
+        }
         self.ending
     }
 
@@ -133,8 +143,7 @@ pub(super) struct Run<'s, 'a, B> {
     judge: Option<Judge<'s, B>>,
     place: &'s Place,
     state: RunState<'s>,
-    checkpoints: Option<Checkpoints>,
-    signal: Option<StopSignal>,
+    folder: Option<RunFolder<'s>>,
     stop: Cell<bool>,
     watch: Watch,
     /// Those of the last review in this process.
@@ -145,6 +154,7 @@ impl<'a, B: Tensors> Run<'_, 'a, B> {
     pub fn fit(trainer: &mut Trainer<'a, B>, loader: &dyn Loader<B>) -> Result<Fit> {
         let Trainer { learner, validation, options, on_step, on_review } = trainer;
         let (learner, options, group) = (&*learner, &*options, learner.group);
+        StopSignal::check()?;
         require!(options.folder.is_some() || !options.restore_best, "Trainer", "`restore_best` needs a `folder`");
         [loader].into_iter().chain(*validation).try_for_each(|loader| learner.join(loader))?;
         let owners = RunState::new().with("model", learner.model).with("state", &options.state);
@@ -165,10 +175,12 @@ impl<'a, B: Tensors> Run<'_, 'a, B> {
             last_reviewed: learner.metrics.fresh(),
         };
         let (scaler, accumulate) = (learner.scaler(), Buffer::fixed(learner.accumulate as usize));
+        let validation_data = validation.map(|loader| DataOnly(loader));
         let state = (owners.clone().with("optimizer", learner.optimizer).with("scheduler", &options.scheduler))
             .with("scaler", &scaler)
             .with("ema", &learner.ema)
             .with("loader", loader)
+            .with("validation", &validation_data)
             .with("trainer", &place)
             .with("trainer.accumulate", &accumulate);
         let learn = learner.teach(&owners, loader, &place.unlogged)?;
@@ -182,20 +194,15 @@ impl<'a, B: Tensors> Run<'_, 'a, B> {
         let known: Vec<_> = names.iter().map(|(name, _)| name).collect();
         require!(known.contains(&monitor), "Trainer", "there is no score {monitor:?} to watch, only {known:?}");
 
-        let given = settings(learner.optimizer);
-        let checkpoints = options.open_checkpoints(group, monitor, &known, &state)?;
-        for ((name, given), (_, saved)) in given.iter().zip(settings(learner.optimizer)) {
-            if *given != saved && group.rank() == 0 && (name != "lr" || options.scheduler.is_none()) {
-                eprintln!("note: the optimiser's {name} is the checkpoint's {saved}, not the {given} that was given");
-            }
-        }
-        let signal = checkpoints.is_some().then(StopSignal::catch).transpose()?;
+        let open = |path| RunFolder::open(path, learner, options, (monitor, &known), &state);
+        let folder = options.folder.as_deref().map(open).transpose()?;
+        let _listening = folder.is_some().then(StopSignal::catch).transpose()?;
         let count = loader.count();
         let by_epochs = count
             .zip(options.epochs())
             .map(|(batches, epochs)| (batches as u64).div_ceil(learner.accumulate).saturating_mul(epochs));
         let total = by_epochs.into_iter().chain(options.steps).min();
-        let watch = group.agree(Watch::open(options, group.rank(), learner.model, place.step.get(), total))?;
+        let watch = Watch::new(options, group.rank(), place.step.get(), total);
         let (even, place, stop, scores) = (count.is_some(), &place, Cell::new(false), None);
         let mut run = Run {
             learner,
@@ -209,12 +216,14 @@ impl<'a, B: Tensors> Run<'_, 'a, B> {
             judge,
             place,
             state,
-            checkpoints,
-            signal,
+            folder,
             stop,
             watch,
             scores,
         };
+        if run.folder.as_ref().is_some_and(|folder| !folder.is_occupied()) {
+            run.open_log(place.step.get())?;
+        }
         let outcome = run.train().and_then(|ending| run.conclude(ending));
         let closed = run.watch.close(outcome.as_ref().map(|fit| (fit.ending, fit.steps, &fit.scores)));
         outcome.and_then(|fit| closed.map(|()| fit))
@@ -227,7 +236,12 @@ impl<'a, B: Tensors> Run<'_, 'a, B> {
             let ending = self.ending();
             // The last step and the end of its epoch may each call for a review, but one is enough.
             let due = (ending.is_some() || place.review_due.get() == 1) && place.reviewed.get() < place.step.get();
-            if self.stop_agreed()? && (due || ending.is_none()) || due && !self.review()? {
+            let work_remains = due || ending.is_none();
+            let mut interrupted = self.stop_agreed()? && work_remains;
+            if due && !interrupted {
+                interrupted = !self.review()?;
+            }
+            if interrupted {
                 self.save(f64::NAN)?;
                 return Ok(Ending::Interrupted);
             }
@@ -267,17 +281,13 @@ impl<'a, B: Tensors> Run<'_, 'a, B> {
         reached(self.options.patience, &self.place.reviews_since_best).then_some(Ending::StoppedEarly)
     }
 
-    fn signalled(&self) -> bool {
-        self.signal.as_ref().is_some_and(StopSignal::requested)
-    }
-
     fn on_any_rank(&self, holds: bool) -> Result<bool> {
         let mut count = [holds.into()];
         self.group.sum(&mut count).map(|()| count[0] > 0.0)
     }
 
     fn stop_agreed(&self) -> Result<bool> {
-        self.on_any_rank(self.stop.get() || self.signalled())
+        self.on_any_rank(self.stop.get() || signal::caught().is_some())
     }
 
     /// Takes a step if the epoch has another batch. Says whether it did, and whether the epoch has ended.
@@ -292,7 +302,8 @@ impl<'a, B: Tensors> Run<'_, 'a, B> {
             }
             self.learn.call(&(batch, index == 0, index + 1 == self.learner.accumulate))?;
         }
-        Ok((true, false))
+        let is_spent = self.even && batches.size_hint().1 == Some(0);
+        Ok((true, is_spent && batches.next().is_none()))
     }
 
     fn after_step(&mut self, step: u64) -> Result<()> {
@@ -311,14 +322,27 @@ impl<'a, B: Tensors> Run<'_, 'a, B> {
         }
         let first = ((step - 1) / self.options.log_every * self.options.log_every).max(self.place.reviewed.get()) + 1;
         let when = if first == step { format!("step {step}") } else { format!("one of steps {first} to {step}") };
-        let latest = self.checkpoints.as_ref().and_then(Checkpoints::latest);
+        let latest = self.folder.as_ref().and_then(RunFolder::latest);
         let kept = latest.map(|path| format!("; the last good checkpoint is {}", path.display())).unwrap_or_default();
         Err(Error::value("Trainer", format!("the loss was {} in {when}{kept}", sums[0])))
+    }
+
+    fn open_log(&mut self, step: u64) -> Result<()> {
+        let folder = self.options.folder.as_deref().filter(|_| self.group.rank() == 0);
+        self.group.agree(self.watch.open_log(folder, self.learner.model, step))
+    }
+
+    /// Moves an earlier run out of the folder, now that this one has something to write.
+    fn make_room(&mut self) -> Result<()> {
+        let Some(folder) = self.folder.as_mut().filter(|folder| folder.is_occupied()) else { return Ok(()) };
+        folder.make_room()?.inspect(|earlier| self.watch.moved_aside(earlier));
+        self.open_log(0)
     }
 
     /// Logs the training scores since the last log, if there has been a step.
     fn log(&mut self) -> Result<Option<Scores>> {
         let sums = self.unlogged()?;
+        self.make_room()?;
         self.place.unlogged.reset();
         self.place.unreviewed.add(&sums);
         if sums[1] == 0.0 {
@@ -348,7 +372,7 @@ impl<'a, B: Tensors> Run<'_, 'a, B> {
     fn review(&mut self) -> Result<bool> {
         let (place, step) = (self.place, self.place.step.get());
         self.log()?;
-        let Some(validation) = self.validate(&|| self.signalled())? else { return Ok(false) };
+        let Some(validation) = self.validate(&|| signal::caught().is_some())? else { return Ok(false) };
         place.last_reviewed.load_state_dict(place.unreviewed.state_dict())?;
         place.unreviewed.reset();
         let mut scores = place.last_reviewed.scores()?;
@@ -370,33 +394,21 @@ impl<'a, B: Tensors> Run<'_, 'a, B> {
     }
 
     fn save(&mut self, score: f64) -> Result<()> {
-        if self.checkpoints.is_some() {
-            self.unlogged()?;
-        }
+        self.unlogged()?;
+        self.make_room()?;
         let step = self.place.step.get();
-        self.checkpoints
-            .iter_mut()
-            .try_for_each(|checkpoints| checkpoints.save_scored(step, &self.state, score).map(drop))
+        self.folder.iter_mut().try_for_each(|folder| folder.save(step, &self.state, score))
     }
 
-    fn conclude(&mut self, ending: Ending) -> Result<Fit> {
+    fn conclude(&mut self, mut ending: Ending) -> Result<Fit> {
         let (steps, epochs) = (self.place.step.get(), self.place.epochs.get());
+        if self.folder.is_none() {
+            // No checkpoint has looked at the weights, and no loss has been computed from the last ones.
+            self.group.agree(finite::check_trained(self.learner.model, steps))?;
+        }
         if ending != Ending::Interrupted {
-            if let Some(best) =
-                self.checkpoints.as_ref().and_then(Checkpoints::best).filter(|_| self.options.restore_best)
-            {
-                let restore = |best: Checkpoint| {
-                    best.load("model", self.learner.model)?;
-                    best.load("ema", &self.learner.ema)?;
-                    best.load("trainer.last_reviewed", &self.place.last_reviewed)
-                };
-                self.group.agree(if self.group.rank() == 0 {
-                    Checkpoint::read(best).and_then(restore)
-                } else {
-                    Ok(())
-                })?;
-                self.group.broadcast(&(self.learner.model, self.learner.ema, &self.place.last_reviewed))?;
-                self.scores = None;
+            if self.options.restore_best && !self.place.best.get().is_nan() {
+                self.restore_best()?;
             }
             if self.scores.is_none() {
                 let mut scores = self.place.last_reviewed.scores()?;
@@ -404,46 +416,45 @@ impl<'a, B: Tensors> Run<'_, 'a, B> {
                 self.scores = Some(scores);
             }
         }
-        Ok(Fit { ending, steps, epochs, scores: self.scores.take().unwrap_or_default() })
+        // A signal that came after the last review must not go unheard either.
+        let signalled = self.on_any_rank(signal::caught().is_some())?;
+        if signalled {
+            ending = Ending::Interrupted;
+        }
+        let deferred = (signalled && self.group.rank() == 0).then(|| Arc::new(Deferred));
+        Ok(Fit { ending, steps, epochs, scores: self.scores.take().unwrap_or_default(), _signal: deferred })
+    }
+
+    /// Gives every parameter the value that the best review scored, which is its average if there is one.
+    fn restore_best(&mut self) -> Result<()> {
+        let Some(folder) = &self.folder else { return Ok(()) };
+        let mut parts = vec![("model".to_owned(), self.learner.model as &dyn Stateful)];
+        parts.extend(self.options.state.with_parameters().map(|(name, part)| (format!("state.{name}"), *part)));
+        parts.push(("ema".to_owned(), &self.learner.ema));
+        parts.push(("trainer.last_reviewed".to_owned(), &self.place.last_reviewed));
+        let load = |best: Checkpoint| parts.iter().try_for_each(|(name, part)| best.load(name, *part));
+        self.group.agree(folder.read_best().and_then(|best| best.map_or(Ok(()), load)))?;
+        let restored = parts.iter().fold(RunState::new(), |all, (name, part)| all.with(name, *part));
+        self.group.broadcast(&restored)?;
+
+        if let Some(ema) = self.learner.ema {
+            // A copy and not a swap, so that `Ema::averaged` and `Ema::swap` still give the average.
+            let params = Parameters::of(&restored);
+            let averages: Vec<_> =
+                ema.averaged(|| no_grad(|| params.iter().map(|(_, param)| param.tensor()).collect()));
+            params.iter().zip(averages).for_each(|((_, param), average)| param.set(average));
+        }
+        self.scores = None;
+        Ok(())
     }
 }
 
 impl Options<'_> {
-    fn epochs(&self) -> Option<u64> {
+    pub fn epochs(&self) -> Option<u64> {
         self.epochs.or(self.steps.is_none().then_some(1))
     }
 
     fn monitor(&self, validates: bool) -> &str {
         self.monitor.as_deref().unwrap_or(if validates { "val_loss" } else { "loss" })
     }
-
-    /// Takes the folder, if there is one, and resumes or clears it.
-    fn open_checkpoints(
-        &self,
-        group: &Group,
-        monitor: &str,
-        scores: &[&str],
-        state: &RunState<'_>,
-    ) -> Result<Option<Checkpoints>> {
-        let Some(folder) = &self.folder else { return Ok(None) };
-        let opened = Checkpoints::open_in_group(folder.join("checkpoints"), group)?.keep_last(self.keep_last);
-        let (opened, goal) = if self.maximize { (opened.maximize(), "highest") } else { (opened, "lowest") };
-        let opened = opened.setting("the best review", format_args!("{goal} {monitor}"));
-        let trained = scores.iter().filter(|name| !name.starts_with("val_"));
-        let opened = opened.setting("the metrics", trained.copied().collect::<Vec<_>>().join(", "));
-        let mut opened = self.settings.iter().fold(opened, |opened, (name, value)| opened.setting(name, value));
-        if self.resume { opened.resume(state).map(drop) } else { opened.clear() }?;
-        Ok(Some(opened))
-    }
-}
-
-/// The rate and the other numbers of an optimiser, by name.
-fn settings(optimizer: &dyn Optimizer) -> Vec<(String, f64)> {
-    let mut found = Vec::new();
-    Visitor::walk(optimizer, |name, entry| {
-        if let Entry::Hyper(hyper) = entry {
-            found.push((name.to_owned(), hyper.get()));
-        }
-    });
-    found
 }

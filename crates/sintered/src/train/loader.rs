@@ -10,6 +10,8 @@ pub(super) mod sealed {
 
     pub trait Loader<B>: Stateful {
         fn batches(&self) -> Batches<B>;
+        /// Those of epoch 0, whatever the position.
+        fn first_batches(&self) -> Batches<B>;
         /// How many batches an epoch has, if that is known ahead. It is then the same on every rank.
         fn count(&self) -> Option<usize>;
         fn items(&self) -> &Hyper;
@@ -29,6 +31,10 @@ macro_rules! loader {
         impl<$source: $bound + 'static> sealed::Loader<$batch> for $loader<$source> {
             fn batches(&self) -> Batches<$batch> {
                 Box::new(self.iter())
+            }
+
+            fn first_batches(&self) -> Batches<$batch> {
+                Box::new(self.first_epoch())
             }
 
             fn count(&self) -> Option<usize> {

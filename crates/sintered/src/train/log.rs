@@ -8,11 +8,12 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime};
 
 use super::report::{REFRESH_SECONDS, Report};
-use super::{ConfusionMatrix, Scores, tensorboard};
+use super::{ConfusionMatrix, Scores, files, tensorboard};
 use crate::atomic;
 use crate::{Error, Result};
 
 const CSV: &str = "log.csv";
+const REPORT: &str = "report.html";
 const COLUMNS: [&str; 4] = ["step", "time", "name", "value"];
 const EVENTS: (&str, &str) = ("events.out.tfevents.", ".sintered");
 
@@ -44,7 +45,8 @@ pub struct RunLog {
 
 impl RunLog {
     /// The log of a run that has had `step` steps. What the folder has of later steps is dropped, since they will be
-    /// taken again; with 0, all is. Open the run's [`Checkpoints`](super::Checkpoints) first, which keep other runs out.
+    /// taken again. With 0, an earlier log is moved to `earlier-1` in the folder, or the next that is free. Resume the
+    /// run's [`Checkpoints`](super::Checkpoints) first, which keeps other runs out.
     ///
     /// # Errors
     /// If the folder cannot be written, or has a `log.csv` that is not such a log.
@@ -55,25 +57,12 @@ impl RunLog {
 
     fn start(folder: &Path, step: u64) -> io::Result<Self> {
         fs::create_dir_all(folder)?;
-        let path = folder.join(CSV);
-        let old = match File::open(&path) {
-            Err(cause) if cause.kind() == io::ErrorKind::NotFound => None,
-            opened => Some(csv::Reader::from_reader(opened?)),
-        };
-        let mut old: Vec<_> = old.into_iter().collect();
-        for reader in &mut old {
-            if !reader.byte_headers()?.iter().eq(COLUMNS.map(str::as_bytes)) {
-                return Err(io::Error::other(format!(
-                    "its {CSV} lacks the header {}; move it away",
-                    COLUMNS.join(",")
-                )));
-            }
+        if step == 0 && holds_scores(folder)? {
+            move_to(folder, &files::make_earlier(folder)?)?;
         }
-        for entry in fs::read_dir(folder)? {
-            let name = entry?.file_name().to_string_lossy().into_owned();
-            if name.starts_with(EVENTS.0) && name.ends_with(EVENTS.1) {
-                fs::remove_file(folder.join(name))?;
-            }
+        let (path, mut old) = (folder.join(CSV), read(folder)?);
+        for name in files::names(folder)?.iter().filter(|name| is_event_file(name)) {
+            fs::remove_file(folder.join(name))?;
         }
 
         let mut events = BufWriter::new(File::create(folder.join(format!("{}{:.0}{}", EVENTS.0, now(), EVENTS.1)))?);
@@ -85,7 +74,7 @@ impl RunLog {
             kept.write_record(COLUMNS)?;
             // A run that was killed may have left half a row.
             let rows = old.iter_mut().flat_map(csv::Reader::records).filter_map(|row| Row::parse(&row.ok()?));
-            for row in rows.filter(|row| step > 0 && row.step <= step) {
+            for row in rows.filter(|row| row.step <= step) {
                 row.write(&mut kept, &mut events, &mut report)?;
                 recorded.extend((row.step == step).then_some(row.name));
             }
@@ -140,7 +129,7 @@ impl RunLog {
     }
 
     fn write_report(&mut self) -> Result<()> {
-        let path = self.folder.join("report.html");
+        let path = self.folder.join(REPORT);
         atomic::replace(&path, |out| write!(out, "{}", self.report)).map_err(|cause| Error::file(path, cause))?;
         self.reported = Some(Instant::now());
         Ok(())
@@ -151,6 +140,45 @@ impl fmt::Debug for RunLog {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("RunLog").field("folder", &self.folder).finish_non_exhaustive()
     }
+}
+
+/// The folder's CSV file after its header, if it has one.
+fn read(folder: &Path) -> io::Result<Option<csv::Reader<File>>> {
+    let mut reader = match File::open(folder.join(CSV)) {
+        Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(None),
+        opened => csv::Reader::from_reader(opened?),
+    };
+    if !reader.byte_headers()?.iter().eq(COLUMNS.map(str::as_bytes)) {
+        return Err(io::Error::other(format!("its {CSV} lacks the header {}; move it away", COLUMNS.join(","))));
+    }
+    Ok(Some(reader))
+}
+
+fn is_event_file(name: &str) -> bool {
+    name.starts_with(EVENTS.0) && name.ends_with(EVENTS.1)
+}
+
+fn is_log_file(name: &str) -> bool {
+    [CSV, REPORT].contains(&name) || is_event_file(name)
+}
+
+/// Whether the CSV file has a row or, where there is none, one of a log's other files is left.
+fn holds_scores(folder: &Path) -> io::Result<bool> {
+    match read(folder)? {
+        Some(mut reader) => Ok(reader.byte_records().next().is_some()),
+        None => Ok(files::names(folder)?.iter().any(|name| is_log_file(name))),
+    }
+}
+
+/// Whether a new log in the folder would replace an earlier one.
+pub(super) fn has_earlier_run(folder: &Path) -> Result<bool> {
+    holds_scores(folder).map_err(|cause| Error::file(folder, cause))
+}
+
+/// Moves a log's files to the folder `to`.
+pub(super) fn move_to(folder: &Path, to: &Path) -> io::Result<()> {
+    let names = files::names(folder)?;
+    names.iter().filter(|name| is_log_file(name)).try_for_each(|name| fs::rename(folder.join(name), to.join(name)))
 }
 
 /// Seconds since 1970.

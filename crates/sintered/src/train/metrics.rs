@@ -7,7 +7,7 @@ use super::outcome::number;
 use super::{Outcome, Scores};
 use crate::distributed::Group;
 use crate::formula::formula;
-use crate::module::Visitor;
+use crate::module::{Detail, Visitor};
 use crate::{Buffer, DType, Module, Operand, Result, Stateful, Tensor, no_grad};
 
 /// A measure of predictions that follows from a few sums over the items.
@@ -199,6 +199,7 @@ impl Default for Metrics {
 
 impl Stateful for Metrics {
     fn visit_state(&self, visitor: &mut Visitor<'_>) {
+        visitor.show(Detail::Scores);
         self.buffers().enumerate().for_each(|(index, sums)| visitor.child(index, sums));
     }
 }

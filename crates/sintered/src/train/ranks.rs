@@ -32,9 +32,10 @@ pub(super) fn hand_out(
     path: impl Fn(u64) -> PathBuf,
 ) -> Result<Checkpoint> {
     // JSON has no infinity, so the score goes as bits.
-    let about =
-        found.as_ref().map(|own| (own.step, own.best.map(|(step, score)| (step, score.to_bits())), &own.settings));
-    let (step, best, settings): (u64, Option<(u64, u64)>, _) = link.broadcast("resume", &about)?;
+    let about = found
+        .as_ref()
+        .map(|own| (own.step, own.best.map(|(step, score)| (step, score.to_bits())), &own.settings, &own.records));
+    let (step, best, settings, records): (u64, Option<(u64, u64)>, _, _) = link.broadcast("resume", &about)?;
     let mut tensors = found.map(|own| own.tensors).unwrap_or_default();
     if link.size > 1 {
         tensors = link.broadcast_tensors("resume", || tensors)?;
@@ -51,5 +52,5 @@ pub(super) fn hand_out(
     tensors
         .extend(ranks.into_iter().filter_map(|(name, tensor)| Some((name.strip_prefix(&prefix)?.to_owned(), tensor))));
     let best = best.map(|(step, score)| (step, f64::from_bits(score)));
-    Ok(Checkpoint { path: path(step), step, best, settings, tensors })
+    Ok(Checkpoint { path: path(step), step, best, settings, records, tensors })
 }

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use crate::Stateful;
-use crate::module::Visitor;
+use crate::module::{Parameters, Visitor};
 
 /// Borrows the parts of a run and names each, so that they are saved as one [`Stateful`] value.
 ///
@@ -28,6 +28,11 @@ impl<'a> RunState<'a> {
     pub fn with(mut self, name: impl Into<String>, part: &'a dyn Stateful) -> Self {
         self.0.push((name.into(), part));
         self
+    }
+
+    /// The parts that hold a parameter.
+    pub(super) fn with_parameters(&self) -> impl Iterator<Item = &(String, &'a dyn Stateful)> {
+        self.0.iter().filter(|(_, part)| !Parameters::of(*part).is_empty())
     }
 }
 

@@ -3,7 +3,7 @@
 //! Handlers cannot be taken away again, so they stay, and do what the system would while nobody is listening.
 
 use std::io;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, LazyLock};
 
 use parking_lot::Mutex;
@@ -21,13 +21,20 @@ struct Handlers {
     terminate_kills: Arc<AtomicBool>,
 }
 
+/// The number of the last signal that was caught, or 0. Unlike a request, it outlasts the listeners.
+static CAUGHT: LazyLock<Arc<AtomicUsize>> = LazyLock::new(Arc::default);
+/// Whether the program has been told that a run was interrupted by it.
+static ACKNOWLEDGED: AtomicBool = AtomicBool::new(false);
+
 static HANDLERS: LazyLock<io::Result<Handlers>> = LazyLock::new(|| {
     let handlers = Handlers::default();
     flag::register_conditional_default(SIGINT, handlers.interrupt_kills.clone())?;
     flag::register_conditional_default(SIGTERM, handlers.terminate_kills.clone())?;
     flag::register(SIGINT, handlers.interrupt_kills.clone())?;
-    flag::register(SIGINT, handlers.requested.clone())?;
-    flag::register(SIGTERM, handlers.requested.clone())?;
+    for signal in [SIGINT, SIGTERM] {
+        flag::register_usize(signal, CAUGHT.clone(), signal as usize)?;
+        flag::register(signal, handlers.requested.clone())?;
+    }
     Ok(handlers)
 });
 
@@ -35,6 +42,8 @@ static HANDLERS: LazyLock<io::Result<Handlers>> = LazyLock::new(|| {
 ///
 /// A second Ctrl-C ends it at once. So does either signal after the last `StopSignal` has been dropped, even if the
 /// program has a handler of its own. [`Checkpoints`](super::Checkpoints) has an example.
+///
+/// The request is to the whole program: once one has come, a [`Trainer`](super::Trainer) refuses to start.
 #[derive(Debug)]
 pub struct StopSignal(&'static Handlers);
 
@@ -56,6 +65,56 @@ impl StopSignal {
     /// Whether a signal has come.
     pub fn requested(&self) -> bool {
         self.0.requested.load(SeqCst)
+    }
+
+    /// Call this before long work, so that a program that was asked to stop does not start it.
+    ///
+    /// # Errors
+    /// If any `StopSignal` of this process has caught a signal, even one that has been dropped since.
+    pub fn check() -> Result<()> {
+        let name = match caught() {
+            None => return Ok(()),
+            Some(SIGINT) => "Ctrl-C",
+            Some(_) => "SIGTERM",
+        };
+        Err(Error::other(format!(
+            "the program was asked to stop by {name}, so no more is trained; run it again to go on"
+        )))
+    }
+
+    /// Forgets the signals so far, for a program that means to go on training after one.
+    pub fn reset() {
+        if let (Some(_), Ok(handlers)) = (caught(), &*HANDLERS) {
+            let listeners = handlers.listeners.lock();
+            handlers.set_idle(*listeners == 0);
+            CAUGHT.store(0, SeqCst);
+            ACKNOWLEDGED.store(false, SeqCst);
+        }
+    }
+}
+
+/// The signal that asked this process to stop, if one has.
+pub(super) fn caught() -> Option<i32> {
+    Some(CAUGHT.load(SeqCst) as i32).filter(|&signal| signal != 0)
+}
+
+/// Notes that the program knows of the signal, and will stop by itself.
+pub(super) fn acknowledge() {
+    ACKNOWLEDGED.fetch_or(caught().is_some(), SeqCst);
+}
+
+/// A signal that was put off so that a run could be saved. Dropping this lets it end the process, unless the program has
+/// acknowledged it or is still listening.
+#[derive(Debug)]
+pub(super) struct Deferred;
+
+impl Drop for Deferred {
+    fn drop(&mut self) {
+        let Some(signal) = caught().filter(|_| !ACKNOWLEDGED.load(SeqCst)) else { return };
+        let nobody_listens = HANDLERS.as_ref().is_ok_and(|handlers| *handlers.listeners.lock() == 0);
+        if nobody_listens && !std::thread::panicking() {
+            let _ = signal_hook::low_level::emulate_default_handler(signal);
+        }
     }
 }
 

@@ -177,10 +177,9 @@ impl<B: Tensors> Judge<'_, B> {
     /// `None` if any rank was `interrupted`. Training's random stream is left alone.
     pub fn run(&self, interrupted: &dyn Fn() -> bool) -> Result<Option<Scores>> {
         self.metrics.reset();
-        self.loader.go_to(0);
         let mut cut = [0.0];
         let mut pass = || {
-            let mut batches = self.loader.batches().take_while(|_| !interrupted());
+            let mut batches = self.loader.first_batches().take_while(|_| !interrupted());
             with_generator(&Generator::new(self.group.rank() as u64), || {
                 batches.try_for_each(|x| self.score.call(&x?))
             })?;

@@ -190,7 +190,8 @@ impl<'a, B: Tensors> Trainer<'a, B> {
         self
     }
 
-    /// Updates this average after each step, saves it, and validates with it. The model keeps its own weights.
+    /// Updates this average after each step, saves it, and validates with it. The model keeps its own weights, unless
+    /// [`restore_best`](Self::restore_best) gives it the best review's average.
     pub fn ema(mut self, ema: &'a Ema) -> Self {
         self.learner.ema = Some(ema);
         self
@@ -216,19 +217,21 @@ impl<'a, B: Tensors> Trainer<'a, B> {
     }
 
     /// Whether a run that finishes or stops early leaves the model as it was at the best review. It needs a folder.
+    /// With an [`ema`](Self::ema), that is the average that was scored. Parameters in [`state`](Self::state) come back too.
     pub fn restore_best(mut self, restore: bool) -> Self {
         self.options.restore_best = restore;
         self
     }
 
     /// Writes `checkpoints/` and a [`RunLog`](super::RunLog) here, and resumes the run that the folder holds. Ctrl-C
-    /// and SIGTERM then save and stop.
+    /// and SIGTERM then save and stop; see [`Fit`]. A run with other settings, rates or data is refused.
     pub fn folder(mut self, folder: impl Into<PathBuf>) -> Self {
         self.options.folder = Some(folder.into());
         self
     }
 
-    /// With `false`, the folder's checkpoints and logs are removed, and the run starts afresh.
+    /// With `false`, the run starts afresh. When it first has something to write, the folder's checkpoints and logs are
+    /// moved to `earlier-1` inside it, or the next that is free.
     pub fn resume(mut self, resume: bool) -> Self {
         self.options.resume = resume;
         self
@@ -303,8 +306,9 @@ impl<'a, B: Tensors> Trainer<'a, B> {
     /// Trains on `loader`'s batches. Without a [`folder`](Self::folder), each call counts its steps and epochs from 0.
     ///
     /// # Errors
-    /// If a batch, a step, a file, a callback or another rank fails, or the loss is not finite. The checkpoints from
-    /// before stay.
+    /// If a batch, a step, a file, a callback or another rank fails, or the loss is not finite; if the folder holds
+    /// another run; or if a [signal](super::StopSignal) has already asked the program to stop. The checkpoints from before
+    /// stay.
     pub fn fit(&mut self, loader: &dyn Loader<B>) -> Result<Fit> {
         let group = self.learner.group;
         Run::fit(self, loader).inspect_err(|error| group.link.give_up(error))

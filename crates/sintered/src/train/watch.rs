@@ -1,5 +1,7 @@
 //! What the trainer shows and writes, which on any rank but 0 is nothing.
 
+use std::path::Path;
+
 use super::trainer::Options;
 use super::{Ending, Progress, RunLog, Scores};
 use crate::{Error, Module, Result};
@@ -13,15 +15,24 @@ pub(super) struct Watch {
 
 impl Watch {
     /// For a run that has had `step` of `total` steps.
-    pub fn open(options: &Options<'_>, rank: usize, model: &dyn Module, step: u64, total: Option<u64>) -> Result<Self> {
-        let folder = options.folder.as_ref().filter(|_| rank == 0);
-        let log = folder.map(|folder| RunLog::open(folder, step)).transpose()?.map(|log| log.summary(model.summary()));
+    pub fn new(options: &Options<'_>, rank: usize, step: u64, total: Option<u64>) -> Self {
         let progress = (rank == 0 && !options.quiet).then(|| Progress::new(step, total));
         progress
             .iter()
             .filter(|_| step > 0)
             .for_each(|progress| progress.println(format!("resuming after step {step}")));
-        Ok(Self { progress, log, epochs: options.epochs })
+        Self { progress, log: None, epochs: options.epochs }
+    }
+
+    /// Starts to write the log of a run that has had `step` steps, if this rank is given a `folder`.
+    pub fn open_log(&mut self, folder: Option<&Path>, model: &dyn Module, step: u64) -> Result<()> {
+        self.log = folder.map(|folder| RunLog::open(folder, step)).transpose()?.map(|log| log.summary(model.summary()));
+        Ok(())
+    }
+
+    pub fn moved_aside(&self, earlier: &Path) {
+        let line = format!("the folder's earlier run is now in {}", earlier.display());
+        self.progress.iter().for_each(|progress| progress.println(&line));
     }
 
     pub fn step(&mut self, step: u64) {

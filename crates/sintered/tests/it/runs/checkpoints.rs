@@ -210,10 +210,14 @@ fn weights_that_are_not_finite_replace_no_checkpoint() {
 #[test]
 fn a_folder_serves_one_run_at_a_time() {
     let folder = tempfile::tempdir().unwrap();
-    let first = Checkpoints::open(&folder).unwrap();
-    assert_says(Checkpoints::open(&folder), &["another run is using this folder"]);
+    let [mut first, mut second] = [(); 2].map(|()| Checkpoints::open(&folder).unwrap());
+    first.resume(&()).unwrap();
+    assert_says(second.resume(&()), &["another run is using this folder"]);
+    assert_says(second.save(1, &()), &["another run is using this folder"]);
+    assert_says(second.clear(), &["another run is using this folder"]);
+    first.save(1, &()).unwrap();
     drop(first);
-    Checkpoints::open(&folder).unwrap();
+    assert_says(second.save(2, &()), &["holds another run"]);
 }
 
 #[test]

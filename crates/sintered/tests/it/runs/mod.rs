@@ -1,6 +1,8 @@
 //! Long runs: checkpoints, loaders' positions, the trainer and several ranks.
 
+mod bad_steps;
 mod checkpoints;
+mod folders;
 #[cfg(feature = "cuda")]
 mod gpus;
 mod loaders;
@@ -8,9 +10,14 @@ mod logs;
 mod metrics;
 #[cfg(feature = "mpi")]
 mod mpi;
+mod random_runs;
 mod ranks;
+mod resuming;
+#[cfg(unix)]
+mod signals;
 mod trainer;
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -27,6 +34,20 @@ fn listing(folder: impl AsRef<Path>) -> Vec<String> {
     let mut names: Vec<_> = entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
     names.sort();
     names
+}
+
+/// The contents of every file under a folder, by its path from there.
+fn contents(folder: impl AsRef<Path>) -> BTreeMap<PathBuf, Vec<u8>> {
+    let mut files = BTreeMap::new();
+    for name in listing(&folder) {
+        let path = folder.as_ref().join(&name);
+        if path.is_dir() {
+            files.extend(contents(path).into_iter().map(|(inner, bytes)| (Path::new(&name).join(inner), bytes)));
+        } else {
+            files.insert(name.into(), std::fs::read(path).unwrap());
+        }
+    }
+    files
 }
 
 /// Runs the calling test again in a new process, in which [`childs_folder`] gives `folder`. `shell` runs before it.

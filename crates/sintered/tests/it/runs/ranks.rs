@@ -149,6 +149,23 @@ fn ranks_resume_with_their_own_random_streams() {
 }
 
 #[test]
+fn all_ranks_refuse_another_run_unchanged_and_can_start_a_new_one() {
+    let folder = tempfile::tempdir().unwrap();
+    Group::in_threads(2, |group| resumable(group, folder.path(), |_| false)).unwrap();
+    let other_rate = |group: &Group| {
+        let (net, loader) = (Net::new(0, 0.3), points(33, 8).shard(group.rank(), group.size()));
+        let (opt, before) = (Adam::new(net.parameters(), 0.5), bits(&net));
+        let trainer = || net.trainer(&opt).group(group).epochs(3).folder(folder.path());
+        assert_says(trainer().fit(&loader), &["optimizer.lr was 0.05, but is now 0.5"]);
+        assert_eq!(bits(&net), before);
+        trainer().resume(false).restore_best(true).fit(&loader).map(|_| net.weights())
+    };
+    let weights = Group::in_threads(3, other_rate).unwrap();
+    assert!(weights.iter().all(|own| *own == weights[0]));
+    assert!(folder.path().join("earlier-1/checkpoints/step-000000015.safetensors").exists());
+}
+
+#[test]
 fn a_streamed_epoch_ends_with_the_first_shard_and_resumes() {
     let run = |folder: &Path, stop| {
         let ranks = Group::in_threads(3, |group| {

@@ -188,3 +188,28 @@ fn settings_that_cannot_work_are_refused() {
     assert_eq!(logged(&folder), before);
     assert_eq!(net.trainer(&opt).folder(folder.path()).accumulate(2).resume(false).fit(&loader).unwrap().steps(), 2);
 }
+
+#[test]
+fn the_restored_model_has_the_score_that_its_average_was_given() {
+    for eager in [false, true] {
+        let (folder, net, held_out) = (tempfile::tempdir().unwrap(), Net::new(0, 0.0), points(20, 20));
+        // A parameter outside the model is restored with it.
+        let gain = Param::new(Tensor::ones([1]));
+        let all: Vec<Param> = net.parameters().into_iter().map(|(_, param)| param).chain([gain.clone()]).collect();
+        let (opt, ema) = (Sgd::new(all.clone(), 0.0), Ema::new(all, 0.8));
+        let loss = |batch: &Batch| cross_entropy(&(net.logits(&batch.inputs) * gain.tensor()), &batch.targets);
+        let mut best = f64::INFINITY;
+        let fit = (Trainer::new(&net, &opt, loss).quiet(true).eager(eager).epochs(3).state("gain", &gain))
+            .schedule(|step| if step < 10 { 0.3 } else { 0.0 })
+            .on_step(|status| when(status.step() == 11, || gain.set(gain.tensor() * -3.0)))
+            .on_review(|status| when(true, || best = best.min(status.scores().unwrap().get("val_loss").unwrap())))
+            .ema(&ema)
+            .validation(&held_out)
+            .restore_best(true)
+            .folder(folder.path())
+            .fit(&points(37, 8))
+            .unwrap();
+        let score = || loss(&held_out.iter().next().unwrap().unwrap()).item();
+        assert_near(&[score(), ema.averaged(score), fit.scores().get("val_loss").unwrap()], &[best; 3], 1e-6);
+    }
+}
