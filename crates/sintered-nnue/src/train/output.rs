@@ -90,7 +90,8 @@ impl Output {
             "a run's name must be a plain file name, not {name:?}"
         );
         self.check_room(length)?;
-        let checkpoints = Checkpoints::open(self.run_folder())?.keep_last(2);
+        let mut checkpoints = Checkpoints::open(self.run_folder())?.keep_last(2);
+        checkpoints.lock()?;
         Ok(self.settings.iter().fold(checkpoints, |all, (name, value)| all.setting(name, value)))
     }
 }

@@ -54,6 +54,7 @@ struct Position {
 }
 
 pub(super) fn run<I: Inputs>(mut trainer: Trainer<'_, I>, data: &Data<I::Position>) -> Result<Status> {
+    StopSignal::check()?;
     let Length { first, last, batches } = trainer.length;
     let (network, optimizer, batch_size) = (trainer.network, trainer.optimizer, trainer.batch_size);
     let loss = std::mem::replace(&mut trainer.loss, Box::new(|outputs, _| outputs.clone()));

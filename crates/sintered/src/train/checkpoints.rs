@@ -191,7 +191,7 @@ impl Checkpoints {
     /// error then lists the differences. After an error `state` and the folder are as they were.
     #[track_caller]
     pub fn resume(&mut self, state: &(impl Stateful + ?Sized)) -> Result<Option<Resumed>> {
-        self.resume_unless(&state, &|_| Vec::new(), "put back what differs, or start a new run")
+        self.resume_unless(&state, &|_| Vec::new(), None)
     }
 
     /// As [`resume`](Self::resume), also refusing a checkpoint in which rank 0 finds `differences`.
@@ -200,7 +200,7 @@ impl Checkpoints {
         &mut self,
         state: &dyn Stateful,
         differences: &dyn Fn(&Checkpoint) -> Vec<String>,
-        remedy: &str,
+        remedy: Option<&str>,
     ) -> Result<Option<Resumed>> {
         self.lock()?;
         if self.steps.is_empty() {
@@ -265,18 +265,17 @@ impl Checkpoints {
 
     fn move_to_earlier(&mut self) -> Result<Option<PathBuf>> {
         self.lock()?;
-        if self.steps.is_empty() {
-            return Ok(None);
-        }
-        let make = |own: &Self| files::make_earlier(&own.folder).map_err(|cause| Error::file(&own.folder, cause));
-        let earlier = self.on_rank_0(make)?;
+        let make = |own: &Self| {
+            let made = (!files::steps(&own.folder)?.is_empty()).then(|| files::make_earlier(&own.folder));
+            made.transpose().map_err(|cause| Error::file(&own.folder, cause))
+        };
+        let earlier = self.on_rank_0(make)?.flatten();
         self.move_to(earlier.as_deref()).map(|()| earlier)
     }
 
-    /// Moves every checkpoint to a folder that rank 0 must give.
+    /// Moves every checkpoint to a folder, which only rank 0 gives.
     pub(super) fn move_to(&mut self, folder: Option<&Path>) -> Result<()> {
-        let moved = folder.map_or(Ok(()), |to| files::move_steps(&self.folder, &self.steps, to));
-        self.link.agree(moved.map_err(|cause| Error::file(&self.folder, cause)))?;
+        self.link.agree(folder.map_or(Ok(()), |to| files::move_all(&self.folder, to)))?;
         if !self.foreign {
             self.data.clear();
         }
@@ -424,10 +423,11 @@ fn other_data(saved: &BTreeMap<String, Fingerprint>, state: &dyn Stateful) -> Ve
     found
 }
 
-fn another_run(path: &Path, mut faults: Vec<String>, remedy: &str) -> Error {
+fn another_run(path: &Path, mut faults: Vec<String>, remedy: Option<&str>) -> Error {
     if faults.len() > MOST_DIFFERENCES {
         let more = faults.split_off(MOST_DIFFERENCES).len();
         faults.push(format!("and {more} more"));
     }
-    Error::file(path, format!("it is of another run; {remedy}:\n  {}", faults.join("\n  ")))
+    let remedy = remedy.map(|remedy| format!("\n{remedy}")).unwrap_or_default();
+    Error::file(path, format!("it is of another run: {}{remedy}", faults.join("; ")))
 }

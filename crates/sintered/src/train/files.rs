@@ -97,10 +97,10 @@ pub(super) fn make_earlier(folder: &Path) -> io::Result<PathBuf> {
     }
 }
 
-/// Moves the checkpoints of `steps` to the folder `to`. The latest goes last, so the run can be resumed until then.
-pub(super) fn move_steps(folder: &Path, steps: &BTreeSet<u64>, to: &Path) -> io::Result<()> {
-    steps.iter().try_for_each(|&step| {
-        fs::create_dir_all(to)?;
-        fs::rename(path(folder, step), path(to, step))
+/// Moves every checkpoint to the folder `to`. The latest goes last, so the run can be resumed until then.
+pub(super) fn move_all(folder: &Path, to: &Path) -> Result<()> {
+    steps(folder)?.into_iter().try_for_each(|step| {
+        let moved = fs::create_dir_all(to).and_then(|()| fs::rename(path(folder, step), path(to, step)));
+        moved.map_err(|cause| Error::file(path(folder, step), cause))
     })
 }
