@@ -56,7 +56,8 @@ fn apply_op(name: &str, op: Op, inputs: &[&Tensor]) -> Result<Outputs> {
     if let (Op::View(view), [x]) = (&op, inputs) {
         return look(view, x).in_op(name).map(|view| smallvec![view]);
     }
-    dispatch(name, &Call::find(op, inputs).in_op(name)?, inputs)
+    let call = if trace::is_verbatim() { Call::verbatim(op, inputs) } else { Call::find(op, inputs) };
+    dispatch(name, &call.in_op(name)?, inputs)
 }
 
 /// As [`try_apply`], but an output may take the memory of an input that nobody else holds. Such an input then holds
@@ -216,6 +217,19 @@ impl Call {
         Ok(call)
     }
 
+    /// A call that is recorded as it is, even at sizes for which the device has no kernel. Floats other than `f32` are
+    /// still emulated, which they are at every size.
+    fn verbatim(op: Op, inputs: &[&Tensor]) -> Result<Arc<Self>, Invalid> {
+        let may_run = inputs.iter().all(|x| x.symbol().is_none());
+        if may_run || inputs.iter().any(|x| x.dtype().is_float() && x.dtype() != DType::F32) {
+            return Self::find(op, inputs);
+        }
+        let device = common_device(inputs)?;
+        let inputs: Vec<Spec> = inputs.iter().map(|input| input.spec().clone()).collect();
+        let outputs = op.infer(&inputs)?;
+        Ok(Arc::new(Self { op, inputs, outputs, device, native: true, kernel: OnceLock::new() }))
+    }
+
     fn launch(&self, inputs: &[Source<'_>], outputs: &mut [&mut dyn Memory]) -> Result<(), Fault> {
         let kernel = match self.kernel.get() {
             Some(kernel) => kernel,
@@ -237,8 +251,12 @@ impl Call {
     /// Runs the op, or records it. Arithmetic that gives single numbers from known values runs even in a trace.
     fn perform(&self, inputs: &[&Tensor]) -> Result<Outputs, Fault> {
         let known = || inputs.iter().all(|x| x.symbol().is_none()) && self.outputs.iter().all(|y| y.numel() == 1);
-        let recorded =
-            trace::with(|trace| (!known()).then(|| trace.push(&self.op, inputs, &self.outputs, self.device)));
+        // A constructor such as `arange(1)` gives a single number at this size only.
+        let constructs = || inputs.iter().all(|x| x.rank() == 0) && self.outputs.iter().any(|y| y.rank() > 0);
+        let recorded = trace::with(|trace| {
+            let runs = known() && !(trace.verbatim && constructs());
+            (!runs).then(|| trace.push(&self.op, inputs, &self.outputs, self.device))
+        });
         let outputs = match recorded.flatten() {
             Some(placeholders) => placeholders?,
             None => self.run(inputs)?,

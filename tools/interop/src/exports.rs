@@ -3,41 +3,10 @@
 use std::path::Path;
 
 use sintered::Result;
-use sintered::io::{OnnxExport, TensorFile};
 use sintered::prelude::*;
 
-/// The batch size and the length of the example, and those at which a model is then run. None of them is traced.
-const EXAMPLE: (usize, usize) = (1, 16);
-const SIZES: [(usize, usize); 3] = [(1, 16), (7, 9), (4, 23)];
-
-struct Exporter<'a>(&'a Path);
-
-impl Exporter<'_> {
-    /// `axes` has the free axes of each input, and `inputs` makes them for a batch size and a length.
-    fn case<I: Tensors, O: Tensors>(
-        &self,
-        name: &str,
-        axes: &[&[&str]],
-        inputs: impl Fn(usize, usize) -> I,
-        f: impl Fn(&I) -> O,
-    ) -> Result<()> {
-        let named = |export: OnnxExport, (axes, index): (&&[&str], i32)| export.input(&format!("x{index}"), axes);
-        let export = axes.iter().zip(0..).fold(OnnxExport::new(), named);
-        export.write(&f, &inputs(EXAMPLE.0, EXAMPLE.1), self.0.join(format!("{name}.onnx")))?;
-        for (batch, length) in SIZES {
-            let (mut x, mut file) = (inputs(batch, length), TensorFile::default());
-            add(&mut file, "y", &mut evaluating(|| f(&x)));
-            add(&mut file, "x", &mut x);
-            file.write(self.0.join(format!("{name}.{batch}x{length}.npz")))?;
-        }
-        Ok(())
-    }
-}
-
-fn add(file: &mut TensorFile, prefix: &str, tensors: &mut impl Tensors) {
-    let mut names = (0..).map(|index| format!("{prefix}{index}"));
-    tensors.for_each_tensor(&mut |tensor| file.tensors.extend(names.next().zip(Some(tensor.clone()))));
-}
+use crate::exporter::Exporter;
+use crate::{awkward, sizes};
 
 /// Moves every float away from its first value, so that a bias or a running mean that is left out shows.
 fn shaken<M: Module>(model: M) -> Result<M> {
@@ -60,8 +29,9 @@ pub fn cnn() -> Sequential {
 }
 
 pub fn write_all(folder: &Path) -> Result<()> {
-    let out = Exporter(folder);
-    networks(&out).and_then(|()| spatial(&out)).and_then(|()| pointwise(&out)).and_then(|()| movement(&out))
+    let out = Exporter::new(folder);
+    let groups = [networks, spatial, pointwise, movement, sizes::write_all, awkward::write_all];
+    groups.iter().try_for_each(|write| write(&out))
 }
 
 fn networks(out: &Exporter) -> Result<()> {
@@ -78,7 +48,7 @@ fn networks(out: &Exporter) -> Result<()> {
     })?;
 
     let (gru, tanh, relu) = (Gru::new(3, 4).bidirectional(true), Rnn::new(3, 4).without_bias(), Rnn::new(3, 4).relu());
-    let steps = |n, t| (Tensor::randn([t, n, 3]), Tensor::randn([2, n, 4]), Tensor::arange(n));
+    let steps = |n, t| (Tensor::randn([t, n, 3]), Tensor::randn([2, n, 4]), Tensor::arange(n).clamp_max(t));
     out.case("recurrent", &[&["steps", "batch"], &["", "batch"], &["batch"]], steps, |(x, first, lengths)| {
         (
             gru.forward_with(x, Some(first), Some(lengths)),
@@ -90,7 +60,7 @@ fn networks(out: &Exporter) -> Result<()> {
 
     let config = TransformerConfig::new(16, 4).feedforward(32).activation(Tensor::gelu);
     let (positions, encoder) = (LearnedPositions::new(32, 16), shaken(TransformerEncoder::new(&config, 2))?);
-    out.case("transformer", with_lengths, tokens, |(ids, lengths)| {
+    out.lengths(1..=32).case("transformer", with_lengths, tokens, |(ids, lengths)| {
         let mask = AttentionMask::none().key_padding(&Tensor::arange(ids.size(1)).ge(lengths.unsqueeze(1)));
         head.forward(&encoder.forward_masked(&positions.forward(&words.forward(ids)), &mask))
     })?;
@@ -110,7 +80,8 @@ fn networks(out: &Exporter) -> Result<()> {
 
     let both = shaken(Transformer::new(&TransformerConfig::new(16, 2).feedforward(8), 1, 1))?;
     let pair = |n, t| (Tensor::randn([n, t, 16]), Tensor::randn([n, t / 2, 16]));
-    out.case("translator", &[&["batch", "source"], &["batch", "target"]], pair, |(a, b)| both.forward(a, b, None))
+    out.lengths(2..=601)
+        .case("translator", &[&["batch", "source"], &["batch", "target"]], pair, |(a, b)| both.forward(a, b, None))
 }
 
 fn spatial(out: &Exporter) -> Result<()> {
@@ -147,7 +118,7 @@ fn spatial(out: &Exporter) -> Result<()> {
     )?;
 
     let (first, second) = (Conv2d::new(2, 4, 3).stride(2), Conv1d::new(4, 3, 2).stride(2));
-    out.case(
+    out.lengths(3..=601).case(
         "any_size",
         &[&["batch", "", "height", "width"]],
         |n, t| Tensor::randn([n, 2, t, t + 3]),
@@ -190,7 +161,7 @@ fn pointwise(out: &Exporter) -> Result<()> {
 
 fn movement(out: &Exporter) -> Result<()> {
     let inputs = |n, t| (Tensor::randn([n, t, 4]), Tensor::randint(0, 4, [n, t, 1]));
-    out.case("movement", &[&["batch", "sequence"], &["batch", "sequence"]], inputs, |(x, ids)| {
+    out.lengths(2..=601).case("movement", &[&["batch", "sequence"], &["batch", "sequence"]], inputs, |(x, ids)| {
         let (batch, length) = (x.size(0), x.size(1));
         let (largest, places) = x.topk(2, 1);
         vec![

@@ -1,6 +1,9 @@
 //! Sintered's side of the checks against PyTorch, NumPy and ONNX Runtime. The scripts beside it run it.
 
+mod awkward;
+mod exporter;
 mod exports;
+mod sizes;
 
 use std::path::PathBuf;
 

@@ -5,7 +5,7 @@ use std::cell::RefCell;
 use foldhash::HashMap;
 use sintered_ir::expr::Expr;
 use sintered_ir::op::Map;
-use sintered_ir::{Layout, Number, Spec};
+use sintered_ir::{Dims, Layout, Number, Spec};
 
 use crate::dispatch::try_apply;
 use crate::error::{InOp, OrPanic};
@@ -46,6 +46,11 @@ impl Tensor {
             return Ok(self.clone());
         }
         self.try_copy(&Spec::new(self.dtype(), Layout::ordered(self.shape(), order).in_op("copy")?))
+    }
+
+    /// The axes from the outermost in memory to the innermost, for an op that is faster if it keeps that order.
+    pub(super) fn preferred_order(&self) -> Dims {
+        if crate::trace::is_verbatim() { (0..self.rank()).collect() } else { self.spec().order() }
     }
 
     /// The same elements without gaps, in the order that they have.

@@ -57,7 +57,7 @@ fn evaluate(equation: &str, operands: &[&Tensor]) -> Result<Tensor> {
     let (left, right) = equation.split_once("->").map_or((equation, None), |(left, right)| (left, Some(right)));
     let (terms, count) = (left.split(',').collect::<Vec<_>>(), operands.len());
     require!(terms.len() == count, OP, "`{equation}` names {} operands, but there are {count}", terms.len());
-    let (mut sizes, mut factors) = (BTreeMap::new(), Vec::new());
+    let (mut sizes, mut labelled) = (BTreeMap::new(), Vec::new());
     for (term, &x) in terms.into_iter().zip(operands) {
         require!(x.dtype() == operands[0].dtype(), OP, "{}", mixed_dtypes(operands[0].dtype(), x.dtype()));
         let labels = parse(term, (x.rank() + "...".len()).saturating_sub(term.len()))?;
@@ -68,8 +68,9 @@ fn evaluate(equation: &str, operands: &[&Tensor]) -> Result<Tensor> {
             require!(fits, OP, "`{term}` has shape {:?}, but its axis of {size} has {known} elsewhere", x.shape());
             *known = if size == 1 { *known } else { size };
         }
-        factors.push(Factor::new(x, &labels));
+        labelled.push((x, labels));
     }
+    let mut factors: Vec<_> = labelled.iter().map(|(x, labels)| Factor::new(x, labels, &sizes)).collect();
 
     let is_dots = |label: &Label| matches!(label, Label::Dots(_));
     let once = |label: &Label| matches!(label, Label::Letter(letter) if left.matches(*letter).count() == 1);
@@ -92,10 +93,11 @@ fn evaluate(equation: &str, operands: &[&Tensor]) -> Result<Tensor> {
 
 impl Factor {
     /// Drops axes of size 1, which is how they broadcast, and takes the diagonal where a label repeats.
-    fn new(x: &Tensor, labels: &[Label]) -> Self {
-        let mut labels: Vec<_> =
-            labels.iter().zip(x.shape()).filter(|&(_, &size)| size != 1).map(|(&l, _)| l).collect();
-        let mut x = x.squeeze_all();
+    fn new(x: &Tensor, labels: &[Label], sizes: &BTreeMap<Label, usize>) -> Self {
+        let stays = |&axis: &usize| x.shape()[axis] != 1 || (sizes[&labels[axis]] == 1 && crate::trace::is_verbatim());
+        let (kept, dropped): (Vec<usize>, Vec<usize>) = (0..x.rank()).partition(stays);
+        let mut labels: Vec<_> = kept.into_iter().map(|axis| labels[axis]).collect();
+        let mut x = x.squeeze(dropped);
         while let Some(&twice) = labels.iter().enumerate().find(|&(at, l)| labels[..at].contains(l)).map(|(_, l)| l) {
             let mut order: Vec<usize> = (0..labels.len()).collect();
             sorting::sort_by_key(&mut order, |&axis| labels[axis] == twice);

@@ -25,7 +25,8 @@ impl Tensor {
         require!(!parts.is_empty(), "cat", "needs at least one tensor");
         // As in PyTorch, an empty vector joins with any shape, so it can start a tensor that grows.
         if let Some(dtype) = parts.iter().find(|part| part.shape() != [0]).map(|part| part.dtype()) {
-            parts.retain(|part| part.shape() != [0] || part.dtype() != dtype);
+            let keeps_all = crate::trace::is_verbatim() && parts.iter().all(|part| part.rank() == 1);
+            parts.retain(|part| part.shape() != [0] || part.dtype() != dtype || keeps_all);
         }
         let axis = existing_axis("cat", axis, parts[0].shape())?;
         if let [only] = parts[..] {
@@ -66,7 +67,9 @@ impl Tensor {
         let pairs: Vec<(usize, usize)> = counts.iter().copied().zip(old).collect();
         // Each axis is split in two, the count outside the old size. Those of size 1 are left out, to keep the rank
         // low.
-        let split = pairs.iter().flat_map(|&(count, size)| [(1, count), (size, size)]).filter(|&(_, to)| to != 1);
+        let keeps_all = crate::trace::is_verbatim() && 2 * pairs.len() <= sintered_ir::MAX_RANK;
+        let split = pairs.iter().flat_map(|&(count, size)| [(1, count), (size, size)]);
+        let split = split.filter(|&(_, to)| to != 1 || keeps_all);
         let (from, to): (Vec<usize>, Dims) = split.unzip();
         let tiled = try_apply("repeat", sintered_ir::op::View::Expand(to), &[&self.try_reshape(from)?])?;
         tiled[0].try_reshape(pairs.iter().map(|(count, size)| count * size).collect::<Vec<_>>())

@@ -111,7 +111,7 @@ impl Tensor {
     /// Gives `axis` `len` entries, each a copy of the one that `source` names. The axes keep their order in memory, so
     /// the channels of a pixel move as one.
     pub(super) fn try_pick(&self, axis: usize, len: usize, source: impl Fn(usize) -> usize) -> Result<Self> {
-        let order = self.spec().order();
+        let order = self.preferred_order();
         let back = sintered_ir::inverse(&order);
         let ids = Self::from_fill(len, |ids: &mut [i64]| {
             ids.iter_mut().enumerate().for_each(|(place, id)| *id = source(place) as i64);

@@ -35,7 +35,7 @@ impl Tensor {
     fn try_softmax(&self, axis: i64, op: Softmax) -> Result<Self> {
         let axis = axis_index("softmax", axis, self.shape())?;
         // The other axes keep their order in memory, so nothing is copied if `axis` is the innermost there.
-        let mut order = self.spec().order();
+        let mut order = self.preferred_order();
         sorting::sort_by_key(&mut order, |&other| other == axis);
         let moved = if order.is_sorted() { self.clone() } else { self.permute(&order[..]) };
         let y = try_apply("softmax", op, &[&moved.try_rows()?])?[0].try_reshape(moved.shape())?;

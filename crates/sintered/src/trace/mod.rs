@@ -62,6 +62,8 @@ pub(crate) struct Trace {
     pub made_generator: bool,
     /// The names of the ops that were recorded as their decompositions.
     pub decomposed: BTreeSet<&'static str>,
+    /// See [`is_verbatim`].
+    pub verbatim: bool,
     /// The id of the caller's generator, and how many scopes were open around it.
     generator: u64,
     generator_depth: usize,
@@ -84,6 +86,13 @@ pub(crate) fn next_id() -> u64 {
 #[inline]
 pub(crate) fn is_open() -> bool {
     IS_OPEN.get()
+}
+
+/// Whether the open trace is to be compared with traces at other sizes, as those of an ONNX export are. Ops then take no
+/// shortcut that depends on a size being 1, on a layout, or on the kernels that a device has.
+#[inline]
+pub(crate) fn is_verbatim() -> bool {
+    with(|trace| trace.verbatim).unwrap_or(false)
 }
 
 /// Runs `f` on the open trace, if there is one. `f` must apply no op.
@@ -117,6 +126,7 @@ pub(crate) fn record<R>(f: impl FnOnce() -> R) -> (Trace, R) {
         streams: Vec::new(),
         made_generator: false,
         decomposed: BTreeSet::new(),
+        verbatim: false,
         generator: crate::Generator::current().id(),
         generator_depth: crate::random::scope_depth(),
         captured: HashMap::default(),

@@ -1,16 +1,21 @@
 //! The heavy ops that ONNX has too: products, pooling, softmax, norms and recurrent layers.
 
 use sintered_ir::graph::{Node, Operand};
-use sintered_ir::op::{Attention, Conv, ConvInputGrad, Norm, Op, PoolAxis, Recurrent, RecurrentCell, View};
+use sintered_ir::op::{
+    Attention, Conv, ConvInputGrad, Fold, Norm, Op, PoolAxis, Recurrent, RecurrentCell, Reduction, View,
+};
 
 use super::graph::{Attribute, Attributes, Graph, Wire};
 use super::lower::{Value, Walk};
+use super::reduce;
+use super::scalar::written_out;
 use crate::{DType, Keep, Result, Tensor};
 
 /// The outputs that are needed, or `None` if the op is to be decomposed.
 pub(super) fn lower(graph: &mut Graph, walk: &Walk<'_>, node: &Node, inputs: &[Value]) -> Option<Vec<Wire>> {
     if let Op::Recurrent(op) = &node.op {
-        return (!op.keep).then(|| recurrent(graph, walk, op, node, inputs));
+        let factors = projection(walk, &node.inputs[0]).filter(|_| !op.keep)?;
+        return Some(recurrent(graph, op, &factors, inputs));
     }
     // The other outputs of these ops serve their gradients.
     if node.outputs[1..].iter().any(|output| walk.needs(output)) {
@@ -79,11 +84,9 @@ fn pool(graph: &mut Graph, x: &Value, axes: [PoolAxis; 2], count_padding: Option
         return None;
     }
 
-    let mut y = x.whole(graph);
-    let entire: Vec<_> = (2..4).filter(|axis| axes[axis - 2] == PoolAxis::Adaptive(1)).collect();
-    if !entire.is_empty() {
-        y = graph.op(if count_padding.is_some() { "ReduceMean" } else { "ReduceMax" }, &[&y, &Wire::sizes(entire)]);
-    }
+    let entire = (2..4).filter(|axis| axes[axis - 2] == PoolAxis::Adaptive(1)).collect();
+    let reduction = if count_padding.is_some() { Reduction::Mean } else { Reduction::Max };
+    let y = reduce::fold(graph, Fold { reduction, axes: entire }, x).wire;
     if windows == [[1, 1, 0, 1, 0]; 2] {
         return Some(y);
     }
@@ -93,11 +96,27 @@ fn pool(graph: &mut Graph, x: &Value, axes: [PoolAxis; 2], count_padding: Option
         ("pads", Attribute::ints(padding.repeat(2))),
         ("strides", Attribute::ints(stride)),
     ];
-    attributes.push(match count_padding {
-        Some(counted) => ("count_include_pad", Attribute::int(counted)),
-        None => ("dilations", Attribute::ints(dilation)),
-    });
-    Some(graph.with(if count_padding.is_some() { "AveragePool" } else { "MaxPool" }, &[&y], attributes))
+    if let Some(counted) = count_padding {
+        attributes.push(("count_include_pad", Attribute::int(counted)));
+        return Some(graph.with("AveragePool", &[&y], attributes));
+    }
+    Some(max_pool(graph, &y, x.dtype, attributes, dilation))
+}
+
+/// ONNX Runtime passes over a NaN in a window, and gives the least finite number for a window of -∞. So each element is
+/// also marked: NaN with NaN, -∞ with 0, and the rest with 1 or more. For just those windows the sum of the marks is not
+/// positive, and its logarithm is their maximum.
+fn max_pool(graph: &mut Graph, x: &Wire, dtype: DType, window: Attributes, dilation: [usize; 2]) -> Wire {
+    let dilated = [window.clone(), vec![("dilations", Attribute::ints(dilation))]].concat();
+    let largest = graph.with("MaxPool", &[x], dilated.clone());
+    let marks = written_out(graph, &[(x, dtype)], |x| x[0].gt(f64::NEG_INFINITY).cast(x[0].dtype()).maximum(x[0]));
+    // `AveragePool` is the faster of the two sums, but has no dilation at this opset.
+    let marks = if dilation == [1; 2] {
+        graph.with("AveragePool", &[&marks], window)
+    } else {
+        graph.with("LpPool", &[&marks], [dilated, vec![("p", Attribute::Int(1))]].concat())
+    };
+    written_out(graph, &[(&largest, dtype), (&marks, dtype)], |x| x[1].gt(0.0).select(x[0], x[1].log()))
 }
 
 /// Layer norm, and group and instance norm, which normalise all but the first two axes.
@@ -139,8 +158,7 @@ fn projection(walk: &Walk<'_>, projected: &Operand) -> Option<Vec<Value>> {
     Some(product.inputs.iter().map(|input| walk.read(input)).collect())
 }
 
-fn recurrent(graph: &mut Graph, walk: &Walk<'_>, op: &Recurrent, node: &Node, inputs: &[Value]) -> Vec<Wire> {
-    let factors = projection(walk, &node.inputs[0]).expect("a recurrent layer projects its input with one product");
+fn recurrent(graph: &mut Graph, op: &Recurrent, factors: &[Value], inputs: &[Value]) -> Vec<Wire> {
     let (steps, batch, hidden) = (inputs[0].shape[0], inputs[0].shape[1], inputs[1].shape[1]);
     let (name, order, setting): (_, &[usize], _) = match op.cell {
         RecurrentCell::Tanh => ("RNN", &[0], None),

@@ -1,14 +1,15 @@
 //! From one trace to ONNX nodes: the walk, and the ops that only move elements.
 //!
 //! ONNX has no strides, so a copy that only changes a layout vanishes. Every value is held in the dtype of its kind
-//! (`f32`, `f64`, `i64` or `bool`), because runtimes lack most kernels for the others.
+//! (`f32`, `f64`, `i64` or `bool`), because runtimes lack most kernels for the others. A narrower one is rounded to
+//! its own dtype and widened again.
 
 use sintered_ir::graph::{Node, Operand};
 use sintered_ir::op::{ArgReduce, ArgSort, Combine, Op, Pad, Scan, View};
 use sintered_ir::{Dims, Kind, Spec};
 
 use super::graph::{Attribute, Graph, Wire};
-use super::{OP, heavy, map};
+use super::{OP, heavy, map, quiet, reduce, scalar};
 use crate::error::{InOp, require};
 use crate::trace::{self, Origin, Trace};
 use crate::{DType, Device, Error, Result, Tensor};
@@ -34,7 +35,9 @@ impl Value {
 
     /// An input or a constant, which has its own dtype in the file.
     pub fn leaf(graph: &mut Graph, wire: &Wire, spec: &Spec) -> Self {
-        Self::new(graph.cast(wire, spec.dtype, wide(spec.dtype)), spec.shape(), spec.dtype)
+        let wire = graph.cast(wire, spec.dtype, wide(spec.dtype));
+        graph.note_shape(&wire, spec.shape());
+        Self::new(wire, spec.shape(), spec.dtype)
     }
 
     /// A wire that has the whole shape.
@@ -42,7 +45,10 @@ impl Value {
         if self.held == self.shape {
             return self.wire.clone();
         }
-        graph.op("Expand", &[&self.wire, &Wire::sizes(self.shape.iter().copied())])
+        graph.note_shape(&self.wire, &self.held);
+        let whole = graph.op("Expand", &[&self.wire, &Wire::sizes(self.shape.iter().copied())]);
+        graph.note_shape(&whole, &self.shape);
+        whole
     }
 
     /// The sizes on the wire, with a 1 for each leading axis that it lacks.
@@ -60,7 +66,11 @@ pub(super) fn function(
     f: impl FnOnce(Vec<Tensor>) -> Result<Vec<Tensor>>,
 ) -> Result<Vec<(Value, DType)>> {
     let placeholder = |(index, spec)| trace::placeholder(Origin::Argument(index), spec, devices[index]);
-    let (mut trace, results) = trace::record(|| f(arguments.iter().enumerate().map(placeholder).collect()));
+    let (mut trace, results) = trace::record(|| {
+        trace::with(|trace| trace.verbatim = true);
+        f(arguments.iter().enumerate().map(placeholder).collect())
+    });
+    graph.traced_ops += trace.graph.nodes.len();
     let results: Vec<_> = results?.iter().map(|result| trace.operand(result).in_op(OP)).collect::<Result<_>>()?;
     let writes = trace.cells.iter().any(|(&id, cell)| cell.written && trace.is_outside(id));
     require!(!writes, OP, "the function changes a parameter or a buffer, such as a cache, and ONNX has no state");
@@ -119,44 +129,53 @@ impl Walk<'_> {
     fn lower(&mut self, graph: &mut Graph, node: &Node) -> Result<()> {
         graph.origin = node.op.name();
         let inputs: Vec<_> = node.inputs.iter().map(|input| self.read(input)).collect();
-        let like = |wire, output: &Operand| Value::new(wire, output.spec.shape(), output.spec.dtype);
         let outputs = match &node.op {
             Op::View(View::Expand(_)) | Op::Barrier(_) => inputs,
             Op::Map(op) => map::lower(graph, op, &inputs, &op.domain(&node.input_specs()).in_op(OP)?),
-            _ => {
-                match light(graph, node, &inputs).map(|y| vec![y]).or_else(|| heavy::lower(graph, self, node, &inputs))
-                {
-                    Some(wires) => {
-                        wires.into_iter().zip(&node.outputs).map(|(wire, output)| like(wire, output)).collect()
-                    }
-                    None => self.decompose(graph, node, &inputs)?,
-                }
-            }
+            _ => match self.own_form(graph, node, &inputs) {
+                Some(values) => values,
+                None => self.decompose(graph, node, &inputs)?,
+            },
         };
         for (value, output) in outputs.into_iter().zip(&node.outputs) {
-            if let Wire::Port(port) = value.wire {
-                graph.shapes.insert(port, value.held.clone());
-            }
+            graph.note_shape(&value.wire, &value.held);
             self.values[output.value.index()] = Some(value);
         }
         Ok(())
     }
 
+    /// The results of an op that ONNX has too.
+    fn own_form(&self, graph: &mut Graph, node: &Node, inputs: &[Value]) -> Option<Vec<Value>> {
+        let wires = light(graph, node, inputs).map(|y| vec![y]).or_else(|| heavy::lower(graph, self, node, inputs))?;
+        let only_moves = matches!(node.op, Op::View(_) | Op::Concat(_) | Op::Pad(_) | Op::Gather(_));
+        let value = |(wire, output): (Wire, &Operand)| {
+            let dtype = output.spec.dtype;
+            let wire = if only_moves { wire } else { scalar::convert(graph, &wire, wide(dtype), dtype) };
+            Value::new(wire, output.spec.shape(), dtype)
+        };
+        Some(wires.into_iter().zip(&node.outputs).map(value).collect())
+    }
+
     /// An op that ONNX lacks goes as the lighter ops that it is made of.
     fn decompose(&self, graph: &mut Graph, node: &Node, inputs: &[Value]) -> Result<Vec<Value>> {
+        let mut is_out_of_reach = false;
         let parts = |inputs: Vec<Tensor>| {
             let inputs: Vec<_> = inputs.iter().collect();
             let parts = match &node.op {
                 Op::Attention(op) if op.dropout.is_none() && !self.needs(&node.outputs[1]) => {
-                    return heavy::attention(op, &inputs).map(|y| vec![y]);
+                    let y = quiet::attempt(|| heavy::attention(op, &inputs).ok()).flatten();
+                    is_out_of_reach = y.is_none();
+                    let refusal = "the scores of an attention are empty, or more than a tensor can hold";
+                    return y.map(|y| vec![y]).ok_or_else(|| Error::invalid(OP, refusal));
                 }
                 op => crate::autograd::rules(op).decompose(&inputs),
             };
             let refuse = |_| Error::invalid(OP, format_args!("the op `{}` has no ONNX form", node.op.name()));
             parts.map(|parts| parts.into_vec()).map_err(refuse)
         };
-        let results = function(graph, &node.input_specs(), &vec![self.trace.device; inputs.len()], inputs, parts)?;
-        Ok(results.into_iter().map(|(value, _)| value).collect())
+        let results = function(graph, &node.input_specs(), &vec![self.trace.device; inputs.len()], inputs, parts);
+        graph.is_out_of_reach |= is_out_of_reach;
+        Ok(results?.into_iter().map(|(value, _)| value).collect())
     }
 }
 
@@ -197,28 +216,28 @@ fn light(graph: &mut Graph, node: &Node, inputs: &[Value]) -> Option<Wire> {
         }
         Op::Gather(op) => {
             let (x, held, count) = (whole(graph, 0), inputs[1].held_axes(), inputs[1].shape[op.axis]);
-            let takes_slices = held[op.axis] == count && held.iter().product::<usize>() == count;
+            let is_list = held.iter().enumerate().all(|(axis, &size)| size == if axis == op.axis { count } else { 1 });
+            let takes_slices = graph.facts.always(is_list);
             let ids = if takes_slices { graph.reshape(&inputs[1].wire, &[count]) } else { whole(graph, 1) };
+            let ids = scalar::unwrapped_index(graph, &ids);
             graph.with(if takes_slices { "Gather" } else { "GatherElements" }, &[&x, &ids], vec![axis_is(op.axis)])
         }
         Op::Scatter(op) => {
             let [x, ids, values] = [0, 1, 2].map(|input| whole(graph, input));
+            let ids = scalar::unwrapped_index(graph, &ids);
             let reduction = ("reduction", Attribute::Text(if op.combine == Combine::Add { "add" } else { "none" }));
             graph.with("ScatterElements", &[&x, &ids, &values], vec![axis_is(op.axis), reduction])
         }
         Op::Iota(op) => graph.op("Range", &[&index(0), &index(op.len), &index(1)]),
         &Op::ArgReduce(ArgReduce { axis, largest }) => {
             let x = ordered(graph);
-            graph.with(if largest { "ArgMax" } else { "ArgMin" }, &[&x], vec![axis_is(axis)])
+            reduce::index_of_extreme(graph, &x, inputs[0].dtype, axis, largest)
         }
         &Op::ArgSort(ArgSort { descending, keep }) => {
             let inputs = vec![ordered(graph), Wire::sizes([keep])];
             graph.push("TopK", inputs, vec![("largest", Attribute::int(descending))], 2).swap_remove(1)
         }
-        &Op::Scan(Scan { axis, reverse }) => {
-            let x = whole(graph, 0);
-            graph.with("CumSum", &[&x, &index(axis)], vec![("reverse", Attribute::int(reverse))])
-        }
+        &Op::Scan(Scan { axis, reverse }) => reduce::running_sum(graph, &inputs[0], axis, reverse),
         _ => return None,
     })
 }

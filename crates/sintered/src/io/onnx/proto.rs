@@ -157,10 +157,11 @@ impl Names<'_> {
             proto = proto.text(2, &name);
             self.ports.insert(port, name);
         }
-        proto
-            .text(3, &format!("{}_{index}", node.origin))
-            .text(4, node.op)
-            .children(5, node.attributes.iter().map(attribute))
+        let name = node
+            .message
+            .as_ref()
+            .map_or_else(|| format!("{}_{index}", node.origin), |text| format!("{text} ({index})"));
+        proto.text(3, &name).text(4, node.op).children(5, node.attributes.iter().map(attribute))
     }
 
     fn of(&mut self, wire: &Wire) -> String {
