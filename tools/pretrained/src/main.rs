@@ -1,6 +1,7 @@
 //! Sintered's side of `agree.py` and `speed.py`.
 
 mod outputs;
+mod text;
 mod timing;
 
 use std::path::PathBuf;
@@ -43,6 +44,8 @@ enum Job {
     Outputs { folder: PathBuf },
     /// Prints the milliseconds of a step and the memory that loading took, as JSON
     Time(timing::Workload),
+    /// Answers a question about text, whose details are JSON on standard input
+    Text { question: text::Question },
 }
 
 fn main() -> sintered::Result<()> {
@@ -56,5 +59,6 @@ fn main() -> sintered::Result<()> {
     match args.job {
         Job::Outputs { folder } => outputs::write(args.kind, &source, &folder),
         Job::Time(workload) => workload.time(args.kind, &source),
+        Job::Text { question } => text::answer(question, &source),
     }
 }

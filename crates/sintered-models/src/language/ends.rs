@@ -5,7 +5,7 @@ use std::path::Path;
 use sintered::Result;
 use sintered::prelude::*;
 
-use super::options::Defaults;
+use super::defaults::Defaults;
 use crate::config::Config;
 use crate::layers::Start;
 use crate::pretrained::Quantizer;
@@ -23,7 +23,7 @@ pub struct Outline {
 
 impl Outline {
     pub(super) fn save_extras(&self, folder: &Path) -> Result<()> {
-        self.defaults.file.iter().try_for_each(|file| file.write(&folder.join(Defaults::FILE)))
+        self.defaults.save(folder)
     }
 }
 

@@ -5,10 +5,13 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::Instant;
 
 use sintered::prelude::*;
 use sintered::{Error, Result};
 
+use super::constraints::Text;
+use super::defaults::{DEFAULT_MAX_TOKENS, Settings};
 use super::{Context, Decoder, GenerateOptions};
 
 /// How many tokens of the prompts are read at once, which bounds the memory of the activations.
@@ -40,53 +43,70 @@ pub(super) fn extend(model: &dyn Decoder, ids: &Tensor, cache: &KvCache, padding
     hidden
 }
 
+/// A cache, and the compiled step that adds a token of each text to it.
+struct Reader<'a> {
+    memory: Arc<(KvCache, Option<Padding>)>,
+    step: Compiled<'a, Tensor, Tensor>,
+    /// How many tokens of each text the cache holds.
+    read: usize,
+}
+
+impl<'a> Reader<'a> {
+    /// For texts that start with these amounts of padding.
+    fn new(model: &'a dyn Decoder, padding: &[usize], capacity: usize) -> Result<Self> {
+        let (cache, device) = (new_cache(model, padding.len(), capacity)?, model.activations().1);
+        let padding = padding.iter().any(|&count| count > 0).then(|| {
+            let counts = padding.iter().map(|&count| count as i64).collect();
+            let counts = Tensor::from_vec(counts, [padding.len(), 1]).to(device);
+            Padding { present: Tensor::arange(capacity).to(device).ge(&counts), counts }
+        });
+        let memory = Arc::new((cache, padding));
+        let shared = memory.clone();
+        let step = compile(move |ids: &Tensor| last_logits(model, &extend(model, ids, &shared.0, shared.1.as_ref())));
+        Ok(Self { memory, step, read: 0 })
+    }
+}
+
 /// Texts being generated, from [`LanguageModel::generate`](super::LanguageModel::generate).
 ///
 /// Each item has the next token of every prompt, or `None` for those whose text has ended. The iterator ends when all
 /// have. Nothing is computed before it is asked for.
 pub struct Generation<'a> {
     model: &'a dyn Decoder,
-    memory: Arc<(KvCache, Option<Padding>)>,
-    step: Compiled<'a, Tensor, Tensor>,
-    sampler: Sampler,
-    stop_tokens: Vec<u32>,
-    /// Each prompt and what has followed it. Its padding repeats its first token, so a penalty sees no other.
+    reader: Reader<'a>,
+    settings: Settings,
+    /// Each padded prompt and what has followed it.
     history: Vec<Vec<u32>>,
-    /// How many tokens of each the cache holds.
-    read: usize,
+    /// How much padding each starts with.
+    padding: Vec<usize>,
+    steps_taken: usize,
     left: usize,
     ended: Vec<bool>,
+    started: Instant,
 }
 
 impl<'a> Generation<'a> {
     pub(super) fn new(model: &'a dyn Decoder, prompts: &[&[u32]], options: &GenerateOptions) -> Result<Self> {
-        let (outline, device) = (model.outline(), model.activations().1);
+        let outline = model.outline();
         let longest = check(prompts, outline.vocab, outline.max_len);
         let longest = longest.map_err(|cause| Error::other(format!("generate: {cause}")))?;
-        let sampler = options.sampler.map_or(outline.defaults.sampler.clone(), Ok);
-        let sampler = sampler.map_err(|cause| Error::other(format!("{cause}; give `generate` a sampler")))?;
+        let settings = outline.defaults.settings(options, longest, outline.vocab)?;
 
-        let left = options.max_tokens.min(outline.max_len - longest);
-        let cache = new_cache(model, prompts.len(), longest + left)?;
-        let counts: Vec<i64> = prompts.iter().map(|prompt| (longest - prompt.len()) as i64).collect();
-        let padding = counts.iter().any(|&count| count > 0).then(|| {
-            let counts = Tensor::from_vec(counts, [prompts.len(), 1]).to(device);
-            Padding { present: Tensor::arange(cache.capacity()).to(device).ge(&counts), counts }
-        });
-        let memory = Arc::new((cache, padding));
-        let shared = memory.clone();
-        let step = compile(move |ids: &Tensor| last_logits(model, &extend(model, ids, &shared.0, shared.1.as_ref())));
+        let left = settings.max_tokens.min(outline.max_len - longest);
+        // A model's own limit is often its whole context, which few texts fill. So the cache starts small, and grows.
+        let room = if options.max_tokens.is_some() { left } else { left.min(DEFAULT_MAX_TOKENS) };
+        let padding: Vec<_> = prompts.iter().map(|prompt| longest - prompt.len()).collect();
         let padded = |prompt: &&[u32]| [&vec![prompt[0]; longest - prompt.len()], *prompt].concat();
         Ok(Self {
             model,
-            memory,
-            step,
-            sampler,
-            stop_tokens: options.stop_tokens.as_ref().unwrap_or(&outline.defaults.stop_tokens).clone(),
+            reader: Reader::new(model, &padding, longest + room)?,
+            settings,
             history: prompts.iter().map(padded).collect(),
-            read: 0,
+            padding,
+            steps_taken: 0,
             left,
             ended: vec![false; prompts.len()],
+            started: Instant::now(),
         })
     }
 
@@ -105,16 +125,42 @@ impl<'a> Generation<'a> {
 
     /// Has the model read the rest of the history, and gives the logits of what follows.
     fn logits(&mut self) -> Tensor {
-        let start = std::mem::replace(&mut self.read, self.history[0].len());
-        let (unread, (cache, padding)) = (self.ids(start), &*self.memory);
+        let len = self.history[0].len();
+        if len > self.reader.memory.0.capacity() {
+            // The new cache reads the texts again, which costs little beside having generated them.
+            let larger = Reader::new(self.model, &self.padding, len + self.left.min(len));
+            self.reader = larger.unwrap_or_else(|error| panic!("generate: the cache cannot grow: {error}"));
+        }
+        let start = std::mem::replace(&mut self.reader.read, len);
+        let (unread, (cache, padding)) = (self.ids(start), &*self.reader.memory);
         if start > 0 {
-            return self.step.call(&unread);
+            return self.reader.step.call(&unread);
         }
         let mut hidden = None;
         for piece in unread.split(PREFILL_TOKENS.div_ceil(unread.size(0)), 1) {
             hidden = Some(extend(self.model, &piece, cache, padding.as_ref()));
         }
         last_logits(self.model, &hidden.expect("no prompt is empty"))
+    }
+
+    /// The next token of each text.
+    fn choose(&self, logits: Tensor) -> Vec<i64> {
+        let Settings { constraints, sampler, .. } = &self.settings;
+        let unpadded = self.history.iter().zip(&self.padding).map(|(tokens, &padding)| &tokens[padding..]);
+        let texts: Vec<_> = unpadded.map(|tokens| Text { tokens, step: self.steps_taken }).collect();
+        sampler.repetition_penalty(1.0).sample(&constraints.apply(logits, &texts, *sampler)).to_vec()
+    }
+
+    /// Adds a token to one text, and gives it back if it is part of the result.
+    fn append(&mut self, row: usize, token: u32) -> Option<u32> {
+        self.history[row].push(token);
+        self.ended[row] |= self.settings.stop_tokens.contains(&token);
+        if self.ended[row] {
+            return None;
+        }
+        let text = &self.history[row][self.padding[row]..];
+        self.ended[row] = self.settings.stop_strings.as_ref().is_some_and(|strings| strings.end_in_last(text));
+        Some(token)
     }
 }
 
@@ -141,20 +187,14 @@ impl Iterator for Generation<'_> {
     fn next(&mut self) -> Option<Self::Item> {
         self.left = self.left.checked_sub(1)?;
         let logits = no_grad(|| evaluating(|| self.logits()));
-        let penalises = self.sampler != self.sampler.repetition_penalty(1.0);
-        let drawn =
-            if penalises { self.sampler.sample_after(&logits, &self.ids(0)) } else { self.sampler.sample(&logits) };
-        let take = |((token, text), ended): ((i64, &mut Vec<u32>), &mut bool)| {
-            text.push(token as u32);
-            *ended |= self.stop_tokens.contains(&(token as u32));
-            (!*ended).then_some(token as u32)
-        };
-        let tokens: Vec<_> = drawn.to_vec().into_iter().zip(&mut self.history).zip(&mut self.ended).map(take).collect();
-        if self.ended.contains(&false) {
-            return Some(tokens);
+        let drawn = self.choose(logits).into_iter().enumerate();
+        let tokens: Vec<_> = drawn.map(|(row, token)| self.append(row, token as u32)).collect();
+        self.steps_taken += 1;
+        let is_out_of_time = self.settings.max_time.is_some_and(|limit| self.started.elapsed() >= limit);
+        if is_out_of_time || !self.ended.contains(&false) {
+            self.left = 0;
         }
-        self.left = 0;
-        None
+        tokens.iter().any(Option::is_some).then_some(tokens)
     }
 }
 

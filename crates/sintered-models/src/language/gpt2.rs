@@ -6,8 +6,8 @@ use sintered::Result;
 use sintered::io::Weights;
 use sintered::prelude::*;
 
+use super::defaults::Defaults;
 use super::ends::{Outline, Table, quantize};
-use super::options::Defaults;
 use super::{Context, Decoder, LanguageModel};
 use crate::Pretrained;
 use crate::config::{COUNT, Config, LAYERS, WIDTH};

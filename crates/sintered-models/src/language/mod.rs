@@ -1,12 +1,15 @@
 //! Models that predict the next token, and all that they share.
 
 mod any;
+mod constraints;
+mod defaults;
 mod ends;
 mod generation;
 mod gpt2;
 mod llama;
 mod options;
 mod rotary;
+mod stop_strings;
 
 pub use any::CausalLm;
 use ends::Outline;
@@ -127,7 +130,7 @@ pub trait LanguageModel: Pretrained + Decoder {
     ///
     /// # Errors
     /// If there is no prompt, or one is empty, leaves no room within [`max_len`](Self::max_len), or has an id outside
-    /// the vocabulary.
+    /// the vocabulary; or if a setting of the model that `options` leave in force is wrong or not implemented.
     fn generate(&self, prompts: &[impl AsRef<[u32]>], options: &GenerateOptions) -> Result<Generation<'_>> {
         Generation::new(self, &prompts.iter().map(AsRef::as_ref).collect::<Vec<_>>(), options)
     }

@@ -1,11 +1,23 @@
 //! Conversations, and the Jinja templates that spell them out for a model.
 
 use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
 
-use minijinja::{Environment, Error, ErrorKind, Value};
+use minijinja::Value;
+use serde::Deserialize;
+use sintered::{Error, Result};
 
-/// The instructions that a template may run: a hundred times what a common one needs for a thousand messages.
-const FUEL: u64 = 10_000_000;
+use super::jinja;
+use crate::config::Config;
+use crate::disk::{read_text, write_text};
+use crate::source::Files;
+
+/// Where `tokenizer_config.json` keeps templates, if they have no files.
+pub(super) const KEY: &str = "chat_template";
+const DEFAULT: &str = "default";
+const DEFAULT_FILE: &str = "chat_template.jinja";
+const OTHERS_FOLDER: &str = "additional_chat_templates";
 
 /// One turn of a conversation.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -39,23 +51,76 @@ impl Message {
     }
 }
 
-/// Runs a template as `transformers` does. `special` holds `bos_token` and its kin.
-pub(super) fn render(
+/// A tokenizer's templates by name. Only the default one is run; the others are kept for saving.
+#[derive(Clone)]
+pub(super) struct Templates(BTreeMap<String, String>);
+
+#[derive(Deserialize)]
+struct Named {
+    name: String,
+    template: String,
+}
+
+impl Templates {
+    /// Those that have files in `folder`, or else those in the config.
+    pub fn read(files: &Files, config: &Config, folder: &Path) -> Result<Self> {
+        let default = files.find(DEFAULT_FILE)?.map(|path| (DEFAULT.to_owned(), path));
+        let mut templates = BTreeMap::new();
+        for (name, path) in default.into_iter().chain(other_files(folder)?) {
+            templates.insert(name, read_text(&path)?);
+        }
+        if !templates.is_empty() {
+            return Ok(Self(templates));
+        }
+        let named = match config.value(KEY) {
+            Some(serde_json::Value::Array(_)) => config.get(KEY)?.unwrap_or_default(),
+            _ => Vec::from_iter(config.get(KEY)?.map(|template| Named { name: DEFAULT.into(), template })),
+        };
+        if named.iter().any(|named: &Named| named.name.is_empty() || named.name.contains(['/', '\\', ':'])) {
+            return Err(config.fault(KEY, "but the name of each template must do as that of a file"));
+        }
+        Ok(Self(named.into_iter().map(|named| (named.name, named.template)).collect()))
+    }
+
+    /// Leaves `folder` with these templates and no others.
+    pub fn write(&self, folder: &Path) -> Result<()> {
+        let path_of = |name: &str| match name {
+            DEFAULT => folder.join(DEFAULT_FILE),
+            _ => folder.join(OTHERS_FOLDER).join(format!("{name}.jinja")),
+        };
+        self.0.iter().try_for_each(|(name, template)| write_text(&path_of(name), template))?;
+        let there = other_files(folder)?.into_iter().map(|(_, path)| path).chain([path_of(DEFAULT)]);
+        let mut stale = there.filter(|path| path.exists() && self.0.keys().all(|name| path_of(name) != *path));
+        stale.try_for_each(|path| fs::remove_file(&path).map_err(|cause| Error::file(&path, cause)))
+    }
+
+    pub fn default_one(&self) -> Option<&str> {
+        self.0.get(DEFAULT).map(String::as_str)
+    }
+}
+
+/// The names and the paths of the templates that lie in a folder of their own.
+fn other_files(folder: &Path) -> Result<Vec<(String, PathBuf)>> {
+    let folder = folder.join(OTHERS_FOLDER);
+    if !folder.is_dir() {
+        return Ok(Vec::new());
+    }
+    let list = || fs::read_dir(&folder)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>();
+    let named = |path: PathBuf| Some((path.file_name()?.to_str()?.strip_suffix(".jinja")?.to_owned(), path));
+    Ok(list().map_err(|cause| Error::file(&folder, cause))?.into_iter().filter_map(named).collect())
+}
+
+/// Runs a template with the variables that `transformers` gives it. `special` has `bos_token` and its kin.
+pub(super) fn render<'a>(
     template: &str,
-    special: &BTreeMap<String, String>,
+    special: impl Iterator<Item = (&'a str, &'a str)>,
     messages: &[Message],
-    open_answer: bool,
-) -> Result<String, Error> {
-    let mut jinja = Environment::new();
-    jinja.set_trim_blocks(true);
-    jinja.set_lstrip_blocks(true);
-    jinja.set_fuel(Some(FUEL));
-    jinja.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-    jinja.add_function("raise_exception", |why: String| Err::<(), _>(Error::new(ErrorKind::InvalidOperation, why)));
-    let turn = |Message { role, content }: &Message| minijinja::context! { role, content };
-    let mut context: BTreeMap<&str, Value> = special.iter().map(|(name, token)| (&**name, token.into())).collect();
-    context.insert("messages", messages.iter().map(turn).collect());
-    context.insert("add_generation_prompt", open_answer.into());
-    context.extend(["tools", "documents"].map(|name| (name, Value::from(()))));
-    jinja.render_named_str("chat_template", template, context)
+) -> Result<String, String> {
+    let last = messages.last().ok_or("the conversation has no message")?;
+    let turn = |Message { role, content }: &Message| Value::from_iter([("role", role), ("content", content)]);
+    let mut variables: BTreeMap<&str, Value> = special.map(|(name, token)| (name, token.into())).collect();
+    variables.insert("messages", messages.iter().map(turn).collect());
+    variables.insert("add_generation_prompt", (last.role != "assistant").into());
+    variables.extend(["tools", "documents"].map(|name| (name, Value::from(()))));
+    jinja::render(template, Value::from_iter(variables)).map_err(|cause| cause.to_string())
 }

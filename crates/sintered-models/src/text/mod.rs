@@ -1,6 +1,7 @@
 //! From text to tokens and back.
 
 mod chat;
+mod jinja;
 mod sentences;
 mod tokenizer;
 

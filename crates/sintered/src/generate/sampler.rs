@@ -5,8 +5,9 @@ use crate::{DType, Keep, Tensor};
 
 /// How the next token is chosen from logits `[.., vocab]`.
 ///
-/// The repetition penalty, the temperature, top-k and top-p apply in that order. All are tensor ops, so a sampler can
-/// be part of a compiled step, and [`manual_seed`](crate::manual_seed) fixes its draws.
+/// The repetition penalty, the temperature, top-k, top-p, min-p, typical-p and the epsilon and eta cut-offs apply in that
+/// order, each to what the last has left. All are tensor ops, so a sampler can be part of a compiled step, and
+/// [`manual_seed`](crate::manual_seed) fixes its draws.
 ///
 /// ```
 /// use sintered::prelude::*;
@@ -22,13 +23,26 @@ pub struct Sampler {
     temperature: f64,
     top_k: usize,
     top_p: f64,
+    min_p: f64,
+    typical_p: f64,
+    epsilon_cutoff: f64,
+    eta_cutoff: f64,
     repetition_penalty: f64,
 }
 
 impl Sampler {
     /// Draws from the softmax of the logits.
     pub fn new() -> Self {
-        Self { temperature: 1.0, top_k: usize::MAX, top_p: 1.0, repetition_penalty: 1.0 }
+        Self {
+            temperature: 1.0,
+            top_k: usize::MAX,
+            top_p: 1.0,
+            min_p: 0.0,
+            typical_p: 1.0,
+            epsilon_cutoff: 0.0,
+            eta_cutoff: 0.0,
+            repetition_penalty: 1.0,
+        }
     }
 
     /// Takes the likeliest token: a temperature of 0.
@@ -67,6 +81,44 @@ impl Sampler {
         Self { top_p: p, ..self }
     }
 
+    /// Keeps only the tokens that are at least `p` times as likely as the likeliest.
+    ///
+    /// # Panics
+    /// If `p` is not from 0 to 1.
+    #[track_caller]
+    pub fn min_p(self, p: f64) -> Self {
+        Self { min_p: probability("min_p", p), ..self }
+    }
+
+    /// Locally typical sampling: keeps only the fewest tokens whose probabilities add up to `p`, starting with those
+    /// whose surprise, `-ln(probability)`, is nearest to the entropy.
+    ///
+    /// # Panics
+    /// If `p` is not above 0 and at most 1.
+    #[track_caller]
+    pub fn typical_p(self, p: f64) -> Self {
+        assert!(p > 0.0 && p <= 1.0, "Sampler: typical_p must be above 0 and at most 1, not {p}");
+        Self { typical_p: p, ..self }
+    }
+
+    /// Epsilon sampling: keeps only the likeliest token and those with a probability of at least `epsilon`.
+    ///
+    /// # Panics
+    /// If `epsilon` is not from 0 to 1.
+    #[track_caller]
+    pub fn epsilon_cutoff(self, epsilon: f64) -> Self {
+        Self { epsilon_cutoff: probability("epsilon_cutoff", epsilon), ..self }
+    }
+
+    /// Eta sampling: as [`epsilon_cutoff`](Self::epsilon_cutoff), at `min(eta, √eta · exp(-entropy))`.
+    ///
+    /// # Panics
+    /// If `eta` is not from 0 to 1.
+    #[track_caller]
+    pub fn eta_cutoff(self, eta: f64) -> Self {
+        Self { eta_cutoff: probability("eta_cutoff", eta), ..self }
+    }
+
     /// Divides the positive logits of earlier tokens by this, and multiplies the negative ones. It needs
     /// [`sample_after`](Self::sample_after).
     ///
@@ -93,6 +145,12 @@ impl Sampler {
     /// As [`sample`](Self::sample), with the repetition penalty on the tokens in `history`, `[.., length]`.
     #[track_caller]
     pub fn sample_after(&self, logits: &Tensor, history: &Tensor) -> Tensor {
+        self.choose(self.penalize(logits, history))
+    }
+
+    /// The logits after the repetition penalty alone, for a loop that changes them further before it samples.
+    #[track_caller]
+    pub fn penalize(&self, logits: &Tensor, history: &Tensor) -> Tensor {
         let logits = widened(logits);
         let fits = history.shape().split_last().is_some_and(|(_, rows)| rows == &logits.shape()[..logits.rank() - 1]);
         assert!(fits, "Sampler: the history {history:?} needs a row for each of the logits {logits:?}");
@@ -101,7 +159,7 @@ impl Sampler {
         let penalise = formula!("Sampler", |logit, seen, penalty| {
             seen.select(logit.lt(0.0).select(logit * penalty, logit / penalty), logit)
         });
-        self.choose(penalise.apply(&[&logits, &seen, &self.repetition_penalty]))
+        penalise.apply(&[&logits, &seen, &self.repetition_penalty])
     }
 
     /// No op that reads the logits may be one that can fail, or a compiled step would have to keep a copy of its
@@ -124,11 +182,60 @@ impl Sampler {
             let before = weights.cumsum(-1) - &weights;
             weights = weights.masked_fill(before.ge(self.top_p.max(f32::MIN_POSITIVE.into())), 0.0);
         }
+        let weights = self.cut_off(weights);
         // A race of exponential clocks, each as fast as its weight. Half a step keeps a draw of 0 from stopping one.
         let speed = formula!("Sampler", |weight, u| weight / -u.maximum(0.5f64.powi(25)).log());
         let drawn = speed.apply(&[&weights, &weights.rand_like()]).argmax(Keep(-1));
         tokens.map_or(drawn.clone(), |tokens| tokens.gather(-1, &drawn)).squeeze(-1)
     }
+
+    /// Zeroes the weights that the cut-offs after top-p leave out. Weights are probabilities, but for their sum.
+    fn cut_off(&self, mut weights: Tensor) -> Tensor {
+        if self.min_p > 0.0 {
+            weights = drop_below(&weights, weights.max_axis(Keep(-1)) * self.min_p);
+        }
+        if self.typical_p < 1.0 {
+            weights = typical(&normalized(&weights), self.typical_p);
+        }
+        if self.epsilon_cutoff > 0.0 {
+            weights = drop_below(&weights, weights.sum_axis(Keep(-1)) * self.epsilon_cutoff);
+        }
+        if self.eta_cutoff > 0.0 {
+            let probabilities = normalized(&weights);
+            let floor = ((-entropy(&probabilities)).exp() * self.eta_cutoff.sqrt()).clamp_max(self.eta_cutoff);
+            weights = drop_below(&probabilities, floor);
+        }
+        weights
+    }
+}
+
+#[track_caller]
+fn probability(name: &str, value: f64) -> f64 {
+    assert!((0.0..=1.0).contains(&value), "Sampler: {name} must be from 0 to 1, not {value}");
+    value
+}
+
+fn normalized(weights: &Tensor) -> Tensor {
+    weights / weights.sum_axis(Keep(-1))
+}
+
+fn entropy(probabilities: &Tensor) -> Tensor {
+    -(probabilities * probabilities.log()).masked_fill(probabilities.le(0.0), 0.0).sum_axis(Keep(-1))
+}
+
+/// Zeroes the weights below `floor`, but never the largest.
+fn drop_below(weights: &Tensor, floor: Tensor) -> Tensor {
+    weights.masked_fill(weights.lt(floor.minimum(weights.max_axis(Keep(-1)))), 0.0)
+}
+
+/// Zeroes all but the most typical tokens that have `mass` between them.
+fn typical(probabilities: &Tensor, mass: f64) -> Tensor {
+    let typicality = -(probabilities.log() + entropy(probabilities)).abs();
+    let (ranked, order) = typicality.topk(typicality.size(-1), -1);
+    let in_order = probabilities.gather(-1, &order);
+    let is_beyond = (in_order.cumsum(-1) - &in_order).ge(mass.max(f32::MIN_POSITIVE.into()));
+    let least_kept = ranked.masked_fill(is_beyond, f64::INFINITY).min_axis(Keep(-1));
+    probabilities.masked_fill(typicality.lt(least_kept), 0.0)
 }
 
 impl Default for Sampler {

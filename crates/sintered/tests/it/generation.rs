@@ -108,7 +108,7 @@ fn a_slice_is_written_in_place_or_not_at_all() {
 fn a_compiled_step_never_copies_the_cache() {
     let model = Gpt::new();
     let cache = model.body.new_cache(2, 1000);
-    let sampler = Sampler::new().top_k(3).top_p(0.9).repetition_penalty(1.1);
+    let sampler = Sampler::new().top_k(3).top_p(0.9).min_p(0.1).typical_p(0.9).eta_cutoff(0.1).repetition_penalty(1.1);
     let step = compile(|ids: &Tensor| sampler.sample_after(&model.cached(ids, &cache), ids));
     let plan = step.explain(&Tensor::new([[1i64], [2]])).unwrap();
     // Each layer's keys alone take 128,000 bytes.
@@ -125,6 +125,13 @@ fn a_sampler_draws_each_token_as_often_as_it_should() {
         (Sampler::new().top_k(3), [0.0, 4.0, 0.0, 3.0, 2.0]),
         (Sampler::new().top_p(0.6), [0.0, 4.0, 0.0, 3.0, 0.0]),
         (Sampler::new().top_k(2).top_p(0.5), [0.0, 1.0, 0.0, 0.0, 0.0]),
+        (Sampler::new().min_p(0.6), [0.0, 4.0, 0.0, 3.0, 0.0]),
+        // The entropy is 1.28, and the surprises nearest to it are 1.20 and 1.61.
+        (Sampler::new().typical_p(0.4), [0.0, 0.0, 0.0, 3.0, 2.0]),
+        (Sampler::new().epsilon_cutoff(0.25), [0.0, 4.0, 0.0, 3.0, 0.0]),
+        (Sampler::new().epsilon_cutoff(0.9), [0.0, 1.0, 0.0, 0.0, 0.0]),
+        // √0.25 · exp(-1.28) is 0.14.
+        (Sampler::new().eta_cutoff(0.25), [0.0, 4.0, 0.0, 3.0, 2.0]),
         (Sampler::new().temperature(1e-300), [0.0, 1.0, 0.0, 0.0, 0.0]),
         (Sampler::greedy(), [0.0, 1.0, 0.0, 0.0, 0.0]),
         // The logarithm of token 1's 0.4 is doubled, once however often it came.
@@ -140,6 +147,7 @@ fn a_sampler_draws_each_token_as_often_as_it_should() {
         }
     }
     assert_refused(&["top_p", "1.5"], || Sampler::new().top_p(1.5));
+    assert_refused(&["min_p", "-0.5"], || Sampler::new().min_p(-0.5));
     assert_refused(&["temperature", "-1"], || Sampler::new().temperature(-1.0));
     assert_refused(&["repetition_penalty", "sample_after"], || Sampler::new().repetition_penalty(2.0).sample(&logits));
 }

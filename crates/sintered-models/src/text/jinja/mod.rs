@@ -1,0 +1,91 @@
+//! Jinja as `transformers` runs it.
+//!
+//! MiniJinja parses and runs a template, but its values behave like Rust's where Jinja's are Python's: it loops over
+//! `none`, prints a list as JSON, and counts in bytes. So it starts here with no filter, test or method, and gets those
+//! that give Python's result. The rest are errors.
+
+mod filters;
+mod methods;
+mod operators;
+mod print;
+mod values;
+
+use std::collections::BTreeMap;
+use std::fmt::Write;
+
+use minijinja::machinery::{self, CodeGenerator, Token, Vm, WhitespaceConfig};
+use minijinja::syntax::SyntaxConfig;
+use minijinja::{AutoEscape, Environment, Value, functions};
+
+use self::values::{Result, fail};
+
+const NAME: &str = "chat_template";
+/// The instructions that a template may run: a hundred times what a common one needs for a thousand messages.
+const FUEL: u64 = 10_000_000;
+const WHITESPACE: WhitespaceConfig =
+    WhitespaceConfig { keep_trailing_newline: false, lstrip_blocks: true, trim_blocks: true };
+
+pub(super) fn render(template: &str, variables: Value) -> Result<String> {
+    // Jinja reads every line ending as a line feed.
+    let source = without_generation_tags(&template.replace("\r\n", "\n").replace('\r', "\n"));
+    let mut generator = CodeGenerator::new(NAME, &source);
+    generator.compile_stmt(&machinery::parse(&source, NAME, syntax(), WHITESPACE)?);
+    let (mut program, blocks) = generator.finish();
+    if !blocks.is_empty() {
+        return fail("{% block %} is not implemented");
+    }
+    operators::substitute(&mut program);
+
+    let (environment, mut text) = (environment(), String::new());
+    let mut output = machinery::make_string_output(&mut text);
+    Vm::new(&environment).eval(&program, variables, &BTreeMap::new(), &mut output, AutoEscape::None)?;
+    Ok(text)
+}
+
+/// The usual delimiters. The type has fields or none, depending on MiniJinja's features.
+fn syntax() -> SyntaxConfig {
+    Default::default()
+}
+
+/// `{% generation %}` only marks the assistant's words for training, so it becomes `{% with %}`, a plain scope.
+fn without_generation_tags(source: &str) -> String {
+    let (mut result, mut copied, mut opens_tag) = (String::new(), 0, false);
+    for token in machinery::tokenize(source, false, syntax(), WHITESPACE) {
+        // The parser reports the same error, with the template's name.
+        let Ok((token, span)) = token else { break };
+        if let (true, Token::Ident(tag @ ("generation" | "endgeneration"))) = (opens_tag, &token) {
+            result += &source[copied..span.start_offset as usize];
+            result += &tag.replace("generation", "with");
+            copied = span.end_offset as usize;
+        }
+        opens_tag = matches!(token, Token::BlockStart);
+    }
+    result + &source[copied..]
+}
+
+fn environment() -> Environment<'static> {
+    let mut jinja = Environment::empty();
+    jinja.set_fuel(Some(FUEL));
+    jinja.set_formatter(|output, _, value| Ok(output.write_str(&print::str(value)?)?));
+    jinja.set_unknown_method_callback(methods::call);
+    jinja.add_function("dict", functions::dict);
+    jinja.add_function("namespace", functions::namespace);
+    jinja.add_function("range", functions::range);
+    jinja.add_function("raise_exception", |why: &Value| fail::<()>(print::str(why)?));
+    jinja.add_function("strftime_now", strftime_now);
+    filters::add_filters(&mut jinja);
+    filters::add_tests(&mut jinja);
+    operators::add_to(&mut jinja);
+    jinja
+}
+
+/// The local time. Python's has microseconds, and no time zone.
+fn strftime_now(format: &str) -> Result<String> {
+    let translate = |part: &str| part.replace("%f", "%6f").replace("%z", "").replace("%Z", "");
+    let translated = format.split("%%").map(translate).collect::<Vec<_>>().join("%%");
+    let mut text = String::new();
+    match write!(text, "{}", chrono::Local::now().naive_local().format(&translated)) {
+        Ok(()) => Ok(text),
+        Err(_) => fail(format!("strftime_now does not know the format {format:?}")),
+    }
+}
