@@ -27,7 +27,7 @@ const WHITESPACE: WhitespaceConfig =
 
 pub(super) fn render(template: &str, variables: Value) -> Result<String> {
     // Jinja reads every line ending as a line feed.
-    let source = without_generation_tags(&template.replace("\r\n", "\n").replace('\r', "\n"));
+    let source = respell(&template.replace("\r\n", "\n").replace('\r', "\n"));
     let mut generator = CodeGenerator::new(NAME, &source);
     generator.compile_stmt(&machinery::parse(&source, NAME, syntax(), WHITESPACE)?);
     let (mut program, blocks) = generator.finish();
@@ -47,20 +47,45 @@ fn syntax() -> SyntaxConfig {
     Default::default()
 }
 
-/// `{% generation %}` only marks the assistant's words for training, so it becomes `{% with %}`, a plain scope.
-fn without_generation_tags(source: &str) -> String {
+/// The template with the tags and the strings that MiniJinja would not read as Jinja does spelled in another way.
+fn respell(source: &str) -> String {
     let (mut result, mut copied, mut opens_tag) = (String::new(), 0, false);
-    for token in machinery::tokenize(source, false, syntax(), WHITESPACE) {
-        // The parser reports the same error, with the template's name.
-        let Ok((token, span)) = token else { break };
-        if let (true, Token::Ident(tag @ ("generation" | "endgeneration"))) = (opens_tag, &token) {
-            result += &source[copied..span.start_offset as usize];
-            result += &tag.replace("generation", "with");
-            copied = span.end_offset as usize;
+    // The parser reports any error, with the template's name.
+    for (token, span) in machinery::tokenize(source, false, syntax(), WHITESPACE).map_while(Result::ok) {
+        let place = span.start_offset as usize..span.end_offset as usize;
+        let respelled = match &token {
+            // `{% generation %}` only marks the assistant's words for training, and `{% with %}` is a plain scope.
+            Token::Ident(tag @ ("generation" | "endgeneration")) if opens_tag => {
+                Some(tag.replace("generation", "with"))
+            }
+            Token::String(_) => Some(respell_escapes(&source[place.clone()])),
+            _ => None,
+        };
+        if let Some(respelled) = respelled {
+            result = result + &source[copied..place.start] + &respelled;
+            copied = place.end;
         }
         opens_tag = matches!(token, Token::BlockStart);
     }
     result + &source[copied..]
+}
+
+/// MiniJinja's escapes are mostly JSON's, and Jinja's are Python's.
+fn respell_escapes(literal: &str) -> String {
+    let respell = |part: &str| {
+        let mut pieces = part.split(r"\U");
+        let start = pieces.next().unwrap_or_default().to_owned();
+        let text = pieces.fold(start, |text, piece| {
+            let code = piece.get(..8).and_then(|digits| u32::from_str_radix(digits, 16).ok());
+            // Python refuses a code that is no character, as MiniJinja does a bare `\u`.
+            let Some(character) = code.and_then(char::from_u32) else { return text + r"\u?" + piece };
+            let units =
+                character.encode_utf16(&mut [0; 2]).iter().map(|unit| format!(r"\u{unit:04x}")).collect::<String>();
+            text + &units + &piece[8..]
+        });
+        text.replace(r"\a", r"\x07").replace(r"\v", r"\x0b").replace(r"\/", r"\\/")
+    };
+    literal.split(r"\\").map(respell).collect::<Vec<_>>().join(r"\\")
 }
 
 fn environment() -> Environment<'static> {

@@ -15,14 +15,29 @@ use super::values::{Result, fail, float, integer, is_list, is_number, items_of, 
 pub(super) fn add_to(jinja: &mut Environment<'_>) {
     jinja.add_filter("(for)", items_of);
     jinja.add_filter("(+)", add);
+    jinja.add_filter("(/)", divide);
+    jinja.add_filter("(//)", floor_divide);
     jinja.add_filter("(%)", remainder);
     jinja.add_filter("(~)", |a: &Value, b: &Value| -> Result<String> { Ok(print::str(a)? + &print::str(b)?) });
     jinja.add_filter("(in)", is_in);
     jinja.add_filter("(:)", slice);
+    for (filter, name, kind) in METHODS {
+        jinja.add_filter(filter, move |value: &Value| attribute_or_method(value, name, kind));
+    }
     for (name, holds) in COMPARISONS {
         jinja.add_filter(format!("({name})"), move |a: &Value, b: &Value| compare(a, b).map(holds));
     }
 }
+
+/// The methods that templates ask for without calling them, as in `x.items is defined`, to learn the type of a value.
+const METHODS: [(&str, &str, ValueKind); 6] = [
+    ("(.get)", "get", ValueKind::Map),
+    ("(.items)", "items", ValueKind::Map),
+    ("(.keys)", "keys", ValueKind::Map),
+    ("(.values)", "values", ValueKind::Map),
+    ("(.split)", "split", ValueKind::String),
+    ("(.strip)", "strip", ValueKind::String),
+];
 
 type Holds = fn(Ordering) -> bool;
 pub(super) const COMPARISONS: [(&str, Holds); 4] =
@@ -37,6 +52,8 @@ pub(super) fn substitute(program: &mut Instructions<'_>) {
         let (detour, line) = (program.len() as u32, program.get_line(at).unwrap_or(0) as u16);
         let replacement = match program.get(at) {
             Some(Instruction::Add) => call("(+)", 2),
+            Some(Instruction::Div) => call("(/)", 2),
+            Some(Instruction::IntDiv) => call("(//)", 2),
             Some(Instruction::Rem) => call("(%)", 2),
             Some(Instruction::StringConcat) => call("(~)", 2),
             Some(Instruction::In) => call("(in)", 2),
@@ -45,6 +62,10 @@ pub(super) fn substitute(program: &mut Instructions<'_>) {
             Some(Instruction::Lte) => call("(<=)", 2),
             Some(Instruction::Gt) => call("(>)", 2),
             Some(Instruction::Gte) => call("(>=)", 2),
+            Some(Instruction::GetAttr(name)) => match METHODS.iter().find(|(_, method, _)| method == name) {
+                Some((filter, ..)) => call(filter, 1),
+                None => continue,
+            },
             Some(&Instruction::PushLoop(flags)) => {
                 for step in [call("(for)", 1), Instruction::PushLoop(flags), Instruction::Jump(at + 1)] {
                     program.add_with_line(step, line);
@@ -55,6 +76,14 @@ pub(super) fn substitute(program: &mut Instructions<'_>) {
         };
         *program.get_mut(at).expect("it lies before the end") = replacement;
     }
+}
+
+fn attribute_or_method(value: &Value, name: &'static str, kind: ValueKind) -> Result<Value> {
+    let attribute = value.get_attr(name)?;
+    if !attribute.is_undefined() || value.kind() != kind {
+        return Ok(attribute);
+    }
+    Ok(Value::from_function(move || fail::<()>(format!("the method {name} can only be called directly"))))
 }
 
 fn mismatch<T>(operator: &str, a: &Value, b: &Value) -> Result<T> {
@@ -82,15 +111,28 @@ fn add(a: &Value, b: &Value) -> Result<Value> {
     }
 }
 
+fn divide(a: &Value, b: &Value) -> Result<f64> {
+    if !is_number(a) || !is_number(b) {
+        return mismatch("a division", a, b);
+    }
+    if float(b)? == 0.0 { fail("division by zero") } else { Ok(float(a)? / float(b)?) }
+}
+
+fn floor_divide(a: &Value, b: &Value) -> Result<Value> {
+    let quotient = divide(a, b)?;
+    Ok(match (integer(a), integer(b), integer(&remainder(a, b)?)) {
+        (Ok(a), Ok(b), Ok(rest)) => ((i128::from(a) - i128::from(rest)) / i128::from(b)).into(),
+        _ => quotient.floor().into(),
+    })
+}
+
 /// Formats a string, or gives a remainder with the sign of the divisor.
 pub(super) fn remainder(a: &Value, b: &Value) -> Result<Value> {
     if let Some(format) = a.as_str() {
         let args = if is_list(b) { items_of(b)? } else { vec![b.clone()] };
         return printf(format, &args);
     }
-    if !is_number(a) || !is_number(b) || float(b)? == 0.0 {
-        return mismatch("%", a, b);
-    }
+    divide(a, b)?;
     Ok(match (integer(a).map(i128::from), integer(b).map(i128::from)) {
         (Ok(a), Ok(b)) => ((a % b + b) % b).into(),
         _ => {
