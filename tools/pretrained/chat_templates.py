@@ -5,20 +5,20 @@ It needs `transformers` and `jinja2` but not PyTorch, and reads only `trl`'s fil
 
 import importlib.metadata
 import json
-import os
 import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
 
-from asking import FIXTURES, Score, ask, is_refusal, parser
 from transformers import AutoTokenizer
+
+from asking import FIXTURES, Score, ask, is_refusal, parser
 
 Chat = list[tuple[str, str]]
 
 SYSTEM, USER, ASSISTANT = ("system", "Be brief."), ("user", "Où?"), ("assistant", "Here.")
 THINKING = ("assistant", "<think>\nÉtape 1: 考える.\n</think>\n\nForty-two.")
-ODD = ("user", " \x1f<b>\"it's\" & {{ this }}\\n\r\n\t🦀 日本語 /no_think\u00a0\n")
+ODD = ("user", ' \x1f<b>"it\'s" & {{ this }}\\n\r\n\t🦀 日本語 /no_think\u00a0\n')
 # The generation prompt follows unless the last turn is the assistant's.
 CHATS: list[Chat] = [
     [USER],
@@ -42,7 +42,7 @@ CHATS: list[Chat] = [
 ]
 
 # A `Message` holds no tools. A template that starts by setting them runs those of its branches all the same.
-PLACE = {"type": "string", "description": "Où, \"exactly\" <a & b>", "enum": ["Paris", "Tōkyō"]}
+PLACE = {"type": "string", "description": 'Où, "exactly" <a & b>', "enum": ["Paris", "Tōkyō"]}
 DAYS = {"type": "array", "description": "Days ahead", "items": {"type": "integer"}, "default": [1, 2]}
 PARAMETERS = {"type": "object", "properties": {"place": PLACE, "days": DAYS}, "required": ["place"]}
 TOOLS = [{"type": "function", "function": {"name": "weather", "description": "Sun?", "parameters": PARAMETERS}}]
@@ -78,7 +78,8 @@ def render(tokenizer: Any, template: str, chat: Chat) -> str | None:
 def difference(got: Any, want: str | None) -> str:
     if want is None or is_refusal(got):
         return f"we give {got!r:.200}, and Python {want or 'fails'!r:.100}"
-    start = max(len(os.path.commonprefix([got, want])) - 30, 0)
+    differing = (at for at, (ours, theirs) in enumerate(zip(got, want, strict=False)) if ours != theirs)
+    start = max(next(differing, min(len(got), len(want))) - 30, 0)
     return f"we give {got[start : start + 100]!r}, and Python {want[start : start + 100]!r}"
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 import transformers
+
 from asking import FIXTURES, Score, ask, edit, is_refusal, parser
 
 FILE = "generation_config.json"

@@ -14,18 +14,19 @@ from pathlib import Path
 from typing import Any
 
 import transformers
-from asking import Score, ask, edit, is_refusal, parser
 from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES
 
+from asking import Score, ask, edit, is_refusal, parser
+
 CONFIG, MAP, ADDED = "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"
 Changes = dict[str, dict[str, Any]]
 
-CORPUS = ["Hello world, it's the café . I do n't know ? We 've 12 ' a ' Ｆ 日本 !", "the quick fox\nHÉLLO  there"]
+CORPUS = ["Hello world, it's the café . I do n't know ? We 've 12 ' a ' \uff26 日本 !", "the quick fox\nHÉLLO  there"]
 TEXTS = [
     "Hello café, <s> the <new>x a <new> [MASK] <NEW>日本 e\u0301",
-    " the  quick\tfox 1234 HÉLLO Ｆ\n",
+    " the  quick\tfox 1234 HÉLLO \uff26\n",
     "</s>the<|endoftext|> <unk> [SEP] <pad> <mask> <old> 🦀<extra_id_1><two>",
     "I do n't know ? it ' s ' a ' . We 've",
     "",
