@@ -10,6 +10,7 @@ use serde_json::{Map, Value, json};
 use sintered::{Error, Result};
 
 use crate::disk::{read_text, write_text};
+use crate::keys;
 
 // Norms are filled when they are made, so the first two limits bound the memory that a config alone can claim.
 pub(crate) const LAYERS: RangeInclusive<usize> = 1..=256;
@@ -26,6 +27,12 @@ pub struct Config {
     /// The keys that lead to this section, each followed by a dot.
     prefix: String,
     values: Map<String, Value>,
+}
+
+impl Serialize for Config {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.values.serialize(serializer)
+    }
 }
 
 pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
@@ -66,6 +73,11 @@ impl Config {
         self
     }
 
+    /// Whether the key is there as `null`, which for a few keys is not the same as being absent.
+    pub(crate) fn is_null(&self, key: &str) -> bool {
+        self.values.get(key).is_some_and(Value::is_null)
+    }
+
     pub(crate) fn keys(&self) -> impl Iterator<Item = &str> {
         self.values.keys().map(String::as_str)
     }
@@ -87,6 +99,14 @@ impl Config {
     pub(crate) fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
         let parse = |value| T::deserialize(value).map_err(|cause| self.fault(key, format!("which is wrong: {cause}")));
         self.value(key).map(parse).transpose()
+    }
+
+    /// A list, or one value that stands for a list of it.
+    pub(crate) fn one_or_many<T: DeserializeOwned>(&self, key: &str) -> Result<Option<Vec<T>>> {
+        match self.value(key) {
+            Some(Value::Array(_)) => self.get(key),
+            _ => Ok(self.get(key)?.map(|one| vec![one])),
+        }
     }
 
     pub(crate) fn flag(&self, key: &str, default: bool) -> Result<bool> {
@@ -144,7 +164,12 @@ impl Config {
     /// Checks that this is the config of a plain model of this type.
     pub(crate) fn of_type(&self, model_type: &str) -> Result<()> {
         self.choice("model_type", None, &[(model_type, ())])?;
-        self.refuse(&["quantization_config", "pruned_heads", "add_cross_attention", "is_encoder_decoder"])
+        self.check(&keys::MODEL)
+    }
+
+    /// The classes of `transformers` that saved the model.
+    pub(crate) fn architectures(&self) -> Result<Vec<String>> {
+        Ok(self.one_or_many("architectures")?.unwrap_or_default())
     }
 
     /// The object under `key`, or an empty one.
@@ -161,7 +186,8 @@ impl Config {
         if named.is_empty() || !named.keys().copied().eq(0..named.len()) {
             return Err(self.fault("id2label", "but its keys must count up from 0"));
         }
-        Ok(named.into_values().collect())
+        let count = self.within("num_labels", named.len(), CLASSES)?;
+        Ok(if count == named.len() { named.into_values().collect() } else { numbered_labels(count) })
     }
 
     #[must_use]

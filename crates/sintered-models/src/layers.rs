@@ -1,6 +1,7 @@
 //! The pieces that the transformers share.
 
 use sintered::Result;
+use sintered::io::Weights;
 use sintered::prelude::*;
 
 use crate::config::Config;
@@ -42,6 +43,27 @@ impl Start {
     pub fn embedding(self, count: usize, width: usize) -> Embedding {
         Embedding::new(count, width).with_weight(self.matrix([count, width]))
     }
+
+    /// A table of tokens. The row of the padding token starts as zeros, and gets no gradient from a lookup.
+    pub fn tokens(self, count: usize, width: usize, padding: Option<i64>) -> Embedding {
+        let table = self.embedding(count, width);
+        let Some(row) = padding else { return table };
+        let drawn = table.weight().clone();
+        let zeroed = move || drawn.tensor().detach().masked_fill(Tensor::arange(count).eq(row).unsqueeze(1), 0.0);
+        table.with_weight(Param::lazy([count, width], zeroed)).padding_idx(row)
+    }
+}
+
+/// The row of `pad_token_id` in a table of `vocab` tokens, if it has one. A negative id counts from the end.
+pub(crate) fn padding_row(config: &Config, default: Option<i64>, vocab: usize) -> Result<Option<i64>> {
+    let id = if config.is_null("pad_token_id") { None } else { config.get("pad_token_id")?.or(default) };
+    let vocab = vocab as i64;
+    Ok(id.filter(|id| (-vocab..vocab).contains(id)).map(|id| id.rem_euclid(vocab)))
+}
+
+/// Transposes the matrices that have these names.
+pub(crate) fn transposed(weights: Weights, chosen: fn(&str) -> bool) -> Weights {
+    weights.transform(chosen, |weight| Ok(if weight.rank() == 2 { weight.t() } else { weight.clone() }))
 }
 
 /// Dropout of attention weights.

@@ -23,9 +23,11 @@
 mod bert;
 mod config;
 mod disk;
+mod keys;
 mod language;
 mod layers;
 mod lora;
+mod origin;
 mod pretrained;
 mod resnet;
 mod source;

@@ -10,7 +10,7 @@ use sintered::{Error, Result};
 
 use crate::config::Config;
 use crate::disk::make_folder;
-use crate::source::Files;
+use crate::source::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, Files};
 use crate::{Source, WeightFormat};
 
 /// Gives the 8-bit form of the weight that is to be loaded into a parameter.
@@ -54,7 +54,14 @@ pub trait Pretrained: Architecture {
         let source = source.into();
         let files = source.open()?;
         let mut model = Self::build(&files)?;
-        let weights = model.adapt(&files, files.weights()?)?;
+        if !source.ignores_adapter && files.find(ADAPTER_CONFIG)?.is_some() {
+            return Err(files.fault(format!(
+                "it also has an {ADAPTER_CONFIG}, which `transformers` would apply; load it with \
+                 `Source::without_adapter`, and then the adapter with `Lora::from_pretrained` unless that is merged"
+            )));
+        }
+        let weights = files.weights(&model.config())?;
+        let weights = model.adapt(&files, weights)?;
         choose_dtypes(&model, source.format, |name| weights.dtype(name));
         if source.format == WeightFormat::Int8 {
             load_quantized(&mut model, &weights, &files)?;
@@ -74,6 +81,9 @@ pub trait Pretrained: Architecture {
     }
 
     /// Writes the weights and the settings into `folder`, which is made if need be. `transformers` or `timm` loads it.
+    ///
+    /// `transformers` applies any adapter that it finds beside a model, so the files of one that is in the folder are
+    /// moved to a new folder inside it, `adapter` or else `adapter-2` and so on.
     ///
     /// # Errors
     /// If the model has adapters or 8-bit weights, for which those libraries have no place, or if a file cannot be
@@ -100,9 +110,25 @@ pub trait Pretrained: Architecture {
             _ => "float32",
         };
         write_weights(tensors, folder, "model.safetensors")?;
-        self.config().with("dtype", dtype).with("torch_dtype", dtype).write(&folder.join("config.json"))?;
-        self.save_extras(folder)
+        let config = self.config().with("transformers_weights", ());
+        config.with("dtype", dtype).with("torch_dtype", dtype).write(&folder.join("config.json"))?;
+        self.save_extras(folder)?;
+        move_adapter_aside(folder)
     }
+}
+
+fn move_adapter_aside(folder: &Path) -> Result<()> {
+    if !folder.join(ADAPTER_CONFIG).exists() {
+        return Ok(());
+    }
+    let mut places =
+        (1..).map(|count| folder.join(if count == 1 { "adapter".into() } else { format!("adapter-{count}") }));
+    let place = places.find(|place| !place.exists()).expect("the names have no end");
+    make_folder(&place)?;
+    for name in ADAPTER_WEIGHTS.into_iter().chain([ADAPTER_CONFIG]).filter(|name| folder.join(name).exists()) {
+        std::fs::rename(folder.join(name), place.join(name)).map_err(|cause| Error::file(folder.join(name), cause))?;
+    }
+    Ok(())
 }
 
 pub(crate) fn write_weights(tensors: BTreeMap<String, Tensor>, folder: &Path, name: &str) -> Result<()> {

@@ -7,9 +7,20 @@ use sintered::prelude::*;
 use super::{Bert, modernise};
 use crate::config::Config;
 use crate::layers::{new_labels, place};
+use crate::origin::{Origin, Task};
 use crate::pretrained::Architecture;
 use crate::source::Files;
 use crate::{Pretrained, Tokens};
+
+const REMEDY: &str = "load a `Bert`, and give it a head with `BertClassifier::new`";
+/// The keys of a config that say what its head is for, and how the logits are to be read.
+const ABOUT_HEAD: [&str; 3] = ["problem_type", "sbert_ce_default_activation_function", "sentence_transformers"];
+
+/// Whether the `classifier` of this class of `transformers` reads something other than one whole text. Its weights can
+/// have the very names and shapes of ours.
+pub(crate) fn has_other_head(class: &str) -> bool {
+    ["TokenClassification", "MultipleChoice"].iter().any(|head| class.contains(head))
+}
 
 /// `transformers`' `BertForSequenceClassification`.
 ///
@@ -20,6 +31,8 @@ pub struct BertClassifier {
     dropout: Dropout,
     classifier: Linear,
     labels: Vec<String>,
+    #[module(flatten)]
+    origin: Origin,
 }
 
 impl BertClassifier {
@@ -29,8 +42,7 @@ impl BertClassifier {
     /// If there are no labels.
     #[track_caller]
     pub fn new(mut bert: Bert, labels: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        // What kind of problem the last head was for says nothing about this one.
-        bert.config = bert.config.with("problem_type", ());
+        bert.config = ABOUT_HEAD.iter().fold(bert.config, |config, key| config.with(key, ()));
         let model = Self::with_labels(bert, new_labels("BertClassifier", labels));
         model.train();
         model
@@ -38,9 +50,12 @@ impl BertClassifier {
 
     fn with_labels(mut bert: Bert, labels: Vec<String>) -> Self {
         let like = bert.embeddings.activations();
+        // PEFT expects the head in an adapter's file, whether it is new or not.
+        let new_modules = if bert.pooler.is_some() { vec!["classifier"] } else { vec!["classifier", "bert.pooler"] };
+        let origin = Origin { task: Task::TextClassification, new_modules, ..bert.origin.clone() };
         bert.pooler = bert.pooler.take().or_else(|| Some(place(bert.new_pooler(), like)));
         let classifier = place(bert.settings.start.linear(bert.width(), labels.len(), true), like);
-        Self { dropout: Dropout::new(bert.settings.head_dropout), bert, classifier, labels }
+        Self { dropout: Dropout::new(bert.settings.head_dropout), bert, classifier, labels, origin }
     }
 
     /// A logit for each label: `[batch, length]` gives `[batch, labels]`. It panics as [`Bert::forward`] does.
@@ -65,13 +80,21 @@ impl BertClassifier {
 impl Architecture for BertClassifier {
     fn build(files: &Files) -> Result<Self> {
         let bert = Bert::build(files)?;
+        if bert.config.architectures()?.iter().any(|class| has_other_head(class)) {
+            return Err(bert
+                .config
+                .fault("architectures", format!("whose head does not classify whole texts; {REMEDY}")));
+        }
         let labels = bert.config.labels()?;
         Ok(Self::with_labels(bert, labels))
     }
 
     fn adapt(&mut self, files: &Files, weights: Weights) -> Result<Weights> {
         if weights.shape("classifier.weight").is_none() {
-            return Err(files.fault("it has no classifier; load a `Bert`, and give it one with `BertClassifier::new`"));
+            return Err(files.fault(format!("it has no classifier; {REMEDY}")));
+        }
+        if !weights.names().any(|name| name.contains("pooler.")) {
+            return Err(files.fault(format!("it has no pooler, so its classifier is not one of whole texts; {REMEDY}")));
         }
         Ok(modernise(weights))
     }

@@ -3,10 +3,10 @@
 use sintered::Result;
 use sintered::prelude::*;
 
-use crate::Tokens;
 use crate::config::{COUNT, Config, LAYERS, WIDTH};
 use crate::layers::{Activation, AttentionDropout, Start, activation, activations_like};
-use crate::layers::{merge_heads, seeing, split_heads};
+use crate::layers::{merge_heads, padding_row, seeing, split_heads};
+use crate::{Tokens, keys};
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Settings {
@@ -23,13 +23,14 @@ pub(super) struct Settings {
     eps: f64,
     attention_dropout: f64,
     activation: Activation,
-    padding: Option<usize>,
+    padding: Option<i64>,
 }
 
 impl Settings {
     pub fn of(config: &Config) -> Result<Self> {
         config.of_type("bert")?;
-        config.refuse(&["is_decoder"])?;
+        config.check(&keys::BERT)?;
+        config.only("is_causal", false)?;
         config.only("position_embedding_type", "absolute")?;
         let (width, vocab) = (config.within("hidden_size", 768, WIDTH)?, config.within("vocab_size", 30522, COUNT)?);
         let dropout = config.share("hidden_dropout_prob", 0.1)?;
@@ -47,10 +48,7 @@ impl Settings {
             eps: config.share("layer_norm_eps", 1e-12)?,
             attention_dropout: config.share("attention_probs_dropout_prob", 0.1)?,
             activation: activation(config, "hidden_act", "gelu")?,
-            padding: config
-                .value("pad_token_id")
-                .map(|_| config.within("pad_token_id", 0, 0..=vocab - 1))
-                .transpose()?,
+            padding: padding_row(config, Some(0), vocab)?,
         })
     }
 
@@ -73,7 +71,7 @@ impl Embeddings {
     pub fn new(settings: &Settings) -> Self {
         let table = |count| settings.start.embedding(count, settings.width);
         Self {
-            word_embeddings: settings.padding.iter().fold(table(settings.vocab), |all, &id| all.padding_idx(id as i64)),
+            word_embeddings: settings.start.tokens(settings.vocab, settings.width, settings.padding),
             position_embeddings: table(settings.max_len),
             token_type_embeddings: table(settings.types),
             norm: settings.norm(),

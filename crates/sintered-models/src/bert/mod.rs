@@ -4,12 +4,14 @@ mod classifier;
 mod layers;
 
 pub use classifier::BertClassifier;
+pub(crate) use classifier::has_other_head;
 use layers::{Block, Embeddings, Settings};
 use sintered::Result;
 use sintered::io::Weights;
 use sintered::prelude::*;
 
 use crate::config::Config;
+use crate::origin::{Origin, Task};
 use crate::pretrained::Architecture;
 use crate::source::Files;
 use crate::{Pretrained, Tokens};
@@ -23,6 +25,8 @@ pub struct Bert {
     /// Only a classifier uses it, and checkpoints of masked-word models lack it.
     #[module(rename = "pooler.dense")]
     pooler: Option<Linear>,
+    #[module(flatten)]
+    origin: Origin,
     #[module(skip)]
     settings: Settings,
     #[module(skip)]
@@ -91,7 +95,8 @@ impl Architecture for Bert {
         let config = files.config("config.json")?;
         let settings = Settings::of(&config)?;
         let (embeddings, blocks) = (Embeddings::new(&settings), (0..settings.layers).map(|_| Block::new(&settings)));
-        let bert = Self { embeddings, blocks: blocks.collect(), pooler: None, settings, config };
+        let origin = files.origin(Task::Features);
+        let bert = Self { embeddings, blocks: blocks.collect(), pooler: None, origin, settings, config };
         Ok(Self { pooler: Some(bert.new_pooler()), ..bert })
     }
 
@@ -126,7 +131,11 @@ impl Pooling {
     #[track_caller]
     pub fn apply(self, hidden: &Tensor, tokens: &Tokens) -> Tensor {
         match (self, tokens.present().map(|present| present.unsqueeze(2))) {
-            (Self::First, _) => hidden.select(1, 0),
+            (Self::First, None) => hidden.select(1, 0),
+            (Self::First, Some(present)) => {
+                let first = present.cast(DType::I64).argmax(1).unsqueeze(1);
+                hidden.gather(1, &first.expand([hidden.size(0), 1, hidden.size(2)])).squeeze(1)
+            }
             (Self::Mean, None) => hidden.mean_axis(1),
             (Self::Max, None) => hidden.max_axis(1),
             (Self::Mean, Some(present)) => {

@@ -36,8 +36,8 @@ pub(super) enum Table {
 
 impl Table {
     /// A table of tokens and the head that predicts them, which may share their weight.
-    pub fn with_head(start: Start, [vocab, width]: [usize; 2], tied: bool) -> (Self, Linear) {
-        let (table, head) = (start.embedding(vocab, width), start.linear(width, vocab, false));
+    pub fn with_head(start: Start, [vocab, width]: [usize; 2], padding: Option<i64>, tied: bool) -> (Self, Linear) {
+        let (table, head) = (start.tokens(vocab, width, padding), start.linear(width, vocab, false));
         let head = if tied { head.with_weight(table.weight().clone()) } else { head };
         (Self::Plain(table), head)
     }

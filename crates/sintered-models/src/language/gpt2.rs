@@ -8,12 +8,16 @@ use sintered::prelude::*;
 
 use super::defaults::Defaults;
 use super::ends::{Outline, Table, quantize};
-use super::{Context, Decoder, LanguageModel};
-use crate::Pretrained;
+use super::ties::{has_tied_head, untie_if_different};
+use super::{Context, Decoder, LanguageModel, check_decoder};
 use crate::config::{COUNT, Config, LAYERS, WIDTH};
-use crate::layers::{Activation, AttentionDropout, Start, activation, activations_like, merge_heads, split_heads};
+use crate::layers::{
+    Activation, AttentionDropout, Start, activation, activations_like, merge_heads, split_heads, transposed,
+};
+use crate::origin::{Origin, Task};
 use crate::pretrained::{Architecture, Quantizer};
 use crate::source::Files;
+use crate::{Pretrained, keys};
 
 /// `transformers`' `GPT2LMHeadModel`.
 ///
@@ -31,6 +35,8 @@ pub struct Gpt2 {
     #[module(rename = "transformer.ln_f")]
     norm: LayerNorm,
     lm_head: Linear,
+    #[module(flatten)]
+    origin: Origin,
     #[module(skip)]
     outline: Outline,
 }
@@ -92,11 +98,16 @@ fn is_transposed(name: &str) -> bool {
 impl Architecture for Gpt2 {
     fn build(files: &Files) -> Result<Self> {
         let config = files.config("config.json")?;
-        config.of_type("gpt2")?;
-        let (width, vocab) = (config.within("n_embd", 768, WIDTH)?, config.within("vocab_size", 50257, COUNT)?);
-        let (heads, layers) = (config.divisor("n_head", 12, width)?, config.within("n_layer", 12, LAYERS)?);
-        let (max_len, feedforward) =
-            (config.within("n_positions", 1024, COUNT)?, config.within("n_inner", 4 * width, COUNT)?);
+        check_decoder(&config, "gpt2")?;
+        config.check(&keys::GPT2)?;
+        // The names that other models use come before GPT-2's own.
+        let key = |common, own| if config.value(common).is_some() { common } else { own };
+        let width = config.within(key("hidden_size", "n_embd"), 768, WIDTH)?;
+        let heads = config.divisor(key("num_attention_heads", "n_head"), 12, width)?;
+        let layers = config.within(key("num_hidden_layers", "n_layer"), 12, LAYERS)?;
+        let max_len = config.within(key("max_position_embeddings", "n_positions"), 1024, COUNT)?;
+        let (vocab, feedforward) =
+            (config.within("vocab_size", 50257, COUNT)?, config.within("n_inner", 4 * width, COUNT)?);
         let (attention_dropout, dropout) = (config.share("attn_pdrop", 0.1)?, config.share("resid_pdrop", 0.1)?);
         let (eps, head_width) = (config.share("layer_norm_epsilon", 1e-5)?, width / heads);
         let scale = if config.flag("scale_attn_weights", true)? { (head_width as f64).sqrt().recip() } else { 1.0 };
@@ -118,7 +129,8 @@ impl Architecture for Gpt2 {
             scale: if by_layer { scale / (layer + 1) as f64 } else { scale },
             activation,
         };
-        let (tokens, lm_head) = Table::with_head(start, [vocab, width], config.flag("tie_word_embeddings", true)?);
+        let (tokens, lm_head) =
+            Table::with_head(start, [vocab, width], None, config.flag("tie_word_embeddings", true)?);
         let defaults = Defaults::read(files, &config)?;
         Ok(Self {
             tokens,
@@ -127,6 +139,7 @@ impl Architecture for Gpt2 {
             blocks: (0..layers).map(block).collect(),
             norm: norm(),
             lm_head,
+            origin: Origin { is_transposed, ..files.origin(Task::LanguageModel) },
             outline: Outline { vocab, max_len, layers, kv_heads: heads, head_width, defaults, config },
         })
     }
@@ -134,10 +147,11 @@ impl Architecture for Gpt2 {
     /// The first checkpoints have no prefix, and hold each layer's causal mask.
     fn adapt(&mut self, _: &Files, weights: Weights) -> Result<Weights> {
         let has_prefix = |name: &str| name.starts_with("transformer.") || name.starts_with("lm_head.");
-        Ok(weights
+        let weights = weights
             .ignore(|name| name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias"))
-            .rename(|name| if has_prefix(name) { name.into() } else { format!("transformer.{name}") })
-            .transform(is_transposed, |weight| Ok(if weight.rank() == 2 { weight.t() } else { weight.clone() })))
+            .rename(|name| if has_prefix(name) { name.into() } else { format!("transformer.{name}") });
+        untie_if_different(self, &weights, "transformer.wte.weight")?;
+        Ok(transposed(weights, is_transposed))
     }
 
     fn quantize(&mut self, quantizer: Quantizer<'_>) -> Option<Result<()>> {
@@ -152,7 +166,8 @@ impl Architecture for Gpt2 {
     }
 
     fn config(&self) -> Config {
-        self.outline.config.clone().with("architectures", ["GPT2LMHeadModel"])
+        let config = self.outline.config.clone().with("tie_word_embeddings", has_tied_head(self));
+        config.with("architectures", ["GPT2LMHeadModel"])
     }
 
     fn save_extras(&self, folder: &Path) -> Result<()> {

@@ -9,12 +9,16 @@ use sintered::prelude::*;
 use super::defaults::Defaults;
 use super::ends::{Outline, Table, quantize};
 use super::rotary::{Rotations, rates};
-use super::{Context, Decoder, LanguageModel};
-use crate::Pretrained;
+use super::ties::{has_tied_head, untie_if_different};
+use super::{Context, Decoder, LanguageModel, check_decoder};
 use crate::config::{COUNT, Config, LAYERS, WIDTH};
-use crate::layers::{Activation, AttentionDropout, Start, activation, activations_like, merge_heads, split_heads};
+use crate::layers::{
+    Activation, AttentionDropout, Start, activation, activations_like, merge_heads, padding_row, split_heads,
+};
+use crate::origin::{Origin, Task};
 use crate::pretrained::{Architecture, Quantizer};
 use crate::source::Files;
+use crate::{Pretrained, keys};
 
 /// `transformers`' `LlamaForCausalLM`, which is also the architecture of SmolLM2 and TinyLlama.
 ///
@@ -28,6 +32,8 @@ pub struct Llama {
     #[module(rename = "model.norm")]
     norm: RmsNorm,
     lm_head: Linear,
+    #[module(flatten)]
+    origin: Origin,
     #[module(skip)]
     rates: Vec<f32>,
     #[module(skip)]
@@ -93,8 +99,8 @@ impl Decoder for Llama {
 impl Architecture for Llama {
     fn build(files: &Files) -> Result<Self> {
         let config = files.config("config.json")?;
-        config.of_type("llama")?;
-        config.refuse(&["sliding_window"])?;
+        check_decoder(&config, "llama")?;
+        config.check(&keys::LLAMA)?;
         let (width, vocab) = (config.within("hidden_size", 4096, WIDTH)?, config.within("vocab_size", 32000, COUNT)?);
         let heads = match config.value("head_dim") {
             Some(_) => config.within("num_attention_heads", 32, WIDTH)?,
@@ -110,7 +116,8 @@ impl Architecture for Llama {
         let (eps, dropout) = (config.share("rms_norm_eps", 1e-6)?, config.share("attention_dropout", 0.0)?);
         let (attention_bias, mlp_bias) = (config.flag("attention_bias", false)?, config.flag("mlp_bias", false)?);
         let (start, activation) = (Start::of(&config)?, activation(&config, "hidden_act", "silu")?);
-        let (max_len, rates) = (config.within("max_position_embeddings", 2048, COUNT)?, rates(&config, head_width)?);
+        let max_len = config.within("max_position_embeddings", 2048, COUNT)?;
+        let rates = rates(&config, head_width, max_len)?;
 
         let norm = || RmsNorm::new(width).eps(eps);
         let block = |_| Block {
@@ -130,13 +137,16 @@ impl Architecture for Llama {
                 activation,
             },
         };
-        let (tokens, lm_head) = Table::with_head(start, [vocab, width], config.flag("tie_word_embeddings", false)?);
+        let (padding, tied) = (padding_row(&config, None, vocab)?, config.flag("tie_word_embeddings", false)?);
+        let (tokens, lm_head) = Table::with_head(start, [vocab, width], padding, tied);
         let defaults = Defaults::read(files, &config)?;
         let outline = Outline { vocab, max_len, layers, kv_heads, head_width, defaults, config };
-        Ok(Self { tokens, blocks: (0..layers).map(block).collect(), norm: norm(), lm_head, rates, outline })
+        let origin = files.origin(Task::LanguageModel);
+        Ok(Self { tokens, blocks: (0..layers).map(block).collect(), norm: norm(), lm_head, origin, rates, outline })
     }
 
     fn adapt(&mut self, _: &Files, weights: Weights) -> Result<Weights> {
+        untie_if_different(self, &weights, "model.embed_tokens.weight")?;
         Ok(weights.ignore(|name| name.ends_with("rotary_emb.inv_freq")))
     }
 
@@ -156,7 +166,8 @@ impl Architecture for Llama {
     }
 
     fn config(&self) -> Config {
-        self.outline.config.clone().with("architectures", ["LlamaForCausalLM"])
+        let config = self.outline.config.clone().with("tie_word_embeddings", has_tied_head(self));
+        config.with("architectures", ["LlamaForCausalLM"])
     }
 
     fn save_extras(&self, folder: &Path) -> Result<()> {

@@ -10,6 +10,7 @@ mod llama;
 mod options;
 mod rotary;
 mod stop_strings;
+mod ties;
 
 pub use any::CausalLm;
 use ends::Outline;
@@ -20,11 +21,30 @@ pub use options::GenerateOptions;
 use sintered::Result;
 use sintered::prelude::*;
 
+use crate::config::Config;
 use crate::layers::seeing;
-use crate::{Pretrained, Tokens};
+use crate::{Pretrained, Tokens, keys};
 
 /// The label of a token that [`LanguageModel::loss`] leaves out.
 pub const IGNORED_LABEL: i64 = -100;
+
+/// Checks that this is the config of a model of this type, in which each token sees all those before it and no other.
+fn check_decoder(config: &Config, model_type: &str) -> Result<()> {
+    config.of_type(model_type)?;
+    config.check(&keys::LANGUAGE_MODEL)?;
+    config.only("is_causal", true)?;
+    if config.is_null("is_causal") {
+        return Err(config.fault("is_causal", "or rather `null`, which turns causal attention off; take the key out"));
+    }
+    if let Some(window) = ["sliding_window", "attention_chunk_size"].iter().find(|key| config.value(key).is_some()) {
+        return Err(config.fault(window, "which is not implemented"));
+    }
+    let kinds: Vec<String> = config.get("layer_types")?.unwrap_or_default();
+    if kinds.iter().any(|kind| kind != "full_attention") {
+        return Err(config.fault("layer_types", "but only \"full_attention\" is implemented"));
+    }
+    Ok(())
+}
 
 /// Where the tokens of one pass stand, and what they can see.
 #[derive(Debug)]

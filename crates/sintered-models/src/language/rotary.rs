@@ -7,13 +7,14 @@ use sintered::prelude::*;
 use sintered::{GradContext, Result, custom_grad};
 
 use crate::config::{COUNT, Config};
+use crate::keys;
 
 /// The angle by which each pair of features turns from one position to the next.
-pub(super) fn rates(config: &Config, head_width: usize) -> Result<Vec<f32>> {
+pub(super) fn rates(config: &Config, head_width: usize, max_len: usize) -> Result<Vec<f32>> {
     // `transformers` 5 keeps the base with the scaling, under a new name.
-    let key = if config.value("rope_scaling").is_some() { "rope_scaling" } else { "rope_parameters" };
-    let scaling = config.section(key)?;
-    config.refuse(&["rope_interleaved"])?;
+    let has_old_name = config.section("rope_scaling")?.keys().next().is_some();
+    let scaling = config.section(if has_old_name { "rope_scaling" } else { "rope_parameters" })?;
+    scaling.check(&keys::ROPE)?;
     [config, &scaling].iter().try_for_each(|part| part.only("partial_rotary_factor", 1))?;
     let base: f64 = scaling.within("rope_theta", config.within("rope_theta", 1e4, 1.0..=1e12)?, 1.0..=1e12)?;
     // Rounded as PyTorch rounds them, since a late position multiplies any difference.
@@ -21,13 +22,21 @@ pub(super) fn rates(config: &Config, head_width: usize) -> Result<Vec<f32>> {
         (0..head_width).step_by(2).map(|feature| (base as f32).powf(feature as f32 / head_width as f32).recip());
 
     let key = if scaling.value("rope_type").is_some() { "rope_type" } else { "type" };
-    let kinds = [("default", Scaling::None), ("linear", Scaling::Linear), ("llama3", Scaling::ByWavelength)];
+    // Dynamic scaling begins only beyond the context.
+    let kinds = [
+        ("default", Scaling::None),
+        ("dynamic", Scaling::None),
+        ("linear", Scaling::Linear),
+        ("llama3", Scaling::ByWavelength),
+    ];
     let factor = || scaling.within("factor", 0.0, 1e-3..=1e6);
     Ok(match scaling.choice(key, Some("default"), &kinds)? {
         Scaling::None => plain.collect(),
         Scaling::Linear => factor().map(|factor| plain.map(|rate| rate / factor as f32).collect())?,
         Scaling::ByWavelength => {
-            let (factor, context) = (factor()?, scaling.within("original_max_position_embeddings", 0, COUNT)?);
+            let key = "original_max_position_embeddings";
+            let holder = if config.value(key).is_some() { config } else { &scaling };
+            let (factor, context) = (factor()?, holder.within(key, max_len, COUNT)?);
             let few: f64 = scaling.within("low_freq_factor", 0.0, 1e-3..=1e6)?;
             let many = scaling.within("high_freq_factor", 0.0, few..=1e6)?;
             // A pair that made few turns over the original context slows by the factor. One that made many does not.

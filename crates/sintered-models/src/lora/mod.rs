@@ -1,13 +1,19 @@
 //! Low-rank adaptation: two thin matrices beside each chosen `Linear`, trained while the model stays frozen.
 
 mod peft;
+mod selection;
+mod whole;
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use sintered::module::{Entry, Visitor};
 use sintered::prelude::*;
 use sintered::{Error, Result};
+use whole::Parts;
+
+use crate::config::Config;
+use crate::origin::Origin;
 
 /// Where LoRA goes in a model, and how large it is.
 ///
@@ -29,6 +35,7 @@ pub struct LoraConfig {
     rank_stabilized: bool,
     targets: Vec<String>,
     also_train: Vec<String>,
+    keeps_ties: bool,
 }
 
 /// Whether `pattern` is the whole of a dotted name, or its last parts.
@@ -53,7 +60,15 @@ impl LoraConfig {
     #[track_caller]
     pub fn new(rank: usize) -> Self {
         assert!(rank > 0, "LoraConfig: the rank must be at least 1");
-        Self { rank, alpha: 8.0, dropout: 0.0, rank_stabilized: false, targets: Vec::new(), also_train: Vec::new() }
+        Self {
+            rank,
+            alpha: 8.0,
+            dropout: 0.0,
+            rank_stabilized: false,
+            targets: Vec::new(),
+            also_train: Vec::new(),
+            keeps_ties: false,
+        }
     }
 
     /// An adapter's output is scaled by `alpha / rank`.
@@ -87,8 +102,16 @@ impl LoraConfig {
     }
 
     /// Trains and saves the parameters of these modules whole, as a new head needs: PEFT's `modules_to_save`.
+    ///
+    /// As in PEFT, such a module is untied from any other that shares its weight, so training a language model's head
+    /// leaves its table of tokens as it is.
     pub fn also_train(self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self { also_train: names.into_iter().map(Into::into).collect(), ..self }
+    }
+
+    /// Keeps the ties of what [`also_train`](Self::also_train) names, so that a tied head and table are trained as one.
+    pub fn ensure_weight_tying(self, keeps_ties: bool) -> Self {
+        Self { keeps_ties, ..self }
     }
 
     /// Freezes `model` and gives its layers adapters, which start by adding nothing.
@@ -96,8 +119,8 @@ impl LoraConfig {
     /// # Errors
     /// If a name matches nothing, or a layer has an adapter already. The model is then as it was.
     pub fn attach(&self, model: &impl Module) -> Result<Lora> {
-        let lora = self.prepare(model).map_err(fault)?;
-        lora.install(model);
+        let (lora, parts) = self.prepare(model).map_err(fault)?;
+        lora.install(model, parts.untied);
         Ok(lora)
     }
 
@@ -108,7 +131,7 @@ impl LoraConfig {
     }
 
     /// Makes the adapters, and changes nothing.
-    fn prepare(&self, model: &impl Module) -> Result<Lora, String> {
+    fn prepare(&self, model: &impl Module) -> Result<(Lora, Parts), String> {
         let (mut adapters, mut layers, mut occupied, mut places) = (BTreeMap::new(), Vec::new(), None, HashMap::new());
         Linear::for_each_in(model, |name, layer| {
             layers.push(name.to_owned());
@@ -129,18 +152,25 @@ impl LoraConfig {
         if adapters.is_empty() {
             return Err("the model has no `Linear` to adapt".into());
         }
-        let mut whole = BTreeMap::new();
-        for pattern in &self.also_train {
-            let params = model.parameters().filter(|name, _| lies_in(name, pattern));
-            if params.is_empty() {
-                return Err(format!("the model has no parameters of its own in {pattern:?}"));
-            }
-            whole.extend(params);
-        }
+        let parts = Parts::of(model, self)?;
         if let Some(like) = model.named_parameters().first().map(|(_, param)| param.device()) {
             adapters.to_device(like).map_err(|error| error.to_string())?;
         }
-        Ok(Lora { adapters, whole, layers, config: self.clone() })
+        let origin = Origin::of(model);
+        let is_new = |name: &str| origin.iter().flat_map(|it| &it.new_modules).any(|module| lies_in(name, module));
+        let mut frozen = parts.params.clone();
+        frozen.retain(|name, _| is_new(name) && !parts.trained.contains_key(name));
+        let lora = Lora {
+            whole: parts.trained.clone(),
+            layers,
+            config: self.clone(),
+            buffers: parts.buffers.clone(),
+            frozen: Arc::new(Mutex::new(frozen)),
+            about: peft::describe(origin.as_ref(), |name| adapters.contains_key(name)),
+            is_transposed: origin.as_ref().map_or(|_| false, |origin| origin.is_transposed),
+            adapters,
+        };
+        Ok((lora, parts))
     }
 
     fn adapter(&self, layer: &Linear) -> Adapter {
@@ -191,10 +221,29 @@ pub struct Lora {
     layers: Vec<String>,
     #[module(skip)]
     config: LoraConfig,
+    /// Those of the modules that are trained whole.
+    #[module(skip)]
+    buffers: BTreeMap<String, Buffer>,
+    /// Parameters that are not trained but must be saved, since the base model's files lack them.
+    #[module(skip)]
+    frozen: Arc<Mutex<BTreeMap<String, Param>>>,
+    /// What the saved config says of the base model.
+    #[module(skip)]
+    about: Config,
+    #[module(skip)]
+    is_transposed: fn(&str) -> bool,
 }
 
 impl Lora {
-    fn install(&self, model: &impl Module) {
+    fn frozen(&self) -> MutexGuard<'_, BTreeMap<String, Param>> {
+        self.frozen.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// `untied` has the weights that some of the `Linear`s are to have for their own.
+    fn install(&self, model: &impl Module, mut untied: BTreeMap<String, Param>) {
+        Linear::for_each_in(model, |name, layer| {
+            untied.remove(name).into_iter().for_each(|own| layer.untie_weight(own))
+        });
         model.freeze();
         self.whole.values().for_each(Param::unfreeze);
         self.for_each_layer(model, |_, layer, adapter| layer.set_adapter(adapter.clone()));
@@ -216,7 +265,8 @@ impl Lora {
         if attached == self.adapters.len() { Ok(()) } else { Err(fault("these adapters are not in that model".into())) }
     }
 
-    /// Takes the adapters out of `model`. It stays frozen, and what [`LoraConfig::also_train`] named stays as trained.
+    /// Takes the adapters out of `model`. It stays frozen, and what [`LoraConfig::also_train`] named stays as trained,
+    /// and untied.
     ///
     /// # Errors
     /// If they are not in it.
@@ -250,6 +300,8 @@ impl Lora {
             Some(_) => {}
         });
         obstacle.map_or(Ok(()), |cause| Err(fault(cause)))?;
+        // A later save must hold these as they are without the adapters.
+        self.frozen().values_mut().for_each(|param| *param = param.deep_copy());
         self.for_each_layer(model, |_, layer, adapter| {
             if layer.take_adapter().is_some() {
                 let [weight, up, down] =

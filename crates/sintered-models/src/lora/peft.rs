@@ -1,112 +1,241 @@
 //! Adapters in the files of PEFT, Hugging Face's library for them.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 use sintered::Result;
+use sintered::io::Weights;
 use sintered::prelude::*;
 
-use super::{Lora, LoraConfig, endings, lies_in, matches};
-use crate::Source;
+use super::selection::Selection;
+use super::{Adapter, Lora, LoraConfig, endings, lies_in, matches};
 use crate::config::{Config, WIDTH};
+use crate::origin::{Origin, Task};
 use crate::pretrained::write_weights;
+use crate::source::{ADAPTER_CONFIG as CONFIG, ADAPTER_WEIGHTS as WEIGHTS};
+use crate::{Source, keys};
 
-const CONFIG: &str = "adapter_config.json";
-const WEIGHTS: [&str; 2] = ["adapter_model.safetensors", "adapter_model.bin"];
 const PREFIX: &str = "base_model.model.";
-
-/// The options that are read, that only say how the adapter was made, or that mean nothing unless another is on. PEFT
-/// keeps gaining variants, so any other that is on is refused.
-const UNDERSTOOD: [&str; 25] = [
-    "auto_mapping",
-    "base_model_name_or_path",
+/// The head that PEFT saves whole for the task `SEQ_CLS`, whatever the config lists.
+const CLASSIFIER: &str = "classifier";
+/// The only modules for which PEFT obeys `ensure_weight_tying`.
+const TIED_MODULES: [&str; 2] = ["embed_tokens", "lm_head"];
+/// The keys that say which model an adapter is for.
+const ABOUT: [&str; 4] = ["auto_mapping", "base_model_name_or_path", "revision", "task_type"];
+/// All the keys that Sintered 0.1 wrote. Its adapters keep ties, and hold matrices as they are in memory.
+const FIRST_RELEASE: [&str; 9] = [
     "bias",
-    "ensure_weight_tying",
-    "eva_config",
-    "exclude_modules",
-    "fan_in_fan_out",
     "inference_mode",
-    "init_lora_weights",
-    "layers_pattern",
-    "layers_to_transform",
     "lora_alpha",
     "lora_dropout",
-    "megatron_config",
-    "megatron_core",
     "modules_to_save",
     "peft_type",
-    "peft_version",
-    "qalora_group_size",
     "r",
-    "revision",
-    "runtime_config",
     "target_modules",
-    "task_type",
     "use_rslora",
 ];
 
+/// Everything in an adapter's file of weights.
+#[derive(Module)]
+struct Contents {
+    #[module(flatten)]
+    adapters: BTreeMap<String, std::sync::Arc<Adapter>>,
+    #[module(flatten)]
+    params: BTreeMap<String, Param>,
+    #[module(flatten)]
+    buffers: BTreeMap<String, Buffer>,
+}
+
+/// What an adapter's config says of the model that it is for.
+pub(super) fn describe(origin: Option<&Origin>, adapts: impl Fn(&str) -> bool) -> Config {
+    let Some(origin) = origin else { return Config::empty(CONFIG) };
+    let about = Config::empty(CONFIG).with("base_model_name_or_path", &origin.name).with("revision", &origin.revision);
+    match origin.task {
+        Task::LanguageModel => about.with("task_type", "CAUSAL_LM"),
+        Task::Features => about.with("task_type", "FEATURE_EXTRACTION"),
+        Task::TextClassification if !adapts(CLASSIFIER) => about.with("task_type", "SEQ_CLS"),
+        // That task has no place for an adapter on the head.
+        Task::TextClassification => about.with(
+            "auto_mapping",
+            json!({ "base_model_class": "BertForSequenceClassification", "parent_library": "transformers" }),
+        ),
+    }
+}
+
+fn is_of_first_release(file: &Config) -> bool {
+    file.keys().collect::<BTreeSet<_>>() == FIRST_RELEASE.into()
+}
+
+/// The options, without the targets.
+fn read_options(file: &Config) -> Result<LoraConfig> {
+    file.choice("peft_type", None, &[("LORA", ())])?;
+    file.only("bias", "none")?;
+    file.check(&keys::ADAPTER)?;
+    // The other ways to start change the model's own weights too.
+    if file.value("init_lora_weights").is_some_and(Value::is_string) {
+        file.choice("init_lora_weights", None, &[("gaussian", ()), ("eva", ()), ("orthogonal", ())])?;
+    }
+    let mut whole: Vec<String> = file.get("modules_to_save")?.unwrap_or_default();
+    let is_sequence_classifier = file.value("task_type").is_some_and(|task| task == "SEQ_CLS");
+    if is_sequence_classifier && !whole.iter().any(|name| name == CLASSIFIER) {
+        whole.push(CLASSIFIER.into());
+    }
+    let saves_tied_module = whole.iter().any(|name| TIED_MODULES.iter().any(|tied| matches(name, tied)));
+    let keeps_ties = file.flag("ensure_weight_tying", false)? && saves_tied_module;
+    Ok(LoraConfig::new(file.within("r", 8, WIDTH)?)
+        .alpha(file.within("lora_alpha", 8.0, -1e9..=1e9)?)
+        .dropout(file.share("lora_dropout", 0.0)?)
+        .rank_stabilized(file.flag("use_rslora", false)?)
+        .ensure_weight_tying(keeps_ties || is_of_first_release(file))
+        .also_train(whole))
+}
+
+/// The head for tokens has the name and the shape of the one for texts.
+fn check_task(file: &Config, origin: Option<&Origin>) -> Result<()> {
+    if origin.is_none_or(|origin| origin.task != Task::TextClassification) {
+        return Ok(());
+    }
+    let why = "so its head is not one for whole texts; load it with PEFT";
+    let class: Option<String> = file.section("auto_mapping")?.get("base_model_class")?;
+    match file.get::<String>("task_type")?.as_deref() {
+        Some("TOKEN_CLS") => Err(file.fault("task_type", why)),
+        None if class.is_some_and(|class| crate::bert::has_other_head(&class)) => Err(file.fault("auto_mapping", why)),
+        _ => Ok(()),
+    }
+}
+
 impl Lora {
     /// Freezes `model` and gives it the adapters that PEFT or [`save_pretrained`](Self::save_pretrained) wrote. Their
-    /// dropout starts in evaluation mode.
+    /// dropout starts in evaluation mode. Any of the model's own weights that the file holds are loaded too, and those of
+    /// its `modules_to_save` are untied as by [`LoraConfig::also_train`].
     ///
     /// # Errors
     /// If a file is missing or damaged, holds a variant such as DoRA, or does not fit the model, which is then as it was.
     pub fn from_pretrained(model: &impl Module, source: impl Into<Source>) -> Result<Self> {
-        let files = source.into().open()?;
+        let (files, origin) = (source.into().open()?, Origin::of(model));
         let file = files.config(CONFIG)?;
-        file.choice("peft_type", None, &[("LORA", ())])?;
-        file.only("bias", "none")?;
-        file.refuse(&file.keys().filter(|key| !UNDERSTOOD.contains(key)).collect::<Vec<_>>())?;
-        // The other ways to start change the model's own weights too.
-        if file.value("init_lora_weights").is_some_and(Value::is_string) {
-            file.choice("init_lora_weights", None, &[("gaussian", ()), ("eva", ()), ("orthogonal", ())])?;
-        }
-        let (rank, alpha) = (file.within("r", 8, WIDTH)?, file.within("lora_alpha", 8.0, -1e9..=1e9)?);
-        let mut config = LoraConfig::new(rank).alpha(alpha).dropout(file.share("lora_dropout", 0.0)?);
-        config.rank_stabilized = file.flag("use_rslora", false)?;
-        config.also_train = file.get("modules_to_save")?.unwrap_or_default();
+        let (mut config, selection) = (read_options(&file)?, Selection::read(&file)?);
+        check_task(&file, origin.as_ref())?;
 
-        // The weights say which layers have adapters, however the config chose them.
-        let weights = files.weights_among(&WEIGHTS)?.strip_prefix(PREFIX);
+        let mut weights =
+            files.weights_among(&WEIGHTS)?.strip_prefix(PREFIX).rename(|it| it.replace(".base_layer.", "."));
+        if let Some(origin) = origin.filter(|_| !is_of_first_release(&file)) {
+            weights = crate::layers::transposed(weights, origin.is_transposed);
+        }
         config.targets =
             weights.names().filter_map(|name| name.strip_suffix(".lora_A.weight")).map(Into::into).collect();
         config.also_train.retain(|kept| weights.names().any(|name| lies_in(name, kept)));
         if config.targets.is_empty() {
             return Err(files.fault("its weights hold no adapter of a `Linear`"));
         }
-        let mut lora = config.prepare(model).map_err(|cause| files.fault(cause))?;
+        let (mut lora, mut parts) = config.prepare(model).map_err(|cause| files.fault(cause))?;
         lora.adapters.retain(|name, _| config.targets.contains(name));
-        weights.load_into(&lora)?;
+        lora.check_selection(&file, &selection)?;
+        let is_tied = |name: &str| {
+            let shared = parts.params.get(name).map(Param::id);
+            parts.params.values().filter(|param| Some(param.id()) == shared).count() > 1
+        };
+        if file.flag("ensure_weight_tying", false)?
+            && lora.adapters.contains_key("lm_head")
+            && is_tied("lm_head.weight")
+        {
+            return Err(file.fault("ensure_weight_tying", "but adapters on embeddings are not implemented"));
+        }
+
+        parts.params.retain(|name, _| weights.shape(name).is_some() && !lora.whole.contains_key(name));
+        lora.buffers.retain(|name, _| weights.shape(name).is_some());
+        // The model's new modules go into the next save, even if this file lacks them.
+        let new_modules = std::mem::replace(&mut *lora.frozen(), parts.params);
+        load_unrounded(&weights, &lora.contents())?;
+        lora.frozen().extend(new_modules);
+        if file.value("base_model_name_or_path").is_some_and(|name| name != "") {
+            lora.about = ABOUT.iter().fold(Config::empty(CONFIG), |about, key| about.with(key, file.value(key)));
+        }
         lora.eval();
-        lora.install(model);
+        lora.install(model, parts.untied);
         Ok(lora)
     }
 
-    /// Writes the adapters into `folder`, which is made if need be. PEFT's `PeftModel.from_pretrained` loads it.
+    /// PEFT follows the config, and passes over any weights that disagree with it.
+    fn check_selection(&self, file: &Config, selection: &Selection) -> Result<()> {
+        let starts_random = file.value("init_lora_weights").is_some_and(|start| start == false);
+        for name in &self.layers {
+            let is_whole = self.config.also_train.iter().any(|kept| lies_in(name, kept));
+            match (self.adapters.contains_key(name), selection.excluding_key(name)) {
+                (true, Some(key)) => {
+                    return Err(file.fault(key, format!("which leaves out {name:?}, but the weights adapt that too")));
+                }
+                (false, None) if starts_random && !is_whole => {
+                    return Err(file.fault("target_modules", format!("but the weights have no adapter for {name:?}")));
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn contents(&self) -> Contents {
+        let mut params = self.frozen().clone();
+        params.extend(self.whole.clone());
+        Contents { adapters: self.adapters.clone(), params, buffers: self.buffers.clone() }
+    }
+
+    /// Writes the adapters into `folder`, which is made if need be. PEFT's `PeftModel.from_pretrained` loads it, and so
+    /// does `AutoPeftModel`'s kin if the model came from this crate. The head of a [`BertClassifier`](crate::BertClassifier)
+    /// is saved with them, trained or not.
     ///
     /// # Errors
     /// If a file cannot be written. Each is replaced whole or not at all, the weights first.
     pub fn save_pretrained(&self, folder: impl AsRef<Path>) -> Result<()> {
         let (folder, config) = (folder.as_ref(), &self.config);
-        let tensors = self.state_dict().into_iter().map(|(name, tensor)| (format!("{PREFIX}{name}"), tensor));
-        write_weights(tensors.collect(), folder, WEIGHTS[0])?;
+        let export = |(name, tensor): (String, Tensor)| {
+            let tensor = if (self.is_transposed)(&name) { tensor.t() } else { tensor };
+            match name.rsplit_once('.').filter(|(layer, _)| self.adapters.contains_key(*layer)) {
+                Some((layer, part)) => (format!("{PREFIX}{layer}.base_layer.{part}"), tensor),
+                None => (format!("{PREFIX}{name}"), tensor),
+            }
+        };
+        write_weights(self.contents().state_dict().into_iter().map(export).collect(), folder, WEIGHTS[0])?;
 
         // Servers look for the short names, so those are written unless they would match other layers too.
         let short = endings(self.adapters.keys());
         let matched = self.layers.iter().filter(|name| short.iter().any(|ending| matches(name, ending))).count();
         let targets =
             if matched == self.adapters.len() { short } else { self.adapters.keys().map(|name| &**name).collect() };
+        // A tie is saved under each of its names, so that a reader who unties it gets the same results.
+        let is_listed = |name: &&String| config.also_train.iter().any(|kept| lies_in(name, kept));
+        let tied = self.whole.keys().filter(|name| !is_listed(name)).filter_map(|name| name.rsplit_once('.'));
+        let tied: BTreeSet<_> = tied.map(|(module, _)| module).collect();
+        let whole: Vec<_> = config.also_train.iter().map(String::as_str).chain(tied).collect();
+        let has_tie = self.whole.values().map(Param::id).collect::<BTreeSet<_>>().len() < self.whole.len();
         let alpha = if config.alpha.fract() == 0.0 { Value::from(config.alpha as i64) } else { config.alpha.into() };
-        Config::empty(CONFIG)
+        self.about
+            .clone()
             .with("peft_type", "LORA")
             .with("r", config.rank)
             .with("lora_alpha", alpha)
             .with("lora_dropout", config.dropout)
             .with("use_rslora", config.rank_stabilized)
             .with("bias", "none")
+            .with("fan_in_fan_out", self.adapters.keys().any(|name| (self.is_transposed)(&format!("{name}.weight"))))
             .with("inference_mode", true)
             .with("target_modules", targets)
-            .with("modules_to_save", (!config.also_train.is_empty()).then_some(&config.also_train))
+            .with("modules_to_save", (!whole.is_empty()).then_some(whole))
+            .with("ensure_weight_tying", has_tie.then_some(true))
             .write(&folder.join(CONFIG))
     }
+}
+
+/// Loads `weights`, and first widens each 16-bit parameter that would have to round its new values.
+fn load_unrounded(weights: &Weights, contents: &Contents) -> Result<()> {
+    let mut widened = Vec::new();
+    for (name, param) in &contents.params {
+        let dtype = param.dtype();
+        if matches!(dtype, DType::BF16 | DType::F16) && weights.dtype(name).is_some_and(|stored| stored != dtype) {
+            param.cast(DType::F32);
+            widened.push((param, dtype));
+        }
+    }
+    weights.load_into(contents).inspect_err(|_| widened.iter().for_each(|(param, dtype)| param.cast(*dtype)))
 }

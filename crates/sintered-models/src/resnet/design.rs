@@ -1,11 +1,14 @@
 //! What a ResNet's files say about its shape and its classes, in the terms of `timm` or of `transformers`.
 
+use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
+use serde_json::Value;
 use sintered::Result;
 
-use super::Preprocessing;
+use super::preprocessing::{Preprocessing, read_preprocessor};
 use crate::config::{CLASSES, Config, numbered_labels};
+use crate::keys;
 use crate::source::Files;
 
 const CHANNELS: RangeInclusive<usize> = 1..=8192;
@@ -45,7 +48,7 @@ pub(super) struct Stage {
 pub(super) enum Dialect {
     Timm,
     /// With the file that says how to prepare pictures.
-    Transformers(Option<Config>),
+    Transformers(Config),
 }
 
 #[derive(Clone, Debug)]
@@ -68,11 +71,44 @@ fn per_stage(config: &Config, key: &str, default: [usize; 4], range: RangeInclus
     Err(config.fault(key, format!("but each must be from {} to {}", range.start(), range.end())))
 }
 
+/// Older versions of `timm` saved the keys of `pretrained_cfg` at the top. This gives such a config today's form.
+fn nested(config: Config) -> Config {
+    const OUTER: [&str; 6] = ["architecture", "dtype", "global_pool", "model_args", "num_features", "torch_dtype"];
+    if config.value("pretrained_cfg").is_some() {
+        return config;
+    }
+    let labels = config.value("labels").or(config.value("label_names"));
+    let trained = config.clone().with("label_names", labels).with("labels", ());
+    let trained = OUTER.iter().fold(trained, |trained, key| trained.with(key, ()));
+    let inner = config.keys().filter(|key| !OUTER.contains(key));
+    inner.fold(config.clone(), |outer, key| outer.with(key, ())).with("pretrained_cfg", trained)
+}
+
+/// The names of a `timm` model's classes, which are a list or a map from their numbers.
+fn timm_labels(config: &Config, trained: &Config, classes: usize) -> Result<Vec<String>> {
+    let holder = if config.value("label_names").is_some() { config } else { trained };
+    let labels: Vec<String> = match holder.value("label_names") {
+        Some(Value::Object(_)) => {
+            let named: BTreeMap<usize, String> = holder.get("label_names")?.unwrap_or_default();
+            let name = |(class, numbered)| named.get(&class).cloned().unwrap_or(numbered);
+            numbered_labels(classes).into_iter().enumerate().map(name).collect()
+        }
+        Some(_) => holder.get("label_names")?.unwrap_or_default(),
+        None if classes == 1000 => IMAGENET.lines().map(Into::into).collect(),
+        None => numbered_labels(classes),
+    };
+    if labels.len() != classes {
+        return Err(holder.fault("label_names", format!("but there are {classes} classes")));
+    }
+    Ok(labels)
+}
+
 impl Design {
     pub fn read(files: &Files) -> Result<Self> {
         let config = files.config("config.json")?;
-        if config.value("architecture").is_some() {
-            Self::of_timm(config)
+        let is_of_transformers = config.value("model_type").is_some_and(|kind| kind == "resnet");
+        if config.value("architecture").is_some() && !is_of_transformers {
+            Self::of_timm(nested(config))
         } else {
             Self::of_transformers(config, files)
         }
@@ -83,9 +119,10 @@ impl Design {
 
         let (args, trained) = (config.section("model_args")?, config.section("pretrained_cfg")?);
         [&config, &args].iter().try_for_each(|part| part.only("global_pool", "avg"))?;
-        let known = ["layers", "channels", "in_chans", "global_pool", "num_classes"];
-        let unknown: Vec<_> = args.keys().filter(|key| !known.contains(key)).collect();
-        args.refuse(&unknown)?;
+        config.check(&keys::TIMM)?;
+        args.check(&keys::TIMM_ARGS)?;
+        trained.check(&keys::TIMM_PRETRAINED)?;
+        trained.only("label_offset", 0)?;
         let blocks = per_stage(&args, "layers", blocks, BLOCKS)?;
         let least = bottleneck.map_or(1, |(_, width)| 64usize.div_ceil(width));
         let planes = per_stage(&args, "channels", [64, 128, 256, 512], least..=CHANNELS.end() / 8)?;
@@ -97,15 +134,12 @@ impl Design {
 
         let classes =
             config.within("num_classes", trained.within("num_classes", 1000, 0..=*CLASSES.end())?, CLASSES)?;
-        let labels: Vec<String> = match config.get("label_names")? {
-            Some(labels) => labels,
-            None if classes == 1000 => IMAGENET.lines().map(Into::into).collect(),
-            None => numbered_labels(classes),
-        };
-        if labels.len() != classes {
-            return Err(config.fault("label_names", format!("but there are {classes} classes")));
+        if args.within("num_classes", classes, CLASSES)? != classes {
+            return Err(args.fault("num_classes", format!("but the weights are for {classes} classes")));
         }
-        let (channels, preprocessing) = (args.within("in_chans", 3, CHANNELS)?, Preprocessing::of_timm(&trained)?);
+        let (labels, preprocessing) = (timm_labels(&config, &trained, classes)?, Preprocessing::of_timm(&trained)?);
+        let [channels, _, _] = trained.get("input_size")?.unwrap_or([3usize; 3]);
+        let channels = args.within("in_chans", channels, CHANNELS)?;
         let stages = (0..4).map(stage).collect();
         Ok(Self { channels, stem: 64, stages, labels, preprocessing, dialect: Dialect::Timm, config })
     }
@@ -113,18 +147,18 @@ impl Design {
     fn of_transformers(config: Config, files: &Files) -> Result<Self> {
         config.of_type("resnet")?;
         config.only("hidden_act", "relu")?;
-        config.refuse(&["downsample_in_first_stage", "downsample_in_bottleneck"])?;
+        config.check(&keys::RESNET)?;
         let narrows = config.choice("layer_type", Some("bottleneck"), &[("basic", false), ("bottleneck", true)])?;
         let blocks = per_stage(&config, "depths", [3, 4, 6, 3], BLOCKS)?;
         let outputs = per_stage(&config, "hidden_sizes", [256, 512, 1024, 2048], 4..=*CHANNELS.end())?;
         let stage = |(blocks, outputs)| Stage { blocks, outputs, bottleneck: narrows.then_some((outputs / 4, 1)) };
-        let preprocessor = files.optional_config(Preprocessing::FILE)?;
+        let preprocessor = read_preprocessor(files, &config)?;
         Ok(Self {
             channels: config.within("num_channels", 3, CHANNELS)?,
             stem: config.within("embedding_size", 64, CHANNELS)?,
             stages: blocks.into_iter().zip(outputs).map(stage).collect(),
             labels: config.labels()?,
-            preprocessing: Preprocessing::of_transformers(preprocessor.as_ref().unwrap_or(&Config::empty("")))?,
+            preprocessing: Preprocessing::of_transformers(&preprocessor)?,
             dialect: Dialect::Transformers(preprocessor),
             config,
         })
@@ -141,8 +175,21 @@ impl Design {
                     .for_each(|count| *count = self.labels.len().into());
                 config.with("model_args", args).with("num_classes", self.labels.len()).with("label_names", &self.labels)
             }
-            Dialect::Transformers(_) => config.with_labels(&self.labels),
+            Dialect::Transformers(_) => {
+                config.with("architectures", ["ResNetForImageClassification"]).with_labels(&self.labels)
+            }
         }
+    }
+
+    /// Takes the labels of a new head, and forgets what the config says about the earlier one.
+    pub fn relabel(&mut self, labels: Vec<String>) {
+        self.labels = labels;
+        let mut trained = self.config.value("pretrained_cfg").cloned();
+        if let Some(Value::Object(trained)) = &mut trained {
+            trained.retain(|key, _| !["label_descriptions", "label_names"].contains(&key.as_str()));
+        }
+        let config = self.config.clone().with("pretrained_cfg", trained);
+        self.config = config.with("label_descriptions", ()).with("problem_type", ());
     }
 }
 

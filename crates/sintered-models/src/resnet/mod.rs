@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use design::{Design, Dialect, Stage};
-use preprocessing::Preprocessing;
+use preprocessing::write_preprocessor;
 use sintered::Result;
 use sintered::data::ImageTransform;
 use sintered::io::Weights;
@@ -99,7 +99,7 @@ impl ResNet {
     #[must_use]
     #[track_caller]
     pub fn with_new_head(mut self, labels: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        self.design.labels = new_labels("ResNet::with_new_head", labels);
+        self.design.relabel(new_labels("ResNet::with_new_head", labels));
         let head = Linear::new(self.fc.weight().shape()[1], self.design.labels.len());
         Self { fc: place(head, activations_like(self.bn1.weight())), ..self }
     }
@@ -158,8 +158,8 @@ impl Architecture for ResNet {
 
     fn save_extras(&self, folder: &Path) -> Result<()> {
         match &self.design.dialect {
-            Dialect::Transformers(Some(preprocessor)) => preprocessor.write(&folder.join(Preprocessing::FILE)),
-            _ => Ok(()),
+            Dialect::Transformers(preprocessor) => write_preprocessor(preprocessor, folder),
+            Dialect::Timm => Ok(()),
         }
     }
 }

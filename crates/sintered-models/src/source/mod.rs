@@ -9,10 +9,32 @@ use sintered::io::Weights;
 use sintered::{Error, Result};
 
 use crate::config::Config;
+use crate::origin::{Origin, Task};
 
 /// What may hold a model's weights, best first.
 const WEIGHT_FILES: [&str; 4] =
     ["model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"];
+
+pub(crate) const ADAPTER_CONFIG: &str = "adapter_config.json";
+pub(crate) const ADAPTER_WEIGHTS: [&str; 2] = ["adapter_model.safetensors", "adapter_model.bin"];
+
+/// The optional files that most models of their kind have, and that change results. One of these is never taken to be
+/// absent just because it is not in the hub's cache.
+const USUAL_FILES: [&str; 6] = [
+    "config_sentence_transformers.json",
+    "generation_config.json",
+    "modules.json",
+    "preprocessor_config.json",
+    "sentence_bert_config.json",
+    "tokenizer_config.json",
+];
+
+/// What to do about a file of which the hub's cache knows nothing, when the hub cannot be asked.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum IfUnknown {
+    Fail,
+    AssumeAbsent,
+}
 
 /// How a model holds the matrices of its linear layers and embeddings. Everything else is `f32`, and so is all
 /// arithmetic.
@@ -47,12 +69,13 @@ pub struct Source {
     place: PathBuf,
     revision: Option<String>,
     pub(crate) format: WeightFormat,
+    pub(crate) ignores_adapter: bool,
 }
 
 impl Source {
     /// The folder or the name `place`.
     pub fn new(place: impl AsRef<Path>) -> Self {
-        Self { place: place.as_ref().into(), revision: None, format: WeightFormat::Stored }
+        Self { place: place.as_ref().into(), revision: None, format: WeightFormat::Stored, ignores_adapter: false }
     }
 
     /// The branch, tag or commit of a model that is given by name. By default it is `main`.
@@ -63,6 +86,12 @@ impl Source {
     /// How to hold the weights.
     pub fn weights(self, format: WeightFormat) -> Self {
         Self { format, ..self }
+    }
+
+    /// Loads only the model from a source that also holds an adapter of PEFT's. Such a source is otherwise refused, since
+    /// its files do not say whether the adapter has been merged.
+    pub fn without_adapter(self) -> Self {
+        Self { ignores_adapter: true, ..self }
     }
 
     pub(crate) fn open(&self) -> Result<Files> {
@@ -83,7 +112,7 @@ impl Source {
             #[cfg(feature = "hub")]
             Some(name) => {
                 let repository = hub::Repository::new(name, self.revision.as_deref())?;
-                Ok(Files { place: self.place.clone(), repository: Some(repository) })
+                Ok(Files { place: self.place.clone(), revision: self.revision.clone(), repository: Some(repository) })
             }
         }
     }
@@ -114,6 +143,7 @@ fn is_model_name(text: &str) -> bool {
 #[expect(missing_debug_implementations, reason = "users cannot name it")]
 pub struct Files {
     place: PathBuf,
+    revision: Option<String>,
     #[cfg(feature = "hub")]
     repository: Option<hub::Repository>,
 }
@@ -122,9 +152,16 @@ impl Files {
     fn in_folder(folder: &Path) -> Self {
         Self {
             place: folder.into(),
+            revision: None,
             #[cfg(feature = "hub")]
             repository: None,
         }
+    }
+
+    /// That of a model which is built from these files for `task`.
+    pub(crate) fn origin(&self, task: Task) -> Origin {
+        let (name, revision) = (self.place.to_string_lossy().into(), self.revision.clone());
+        Origin { name, revision, task, new_modules: Vec::new(), is_transposed: |_| false }
     }
 
     /// An error about the model as a whole.
@@ -134,18 +171,23 @@ impl Files {
 
     /// Where a file is on the disk, once any download has ended. `None` if the model has no such file.
     pub(crate) fn find(&self, name: &str) -> Result<Option<PathBuf>> {
+        self.locate(name, if USUAL_FILES.contains(&name) { IfUnknown::Fail } else { IfUnknown::AssumeAbsent })
+    }
+
+    #[cfg_attr(not(feature = "hub"), expect(unused_variables, reason = "a folder leaves nothing unknown"))]
+    fn locate(&self, name: &str, if_unknown: IfUnknown) -> Result<Option<PathBuf>> {
         if name.contains('\\') || !Path::new(name).components().all(|part| matches!(part, Component::Normal(_))) {
             return Err(self.fault(format!("the file {name:?} is not inside the model's folder")));
         }
         #[cfg(feature = "hub")]
         if let Some(repository) = &self.repository {
-            return repository.fetch(name);
+            return repository.fetch(name, if_unknown);
         }
         Ok(Some(self.place.join(name)).filter(|path| path.exists()))
     }
 
     pub(crate) fn require(&self, name: &str) -> Result<PathBuf> {
-        self.find(name)?.ok_or_else(|| self.fault(format!("it has no {name}")))
+        self.locate(name, IfUnknown::Fail)?.ok_or_else(|| self.fault(format!("it has no {name}")))
     }
 
     pub(crate) fn config(&self, name: &str) -> Result<Config> {
@@ -158,8 +200,10 @@ impl Files {
 
     /// The weights in the first of `names` that is there.
     pub(crate) fn weights_among(&self, names: &[&str]) -> Result<Weights> {
-        for name in names {
-            let Some(path) = self.find(name)? else { continue };
+        // Without the hub, any of them that is cached comes before an error about one that is not.
+        let passes = [IfUnknown::AssumeAbsent, IfUnknown::Fail];
+        for (name, if_unknown) in passes.into_iter().flat_map(|pass| names.iter().map(move |name| (name, pass))) {
+            let Some(path) = self.locate(name, if_unknown)? else { continue };
             #[cfg(feature = "hub")]
             if self.repository.is_some() && name.ends_with(".index.json") {
                 let map = Config::read(&path)?.get::<std::collections::BTreeMap<String, String>>("weight_map")?;
@@ -171,7 +215,11 @@ impl Files {
         Err(self.fault(format!("it has no weights: none of {}", names.join(", "))))
     }
 
-    pub(crate) fn weights(&self) -> Result<Weights> {
-        self.weights_among(&WEIGHT_FILES)
+    /// The weights of the model whose `config.json` this is.
+    pub(crate) fn weights(&self, config: &Config) -> Result<Weights> {
+        match config.get::<String>("transformers_weights")? {
+            Some(name) => self.weights_among(&[&name]),
+            None => self.weights_among(&WEIGHT_FILES),
+        }
     }
 }

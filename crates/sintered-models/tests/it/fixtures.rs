@@ -38,9 +38,7 @@ pub fn read_json(path: impl AsRef<Path>) -> Value {
 /// A copy in which the JSON `file` has the keys of `changes`.
 pub fn edited(name: &str, file: &str, changes: Value) -> TempDir {
     let folder = copy_of(name);
-    let mut json = read_json(folder.path().join(file));
-    json.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
-    fs::write(folder.path().join(file), json.to_string()).unwrap();
+    edit(&folder, file, changes, &[]);
     folder
 }
 
@@ -89,4 +87,14 @@ pub fn assert_same_weights(got: &Path, want: &Path) {
 /// The rows of a matrix of ids.
 pub fn rows(ids: &Tensor) -> Vec<Vec<u32>> {
     ids.to_vec::<i64>().chunks(ids.size(1)).map(|row| row.iter().map(|&id| id as u32).collect()).collect()
+}
+
+/// Gives the JSON `file` of `folder` the keys of `changes`, and takes `removed` out. The file is made if need be.
+pub fn edit(folder: impl AsRef<Path>, file: &str, changes: Value, removed: &[&str]) {
+    let path = folder.as_ref().join(file);
+    let mut json = if path.exists() { read_json(&path).as_object().unwrap().clone() } else { Default::default() };
+    json.extend(changes.as_object().unwrap().clone());
+    json.retain(|key, _| !removed.contains(&key.as_str()));
+    fs::create_dir_all(path.parent().unwrap()).unwrap();
+    fs::write(path, Value::from(json).to_string()).unwrap();
 }

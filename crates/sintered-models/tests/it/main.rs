@@ -3,6 +3,7 @@
 mod bad_input;
 #[cfg(feature = "text")]
 mod chat_templates;
+mod configs;
 mod encoders;
 mod fixtures;
 mod generation;
@@ -11,6 +12,10 @@ mod generation_config;
 mod hub;
 mod language;
 mod lora;
+mod peft;
+mod pictures;
+#[cfg(feature = "text")]
+mod sentences;
 #[cfg(feature = "text")]
 mod text;
 #[cfg(feature = "text")]

@@ -1,6 +1,6 @@
 //! The fully connected layer.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use super::adapter::AdapterSlot;
 use super::init::{Stream, replacement};
@@ -23,11 +23,25 @@ use crate::{Module, Param, Stateful, Tensor};
 /// ```
 #[derive(Debug)]
 pub struct Linear {
-    weight: Param,
+    weight: Replaceable,
     /// If it is there, it is the weight, and `weight` is only a way to look at it.
     quantized: Option<QuantizedWeight>,
     bias: Option<Param>,
     adapter: AdapterSlot,
+}
+
+/// A parameter and any that took its place. The earlier ones stay, since references to them may be alive.
+#[derive(Debug)]
+struct Replaceable(Param, OnceLock<Box<Self>>);
+
+impl Replaceable {
+    fn new(param: Param) -> Self {
+        Self(param, OnceLock::new())
+    }
+
+    fn latest(&self) -> &Self {
+        self.1.get().map_or(self, |next| next.latest())
+    }
 }
 
 impl Linear {
@@ -36,7 +50,7 @@ impl Linear {
     pub fn new(inputs: usize, outputs: usize) -> Self {
         let stream = Stream::reserve();
         Self {
-            weight: stream.uniform(0, &[outputs, inputs], inputs),
+            weight: Replaceable::new(stream.uniform(0, &[outputs, inputs], inputs)),
             quantized: None,
             bias: Some(stream.uniform(1, &[outputs], inputs)),
             adapter: AdapterSlot::new(None),
@@ -56,7 +70,20 @@ impl Linear {
     #[must_use]
     #[track_caller]
     pub fn with_weight(self, weight: Param) -> Self {
-        Self { weight: replacement("Linear::with_weight", weight, &self.weight.shape()), quantized: None, ..self }
+        let weight = replacement("Linear::with_weight", weight, &self.weight().shape());
+        Self { weight: Replaceable::new(weight), quantized: None, ..self }
+    }
+
+    /// Unties a layer that is part of a model already: it uses `weight` from here on, and compiled functions trace again.
+    #[doc(hidden)]
+    #[track_caller]
+    pub fn untie_weight(&self, weight: Param) {
+        let mut next = Box::new(Replaceable::new(replacement("untie_weight", weight, &self.weight().shape())));
+        // Replacing the adapter, if only by itself, retires the plans that hold the earlier weight.
+        self.adapter.replace("untie_weight", self.adapter());
+        while let Err(outrun) = self.weight.latest().1.set(next) {
+            next = outrun;
+        }
     }
 
     /// Uses `weight`, which is not trained, and may be shared with another layer. Inputs must then be `f32`.
@@ -66,8 +93,8 @@ impl Linear {
     #[must_use]
     #[track_caller]
     pub fn with_quantized_weight(self, weight: QuantizedWeight) -> Self {
-        let view = replacement("Linear::with_quantized_weight", widened(&weight), &self.weight.shape());
-        Self { weight: view, quantized: Some(weight), ..self }
+        let view = replacement("Linear::with_quantized_weight", widened(&weight), &self.weight().shape());
+        Self { weight: Replaceable::new(view), quantized: Some(weight), ..self }
     }
 
     /// Uses `bias`, which may be shared with another layer.
@@ -77,13 +104,13 @@ impl Linear {
     #[must_use]
     #[track_caller]
     pub fn with_bias(self, bias: Param) -> Self {
-        Self { bias: Some(replacement("Linear::with_bias", bias, &self.weight.shape()[..1])), ..self }
+        Self { bias: Some(replacement("Linear::with_bias", bias, &self.weight().shape()[..1])), ..self }
     }
 
     /// The weight, `[outputs, inputs]`. If that is quantized, this is a frozen `f32` copy, made when it is first read,
     /// which `forward` does not use.
     pub fn weight(&self) -> &Param {
-        &self.weight
+        &self.weight.latest().0
     }
 
     /// The weight, if it is quantized.
@@ -104,7 +131,7 @@ impl Linear {
     #[track_caller]
     pub fn forward_block(&self, x: &Tensor, buckets: &Tensor, blocks: usize) -> Tensor {
         let bias = self.bias.as_ref().map(Param::tensor);
-        let y = x.try_block_linear(&self.weight.tensor(), bias.as_ref(), buckets, blocks);
+        let y = x.try_block_linear(&self.weight().tensor(), bias.as_ref(), buckets, blocks);
         let y = y.in_op("forward_block").or_panic();
         match self.adapter() {
             Some(adapter) => y + adapter.forward(x).select_block(buckets, blocks),
@@ -171,7 +198,7 @@ impl Layer for Linear {
         let bias = self.bias.as_ref().map(Param::tensor);
         let y = match &self.quantized {
             Some(weight) => weight.linear(x, bias.as_ref()),
-            None => x.linear(&self.weight.tensor(), bias.as_ref()),
+            None => x.linear(&self.weight().tensor(), bias.as_ref()),
         };
         match self.adapter() {
             Some(adapter) => y + adapter.forward(x),
@@ -187,7 +214,7 @@ impl Stateful for Linear {
         visitor.meet(Entry::Layer(self));
         match &self.quantized {
             Some(weight) => visitor.child("weight", weight),
-            None => visitor.child("weight", &self.weight),
+            None => visitor.child("weight", self.weight()),
         }
         visitor.child("bias", &self.bias);
         visitor.child("adapter", &self.adapter);
@@ -195,7 +222,7 @@ impl Stateful for Linear {
 
     fn copy_state(&self, copier: &mut Copier) -> Self {
         let quantized = self.quantized.copy_state(copier);
-        let weight = quantized.as_ref().map_or_else(|| self.weight.copy_state(copier), widened);
+        let weight = Replaceable::new(quantized.as_ref().map_or_else(|| self.weight().copy_state(copier), widened));
         Self { weight, quantized, bias: self.bias.copy_state(copier), adapter: self.adapter.copy_state(copier) }
     }
 }

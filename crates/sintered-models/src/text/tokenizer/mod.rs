@@ -14,6 +14,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 use sintered::prelude::*;
 use sintered::{Error, Result};
+use tokenizers::normalizers::{Lowercase, NormalizerWrapper, Sequence};
 use tokenizers::{Encoding, PostProcessor, TruncationDirection, TruncationParams, truncate_encodings};
 
 use self::class::Class;
@@ -117,6 +118,20 @@ impl Tokenizer {
     pub(super) fn model_max_len(&self) -> usize {
         let limit = self.config.value("model_max_length").or(self.config.value("max_len")).and_then(Value::as_f64);
         limit.map_or(usize::MAX, |limit| limit as usize).min(*crate::config::COUNT.end())
+    }
+
+    /// The same, but it first puts all text but the special tokens in lower case.
+    pub(super) fn lower_casing(mut self) -> Result<Self> {
+        let mut steps: Vec<_> = match self.inner.get_normalizer() {
+            Some(NormalizerWrapper::Sequence(steps)) => steps.as_ref().to_vec(),
+            one => one.into_iter().cloned().collect(),
+        };
+        if !steps.iter().any(|step| matches!(step, NormalizerWrapper::Lowercase(_))) {
+            steps.insert(0, Lowercase.into());
+            let changed = self.inner.with_normalizer(Some(Sequence::new(steps))).map(drop);
+            changed.map_err(|cause| self.fault(cause))?;
+        }
+        Ok(self)
     }
 
     pub(super) fn shortest_limit(&self) -> usize {

@@ -81,6 +81,15 @@ impl Picture {
         self.mirror();
     }
 
+    /// As Pillow resizes bytes: across and then down, and each time rounded to the 256 levels from 0 to 1.
+    pub fn resize_in_levels(&self, size: [usize; 2], filter: Filter) -> Self {
+        let rounded = |mut picture: Self| {
+            picture.values.iter_mut().for_each(|value| *value = (value.clamp(0.0, 1.0) * 255.0).round() / 255.0);
+            picture
+        };
+        rounded(rounded(self.resize([self.size[0], size[1]], filter)).resize(size, filter))
+    }
+
     /// Down first, where whole rows are added up, and then across what is left.
     pub fn resize(&self, size: [usize; 2], filter: Filter) -> Self {
         let ([height, width], mut resized) = (self.size, self.blank(size));

@@ -29,6 +29,7 @@ const MAX_VALUES: usize = 1 << 28;
 pub struct ImageTransform {
     steps: Vec<Step>,
     filter: Filter,
+    whole_levels: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -37,6 +38,7 @@ enum Step {
     ResizeShorter(usize),
     Pad(usize),
     CenterCrop([usize; 2]),
+    CenterCropFloor([usize; 2]),
     RandomCrop([usize; 2]),
     RandomResizedCrop([usize; 2], f64),
     RandomFlip,
@@ -80,6 +82,12 @@ impl ImageTransform {
         Self { filter: Filter::Bicubic, ..self }
     }
 
+    /// Makes every resize of a `u8` image round to whole levels after each of its two passes, as Pillow and torchvision
+    /// do. It is slower and no more accurate, but gives a model the very pixels that it gets in Python.
+    pub fn whole_levels(self) -> Self {
+        Self { whole_levels: true, ..self }
+    }
+
     /// Adds this many zeros on each side.
     pub fn pad(self, pixels: usize) -> Self {
         self.then(Step::Pad(pixels))
@@ -89,6 +97,13 @@ impl ImageTransform {
     #[track_caller]
     pub fn center_crop(self, size: impl Pair) -> Self {
         self.then(Step::CenterCrop(positive(size)))
+    }
+
+    /// As [`center_crop`](Self::center_crop), but a spare pixel always goes to the right or the bottom, as in
+    /// `transformers`. torchvision rounds the corner to an even pixel.
+    #[track_caller]
+    pub fn center_crop_floor(self, size: impl Pair) -> Self {
+        self.then(Step::CenterCropFloor(positive(size)))
     }
 
     /// Cuts out a part at a random place. An image that is too small is an error.
@@ -150,7 +165,7 @@ impl ImageTransform {
             let (mut picture, mut bounded) =
                 (Picture { channels, size: [height, width], values: values.into() }, bytes);
             for step in &self.steps {
-                picture = self.step(step, picture, &generator)?;
+                picture = self.step(step, picture, bounded && self.whole_levels, &generator)?;
                 bounded &= !matches!(step, Step::Normalize(_));
                 if bounded && matches!(self.filter, Filter::Bicubic) {
                     picture.values.iter_mut().for_each(|value| *value = value.clamp(0.0, 1.0));
@@ -162,25 +177,36 @@ impl ImageTransform {
         Tensor::try_from_slice(&all, [batch, &[channels], &size].concat())
     }
 
-    fn step(&self, step: &Step, mut picture: Picture, random: &Generator) -> Result<Picture> {
+    fn step(&self, step: &Step, mut picture: Picture, rounds: bool, random: &Generator) -> Result<Picture> {
         let (have, channels) = (picture.size, picture.channels);
         let allowed = |size: [usize; 2]| {
             let values = size[0].saturating_mul(size[1]).saturating_mul(channels);
             require!(values <= MAX_VALUES, OP, "an image of {have:?} would become {size:?}, above the limit of 1 GiB");
             Ok(size)
         };
+        let resize = |picture: &Picture, size: [usize; 2]| -> Result<Picture> {
+            if !rounds {
+                return Ok(picture.resize(allowed(size)?, self.filter));
+            }
+            allowed([picture.size[0], size[1]])?;
+            Ok(picture.resize_in_levels(allowed(size)?, self.filter))
+        };
         let anywhere = |size: [usize; 2]| [0, 1].map(|axis| random.below(have[axis] - size[axis] + 1) as isize);
         match *step {
-            Step::Resize(size) => picture = picture.resize(allowed(size)?, self.filter),
+            Step::Resize(size) => picture = resize(&picture, size)?,
             Step::ResizeShorter(length) => {
                 let size = have.map(|side| side.saturating_mul(length) / have[0].min(have[1]));
-                picture = picture.resize(allowed(size)?, self.filter);
+                picture = resize(&picture, size)?;
             }
             Step::Pad(pixels) => {
                 let size = allowed(have.map(|side| side.saturating_add(pixels).saturating_add(pixels)))?;
                 picture = picture.window([-(pixels as isize); 2], size);
             }
             Step::CenterCrop(size) => picture = picture.window(centred(have, allowed(size)?), size),
+            Step::CenterCropFloor(size) => {
+                let size = allowed(size)?;
+                picture = picture.window([0, 1].map(|axis| (have[axis] as isize - size[axis] as isize) / 2), size);
+            }
             Step::RandomCrop(size) => {
                 require!(
                     size[0] <= have[0] && size[1] <= have[1],
@@ -197,7 +223,7 @@ impl ImageTransform {
                         picture.window(centred(have, part), part)
                     }
                 };
-                picture = part.resize(allowed(size)?, self.filter);
+                picture = resize(&part, size)?;
             }
             Step::RandomFlip | Step::RandomVerticalFlip if random.below(2) == 0 => {}
             Step::RandomFlip => picture.mirror(),

@@ -1,0 +1,183 @@
+//! The files of `sentence-transformers`, which say what is done before the encoder and after it.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use serde::Deserialize;
+use serde_json::{Value, json};
+use sintered::{Error, Result};
+
+use crate::config::{COUNT, Config, read_json};
+use crate::disk::write_text;
+use crate::source::Files;
+use crate::{Pooling, keys};
+
+const MODULES: &str = "modules.json";
+const MODEL: &str = "config_sentence_transformers.json";
+/// What the names of the transformer's settings may have after `sentence_`. The first that is there counts.
+const FAMILIES: [&str; 7] = ["bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet"];
+/// Each pooling's name, and the flag that older files have for it.
+const POOLINGS: [(&str, &str, Pooling); 3] = [
+    ("cls", "pooling_mode_cls_token", Pooling::First),
+    ("mean", "pooling_mode_mean_tokens", Pooling::Mean),
+    ("max", "pooling_mode_max_tokens", Pooling::Max),
+];
+
+#[derive(Clone, Debug)]
+pub(super) struct Pipeline {
+    /// What goes before each text.
+    pub prompt: String,
+    pub lower_case: bool,
+    pub max_len: Option<usize>,
+    pub pooling: Pooling,
+    pub pools_prompt: bool,
+    pub normalize: bool,
+    /// How many features of a vector are kept.
+    pub max_width: usize,
+    model: Config,
+    transformer: Config,
+}
+
+/// An entry of `modules.json`.
+#[derive(Deserialize)]
+struct Step {
+    #[serde(rename = "type")]
+    class: String,
+    #[serde(default)]
+    path: String,
+}
+
+impl Step {
+    /// The class without its module if it is one of the library's own, which move between its versions.
+    fn kind(&self) -> &str {
+        let own = self.class.strip_prefix("sentence_transformers.");
+        own.and_then(|class| class.rsplit('.').next()).unwrap_or(&self.class)
+    }
+
+    fn config_name(&self) -> String {
+        format!("{}/config.json", self.path)
+    }
+}
+
+fn settings_name(family: &str) -> String {
+    format!("sentence_{family}_config.json")
+}
+
+fn read_transformer(files: &Files) -> Result<Config> {
+    let mut found = FAMILIES.iter().filter_map(|family| files.optional_config(&settings_name(family)).transpose());
+    let is_empty = |config: &Result<Config>| config.as_ref().is_ok_and(|config| config.keys().next().is_none());
+    let config = found.find(|config| !is_empty(config)).unwrap_or_else(|| Ok(Config::empty("")))?;
+    config.check(&keys::SENTENCE_TRANSFORMER)?;
+    config.only("transformer_task", "feature-extraction")?;
+    config.only(
+        "modality_config",
+        json!({ "text": { "method": "forward", "method_output_name": "last_hidden_state" } }),
+    )?;
+    config.only("module_output_name", "token_embeddings")?;
+    Ok(config)
+}
+
+fn pooling_of(config: &Config) -> Result<Pooling> {
+    config.check(&keys::POOLING)?;
+    let (mut key, mut modes) = ("pooling_mode", Vec::new());
+    if let Some(named) = config.one_or_many::<String>(key)? {
+        modes = named;
+    } else {
+        for (name, flag, _) in POOLINGS {
+            if config.flag(flag, false)? {
+                key = flag;
+                modes.push(name.into());
+            }
+        }
+    }
+    if modes.len() > 1 {
+        return Err(config.fault(key, "but only one pooling at a time is implemented"));
+    }
+    let choices = POOLINGS.map(|(name, _, pooling)| (name, pooling));
+    config.clone().with("pooling_mode", modes.first()).choice("pooling_mode", Some("mean"), &choices)
+}
+
+fn default_prompt(model: &Config) -> Result<String> {
+    let mut prompts: BTreeMap<String, Option<String>> = model.get("prompts")?.unwrap_or_default();
+    let Some(name) = model.get::<String>("default_prompt_name")? else { return Ok(String::new()) };
+    match prompts.remove(&name) {
+        Some(prompt) => Ok(prompt.unwrap_or_default()),
+        // Every model has these two, which are empty unless it says otherwise.
+        None if ["query", "document"].contains(&&*name) => Ok(String::new()),
+        None => Err(model.fault("default_prompt_name", format!("but the prompts are {:?}", prompts.keys()))),
+    }
+}
+
+impl Pipeline {
+    pub fn read(files: &Files) -> Result<Self> {
+        let Some(path) = files.find(MODULES)? else { return Self::of_plain_encoder(files) };
+        let steps: Vec<Step> = read_json(&path)?;
+        let kinds: Vec<_> = steps.iter().map(Step::kind).collect();
+        let is_known = matches!(kinds[..], ["Transformer", "Pooling"] | ["Transformer", "Pooling", "Normalize"]);
+        if !is_known || !steps[0].path.is_empty() {
+            let known = "a Transformer in the folder itself, a Pooling and perhaps a Normalize";
+            return Err(Error::file(&path, format!("it lists {kinds:?}, but only {known} are implemented")));
+        }
+        let pooling = files.config(&steps[1].config_name())?;
+        let normalize = steps.get(2);
+        if let Some(step) = normalize.filter(|step| !step.path.is_empty())
+            && let Some(config) = files.optional_config(&step.config_name())?
+        {
+            config.check(&keys::NORMALIZE)?;
+            config.only("module_input_name", "sentence_embedding")?;
+            config.only("module_output_name", "sentence_embedding")?;
+        }
+        let model = files.optional_config(MODEL)?.unwrap_or_else(|| Config::empty(MODEL));
+        Self::new(model, read_transformer(files)?, &pooling, normalize.is_some())
+    }
+
+    /// Without a list of modules, `sentence-transformers` reads none of its files.
+    fn of_plain_encoder(files: &Files) -> Result<Self> {
+        let encoder = files.config("config.json")?;
+        if encoder.architectures()?.first().is_some_and(|class| class.ends_with("ForCausalLM")) {
+            return Err(encoder.fault("architectures", "which asks for last-token pooling; that is not implemented"));
+        }
+        Self::new(Config::empty(""), Config::empty(""), &Config::empty(""), false)
+    }
+
+    fn new(model: Config, transformer: Config, pooling: &Config, normalize: bool) -> Result<Self> {
+        model.check(&keys::SENTENCE_MODEL)?;
+        model.only("model_type", "SentenceTransformer")?;
+        let max_len = transformer.value("max_seq_length").map(|_| transformer.within("max_seq_length", 0, COUNT));
+        Ok(Self {
+            prompt: default_prompt(&model)?,
+            lower_case: transformer.flag("do_lower_case", false)?,
+            max_len: max_len.transpose()?,
+            pooling: pooling_of(pooling)?,
+            pools_prompt: pooling.flag("include_prompt", true)?,
+            normalize,
+            max_width: model.within("truncate_dim", *COUNT.end(), COUNT)?,
+            model,
+            transformer,
+        })
+    }
+
+    /// Writes each of the files, so that none of an earlier model stays in force. `width` is the encoder's.
+    pub fn write(&self, folder: &Path, width: usize) -> Result<()> {
+        self.model.write(&folder.join(MODEL))?;
+        let transformer = self.transformer.clone().with("max_seq_length", self.max_len);
+        transformer.with("do_lower_case", self.lower_case).write(&folder.join(settings_name(FAMILIES[0])))?;
+
+        // These are the names that all versions of the library read.
+        let mut pooling = Config::empty("").with("word_embedding_dimension", width);
+        for (_, flag, kind) in POOLINGS {
+            pooling = pooling.with(flag, kind == self.pooling);
+        }
+        pooling
+            .with("include_prompt", (!self.pools_prompt).then_some(false))
+            .write(&folder.join("1_Pooling/config.json"))?;
+
+        let steps = [("Transformer", ""), ("Pooling", "1_Pooling"), ("Normalize", "2_Normalize")];
+        let entry = |(index, (kind, path)): (usize, &(&str, &str))| {
+            let class = format!("sentence_transformers.models.{kind}");
+            json!({ "idx": index, "name": index.to_string(), "path": path, "type": class })
+        };
+        let steps: Value = steps[..2 + usize::from(self.normalize)].iter().enumerate().map(entry).collect();
+        write_text(&folder.join(MODULES), &format!("{steps:#}\n"))
+    }
+}
