@@ -19,7 +19,7 @@ fn generate(folder: impl Into<Source>, prompt: &[u32], options: &GenerateOptions
 }
 
 fn with_keys(changes: Value, prompt: &[u32], options: &GenerateOptions) -> Result<Vec<u32>> {
-    generate(&edited("llama", FILE, changes), prompt, options)
+    generate(edited("llama", FILE, changes).path(), prompt, options)
 }
 
 fn six() -> GenerateOptions {

@@ -147,7 +147,7 @@ fn pairs_have_type_ids_only_if_the_model_takes_them() {
 
 #[test]
 fn settings_that_are_not_implemented_are_refused_and_unknown_ones_are_not() {
-    let read = |changes| Tokenizer::from_pretrained(&edited("bert", CONFIG, changes));
+    let read = |changes| Tokenizer::from_pretrained(edited("bert", CONFIG, changes).path());
     assert_refused(read(json!({ "tokenizer_class": "BertJapaneseTokenizer" })), &[CONFIG, "PreTrainedTokenizerFast"]);
     assert_refused(read(json!({ "tokenizer_class": "GPT2Tokenizer" })), &["tokenizer.json", "BPE"]);
     for (key, value) in
