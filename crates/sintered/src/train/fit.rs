@@ -130,6 +130,13 @@ struct Place {
     last_reviewed: Metrics,
 }
 
+/// The rest of this rank's epoch.
+struct Epoch<B> {
+    batches: Option<Batches<B>>,
+    /// What the rank works on once its shard of a stream has run out, until those of the others have.
+    stand_in: Option<B>,
+}
+
 pub(super) struct Run<'s, 'a, B> {
     learner: &'s Learner<'a, B>,
     options: &'s Options<'a>,
@@ -251,13 +258,16 @@ impl<'a, B: Tensors> Run<'_, 'a, B> {
                 None => place.review_due.set(0),
             }
 
-            let (stepped, ended) = self.advance(batches.get_or_insert_with(|| self.loader.batches()))?;
+            let epoch = match &mut batches {
+                Some(epoch) => epoch,
+                None => batches.insert(self.open_epoch()?),
+            };
+            let (stepped, ended) = self.advance(epoch)?;
             let step = place.step.get() + u64::from(stepped);
             if ended {
                 require!(step > place.epoch_began.get(), "Trainer", "epoch {} has no batches", place.epochs.get());
                 place.epochs.set(place.epochs.get() + 1);
                 place.epoch_began.set(step);
-                // Of uneven streams, only the first to run out has come to its end.
                 self.loader.go_to(self.loader.epoch_ahead());
                 batches = None;
             }
@@ -290,20 +300,51 @@ impl<'a, B: Tensors> Run<'_, 'a, B> {
         self.on_any_rank(self.stop.get() || signal::caught().is_some())
     }
 
+    fn open_epoch(&self) -> Result<Epoch<B>> {
+        let own = self.loader.epoch_ahead() as f64;
+        let mut sum = [own];
+        self.group.sum(&mut sum)?;
+        // A rank whose shard of a stream had run out when the run was saved is an epoch ahead of the others.
+        let has_run_out = !self.even && own * self.group.size() as f64 > sum[0];
+        Ok(Epoch { batches: (!has_run_out).then(|| self.loader.batches()), stand_in: None })
+    }
+
+    /// Takes part in the other ranks' step with a batch that counts for nothing, and leaves running statistics alone.
+    fn stand_in(&self, batch: &mut Option<B>, first: bool, last: bool) -> Result<()> {
+        if batch.is_none() {
+            *batch = self.loader.first_batches().next().transpose()?;
+        }
+        let rank = self.group.rank();
+        require!(batch.is_some(), "Trainer", "the stream has nothing for rank {rank}; use fewer ranks, or more shards");
+        self.loader.items().set(0.0);
+        let buffers = self.learner.model.named_buffers();
+        let before: Vec<_> = buffers.iter().map(|(_, buffer)| buffer.tensor()).collect();
+        let work = (batch.take(), first, last);
+        let outcome = self.learn.call(&work);
+        buffers.iter().zip(before).for_each(|((_, buffer), value)| buffer.set(value));
+        *batch = work.0;
+        outcome
+    }
+
     /// Takes a step if the epoch has another batch. Says whether it did, and whether the epoch has ended.
-    fn advance(&self, batches: &mut Batches<B>) -> Result<(bool, bool)> {
+    fn advance(&self, Epoch { batches, stand_in }: &mut Epoch<B>) -> Result<(bool, bool)> {
         for index in 0..self.learner.accumulate {
-            let batch = batches.next().transpose()?;
-            if if self.even { batch.is_none() } else { self.on_any_rank(batch.is_none())? } {
+            let batch = batches.as_mut().and_then(Iterator::next).transpose()?;
+            let has_more = if self.even { batch.is_some() } else { self.on_any_rank(batch.is_some())? };
+            if !has_more {
                 if index > 0 {
                     self.learn.call(&(None, false, true))?;
                 }
                 return Ok((index > 0, true));
             }
-            self.learn.call(&(batch, index == 0, index + 1 == self.learner.accumulate))?;
+            let (first, last) = (index == 0, index + 1 == self.learner.accumulate);
+            match batch {
+                Some(_) => self.learn.call(&(batch, first, last))?,
+                None => self.stand_in(stand_in, first, last)?,
+            }
         }
-        let is_spent = self.even && batches.size_hint().1 == Some(0);
-        Ok((true, is_spent && batches.next().is_none()))
+        let spent = batches.as_mut().filter(|batches| self.even && batches.size_hint().1 == Some(0));
+        Ok((true, spent.is_some_and(|batches| batches.next().is_none())))
     }
 
     fn after_step(&mut self, step: u64) -> Result<()> {

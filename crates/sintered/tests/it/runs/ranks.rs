@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use sintered::data::StreamLoader;
+use sintered::data::{BatchContext, Shard, Stream, StreamLoader, StreamReader};
 use sintered::distributed::{DataParallel, Group};
 use sintered::prelude::*;
 use sintered::{Error, Result};
@@ -166,7 +166,7 @@ fn all_ranks_refuse_another_run_unchanged_and_can_start_a_new_one() {
 }
 
 #[test]
-fn a_streamed_epoch_ends_with_the_first_shard_and_resumes() {
+fn a_streamed_epoch_ends_with_the_last_shard_and_resumes() {
     let run = |folder: &Path, stop| {
         let ranks = Group::in_threads(3, |group| {
             manual_seed(0);
@@ -181,10 +181,69 @@ fn a_streamed_epoch_ends_with_the_first_shard_and_resumes() {
         ranks.unwrap().remove(0)
     };
     let unbroken = run(tempfile::tempdir().unwrap().path(), 0);
-    assert_eq!(unbroken.0, 12, "shards of 17, 17 and 16 items have 4 batches in common");
-    for stop in [4, 6] {
+    assert_eq!(unbroken.0, 15, "shards of 17, 17 and 16 items have up to 5 batches");
+    for stop in [4, 5, 6] {
         let folder = tempfile::tempdir().unwrap();
         assert_eq!((run(folder.path(), stop).0, run(folder.path(), 0)), (stop, unbroken.clone()));
+    }
+}
+
+/// The first shard holds the numbers 1 and 2, and the second those from 3 to 8.
+struct Lopsided;
+
+struct Numbers(std::ops::Range<u64>);
+
+impl Stream for Lopsided {
+    type Reader = Numbers;
+
+    fn open(&self, shard: &Shard, position: Option<&[u64]>) -> Result<Numbers> {
+        let all = if shard.index() == 0 { 1..3 } else { 3..9 };
+        Ok(Numbers(position.map_or(all.start, |position| position[0])..all.end))
+    }
+}
+
+impl StreamReader for Numbers {
+    type Batch = Tensor;
+
+    fn read(&mut self, _: usize, _: &mut BatchContext) -> Result<Option<(Tensor, usize)>> {
+        Ok(self.0.next().map(|number| (Tensor::new(number as f32), 1)))
+    }
+
+    fn position(&self) -> Vec<u64> {
+        vec![self.0.start]
+    }
+}
+
+#[derive(Module)]
+struct Tally {
+    weight: Param,
+    seen: Buffer,
+}
+
+#[test]
+fn every_item_of_uneven_shards_is_learned_once() {
+    let run = |folder: &Path, eager, stop| {
+        let ranks = Group::in_threads(2, |group| {
+            let model = Tally { weight: Param::new(Tensor::zeros(())), seen: Buffer::new(Tensor::zeros(())) };
+            let Tally { weight, seen } = &model;
+            let opt = Sgd::new(model.parameters(), 1.0);
+            let forward = |x: &Tensor| {
+                seen.set(seen.tensor() + x);
+                -weight.tensor() * x
+            };
+            (Trainer::new(&model, &opt, forward).group(group).quiet(true).eager(eager).epochs(2).folder(folder))
+                .on_step(|status| when(status.step() == stop, || status.stop()))
+                .fit(&StreamLoader::new(Lopsided, 2).shard(group.rank(), 2))?;
+            Ok([weight.tensor().item(), seen.tensor().item()])
+        });
+        ranks.unwrap().remove(0)
+    };
+    // Each step adds the mean of its items: (1 + 3) / 2, (2 + 4) / 2, and then 5, 6, 7 and 8 alone.
+    let expected = [2.0 * 31.0, 2.0 * 3.0];
+    for (eager, stop) in [(true, 0), (false, 0), (false, 2), (false, 4), (true, 6)] {
+        let folder = tempfile::tempdir().unwrap();
+        run(folder.path(), eager, stop);
+        assert_eq!(run(folder.path(), eager, 0), expected, "stopped after step {stop}");
     }
 }
 
