@@ -22,11 +22,13 @@ struct Stream {
     id: u64,
     seed: AtomicU64,
     used: AtomicU64,
+    /// Whether it goes back to a seed of the program's, and not to the system's entropy.
+    is_seeded: bool,
 }
 
 thread_local! {
     /// Until it is seeded, each thread has a stream of its own, from the system's entropy.
-    static CURRENT: RefCell<Generator> = RefCell::new(Generator::new(RandomState::new().hash_one(0)));
+    static CURRENT: RefCell<Generator> = RefCell::new(Generator::from_entropy());
     static DEPTH: Cell<usize> = const { Cell::new(0) };
 }
 
@@ -56,18 +58,32 @@ pub fn with_generator<R>(generator: &Generator, f: impl FnOnce() -> R) -> R {
 impl Generator {
     /// The stream of this seed, from its start.
     pub fn new(seed: u64) -> Self {
-        Self(Arc::new(Stream { id: trace::next_id(), seed: AtomicU64::new(seed), used: AtomicU64::new(0) }))
+        Self::of(seed, true)
+    }
+
+    fn from_entropy() -> Self {
+        Self::of(RandomState::new().hash_one(0), false)
+    }
+
+    fn of(seed: u64, is_seeded: bool) -> Self {
+        Self(Arc::new(Stream { id: trace::next_id(), seed: AtomicU64::new(seed), used: AtomicU64::new(0), is_seeded }))
+    }
+
+    /// This stream if the program seeded it, and else one that is the same on every thread and in every process.
+    pub(crate) fn or_common(&self) -> Self {
+        if self.0.is_seeded { self.clone() } else { Self::new(0) }
     }
 
     /// A new stream, seeded by one draw from the one that this thread is using.
     #[track_caller]
     pub fn fork() -> Self {
-        Self::new(Self::current().next_u64())
+        let current = Self::current();
+        Self::of(current.next_u64(), current.0.is_seeded)
     }
 
     /// A new stream that depends only on this one's seed and on `key`, not on what has been drawn.
     pub fn substream(&self, key: u64) -> Self {
-        Self::new(self.word([key, 1]))
+        Self::of(self.word([key, 1]), self.0.is_seeded)
     }
 
     /// 64 random bits.

@@ -107,6 +107,8 @@ impl<D: Dataset + 'static> DataLoader<D> {
     /// Parts differ in size by at most one item, and every loader gives the same number of batches. Where a batch has
     /// too few items to go round, its first item stands in, with a [`weight`](Self::weight) of 0.
     ///
+    /// The shards must agree on the order, so in a program that has set no seed they all have seed 0.
+    ///
     /// # Panics
     /// Unless `index < count`.
     #[must_use]
@@ -114,6 +116,9 @@ impl<D: Dataset + 'static> DataLoader<D> {
     pub fn shard(mut self, index: usize, count: usize) -> Self {
         assert!(index < count, "DataLoader: there is no shard {index} of {count}; they are counted from 0");
         (self.options.shard, self.options.shards) = (index, count);
+        if count > 1 {
+            self.generator = self.generator.or_common();
+        }
         self
     }
 

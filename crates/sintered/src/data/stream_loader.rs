@@ -93,6 +93,8 @@ impl<S: Stream + 'static> StreamLoader<S> {
     /// Reads only part `index` of `count` of the stream. The batch size stays that of all `count` loaders together:
     /// this one's batches have their even part of it, and at least one item.
     ///
+    /// The shards must agree on the order, so in a program that has set no seed they all have seed 0.
+    ///
     /// # Panics
     /// Unless `index < count`.
     #[must_use]
@@ -100,6 +102,9 @@ impl<S: Stream + 'static> StreamLoader<S> {
     pub fn shard(mut self, index: usize, count: usize) -> Self {
         assert!(index < count, "StreamLoader: there is no shard {index} of {count}; they are counted from 0");
         (self.options.shard, self.options.shards) = (index, count);
+        if count > 1 {
+            self.generator = self.generator.or_common();
+        }
         self
     }
 

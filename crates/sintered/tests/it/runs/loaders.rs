@@ -153,3 +153,17 @@ fn a_failing_reader_ends_the_epoch_with_its_cause() {
     assert_says(batches.pop().unwrap(), &["batch 1 of shard 1 of epoch 0 panicked: torn"]);
     assert_eq!(targets(batches.into_iter()).len(), 3);
 }
+
+#[test]
+fn shuffled_shards_hold_each_item_once_without_a_seed() {
+    let items_of = |shard: usize| {
+        let data = TensorDataset::new(Tensor::zeros([40]), Tensor::arange(40)).unwrap();
+        let loader = DataLoader::new(data, 4).shuffle(true).shard(shard, 2);
+        loader.iter().flat_map(|batch| batch.unwrap().targets.to_vec::<i64>()).collect::<Vec<_>>()
+    };
+    // A new thread has not been seeded.
+    let mut items = [0, 1].map(|shard| std::thread::spawn(move || items_of(shard)).join().unwrap()).concat();
+    assert!(!items[..20].is_sorted());
+    items.sort_unstable();
+    assert_eq!(items, Tensor::arange(40).to_vec::<i64>());
+}
