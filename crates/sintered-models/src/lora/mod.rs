@@ -278,13 +278,17 @@ impl Lora {
 
     /// Adds each adapter's product to its layer's weight and detaches it, so that it costs no time any more.
     ///
-    /// A 16-bit weight is rounded again, which loses small changes; load the model as `f32` to keep them.
+    /// A 16-bit weight becomes `f32`, since rounding it again would lose most of what was learned. Only in a model that
+    /// has no `f32` parameter, and so computes in 16 bits, does it keep its dtype.
     ///
     /// # Errors
     /// If the adapters are not in `model`, or one is on a weight that is in 8 bits or tied to another layer. The model
     /// is then as it was.
     pub fn merge(&self, model: &impl Module) -> Result<()> {
         self.check_attached(model)?;
+        let adapters = self.adapters.parameters();
+        let is_own = |param: &Param| adapters.iter().all(|(_, other)| other.id() != param.id());
+        let computes_in_f32 = model.parameters().iter().any(|(_, param)| param.dtype() == DType::F32 && is_own(param));
         let mut handles: HashMap<u64, Vec<*const Param>> = HashMap::new();
         Visitor::walk(model, |_, entry| {
             if let Entry::Param(param) = entry {
@@ -304,6 +308,9 @@ impl Lora {
         self.frozen().values_mut().for_each(|param| *param = param.deep_copy());
         self.for_each_layer(model, |_, layer, adapter| {
             if layer.take_adapter().is_some() {
+                if computes_in_f32 {
+                    layer.cast(DType::F32);
+                }
                 let [weight, up, down] =
                     [layer, &adapter.up, &adapter.down].map(|part| part.weight().tensor().detach());
                 let wide = if weight.dtype() == DType::F64 { DType::F64 } else { DType::F32 };

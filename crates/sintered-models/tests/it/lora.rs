@@ -94,3 +94,25 @@ fn what_cannot_be_done_is_refused_and_leaves_the_model_as_it_was() {
         &["down_proj"],
     );
 }
+
+#[test]
+fn merging_into_16_bit_weights_keeps_a_small_adapter() {
+    let (model, ids) = (llama(WeightFormat::BF16), &expected("adapter")["ids"]);
+    let before = model.forward(ids);
+    let lora = LoraConfig::new(2).attach(&model).unwrap();
+    lora.parameters().iter().for_each(|(_, param)| param.set(Tensor::full(param.shape(), 0.003)));
+    let learned = model.forward(ids) - &before;
+
+    lora.merge(&model).unwrap();
+    let folder = tempfile::tempdir().unwrap();
+    model.save_pretrained(&folder).unwrap();
+    let kept = Llama::from_pretrained(&folder).unwrap().forward(ids) - before;
+    assert!((kept - &learned).norm().item() < 0.02 * learned.norm().item());
+
+    // A model that computes in 16 bits goes on doing so.
+    let narrow = Linear::new(4, 4);
+    narrow.cast(DType::BF16);
+    let narrow = Sequential::new().then(narrow);
+    LoraConfig::new(2).attach(&narrow).unwrap().merge(&narrow).unwrap();
+    assert_eq!(narrow.forward(&Tensor::ones([1, 4]).cast(DType::BF16)).dtype(), DType::BF16);
+}
