@@ -144,11 +144,21 @@ impl<'a> Generation<'a> {
     }
 
     /// The next token of each text.
-    fn choose(&self, logits: Tensor) -> Vec<i64> {
+    fn choose(&self, logits: Tensor) -> Vec<u32> {
         let Settings { constraints, sampler, .. } = &self.settings;
         let unpadded = self.history.iter().zip(&self.padding).map(|(tokens, &padding)| &tokens[padding..]);
         let texts: Vec<_> = unpadded.map(|tokens| Text { tokens, step: self.steps_taken }).collect();
-        sampler.repetition_penalty(1.0).sample(&constraints.apply(logits, &texts, *sampler)).to_vec()
+        let drawn = sampler.repetition_penalty(1.0).sample(&constraints.apply(logits, &texts, *sampler));
+        let token = |(row, token): (usize, i64)| match u32::try_from(token) {
+            Ok(token) => token,
+            // What follows the end of a text is never used.
+            Err(_) if self.ended[row] => self.history[row][0],
+            Err(_) => panic!(
+                "generate: the logits of text {row} are not finite or forbid every token; check that the model's weights \
+                 are finite, and that its settings leave some token"
+            ),
+        };
+        drawn.to_vec().into_iter().enumerate().map(token).collect()
     }
 
     /// Adds a token to one text, and gives it back if it is part of the result.
@@ -188,7 +198,7 @@ impl Iterator for Generation<'_> {
         self.left = self.left.checked_sub(1)?;
         let logits = no_grad(|| evaluating(|| self.logits()));
         let drawn = self.choose(logits).into_iter().enumerate();
-        let tokens: Vec<_> = drawn.map(|(row, token)| self.append(row, token as u32)).collect();
+        let tokens: Vec<_> = drawn.map(|(row, token)| self.append(row, token)).collect();
         self.steps_taken += 1;
         let is_out_of_time = self.settings.max_time.is_some_and(|limit| self.started.elapsed() >= limit);
         if is_out_of_time || !self.ended.contains(&false) {

@@ -151,6 +151,9 @@ pub trait LanguageModel: Pretrained + Decoder {
     /// # Errors
     /// If there is no prompt, or one is empty, leaves no room within [`max_len`](Self::max_len), or has an id outside
     /// the vocabulary; or if a setting of the model that `options` leave in force is wrong or not implemented.
+    ///
+    /// # Panics
+    /// The iterator does, if a text's logits hold NaN or forbid every token.
     fn generate(&self, prompts: &[impl AsRef<[u32]>], options: &GenerateOptions) -> Result<Generation<'_>> {
         Generation::new(self, &prompts.iter().map(AsRef::as_ref).collect::<Vec<_>>(), options)
     }

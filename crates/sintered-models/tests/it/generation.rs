@@ -74,3 +74,13 @@ fn prompts_that_cannot_be_continued_are_refused() {
     assert_refused(generate(&[&[1; 96]]), &["96 tokens", "to 95"]);
     assert_refused(generate(&[&[1, 300]]), &["token 300"]);
 }
+
+#[test]
+#[should_panic(expected = "the logits of text 0 are not finite")]
+fn a_model_that_has_diverged_generates_no_text() {
+    let model = Llama::from_pretrained(fixture("llama")).unwrap();
+    let params = model.parameters();
+    let (_, last) = params.iter().last().unwrap();
+    last.set(last.tensor().detach() * f64::NAN);
+    model.generate(&[[3, 4]], &endless(2)).unwrap().finish();
+}

@@ -3,6 +3,9 @@
 use crate::formula::formula;
 use crate::{DType, Keep, Tensor};
 
+/// What a row of logits without a distribution gives.
+const NO_TOKEN: i64 = -1;
+
 /// How the next token is chosen from logits `[.., vocab]`.
 ///
 /// The repetition penalty, the temperature, top-k, top-p, min-p, typical-p and the epsilon and eta cut-offs apply in that
@@ -131,8 +134,10 @@ impl Sampler {
         Self { repetition_penalty: penalty, ..self }
     }
 
-    /// A token for each row: `[.., vocab]` gives `i64[..]`. A logit of -∞ forbids its token. Logits are not checked, so
-    /// a row that holds NaN or +∞, or forbids everything, gives an arbitrary token.
+    /// A token for each row: `[.., vocab]` gives `i64[..]`. A logit of -∞ forbids its token.
+    ///
+    /// A row without a distribution gives -1, which an embedding refuses: one that holds NaN, forbids everything or,
+    /// unless the sampler is greedy, holds +∞. A panic here would make a compiled step copy its key-value cache.
     ///
     /// # Panics
     /// If the sampler has a repetition penalty.
@@ -166,9 +171,16 @@ impl Sampler {
     /// key-value cache until the token is known.
     #[track_caller]
     fn choose(&self, logits: Tensor) -> Tensor {
+        // NaN wins a maximum, and passes neither test.
+        let largest = logits.max_axis(-1);
         if self.temperature == 0.0 {
-            return logits.argmax(-1);
+            return largest.gt(f64::NEG_INFINITY).where_cond(logits.argmax(-1), NO_TOKEN);
         }
+        largest.is_finite().where_cond(self.draw(logits), NO_TOKEN)
+    }
+
+    #[track_caller]
+    fn draw(&self, logits: Tensor) -> Tensor {
         let (vocab, mut candidates) = (logits.size(-1), logits);
         let mut tokens = None;
         if self.top_k < vocab || self.top_p < 1.0 {

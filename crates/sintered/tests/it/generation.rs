@@ -203,3 +203,34 @@ fn beam_search_with_a_cache_equals_one_without() {
         assert!(a.tokens == b.tokens && (a.score - b.score).abs() < 1e-5, "{a:?} and {b:?}");
     }
 }
+
+#[test]
+fn a_pass_through_a_cache_has_the_gradients_of_a_causal_one() {
+    manual_seed(0);
+    let body = TransformerEncoder::new(&TransformerConfig::new(8, 2).feedforward(8).dropout(0.0), 2);
+    let (x, weights) = (Tensor::randn([2, 5, 8]), Tensor::randn([2, 5, 8]));
+    let gradients = |y: Tensor| {
+        body.zero_grad();
+        (y * &weights).sum().backward();
+        Tensor::cat(&body.parameters().iter().map(|(_, param)| param.grad().unwrap().flatten()).collect::<Vec<_>>(), 0)
+    };
+    let expected = gradients(body.forward_masked(&x, &AttentionMask::causal()));
+
+    let cache = body.new_cache(2, 9);
+    let cached = |x: &Tensor| gradients(body.forward_cached(x, &cache, &AttentionMask::none()));
+    assert!(cached(&x).allclose(&expected, 1e-4, 1e-5));
+    cache.clear();
+    assert!(compile(cached).call(&x).allclose(&expected, 1e-4, 1e-5));
+}
+
+#[test]
+fn a_row_without_a_distribution_gives_no_token() {
+    let (nan, inf) = (f32::NAN, f32::INFINITY);
+    let logits = Tensor::new([[0.0, nan, 1.0], [-inf; 3], [0.0, 0.0, inf], [-inf, 2.0, -inf]]);
+    let cases = [(Sampler::greedy(), 2), (Sampler::new(), -1), (Sampler::new().top_k(2).top_p(0.5), -1)];
+    for (sampler, of_infinity) in cases {
+        let expected = [-1, -1, of_infinity, 1];
+        assert_eq!(sampler.sample(&logits).to_vec::<i64>(), expected);
+        assert_eq!(compile(|logits: &Tensor| sampler.sample(logits)).call(&logits).to_vec::<i64>(), expected);
+    }
+}

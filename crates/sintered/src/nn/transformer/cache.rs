@@ -1,13 +1,14 @@
 //! The keys and values of the tokens so far, kept so that generating another costs only its own work.
 
 use crate::formula::formula;
-use crate::{AttentionOptions, Buffer, Indices, Module, Tensor};
+use crate::{AttentionOptions, Buffer, GradContext, Indices, Module, Tensor, custom_grad, is_grad_enabled};
 
 /// The keys and values of each attention layer of a model, updated in place.
 ///
 /// Its length is a tensor and its shapes never change, so one compiled step serves every position. A step calls
 /// [`attend`](Self::attend) in each layer and then [`advance`](Self::advance); the transformer stacks' `forward_cached`
-/// does both. No gradient reaches the keys and values, and files leave a cache out.
+/// does both. Gradients reach the keys and values of the tokens that a call adds, and earlier ones are constants. Files
+/// leave a cache out.
 ///
 /// ```
 /// use sintered::prelude::*;
@@ -91,7 +92,17 @@ impl KvCache {
         keys.set_slice(2, &len, k);
         values.set_slice(2, &len, v);
         let options = options.grouped_keys(true).causal_bottom_right().key_len(&(len + k.size(2)));
-        q.scaled_dot_product_attention(&keys.tensor(), &values.tensor(), options)
+        q.scaled_dot_product_attention(&self.tracking(keys, k), &self.tracking(values, v), options)
+    }
+
+    /// What `stored` holds, with a gradient for the `newest` entries. It costs nothing until that is asked for.
+    fn tracking(&self, stored: &Buffer, newest: &Tensor) -> Tensor {
+        let stored = stored.tensor();
+        if !(newest.requires_grad() && is_grad_enabled()) {
+            return stored;
+        }
+        let of_newest = |step: &GradContext<'_>| vec![Some(step.grad(0).index_select(2, step.input(1))), None];
+        custom_grad("KvCache", &[newest, &self.positions(newest.size(2))], |_| vec![stored], of_newest).swap_remove(0)
     }
 
     /// Counts the `count` tokens that every layer has just stored.
