@@ -21,6 +21,7 @@ fn noise(batch: usize, length: usize) -> Tensor {
     Tensor::randn([batch, length, 4])
 }
 
+#[expect(clippy::reversed_empty_ranges, reason = "a negative bound counts from the end")]
 fn slices(out: &Exporter) -> Result<()> {
     let (linear, positions) = (Linear::new(4, 4), LearnedPositions::new(100, 4));
     let out = out.also_at(&[(0, 5), (2, 8), (2, 100), (2, 101), (1, 3001)]);
