@@ -35,6 +35,7 @@ pub mod train;
 
 mod autograd;
 mod compile;
+mod context;
 mod custom_op;
 mod device;
 mod dispatch;
@@ -45,7 +46,6 @@ mod ops;
 mod precision;
 mod profile;
 mod random;
-mod scope;
 mod sorting;
 mod sparse;
 mod state;
@@ -56,6 +56,7 @@ pub use autograd::{Backward, Differentiable, GradContext, checkpoint, custom_gra
 pub use autograd::{detect_anomaly, gradcheck};
 pub use compile::{CompileStats, Compiled, Explanation, Rewrite, compile};
 pub use container::Tensors;
+pub use context::{enable_grad, evaluating, is_grad_enabled, no_grad};
 pub use custom_op::{CpuInput, CpuOutput, CustomOp, TensorType};
 pub use device::{Device, DeviceMemory, num_threads, set_deterministic, set_num_threads};
 pub use distributions::{Bernoulli, Categorical, Normal};
@@ -70,7 +71,6 @@ pub use ops::{Interpolation, PadMode, PerAxis, ScatterReduce, Slice, Slices};
 pub use precision::{Precision, with_precision};
 pub use profile::{KernelTime, Profile, profile};
 pub use random::{Generator, manual_seed, with_generator};
-pub use scope::{enable_grad, evaluating, is_grad_enabled, no_grad};
 #[cfg(feature = "cuda")]
 pub use sintered_cuda::CudaKernel;
 pub use sintered_derive::{Module, Stateful, Tensors};

@@ -5,8 +5,8 @@ use std::str::FromStr;
 
 use sintered_ir::op;
 
+use crate::context::Modes;
 use crate::formula::formula;
-use crate::scope::Modes;
 use crate::{DType, Error, Result, Tensor, Term};
 
 /// What matmul, convolution, attention and recurrent layers round their `f32` factors to. See [`with_precision`].

@@ -1,6 +1,5 @@
 //! Times each kernel that a thread runs, eagerly or in a plan.
 
-use std::cell::{Cell, RefCell};
 use std::fmt;
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -9,7 +8,7 @@ use foldhash::HashMap;
 use sintered_ir::Spec;
 use sintered_ir::op::Op;
 
-use crate::scope::OnExit;
+use crate::context::Context;
 use crate::sorting;
 use crate::{Error, Result};
 
@@ -28,15 +27,7 @@ const MAX_EVENTS: usize = 1_000_000;
 pub fn profile<R>(f: impl FnOnce() -> R) -> (R, Profile) {
     let mut recorder =
         Some(Recorder { began: Instant::now(), indices: HashMap::default(), kernels: Vec::new(), events: Vec::new() });
-    let mut swap = || {
-        IS_ON.set(recorder.is_some());
-        recorder = RECORDER.replace(recorder.take());
-    };
-    let result = {
-        swap();
-        let _restore = OnExit(swap);
-        f()
-    };
+    let result = Context::with(|context| context.profiler.scope(&mut recorder, f));
     let Recorder { began, kernels, events, .. } = recorder.expect("nothing takes an open profile away");
     let mut by_time = kernels.clone();
     sorting::sort_by_key(&mut by_time, |kernel| std::cmp::Reverse(kernel.time));
@@ -44,7 +35,7 @@ pub fn profile<R>(f: impl FnOnce() -> R) -> (R, Profile) {
     (result, Profile { elapsed: began.elapsed(), kernels: by_time, names, events })
 }
 
-struct Recorder {
+pub(crate) struct Recorder {
     began: Instant,
     indices: HashMap<(Op, Vec<Spec>), usize>,
     kernels: Vec<KernelTime>,
@@ -58,20 +49,14 @@ struct Event {
     time: Duration,
 }
 
-thread_local! {
-    static RECORDER: RefCell<Option<Recorder>> = const { RefCell::new(None) };
-    static IS_ON: Cell<bool> = const { Cell::new(false) };
-}
-
 #[inline]
 pub(crate) fn is_on() -> bool {
-    IS_ON.get()
+    Context::with(|context| context.profiler.is_set())
 }
 
 /// Notes a kernel that started at `began` and took `time`.
 pub(crate) fn note(op: &Op, inputs: &[Spec], outputs: &[Spec], began: Instant, time: Duration) {
-    RECORDER.with_borrow_mut(|recorder| {
-        let Some(Recorder { began: origin, indices, kernels, events }) = recorder else { return };
+    let record = |Recorder { began: origin, indices, kernels, events }: &mut Recorder| {
         let kernel = *indices.entry((op.clone(), inputs.to_vec())).or_insert_with(|| {
             let largest = inputs.iter().chain(outputs).rev().max_by_key(|spec| spec.numel());
             let shown: Vec<&Spec> = if op.flops(inputs, outputs) > 0.0 {
@@ -88,7 +73,8 @@ pub(crate) fn note(op: &Op, inputs: &[Spec], outputs: &[Spec], began: Instant, t
         kernels[kernel].calls += 1;
         kernels[kernel].time += time;
         events.extend((events.len() < MAX_EVENTS).then(|| Event { kernel, start: began - *origin, time }));
-    });
+    };
+    Context::with(|context| context.profiler.with(record));
 }
 
 /// What [`profile`] measured. It displays as a table by kernel, slowest first.

@@ -1,13 +1,12 @@
 //! Counter-based random streams, and which one each thread draws from.
 
-use std::cell::{Cell, RefCell};
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use sintered_ir::op::philox;
 
-use crate::scope::OnExit;
+use crate::context::{Context, set_during};
 use crate::trace;
 
 /// A stream of random numbers (Philox 4x32-10): a seed, and a count of the blocks used.
@@ -26,33 +25,23 @@ struct Stream {
     is_seeded: bool,
 }
 
-thread_local! {
-    /// Until it is seeded, each thread has a stream of its own, from the system's entropy.
-    static CURRENT: RefCell<Generator> = RefCell::new(Generator::from_entropy());
-    static DEPTH: Cell<usize> = const { Cell::new(0) };
-}
-
 /// How many [`with_generator`] scopes are open on this thread.
 pub(crate) fn scope_depth() -> usize {
-    DEPTH.get()
+    Context::with(|context| context.generator_depth.get())
 }
 
 /// Restarts this thread's random numbers from `seed`.
 #[track_caller]
 pub fn manual_seed(seed: u64) {
     trace::forbid("manual_seed");
-    CURRENT.set(Generator::new(seed));
+    Context::with(|context| context.generator.replace(Some(Generator::new(seed))));
 }
 
 /// Runs `f` with this thread drawing from `generator`.
 pub fn with_generator<R>(generator: &Generator, f: impl FnOnce() -> R) -> R {
-    let outer = CURRENT.replace(generator.clone());
-    DEPTH.set(DEPTH.get() + 1);
-    let _restore = OnExit(|| {
-        DEPTH.set(DEPTH.get() - 1);
-        CURRENT.set(outer.clone());
-    });
-    f()
+    Context::with(|Context { generator: current, generator_depth: depth, .. }| {
+        set_during(depth, depth.get() + 1, || current.scope(&mut Some(generator.clone()), f))
+    })
 }
 
 impl Generator {
@@ -89,13 +78,18 @@ impl Generator {
     /// 64 random bits.
     #[track_caller]
     pub fn next_u64(&self) -> u64 {
-        let frozen = trace::with(|trace| trace.is_callers(self)) == Some(true);
+        let frozen = trace::with(|trace| trace.is_callers(self) && !trace.serves_one_call()) == Some(true);
         assert!(
             !frozen,
             "drawing on the host: {}",
             trace::would_freeze("draw a tensor, and build layers before compiling")
         );
-        self.word([self.reserve(1)[1], 0])
+        // A trace leaves it to its plan to move the generator on.
+        let block = match trace::with(|trace| trace.reserve(self, 1)).flatten() {
+            Some((_, blocks_before)) => self.position()[1].wrapping_add(blocks_before),
+            None => self.reserve(1)[1],
+        };
+        self.word([block, 0])
     }
 
     /// A number in `0..limit`, each with a probability within 2⁻⁶⁴ of the others'.
@@ -119,8 +113,15 @@ impl Generator {
         }
     }
 
+    /// The stream that this thread draws from. Until it is seeded, that is one of its own, from the system's entropy.
     pub(crate) fn current() -> Self {
-        CURRENT.with_borrow(Self::clone)
+        Context::with(|context| {
+            context.generator.with(|current| current.clone()).unwrap_or_else(|| {
+                let own = Self::from_entropy();
+                context.generator.replace(Some(own.clone()));
+                own
+            })
+        })
     }
 
     /// Takes the next `blocks` blocks, and gives the seed and the counter of the first.

@@ -31,7 +31,7 @@ pub enum Gradient {
 /// The derivative of an expression with respect to some of its inputs.
 #[derive(Debug)]
 pub struct Adjoint {
-    key: [u64; 2],
+    key: [u64; 3],
     /// Computes the gradients that need computing.
     pub expr: Expr,
     /// What to pass as each input of `expr`. Nothing else has to be kept for the backward pass.
@@ -44,20 +44,20 @@ impl Expr {
     /// The most inputs, and the most outputs, that an expression can have and still be differentiated.
     pub const MAX_DIFFERENTIABLE: usize = 64;
 
-    /// The derivative with respect to the inputs whose bit is set in `wanted`. It may read the outputs whose bit is set
-    /// in `stored`, and recomputes whatever else it needs. Results are cached.
-    pub fn adjoint(&self, wanted: u64, stored: u64) -> Arc<Adjoint> {
+    /// The derivative of the outputs whose bit is set in `used`, with respect to the inputs whose bit is set in `wanted`.
+    /// It may read the outputs whose bit is set in `stored`, and recomputes whatever else it needs. Results are cached.
+    pub fn adjoint(&self, used: u64, wanted: u64, stored: u64) -> Arc<Adjoint> {
         let mut known = self.0.adjoints.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(adjoint) = known.iter().find(|adjoint| adjoint.key == [wanted, stored]) {
+        if let Some(adjoint) = known.iter().find(|adjoint| adjoint.key == [used, wanted, stored]) {
             return adjoint.clone();
         }
-        let adjoint = Arc::new(differentiate(self, wanted, stored));
+        let adjoint = Arc::new(differentiate(self, used, wanted, stored));
         known.push(adjoint.clone());
         adjoint
     }
 }
 
-fn differentiate(expr: &Expr, wanted: u64, stored: u64) -> Adjoint {
+fn differentiate(expr: &Expr, used: u64, wanted: u64, stored: u64) -> Adjoint {
     let sheet = Sheet::default();
     let mut sources = Vec::new();
     let mut declare = |need, dtype| {
@@ -79,7 +79,7 @@ fn differentiate(expr: &Expr, wanted: u64, stored: u64) -> Adjoint {
     }
 
     let mut sums: Vec<Option<Term>> = vec![None; values.len()];
-    for (k, (var, _)) in outputs().filter(|(_, (_, dtype))| dtype.is_float()) {
+    for (k, (var, _)) in outputs().filter(|&(k, (_, dtype))| dtype.is_float() && used >> k & 1 == 1) {
         accumulate(&mut sums[var.index()], sheet.term(cotangents[k]));
     }
     let mut gradients = vec![Gradient::Zero; expr.inputs().len()];
@@ -103,7 +103,12 @@ fn differentiate(expr: &Expr, wanted: u64, stored: u64) -> Adjoint {
     }
 
     let (adjoint, kept) = sheet.builder.take().finish_pruned(&computed);
-    Adjoint { key: [wanted, stored], expr: adjoint, needs: kept.iter().map(|&at| sources[at]).collect(), gradients }
+    Adjoint {
+        key: [used, wanted, stored],
+        expr: adjoint,
+        needs: kept.iter().map(|&at| sources[at]).collect(),
+        gradients,
+    }
 }
 
 fn accumulate<'a>(sum: &mut Option<Term<'a>>, part: Term<'a>) {
@@ -133,7 +138,7 @@ mod tests {
     fn assert_matches_finite_differences(expr: &Expr, at: &[f64]) {
         let eval =
             |expr: &Expr, at: &[f64]| expr.eval(&at.iter().map(|&x| Number::F64(x)).collect::<Vec<_>>()).unwrap();
-        let adjoint = expr.adjoint(u64::MAX, 1);
+        let adjoint = expr.adjoint(1, u64::MAX, 1);
         let fetch = |need: &Needs| match *need {
             Needs::Input(index) => at[index],
             Needs::Output(_) => eval(expr, at)[0].to_f64(),
@@ -177,9 +182,9 @@ mod tests {
     #[test]
     fn an_adjoint_asks_only_for_what_it_reads() {
         let x = TermType { dtype: DType::F32, scalar: false };
-        let relu = write(&[x], |x| vec![x[0].relu()]).unwrap().adjoint(1, 1);
+        let relu = write(&[x], |x| vec![x[0].relu()]).unwrap().adjoint(1, 1, 1);
         assert_eq!(relu.needs, [Needs::Cotangent(0), Needs::Output(0)]);
-        let sum = write(&[x, x], |x| vec![x[0] + x[1]]).unwrap().adjoint(3, 1);
+        let sum = write(&[x, x], |x| vec![x[0] + x[1]]).unwrap().adjoint(1, 3, 1);
         assert_eq!((sum.needs.len(), &sum.gradients[..]), (0, &[Gradient::Cotangent(0); 2][..]));
     }
 }

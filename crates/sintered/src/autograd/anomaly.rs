@@ -1,18 +1,17 @@
 //! Finding the op that first makes a NaN.
 
 use std::backtrace::Backtrace;
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 
 use foldhash::HashMap;
 
 use super::Gradients;
+use crate::context::{Context, OnExit, set_during};
 use crate::dispatch::Outputs;
 use crate::error::{InOp, require};
-use crate::scope::OnExit;
-use crate::{Error, Result, Tensor, trace};
+use crate::{Error, Result, Tensor};
 
 thread_local! {
-    static WATCHING: Cell<bool> = const { Cell::new(false) };
     /// For each node made while watching, by its order: the op's name, and where it was called.
     static MAKERS: RefCell<HashMap<u64, (String, Backtrace)>> = RefCell::default();
 }
@@ -21,7 +20,7 @@ thread_local! {
 ///
 /// In a forward pass the op itself fails, so the panic names it and points at the caller's line. In a backward pass
 /// the message names the op and shows the call stack of its forward call, with lines if the build has debug
-/// information. Compiled functions are not looked into: call the plain closure instead.
+/// information. Compiled functions run eagerly meanwhile, so they are looked into too.
 ///
 /// ```should_panic
 /// # use sintered::{detect_anomaly, prelude::*};
@@ -30,20 +29,18 @@ thread_local! {
 /// detect_anomaly(|| (w.tensor().sqrt() * 0.0).backward());
 /// ```
 pub fn detect_anomaly<R>(f: impl FnOnce() -> R) -> R {
-    let outer = WATCHING.get();
+    let outer = Context::with(|context| context.anomaly_watch.get());
     let _forget = OnExit(|| drop((!outer).then(|| MAKERS.take())));
     watching(true, f)
 }
 
 #[inline]
 pub(crate) fn is_watching() -> bool {
-    WATCHING.get() && !trace::is_open()
+    Context::with(|context| context.anomaly_watch.get() && !context.trace.is_set())
 }
 
 fn watching<R>(on: bool, f: impl FnOnce() -> R) -> R {
-    let outer = WATCHING.replace(on);
-    let _restore = OnExit(|| WATCHING.set(outer));
-    f()
+    Context::with(|context| set_during(&context.anomaly_watch, on, f))
 }
 
 fn any_nan<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> Result<bool> {

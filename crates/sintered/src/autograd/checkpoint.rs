@@ -4,16 +4,15 @@
 //! The tape holds whatever came from outside, such as weights, old state and random keys. So a replay gives the same
 //! bits, draws no numbers and writes no state.
 
-use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
 use sintered_ir::op::Op;
 
+use crate::context::Context;
 use crate::dispatch::try_apply;
 use crate::error::InOp;
-use crate::scope::OnExit;
 use crate::tensor::Identity;
 use crate::{Result, Tensor, is_grad_enabled, no_grad, trace};
 
@@ -32,49 +31,33 @@ use crate::{Result, Tensor, is_grad_enabled, no_grad, trace};
 /// assert!(up.weight().grad().is_some());
 /// ```
 pub fn checkpoint<R>(f: impl FnOnce() -> R) -> R {
-    if is_taping() || !is_grad_enabled() { f() } else { swapped(Some(Recorder::default()), f) }
+    if is_taping() || !is_grad_enabled() {
+        return f();
+    }
+    Context::with(|context| context.tape.scope(&mut Some(Recorder::default()), f))
 }
 
 #[derive(Default)]
-struct Recorder {
+pub(crate) struct Recorder {
     tape: Arc<Mutex<Tape>>,
     /// The slot of each result so far, by its address.
     slots: HashMap<usize, (usize, Identity)>,
 }
 
-thread_local! {
-    static RECORDER: RefCell<Option<Recorder>> = const { RefCell::new(None) };
-    static IS_TAPING: Cell<bool> = const { Cell::new(false) };
-}
-
 #[inline]
 pub(crate) fn is_taping() -> bool {
-    IS_TAPING.get()
-}
-
-fn swapped<R>(mut recorder: Option<Recorder>, f: impl FnOnce() -> R) -> R {
-    let mut swap = || {
-        IS_TAPING.set(recorder.is_some());
-        recorder = RECORDER.replace(recorder.take());
-    };
-    swap();
-    let _restore = OnExit(swap);
-    f()
+    Context::with(|context| context.tape.is_set())
 }
 
 /// Runs `f` without noting its ops. Its results then count as coming from outside.
 pub(crate) fn untaped<R>(f: impl FnOnce() -> R) -> R {
-    if is_taping() { swapped(None, f) } else { f() }
+    Context::with(|context| context.tape.lifted(|_| f()))
 }
 
 /// Notes an op that has just run, if a checkpoint is open.
 #[inline]
 pub(crate) fn tape(op: impl FnOnce() -> Op, inputs: &[&Tensor], outputs: &[Tensor]) {
-    if is_taping() {
-        RECORDER.with_borrow_mut(|recorder| {
-            recorder.iter_mut().next().map(|recorder| recorder.note(op(), inputs, outputs))
-        });
-    }
+    Context::with(|context| context.tape.with(|recorder| recorder.note(op(), inputs, outputs)));
 }
 
 impl Recorder {
@@ -128,13 +111,12 @@ pub(super) enum Kept {
 
 impl Kept {
     pub fn new(x: &Tensor) -> Self {
-        let taped = |recorder: &Option<Recorder>| {
-            let Recorder { tape, slots } = recorder.as_ref()?;
+        let taped = |Recorder { tape, slots }: &mut Recorder| {
             let &(slot, _) = slots.get(&x.address())?;
             tape.lock().slots[slot].savers += 1;
             Some(Self::Taped(tape.clone(), slot))
         };
-        is_taping().then(|| RECORDER.with_borrow(taped)).flatten().unwrap_or_else(|| Self::Held(x.detach()))
+        Context::with(|context| context.tape.with(taped)).flatten().unwrap_or_else(|| Self::Held(x.detach()))
     }
 
     pub fn fetch(self) -> Result<Tensor> {

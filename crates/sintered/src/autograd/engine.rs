@@ -3,17 +3,19 @@
 use std::sync::Arc;
 
 use foldhash::{HashSet, HashSetExt};
-use sintered_ir::Spec;
 use smallvec::{SmallVec, smallvec};
 
+use super::accumulate::Contributions;
 use super::anomaly::{is_watching, watch_backward};
 use super::node::{Kind, Node};
 use super::{Edge, Gradients};
+use crate::context::Modes;
 use crate::error::{InOp, OrPanic, require};
 use crate::ops::add_reusing;
-use crate::scope::Modes;
-use crate::state::{Cell, RowGrad, Rows};
 use crate::{Error, Param, Result, Tensor};
+
+const UNTRACKED: &str = "the result depends on nothing that requires a gradient; is it computed under `no_grad`, from a \
+                         detached tensor, or from frozen parameters only?";
 
 mod sealed {
     pub trait Differentiable {
@@ -48,6 +50,10 @@ impl<T: Differentiable> sealed::Differentiable for &T {
 /// The gradient of the one-element tensor `y` with respect to each of `inputs`. No parameter's gradient changes.
 ///
 /// An input that `y` does not depend on gets zeros. [`Backward`] has the options.
+///
+/// # Panics
+/// If `y` or an input requires no gradient. A gradient itself requires one only if it was taken with
+/// [`create_graph`](Backward::create_graph).
 ///
 /// ```
 /// # use sintered::prelude::*;
@@ -93,6 +99,7 @@ impl Backward {
     }
 
     /// Tracks the results of [`grad`](Self::grad), so that they can be differentiated. It retains the graph too.
+    /// A parameter's own gradient is never tracked, so [`accumulate`](Self::accumulate) refuses this.
     pub fn create_graph(self, create_graph: bool) -> Self {
         Self { create_graph, ..self }
     }
@@ -100,43 +107,23 @@ impl Backward {
     /// Adds to the gradient of each parameter that the result depends on.
     #[track_caller]
     pub fn accumulate(self) {
+        assert!(self.is_tracked(), "backward: {UNTRACKED}");
         assert!(
-            self.roots.iter().any(|(y, _)| y.requires_grad()),
-            "backward: the result depends on nothing that requires a gradient; is it computed under `no_grad`, \
-             from a detached tensor, or from frozen parameters only?"
+            !self.create_graph,
+            "backward: a parameter's gradient cannot be differentiated; with `create_graph`, call `grad` on the \
+             parameters, or else choose `retain_graph`"
         );
-        let mut found: Vec<(Arc<Cell>, Tensor)> = Vec::new();
-        let mut failure = Ok(());
-        let mut found_rows: Vec<(Arc<RowGrad>, Spec, Vec<Rows>)> = Vec::new();
-        let collect = |node: &Node, _, g: &Tensor| {
-            if let Kind::Rows { table, held, ids } = &node.kind {
-                let rows = Rows { ids: ids.clone(), values: g.detach() };
-                return match found_rows.iter_mut().find(|(known, ..)| Arc::ptr_eq(known, held)) {
-                    Some((.., parts)) => parts.push(rows),
-                    None => found_rows.push((held.clone(), table.clone(), vec![rows])),
-                };
-            }
-            let Kind::Param { value, grad } = &node.kind else {
-                let remedy = "`detach` the argument, or call `backward` on the function's result outside it";
-                failure = Err(Error::invalid(
-                    "backward",
-                    format_args!("inside a compiled function, a gradient cannot flow on into its argument; {remedy}"),
-                ));
-                return;
-            };
-            match accumulated(value, grad, g) {
-                Ok(sum) => found.push((grad.clone(), sum)),
-                Err(error) => failure = Err(error),
-            }
-        };
         let role = |node: &Node| match node.kind {
             Kind::Param { .. } | Kind::Argument | Kind::Rows { .. } => Role::End,
             _ => Role::Link,
         };
-        self.run("backward", 0, role, collect).or_panic();
-        failure.or_panic();
-        found_rows.into_iter().try_for_each(|(held, table, parts)| held.accumulate(&table, parts)).or_panic();
-        found.into_iter().for_each(|(cell, sum)| cell.write(Some(sum)));
+        let mut contributions = Contributions::default();
+        self.run("backward", 0, role, |node, _, g| contributions.push(node, g)).or_panic();
+        contributions.add_to_parameters().or_panic();
+    }
+
+    fn is_tracked(&self) -> bool {
+        self.roots.iter().any(|(y, _)| y.requires_grad())
     }
 
     /// The gradient with respect to each of `inputs`, or zeros for one that has no influence.
@@ -150,8 +137,12 @@ impl Backward {
             untracked.unwrap_or(0)
         );
         let edges: Vec<Edge> = inputs.iter().filter_map(Tensor::origin).cloned().collect();
+        assert!(self.is_tracked(), "grad: {UNTRACKED} If it is a gradient, take that with `create_graph(true)`.");
+        let create_graph = self.create_graph;
         let found = self.try_grad_at(&edges).or_panic();
-        found.into_iter().zip(&inputs).map(|(g, x)| g.unwrap_or_else(|| x.zeros_like())).collect()
+        let found = found.into_iter().zip(&inputs).map(|(g, x)| g.unwrap_or_else(|| x.zeros_like()));
+        // A constant gradient is tracked too, since its derivative really is zero.
+        found.map(|g| if create_graph { g.with_grad() } else { g }).collect()
     }
 
     /// The gradient that reaches each edge, or `None` for one that has no influence.
@@ -186,8 +177,7 @@ impl Backward {
             .in_op(op)?;
         let mut pass = Pass::plan(self.roots.iter().filter_map(|(y, _)| y.origin()), oldest, role);
         if let Some(name) = pass.visits.iter().filter(|visit| visit.continues).find_map(|visit| visit.node.freed()) {
-            let remedy = "pass `retain_graph(true)` to the first `Backward`, or run the forward pass again";
-            return Err(Error::invalid(op, format_args!("an earlier backward pass freed what {name} saved; {remedy}")));
+            return Err(already_freed(op, name));
         }
         Modes { grad: self.create_graph, ..Modes::current() }.scope(|| {
             for (y, weights) in &self.roots {
@@ -195,8 +185,14 @@ impl Backward {
                 y.origin().into_iter().for_each(|edge| pass.contribute(edge, seed.clone()));
             }
             while let Some(Visit { node, is_target, continues, cotangents }) = pass.visits.pop() {
-                for (output, g) in cotangents.iter().enumerate().filter(|_| is_target) {
-                    g.iter().for_each(|g| collect(&node, output, g));
+                if is_target {
+                    let totals = match &node.kind {
+                        Kind::Compiled(call) => call.total_gradients(op, &cotangents)?,
+                        _ => None,
+                    };
+                    for (output, g) in totals.as_ref().unwrap_or(&cotangents).iter().enumerate() {
+                        g.iter().for_each(|g| collect(&node, output, g));
+                    }
                 }
                 if continues && !cotangents.is_empty() {
                     let wanted: SmallVec<[bool; 8]> = node.edges.iter().map(|edge| pass.wants(edge.as_ref())).collect();
@@ -221,16 +217,6 @@ fn seed(op: &str, y: &Tensor, weights: Option<&Tensor>) -> Result<Tensor> {
     let fits = (weights.dtype(), weights.shape(), weights.device()) == (y.dtype(), y.shape(), y.device());
     require!(fits, op, "the weights {weights:?} do not fit the result {y:?}");
     Ok(weights.clone())
-}
-
-/// A parameter's gradient with `g` added, laid out like the parameter so that updates run through memory in order.
-fn accumulated(value: &Arc<Cell>, grad: &Arc<Cell>, g: &Tensor) -> Result<Tensor> {
-    let (spec, device): (Spec, _) = value.describe();
-    let g = g.detach().try_to(device)?;
-    match grad.read() {
-        Some(sum) => sum.try_add(g.cast(spec.dtype))?.try_conform(&spec),
-        None => g.try_conform(&spec),
-    }
 }
 
 /// What a backward pass wants of a node.
@@ -259,7 +245,7 @@ struct Pass {
 }
 
 /// The nodes from `oldest` on that the roots depend on, oldest first.
-fn reachable<'a>(roots: impl Iterator<Item = &'a Edge>, oldest: u64) -> Vec<&'a Arc<Node>> {
+pub(super) fn reachable<'a>(roots: impl Iterator<Item = &'a Edge>, oldest: u64) -> Vec<&'a Arc<Node>> {
     let mut seen = HashSet::with_capacity(64);
     let mut is_new = |node: &&Arc<Node>| node.order >= oldest && seen.insert(node.order);
     let mut nodes: Vec<&Arc<Node>> = Vec::with_capacity(64);
@@ -273,22 +259,10 @@ fn reachable<'a>(roots: impl Iterator<Item = &'a Edge>, oldest: u64) -> Vec<&'a 
     nodes
 }
 
-/// Which roots can still be differentiated, since no backward pass has freed what they need; and the parameters that
-/// any of the roots depends on.
-pub(crate) fn intact(roots: &[Option<Edge>]) -> (Vec<usize>, Vec<Edge>) {
-    let (mut broken, mut params) = (HashSet::new(), Vec::new());
-    for node in reachable(roots.iter().flatten(), 0) {
-        if node.freed().is_some() || node.edges.iter().flatten().any(|edge| broken.contains(&edge.order())) {
-            broken.insert(node.order);
-        }
-        params.extend(matches!(node.kind, Kind::Param { .. }).then(|| Edge { node: node.clone(), output: 0 }));
-    }
-    (
-        (0..roots.len())
-            .filter(|&root| roots[root].as_ref().is_some_and(|edge| !broken.contains(&edge.order())))
-            .collect(),
-        params,
-    )
+/// The error for a backward pass that needs what an earlier one has freed.
+pub(super) fn already_freed(op: &str, name: &str) -> Error {
+    let remedy = "pass `retain_graph(true)` to the first `Backward`, or run the forward pass again";
+    Error::invalid(op, format_args!("an earlier backward pass freed what {name} saved; {remedy}"))
 }
 
 impl Pass {

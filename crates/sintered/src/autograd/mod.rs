@@ -1,25 +1,29 @@
 //! Reverse-mode differentiation. Each tracked tensor points at the node that made it; nothing points back, so a graph
 //! lives exactly as long as its results.
 
+mod accumulate;
 mod anomaly;
 mod checkpoint;
+mod compiled;
 mod custom;
 mod engine;
 mod gradcheck;
 mod node;
 mod rules;
+mod survey;
 
 pub use anomaly::detect_anomaly;
 pub(crate) use anomaly::{is_watching, watch_forward};
 pub use checkpoint::checkpoint;
-pub(crate) use checkpoint::{is_taping, tape, untaped};
+pub(crate) use checkpoint::{Recorder, is_taping, tape, untaped};
+pub(crate) use compiled::{CompiledCall, CompiledNode};
 pub(crate) use custom::with_derivative;
 pub use custom::{GradContext, custom_grad};
-pub(crate) use engine::intact;
 pub use engine::{Backward, Differentiable, grad};
 pub use gradcheck::gradcheck;
-pub(crate) use node::{Edge, Rule, attach, attach_parts, attach_rows, attach_rule, edges};
+pub(crate) use node::{Edge, Edges, Rule, attach, attach_parts, attach_rows, attach_rule, edges};
 pub(crate) use rules::{Gradients, Rules, Saves, Step, rules};
+pub(crate) use survey::Survey;
 
 use crate::Tensor;
 
@@ -32,10 +36,13 @@ impl Tensor {
         Backward::new(self).accumulate();
     }
 
-    /// The same elements as a new starting point for gradients, to pass to [`grad`].
+    /// The same elements, with a gradient that [`grad`] can give, as after PyTorch's `requires_grad_()`.
+    ///
+    /// A tensor that already requires a gradient stays connected to what it was computed from. To cut it off,
+    /// [`detach`](Self::detach) it first.
     #[track_caller]
     pub fn with_grad(&self) -> Self {
         assert!(self.dtype().is_float(), "with_grad: only float tensors have gradients, not {}", self.dtype());
-        self.with_origin(Some(Edge::input()))
+        if self.requires_grad() { self.clone() } else { self.with_origin(Some(Edge::input())) }
     }
 }

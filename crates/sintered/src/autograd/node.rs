@@ -7,7 +7,7 @@ use sintered_ir::Spec;
 use smallvec::SmallVec;
 
 use super::checkpoint::Kept;
-use super::{Gradients, Saves, Step, rules};
+use super::{CompiledNode, Gradients, Saves, Step, rules};
 use crate::dispatch::{Call, Outputs};
 use crate::state::{Cell, RowGrad, Rows};
 use crate::{Device, Error, Result, Tensor, is_grad_enabled};
@@ -55,6 +55,8 @@ pub(super) enum Kind {
         outputs: Vec<(Spec, Device)>,
         rule: Mutex<Option<(Rule, Box<Saved>)>>,
     },
+    /// One call of a compiled function.
+    Compiled(CompiledNode),
     /// Rows of a parameter, the one input. Accumulating stops here, and adds to `held`.
     Rows {
         table: Spec,
@@ -166,7 +168,7 @@ fn link(node: &Arc<Node>, mut outputs: Outputs, differentiable: usize) -> Output
 }
 
 impl Node {
-    fn new(edges: Edges, kind: Kind) -> Arc<Self> {
+    pub fn new(edges: Edges, kind: Kind) -> Arc<Self> {
         Arc::new(Self { order: crate::trace::next_id(), edges, kind })
     }
 
@@ -174,6 +176,7 @@ impl Node {
         match &self.kind {
             Kind::Input | Kind::Argument | Kind::Param { .. } | Kind::Rows { .. } => 1,
             Kind::Primitive { call, .. } => call.outputs.len(),
+            Kind::Compiled(call) => call.outputs(),
             Kind::Closure { outputs, .. } | Kind::Parts { outputs, .. } => outputs.len(),
         }
     }
@@ -183,6 +186,7 @@ impl Node {
         match &self.kind {
             Kind::Input | Kind::Argument | Kind::Param { .. } | Kind::Rows { .. } | Kind::Parts { .. } => None,
             Kind::Primitive { call, saved } => saved.lock().is_none().then(|| call.op.name()),
+            Kind::Compiled(call) => call.is_freed().then_some(CompiledNode::NAME),
             Kind::Closure { name, rule, .. } => rule.lock().is_none().then_some(name),
         }
     }
@@ -206,6 +210,7 @@ impl Node {
                 let saved: Vec<Tensor> = self.restore(*saved, usize::MAX)?.into_iter().flatten().collect();
                 rule(&or_zeros(cotangents, outputs), &saved, wanted).map(Gradients::from)
             }
+            Kind::Compiled(call) => call.take(retain).ok_or_else(race)?.input_gradients(&cotangents),
             Kind::Rows { table, ids, .. } => {
                 let dense = |values| Rows { ids: ids.clone(), values }.to_dense(table.shape()[0]);
                 Ok(cotangents.into_iter().map(|g| g.map(dense)).collect())

@@ -1,9 +1,13 @@
 //! What a compiled function does, as text and as pictures.
 
 use std::fmt;
+use std::sync::Arc;
 
-use super::build::Traced;
+use sintered_ir::graph::{Destination, Output};
+
+use super::build::Entry;
 use super::program::Program;
+use super::traced::{Lifetime, Traced};
 use super::{Function, Rewrite};
 use crate::container::Flat;
 use crate::{Result, autograd, trace};
@@ -22,24 +26,27 @@ pub struct Explanation {
 }
 
 impl Explanation {
-    pub(super) fn new(f: Function<'_>, arguments: &Flat, rewrites: &[Rewrite]) -> Result<Self> {
-        let traced = trace::suspended(|| autograd::untaped(|| Traced::new(f, arguments)))?;
+    pub(super) fn new(f: Function<'_>, arguments: &Flat, rewrites: &[Arc<Rewrite>]) -> Result<Self> {
+        let trace = || Traced::new(f, arguments, Lifetime::ManyCalls)?.settled(f, arguments);
+        let traced = trace::suspended(|| autograd::untaped(trace))?;
         let mut graph = traced.trace.graph.clone();
-        graph.outputs.extend(traced.joint.iter().flat_map(|joint| joint.outputs()));
+        let gradients = traced.joint.iter().flat_map(|joint| joint.gradients().cloned());
+        graph.outputs.extend(gradients.map(|operand| Output { operand, destination: Destination::Fresh }));
+        trace::inline_constants(&mut graph, &mut traced.trace.origins.clone());
         let decomposed = traced.trace.decomposed.iter().copied().collect();
-        let entry = traced.compile(rewrites)?;
+        let entry = Entry::build(traced, Vec::new(), rewrites)?;
 
         let describe = |program: &Program| {
-            let prelude =
-                program.prelude.iter().map(|prelude| format!("\nWhen its inputs change: {}", prelude.stage.plan));
+            let prelude = program.prelude.plans().map(|plan| format!("\nWhen its inputs change: {plan}"));
             prelude.fold(program.main.plan.to_string(), |text, prelude| text + &prelude)
         };
-        let backward = entry.derivative.iter().flat_map(|derivative| &derivative.program);
+        let backward = entry.derivative.iter().flat_map(|derivative| derivative.full_pass());
         let plan = &entry.program.main.plan;
         Ok(Self {
             traced: [graph.to_string(), graph.dot()],
             optimized: [plan.graph.to_string(), plan.graph.dot()],
-            plan: backward.fold(describe(&entry.program), |text, program| text + "\nBackward: " + &describe(program)),
+            plan: backward
+                .fold(describe(&entry.program), |text, pass| text + "\nBackward: " + &describe(&pass.program)),
             kernels: plan.graph.nodes.iter().map(|node| node.op.label()).collect(),
             decomposed,
             arena_bytes: plan.arena_bytes,

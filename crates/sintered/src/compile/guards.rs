@@ -5,12 +5,12 @@ use std::fmt;
 use sintered_ir::Spec;
 
 use crate::container::Flat;
-use crate::scope::Modes;
+use crate::context::{Context, Modes};
 use crate::state::Flag;
 use crate::{Device, Tensor};
 
 /// A tensor without its elements.
-#[derive(Clone, PartialEq)]
+#[derive(Clone, PartialEq, Hash)]
 pub(super) struct Form(pub Spec, pub Device);
 
 impl Form {
@@ -23,9 +23,48 @@ impl Form {
     }
 }
 
+/// What a plan depends on in its caller's context.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Scopes {
+    modes: Modes,
+    /// Whether a loss scaler decides if state changes.
+    pub gated: bool,
+}
+
+impl Scopes {
+    pub fn current() -> Self {
+        Context::with(|context| Self { modes: context.modes.get(), gated: context.gate.is_set() })
+    }
+
+    /// Whether a plan can stand in for the function here. If not, the function runs op by op.
+    ///
+    /// This names every part of the context, so that a new one has to be given its meaning for plans.
+    pub fn allow_plans() -> bool {
+        Context::with(|context| {
+            let Context {
+                // Guarded by `Scopes`. The gate's value is an argument of the call.
+                modes: _,
+                gate: _,
+                // Each call draws from the generator that its caller is using.
+                generator: _,
+                generator_depth: _,
+                // A plan reports its own kernels.
+                profiler: _,
+                // Only users' kernels and locks look at this.
+                running_plan: _,
+                // These have to see each op.
+                trace,
+                tape,
+                anomaly_watch,
+            } = context;
+            !trace.is_set() && !tape.is_set() && !anomaly_watch.get()
+        })
+    }
+}
+
 /// The guards that need no lock. Those on state are checked by [`super::Frame::lock`].
 pub(super) struct Guards {
-    modes: Modes,
+    scopes: Scopes,
     words: Vec<u64>,
     /// Each argument's form and its [`tracking`].
     arguments: Vec<(Form, Option<usize>)>,
@@ -43,16 +82,18 @@ pub(super) fn tracking(arguments: &[Tensor], index: usize) -> Option<usize> {
 impl Guards {
     pub fn new(arguments: &Flat) -> Self {
         let argument = |(index, x)| (Form::of(x), tracking(&arguments.tensors, index));
-        let (modes, words) = (Modes::current(), arguments.words.clone());
         Self {
-            modes,
-            words,
+            scopes: Scopes::current(),
+            words: arguments.words.clone(),
             arguments: arguments.tensors.iter().enumerate().map(argument).collect(),
             flags: Vec::new(),
         }
     }
 
     pub fn check(&self, arguments: &Flat) -> Result<(), Mismatch> {
+        if self.scopes != Scopes::current() {
+            return Err(Mismatch::Scopes(self.scopes, Scopes::current()));
+        }
         if self.words != arguments.words || self.arguments.len() != arguments.tensors.len() {
             return Err(Mismatch::Structure);
         }
@@ -64,9 +105,6 @@ impl Guards {
                 return Err(Mismatch::Tracking(index));
             }
         }
-        if self.modes != Modes::current() {
-            return Err(Mismatch::Modes(self.modes, Modes::current()));
-        }
         let flipped = self.flags.iter().find(|(flag, position)| flag.get() != *position);
         flipped.map_or(Ok(()), |(flag, _)| Err(Mismatch::Flag(flag.meaning())))
     }
@@ -77,7 +115,7 @@ pub(super) enum Mismatch {
     Structure,
     Argument(usize, Form, Form),
     Tracking(usize),
-    Modes(Modes, Modes),
+    Scopes(Scopes, Scopes),
     Flag(&'static str),
     State(Option<Form>, Option<Form>),
 }
@@ -96,7 +134,7 @@ impl fmt::Display for Mismatch {
             Self::Tracking(index) => {
                 write!(f, "tensor {index} of the argument changed whether, or as what, it requires a gradient")
             }
-            Self::Modes(was, is) => write!(f, "the scoped modes changed from {was:?} to {is:?}"),
+            Self::Scopes(was, is) => write!(f, "the scoped modes changed from {was:?} to {is:?}"),
             Self::Flag(meaning) => write!(f, "{meaning} changed"),
             Self::State(Some(was), Some(is)) => write!(f, "a parameter or buffer changed from {was} to {is}"),
             Self::State(None, _) => f.write_str("a gradient exists that did not"),

@@ -7,22 +7,30 @@ mod cache;
 mod derivative;
 mod explain;
 mod guards;
+mod joint;
+mod links;
+mod prelude;
 mod program;
+mod rechecks;
 mod rewrite;
 mod run;
+mod traced;
 
+use std::cell::RefCell;
 use std::fmt;
+use std::sync::Arc;
 
 use build::Entry;
 use cache::Cache;
 pub use cache::CompileStats;
 pub use explain::Explanation;
+use guards::Scopes;
 pub use rewrite::Rewrite;
 use run::Frame;
 
 use crate::container::Flat;
 use crate::error::OrPanic;
-use crate::{Result, Tensors, autograd, trace};
+use crate::{Result, Tensor, Tensors, state};
 
 /// Turns `f` into one fused program: the forward pass, and any backward pass and optimiser step inside it.
 ///
@@ -31,8 +39,10 @@ use crate::{Result, Tensors, autograd, trace};
 /// [`Param`](crate::Param)s, [`Buffer`](crate::Buffer)s, [`Hyper`](crate::Hyper)s and random numbers are found by
 /// themselves and stay live.
 ///
-/// Rust code in `f` runs only while it is traced, any number of times. So a plain number or tensor that it captures is
-/// fixed in the plan, and reading a tensor's elements inside it panics.
+/// Rust code in `f` runs only while it is traced, so reading a tensor's elements inside it panics. A plain number or
+/// tensor that it captures is written into the plan. To see that none has changed, `f` is traced again on calls 2, 4, 8
+/// and so on, and then on at least one call in 256. If one has, and an earlier call may have used the old value, the
+/// call fails. Keep what varies in a `Hyper` or a `Buffer`, or choose [`trace_every_call`](Compiled::trace_every_call).
 ///
 /// ```
 /// # use sintered::prelude::*;
@@ -59,7 +69,7 @@ pub fn compile<'a, I: Tensors, O: Tensors>(f: impl Fn(&I) -> O + Send + Sync + '
 pub struct Compiled<'a, I, O> {
     f: Box<dyn Fn(&I) -> O + Send + Sync + 'a>,
     cache: Cache,
-    rewrites: Vec<Rewrite>,
+    rewrites: Vec<Arc<Rewrite>>,
 }
 
 /// A function on flattened values. The rest of this module is not generic, so that it is compiled once.
@@ -86,21 +96,45 @@ impl<I: Tensors, O: Tensors> Compiled<'_, I, O> {
     }
 
     fn run(&self, input: &I, waits: bool) -> Result<O> {
-        // Inside another compiled function, or a checkpoint, the ops become part of that.
-        if trace::is_open() || autograd::is_taping() {
-            return Ok((self.f)(input));
+        let planned = self.run_plan(&|flat| input.flatten(flat), &|arguments| self.flat_call(arguments), waits)?;
+        Ok(planned.unwrap_or_else(|| (self.f)(input)))
+    }
+
+    /// As [`try_call`](Self::try_call), but the trace sees the input's skipped fields too. Those are not guarded, so the
+    /// function must be traced on every call.
+    pub(crate) fn try_call_with_skipped_fields(&self, input: &mut I) -> Result<O> {
+        let mut given = Flat::default();
+        input.flatten(&mut given);
+        let input = RefCell::new(input);
+        let trace = |placeholders: &Flat| {
+            let (mut input, mut results) = (input.borrow_mut(), Flat::default());
+            exchange_tensors(*input, &given.tensors, &placeholders.tensors);
+            (self.f)(&input).flatten(&mut results);
+            exchange_tensors(*input, &placeholders.tensors, &given.tensors);
+            results
+        };
+        let planned = self.run_plan(&|flat| input.borrow().flatten(flat), &trace, true)?;
+        Ok(planned.unwrap_or_else(|| (self.f)(&input.borrow())))
+    }
+
+    /// `None` if the function is to run eagerly.
+    fn run_plan(&self, flatten: &dyn Fn(&mut Flat), f: Function<'_>, waits: bool) -> Result<Option<O>> {
+        if !Scopes::allow_plans() {
+            return Ok(None);
         }
         let mut frame = Frame::borrow();
         frame.waits = waits;
-        input.flatten(&mut frame.arguments);
-        let planned = self.cache.call(&mut frame, &|arguments| self.flat_call(arguments), &self.rewrites)?;
-        Ok(if planned { O::rebuild(&mut frame.results.reader()) } else { (self.f)(input) })
+        flatten(&mut frame.arguments);
+        frame.arguments.tensors.extend(state::gate());
+        let planned = self.cache.call(&mut frame, f, &self.rewrites)?;
+        Ok(planned.then(|| O::rebuild(&mut frame.results.reader())))
     }
 
     /// Traces the function for this input and shows its graph and plan. It runs nothing, and caches nothing.
     pub fn explain(&self, input: &I) -> Result<Explanation> {
         let mut arguments = Flat::default();
         input.flatten(&mut arguments);
+        arguments.tensors.extend(state::gate());
         Explanation::new(&|arguments| self.flat_call(arguments), &arguments, &self.rewrites)
     }
 
@@ -111,7 +145,29 @@ impl<I: Tensors, O: Tensors> Compiled<'_, I, O> {
     }
 }
 
+/// Replaces the tensors of `value`, which are `old` in order, by `new`.
+fn exchange_tensors(value: &mut impl Tensors, old: &[Tensor], new: &[Tensor]) {
+    let mut pairs = old.iter().zip(new);
+    value.for_each_tensor(&mut |x| {
+        if let Some((_, new)) = pairs.next().filter(|(old, _)| old.address() == x.address()) {
+            *x = new.clone();
+        }
+    });
+}
+
 impl<I, O> Compiled<'_, I, O> {
+    /// Traces the function on every call, as [`Trainer`](crate::train::Trainer) does, so that it may depend on anything.
+    ///
+    /// A trace runs no kernel, and takes about a microsecond an op. Its plan is reused while the ops stay the same, and a
+    /// captured number or tensor that changes becomes an input of that plan. The function may also read values, draw
+    /// numbers on the host and keep tensors for later; the ops that lead to those then run once more, eagerly. If its
+    /// results can be differentiated, all of it runs eagerly.
+    #[must_use]
+    pub fn trace_every_call(mut self, every: bool) -> Self {
+        self.cache.trace_every_call = every;
+        self
+    }
+
     /// Keeps at most this many plans, 32 by default. Beyond that, the one unused for longest goes.
     ///
     /// # Panics
@@ -137,7 +193,7 @@ impl<I, O> Compiled<'_, I, O> {
     /// Applies a rewrite of your own to each trace, before the built-in passes and after earlier rewrites.
     #[must_use]
     pub fn rewrite(mut self, rewrite: Rewrite) -> Self {
-        self.rewrites.push(rewrite);
+        self.rewrites.push(Arc::new(rewrite));
         self.cache.clear();
         self
     }

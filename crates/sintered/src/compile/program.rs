@@ -3,7 +3,6 @@
 
 use std::time::Instant;
 
-use parking_lot::Mutex;
 use sintered_ir::backend::{Executable, Observer};
 use sintered_ir::graph::{Graph, Node};
 use sintered_ir::op::Op;
@@ -11,13 +10,14 @@ use sintered_ir::passes;
 use sintered_ir::plan::Plan;
 use sintered_ir::{Fault, Spec};
 
+use super::prelude::{Prelude, Stable};
 use crate::error::InOp;
 use crate::{Device, Error, Result, Tensor, profile};
 
 pub(super) struct Program {
     pub device: Device,
     pub main: Stage,
-    pub prelude: Option<Prelude>,
+    pub prelude: Prelude,
 }
 
 pub(super) struct Stage {
@@ -27,14 +27,8 @@ pub(super) struct Stage {
     reads: Vec<usize>,
 }
 
-pub(super) struct Prelude {
-    pub stage: Stage,
-    /// The versions of its inputs when it last ran, and what it gave.
-    known: Mutex<Option<(Vec<u64>, Vec<Tensor>)>>,
-}
-
 impl Stage {
-    fn new(mut graph: Graph, device: Device) -> Result<Self> {
+    pub fn new(mut graph: Graph, device: Device) -> Result<Self> {
         let kept = passes::drop_unused_inputs(&mut graph);
         let plan = Plan::new(graph);
         let executable = device.backend().load(&plan).in_op("compile")?;
@@ -45,7 +39,7 @@ impl Stage {
         self.plan.graph.outputs.iter().map(|output| &output.operand.spec)
     }
 
-    fn run<'a>(&self, inputs: &'a [Option<Tensor>], outputs: impl Iterator<Item = &'a mut Tensor>) -> Result<()> {
+    pub fn run<'a>(&self, inputs: &'a [Option<Tensor>], outputs: impl Iterator<Item = &'a mut Tensor>) -> Result<()> {
         let nodes = &self.plan.graph.nodes;
         let mut note = |step: usize, began: Instant| {
             let (node, time) = (&nodes[step], began.elapsed());
@@ -75,14 +69,12 @@ pub(super) fn send_home(results: &mut [Tensor], homes: &[Device]) -> Result<()> 
 }
 
 impl Program {
-    pub fn new(graph: Graph, stable: &[bool], device: Device) -> Result<Self> {
-        let (prelude, main) = passes::hoist_constants(passes::optimise(graph, device.backend(), stable), stable);
-        let prelude = (!prelude.outputs.is_empty()).then(|| Stage::new(prelude, device)).transpose()?;
-        Ok(Self {
-            device,
-            main: Stage::new(main, device)?,
-            prelude: prelude.map(|stage| Prelude { stage, known: Mutex::new(None) }),
-        })
+    /// `stable` has an entry for each input, or none at all.
+    pub fn new(graph: Graph, stable: &[Option<Stable>], device: Device) -> Result<Self> {
+        let is_stable: Vec<bool> = stable.iter().map(Option::is_some).collect();
+        let (prelude, main) =
+            passes::hoist_constants(passes::optimise(graph, device.backend(), &is_stable), &is_stable);
+        Ok(Self { device, main: Stage::new(main, device)?, prelude: Prelude::new(&prelude, stable, device)? })
     }
 
     /// Tells any ranks that share this program's sums that the call has failed, so that theirs fails too.
@@ -101,24 +93,7 @@ impl Program {
         Ok(())
     }
 
-    /// Appends the prelude's results to `inputs`. `version` must differ whenever a stable input does.
-    pub fn prepare(&self, inputs: &mut Vec<Option<Tensor>>, version: impl Fn(usize) -> u64) -> Result<()> {
-        let Some(Prelude { stage, known }) = &self.prelude else { return Ok(()) };
-        let versions = || stage.reads.iter().map(|&input| version(input));
-        let mut known = known.lock();
-        if !known.as_ref().is_some_and(|(last, _)| last.iter().copied().eq(versions())) {
-            // The old results go first, so that the new ones can take their memory.
-            *known = None;
-            let allocate = |spec: &Spec| Tensor::allocate(spec.clone(), self.device).in_op("compile");
-            let mut results: Vec<Tensor> = stage.output_specs().map(allocate).collect::<Result<_>>()?;
-            stage.run(inputs, results.iter_mut())?;
-            *known = Some((versions().collect(), results));
-        }
-        inputs.extend(known.iter().flat_map(|(_, results)| results.iter().cloned().map(Some)));
-        Ok(())
-    }
-
-    /// Runs on prepared inputs, in which those that an output replaces are `None`. Nobody else may hold an output.
+    /// Runs on inputs that the prelude has added its results to, in which those that an output replaces are `None`. Nobody else may hold an output.
     pub fn run<'a>(&self, inputs: &'a [Option<Tensor>], outputs: impl Iterator<Item = &'a mut Tensor>) -> Result<()> {
         self.main.run(inputs, outputs)
     }

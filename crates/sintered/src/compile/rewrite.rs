@@ -5,10 +5,11 @@
 
 use std::fmt;
 use std::mem::discriminant;
+use std::sync::Arc;
 
 use foldhash::HashMap;
 use sintered_ir::Spec;
-use sintered_ir::graph::{Destination, Graph, Node, Operand, Output, ValueId};
+use sintered_ir::graph::{Graph, Node, Operand, ValueId};
 use sintered_ir::op::Op;
 
 use crate::error::{InOp, require};
@@ -56,7 +57,7 @@ impl Rewrite {
         }
     }
 
-    pub(super) fn apply(&self, mut graph: Graph) -> Result<Graph> {
+    fn apply(&self, mut graph: Graph) -> Result<Graph> {
         let shape = trace_function(&self.pattern, &self.examples, None)?;
         let (uses, writers) = (shape.uses(), shape.writers());
         let computes = writers[shape.outputs[0].operand.value.index()].is_some();
@@ -100,6 +101,10 @@ impl Rewrite {
     }
 }
 
+pub(super) fn apply_all(rewrites: &[Arc<Rewrite>], graph: Graph) -> Result<Graph> {
+    rewrites.iter().try_fold(graph, |graph, rewrite| rewrite.apply(graph))
+}
+
 /// The graph of `f` for inputs of these specs, with its result laid out as `like`.
 fn trace_function(f: &TensorFunction, inputs: &[Spec], like: Option<&Spec>) -> Result<Graph> {
     let (mut trace, result) = trace::record(|| {
@@ -110,13 +115,12 @@ fn trace_function(f: &TensorFunction, inputs: &[Spec], like: Option<&Spec>) -> R
         require!(fits, "rewrite", "the replacement gives {result:?} where the pattern gives {like}");
         result.try_conform(like)
     });
-    let operand = trace.operand(&result?).in_op("rewrite")?;
+    trace.finish(&[result?]).in_op("rewrite")?;
     require!(
         trace.origins.len() == inputs.len(),
         "rewrite",
         "its functions may use only their inputs and plain numbers"
     );
-    trace.graph.outputs.push(Output { operand, destination: Destination::Fresh });
     Ok(trace.graph)
 }
 

@@ -10,10 +10,13 @@ use std::sync::Arc;
 use sintered_ir::{DType, Spec};
 
 use super::Entry;
-use super::build::{Effect, Source, StateUse};
+use super::build::Source;
 use super::guards::{Form, Mismatch};
 use super::program::send_home;
+use super::traced::{Effect, StateUse};
 use crate::container::Flat;
+use crate::context::Context;
+use crate::custom_op::{Application, RunningPlan};
 use crate::error::InOp;
 use crate::state::Held;
 use crate::{Device, Generator, Result, Tensor};
@@ -21,7 +24,11 @@ use crate::{Device, Generator, Result, Tensor};
 /// The lists that a call fills. A thread reuses them, so that a warm call allocates only its results.
 #[derive(Default)]
 pub(super) struct Frame {
+    /// The function's argument. After its tensors come the loss scaler's gate, if there is one, and then the captured
+    /// values that the plan takes anew on each call.
     pub arguments: Flat,
+    /// The users' ops of this call's own trace, if it has one.
+    pub custom_ops: Vec<Application>,
     pub results: Flat,
     pub candidates: Vec<Arc<Entry>>,
     /// Whether the caller wants to know at once if a GPU's kernels fail.
@@ -61,6 +68,7 @@ impl Drop for Borrowed {
         self.inputs.clear();
         self.states.clear();
         self.drawn.clear();
+        self.custom_ops.clear();
         self.arguments.clear();
         self.results.clear();
         SPARE.with_borrow_mut(|spare| spare.extend(self.0.take()));
@@ -89,9 +97,26 @@ impl Frame {
         Ok(())
     }
 
+    pub fn unlock(&mut self) {
+        self.states.clear();
+    }
+
     /// Runs a locked entry, and leaves its results in the frame.
     pub fn run(&mut self, entry: &Entry) -> Result<()> {
-        let outcome = self.draw(entry).and_then(|()| self.execute(entry));
+        let mut running = (!entry.custom_ops.is_empty()).then(|| RunningPlan {
+            locked: entry.state_ids.clone(),
+            replaced: entry
+                .custom_ops
+                .iter()
+                .zip(self.custom_ops.drain(..))
+                .map(|(old, new)| [old.clone(), new])
+                .collect(),
+        });
+        let mut run = || self.draw(entry).and_then(|()| self.execute(entry));
+        let outcome = match running {
+            Some(_) => Context::with(|context| context.running_plan.scope(&mut running, run)),
+            None => run(),
+        };
         if let Err(error) = &outcome {
             entry.program.abandon(error);
             let taken = self.drawn.iter().zip(&entry.streams);
@@ -136,7 +161,7 @@ impl Frame {
         for source in &entry.sources {
             self.inputs.push(source.as_ref().and_then(|source| self.fetch(source)));
         }
-        program.prepare(&mut self.inputs, |input| match entry.sources[input] {
+        program.prelude.append_results(&mut self.inputs, |input| match entry.sources[input] {
             Some(Source::State(state)) => entry.states[state].cell.version(),
             _ => 0,
         })?;
@@ -187,10 +212,10 @@ impl Frame {
                 held.set(new.take());
             }
         }
-        if let Some((derivative, held)) = entry.derivative.as_ref().zip(held_for_backward) {
-            let saved = self.results.tensors.split_off(entry.results.len());
-            derivative.attach(&self.arguments.tensors, &mut self.results.tensors, held, saved);
-        }
+        let saved = self.results.tensors.drain(entry.results.len()..);
+        let call =
+            entry.derivative.as_ref().zip(held_for_backward).map(|(derivative, held)| derivative.call(held, saved));
+        entry.links.attach(&self.arguments.tensors, &mut self.results.tensors, call);
         self.results.words.extend(&entry.words);
         Ok(())
     }

@@ -5,7 +5,8 @@ use std::sync::LazyLock;
 
 use super::Stateful;
 use super::held::Held;
-use crate::{Buffer, Formula, Generator, Hyper, Mode, Operand, Param};
+use crate::error::OrPanic;
+use crate::{Buffer, Formula, Generator, Hyper, Mode, Operand, Param, Tensor};
 
 /// Remembers what a [`deep_copy`](super::Module::deep_copy) has copied, so that what is shared stays shared.
 #[derive(Debug)]
@@ -14,19 +15,29 @@ pub struct Copier {
     buffers: HashMap<u64, Buffer>,
     hypers: HashMap<u64, Hyper>,
     generators: HashMap<u64, Generator>,
+    /// What each parameter and buffer held when the copy began.
+    snapshot: HashMap<u64, Tensor>,
 }
 
 impl Copier {
-    pub(super) fn new() -> Self {
-        Self { params: HashMap::new(), buffers: HashMap::new(), hypers: HashMap::new(), generators: HashMap::new() }
+    pub(super) fn of(root: &impl Stateful) -> Self {
+        let named = tensors_of(root);
+        let all: Vec<&Held> = named.iter().map(|(_, held)| held).collect();
+        let snapshot = all.iter().map(|held| held.id()).zip(Held::get_all(&all)).collect();
+        let (params, buffers, hypers, generators) = Default::default();
+        Self { params, buffers, hypers, generators, snapshot }
     }
 
     pub(super) fn param(&mut self, param: &Param) -> Param {
-        self.params.entry(param.id()).or_insert_with(|| param.deep_copy()).clone()
+        let copy =
+            || self.snapshot.get(&param.id()).map_or_else(|| param.deep_copy(), |value| param.copy_holding(value));
+        self.params.entry(param.id()).or_insert_with(copy).clone()
     }
 
     pub(super) fn buffer(&mut self, buffer: &Buffer) -> Buffer {
-        self.buffers.entry(buffer.id()).or_insert_with(|| buffer.deep_copy()).clone()
+        let copy =
+            || self.snapshot.get(&buffer.id()).map_or_else(|| buffer.deep_copy(), |value| buffer.copy_holding(value));
+        self.buffers.entry(buffer.id()).or_insert_with(copy).clone()
     }
 
     pub(super) fn hyper(&mut self, hyper: &Hyper) -> Hyper {
@@ -46,16 +57,15 @@ impl Copier {
 
 #[track_caller]
 pub(super) fn copy_from<T: Stateful>(target: &T, source: &T) {
-    for (target, source) in pairs("copy_from", target, source) {
-        target.set(&source.get());
-    }
+    let pairs = pairs("copy_from", target, source);
+    let fit = |target: &Held, value| target.fit(value, Tensor::dtype(value)).or_panic();
+    Held::take_all(pairs.iter().map(|(target, value)| (target, fit(target, value))).collect());
 }
 
 #[track_caller]
 pub(super) fn lerp_from<T: Stateful>(target: &T, source: &T, weight: &dyn Operand) {
     static LERP: LazyLock<Formula> = LazyLock::new(|| Formula::new("lerp_from", |[a, b, w]| [a + (b - a) * w]));
     for (target, source) in pairs("lerp_from", target, source) {
-        let source = source.get();
         match &target {
             Held::Param(param) if source.dtype().is_float() => LERP.update(&[param], &[&source, weight]),
             Held::Buffer(buffer) if source.dtype().is_float() => LERP.update(&[buffer], &[&source, weight]),
@@ -64,14 +74,10 @@ pub(super) fn lerp_from<T: Stateful>(target: &T, source: &T, weight: &dyn Operan
     }
 }
 
-/// Each parameter and buffer of `target` once, with its counterpart in `source`.
+/// Each parameter and buffer of `target` once, with the value that its counterpart in `source` has at one moment.
 #[track_caller]
-fn pairs<T: Stateful>(op: &str, target: &T, source: &T) -> Vec<(Held, Held)> {
-    let [targets, sources] = [target, source].map(|root| {
-        let mut all = Held::all(root);
-        all.retain(|(_, held)| matches!(held, Held::Param(_) | Held::Buffer(_)));
-        all
-    });
+fn pairs<T: Stateful>(op: &str, target: &T, source: &T) -> Vec<(Held, Tensor)> {
+    let [targets, sources] = [target, source].map(tensors_of);
     for index in 0..targets.len().max(sources.len()) {
         let [ours, theirs] = [&targets, &sources].map(|all| all.get(index).map(|(name, held)| (name, held.form())));
         if ours != theirs {
@@ -84,5 +90,13 @@ fn pairs<T: Stateful>(op: &str, target: &T, source: &T) -> Vec<(Held, Held)> {
     }
     let mut seen = HashSet::new();
     let pairs = targets.into_iter().zip(sources).map(|((_, target), (_, source))| (target, source));
-    pairs.filter(|(target, _)| seen.insert(target.id())).collect()
+    let (targets, sources): (Vec<Held>, Vec<Held>) = pairs.filter(|(target, _)| seen.insert(target.id())).unzip();
+    targets.into_iter().zip(Held::get_all(&sources.iter().collect::<Vec<_>>())).collect()
+}
+
+/// The parameters and buffers, once for each of their names.
+fn tensors_of(root: &impl Stateful) -> Vec<(String, Held)> {
+    let mut all = Held::all(root);
+    all.retain(|(_, held)| matches!(held, Held::Param(_) | Held::Buffer(_)));
+    all
 }

@@ -1,9 +1,11 @@
 //! Parameters, buffers and hyper-parameters seen alike, as named values.
 
+use std::sync::Arc;
+
 use sintered_ir::Spec;
 
 use super::{Entry, Stateful, Visitor};
-use crate::state::Saving;
+use crate::state::{Cell, Saving, read_together, write_together};
 use crate::{Buffer, DType, Device, Generator, Hyper, Param, Result, State, Tensor, no_grad};
 
 /// A piece of state that has a value. That of a `Hyper` is an `f64` of rank 0, and that of a `Generator` two `i64`.
@@ -70,6 +72,24 @@ impl Held {
         }
     }
 
+    fn cell(&self) -> Option<&Arc<Cell>> {
+        match self {
+            Self::Param(param) => Some((param as &dyn State).cell()),
+            Self::Buffer(buffer) => Some((buffer as &dyn State).cell()),
+            Self::Hyper(hyper) => Some(hyper.cell()),
+            Self::Generator(_) => None,
+        }
+    }
+
+    /// The value of each, all at one moment: between two compiled steps, if another thread is taking any.
+    pub fn get_all(all: &[&Self]) -> Vec<Tensor> {
+        let cells: Vec<_> = all.iter().filter_map(|held| held.cell()).collect();
+        let generators = || all.iter().filter(|held| held.cell().is_none()).map(|held| held.get()).collect::<Vec<_>>();
+        let (values, positions) = read_together(&cells, generators);
+        let (mut values, mut positions) = (values.into_iter().flatten(), positions.into_iter());
+        all.iter().filter_map(|held| if held.cell().is_some() { values.next() } else { positions.next() }).collect()
+    }
+
     pub fn get(&self) -> Tensor {
         match self {
             Self::Param(param) => no_grad(|| param.tensor()),
@@ -91,18 +111,27 @@ impl Held {
         value.detach().try_conform(&Spec::new(dtype, layout))?.try_to(device)
     }
 
-    /// Takes what [`Held::fit`] gave, and its dtype.
-    pub fn take(&self, value: Tensor) {
-        match self {
-            Self::Param(param) => {
-                if param.dtype() != value.dtype() {
-                    param.cast(value.dtype());
+    /// Gives each the value that [`Held::fit`] gave, and its dtype. The parameters and buffers change at one moment.
+    pub fn take_all(values: Vec<(&Self, Tensor)>) {
+        let (mut cells, mut contents) = (Vec::new(), Vec::new());
+        for (held, value) in values {
+            let content = match held {
+                Self::Param(param) => {
+                    if param.dtype() != value.dtype() {
+                        param.cast(value.dtype());
+                    }
+                    param.replacement(&value)
                 }
-                param.set(value);
-            }
-            Self::Buffer(buffer) => buffer.set(value),
-            Self::Hyper(_) | Self::Generator(_) => self.set(&value),
+                Self::Buffer(buffer) => buffer.replacement(&value),
+                Self::Hyper(_) | Self::Generator(_) => {
+                    held.set(&value);
+                    continue;
+                }
+            };
+            cells.extend(held.cell());
+            contents.push(Some(content));
         }
+        write_together(&cells, contents);
     }
 
     /// Takes a value of the same shape, in the dtype and on the device that it has now.

@@ -51,6 +51,7 @@ pub trait Stateful: Send + Sync {
     }
 
     /// The present value of everything that is saved, by name. A tied parameter appears under each of its names.
+    /// While another thread takes compiled steps, it is the state between two of them.
     ///
     /// # Panics
     /// If two different things have one name.
@@ -196,7 +197,7 @@ pub trait Module: Stateful {
     where
         Self: Sized,
     {
-        self.copy_state(&mut Copier::new())
+        self.copy_state(&mut Copier::of(self))
     }
 
     /// Takes the values of the parameters and buffers of `source`, as a target network does.

@@ -110,7 +110,9 @@ impl SavedState {
     }
 
     pub fn values(&self) -> BTreeMap<String, Tensor> {
-        by_name(self.0.iter().flat_map(|Named { names, held }| names.iter().map(|name| (name.clone(), held.get()))))
+        let values = Held::get_all(&self.0.iter().map(|named| &named.held).collect::<Vec<_>>());
+        let named = self.0.iter().zip(&values);
+        by_name(named.flat_map(|(named, value)| named.names.iter().map(|name| (name.clone(), value.clone()))))
     }
 
     pub fn shapes(&self) -> Shapes<'_> {
@@ -168,7 +170,7 @@ impl SavedState {
         if !conflicts.is_empty() {
             return Err(refuse(report(&conflicts)));
         }
-        ready.into_iter().for_each(|(held, tensor)| held.take(tensor));
+        Held::take_all(ready);
         Ok(left_out)
     }
 

@@ -85,6 +85,7 @@ impl Tensor {
 }
 
 fn eager_only(op: &str) -> Result<()> {
-    require!(!trace::is_open(), op, "the result's size depends on the data, so it cannot be compiled; use a mask");
+    let would_freeze = trace::with(|trace| !trace.serves_one_call()) == Some(true);
+    require!(!would_freeze, op, "the result's size depends on the data, so it cannot be compiled; use a mask");
     Ok(())
 }

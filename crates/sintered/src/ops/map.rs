@@ -11,14 +11,19 @@ use crate::dispatch::{Outputs, try_apply_reusing};
 use crate::error::{InOp, OrPanic};
 use crate::{Device, Tensor};
 
-fn adjoint(map: &Map, wanted: &[bool]) -> std::sync::Arc<Adjoint> {
-    let mask = |bits: &mut dyn DoubleEndedIterator<Item = bool>| bits.rfold(0, |mask, bit| mask << 1 | u64::from(bit));
-    map.expr.adjoint(mask(&mut wanted.iter().copied()), mask(&mut map.folds.iter().map(Option::is_none)))
+fn bit_mask(bits: impl DoubleEndedIterator<Item = bool>) -> u64 {
+    bits.rfold(0, |mask, bit| mask << 1 | u64::from(bit))
+}
+
+/// The derivative of the `used` outputs. The others take no part, since a zero gradient times their slope can be NaN.
+fn adjoint(map: &Map, used: u64, wanted: &[bool]) -> std::sync::Arc<Adjoint> {
+    map.expr.adjoint(used, bit_mask(wanted.iter().copied()), bit_mask(map.folds.iter().map(Option::is_none)))
 }
 
 impl Rules for Map {
     fn saves(&self, wanted: &[bool]) -> Option<Saves> {
-        let mut saves = adjoint(self, wanted).needs.iter().fold(Saves::NOTHING, |saves, need| match *need {
+        let all = bit_mask(self.folds.iter().map(|_| true));
+        let mut saves = adjoint(self, all, wanted).needs.iter().fold(Saves::NOTHING, |saves, need| match *need {
             Needs::Input(index) => saves.input(index),
             Needs::Output(index) => saves.output(index),
             Needs::Cotangent(_) => saves,
@@ -32,7 +37,7 @@ impl Rules for Map {
     }
 
     fn vjp(&self, mut step: Step<'_>) -> Gradients {
-        let adjoint = adjoint(self, step.wanted);
+        let adjoint = adjoint(self, bit_mask(step.cotangents.iter().map(Option::is_some)), step.wanted);
         let domain = match self.folds.iter().position(Option::is_none) {
             Some(stored) => step.output_specs[stored].layout.clone(),
             None => self.domain(step.input_specs).in_op("backward").or_panic(),

@@ -2,9 +2,9 @@
 
 use super::fraction;
 use super::slot::Slots;
+use crate::context::OnExit;
 use crate::formula::formula;
 use crate::module::Parameters;
-use crate::scope::OnExit;
 use crate::{Hyper, Stateful};
 
 /// An exponential moving average of parameters, which often evaluates better than their latest values.

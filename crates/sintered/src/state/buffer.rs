@@ -83,10 +83,16 @@ impl Buffer {
     /// Replaces the value by any other.
     #[track_caller]
     pub fn set(&self, value: Tensor) {
+        self.0.value.write(Some(self.replacement(&value)));
+    }
+
+    /// What [`Buffer::set`] would store.
+    #[track_caller]
+    pub(crate) fn replacement(&self, value: &Tensor) -> Tensor {
         let value = super::gate::passed(value.detach(), || self.tensor());
         let (old, _) = self.0.value.describe();
         let layout = if old.shape() == value.shape() { old.layout } else { value.spec().packed() };
-        self.0.value.write(Some(value.detach().try_conform(&Spec::new(value.dtype(), layout)).or_panic()));
+        value.detach().try_conform(&Spec::new(value.dtype(), layout)).or_panic()
     }
 
     /// Moves the value to `device`.
@@ -103,6 +109,10 @@ impl Buffer {
 
     /// A separate buffer with the same value.
     pub fn deep_copy(&self) -> Self {
-        Self(Shared { value: Cell::holding(&self.tensor()), saving: self.0.saving })
+        self.copy_holding(&self.tensor())
+    }
+
+    pub(crate) fn copy_holding(&self, value: &Tensor) -> Self {
+        Self(Shared { value: Cell::holding(value), saving: self.0.saving })
     }
 }

@@ -3,11 +3,12 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use parking_lot::{ArcRwLockReadGuard, ArcRwLockWriteGuard, RawRwLock, RwLock, RwLockWriteGuard};
+use parking_lot::{ArcRwLockReadGuard, ArcRwLockWriteGuard, RawRwLock, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use sintered_ir::Spec;
 use smallvec::SmallVec;
 
 use super::State;
+use crate::custom_op::refuse_deadlock;
 use crate::dispatch::Outputs;
 use crate::error::{InOp, OrPanic, require};
 use crate::{DType, Device, Error, Precision, Result, Tensor, no_grad, trace, with_precision};
@@ -63,7 +64,7 @@ impl Cell {
             let value = self.value();
             return f(value.spec(), value.device());
         }
-        match &*self.content.read() {
+        match &*self.shared() {
             Content::Empty => unreachable!("{PRESENT}"),
             Content::Value(value) => f(value.spec(), value.device()),
             Content::Lazy(spec, device, _) => f(spec, *device),
@@ -88,7 +89,8 @@ impl Cell {
     }
 
     fn stored(&self) -> Option<Tensor> {
-        match &*self.content.read() {
+        trace::note_state_access();
+        match &*self.shared() {
             Content::Empty => return None,
             Content::Value(value) => return Some(value.clone()),
             Content::Lazy(..) | Content::ZerosLike(_) => {}
@@ -110,12 +112,12 @@ impl Cell {
         if trace::with(|trace| trace.is_outside(self.id)) == Some(true) {
             return Err(Error::invalid(op, trace::would_freeze("do it between calls")));
         }
-        if matches!(*self.content.read(), Content::Empty) {
+        if matches!(*self.shared(), Content::Empty) {
             return Ok(());
         }
         let (mut spec, mut device) = self.describe();
         change(&mut spec, &mut device);
-        let old = if trace::is_open() { Content::Value(self.value()) } else { self.content.read().clone() };
+        let old = if trace::is_open() { Content::Value(self.value()) } else { self.shared().clone() };
         match old {
             Content::Empty => {}
             Content::Value(value) => self.write(Some(value.try_conform(&spec)?.try_to(device)?)),
@@ -131,8 +133,20 @@ impl Cell {
         self.convert("cast", |spec, _| spec.dtype = if spec.dtype.is_float() { dtype } else { spec.dtype })
     }
 
+    /// Waits for a lock that was not free, unless it is this thread's own.
+    #[cold]
+    fn wait_for<G>(&self, lock: impl FnOnce() -> G) -> G {
+        refuse_deadlock(self.id);
+        lock()
+    }
+
+    fn shared(&self) -> RwLockReadGuard<'_, Content> {
+        self.content.try_read_recursive().unwrap_or_else(|| self.wait_for(|| self.content.read()))
+    }
+
     fn changing(&self) -> RwLockWriteGuard<'_, Content> {
-        let content = self.content.write();
+        trace::note_state_access();
+        let content = self.content.try_write().unwrap_or_else(|| self.wait_for(|| self.content.write()));
         self.version.fetch_add(1, Relaxed);
         content
     }
@@ -158,18 +172,22 @@ impl Cell {
         content
     }
 
-    /// Locks the cell for the length of a compiled call. Cells must be locked in the order of their ids.
+    /// Locks the cell while others are locked too, as for a compiled call. Cells must be locked in the order of their ids.
     pub(crate) fn hold(&self, to_write: bool) -> Held {
         if !to_write {
-            return Held::Shared(self.content.read_arc());
+            let content = self.content.try_read_arc().unwrap_or_else(|| self.wait_for(|| self.content.read_arc()));
+            return Held::Shared(content);
         }
-        let content = self.content.write_arc();
+        let content = self.content.try_write_arc().unwrap_or_else(|| self.wait_for(|| self.content.write_arc()));
         self.version.fetch_add(1, Relaxed);
         Held::Exclusive(content)
     }
 
-    fn is_lazy(&self) -> bool {
-        matches!(*self.content.read(), Content::Lazy(..) | Content::ZerosLike(_))
+    /// Computes the value, if it is still lazy. That may look at other cells, so none may be locked.
+    pub(super) fn compute_lazy(&self) {
+        if matches!(*self.shared(), Content::Lazy(..) | Content::ZerosLike(_)) {
+            drop(self.lock());
+        }
     }
 }
 
@@ -241,8 +259,7 @@ pub(crate) fn update(
         states.iter().zip(results).for_each(|(state, result)| state.cell().write(Some(result)));
         return Ok(());
     }
-    // A lazy value may look at another of these cells, so it is computed before any is locked.
-    cells.iter().filter(|(cell, _)| cell.is_lazy()).for_each(|(cell, _)| drop(cell.lock()));
+    cells.iter().for_each(|(cell, _)| cell.compute_lazy());
 
     let mut locks: SmallVec<[_; 4]> = cells.iter().map(|&(cell, index)| (index, cell.changing())).collect();
     locks.sort_unstable_by_key(|&(index, _)| index);

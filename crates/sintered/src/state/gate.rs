@@ -1,33 +1,26 @@
 //! Changes of state that take effect only if a `bool` tensor is true, with no value read on the host.
 
-use std::cell::RefCell;
-
 use crate::Tensor;
-use crate::scope::OnExit;
-
-thread_local! {
-    static GATE: RefCell<Option<Tensor>> = const { RefCell::new(None) };
-}
+use crate::context::Context;
 
 /// Runs `f`. Unless `open`, which has rank 0, is true, the parameters and buffers that it changes keep their values.
 pub(crate) fn gated<R>(open: &Tensor, f: impl FnOnce() -> R) -> R {
-    replaced(Some(gate().map_or_else(|| open.clone(), |outer| outer.logical_and(open))), f)
+    with_gate(Some(gate().map_or_else(|| open.clone(), |outer| outer.logical_and(open))), f)
 }
 
 /// The condition of the innermost [`gated`] on this thread.
 pub(crate) fn gate() -> Option<Tensor> {
-    GATE.with_borrow(Clone::clone)
+    Context::with(|context| context.gate.with(|open| open.clone()))
 }
 
 /// Runs `f` with no gate, for a change that has the condition built in.
 pub(crate) fn ungated<R>(f: impl FnOnce() -> R) -> R {
-    replaced(None, f)
+    with_gate(None, f)
 }
 
-fn replaced<R>(gate: Option<Tensor>, f: impl FnOnce() -> R) -> R {
-    let mut outer = GATE.replace(gate);
-    let _restore = OnExit(|| GATE.set(outer.take()));
-    f()
+/// Runs `f` with this gate in place of any other.
+pub(crate) fn with_gate<R>(mut gate: Option<Tensor>, f: impl FnOnce() -> R) -> R {
+    Context::with(|context| context.gate.scope(&mut gate, f))
 }
 
 /// What state holds after it is given the value `new`. A value of another shape or dtype is no update, and always

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use sintered_ir::Number;
 
 use super::Cell;
+use crate::error::OrPanic;
 use crate::tensor::{Argument, sealed};
 use crate::{Operand, Scalar, Tensor, trace};
 
@@ -32,7 +33,7 @@ impl Hyper {
     /// The current value.
     #[track_caller]
     pub fn get(&self) -> f64 {
-        let value = self.0.value();
+        let value = trace::readable(&self.0.value()).or_panic();
         let remedy = "use the `Hyper` itself in place of a number, and step schedules between calls";
         assert!(value.symbol().is_none(), "Hyper::get: {}", trace::would_freeze(remedy));
         value.item()
@@ -48,6 +49,10 @@ impl Hyper {
     /// A number that all clones of this handle share, and no other state has.
     pub fn id(&self) -> u64 {
         self.0.id()
+    }
+
+    pub(crate) fn cell(&self) -> &Arc<Cell> {
+        &self.0
     }
 
     /// A separate number with the same value.

@@ -9,16 +9,18 @@ mod hyper;
 mod mode;
 mod param;
 mod rows;
+mod together;
 
 pub use buffer::Buffer;
 pub(crate) use buffer::Saving;
 pub(crate) use cell::{Cell, Held, Values, update};
-pub(crate) use gate::{gate, gated, ungated};
+pub(crate) use gate::{gate, gated, ungated, with_gate};
 pub use hyper::Hyper;
 pub(crate) use mode::Flag;
 pub use mode::Mode;
 pub use param::Param;
 pub(crate) use rows::{RowGrad, Rows};
+pub(crate) use together::{change_together, read_together, write_together};
 
 mod sealed {
     pub trait State {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use crate::scope::Modes;
+use crate::context::Modes;
 use crate::trace;
 
 /// A shared `bool`, and what it means. A trace that reads one holds only while it stays the same.

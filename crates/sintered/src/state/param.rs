@@ -115,8 +115,14 @@ impl Param {
     /// Replaces the value by one of the same shape, dtype and device.
     #[track_caller]
     pub fn set(&self, value: Tensor) {
+        self.0.value.write(Some(self.replacement(&value)));
+    }
+
+    /// What [`Param::set`] would store.
+    #[track_caller]
+    pub(crate) fn replacement(&self, value: &Tensor) -> Tensor {
         let value = super::gate::passed(value.detach(), || self.0.value.value());
-        self.0.value.write(Some(self.fitted("Param::set", &value).or_panic()));
+        self.fitted("Param::set", &value).or_panic()
     }
 
     /// Replaces the gradient by a tensor like the parameter, or clears it with `None`.
@@ -165,7 +171,11 @@ impl Param {
 
     /// A separate parameter with the same value, frozen if this one is, and with no gradient.
     pub fn deep_copy(&self) -> Self {
-        Self::of(Cell::holding(&self.0.value.value()), self.is_frozen())
+        self.copy_holding(&self.0.value.value())
+    }
+
+    pub(crate) fn copy_holding(&self, value: &Tensor) -> Self {
+        Self::of(Cell::holding(value), self.is_frozen())
     }
 
     fn convert(&self, change: impl Fn(&Arc<Cell>) -> Result<()>) -> Result<()> {

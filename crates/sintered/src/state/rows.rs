@@ -2,10 +2,8 @@
 
 use std::sync::Arc;
 
-use sintered_ir::Spec;
-
-use super::Cell;
 use super::cell::Content;
+use super::{Cell, read_together, write_together};
 use crate::sparse::Distinct;
 use crate::{Result, Tensor};
 
@@ -26,6 +24,16 @@ impl Rows {
         };
         let Distinct { ids, slots } = Distinct::of(&joined(|part| &part.ids), height);
         Self { values: Self { ids: slots, values: joined(|part| &part.values) }.to_dense(ids.numel()), ids }
+    }
+
+    /// From the contents of [`RowGrad::cells`].
+    pub fn from_cells(contents: &[Option<Tensor>]) -> Option<Self> {
+        Some(Self { ids: contents[0].clone()?, values: contents[1].clone()? })
+    }
+
+    /// As contents for [`RowGrad::cells`].
+    pub fn into_cells(self) -> Result<[Option<Tensor>; 2]> {
+        Ok([Some(self.ids.detach().try_pack()?), Some(self.values.detach().try_pack()?)])
     }
 
     /// The whole gradient of a table of `height` rows.
@@ -49,25 +57,16 @@ impl RowGrad {
 
     /// In the form that [`Rows::merged`] gives.
     pub fn read(&self) -> Option<Rows> {
-        Some(Rows { ids: self.ids.read()?, values: self.values.read()? })
+        Rows::from_cells(&read_together(&self.cells(), || ()).0)
     }
 
     pub fn write(&self, rows: Option<Rows>) -> Result<()> {
-        let packed = |x: Tensor| x.detach().try_pack();
-        let (ids, values) = rows.map(|rows| (rows.ids, rows.values)).unzip();
-        let (ids, values) = (ids.map(packed).transpose()?, values.map(packed).transpose()?);
-        self.ids.write(ids);
-        self.values.write(values);
+        let contents = rows.map(Rows::into_cells).transpose()?.unwrap_or_default();
+        write_together(&self.cells(), contents);
         Ok(())
     }
 
-    /// Adds `parts` to what is held for a table of this spec.
-    pub fn accumulate(&self, table: &Spec, parts: Vec<Rows>) -> Result<()> {
-        let parts: Vec<Rows> = self.read().into_iter().chain(parts).collect();
-        self.write(Some(Rows::merged(&parts, table.shape()[0])))
-    }
-
-    pub(super) fn cells(&self) -> [&Arc<Cell>; 2] {
+    pub fn cells(&self) -> [&Arc<Cell>; 2] {
         [&self.ids, &self.values]
     }
 }

@@ -8,7 +8,7 @@ mod print;
 mod read;
 
 use std::hash::BuildHasher;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
 pub(crate) use arguments::{Argument, axis_among, axis_index, axis_set, existing_axis, sealed, sizes};
 pub use arguments::{Axes, Integer, Keep, Operand, Scalar, Shape};
@@ -51,11 +51,19 @@ struct Value {
 enum Data {
     /// With the number of elements before the first.
     Memory(Arc<dyn Memory>, usize),
-    Placeholder(Symbol),
+    /// With the memory that it is given if it outlives its trace, and its value is known.
+    Placeholder(Symbol, OnceLock<(Arc<dyn Memory>, usize)>),
 }
 
 /// Keeps a tensor's [address](Tensor::address) from being used again, without keeping its memory.
-pub(crate) struct Identity(#[expect(dead_code, reason = "it is only held")] Weak<Value>);
+pub(crate) struct Identity(Weak<Value>);
+
+impl Identity {
+    /// The tensor, untracked, if anybody still holds it.
+    pub fn tensor(&self) -> Option<Tensor> {
+        Some(Tensor { value: self.0.upgrade()?, origin: None })
+    }
+}
 
 fn fingerprint(spec: &Spec) -> u64 {
     foldhash::fast::FixedState::default().hash_one(spec)
@@ -174,18 +182,32 @@ impl Tensor {
     }
 
     pub(crate) fn placeholder(spec: Spec, device: Device, symbol: Symbol) -> Self {
-        Self::assemble(spec, device, Data::Placeholder(symbol))
+        Self::assemble(spec, device, Data::Placeholder(symbol, OnceLock::new()))
+    }
+
+    /// Turns this placeholder, and all its clones, into the tensor `value`, which has the same spec and device.
+    pub(crate) fn fill_in(&self, value: &Self) {
+        assert!(self.spec() == value.spec() && self.device() == value.device(), "{value:?} is not like {self:?}");
+        if let (Data::Placeholder(_, filled), Ok((memory, offset))) = (&self.value.data, value.shared_memory()) {
+            filled.get_or_init(|| (memory.clone(), offset));
+        }
     }
 
     /// What this tensor stands for in a trace, if it is a placeholder.
     pub(crate) fn symbol(&self) -> Option<Symbol> {
-        if let Data::Placeholder(symbol) = self.value.data { Some(symbol) } else { None }
+        match &self.value.data {
+            Data::Placeholder(symbol, filled) if filled.get().is_none() => Some(*symbol),
+            _ => None,
+        }
     }
 
     fn shared_memory(&self) -> Result<(&Arc<dyn Memory>, usize), Invalid> {
         match &self.value.data {
             Data::Memory(memory, offset) => Ok((memory, *offset)),
-            Data::Placeholder(symbol) => Err(trace::no_elements(*symbol)),
+            Data::Placeholder(symbol, filled) => match filled.get() {
+                Some((memory, offset)) => Ok((memory, *offset)),
+                None => Err(trace::no_elements(*symbol)),
+            },
         }
     }
 

@@ -24,14 +24,13 @@ impl fmt::Debug for Tensor {
 /// The elements in nested brackets, with up to four decimals or as many as the format asks for.
 impl fmt::Display for Tensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.symbol().is_some() {
+        let Some(mut shown) = crate::trace::readable(&self.detach()).ok().filter(|x| x.symbol().is_none()) else {
             return write!(f, "<a placeholder for {}{:?}>", self.dtype(), self.shape());
-        }
+        };
         if self.numel() == 0 {
             return f.write_str("[]");
         }
         let elided: Vec<bool> = self.shape().iter().map(|&size| self.numel() > IN_FULL && size > 2 * EDGE).collect();
-        let mut shown = self.detach();
         for axis in (0..self.rank()).filter(|&axis| elided[axis]) {
             let ends = [0, self.shape()[axis] - EDGE].map(|start| shown.narrow(axis, start, EDGE));
             shown = crate::trace::suspended(|| Self::cat(&ends, axis));

@@ -19,7 +19,7 @@ impl Tensor {
     pub fn try_item(&self) -> Result<f64> {
         require!(self.numel() == 1, "item", "needs one element, but the shape is {:?}", self.shape());
         let mut bytes = [0; 8];
-        let known = trace::resolved(self);
+        let known = trace::readable(self)?;
         let (memory, offset) = known.memory().in_op("item")?;
         known.device().backend().download(memory, offset, &mut bytes[..self.dtype().size()]).in_op("item")?;
         Ok(Number::read(self.dtype(), &bytes).to_f64())
@@ -76,7 +76,7 @@ impl Tensor {
     }
 
     fn on_host_in_order(&self, op: &str) -> Result<Self> {
-        let known = trace::resolved(self);
+        let known = trace::readable(self)?;
         known.memory().in_op(op)?;
         let spec = Spec::contiguous(self.dtype(), self.shape()).in_op(op)?;
         trace::suspended(|| known.detach().try_conform(&spec)?.try_to(Device::cpu())).in_op(op)
@@ -90,6 +90,17 @@ impl Tensor {
 
     fn host_bytes(&self) -> Option<&[u8]> {
         self.host_span().filter(|_| self.is_contiguous())
+    }
+
+    /// Whether two tensors of one spec hold the same bits.
+    pub(crate) fn has_same_bits(&self, other: &Self) -> Result<bool> {
+        let [(ours, our_offset), (theirs, their_offset)] =
+            [self.memory().in_op("compile")?, other.memory().in_op("compile")?];
+        if std::ptr::addr_eq(ours, theirs) && our_offset == their_offset {
+            return Ok(true);
+        }
+        let [ours, theirs] = [self, other].map(|x| x.transfer(Device::cpu()).in_op("compile"));
+        Ok(ours?.host_span() == theirs?.host_span())
     }
 
     /// The value of a tensor on the host whose elements are all one place.

@@ -1,56 +1,69 @@
-//! Finds the elements of a placeholder that depends only on constants, such as the zeros that new state starts from.
+//! Writes captured values into a graph.
+//!
+//! A trace gives each use of a captured number or tensor an input of its own, so that its graph does not depend on the
+//! values. Those that never change are then made part of the graph.
 
 use foldhash::HashMap;
-use sintered_ir::graph::{Node, Operand, ValueId};
+use sintered_ir::expr::{Builder, Instr};
+use sintered_ir::graph::{Destination, Graph, Operand, ValueId};
+use sintered_ir::op::Map;
+use sintered_ir::{DType, Layout, Number, Spec};
 
-use super::{Origin, Trace};
-use crate::dispatch::try_apply;
-use crate::{Tensor, autograd, no_grad};
+use super::Origin;
 
-impl Trace {
-    /// The nodes that `value` depends on, last first, and the constants that those read. `None` if it needs anything
-    /// else.
-    fn ancestry(&self, value: ValueId) -> Option<(Vec<Node>, HashMap<ValueId, Tensor>)> {
-        let mut needed = self.graph.table(false);
-        needed[value.index()] = true;
-        let mut nodes = Vec::new();
-        for node in self.graph.nodes.iter().rev() {
-            if node.outputs.iter().any(|output| needed[output.value.index()]) {
-                node.inputs.iter().for_each(|input| needed[input.value.index()] = true);
-                nodes.push(node.clone());
-            }
-        }
-        let constant = |(&input, origin): (&ValueId, &Origin)| match origin {
-            Origin::Constant(x) => Some((input, x.clone())),
-            _ => None,
-        };
-        let inputs = self.graph.inputs.iter().zip(&self.origins).filter(|(input, _)| needed[input.index()]);
-        Some((nodes, inputs.map(constant).collect::<Option<_>>()?))
-    }
+/// What takes the place of an input.
+#[derive(Clone, Copy)]
+enum Substitute {
+    Number(Number, DType),
+    EarlierInput(ValueId),
 }
 
-/// `x` with its elements if it is a placeholder of the open trace that is the same on every call, and else `x` itself.
-pub(crate) fn resolved(x: &Tensor) -> Tensor {
-    let evaluate = || {
-        let symbol = x.symbol()?;
-        let (nodes, mut known) =
-            super::with(|trace| (symbol.trace == trace.id).then(|| trace.ancestry(symbol.value)))???;
-        super::suspended(|| {
-            for node in nodes.into_iter().rev() {
-                let view = |input: &Operand| {
-                    known
-                        .get(&input.value)?
-                        .transfer(x.device())
-                        .ok()?
-                        .with_layout(input.spec.layout.clone(), input.offset)
-                        .ok()
-                };
-                let inputs: Vec<Tensor> = node.inputs.iter().map(view).collect::<Option<_>>()?;
-                let outputs = try_apply("constant", node.op, &inputs.iter().collect::<Vec<_>>()).ok()?;
-                known.extend(node.outputs.iter().map(|output| output.value).zip(outputs));
+/// Turns each constant number into a map without inputs, which fusion writes into the expressions that read it, and
+/// leaves one input for each constant tensor. `origins` has one entry for each input, before and after.
+pub(crate) fn inline_constants(graph: &mut Graph, origins: &mut Vec<Origin>) {
+    let mut substitutes = graph.table(None);
+    let mut first_uses: HashMap<usize, ValueId> = HashMap::default();
+    for (&input, origin) in graph.inputs.iter().zip(&*origins) {
+        let Origin::Constant(x) = origin else { continue };
+        substitutes[input.index()] = match x.as_number() {
+            Some(number) => Some(Substitute::Number(number, x.dtype())),
+            None => {
+                let first = *first_uses.entry(x.address()).or_insert(input);
+                (first != input).then_some(Substitute::EarlierInput(first))
             }
-            known.remove(&symbol.value)?.transfer(x.device()).ok()?.with_layout(x.spec().layout.clone(), 0).ok()
-        })
+        };
+    }
+
+    let mut numbers: HashMap<(Number, DType), ValueId> = HashMap::default();
+    let mut redirect = |graph: &mut Graph, operand: &mut Operand| match substitutes[operand.value.index()] {
+        Some(Substitute::Number(number, dtype)) => {
+            operand.value = *numbers.entry((number, dtype)).or_insert_with(|| push_number(graph, number, dtype));
+        }
+        Some(Substitute::EarlierInput(first)) => operand.value = first,
+        None => {}
     };
-    autograd::untaped(|| no_grad(evaluate)).unwrap_or_else(|| x.clone())
+    for mut node in std::mem::take(&mut graph.nodes) {
+        node.inputs.iter_mut().for_each(|input| redirect(graph, input));
+        graph.nodes.push(node);
+    }
+    let mut outputs = std::mem::take(&mut graph.outputs);
+    outputs.iter_mut().for_each(|output| redirect(graph, &mut output.operand));
+
+    let stays = |position: &usize| substitutes[graph.inputs[*position].index()].is_none();
+    let kept: Vec<usize> = (0..graph.inputs.len()).filter(stays).collect();
+    for output in &mut outputs {
+        if let Destination::Replaces(input) = &mut output.destination {
+            *input = kept.partition_point(|old| old < input);
+        }
+    }
+    graph.outputs = outputs;
+    graph.inputs = kept.iter().map(|&position| graph.inputs[position]).collect();
+    *origins = kept.iter().map(|&position| origins[position].clone()).collect();
+}
+
+fn push_number(graph: &mut Graph, number: Number, dtype: DType) -> ValueId {
+    let mut builder = Builder::default();
+    let constant = builder.push(Instr::Const(number));
+    let map = Map::new(builder.finish(&[(constant, dtype)]));
+    graph.push(map, Vec::new(), &[Spec::new(dtype, Layout::default())])[0].value
 }

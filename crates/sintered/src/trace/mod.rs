@@ -5,23 +5,27 @@
 
 mod constants;
 mod state;
+mod threads;
+mod values;
 
-use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-pub(crate) use constants::resolved;
+pub(crate) use constants::inline_constants;
 use foldhash::HashMap;
-use sintered_ir::expr::{Builder, Instr};
-use sintered_ir::graph::{Graph, Operand, ValueId};
-use sintered_ir::op::{Barrier, Map, Op};
-use sintered_ir::{DType, Invalid, Layout, Number, Spec, ensure};
+use sintered_ir::graph::{Destination, Graph, Node, Operand, Output, ValueId};
+use sintered_ir::op::{Barrier, Op};
+use sintered_ir::{Invalid, Spec, ensure};
 pub(crate) use state::{Stream, Touched};
+pub(crate) use threads::{note_state_access, watching_other_threads};
+pub(crate) use values::{readable, resolved};
 
+use crate::context::Context;
+use crate::custom_op::Application;
 use crate::dispatch::Outputs;
-use crate::scope::OnExit;
 use crate::state::Flag;
-use crate::{Device, Tensor};
+use crate::tensor::Identity;
+use crate::{Device, Generator, Tensor};
 
 /// Where an input of a traced graph comes from on each call.
 #[derive(Clone)]
@@ -30,12 +34,14 @@ pub(crate) enum Origin {
     Argument(usize),
     /// The cell with this id.
     State(u64),
-    /// A tensor that the function captured.
+    /// One use of a number or a tensor that the function captured.
     Constant(Tensor),
     /// The seed and counter of this random stream.
     Key(usize),
     /// The gradient of this result.
     Cotangent(usize),
+    /// A value that the forward pass has saved for the backward pass.
+    Saved,
 }
 
 /// What a placeholder stands for.
@@ -64,16 +70,19 @@ pub(crate) struct Trace {
     pub decomposed: BTreeSet<&'static str>,
     /// See [`is_verbatim`].
     pub verbatim: bool,
-    /// The id of the caller's generator, and how many scopes were open around it.
-    generator: u64,
+    /// The users' ops that were applied, in order.
+    pub custom_ops: Vec<Application>,
+    /// How often state was read or written, or random numbers were drawn.
+    pub state_accesses: usize,
+    /// The caller's generator, and how many scopes were open around it.
+    generator: Generator,
     generator_depth: usize,
-    captured: HashMap<usize, ValueId>,
-    numbers: HashMap<(Number, DType), ValueId>,
-}
-
-thread_local! {
-    static OPEN: RefCell<Option<Trace>> = const { RefCell::new(None) };
-    static IS_OPEN: Cell<bool> = const { Cell::new(false) };
+    /// The arguments themselves, if the trace serves only the call that they are for.
+    arguments: Option<Vec<Tensor>>,
+    /// Every placeholder that has been given out.
+    issued: Vec<Identity>,
+    /// The values that have been computed, because the function reads them or what follows from them.
+    evaluated: HashMap<ValueId, Tensor>,
 }
 
 /// A number above all earlier ones. State, generators, autograd nodes and traces share the sequence, so that a trace
@@ -85,7 +94,7 @@ pub(crate) fn next_id() -> u64 {
 
 #[inline]
 pub(crate) fn is_open() -> bool {
-    IS_OPEN.get()
+    Context::with(|context| context.trace.is_set())
 }
 
 /// Whether the open trace is to be compared with traces at other sizes, as those of an ONNX export are. Ops then take no
@@ -98,25 +107,19 @@ pub(crate) fn is_verbatim() -> bool {
 /// Runs `f` on the open trace, if there is one. `f` must apply no op.
 #[inline]
 pub(crate) fn with<R>(f: impl FnOnce(&mut Trace) -> R) -> Option<R> {
-    if is_open() { OPEN.with_borrow_mut(|open| open.as_mut().map(f)) } else { None }
-}
-
-/// Runs `f` with `trace` in place of whatever was open, and leaves the result of that in `trace`.
-fn swapped<R>(trace: &mut Option<Trace>, f: impl FnOnce() -> R) -> R {
-    let mut swap = || {
-        OPEN.with_borrow_mut(|open| {
-            std::mem::swap(open, trace);
-            IS_OPEN.set(open.is_some());
-        });
-    };
-    swap();
-    let _restore = OnExit(swap);
-    f()
+    Context::with(|context| context.trace.with(f))
 }
 
 /// Runs `f` in a new trace.
 pub(crate) fn record<R>(f: impl FnOnce() -> R) -> (Trace, R) {
+    record_call(None, f)
+}
+
+/// As [`record`]. A trace that is given `arguments` will serve only one call, with those, so `f` may read values.
+pub(crate) fn record_call<R>(arguments: Option<Vec<Tensor>>, f: impl FnOnce() -> R) -> (Trace, R) {
     let mut trace = Some(Trace {
+        generator: Generator::current(),
+        generator_depth: crate::random::scope_depth(),
         id: next_id(),
         graph: Graph::default(),
         origins: Vec::new(),
@@ -127,22 +130,31 @@ pub(crate) fn record<R>(f: impl FnOnce() -> R) -> (Trace, R) {
         made_generator: false,
         decomposed: BTreeSet::new(),
         verbatim: false,
-        generator: crate::Generator::current().id(),
-        generator_depth: crate::random::scope_depth(),
-        captured: HashMap::default(),
-        numbers: HashMap::default(),
+        custom_ops: Vec::new(),
+        state_accesses: 0,
+        arguments,
+        issued: Vec::new(),
+        evaluated: HashMap::default(),
     });
-    let result = swapped(&mut trace, f);
+    let result = resume(&mut trace, f);
     (trace.expect("nothing takes an open trace away"), result)
+}
+
+/// Runs `f` with `trace` open, in place of any other.
+pub(crate) fn resume<R>(trace: &mut Option<Trace>, f: impl FnOnce() -> R) -> R {
+    Context::with(|context| context.trace.scope(trace, f))
 }
 
 /// Runs `f` eagerly, even inside a trace.
 pub(crate) fn suspended<R>(f: impl FnOnce() -> R) -> R {
-    if is_open() { swapped(&mut None, f) } else { f() }
+    Context::with(|context| context.trace.lifted(|_| f()))
 }
 
 /// The message for something that would take effect once, while tracing, and never again.
 pub(crate) fn would_freeze(remedy: &str) -> String {
+    if with(|trace| trace.serves_one_call()) == Some(true) {
+        return format!("this cannot be part of a compiled step; {remedy}, or give a `Trainer` `eager(true)`");
+    }
     format!("inside a compiled function this would happen only once, while it is traced; {remedy}")
 }
 
@@ -184,10 +196,21 @@ impl Trace {
         id < self.id
     }
 
+    /// Whether the function is traced again for its next call, so that nothing that it reads can go stale.
+    pub fn serves_one_call(&self) -> bool {
+        self.arguments.is_some()
+    }
+
     fn input(&mut self, origin: Origin, spec: &Spec, device: Device) -> Tensor {
         self.origins.push(origin);
         let value = self.graph.add_input(spec.clone()).value;
-        Tensor::placeholder(spec.clone(), device, Symbol { trace: self.id, value })
+        self.issue(spec.clone(), device, value)
+    }
+
+    fn issue(&mut self, spec: Spec, device: Device, value: ValueId) -> Tensor {
+        let placeholder = Tensor::placeholder(spec, device, Symbol { trace: self.id, value });
+        self.issued.push(placeholder.identity());
+        placeholder
     }
 
     /// Notes that a tensor of the function is on `device`.
@@ -204,47 +227,45 @@ impl Trace {
     /// A placeholder for the same value that says it is on `device`.
     pub fn moved(&mut self, x: &Tensor, device: Device) -> Result<Tensor, Invalid> {
         let value = self.uses(device).and_then(|()| self.operand(x))?.value;
-        Ok(Tensor::placeholder(x.spec().clone(), device, Symbol { trace: self.id, value }))
+        Ok(self.issue(x.spec().clone(), device, value))
     }
 
     /// Adds a node, and gives placeholders for its results.
     pub fn push(&mut self, op: &Op, inputs: &[&Tensor], outputs: &[Spec], device: Device) -> Result<Outputs, Invalid> {
         self.uses(device)?;
         let inputs = inputs.iter().map(|input| self.operand(input)).collect::<Result<_, _>>()?;
-        let placeholder = |x: Operand| Tensor::placeholder(x.spec, device, Symbol { trace: self.id, value: x.value });
-        Ok(self.graph.push(op.clone(), inputs, outputs).into_iter().map(placeholder).collect())
+        let written: Vec<Operand> = outputs.iter().map(|spec| self.graph.new_value(spec.clone())).collect();
+        let placeholders = written.iter().map(|y| self.issue(y.spec.clone(), device, y.value)).collect();
+        self.graph.nodes.push(Node::new(op.clone(), inputs, written));
+        Ok(placeholders)
     }
 
     /// How the graph refers to a tensor. One that is not a placeholder becomes a constant.
     pub fn operand(&mut self, x: &Tensor) -> Result<Operand, Invalid> {
         self.uses(x.device())?;
-        let value = match (x.symbol(), x.as_number()) {
-            (Some(symbol), _) if symbol.trace == self.id => symbol.value,
-            (Some(_), _) => {
-                return Err(Invalid("the tensor is a placeholder from another trace; pass it as an argument".into()));
+        match x.symbol() {
+            Some(symbol) => {
+                ensure!(
+                    symbol.trace == self.id,
+                    "the tensor is a placeholder from another trace; pass it as an argument, or keep it in a `Buffer`"
+                );
+                Ok(Operand { value: symbol.value, spec: x.spec().clone(), offset: 0 })
             }
-            (None, Some(number)) => self.number(number, x.dtype()),
-            (None, None) => *self.captured.entry(x.address()).or_insert_with(|| {
+            None => {
                 self.origins.push(Origin::Constant(x.detach()));
-                self.graph.add_input(x.spec().clone()).value
-            }),
-        };
-        Ok(Operand { value, spec: x.spec().clone(), offset: 0 })
+                Ok(self.graph.add_input(x.spec().clone()))
+            }
+        }
     }
 
-    /// A map without inputs, which fusion writes into the expressions that read it.
-    fn number(&mut self, number: Number, dtype: DType) -> ValueId {
-        *self.numbers.entry((number, dtype)).or_insert_with(|| {
-            let mut builder = Builder::default();
-            let constant = builder.push(Instr::Const(number));
-            let map = Map::new(builder.finish(&[(constant, dtype)]));
-            self.graph.push(map, Vec::new(), &[Spec::new(dtype, Layout::default())])[0].value
-        })
-    }
-
-    /// Gives later ops their own copies of the numbers used so far, so that none has to be saved for them.
-    pub fn forget_numbers(&mut self) {
-        self.numbers.clear();
+    /// Makes `results` the outputs of a closed trace's graph, and writes its constants into it.
+    pub fn finish(&mut self, results: &[Tensor]) -> Result<(), Invalid> {
+        for result in results {
+            let operand = self.operand(result)?;
+            self.graph.outputs.push(Output { operand, destination: Destination::Fresh });
+        }
+        inline_constants(&mut self.graph, &mut self.origins);
+        Ok(())
     }
 
     /// Refuses a tensor whose gradient would have to flow into a graph outside the trace.

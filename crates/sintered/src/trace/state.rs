@@ -24,12 +24,13 @@ pub(crate) struct Stream {
     /// `None` for whichever the caller is using.
     pub generator: Option<Generator>,
     pub blocks: u64,
-    key: Tensor,
+    pub(super) key: Tensor,
 }
 
 impl Trace {
     /// The cell's value in this trace, if it has been read or written.
-    pub fn current(&self, cell: &Cell) -> Option<Option<Tensor>> {
+    pub fn current(&mut self, cell: &Cell) -> Option<Option<Tensor>> {
+        self.state_accesses += 1;
         self.cells.get(&cell.id()).map(|touched| touched.current.clone())
     }
 
@@ -50,6 +51,7 @@ impl Trace {
     }
 
     pub fn write(&mut self, cell: &Arc<Cell>, value: Option<Tensor>) {
+        self.state_accesses += 1;
         let unread = || Touched { cell: cell.clone(), found: None, current: None, written: true };
         let touched = self.cells.entry(cell.id()).or_insert_with(unread);
         (touched.current, touched.written) = (value, true);
@@ -61,9 +63,9 @@ impl Trace {
         }
     }
 
-    /// Whether a generator outlives the call, as the thread's own does even if it was first used in this trace.
+    /// Whether a generator outlives the call.
     pub fn is_callers(&self, generator: &Generator) -> bool {
-        self.is_outside(generator.id()) || generator.id() == self.generator
+        self.is_outside(generator.id())
     }
 
     /// Sets aside `blocks` of a generator for each call. Gives the stream's key, and how many blocks come before these.
@@ -73,7 +75,13 @@ impl Trace {
             self.made_generator = true;
             return None;
         }
-        let generator = (crate::random::scope_depth() != self.generator_depth).then(|| generator.clone());
+        self.state_accesses += 1;
+        let is_callers_own = match self.serves_one_call() {
+            true => generator.id() == self.generator.id(),
+            // The caller of a later call may be using another.
+            false => crate::random::scope_depth() == self.generator_depth,
+        };
+        let generator = (!is_callers_own).then(|| generator.clone());
         let same =
             |stream: &Stream| stream.generator.as_ref().map(Generator::id) == generator.as_ref().map(Generator::id);
         let index = self.streams.iter().position(same).unwrap_or(self.streams.len());

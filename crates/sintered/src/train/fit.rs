@@ -319,8 +319,8 @@ impl<'a, B: Tensors> Run<'_, 'a, B> {
         self.loader.items().set(0.0);
         let buffers = self.learner.model.named_buffers();
         let before: Vec<_> = buffers.iter().map(|(_, buffer)| buffer.tensor()).collect();
-        let work = (batch.take(), first, last);
-        let outcome = self.learn.call(&work);
+        let mut work = (batch.take(), first, last);
+        let outcome = self.learn.call(&mut work);
         buffers.iter().zip(before).for_each(|((_, buffer), value)| buffer.set(value));
         *batch = work.0;
         outcome
@@ -333,13 +333,13 @@ impl<'a, B: Tensors> Run<'_, 'a, B> {
             let has_more = if self.even { batch.is_some() } else { self.on_any_rank(batch.is_some())? };
             if !has_more {
                 if index > 0 {
-                    self.learn.call(&(None, false, true))?;
+                    self.learn.call(&mut (None, false, true))?;
                 }
                 return Ok((index > 0, true));
             }
             let (first, last) = (index == 0, index + 1 == self.learner.accumulate);
             match batch {
-                Some(_) => self.learn.call(&(batch, first, last))?,
+                Some(_) => self.learn.call(&mut (batch, first, last))?,
                 None => self.stand_in(stand_in, first, last)?,
             }
         }

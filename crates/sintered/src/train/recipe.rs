@@ -118,7 +118,7 @@ impl<'a> Recipe<'a> {
                 hyper.set(saved);
             }
         });
-        let _restore = crate::scope::OnExit(|| given.iter().rev().for_each(|(hyper, value)| hyper.set(*value)));
+        let _restore = crate::context::OnExit(|| given.iter().rev().for_each(|(hyper, value)| hyper.set(*value)));
         f()
     }
 

@@ -32,7 +32,8 @@ pub(super) struct Learner<'a, B> {
 
 type Fallible<'s, I> = Box<dyn Fn(&I) -> Result<()> + 's>;
 
-/// A function that is run for its effects, compiled or not.
+/// A function that is run for its effects, compiled or not. Nobody has asked for it to be compiled, so it is traced on
+/// every call, and does what it would do eagerly whatever it reads.
 pub(super) enum Effect<'s, I> {
     Eager(Fallible<'s, I>),
     Compiled(Compiled<'s, I, ()>),
@@ -44,13 +45,13 @@ impl<'s, I: Tensors> Effect<'s, I> {
             return Self::Eager(Box::new(f));
         }
         // Nothing that can fail is run while tracing, so an error there is a bug in the calling code.
-        Self::Compiled(compile(move |input| f(input).or_panic()))
+        Self::Compiled(compile(move |input| f(input).or_panic()).trace_every_call(true))
     }
 
-    pub fn call(&self, input: &I) -> Result<()> {
+    pub fn call(&self, input: &mut I) -> Result<()> {
         match self {
             Self::Eager(f) => f(input),
-            Self::Compiled(f) => f.try_call(input),
+            Self::Compiled(f) => f.try_call_with_skipped_fields(input),
         }
     }
 }
@@ -181,7 +182,7 @@ impl<B: Tensors> Judge<'_, B> {
         let mut pass = || {
             let mut batches = self.loader.first_batches().take_while(|_| !interrupted());
             with_generator(&Generator::new(self.group.rank() as u64), || {
-                batches.try_for_each(|x| self.score.call(&x?))
+                batches.try_for_each(|x| self.score.call(&mut x?))
             })?;
             cut[0] = interrupted().into();
             Ok::<(), crate::Error>(())

@@ -1,6 +1,7 @@
 //! Seeded inputs and comparisons that the tests of ops share.
 
 use std::fmt::Debug;
+use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use sintered::prelude::*;
@@ -9,6 +10,14 @@ use sintered::prelude::*;
 pub fn seeded(shape: &[usize], seed: u64) -> Tensor {
     let mut rng = fastrand::Rng::with_seed(seed);
     Tensor::from_vec((0..shape.iter().product()).map(|_: usize| rng.f64() * 4.0 - 2.0).collect(), shape)
+}
+
+/// The seeds that the environment variable gives as `first..end`, or else the `usual` ones.
+pub fn seeds_from(variable: &str, usual: Range<u64>) -> Range<u64> {
+    let Ok(seeds) = std::env::var(variable) else { return usual };
+    let (first, end) =
+        seeds.split_once("..").unwrap_or_else(|| panic!("{variable} is a range of seeds, such as 0..100"));
+    first.parse().unwrap()..end.parse().unwrap()
 }
 
 pub fn values(x: &Tensor) -> Vec<f64> {

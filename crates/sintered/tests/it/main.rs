@@ -34,5 +34,6 @@ mod schedules;
 mod sparse;
 mod spatial;
 mod tables;
+mod threads;
 mod transformers;
 mod weights;

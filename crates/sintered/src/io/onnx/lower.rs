@@ -70,8 +70,9 @@ pub(super) fn function(
         trace::with(|trace| trace.verbatim = true);
         f(arguments.iter().enumerate().map(placeholder).collect())
     });
+    trace.finish(&results?).in_op(OP)?;
     graph.traced_ops += trace.graph.nodes.len();
-    let results: Vec<_> = results?.iter().map(|result| trace.operand(result).in_op(OP)).collect::<Result<_>>()?;
+    let results: Vec<_> = trace.graph.outputs.iter().map(|output| output.operand.clone()).collect();
     let writes = trace.cells.iter().any(|(&id, cell)| cell.written && trace.is_outside(id));
     require!(!writes, OP, "the function changes a parameter or a buffer, such as a cache, and ONNX has no state");
 

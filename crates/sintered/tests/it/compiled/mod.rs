@@ -1,8 +1,11 @@
 //! Compiled functions: they give what eager code gives, and each rule about them holds.
 
+mod captures;
 mod extending;
 mod failures;
+mod gradients;
 mod guards;
 mod plans;
 pub mod random_graphs;
+mod scripts;
 mod state;

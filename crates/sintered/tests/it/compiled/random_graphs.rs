@@ -2,11 +2,13 @@
 //!
 //! `SINTERED_GRAPHS=0..100000` runs those seeds in place of the usual few hundred.
 
+use std::ops::Range;
+
 use fastrand::Rng;
 use sintered::BatchNormOptions;
 use sintered::prelude::*;
 
-use crate::checks::{seeded, values};
+use crate::checks::{seeded, seeds_from, values};
 
 /// The shape that a program starts from. With the large ones, chains are tiled and work is shared among threads. They
 /// take hundreds of times as long, so they thin out among later seeds.
@@ -280,18 +282,16 @@ fn check(seed: u64, compiled: bool, device: Device) -> Result<(), String> {
 }
 
 /// Compares the programs of `seeds` with their eager runs on the CPU.
-pub fn check_all(seeds: &str, compiled: bool, device: Device) {
-    let seeds = std::env::var("SINTERED_GRAPHS").unwrap_or(seeds.into());
-    let (first, end) = seeds.split_once("..").expect("SINTERED_GRAPHS is a range of seeds");
+pub fn check_all(seeds: Range<u64>, compiled: bool, device: Device) {
     let failure = |seed: u64| {
         let outcome = std::panic::catch_unwind(|| check(seed, compiled, device)).unwrap_or(Err("panicked".into()));
         outcome.err().map(|why| format!("seed {seed}: {why}"))
     };
-    let failures: Vec<String> = (first.parse().unwrap()..end.parse().unwrap()).filter_map(failure).take(20).collect();
+    let failures: Vec<String> = seeds_from("SINTERED_GRAPHS", seeds).filter_map(failure).take(20).collect();
     assert!(failures.is_empty(), "{failures:#?}");
 }
 
 #[test]
 fn compiled_equals_eager_on_random_graphs() {
-    check_all("0..600", true, Device::cpu());
+    check_all(0..600, true, Device::cpu());
 }

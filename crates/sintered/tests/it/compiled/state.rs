@@ -127,6 +127,21 @@ fn inference_sees_weights_that_changed_after_they_were_packed() {
 }
 
 #[test]
+fn plans_for_many_shapes_share_one_packed_copy_of_each_weight() {
+    let model = Sequential::new().then(Linear::new(300, 200)).then(Relu).then(Linear::new(200, 300));
+    let functions = [0; 2].map(|_| compile(|x: &Tensor| no_grad(|| model.forward(x))));
+    let inputs: Vec<Tensor> = (40..72).map(|rows| Tensor::randn([rows, 300])).collect();
+    for _ in 0..2 {
+        let call_all = || inputs.iter().flat_map(|x| functions.each_ref().map(|f| (x, f.call(x)))).collect::<Vec<_>>();
+        let (results, profile) = sintered::profile(call_all);
+        let packs = profile.kernels().iter().filter(|kernel| kernel.name().starts_with("pack"));
+        assert_eq!(packs.map(|kernel| kernel.calls()).sum::<usize>(), 2);
+        results.iter().for_each(|(x, y)| assert_near(y, &values(&model.forward(x))));
+        model.parameters().iter().for_each(|(_, param)| param.set(param.tensor() * -0.5));
+    }
+}
+
+#[test]
 fn concurrent_calls_each_apply_one_whole_step() {
     let w = Param::new(Tensor::zeros([50_000]));
     let opt = Sgd::new(vec![w.clone()], 1.0);

@@ -50,6 +50,6 @@ fn train_step(model: &Sequential, optimizer: &impl Optimizer, batch: &Batch) -> 
 #[test]
 fn random_graphs_give_what_they_do_on_the_cpu() {
     for compiled in [false, true] {
-        crate::compiled::random_graphs::check_all("0..8", compiled, gpu());
+        crate::compiled::random_graphs::check_all(0..8, compiled, gpu());
     }
 }

@@ -5,16 +5,21 @@
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::path::Path;
+use std::sync::Mutex;
 
 use fastrand::Rng;
 use sintered::prelude::*;
 use sintered::train::Ending;
 use sintered::{Precision, with_precision};
 
+use crate::checks::seeds_from;
+
 /// What a callback does.
 #[derive(Clone, Copy, Debug)]
 enum Action {
     SetPenalty(f64),
+    /// Changes a plain number that the loss reads. No checkpoint holds that, so a run that is restarted leaves it alone.
+    SetGain(f64),
     SetRate(f64),
     Freeze,
     Unfreeze,
@@ -68,7 +73,8 @@ impl Case {
         let ragged = if one_in(rng, 3) { 0 } else { rng.usize(if batch_norm { 3 } else { 1 }..batch_size) };
         let action = |rng: &mut Rng| {
             let (penalty, rate) = (Action::SetPenalty(rng.f64()), Action::SetRate(0.1 * rng.f64()));
-            (rng.u64(1..7), [penalty, rate, Action::Freeze, Action::Unfreeze, Action::Eval][rng.usize(..5)])
+            let gain = Action::SetGain(rng.f64());
+            (rng.u64(1..7), [penalty, rate, gain, Action::Freeze, Action::Unfreeze, Action::Eval][rng.usize(..6)])
         };
         Self {
             seed,
@@ -121,6 +127,7 @@ struct Program {
     ema: Option<Ema>,
     plateau: Option<ReduceOnPlateau>,
     penalty: Hyper,
+    gain: Mutex<f64>,
     train: DataLoader<TensorDataset>,
     held_out: DataLoader<TensorDataset>,
 }
@@ -146,6 +153,7 @@ impl Program {
             ema: case.ema.then(|| Ema::new(model.parameters(), 0.7)),
             plateau: case.plateau.then(|| ReduceOnPlateau::new(&optimizer).patience(0).threshold(0.2).factor(0.5)),
             penalty: Hyper::new(0.0),
+            gain: Mutex::new(1.0),
             train: DataLoader::new(train, case.batch_size).shuffle(true).workers(0),
             held_out: DataLoader::new(held_out, 4).workers(0),
             model,
@@ -159,7 +167,8 @@ impl Program {
         let hidden = first.forward(&batch.inputs.cast(dtype));
         let hidden = norm.iter().fold(hidden, |hidden, norm| norm.forward(&hidden));
         let outputs = last.forward(&dropout.forward(&hidden.tanh()));
-        mse_loss(&outputs, &batch.targets.cast(dtype)) + outputs.square().mean() * &self.penalty
+        mse_loss(&outputs, &batch.targets.cast(dtype)) * *self.gain.lock().unwrap()
+            + outputs.square().mean() * &self.penalty
     }
 
     fn validation(&self, case: &Case) -> Option<&DataLoader<TensorDataset>> {
@@ -174,6 +183,8 @@ impl Program {
         for &(_, action) in case.actions.iter().filter(|(at, _)| *at == step) {
             match action {
                 Action::SetPenalty(penalty) => self.penalty.set(penalty),
+                Action::SetGain(_) if !case.stops.is_empty() => {}
+                Action::SetGain(gain) => *self.gain.lock().unwrap() = gain,
                 Action::SetRate(rate) => self.optimizer.set_lr(rate),
                 Action::Freeze => self.model.0.freeze(),
                 Action::Unfreeze => self.model.0.unfreeze(),
@@ -335,13 +346,11 @@ fn check(case: &Case) -> Result<(), String> {
 
 #[test]
 fn the_trainer_equals_a_loop_written_by_hand_on_random_settings() {
-    let seeds = std::env::var("SINTERED_RUNS").unwrap_or("0..150".into());
-    let (first, end) = seeds.split_once("..").expect("SINTERED_RUNS is a range of seeds");
     let failure = |seed: u64| {
         let case = Case::draw(seed);
         let outcome = std::panic::catch_unwind(|| check(&case)).unwrap_or(Err("panicked".into()));
         outcome.err().map(|why| format!("{case:?}: {why}"))
     };
-    let failures: Vec<String> = (first.parse().unwrap()..end.parse().unwrap()).filter_map(failure).take(10).collect();
+    let failures: Vec<String> = seeds_from("SINTERED_RUNS", 0..150).filter_map(failure).take(10).collect();
     assert!(failures.is_empty(), "{failures:#?}");
 }

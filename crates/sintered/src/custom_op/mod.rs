@@ -1,19 +1,21 @@
 //! Ops with a kernel that the user writes.
 
+mod kernel;
+
+use std::any::TypeId;
 use std::sync::Arc;
 
-use sintered_ir::op::{Custom, CustomKernel};
-use sintered_ir::{Fault, Invalid, Spec};
-use smallvec::SmallVec;
+use sintered_ir::Spec;
 
-use crate::autograd::with_derivative;
-use crate::dispatch::try_apply;
-use crate::{DType, Element, Error, GradContext, Result, Tensor, no_grad};
+pub(crate) use self::kernel::{Application, RunningPlan, refuse_deadlock};
+use self::kernel::{UserOp, apply};
+use crate::{DType, Element, Error, GradContext, Result, Tensor};
 
 /// An op with a kernel of your own, for what tensor ops cannot express or would do slowly. It works eagerly and
 /// compiled.
 ///
-/// Its results must depend only on its inputs and its own fields. A pointwise function needs no kernel: write it in
+/// Its results must depend only on its inputs and its own fields. Nothing else can tell whether those fields have
+/// changed, so a compiled function that applies an op with fields is traced on every call. A pointwise function needs no kernel: write it in
 /// tensor ops or as a [`Formula`](crate::Formula), and it fuses with its neighbours, which a kernel cannot.
 ///
 /// ```
@@ -53,8 +55,10 @@ pub trait CustomOp: Send + Sync + 'static {
     /// Checks the inputs, and gives the dtype and shape of each output.
     fn output_types(&self, inputs: &[TensorType]) -> Result<Vec<TensorType>>;
 
-    /// Computes the outputs, which start as zeros. It must not read or write any [`Param`](crate::Param) or other
-    /// state. If it fails inside a compiled function, that call changes nothing.
+    /// Computes the outputs, which start as zeros. If it fails inside a compiled function, that call changes nothing.
+    ///
+    /// Pass the value of a [`Param`](crate::Param) or other state as an input. A compiled function has its state locked
+    /// while this runs, so it panics if this reads what the function writes, or writes what it uses.
     fn run_cpu(&self, inputs: &[CpuInput<'_>], outputs: &mut [CpuOutput<'_>]) -> Result<()>;
 
     /// The kernel that computes the outputs on a GPU. By default there is none, and the op is refused there.
@@ -74,10 +78,7 @@ pub trait CustomOp: Send + Sync + 'static {
     where
         Self: Sized,
     {
-        let (name, op) = (self.name(), Arc::new(Kernel(self)));
-        let dense: Vec<Tensor> = inputs.iter().map(|input| input.detach().contiguous()).collect();
-        let outputs = no_grad(|| try_apply(name, Custom(op.clone()), &dense.iter().collect::<Vec<_>>()))?;
-        with_derivative(name, inputs, outputs, move |context| op.0.backward(context))
+        apply(UserOp { op: Arc::new(self), kind: TypeId::of::<Self>(), has_fields: size_of::<Self>() > 0 }, inputs)
     }
 }
 
@@ -142,33 +143,5 @@ impl CpuOutput<'_> {
     /// The elements in row-major order, or an error if they are not `T`.
     pub fn data_mut<T: Element>(&mut self) -> Result<&mut [T]> {
         check_element::<T>(self.0).map(|()| bytemuck::checked::try_cast_slice_mut(self.1).unwrap_or_default())
-    }
-}
-
-struct Kernel<T>(T);
-
-fn types(specs: &[Spec]) -> Vec<TensorType> {
-    specs.iter().map(|spec| TensorType::new(spec.dtype, spec.shape())).collect()
-}
-
-impl<T: CustomOp> CustomKernel for Kernel<T> {
-    fn name(&self) -> &'static str {
-        self.0.name()
-    }
-
-    fn infer(&self, inputs: &[Spec]) -> Result<Vec<Spec>, Invalid> {
-        let outputs = self.0.output_types(&types(inputs)).map_err(|error| Invalid(error.to_string()))?;
-        outputs.iter().map(|output| Spec::contiguous(output.dtype, &output.shape)).collect()
-    }
-
-    fn run_on_host(&self, inputs: &[(&Spec, &[u8])], outputs: &mut [(&Spec, &mut [u8])]) -> Result<(), Fault> {
-        let inputs: SmallVec<[_; 8]> = inputs.iter().map(|&(spec, bytes)| CpuInput(spec, bytes)).collect();
-        let mut outputs: SmallVec<[_; 8]> = outputs.iter_mut().map(|(spec, bytes)| CpuOutput(spec, bytes)).collect();
-        self.0.run_cpu(&inputs, &mut outputs).map_err(|error| Fault::Other(error.into_cause()))
-    }
-
-    #[cfg(feature = "cuda")]
-    fn device_kernel(&self, inputs: &[Spec]) -> Option<Box<dyn std::any::Any>> {
-        Some(Box::new(self.0.cuda_kernel(&types(inputs))?))
     }
 }

@@ -1,0 +1,28 @@
+//! Notices state that is used on another thread while a function is traced.
+//!
+//! A trace belongs to one thread. If the function hands work to another, that runs eagerly, and the trace sees only its
+//! result, as a constant. Which thread works for which cannot be known, so any such use casts doubt on the trace.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use crate::context::OnExit;
+
+static WATCHERS: AtomicU64 = AtomicU64::new(0);
+static UNTRACED_ACCESSES: AtomicU64 = AtomicU64::new(0);
+
+/// Runs `f`, and says whether any thread used state outside a trace meanwhile.
+pub(crate) fn watching_other_threads<R>(f: impl FnOnce() -> R) -> (R, bool) {
+    WATCHERS.fetch_add(1, Relaxed);
+    let _leave = OnExit(|| _ = WATCHERS.fetch_sub(1, Relaxed));
+    let before = UNTRACED_ACCESSES.load(Relaxed);
+    let result = f();
+    (result, UNTRACED_ACCESSES.load(Relaxed) != before)
+}
+
+/// Notes that this thread reads or writes a cell.
+#[inline]
+pub(crate) fn note_state_access() {
+    if WATCHERS.load(Relaxed) > 0 && !super::is_open() {
+        UNTRACED_ACCESSES.fetch_add(1, Relaxed);
+    }
+}
