@@ -35,9 +35,9 @@ def resnet(model: Path, work: Path, run: Run) -> Checks:
     ours, logits = run("resnet"), theirs(images)
     yield "logits", ours["logits"], logits, TOLERANCE
     yield "compiled logits", ours["compiled logits"], logits, TOLERANCE
-    # Pillow rounds to whole levels after each of its two passes, which can cost a little over one level in 255.
+    # Pillow resizes in fixed point, so a rare pixel rounds the other way, in either of its two passes.
     prepared = timm.data.create_transform(**timm.data.resolve_data_config(model=theirs))(picture)
-    yield "prepared picture", ours["picture"], prepared, 1.2 / 255 / 0.224 / prepared.abs().max().item()
+    yield "prepared picture", ours["picture"], prepared, 2.1 / 255 / 0.224 / prepared.abs().max().item()
     yield "saved model", timm.create_model(f"local-dir:{reloaded}", pretrained=True).eval()(images), logits, 0
 
 

@@ -246,7 +246,7 @@ def adapters(root: Path) -> Iterable[Subject]:
         for param in model.parameters():
             if param.requires_grad:
                 param.data.add_(torch.randn_like(param) * 0.2)
-        model.save_pretrained(folder)
+        model.save_pretrained(str(folder))
         lists, keys = ([], {"ensure_weight_tying", "modules_to_save"}) if at else (["ADAPTER"], fields(peft.LoraConfig))
         run = python_side.adapted(kind, base)
         yield Subject(folder.name, kind, folder, "adapter_config.json", lists, run, keys, base=base)

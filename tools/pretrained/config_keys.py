@@ -1,4 +1,4 @@
-"""Changes each key of a model's config files, one at a time, and checks that Sintered gives Python's results or refuses.
+"""Changes each key of a model's config files in turn, and checks that Sintered gives Python's results or refuses.
 
 It also checks that `keys.rs` lists each key that Python reads, that no key which Python ignores is refused, and that
 Python gives the same results for what Sintered saves.
@@ -43,6 +43,7 @@ class Lists:
     listed: set[str]
     harmless: set[str]
     refuses_unknown: bool
+    ignores_unknown: bool
 
     @classmethod
     def of(cls, subject: Subject) -> "Lists":
@@ -53,7 +54,7 @@ class Lists:
         def words(field: str) -> set[str]:
             return set(" ".join(re.findall(rf'{field}:\s+"(.*?)"', text, re.DOTALL)).split())
 
-        return cls(words(r"\w+"), words("harmless"), "Unknown::Refused" in text)
+        return cls(words(r"\w+"), words("harmless"), "Unknown::Refused," in text, "Unknown::Ignored" in text)
 
 
 def values_for(key: str, present: Any) -> list[Any]:
@@ -153,14 +154,14 @@ class Checker:
         for key in sorted(subject.keys | lists.listed | {UNKNOWN_KEY}):
             whole = json.loads(original)
             section = whole[subject.section] if subject.section else whole
-            is_ignored = key == UNKNOWN_KEY and subject.lists and not lists.refuses_unknown
+            is_ignored = key == UNKNOWN_KEY and lists.ignores_unknown
             for value in values_for(key, section.get(key, ...)):
                 section[key] = value
                 if value is ...:
                     del section[key]
                 (folder / subject.file).write_text(json.dumps(whole))
                 case = f"{subject.name} {key}={value!r}"
-                self.check_folder(subject, folder, case, must_load=bool(is_ignored) or key in lists.harmless)
+                self.check_folder(subject, folder, case, must_load=is_ignored or key in lists.harmless)
 
     def check_our_adapters(self, cases: Iterable[tuple[str, str, dict[str, Any]]]) -> None:
         for name, kind, options in cases:

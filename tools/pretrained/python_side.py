@@ -89,7 +89,7 @@ def automatic(kind: str, folder: Path) -> Outputs:
         "SEQ_CLS": peft.AutoPeftModelForSequenceClassification,
         None: peft.AutoPeftModel,
     }
-    auto = by_task[peft.PeftConfig.from_pretrained(folder).task_type]
+    auto = by_task[peft.PeftConfig.from_pretrained(str(folder)).task_type]
     return text_outputs(kind, auto.from_pretrained(folder, dtype=torch.float32, is_trainable=True))
 
 
@@ -115,7 +115,7 @@ def transformers_resnet(folder: Path) -> Outputs:
 
 
 def timm_resnet(folder: Path) -> Outputs:
-    model = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
+    model: Any = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
     prepare = timm.data.create_transform(**timm.data.resolve_data_config(model=model))
     names = model.pretrained_cfg.get("label_names")
     labels = [names[key] for key in sorted(names, key=int)] if isinstance(names, dict) else names

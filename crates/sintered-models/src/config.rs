@@ -113,6 +113,11 @@ impl Config {
         Ok(self.get(key)?.unwrap_or(default))
     }
 
+    /// A flag that is on if it is missing, but off if it is `null`, which Python takes for false.
+    pub(crate) fn on_unless_denied(&self, key: &str) -> Result<bool> {
+        self.flag(key, !self.is_null(key))
+    }
+
     pub(crate) fn within<T>(&self, key: &str, default: T, range: RangeInclusive<T>) -> Result<T>
     where
         T: DeserializeOwned + PartialOrd + std::fmt::Debug,

@@ -4,9 +4,13 @@
 //! checks that they name each key that Python looks at, and compares the results of changing it. The keys of tokenizers
 //! and of generation are listed with their readers.
 
+use serde_json::Value;
 use sintered::Result;
 
 use crate::config::Config;
+
+/// The latest version of PEFT whose keys [`ADAPTER`] lists.
+const CHECKED_PEFT: [u32; 2] = [0, 22];
 
 /// The keys of one file, or of one section of it. Each list is separated by white space.
 pub(crate) struct Keys {
@@ -25,6 +29,8 @@ enum Unknown {
     Ignored,
     /// Python takes each key for an option, so it is one of a later version or of a fork.
     Refused,
+    /// Python ignores it, but it is refused if it may be a variant of a later version of PEFT or of a fork.
+    RefusedIfVariant,
 }
 
 impl Config {
@@ -32,10 +38,20 @@ impl Config {
     pub(crate) fn check(&self, keys: &Keys) -> Result<()> {
         let is_in = |list: &str, key: &str| list.split_whitespace().any(|listed| listed == key);
         let is_refused = |key: &&str| match keys.unknown {
-            Unknown::Ignored => is_in(keys.unimplemented, key),
-            Unknown::Refused => !is_in(keys.read, key) && !is_in(keys.harmless, key),
+            _ if is_in(keys.unimplemented, key) => true,
+            _ if is_in(keys.read, key) || is_in(keys.harmless, key) => false,
+            Unknown::Ignored => false,
+            Unknown::Refused => true,
+            Unknown::RefusedIfVariant => self.may_be_variant(key),
         };
         self.refuse(&self.keys().filter(is_refused).collect::<Vec<_>>())
+    }
+
+    /// A variant is a switch or a section of settings. In a later version's file it can be anything.
+    fn may_be_variant(&self, key: &str) -> bool {
+        let version = self.value("peft_version").and_then(Value::as_str).unwrap_or_default();
+        let numbers: Vec<u32> = version.split('.').take(2).map_while(|number| number.parse().ok()).collect();
+        numbers[..] > CHECKED_PEFT[..] || self.value(key).is_some_and(|value| value.is_boolean() || value.is_object())
     }
 }
 
@@ -179,13 +195,14 @@ pub(crate) const POOLING: Keys = Keys {
 pub(crate) const NORMALIZE: Keys =
     Keys { read: "module_input_name module_output_name", harmless: "", unimplemented: "", unknown: Unknown::Ignored };
 
-/// `adapter_config.json`. The harmless keys say how the adapter was made, or mean nothing unless another is on. PEFT
-/// keeps gaining variants, so any other that is on is refused.
+/// `adapter_config.json`. The harmless keys say how the adapter was made, or mean nothing unless another is on.
 pub(crate) const ADAPTER: Keys = Keys {
     read: "auto_mapping bias ensure_weight_tying exclude_modules init_lora_weights layers_pattern layers_to_transform
         lora_alpha lora_dropout modules_to_save peft_type r target_modules task_type use_rslora",
     harmless: "base_model_name_or_path eva_config fan_in_fan_out inference_mode megatron_config megatron_core
         modules_to_tie peft_version qalora_group_size revision runtime_config",
-    unimplemented: "",
-    unknown: Unknown::Refused,
+    unimplemented: "alora_invocation_tokens alpha_pattern arrow_config astra_config corda_config kasa_config
+        layer_replication loftq_config lora_bias lora_ga_config monteclora_config rank_pattern target_parameters
+        trainable_token_indices use_bdlora use_dora use_qalora velora_config",
+    unknown: Unknown::RefusedIfVariant,
 };

@@ -103,7 +103,9 @@ pub trait Pretrained: Architecture {
         let params = self.named_parameters().into_iter().map(|(name, param)| (name, param.tensor().detach()));
         let buffers = self.named_buffers().into_iter().map(|(name, buffer)| (name, buffer.tensor()));
         let tensors: BTreeMap<_, _> = params.chain(buffers).map(|(name, tensor)| self.export(name, tensor)).collect();
-        let dtype = match tensors.values().max_by_key(|tensor| tensor.numel()).map(Tensor::dtype) {
+        // `transformers` rounds all weights to this, so it is narrow only if all the matrices are.
+        let mut dtypes = tensors.values().filter(|tensor| tensor.rank() >= 2).map(Tensor::dtype);
+        let dtype = match dtypes.next().filter(|&first| dtypes.all(|dtype| dtype == first)) {
             Some(DType::BF16) => "bfloat16",
             Some(DType::F16) => "float16",
             Some(DType::F64) => "float64",

@@ -88,14 +88,12 @@ impl Preprocessing {
     /// From the settings of `ConvNextImageProcessor`, with its defaults.
     pub fn of_transformers(config: &Config) -> Result<Self> {
         config.check(&keys::PREPROCESSOR)?;
-        // In this file `null` turns a step off, where a missing key leaves it on.
-        let does = |step| config.flag(step, !config.is_null(step));
         let side = match config.value("size") {
             Some(Value::Object(_)) => config.section("size")?.within("shortest_edge", 0, SIDE)?,
             _ => config.within("size", 384, SIDE)?,
         };
         let start = ImageTransform::new();
-        let resized = match does("do_resize")? {
+        let resized = match config.on_unless_denied("do_resize")? {
             false => start,
             true if side >= 384 => start.resize(side),
             true => start.resize_shorter_side(side_before_crop(config, side)?).center_crop_floor(side),
@@ -105,11 +103,11 @@ impl Preprocessing {
             false => (resized, [side; 2]),
         };
 
-        let statistics = match does("do_normalize")? {
+        let statistics = match config.on_unless_denied("do_normalize")? {
             true => statistics(config, ["image_mean", "image_std"], [[0.5; 3]; 2])?,
             false => [vec![0.0], vec![1.0]],
         };
-        let rescales = does("do_rescale")?;
+        let rescales = config.on_unless_denied("do_rescale")?;
         let white = 255.0 * if rescales { config.within("rescale_factor", 1.0 / 255.0, 1e-6..=1e6)? } else { 1.0 };
         // `(white·x - mean) / deviation` is `(x - mean/white) / (deviation/white)`.
         let [mean, deviation] = statistics.map(|values| values.iter().map(|value| value / white).collect());

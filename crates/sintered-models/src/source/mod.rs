@@ -20,7 +20,8 @@ pub(crate) const ADAPTER_WEIGHTS: [&str; 2] = ["adapter_model.safetensors", "ada
 
 /// The optional files that most models of their kind have, and that change results. One of these is never taken to be
 /// absent just because it is not in the hub's cache.
-const USUAL_FILES: [&str; 6] = [
+const USUAL_FILES: [&str; 7] = [
+    "config.json",
     "config_sentence_transformers.json",
     "generation_config.json",
     "modules.json",
@@ -44,7 +45,7 @@ pub enum WeightFormat {
     /// `bf16` or `f16` if the file has them so, and otherwise `f32`.
     #[default]
     Stored,
-    /// `f32`. Choose it to train them: most updates are too small to change a 16-bit number.
+    /// `f32`. Training then needs no second, wide copy of them in the optimiser.
     F32,
     /// `bf16`.
     BF16,

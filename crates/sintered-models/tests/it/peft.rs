@@ -112,6 +112,17 @@ fn a_tie_stays_where_the_adapter_asks_for_it() {
 }
 
 #[test]
+fn tied_modules_can_be_trained_as_one() {
+    let (model, fresh, ids) = (llama(), llama(), &expected("adapter")["ids"]);
+    let lora = LoraConfig::new(2).also_train([HEAD]).ensure_weight_tying(true).attach(&model).unwrap();
+    shake(&lora);
+    Lora::from_pretrained(&fresh, saved(&lora).0.path()).unwrap();
+    assert_close(&fresh.forward(ids), &model.forward(ids));
+    assert!([model, fresh].iter().all(|model| model.parameters().get("lm_head.weight").is_none()));
+}
+
+/// Version 0.1.0 wrote the fixture, from `also_train(["wte", "0.attn.c_proj"])` with random changes.
+#[test]
 fn adapters_of_the_first_release_keep_their_meaning() {
     let (folder, want) = (fixture("adapter-0.1"), expected("adapter-0.1"));
     let (model, fresh) =
@@ -217,15 +228,26 @@ fn adapters_that_the_config_leaves_out_are_refused() {
 }
 
 #[test]
+fn an_unknown_key_is_refused_only_if_it_may_be_a_variant() {
+    let load = |changes| Lora::from_pretrained(&llama(), edited("adapter", CONFIG, changes).path());
+    load(json!({ "remarks": "checked", "epochs": 3 })).unwrap();
+    assert_refused(load(json!({ "use_mora": true })), &["use_mora"]);
+    assert_refused(load(json!({ "scaling": "log", "peft_version": "0.100.0" })), &["scaling"]);
+}
+
+#[test]
 fn a_model_is_not_mistaken_for_itself_with_an_adapter_on_top() {
     let (model, ids) = (llama(), &expected("adapter")["ids"]);
     let (lora, both) = (Lora::from_pretrained(&model, fixture("adapter")).unwrap(), copy_of("llama"));
     lora.save_pretrained(&both).unwrap();
     assert_refused(Llama::from_pretrained(&both), &[CONFIG, "without_adapter"]);
+    Lora::from_pretrained(&Llama::from_pretrained(Source::new(&both).without_adapter()).unwrap(), &both).unwrap();
 
     // `transformers` would add the adapter to the merged model once more.
     lora.merge(&model).unwrap();
     model.save_pretrained(&both).unwrap();
+    // It would also round the merged weights to the `dtype` of the others.
+    assert_eq!(read_json(both.path().join("config.json"))["dtype"], "float32");
     assert_close(&Llama::from_pretrained(&both).unwrap().forward(ids), &model.forward(ids));
     let fresh = llama();
     Lora::from_pretrained(&fresh, both.path().join("adapter")).unwrap();

@@ -142,14 +142,15 @@ impl Pipeline {
 
     fn new(model: Config, transformer: Config, pooling: &Config, normalize: bool) -> Result<Self> {
         model.check(&keys::SENTENCE_MODEL)?;
-        model.only("model_type", "SentenceTransformer")?;
+        let kind = "SentenceTransformer";
+        model.choice("model_type", (!model.is_null("model_type")).then_some(kind), &[(kind, ())])?;
         let max_len = transformer.value("max_seq_length").map(|_| transformer.within("max_seq_length", 0, COUNT));
         Ok(Self {
             prompt: default_prompt(&model)?,
             lower_case: transformer.flag("do_lower_case", false)?,
             max_len: max_len.transpose()?,
             pooling: pooling_of(pooling)?,
-            pools_prompt: pooling.flag("include_prompt", true)?,
+            pools_prompt: pooling.on_unless_denied("include_prompt")?,
             normalize,
             max_width: model.within("truncate_dim", *COUNT.end(), COUNT)?,
             model,
