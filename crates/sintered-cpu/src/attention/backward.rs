@@ -9,6 +9,7 @@ use sintered_ir::Fault;
 use super::weights::Row;
 use super::{Head, Problem, STRIP, Strides, blocks, output_ahead, output_row};
 use crate::kernel::{Inputs, Kernel, Outputs};
+use crate::matmul::dots;
 use crate::matmul::view::{Ahead, Matrix, Panels, Target, spread};
 use crate::pool::Disjoint;
 use crate::scratch::Local;
@@ -127,9 +128,14 @@ impl Backward {
                 let (seen, start) = (head.seen(strip.end - 1, &keys.range), (strip.start - queries.start) * stride);
                 let (weights, slopes) = (&mut weights[start..], &mut slopes[start..]);
                 let (q, g, rows) = (head.q.at(strip.start, 0), pass.g.at(strip.start, 0), strip.len());
-                let [dots, products] = [&mut *weights, &mut *slopes].map(|to| Target::new(to.as_mut_ptr(), stride));
+                let [scores, products] = [&mut *weights, &mut *slopes].map(|to| Target::new(to.as_mut_ptr(), stride));
                 let result = Ahead::block(pass.result.at(strip.start, 0), rows, p.width);
-                p.multiply([rows, p.depth, seen], q, keys.k_transposed, dots, &mut [Ahead::block(g, rows, p.width)]);
+                p.multiply([rows, p.depth, seen], q, keys.k_transposed, scores, &mut [Ahead::block(g, rows, p.width)]);
+                let packed_rows = p.first_unpacked_query().saturating_sub(strip.start);
+                if packed_rows < rows {
+                    let (sizes, k) = ([rows - packed_rows, p.depth, seen], head.k.at(keys.range.start, 0).transposed());
+                    dots::multiply(p.isa, sizes, q.at(packed_rows, 0), k, scores.at(packed_rows, 0));
+                }
                 p.multiply([rows, p.width, seen], g, keys.v_transposed, products, &mut [result]);
                 with_simd!(p.isa, |s| self.differentiate(s, pass, (&strip, &keys.range), [weights, slopes]));
                 let next = Ahead::block(head.q.at(strip.end, 0), STRIP.min(p.queries - strip.end), p.depth);

@@ -6,18 +6,13 @@ use std::ops::Range;
 use sintered_ir::Fault;
 
 use super::weights::Row;
-use super::{Head, MAX_KEYS, Problem, STRIP, Strides, blocks, output_ahead, output_row};
+use super::{FEW, Head, MAX_KEYS, Problem, SPAN, STRIP, Strides, blocks, output_ahead, output_row};
 use crate::kernel::{Inputs, Kernel, Outputs};
 use crate::matmul::dots;
 use crate::matmul::view::{Ahead, Matrix, Panels, Target, spread, widths};
 use crate::pool::Disjoint;
 use crate::scratch::Local;
 use crate::simd::Simd;
-
-/// Queries in one task. Packing a block of keys costs about as much as three queries.
-const SPAN: usize = 8 * STRIP;
-/// Up to this many queries, as in generation, read the keys and values where they lie.
-const FEW: usize = 3;
 
 pub(super) struct Forward {
     pub problem: Problem,
@@ -86,7 +81,7 @@ impl Forward {
                 let ahead = if keys.end == used { &mut ahead[..] } else { &mut [] };
                 let (k, v) = (head.k.at(keys.start, 0).transposed(), head.v.at(keys.start, 0));
                 let packed_keys =
-                    (!few || [head.q.column, k.row] != [1, 1]).then(|| p.pack(k, [depth, keys.len()], key_block));
+                    (span.start < p.first_unpacked_query()).then(|| p.pack(k, [depth, keys.len()], key_block));
                 let values = match few && v.column == 1 && width.is_multiple_of(lanes) {
                     true => Panels::row_major(v.data, v.row, tile_width),
                     false => p.pack(v, [keys.len(), width], value_block),

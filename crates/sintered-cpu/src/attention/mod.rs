@@ -1,5 +1,5 @@
 //! `f32` attention and its gradient, a block of scores at a time. No more of the score matrix ever exists, and blocks
-//! that a causal mask or a key length hides are skipped.
+//! that a causal mask or a key length hides are skipped. This is the method of FlashAttention (Dao and others).
 //!
 //! The products are [`crate::matmul`]'s microkernels, and [`weights`] turns each row of scores into weights.
 
@@ -23,6 +23,10 @@ use crate::simd::Isa;
 
 /// Rows that are multiplied at once. It is how finely the edge of a causal mask is followed.
 const STRIP: usize = 24;
+/// Queries in one task of the forward pass. Packing a block of keys costs about as much as three queries.
+const SPAN: usize = 8 * STRIP;
+/// Up to this many queries, as in generation, read the keys and values where they lie.
+const FEW: usize = 3;
 /// The most keys in a block.
 const MAX_KEYS: usize = 256;
 /// Wider heads are decomposed, since their blocks would not fit any cache.
@@ -148,6 +152,17 @@ impl Problem {
                 .zip(extras.random_key)
                 .map(|(rate, input)| weights::Dropout::new(rate.to_f64(), inputs.get(input), first_row, self.keys)),
         }
+    }
+
+    /// The queries from this one on meet the keys where they lie, in [`crate::matmul::dots`].
+    ///
+    /// That kernel adds its terms in another order than the one for packed keys. The gradient subtracts the largest
+    /// score of the forward pass from scores that it finds again, so both must choose alike: one rounding error in a
+    /// score of 10⁹ would make its weight infinite.
+    fn first_unpacked_query(&self) -> usize {
+        let last_span = (self.queries - 1) / SPAN * SPAN;
+        let features_are_contiguous = self.strides[..2].iter().all(|strides| strides.0[3] == 1);
+        if features_are_contiguous && self.queries - last_span <= FEW { last_span } else { self.queries }
     }
 
     /// Runs `task` on each of `tasks`, which take about `work` multiply-adds each.

@@ -101,3 +101,26 @@ fn attention_and_its_gradient_follow_their_formulas() {
         }
     }
 }
+
+#[test]
+fn both_passes_find_the_same_scores_however_large() {
+    let causal = [None, Some(Causal::TopLeft), Some(Causal::BottomRight)];
+    let orders = [[0, 1, 2, 3], [0, 1, 3, 2]];
+    for (queries, causal, order) in iproduct!([1, 2, 3, 4, 25, 192, 193, 195, 196], causal, orders) {
+        let random = |rows: usize, scale: f64, seed| {
+            let x = Array::random(Layout::ordered(&[1, 1, rows, 37], &order).unwrap(), seed);
+            Array::new(DType::F32, x.spec.layout.clone(), x.values().iter().map(|x| x * scale))
+        };
+        let (q, k, v) = (random(queries, 3e4, 1), random(260, 3e4, 2), random(260, 1.0, 3));
+        let g = Array::new(DType::F32, Layout::contiguous(q.spec.shape()).unwrap(), std::iter::repeat(1.0));
+        let precision = sintered_ir::op::Precision::of(DType::F32);
+        let op = Attention { scale: Number::F64(0.3), causal, masked: false, limited: false, dropout: None, precision };
+        for isa in Isa::available() {
+            let forward = run(isa, op.clone(), &[&q, &k, &v]).unwrap();
+            let inputs = [&g, &forward[0], &forward[1], &q, &k, &v];
+            let backward = run(isa, AttentionGrad { attention: op.clone() }, &inputs).unwrap();
+            let total_weight = backward[2].values().iter().sum::<f64>() / 37.0;
+            assert_close(&[total_weight], &[queries as f64], 1e-6, (isa, queries, causal, order));
+        }
+    }
+}

@@ -46,7 +46,9 @@ struct Sample {
     INLINE void score(Scores& s, int head, int row, int column) const {
         const auto query = [&](int i, int j, int e) { return TURNED ? column + column_of(j, e) : row + row_of(i, e); };
         const auto key = [&](int i, int j, int e) { return TURNED ? row + row_of(i, e) : column + column_of(j, e); };
-        EACH_SCORE s[i][j][e] *= a.scale;
+        // Every pass must round a score alike, or its distance from the saved largest one would be off by the rounding
+        // error. The compiler never fuses this product with a sum.
+        EACH_SCORE s[i][j][e] = __fmul_rn(s[i][j][e], a.scale);
         if (EXTRAS && a.mask != UNMASKED) EACH_SCORE {
             // Scores beyond the edges count for nothing, so any element of the mask will do for them.
             const i64 place = index * a.mask_strides[0] + head * a.mask_strides[1] +
