@@ -230,6 +230,41 @@ fn a_nan_or_an_infinity_reaches_only_the_results_that_use_it() {
 }
 
 #[test]
+fn an_outlier_moves_only_the_results_that_use_it() {
+    let set = |array: &mut Array, at: usize, value: f32| bytemuck::cast_slice_mut(&mut array.buffer)[at] = value;
+    for (operand, stride, [inputs, outputs]) in iproduct!(0..3, 1..=2, [[16, 17], [140, 133]]) {
+        let with = |value: f32| {
+            let mut case = Case::new(conv(stride, 1, 1), [2, inputs, 9, 10], [outputs, inputs, 3, 3]).unwrap();
+            // Zeros, as after a ReLU, hide the outlier from some of the results around it.
+            for array in [&mut case.images, &mut case.gradient] {
+                bytemuck::cast_slice_mut(&mut array.buffer).iter_mut().for_each(|x: &mut f32| *x = x.max(0.0));
+            }
+            match operand {
+                0 => set(&mut case.images, inputs * 35 + 3, value),
+                1 => set(&mut case.gradient, outputs * 12 + 16, value),
+                _ => set(&mut case.filters, outputs * 5 + 2, value),
+            }
+            case
+        };
+        let (plain, probed) = (with(0.0).reference(), with(1.0).reference());
+        for (outlier, (index, form)) in iproduct!([-9999.0, 1e7, 1e30], FORMS.into_iter().enumerate()) {
+            let (case, plain) = (with(outlier), &plain[index]);
+            let (g, typical) =
+                (case.geometry(), (plain.iter().map(|x| x * x).sum::<f64>() / plain.len() as f64).sqrt());
+            let width = if form == Form::InputGradient { inputs } else { outputs };
+            for (isa, &tile) in iproduct!(Isa::available(), winograd::candidates(form, &g)) {
+                let label = (isa, form, tile, operand, outlier, inputs);
+                let product = winograd::prepare(isa, form, tile, &g);
+                let got = exercise(&*product, &case.call(form).1, [plain.len() / width, width], &label);
+                let unaffected = (0..plain.len()).filter(|&at| plain[at] == probed[index][at]);
+                let moved = unaffected.map(|at| (f64::from(got[at]) - plain[at]).abs()).fold(0.0, f64::max);
+                assert!(moved < 2e-4 * typical, "{label:?}: a result of about {typical} moved by {moved}");
+            }
+        }
+    }
+}
+
+#[test]
 fn the_forms_do_not_share_packed_filters() {
     for (isa, (side, stride)) in iproduct!(Isa::available(), [(1, 1), (3, 1), (3, 2)]) {
         let case = Case::new(conv(stride, side / 2, 1), [1, 128, 16, 16], [128, 128, side, side]).unwrap();

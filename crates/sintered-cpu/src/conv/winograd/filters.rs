@@ -3,23 +3,25 @@
 //! A task has a block of input channels, a block of output channels and a part of the tiles. Many tiles are transformed
 //! by each task as it goes, and only the 3x3 results of the parts are stored and added. Few are transformed first.
 
-use std::ops::Range;
-
 use sintered_ir::Fault;
 
+use super::audit::Audit;
 use super::stack::{Source, Stack};
-use super::tiling::{Tiling, plain_sum};
+use super::tiling::Tiling;
 use super::transform::{Square, Transform, apply};
-use super::{TAPS, channel_blocks};
+use super::{TAPS, channel_blocks, repair};
 use crate::matmul::split::{Cut, Parts, chunks_for, share, steps};
 use crate::matmul::tile::Block;
 use crate::matmul::view::{Ahead, LINE, Matrix, Panels, widths};
 use crate::product::{Epilogue, Factors, Product};
 use crate::scratch::Local;
+use crate::simd::MAX_LANES;
 
 /// The tiles, input channels and output channels of a block: the fastest on a Zen 3 for 32 to 512 channels.
 const MANY_TILES: [usize; 3] = [48, 64, 128];
 const FEW_TILES: [usize; 3] = [256, 48, 64];
+/// The most input channels of a task: a block, and a rest that is too short to be another.
+const MAX_ROWS: usize = MANY_TILES[1] + MAX_LANES;
 /// Each part repeats the last transform. On a Zen 3, 16 tasks take up to 9% more time in all than 4.
 const ENOUGH_TASKS: usize = 16;
 
@@ -89,42 +91,14 @@ impl WeightGradient {
                     target: sums.target(position.filter).accumulating(block.start > tiles.start || position.repeated),
                 });
             }
-            for row in rows.clone() {
+            let mut audits = [Audit::default(); MAX_ROWS];
+            let audits = &mut audits[..rows.len()];
+            for (row, audit) in rows.clone().zip(&mut *audits) {
                 let to = Square { table: &taps, offset: row * self.columns.len + columns.start, ahead: 0 };
-                if !apply(isa, tile, Transform::FilterGradient, sums.square(row - rows.start), to, columns.len()) {
-                    self.repair(factors, tiles, row, columns, result);
-                }
+                *audit = apply(isa, tile, Transform::FilterGradient, sums.square(row - rows.start), to, columns.len());
             }
-        }
-    }
-
-    /// The transforms spread a NaN or an infinity over all taps, so what is not finite is summed again plainly.
-    ///
-    /// # Safety
-    /// As for [`WeightGradient::fill`].
-    #[cold]
-    unsafe fn repair(
-        &self,
-        factors: Factors<'_>,
-        tiles: &Range<usize>,
-        row: usize,
-        columns: &Range<usize>,
-        result: *mut f32,
-    ) {
-        let Tiling { input, output, .. } = self.tiling;
-        for (tap, column) in (0..TAPS).flat_map(|tap| columns.clone().map(move |column| (tap, column))) {
-            let terms = |place| {
-                self.tiling.outputs(place).filter_map(move |(at, pixel)| {
-                    Some((
-                        factors.first[pixel * output.channels + column],
-                        self.tiling.read(factors.second, place, at, tap)?[row],
-                    ))
-                })
-            };
-            // SAFETY: the element is the caller's.
-            let value = unsafe { &mut *result.add((tap * input.channels + row) * output.channels + column) };
-            if !value.is_finite() {
-                *value = plain_sum(0.0, self.tiling.places(tiles.clone()).flat_map(terms));
+            if audits.iter().any(|audit| audit.suspects != 0) {
+                repair::taps(&self.tiling, factors, [tiles, &rows, columns], audits, result);
             }
         }
     }

@@ -7,11 +7,12 @@ use std::ops::Range;
 
 use sintered_ir::Fault;
 
+use super::audit::Audit;
 use super::stack::{Source, Stack};
 use super::tile::MAX_POSITIONS;
-use super::tiling::{MAX_CHANNELS, Place, Tiling, ZEROS, plain_sum};
+use super::tiling::{MAX_CHANNELS, Tiling, ZEROS};
 use super::transform::{Transform, apply};
-use super::{TAPS, channel_blocks};
+use super::{TAPS, channel_blocks, repair};
 use crate::matmul::pack::{Format, pack};
 use crate::matmul::split::{Cut, Finisher, Parts, chunks_for, share};
 use crate::matmul::tile::Block;
@@ -24,6 +25,8 @@ use crate::scratch::{Local, Workspace};
 /// 512 channels are within about 7% of the best blocks', which leave fewer tasks.
 const MANY_TILES: [usize; 4] = [24, 128, 128, 64];
 const FEW_TILES: [usize; 4] = [128, 64, 32, 32];
+/// The most tiles of a task.
+const MAX_TILES: usize = FEW_TILES[0].next_multiple_of(TILE_ROWS);
 /// Up to this many pairs of channels, the filters are transformed first however few the tiles.
 const SMALL_FILTERS: usize = 8192;
 /// The most elements of transformed filters that are worth keeping: they should stay in a shared cache.
@@ -190,39 +193,21 @@ impl Convolution {
         let Tiling { isa, tile, output, .. } = self.tiling;
         let bias = Transform::Output(factors.bias.map_or(ZEROS.as_ptr(), |bias| bias[columns.clone()].as_ptr()));
         let mut table = [ZEROS.as_ptr(); MAX_POSITIONS];
+        let (mut audits, mut is_sound) = ([Audit::default(); MAX_TILES], true);
         for (row, place) in self.tiling.places(tiles.clone()).enumerate() {
             output.locate(place, result.wrapping_add(columns.start), stacks.discard, &mut table);
+            let (from, to) = (stacks.sums.square(row), self.tiling.square(&output, &table));
             // SAFETY: the caller's promise.
-            unsafe {
-                if !apply(isa, tile, bias, stacks.sums.square(row), self.tiling.square(&output, &table), columns.len())
-                {
-                    self.repair(factors, place, columns, result);
-                }
+            let audit = unsafe { apply(isa, tile, bias, from, to, columns.len()) };
+            // Beyond the image's edge, results see only the padding, and so are quiet.
+            if audit.suspects != 0 && audit.suspects & output.inside(place) != 0 {
+                (audits[row], is_sound) = (audit, false);
             }
         }
-    }
-
-    /// The transforms spread a NaN or an infinity over its whole tile, so what is not finite is summed again plainly.
-    ///
-    /// # Safety
-    /// As for [`Convolution::store`].
-    #[cold]
-    unsafe fn repair(&self, factors: Factors<'_>, place: Place, columns: &Range<usize>, result: *mut f32) {
-        let output = self.tiling.output;
-        for (at, pixel) in self.tiling.outputs(place) {
-            for column in columns.clone() {
-                let terms = (0..TAPS).flat_map(|tap| {
-                    let channels = self.tiling.read(factors.first, place, at, tap).unwrap_or_default();
-                    let weights = self.tap(factors.second, tap).at(0, column);
-                    // SAFETY: the element lies in the filters.
-                    channels.iter().enumerate().map(move |(channel, &x)| (x, unsafe { *weights.at(channel, 0).data }))
-                });
-                // SAFETY: the element is the caller's.
-                let value = unsafe { &mut *result.add(pixel * output.channels + column) };
-                if !value.is_finite() {
-                    *value = plain_sum(factors.bias.map_or(0.0, |bias| bias[column]), terms);
-                }
-            }
+        if !is_sound {
+            let tap = |tap| self.tap(factors.second, tap);
+            // SAFETY: the caller's promise.
+            unsafe { repair::pixels(&self.tiling, factors, (&tap, self.depth), [tiles, columns], &audits, result) };
         }
     }
 

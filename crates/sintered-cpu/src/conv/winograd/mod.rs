@@ -1,7 +1,9 @@
-//! 3x3 convolution by Winograd's minimal filtering, which needs up to four times fewer multiplies.
+//! 3x3 convolution by Winograd's minimal filtering (Lavin and Gray), which needs up to four times fewer multiplies.
 
+mod audit;
 mod filters;
 mod images;
+mod repair;
 mod stack;
 mod tile;
 mod tiling;

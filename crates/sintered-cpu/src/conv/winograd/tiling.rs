@@ -47,6 +47,13 @@ impl Images {
         (y < self.height && x < self.width).then(|| (place.image * self.height + y) * self.width + x)
     }
 
+    /// A bit for each pixel of a tile of outputs, row by row, that lies in the image.
+    pub fn inside(&self, place: Place) -> u64 {
+        let rows = self.side.min(self.height - place.y * self.step);
+        let columns = self.side.min(self.width - place.x * self.step);
+        (0..rows).fold(0, |bits, i| bits | ((1 << columns) - 1) << (i * self.side))
+    }
+
     /// The addresses of the pixels of a tile, with `outside` for those that do not exist.
     #[inline(always)]
     pub fn locate(&self, place: Place, data: *const f32, outside: *const f32, table: &mut [*const f32; MAX_POSITIONS]) {
@@ -165,10 +172,4 @@ impl Tiling {
         let [start, end] = [tiles.start, tiles.end].map(|tile| (tile.min(self.count()) as f64 * each) as usize);
         Ahead::slice(data.wrapping_add(start), end - start)
     }
-}
-
-/// The sum of the products of `terms`, which ends early once it is NaN.
-pub(super) fn plain_sum(start: f32, mut terms: impl Iterator<Item = (f32, f32)>) -> f32 {
-    let add = |sum: f64, (a, b): (f32, f32)| Some(sum + f64::from(a) * f64::from(b)).filter(|sum| !sum.is_nan());
-    terms.try_fold(f64::from(start), add).map_or(f32::NAN, |sum| sum as f32)
 }

@@ -6,9 +6,10 @@
 
 use std::hint::black_box;
 
+use super::audit::{Audit, Meter};
 use super::tile::{MAX_POSITIONS, Tile};
 use crate::matmul::view::LINE;
-use crate::simd::{Isa, Register, Simd, Vector, prefetch, prefetch_for_write};
+use crate::simd::{Isa, Simd, Vector, prefetch, prefetch_for_write};
 
 /// F(2, 3) has the points 0, ±1 and ∞, F(4, 3) has 0, ±`P`, ±`Q` and ∞, and F(4, 2) has those but for 0.
 ///
@@ -43,12 +44,12 @@ pub(super) struct Square<'a> {
     pub ahead: usize,
 }
 
-/// Transforms `len` channels. The two transforms that give results return whether all of them are finite.
+/// Transforms `len` channels. The two transforms that give results also audit them.
 ///
 /// # Safety
 /// `len` must be at least a vector. The elements of `from` and any bias must be valid for reading `len` channels, and
 /// those of `to` for writing them, and none may be both.
-pub(super) unsafe fn apply(isa: Isa, tile: Tile, transform: Transform, from: Square, to: Square, len: usize) -> bool {
+pub(super) unsafe fn apply(isa: Isa, tile: Tile, transform: Transform, from: Square, to: Square, len: usize) -> Audit {
     macro_rules! with {
         ($line:ident, $from:literal, $to:literal, $results:literal, $bias:expr) => {
             with_simd!(isa, |s| s.enter(
@@ -99,8 +100,8 @@ unsafe fn square<S: Simd, const FROM: usize, const TO: usize, const RESULTS: boo
     to: Square,
     len: usize,
     bias: Option<*const f32>,
-) -> bool {
-    let mut poison = s.zero();
+) -> Audit {
+    let mut meter = Meter::<S, TO>::new(s);
     for vector in 0..len.div_ceil(S::LANES) {
         // A last partial vector overlaps the one before.
         let at = (vector * S::LANES).min(len - S::LANES);
@@ -120,6 +121,9 @@ unsafe fn square<S: Simd, const FROM: usize, const TO: usize, const RESULTS: boo
             for i in 0..FROM {
                 // SAFETY: the caller's promise.
                 column[i] = unsafe { s.read(from.table[i * FROM + j].wrapping_add(from_at)) };
+                if RESULTS {
+                    meter.add_product([i, j], FROM, column[i]);
+                }
             }
             let column = line(column);
             for i in 0..TO {
@@ -134,17 +138,13 @@ unsafe fn square<S: Simd, const FROM: usize, const TO: usize, const RESULTS: boo
                     let value = if let Some(bias) = bias { row[j] + s.read(bias.add(at)) } else { row[j] };
                     s.write(to.table[i * TO + j].wrapping_add(to_at).cast_mut(), value);
                 }
-            }
-            if RESULTS {
-                let mut sum = row[0];
-                for j in 1..TO {
-                    sum = sum + row[j];
+                if RESULTS {
+                    meter.add_result([i, j], row[j]);
                 }
-                poison = poison.or(sum * s.zero());
             }
         }
     }
-    !poison.ne(poison).any()
+    if RESULTS { meter.finish() } else { Audit::default() }
 }
 
 #[inline(always)]
