@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 use super::node::{Kind, Node};
 use crate::error::require;
-use crate::state::{Cell, RowGrad, Rows, change_together};
+use crate::state::{Cell, RowGrad, Rows, change_together, widened};
 use crate::{Result, Tensor};
 
 /// The gradients that have reached the ends of the graph.
@@ -71,12 +71,16 @@ impl Contributions {
         change_together(&all_cells, |contents| {
             let (sums, rows) = contents.split_at_mut(terms.len());
             for (sum, (g, spec)) in sums.iter_mut().zip(terms) {
-                let total = match sum {
-                    Some(sum) => sum.try_add(g.cast(spec.dtype))?,
-                    None => g,
+                let (total, dtype) = match sum {
+                    // A narrow sum would soon stop growing.
+                    Some(sum) => {
+                        let wide = widened(spec.dtype);
+                        (sum.cast(wide).try_add(g.cast(wide))?, wide)
+                    }
+                    None => (g, spec.dtype),
                 };
                 // Laid out like the parameter, so that updates run through memory in order.
-                *sum = Some(total.try_conform(&spec)?);
+                *sum = Some(total.try_conform(&Spec::new(dtype, spec.layout))?);
             }
             for (contents, Sparse { height, parts, .. }) in rows.chunks_mut(2).zip(&self.sparse) {
                 let parts: Vec<Rows> = Rows::from_cells(contents).into_iter().chain(parts.iter().cloned()).collect();

@@ -130,6 +130,7 @@ impl Backward {
     #[track_caller]
     pub fn grad(self, inputs: &[impl Differentiable]) -> Vec<Tensor> {
         let inputs: Vec<Tensor> = inputs.iter().map(|input| input.tracked()).collect();
+        assert!(!inputs.is_empty(), "grad: needs at least one input");
         let untracked = inputs.iter().position(|input| !input.requires_grad());
         assert!(
             untracked.is_none(),

@@ -6,7 +6,8 @@ use std::sync::LazyLock;
 use super::Stateful;
 use super::held::Held;
 use crate::error::OrPanic;
-use crate::{Buffer, Formula, Generator, Hyper, Mode, Operand, Param, Tensor};
+use crate::state::{Master, widened};
+use crate::{Buffer, Formula, Generator, Hyper, Mode, Operand, Param, State, Tensor};
 
 /// Remembers what a [`deep_copy`](super::Module::deep_copy) has copied, so that what is shared stays shared.
 #[derive(Debug)]
@@ -66,9 +67,13 @@ pub(super) fn copy_from<T: Stateful>(target: &T, source: &T) {
 pub(super) fn lerp_from<T: Stateful>(target: &T, source: &T, weight: &dyn Operand) {
     static LERP: LazyLock<Formula> = LazyLock::new(|| Formula::new("lerp_from", |[a, b, w]| [a + (b - a) * w]));
     for (target, source) in pairs("lerp_from", target, source) {
+        let blend = |state: &dyn State| {
+            let source = source.cast(widened(source.dtype()));
+            Master::of(state).update(state, |state| LERP.update(&[state], &[&source, weight]));
+        };
         match &target {
-            Held::Param(param) if source.dtype().is_float() => LERP.update(&[param], &[&source, weight]),
-            Held::Buffer(buffer) if source.dtype().is_float() => LERP.update(&[buffer], &[&source, weight]),
+            Held::Param(param) if source.dtype().is_float() => blend(param),
+            Held::Buffer(buffer) if source.dtype().is_float() => blend(buffer),
             _ => target.set(&source),
         }
     }

@@ -213,7 +213,8 @@ pub trait Module: Stateful {
     }
 
     /// Moves every floating-point parameter and buffer the share `weight` of the way to that of `source`, and copies
-    /// the others. `weight` is a number or a [`Hyper`](crate::Hyper).
+    /// the others. `weight` is a number or a [`Hyper`](crate::Hyper). A `bf16` or `f16` tensor keeps an unsaved `f32`
+    /// copy, in which small moves add up.
     ///
     /// # Panics
     /// If the two differ in names, shapes or dtypes. Nothing has changed then.

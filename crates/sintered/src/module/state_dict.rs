@@ -8,7 +8,7 @@ use super::Stateful;
 use super::held::Held;
 use crate::sorting::{self, by_name};
 use crate::state::Saving;
-use crate::{DType, Error, Result, Tensor};
+use crate::{Buffer, DType, Error, Result, Tensor};
 
 /// What a [partial load](crate::io::Weights::load_partly_into) did not load. `Display` gives a line for each list.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -91,6 +91,13 @@ struct Named {
     held: Held,
 }
 
+impl Named {
+    /// Whether files hold it while it has this shape.
+    fn is_saved(&self, shape: &[usize]) -> bool {
+        self.held.saving() != Saving::Optional || !shape.contains(&0)
+    }
+}
+
 impl SavedState {
     #[track_caller]
     pub fn of(root: &(impl Stateful + ?Sized)) -> Self {
@@ -111,12 +118,13 @@ impl SavedState {
 
     pub fn values(&self) -> BTreeMap<String, Tensor> {
         let values = Held::get_all(&self.0.iter().map(|named| &named.held).collect::<Vec<_>>());
-        let named = self.0.iter().zip(&values);
+        let named = self.0.iter().zip(&values).filter(|(named, value)| named.is_saved(value.shape()));
         by_name(named.flat_map(|(named, value)| named.names.iter().map(|name| (name.clone(), value.clone()))))
     }
 
     pub fn shapes(&self) -> Shapes<'_> {
-        by_name(self.0.iter().flat_map(|Named { names, held }| names.iter().map(|name| (name.as_str(), held.form().1))))
+        let saved = self.0.iter().filter(|named| named.is_saved(&named.held.form().1));
+        by_name(saved.flat_map(|Named { names, held }| names.iter().map(|name| (name.as_str(), held.form().1))))
     }
 
     /// Lists everything in the names, dtypes and shapes of `values` that keeps them from being restored.
@@ -144,7 +152,10 @@ impl SavedState {
         // Largest first, so that whatever a conversion needs for a while is needed while most memory is still free.
         sorting::sort_by_key(&mut fitting, |(_, found)| Reverse(found[0].1.shape().iter().product::<usize>()));
 
-        let (mut ready, mut conflicts, mut last_len) = (Vec::new(), Vec::new(), 0);
+        let is_absent = |named: &&Named| named.names.iter().all(|name| !values.contains_key(name));
+        let emptied = self.0.iter().filter(|named| named.held.saving() == Saving::Optional).filter(is_absent);
+        let mut ready: Vec<_> = emptied.map(|named| (&named.held, Buffer::nothing())).collect();
+        let (mut conflicts, mut last_len) = (Vec::new(), 0);
         for (held, found) in fitting {
             let (first, value) = found[0];
             // What the conversion of larger tensors left in the cache would not be used again.
@@ -183,7 +194,7 @@ impl SavedState {
         let (mut fitting, mut left_out, mut faults) = (Vec::new(), LeftOut::default(), Vec::new());
         for Named { names, held } in &self.0 {
             let mut found: Vec<_> = names.iter().filter_map(|name| unused.remove_entry(name.as_str())).collect();
-            if found.is_empty() {
+            if found.is_empty() && held.saving() != Saving::Optional {
                 faults.push(format!("{:?} is missing", names[0]));
                 left_out.missing.push(names[0].clone());
             }
@@ -210,7 +221,7 @@ type Pair<'s, 'v, V> = (&'s Held, Vec<(&'v str, &'v V)>);
 fn misfit(held: &Held, value: &impl Incoming) -> Option<String> {
     let ((dtype, shape), found) = (held.form(), value.dtype());
     let free = usize::from(held.saving() == Saving::Resizable);
-    if value.shape().get(free..) != shape.get(free..) {
+    if held.saving() != Saving::Optional && value.shape().get(free..) != shape.get(free..) {
         return Some(format!("has shape {:?}, but {shape:?} is needed", value.shape()));
     }
     (found != dtype && !(found.is_float() && dtype.is_float())).then(|| format!("is {found}, but {dtype} is needed"))

@@ -33,10 +33,12 @@ impl Ema {
     /// An average of `params` that keeps the share `decay` at each update.
     ///
     /// # Panics
-    /// Unless `decay` is from 0 to 1.
+    /// If there are no parameters, or `decay` is not from 0 to 1.
     #[track_caller]
     pub fn new(params: impl Into<Parameters>, decay: f64) -> Self {
-        Self { decay: Hyper::new(fraction("the decay", decay)), state: Slots::new(params.into(), &["average"]) }
+        let params = params.into();
+        assert!(!params.is_empty(), "Ema: there are no parameters to average");
+        Self { decay: Hyper::new(fraction("the decay", decay)), state: Slots::new(params, &["average"]) }
     }
 
     /// The share that it keeps. It can be changed between updates.
@@ -50,7 +52,8 @@ impl Ema {
         let blend = formula!("ema", |mean, p, step, decay| step.eq(1.0).select(p, mean + (1.0 - decay) * (p - mean)));
         for slot in &self.state.0 {
             let step = slot.count();
-            blend.update(&[&slot.state[0].1], &[&slot.param.tensor(), &step, &self.decay]);
+            let weight = slot.param.tensor().detach().cast(slot.state[0].1.dtype());
+            blend.update(&[&slot.state[0].1], &[&weight, &step, &self.decay]);
         }
     }
 
@@ -61,7 +64,8 @@ impl Ema {
         let exchange = formula!("ema", |p, mean, step| => [step.eq(0.0).select(p, mean), p]);
         for slot in &self.state.0 {
             slot.follow();
-            exchange.update(&slot.states(), &[&slot.step.tensor()]);
+            // The master of a narrow parameter keeps the whole average until it is swapped back.
+            slot.update(|weight| exchange.update(&slot.states(weight), &[&slot.step.tensor()]));
         }
     }
 

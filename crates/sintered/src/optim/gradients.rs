@@ -1,12 +1,12 @@
 //! Checking and clipping gradients between the backward pass and the step. Nothing here reads a value on the host, so
 //! all of it can be part of a compiled step.
 
-use sintered_ir::Kind;
 use sintered_ir::op::Reduction;
 
 use crate::error::OrPanic;
 use crate::formula::formula;
 use crate::module::Parameters;
+use crate::state::widened;
 use crate::tensor::Argument;
 use crate::{DType, Param, Scalar, Tensor};
 
@@ -32,7 +32,7 @@ pub fn clip_grad_norm(params: impl Into<Parameters>, max_norm: impl Scalar) -> T
     let params = params.into();
     let grads = gradients(params.clone());
     let square = formula!("clip_grad_norm", |g| {
-        let wide = g.cast(Kind::of(g.dtype()).dtype());
+        let wide = g.cast(widened(g.dtype()));
         wide * wide
     });
     let dtype = if grads.iter().any(|(_, grad)| grad.dtype() == DType::F64) { DType::F64 } else { DType::F32 };
@@ -76,11 +76,13 @@ pub fn grads_are_finite(params: impl Into<Parameters>) -> Tensor {
     each.reduce(|all, next| all.logical_and(next)).unwrap_or_else(|| Tensor::new(true))
 }
 
-/// Multiplies every gradient of `params` by an `f64` of rank 0.
+/// Multiplies every gradient of `params` by an `f64` of rank 0. The products are at least `f32`, so none underflows.
 #[track_caller]
 pub(crate) fn multiply(params: impl Into<Parameters>, factor: &Tensor) {
     for (param, grad) in gradients(params) {
-        param.set_grad_values(formula!("scale_gradient", |g, factor| g * factor).apply(&[&grad, factor]));
+        param.set_grad_values(
+            formula!("scale_gradient", |g, factor| g.cast(widened(g.dtype())) * factor).apply(&[&grad, factor]),
+        );
     }
 }
 

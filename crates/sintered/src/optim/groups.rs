@@ -8,7 +8,8 @@ use super::non_negative;
 use super::slot::Slots;
 use crate::formula::formula;
 use crate::module::{Copier, Parameters, Visitor};
-use crate::{Buffer, Formula, Hyper, Operand, Param, Stateful};
+use crate::state::widened;
+use crate::{Buffer, Formula, Hyper, Operand, Param, State, Stateful};
 
 /// All that an [`Optimizer`](super::Optimizer) holds: a base rate, and groups of parameters.
 ///
@@ -18,6 +19,7 @@ use crate::{Buffer, Formula, Hyper, Operand, Param, Stateful};
 /// | `groups.0.lr_scale`, `groups.0.weight_decay`, … | a group's settings |
 /// | `groups.0.weight_min`, `groups.0.weight_max` | its bounds, if it clips its weights |
 /// | `groups.0.state.fc.weight.step`, `groups.0.state.fc.weight.exp_avg`, … | the state of the parameter `fc.weight` |
+/// | `groups.0.state.fc.weight.master` | its `f32` master weight, if it is `bf16` or `f16` and has been stepped |
 #[derive(Debug, Stateful)]
 pub struct ParamGroups {
     lr: Hyper,
@@ -81,7 +83,7 @@ impl ParamGroups {
     }
 
     /// Gives every parameter a tensor of this name, unless it has one. It starts as zeros, and follows the parameter's
-    /// shape, dtype and device.
+    /// shape, dtype and device, but is `f32` for a `bf16` or `f16` one.
     #[must_use]
     pub fn with_state(self, name: &'static str) -> Self {
         let last = self.state_names().len();
@@ -92,7 +94,7 @@ impl ParamGroups {
     pub(super) fn with_state_at(mut self, place: usize, name: &'static str) -> Self {
         if !self.state_names().contains(&name) {
             for slot in self.groups.iter_mut().flat_map(|group| &mut group.slots.0) {
-                slot.state.insert(place, (name, Buffer::zeros_like(&slot.param)));
+                slot.state.insert(place, (name, Buffer::wide_zeros_like(&slot.param)));
             }
         }
         self
@@ -142,20 +144,23 @@ impl ParamGroups {
     /// The rule's terms are: the parameter; its state; its gradient; its step count, which starts at 1; the base rate;
     /// the group's `lr_scale`; and the group's settings. State and settings come in the order in which they were added.
     /// Its results are the new parameter and the new state. For a gradient that is held as rows, only those rows of the
-    /// parameter and its state are read and written.
+    /// parameter and its state are read and written. For a `bf16` or `f16` parameter the rule sees `f32` terms, and
+    /// updates a master weight from which the parameter is rounded.
     #[track_caller]
     pub fn update(&self, rule: &Formula) {
         for group in &self.groups {
             for slot in &group.slots.0 {
                 let Some(grad) = slot.param.grad_values() else { continue };
-                let step = slot.count();
+                let (step, grad) = (slot.count(), grad.cast(widened(grad.dtype())));
                 let mut inputs = SmallVec::<[&dyn Operand; 12]>::from_slice(&[&grad, &step, &self.lr, &group.lr_scale]);
                 inputs.extend(group.settings.iter().map(|(_, setting)| setting as &dyn Operand));
                 if let Some(rows) = slot.param.row_grad() {
                     slot.update_rows(&rows, rule, &inputs[1..], group.bounds());
                 } else {
-                    rule.update(&slot.states(), &inputs);
-                    group.clip(&slot.param);
+                    slot.update(|weight| {
+                        rule.update(&slot.states(weight), &inputs);
+                        group.clip(weight);
+                    });
                 }
             }
         }
@@ -184,9 +189,9 @@ impl ParamGroup {
     }
 
     #[track_caller]
-    pub(super) fn clip(&self, param: &Param) {
+    pub(super) fn clip(&self, weight: &dyn State) {
         if let Some([min, max]) = &self.bounds {
-            formula!("clip_weights", |p, min, max| p.maximum(min).minimum(max)).update(&[param], &[min, max]);
+            formula!("clip_weights", |p, min, max| p.maximum(min).minimum(max)).update(&[weight], &[min, max]);
         }
     }
 }

@@ -81,18 +81,22 @@ impl<O: Optimizer> Optimizer for Lookahead<O> {
     fn step(&self) {
         let mut stepped = Vec::new();
         for (group, slots) in self.groups().iter().zip(&self.groups) {
-            for (slot, _) in slots.due() {
+            // The inner optimiser's slot has the master weight.
+            let pairs = slots.0.iter().zip(&group.slots.0);
+            for (slot, inner) in pairs.filter(|(slot, _)| slot.param.grad_values().is_some()) {
                 let step = slot.count();
                 formula!("lookahead", |slow, p, step| step.eq(1.0).select(p, slow))
-                    .update(&[&slot.state[0].1], &[&slot.param.tensor(), &step]);
-                stepped.push((group, slot, step));
+                    .update(&[&slot.state[0].1], &[&inner.weight(), &step]);
+                stepped.push((group, slot, inner, step));
             }
         }
         self.inner.step();
-        for (group, slot, step) in stepped {
-            formula!("lookahead", |p, slow, step, period, alpha| => look_back([p, slow, step, period, alpha]))
-                .update(&slot.states(), &[&step, &self.period, &self.alpha]);
-            group.clip(&slot.param);
+        for (group, slot, inner, step) in stepped {
+            inner.update(|weight| {
+                formula!("lookahead", |p, slow, step, period, alpha| => look_back([p, slow, step, period, alpha]))
+                    .update(&slot.states(weight), &[&step, &self.period, &self.alpha]);
+                group.clip(weight);
+            });
         }
     }
 

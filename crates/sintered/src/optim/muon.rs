@@ -1,11 +1,10 @@
 //! Muon.
 
-use sintered_ir::Kind;
-
 use super::builders::{group_builders, settings};
 use super::{Optimizer, ParamGroups, at_least_one};
 use crate::formula::formula;
 use crate::module::Parameters;
+use crate::state::widened;
 use crate::{Precision, Stateful, Tensor, with_precision};
 
 /// Momentum whose singular values are all brought near 1 before each step, as `torch.optim.Muon`. Weight decay is
@@ -87,21 +86,23 @@ impl Optimizer for Muon {
                 ["weight_decay", "momentum", "eps"].map(|name| group.setting(name).expect("`new` adds the settings"));
             for (slot, grad) in group.slots.due() {
                 slot.count();
-                let buffer = &slot.state[0].1;
+                let (buffer, grad) = (&slot.state[0].1, grad.cast(widened(grad.dtype())));
                 formula!("muon", |m, g, momentum| m + (1.0 - momentum) * (g - m)).update(&[buffer], &[&grad, momentum]);
                 let direction = if self.nesterov { grad.lerp(buffer.tensor(), momentum) } else { buffer.tensor() };
 
-                let matrix = direction.flatten_from(1).cast(Kind::of(grad.dtype()).dtype());
+                let matrix = direction.flatten_from(1);
                 let unit = &matrix / matrix.square().sum().sqrt().clamp_min(eps);
                 let direction = with_precision(Precision::F32, || orthogonalize(&unit, self.ns_steps));
-                let direction = direction.cast(grad.dtype()).reshape(grad.shape());
+                let direction = direction.reshape(grad.shape());
                 let [rows, columns] = [0, 1].map(|axis| matrix.shape()[axis] as f64);
                 let gain = if self.match_adamw { 0.04 * rows.max(columns) } else { (rows / columns).max(1.0) }.sqrt();
-                formula!("muon", |p, direction, lr, scale, decay, gain| {
+                let descend = formula!("muon", |p, direction, lr, scale, decay, gain| {
                     (1.0 - lr * scale * decay) * p - lr * scale * gain * direction
-                })
-                .update(&[&slot.param], &[&direction, self.groups.lr(), group.lr_scale(), decay, &gain]);
-                group.clip(&slot.param);
+                });
+                slot.update(|weight| {
+                    descend.update(&[weight], &[&direction, self.groups.lr(), group.lr_scale(), decay, &gain]);
+                    group.clip(weight);
+                });
             }
         }
     }

@@ -1,17 +1,19 @@
-//! What is kept for one parameter between steps: a count, and tensors of the parameter's shape.
+//! What is kept for one parameter between steps: a count, and tensors of the parameter's shape. Those are at least
+//! `f32`, and a narrower parameter is updated through a master weight.
 
 use smallvec::SmallVec;
 
 use crate::error::OrPanic;
 use crate::formula::formula;
 use crate::module::{Copier, Visitor};
-use crate::state::{Rows, gate, ungated};
+use crate::state::{Master, Rows, gate, ungated, widened};
 use crate::{Buffer, Device, Formula, Hyper, Operand, Param, State, Stateful, Tensor, trace};
 
 #[derive(Debug)]
 pub(super) struct Slot {
     pub name: String,
     pub param: Param,
+    pub master: Master,
     pub step: Buffer,
     pub state: Vec<(&'static str, Buffer)>,
 }
@@ -25,10 +27,22 @@ impl Slot {
         self.step.tensor()
     }
 
-    /// The parameter and then its state.
-    pub fn states(&self) -> SmallVec<[&dyn State; 4]> {
+    /// Has `change` update the parameter, or the master weight that stands for it.
+    #[track_caller]
+    pub fn update(&self, change: impl FnOnce(&dyn State)) {
+        self.master.update(&self.param, change);
+    }
+
+    /// The parameter's value, in the dtype of the state.
+    #[track_caller]
+    pub fn weight(&self) -> Tensor {
+        self.master.read(&self.param)
+    }
+
+    /// `weight` and then the state.
+    pub fn states<'a>(&'a self, weight: &'a dyn State) -> SmallVec<[&'a dyn State; 4]> {
         let state = self.state.iter().map(|(_, buffer)| buffer as &dyn State);
-        [&self.param as &dyn State].into_iter().chain(state).collect()
+        [weight].into_iter().chain(state).collect()
     }
 
     /// Applies `rule` to the rows that have a gradient. Its terms are the states, that gradient and then `inputs`.
@@ -42,8 +56,10 @@ impl Slot {
         let (live, ids) = (ids.ge(0).unsqueeze(1), ids.clamp_min(0));
         let live = gate().map_or_else(|| live.clone(), |open| live.logical_and(open));
 
-        let states = [self.param.tensor().detach()].into_iter().chain(self.state.iter().map(|(_, x)| x.tensor()));
-        let old: Vec<Tensor> = states.map(|state| state.index_select(0, &ids)).collect();
+        let (weights, master) = (self.param.tensor().detach().index_select(0, &ids), self.master.beside(&self.param));
+        let rows_of = |buffer: &Buffer| buffer.tensor().index_select(0, &ids);
+        let weights = master.map_or_else(|| weights.clone(), |master| Master::resolve(&rows_of(master), &weights));
+        let old: Vec<Tensor> = [weights].into_iter().chain(self.state.iter().map(|(_, x)| rows_of(x))).collect();
         let operands = old.iter().chain([&values]).map(|x| x as &dyn Operand).chain(inputs.iter().copied());
         let mut new = rule.apply_all(&operands.collect::<Vec<_>>());
         if let Some([min, max]) = bounds {
@@ -51,7 +67,9 @@ impl Slot {
         }
         let rows = |state: usize| live.where_cond(new[state].cast(old[state].dtype()), &old[state]);
         ungated(|| {
-            self.param.set_entries(0, &ids, &rows(0));
+            let weights = rows(0);
+            master.inspect(|master| master.set_entries(0, &ids, &weights));
+            self.param.set_entries(0, &ids, &weights.cast(self.param.dtype()));
             self.state.iter().zip(1..).for_each(|((_, buffer), state)| buffer.set_entries(0, &ids, &rows(state)));
         });
     }
@@ -60,7 +78,7 @@ impl Slot {
     #[track_caller]
     pub fn follow(&self) {
         let convert = || {
-            let (dtype, device) = (self.param.dtype(), self.param.device());
+            let (dtype, device) = (widened(self.param.dtype()), self.param.device());
             // A count on the host goes with any device, but a compiled step takes it to its own.
             if ![Device::cpu(), device].contains(&self.step.device()) {
                 self.step.to_device(Device::cpu())?;
@@ -76,13 +94,16 @@ impl Slot {
         trace::suspended(convert).or_panic();
     }
 
-    /// Zeroes the count and the state.
+    /// Zeroes the count and the state, and forgets the master weight.
     pub fn reset(&self) {
         self.buffers().for_each(|(_, buffer)| buffer.set(buffer.tensor().zeros_like()));
     }
 
     fn buffers(&self) -> impl Iterator<Item = (&str, &Buffer)> {
-        self.state.iter().map(|(name, buffer)| (*name, buffer)).chain([("step", &self.step)])
+        self.state
+            .iter()
+            .map(|(name, buffer)| (*name, buffer))
+            .chain([("step", &self.step), ("master", &self.master.0)])
     }
 }
 
@@ -94,15 +115,15 @@ impl Slots {
     /// A slot for each of `params`, with zeros under each of `state_names`.
     pub fn new(params: impl IntoIterator<Item = (String, Param)>, state_names: &[&'static str]) -> Self {
         let slot = |(name, param)| {
-            let state = state_names.iter().map(|&name| (name, Buffer::zeros_like(&param))).collect();
-            Slot { name, param, step: Buffer::new(Tensor::new(0i64)), state }
+            let state = state_names.iter().map(|&name| (name, Buffer::wide_zeros_like(&param))).collect();
+            Slot { name, param, master: Master::new(), step: Buffer::new(Tensor::new(0i64)), state }
         };
         Self(params.into_iter().map(slot).collect())
     }
 
     /// Those whose parameters have a gradient, with it.
     pub fn due(&self) -> impl Iterator<Item = (&Slot, Tensor)> {
-        self.0.iter().filter_map(|slot| Some((slot, slot.param.grad()?)))
+        self.0.iter().filter_map(|slot| Some((slot, slot.param.unrounded_grad()?)))
     }
 }
 
@@ -114,9 +135,10 @@ impl Stateful for Slots {
     }
 
     fn copy_state(&self, copier: &mut Copier) -> Self {
-        let slot = |Slot { name, param, step, state }: &Slot| Slot {
+        let slot = |Slot { name, param, master, step, state }: &Slot| Slot {
             name: name.clone(),
             param: param.copy_state(copier),
+            master: Master(master.0.copy_state(copier)),
             step: step.copy_state(copier),
             state: state.copy_state(copier),
         };

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use sintered_ir::Spec;
 
-use super::cell::Content;
+use super::cell::{Content, Model};
 use super::{Cell, State, tensor_state};
 use crate::error::OrPanic;
 use crate::{DType, Device, Result, Tensor};
@@ -30,6 +30,8 @@ pub(crate) enum Saving {
     Resizable,
     /// The file must hold the same single number.
     Fixed,
+    /// Files hold it only while it has elements. It takes any shape from a file, and is emptied by one that lacks it.
+    Optional,
 }
 
 tensor_state!(Buffer);
@@ -60,6 +62,16 @@ impl Buffer {
         Self(Shared { value: Cell::holding(&Tensor::new(value as i64)), saving: Saving::Fixed })
     }
 
+    /// A buffer that is empty until it is needed.
+    pub(crate) fn optional() -> Self {
+        Self(Shared { value: Cell::holding(&Self::nothing()), saving: Saving::Optional })
+    }
+
+    /// The value of an optional buffer that is not needed.
+    pub(crate) fn nothing() -> Tensor {
+        Tensor::from_slice::<f32>(&[], [0])
+    }
+
     pub(crate) fn saving(&self) -> Saving {
         self.0.saving
     }
@@ -67,7 +79,16 @@ impl Buffer {
     /// Zeros with the shape, dtype and device that `model` has when they are first read. Until then they take no
     /// memory.
     pub fn zeros_like(model: &impl State) -> Self {
-        Self(Shared { value: Cell::new(Content::ZerosLike(model.cell().clone())), saving: Saving::Plain })
+        Self::zeros(Model { cell: model.cell().clone(), is_widened: false })
+    }
+
+    /// As [`zeros_like`](Self::zeros_like), but at least `f32`.
+    pub(crate) fn wide_zeros_like(model: &impl State) -> Self {
+        Self::zeros(Model { cell: model.cell().clone(), is_widened: true })
+    }
+
+    fn zeros(model: Model) -> Self {
+        Self(Shared { value: Cell::new(Content::ZerosLike(model)), saving: Saving::Plain })
     }
 
     /// Whether the buffer is saved with the module that holds it.

@@ -1,13 +1,13 @@
 //! A shared slot for one tensor. Every read and write of state goes through here, and so through any open trace.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::{ArcRwLockReadGuard, ArcRwLockWriteGuard, RawRwLock, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use sintered_ir::Spec;
 use smallvec::SmallVec;
 
-use super::State;
+use super::{Master, State, widened};
 use crate::custom_op::refuse_deadlock;
 use crate::dispatch::Outputs;
 use crate::error::{InOp, OrPanic, require};
@@ -19,6 +19,8 @@ pub struct Cell {
     /// Rises whenever the content may have changed, while it is locked.
     version: AtomicU64,
     content: Arc<RwLock<Content>>,
+    /// See [`Master::of`].
+    pub(super) master: OnceLock<Master>,
 }
 
 #[derive(Clone)]
@@ -29,14 +31,35 @@ pub(crate) enum Content {
     /// To be computed when first read, and then converted to this spec and device.
     Lazy(Spec, Device, Arc<dyn Fn() -> Tensor + Send + Sync>),
     /// To become zeros like whatever another cell holds when this one is first read.
-    ZerosLike(Arc<Cell>),
+    ZerosLike(Model),
+}
+
+/// The cell that zeros take their form from.
+#[derive(Clone)]
+pub(crate) struct Model {
+    pub cell: Arc<Cell>,
+    /// Whether the zeros are `f32` where the cell holds a narrower float.
+    pub is_widened: bool,
+}
+
+impl Model {
+    fn describe(&self) -> (Spec, Device) {
+        let (spec, device) = self.cell.describe();
+        (if self.is_widened { Spec::new(widened(spec.dtype), spec.layout) } else { spec }, device)
+    }
+
+    fn inspect<R>(&self, f: impl FnOnce(&Spec, Device) -> R) -> R {
+        let (spec, device) = self.describe();
+        f(&spec, device)
+    }
 }
 
 const PRESENT: &str = "only gradients can be absent";
 
 impl Cell {
     pub(super) fn new(content: Content) -> Arc<Self> {
-        Arc::new(Self { id: trace::next_id(), version: AtomicU64::new(0), content: Arc::new(RwLock::new(content)) })
+        let content = Arc::new(RwLock::new(content));
+        Arc::new(Self { id: trace::next_id(), version: AtomicU64::new(0), content, master: OnceLock::new() })
     }
 
     #[track_caller]

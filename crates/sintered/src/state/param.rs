@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use sintered_ir::{Layout, Spec};
 
 use super::cell::Content;
-use super::{Cell, Flag, RowGrad, Rows, tensor_state};
+use super::{Cell, Flag, RowGrad, Rows, tensor_state, widened};
 use crate::autograd::{Edge, attach_rows};
 use crate::error::{InOp, OrPanic, require};
 use crate::tensor::sizes;
@@ -76,8 +76,14 @@ impl Param {
 
     /// The sum of the gradients since it was last cleared, if there were any. One that is held as rows is made dense.
     pub fn grad(&self) -> Option<Tensor> {
+        self.unrounded_grad().map(|grad| grad.cast(self.dtype()))
+    }
+
+    /// The gradient as it is held. That of a narrow parameter is `f32` once it has been added to or scaled.
+    pub(crate) fn unrounded_grad(&self) -> Option<Tensor> {
         let rows = self.0.row_grad.get().and_then(|held| held.read()).map(|rows| rows.to_dense(self.shape()[0]));
-        self.0.grad.read().into_iter().chain(rows).reduce(|dense, rows| dense + rows)
+        let wide = |x: Tensor| x.cast(widened(x.dtype()));
+        self.0.grad.read().into_iter().chain(rows).reduce(|dense, rows| wide(dense) + wide(rows))
     }
 
     /// Lets this table hold a gradient as rows.
@@ -100,15 +106,18 @@ impl Param {
 
     /// The elements of the gradient that need not be zero: all of them, unless it is held as rows.
     pub(crate) fn grad_values(&self) -> Option<Tensor> {
-        self.row_grad().map(|rows| rows.values).or_else(|| self.grad())
+        self.row_grad().map(|rows| rows.values).or_else(|| self.unrounded_grad())
     }
 
-    /// Replaces what [`Param::grad_values`] gave. Zeros must have stayed zeros.
+    /// Replaces what [`Param::grad_values`] gave. Zeros must have stayed zeros, and the dtype may have been widened.
     #[track_caller]
     pub(crate) fn set_grad_values(&self, values: Tensor) {
         match self.row_grad() {
             Some(Rows { ids, .. }) => self.allow_row_grad().write(Some(Rows { ids, values })).or_panic(),
-            None => self.set_grad(values),
+            None => {
+                let spec = Spec::new(values.dtype(), self.0.value.describe().0.layout);
+                self.store_grad(Some(values.detach().try_conform(&spec).or_panic()));
+            }
         }
     }
 
@@ -129,7 +138,10 @@ impl Param {
     #[track_caller]
     pub fn set_grad(&self, grad: impl Into<Option<Tensor>>) {
         let grad = grad.into().map(|grad| self.fitted("Param::set_grad", &grad));
-        let grad = grad.transpose().or_panic();
+        self.store_grad(grad.transpose().or_panic());
+    }
+
+    fn store_grad(&self, grad: Option<Tensor>) {
         self.0.row_grad.get().into_iter().flat_map(|held| held.cells()).for_each(|cell| cell.write(None));
         self.0.grad.write(grad);
     }

@@ -17,13 +17,15 @@ pub(crate) struct Rows {
 
 impl Rows {
     /// The sum of `parts` for a table of `height` rows: distinct ids in order, then `-1`s whose values are zeros.
+    /// It is at least `f32`.
     pub fn merged(parts: &[Self], height: usize) -> Self {
-        let joined = |part: fn(&Self) -> &Tensor| match parts {
-            [only] => part(only).clone(),
+        let joined = |part: fn(&Self) -> Tensor| match parts {
+            [only] => part(only),
             _ => Tensor::cat(&parts.iter().map(part).collect::<Vec<_>>(), 0),
         };
-        let Distinct { ids, slots } = Distinct::of(&joined(|part| &part.ids), height);
-        Self { values: Self { ids: slots, values: joined(|part| &part.values) }.to_dense(ids.numel()), ids }
+        let Distinct { ids, slots } = Distinct::of(&joined(|part| part.ids.clone()), height);
+        let values = joined(|part| part.values.cast(super::widened(part.values.dtype())));
+        Self { values: Self { ids: slots, values }.to_dense(ids.numel()), ids }
     }
 
     /// From the contents of [`RowGrad::cells`].
