@@ -201,10 +201,7 @@ impl<'a> Lowering<'a> {
             },
             Instr::Unary(Unary::Detach, a) => self.push(Action::Move, &[a]),
             Instr::Unary(f, a) => self.push(Action::Unary(Op::unary(f)), &[a]),
-            // One side of a clamp. The bound is uniform, so it is never the one in the accumulator.
-            Instr::Select(c, bound, x) if self.uniform.contains(bound) && self.comparison(c) == Some([x, bound]) => {
-                self.push(Action::Any([Op::Raise; 3]), &[x, bound])
-            }
+            // The cap of a clipped ReLU. It is uniform, so it is never the one in the accumulator.
             Instr::Select(c, bound, x) if self.uniform.contains(bound) && self.comparison(c) == Some([bound, x]) => {
                 self.push(Action::Any([Op::Lower; 3]), &[x, bound])
             }

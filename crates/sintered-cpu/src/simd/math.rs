@@ -31,16 +31,22 @@ pub(crate) fn neg<S: Splat>(s: S, x: S::V) -> S::V {
     x.xor(s.bits(SIGN))
 }
 
-/// The larger of each pair; NaN wins.
+/// `y`, which has the sign of `x` unless it is zero, with that sign at zero too.
 #[inline(always)]
-pub(crate) fn maximum<V: Vector>(a: V, b: V) -> V {
-    a.max(b).or(a.ne(a))
+fn signed_as<S: Splat>(s: S, y: S::V, x: S::V) -> S::V {
+    y.or(x.and(s.bits(SIGN)))
 }
 
-/// The smaller of each pair; NaN wins.
+/// The larger of each pair; NaN wins, and `a` wins a tie between zeros.
+#[inline(always)]
+pub(crate) fn maximum<V: Vector>(a: V, b: V) -> V {
+    b.max(a).or(b.ne(b))
+}
+
+/// The smaller of each pair; NaN wins, and `a` wins a tie between zeros.
 #[inline(always)]
 pub(crate) fn minimum<V: Vector>(a: V, b: V) -> V {
-    a.min(b).or(a.ne(a))
+    b.min(a).or(b.ne(b))
 }
 
 /// Splits `eˣ` into `(1 + q) · scale`, to be doubled where `x > 0`. That keeps `scale` finite up to the overflow of the
@@ -70,7 +76,7 @@ pub(crate) fn exp<S: Splat>(s: S, x: S::V) -> S::V {
 pub(crate) fn expm1<S: Splat>(s: S, x: S::V) -> S::V {
     let (q, scale, doubled) = exp_parts(s, x);
     let y = q.mul_add(scale, scale - doubled.select(s.splat(0.5), s.splat(1.0)));
-    y + y.and(doubled)
+    signed_as(s, y + y.and(doubled), x)
 }
 
 /// The natural logarithm, within 2 ulp.
@@ -96,7 +102,7 @@ pub(crate) fn log1p<S: Splat>(s: S, x: S::V) -> S::V {
     let sum = x + s.splat(1.0);
     // What rounding the sum lost, to first order. It is NaN where the sum is 0 or infinite.
     let lost = (x - (sum - s.splat(1.0))) / sum;
-    log(s, sum) + lost.and(lost.eq(lost))
+    signed_as(s, log(s, sum) + lost.and(lost.eq(lost)), x)
 }
 
 /// The hyperbolic tangent, within 4 ulp.
@@ -106,7 +112,7 @@ pub(crate) fn tanh<S: Splat>(s: S, x: S::V) -> S::V {
     // Half of e²ˣ - 1, since the argument is positive. At 0 the choice of a half makes no difference.
     let (q, scale, doubled) = exp_parts(s, size + size);
     let half = q.mul_add(scale, (scale - s.splat(0.5)).and(doubled));
-    (half / (half + s.splat(1.0))).or(x.and(s.bits(SIGN)))
+    signed_as(s, half / (half + s.splat(1.0)), x)
 }
 
 /// `1 / (1 + e⁻ˣ)`, within 4 ulp.
@@ -130,7 +136,7 @@ pub(crate) fn erf<S: Splat>(s: S, x: S::V) -> S::V {
     let far = s.splat(1.0) - exp(s, polynomial(s, size, [
         1.666_810_1e-4, -2.760_601_7e-3, 2.111_347_6e-2, -1.016_401_5e-1, -6.397_821_3e-1, -1.126_132_4, -5.703_815e-4,
     ]));
-    size.lt(s.splat(1.0)).select(near, far).or(x.and(s.bits(SIGN)))
+    signed_as(s, size.lt(s.splat(1.0)).select(near, far), x)
 }
 
 /// Up to this size, [`sine`] reduces its argument exactly.
@@ -151,5 +157,5 @@ pub(crate) fn sine<S: Splat>(s: S, x: S::V, quarter_turns: u32) -> S::V {
     let sin = polynomial(s, square, [-1.951_380_8e-4, 8.332_159e-3, -1.666_665_5e-1]).mul_add(square * r, r);
     let cos = polynomial(s, square, [2.443_225e-5, -1.388_731_6e-3, 4.166_664_6e-2, -0.5, 1.0]);
     let (odd, opposite) = (quadrant.and(s.bits(1)).int_eq(s.bits(1)), quadrant.and(s.bits(2)).int_eq(s.bits(2)));
-    odd.select(cos, sin).xor(opposite.and(s.bits(SIGN)))
+    odd.select(cos, signed_as(s, sin, r)).xor(opposite.and(s.bits(SIGN)))
 }

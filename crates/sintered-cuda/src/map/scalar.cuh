@@ -8,8 +8,8 @@ template <class T> INLINE T from_bits(u64 bits) {
 }
 template <class T> INLINE T read(const Scalar& x) { return x.at ? *(const T*)x.at : from_bits<T>(x.bits); }
 
-template <class T> INLINE T larger(T a, T b) { return a > b || a != a ? a : b; }
-template <class T> INLINE T smaller(T a, T b) { return a < b || a != a ? a : b; }
+template <class T> INLINE T larger(T a, T b) { return a >= b || a != a ? a : b; }
+template <class T> INLINE T smaller(T a, T b) { return a <= b || a != a ? a : b; }
 template <class T> INLINE T power(T a, T b) { return b == 2 ? a * a : b == 3 ? a * a * a : pow(a, b); }
 
 template <class T> INLINE T floor_remainder(T a, T b) {
@@ -19,7 +19,7 @@ template <class T> INLINE T floor_remainder(T a, T b) {
 
 INLINE f64 floor_quotient(f64 a, f64 b) {
     const f64 rest = fmod(a, b);
-    return b == 0 ? a / b : round((a - rest) / b) - (rest != 0 && (rest < 0) != (b < 0));
+    return b == 0 ? a / b : copysign(round((a - rest) / b) - (rest != 0 && (rest < 0) != (b < 0)), a / b);
 }
 
 INLINE i64 quotient(const Alarm& alarm, i64 a, i64 b) {

@@ -173,13 +173,13 @@ binary! {
     }
     /// The larger; NaN wins. A tie shares the gradient.
     Max "maximum" {
-        float: |a, b| if a > b || a.is_nan() { a } else { b },
+        float: |a, b| if a >= b || a.is_nan() { a } else { b },
         integer: i64::max,
         derivative: Some(|a, b, _, g| share(a, b, g)),
     }
     /// The smaller; NaN wins. A tie shares the gradient.
     Min "minimum" {
-        float: |a, b| if a < b || a.is_nan() { a } else { b },
+        float: |a, b| if a <= b || a.is_nan() { a } else { b },
         integer: i64::min,
         derivative: Some(|a, b, _, g| share(-a, -b, g)),
     }
@@ -245,7 +245,8 @@ fn floor_divide(a: f64, b: f64) -> f64 {
         return a / b;
     }
     let rest = a % b;
-    ((a - rest) / b).round() - f64::from(rest != 0.0 && (rest < 0.0) != (b < 0.0))
+    let quotient = ((a - rest) / b).round() - f64::from(rest != 0.0 && (rest < 0.0) != (b < 0.0));
+    quotient.copysign(a / b)
 }
 
 fn floor_divide_integers(a: i64, b: i64) -> i64 {

@@ -26,6 +26,7 @@ impl Normal {
         assert_float(OP, mean);
         assert!(mean.dtype() == std.dtype(), "{OP}: {}", mixed_dtypes(mean.dtype(), std.dtype()));
         let shape = broadcast_shapes(mean.shape(), std.shape()).in_op(OP).or_panic();
+        mean.check_values(OP, &mean.eq(mean), "means must be numbers").or_panic();
         std.check_values(OP, &std.gt(0), "standard deviations must be above 0").or_panic();
         Self { mean: mean.broadcast_to(&shape), std: std.broadcast_to(&shape) }
     }
@@ -53,6 +54,7 @@ impl Normal {
     /// The logarithm of the density at `values`, which broadcast with the parameters.
     #[track_caller]
     pub fn log_prob(&self, values: &Tensor) -> Tensor {
+        values.check_values(OP, &values.eq(values), "values must be numbers").or_panic();
         let density = formula!(OP, |x, mean, std| {
             let z = (x - mean) / std;
             z * z * -0.5 - std.log() - TAU.ln() / 2.0

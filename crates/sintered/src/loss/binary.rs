@@ -3,7 +3,7 @@
 use super::builder::{OP, floats, loss, same_shape};
 use crate::error::{InOp, require};
 use crate::formula::formula;
-use crate::{Operand, Result, Tensor, Term};
+use crate::{IntoTerm, Operand, Result, Tensor, Term};
 
 /// `log(1 + eˣ)`, which is `-log sigmoid(-x)`. Both derivatives are right at 0, where a fresh model's logits are.
 pub(crate) fn softplus(x: Term<'_>) -> Term<'_> {
@@ -67,11 +67,23 @@ loss! {
     }
 }
 
+/// `(1 - y) · x + factor · softplus(-x)`. The two large terms, which cancel for a confident and right answer, meet
+/// before the small one joins them. It is written first, so that the derivative adds it last too.
+fn entropy_of_logit<'a>(x: Term<'a>, y: Term<'a>, factor: impl IntoTerm<'a> + Copy) -> Term<'a> {
+    let positive = x.gt(0.0);
+    let small = positive.select(-x, x).exp().log1p();
+    ((1.0 - y) * x + positive.select(0.0, -x) * factor) + small * factor
+}
+
 impl BceWithLogitsLoss {
     fn compute(&self, logits: &Tensor, target: &Tensor) -> Result<Tensor> {
         same_shape(logits, target)?;
-        let entropy =
-            formula!(OP, |x, y, weight, positive| ((1.0 - y) * softplus(x) + y * positive * softplus(-x)) * weight);
+        let entropy = match self.pos_weight {
+            None => formula!(OP, |x, y, weight, _positive| entropy_of_logit(x, y, 1.0) * weight),
+            Some(_) => {
+                formula!(OP, |x, y, weight, positive| { entropy_of_logit(x, y, (positive - 1.0) * y + 1.0) * weight })
+            }
+        };
         let weights = [factor(&self.weight, logits)?, factor(&self.pos_weight, logits)?];
         self.reduction.of_formula(entropy, &[logits, target], &weights)
     }

@@ -64,7 +64,7 @@ impl KlDivLoss {
         comparable(input, target)?;
         let term = match self.log_target {
             true => formula!(OP, |x, y| y.exp() * (y - x)),
-            false => formula!(OP, |x, y| y * (y.eq(0.0).select(1.0, y).log() - x)),
+            false => formula!(OP, |x, y| y.eq(0.0).select(0.0, y * y.log()) - y * x),
         };
         self.reduction.of_formula(term, &[input, target], &[])
     }

@@ -3,6 +3,7 @@
 use super::builder::{OP, floats, loss};
 use crate::error::require;
 use crate::formula::formula;
+use crate::ops::at_least;
 use crate::{CrossEntropyLoss, Result, Tensor};
 
 /// Tensors may broadcast, but only at equal rank, so that no axis is matched with another by accident.
@@ -36,7 +37,7 @@ loss! {
 impl MarginRankingLoss {
     fn compute(&self, a: &Tensor, b: &Tensor, target: &Tensor) -> Result<Tensor> {
         same_rank(&[a, b, target])?;
-        let hinge = formula!(OP, |a, b, target, margin| (margin - target * (a - b)).relu());
+        let hinge = formula!(OP, |a, b, target, margin| at_least(margin - target * (a - b), 0.0));
         self.reduction.of_formula(hinge, &[a, b, &target.cast(a.dtype())], &[&self.margin])
     }
 }
@@ -55,7 +56,7 @@ impl CosineEmbeddingLoss {
         let target = labels(a, b, target)?;
         let hinge = formula!(OP, |ab, aa, bb, target, margin| {
             let cosine = ab / ((aa + 1e-12).sqrt() * (bb + 1e-12).sqrt());
-            target.eq(1.0).select(1.0 - cosine, target.eq(-1.0).select((cosine - margin).relu(), 0.0))
+            target.eq(1.0).select(1.0 - cosine, target.eq(-1.0).select(at_least(cosine - margin, 0.0), 0.0))
         });
         let [ab, aa, bb] = [a.try_mul(b)?, a.square(), b.square()].map(|products| products.sum_axis(-1));
         self.reduction.of_formula(hinge, &[&ab, &aa, &bb, &target], &[&self.margin])
@@ -69,9 +70,9 @@ loss! {
         /// How much farther the negative should be.
         margin: f64 = 1.0 where margin > 0.0, "above 0";
         /// The order of the norm that measures distances.
-        p: f64 = 2.0;
+        p: f64 = 2.0 where !p.is_nan(), "a number";
         /// What is added to each difference.
-        eps: f64 = 1e-6;
+        eps: f64 = 1e-6 where eps.is_finite(), "finite";
         /// Whether the negative's distance from the positive counts instead, where that is the smaller.
         swap: bool = false;
     }
@@ -86,7 +87,7 @@ impl TripletMarginLoss {
         if self.swap {
             far = far.minimum(between(positive, negative)?);
         }
-        let hinge = formula!(OP, |near, far, margin| (margin + near - far).relu());
+        let hinge = formula!(OP, |near, far, margin| at_least(margin + near - far, 0.0));
         self.reduction.of_formula(hinge, &[&near, &far], &[&self.margin])
     }
 }

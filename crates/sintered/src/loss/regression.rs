@@ -5,7 +5,7 @@ use std::f64::consts::TAU;
 use super::builder::{OP, comparable, floats, loss};
 use crate::error::require;
 use crate::formula::formula;
-use crate::{Result, Tensor};
+use crate::{Result, Tensor, Term};
 
 loss! {
     /// `(input - target)²`.
@@ -70,12 +70,19 @@ loss! {
     }
 }
 
+/// Whether `|error|` reaches `limit`, and its square where it does not. An infinite error thus keeps a finite gradient.
+fn square_below<'a>(error: Term<'a>, limit: Term<'a>) -> (Term<'a>, Term<'a>) {
+    let is_far = error.abs().ge(limit);
+    let near = is_far.select(0.0, error);
+    (is_far, near * near)
+}
+
 impl HuberLoss {
     fn compute(&self, input: &Tensor, target: &Tensor) -> Result<Tensor> {
         comparable(input, target)?;
         let huber = formula!(OP, |x, y, delta| {
-            let error = (x - y).abs();
-            error.lt(delta).select((x - y) * (x - y) * 0.5, (error - delta * 0.5) * delta)
+            let (is_far, square) = square_below(x - y, delta);
+            is_far.select(((x - y).abs() - delta * 0.5) * delta, square * 0.5)
         });
         self.reduction.of_formula(huber, &[input, target], &[&self.delta])
     }
@@ -92,10 +99,13 @@ loss! {
 
 impl SmoothL1Loss {
     fn compute(&self, input: &Tensor, target: &Tensor) -> Result<Tensor> {
+        if self.beta == 0.0 {
+            return L1Loss::new().reduction(self.reduction).compute(input, target);
+        }
         comparable(input, target)?;
         let smooth = formula!(OP, |x, y, beta| {
-            let error = (x - y).abs();
-            error.lt(beta).select((x - y) * (x - y) * beta.gt(0.0).select(0.5 / beta, 0.0), error - beta * 0.5)
+            let (is_far, square) = square_below(x - y, beta);
+            is_far.select((x - y).abs() - beta * 0.5, square * (0.5 / beta))
         });
         self.reduction.of_formula(smooth, &[input, target], &[&self.beta])
     }
@@ -150,7 +160,7 @@ loss! {
 
 impl PoissonNllLoss {
     fn compute(&self, input: &Tensor, target: &Tensor) -> Result<Tensor> {
-        fn stirling(count: crate::Term<'_>) -> crate::Term<'_> {
+        fn stirling(count: Term<'_>) -> Term<'_> {
             let n = count.gt(1.0).select(count, 1.0);
             count.gt(1.0).select(n * n.log() - n + (n * TAU).log() * 0.5, 0.0)
         }

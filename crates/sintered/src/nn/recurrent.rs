@@ -54,6 +54,7 @@ impl Stack {
     #[track_caller]
     fn new(name: &'static str, cell: RecurrentCell, inputs: usize, hidden: usize) -> Self {
         assert!(hidden > 0, "{name}: the hidden size must be at least 1");
+        assert!(inputs > 0, "{name}: the input size must be at least 1");
         let (layers, directions, stream) = (1, 1, Stream::reserve());
         let settings =
             Settings { name, cell, inputs, hidden, layers, directions, biased: true, batch_first: false, stream };

@@ -4,7 +4,7 @@ use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, SQRT_2};
 
 use sintered_ir::expr::{IntoTerm, Term};
 
-use super::pointwise::{clamped, pointwise};
+use super::pointwise::pointwise;
 use crate::error::OrPanic;
 use crate::formula::formula;
 use crate::tensor::sealed::Operand as _;
@@ -16,14 +16,18 @@ fn softplus<'a>(x: Term<'a>, threshold: impl IntoTerm<'a>) -> Term<'a> {
     linear.select(x, linear.select(0.0, x).exp().log1p())
 }
 
-/// `x` within `0..=6`.
-fn relu6(x: Term<'_>) -> Term<'_> {
-    clamped(x, 0.0.beside(x), 6.0.beside(x))
+/// `x` within `0..=cap`, as [`Tensor::clamp`] gives it, in half the instructions.
+fn capped_relu(x: Term<'_>, cap: f64) -> Term<'_> {
+    let fixed = x.detach();
+    x.lt(cap).select(x.relu(), fixed.ge(cap).select(cap, fixed))
 }
 
-/// `x` within `0..=1`.
+fn relu6(x: Term<'_>) -> Term<'_> {
+    capped_relu(x, 6.0)
+}
+
 fn clipped_relu(x: Term<'_>) -> Term<'_> {
-    clamped(x, 0.0.beside(x), 1.0.beside(x))
+    capped_relu(x, 1.0)
 }
 
 impl Tensor {

@@ -155,6 +155,14 @@ fn comparable<'a>(a: Term<'a>, b: Term<'a>) -> Term<'a> {
     if narrow { a.eq(a).select(b, a).cast(a.dtype()) } else { b }
 }
 
+/// `1 / √x` with the gradient `-x^-1.5 / 2`, as in PyTorch. That differs from the root's own: it is 0 at -∞, and -∞ at
+/// both zeros.
+fn inverse_root(x: Term<'_>) -> Term<'_> {
+    let x = x.eq(f64::NEG_INFINITY).select(x.detach(), x);
+    let is_negative_zero = x.eq(0.0) & (1.0 / x).lt(0.0);
+    1.0 / is_negative_zero.select(-(x + 0.0), x).sqrt()
+}
+
 macro_rules! binary {
     ($($(#[$doc:meta])* $name:ident |$a:ident, $b:ident| $body:expr;)*) => {$(
         $(#[$doc])*
@@ -213,9 +221,9 @@ impl Tensor {
             2.0 => formula!("pow", |x| x * x),
             3.0 => formula!("pow", |x| x * x * x),
             0.5 if float => formula!("pow", |x| x.sqrt()),
-            -0.5 => formula!("pow", |x| 1.0 / x.sqrt()),
+            -0.5 => formula!("pow", |x| inverse_root(x)),
             -1.0 => formula!("pow", |x| 1.0 / x),
-            -2.0 => formula!("pow", |x| 1.0 / (x * x)),
+            -2.0 => formula!("pow", |x| (1.0 / x) * (1.0 / x)),
             _ => return formula!("pow", |x, y| x.pow(y)).try_op([self.argument(), exponent.argument()]).or_panic(),
         };
         shortcut.try_op([self.argument()]).or_panic()

@@ -55,7 +55,12 @@ impl AttentionOptions {
     }
 
     /// What the dot products are multiplied by.
+    ///
+    /// # Panics
+    /// If it is not finite.
+    #[track_caller]
     pub fn scale(self, scale: f64) -> Self {
+        assert!(scale.is_finite(), "AttentionOptions: the scale must be finite, not {scale}");
         Self { scale: Some(scale), ..self }
     }
 

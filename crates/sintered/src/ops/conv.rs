@@ -110,6 +110,7 @@ impl Tensor {
 pub(super) fn convolve(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>, options: ConvOptions) -> Result<Tensor> {
     let shape = weight.shape();
     require!(shape.len() == 4, "conv2d", "the weight must be [outputs, inputs, height, width], not {shape:?}");
+    require!(shape[0] > 0, "conv2d", "the weight {shape:?} must have at least one output channel");
     let conv = options.primitive(extent(shape), x.dtype())?;
     let (x, weight) = (x.channels_last()?, weight.try_ordered(&Layout::FILTERS_LAST)?);
     let mut outputs = match bias {

@@ -139,6 +139,7 @@ fn spread(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>, options: ConvOptio
     let (ConvOptions { stride, output_padding, dilation, .. }, shape) = (options, weight.shape());
     require!(shape.len() == 4, OP, "the weight must be [inputs, outputs, height, width], not {shape:?}");
     require!(shape[0] == x.size(1), OP, "the input has {} channels, but the weight expects {}", x.size(1), shape[0]);
+    require!(shape[0] > 0 && shape[1] > 0, OP, "the weight {shape:?} must have input and output channels");
     let conv = options.output_padding(0).primitive(extent(shape), x.dtype())?;
     let (mut size, mut grown) = ([0; 2], four(x.shape()));
     for axis in 0..2 {

@@ -15,6 +15,7 @@ impl Tensor {
         let (a, b) = (self.shape(), other.shape());
         let fits = a.len() >= 2 && b.len() >= 2 && a.last() == b.last();
         assert!(fits, "cdist: needs two sets of rows of one width, not shapes {a:?} and {b:?}");
+        assert!(p >= 0.0, "cdist: the order p must be at least 0, not {p}");
         (self.unsqueeze(-2) - other.unsqueeze(-3)).vector_norm(-1, p)
     }
 
@@ -62,6 +63,7 @@ impl Tensor {
     #[track_caller]
     pub fn cosine_similarity_with(&self, other: &Self, axis: impl Integer, eps: f64) -> Self {
         const OP: &str = "cosine_similarity";
+        assert!(eps >= 0.0, "{OP}: eps must be at least 0, not {eps}");
         let shape = broadcast_shapes(self.shape(), other.shape()).in_op(OP).or_panic();
         let axis = axis_index(OP, axis, &shape).or_panic();
         // As in PyTorch, a length that is raised to `eps` keeps its gradient.
@@ -77,6 +79,7 @@ impl Tensor {
     /// Where `|self - other| <= atol + rtol · |other|`, or the two are equal. NaN is close to nothing.
     #[track_caller]
     pub fn is_close(&self, other: &Self, rtol: f64, atol: f64) -> Self {
+        assert!(rtol >= 0.0 && atol >= 0.0, "is_close: the tolerances must be at least 0, not {rtol} and {atol}");
         let close = formula!("is_close", |a, b, rtol, atol| {
             let (equal, [a, b]) = (a.eq(b), [a, b].map(|x| x.cast(crate::DType::F64)));
             equal | ((a - b).abs().le(atol + rtol * b.abs()) & b.abs().lt(f64::INFINITY))
@@ -96,7 +99,12 @@ impl Tensor {
         require!(self.dtype().is_float(), OP, "needs a float tensor, not {}; convert it with `cast`", self.dtype());
         require!(!p.is_nan(), OP, "the order must be a number, not NaN");
         let empty = axis_set(OP, axes, self.shape())?.count(self.shape()) == 0;
-        require!(!empty || p.is_finite(), OP, "axes {axes:?} of shape {:?} hold no elements", self.shape());
+        require!(
+            !empty || (0.0..f64::INFINITY).contains(&p),
+            OP,
+            "axes {axes:?} of shape {:?} hold no elements",
+            self.shape()
+        );
         let (x, axes) = (self.cast(Kind::of(self.dtype()).dtype()), Keep(axes));
         let square_root = formula!(OP, |sum| sum.eq(0.0).select(0.0, sum.eq(0.0).select(1.0, sum).sqrt()));
         // Zero is raised without a gradient, where the slope may be infinite.

@@ -47,6 +47,7 @@ pub(crate) use embedding::padding_row;
 pub use index::Indices;
 pub(crate) use narrow::{dequantize, multiply as narrow_multiply, spread};
 pub use norm::BatchNormOptions;
+pub(crate) use pointwise::at_least;
 pub use pool::Window;
 pub use resize::{Interpolation, PadMode};
 pub use scatter::ScatterReduce;

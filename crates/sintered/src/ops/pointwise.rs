@@ -2,7 +2,7 @@
 
 use std::f64::consts::{LOG2_E, LOG10_E};
 
-use sintered_ir::expr::Term;
+use sintered_ir::expr::{IntoTerm, Term};
 
 use crate::error::OrPanic;
 use crate::formula::formula;
@@ -23,10 +23,28 @@ macro_rules! pointwise {
 
 pub(super) use pointwise;
 
-/// `x` within bounds that are plain numbers. As in PyTorch, no gradient flows at a bound itself.
-pub(super) fn clamped<'a>(x: Term<'a>, low: Term<'a>, high: Term<'a>) -> Term<'a> {
-    let raised = x.le(low).select(low, x);
-    raised.ge(high).select(high, raised)
+/// `x` within bounds that are plain numbers. As in PyTorch, no gradient flows at a bound itself, or at NaN.
+fn clamped<'a>(x: Term<'a>, min: Term<'a>, max: Term<'a>) -> Term<'a> {
+    (x.gt(min) & x.lt(max)).select(x, x.maximum(min).minimum(max).detach())
+}
+
+/// As [`clamped`], with no upper bound.
+pub(crate) fn at_least<'a>(x: Term<'a>, min: impl IntoTerm<'a> + Copy) -> Term<'a> {
+    x.gt(min).select(x, x.maximum(min).detach())
+}
+
+/// `x` within bounds that have gradients of their own, which are shared out as PyTorch does.
+fn clamped_by_tensors<'a>(x: Term<'a>, min: Term<'a>, max: Term<'a>) -> Term<'a> {
+    let (below, above) = (x.lt(min), x.gt(max));
+    // Where the bounds are equal, a tie shares nothing.
+    let pinned = below.select(min, above.select(max, x));
+    let y = min.eq(max).select(pinned, x.maximum(min).minimum(max));
+    if !y.dtype().is_float() {
+        return y;
+    }
+    // Beside a NaN the result is NaN, and these terms only say who gets its gradient.
+    let receivers = (below | above).select(0.0, x) + (above | max.lt(min)).select(max, 0.0);
+    y.eq(y).select(y, receivers + f64::NAN)
 }
 
 /// Exactly `y`, with the gradient of `x` wherever that is finite.
@@ -107,14 +125,20 @@ impl Tensor {
         is_finite() |x| if x.dtype().is_float() { x.abs().lt(f64::INFINITY) } else { x.eq(x) };
         /// Where the value is zero or `false`.
         logical_not() |x| !x;
-        /// `value` where the `bool` tensor `mask` is true, and this tensor elsewhere.
-        masked_fill(mask: Operand, value: Operand) |x| {
-            mask.select(if x.dtype() == DType::Bool { value.ne(0.0) } else { value }, x)
-        };
         /// `self + weight · (end - self)`, exact at both ends.
         lerp(end: Operand, weight: Operand) |x| {
-            weight.abs().lt(0.5).select(x + weight * (end - x), end - (end - x) * (1.0 - weight))
+            weight.abs().lt(0.5).select(x + weight * (end - x), end + (weight - 1.0) * (end - x))
         };
+    }
+
+    /// `value` where the `bool` tensor `mask` is true, and this tensor elsewhere. A number must fit the dtype.
+    #[track_caller]
+    pub fn masked_fill(&self, mask: impl Operand, value: impl Operand) -> Self {
+        value.argument().check_fits("masked_fill", self.dtype()).or_panic();
+        let fill = formula!("masked_fill", |x, mask, value| {
+            mask.select(if x.dtype() == DType::Bool { value.ne(0.0) } else { value }, x)
+        });
+        fill.try_op([self.argument(), mask.argument(), value.argument()]).or_panic()
     }
 
     /// `yes` where this `bool` tensor is true and `no` elsewhere: PyTorch's `where`. Two numbers give `f32` or `i64`.
@@ -132,7 +156,7 @@ impl Tensor {
         formula.try_op([self.argument(), yes, no]).or_panic()
     }
 
-    /// Each element within `min..=max`, or `max` if that is the smaller. NaN stays.
+    /// Each element within `min..=max`, or `max` if that is the smaller. NaN wins.
     ///
     /// At a bound that is a number the gradient is 0; a bound that is a tensor shares it.
     #[track_caller]
@@ -141,11 +165,7 @@ impl Tensor {
         let formula = if min.is_scalar() && max.is_scalar() {
             formula!("clamp", |x, min, max| clamped(x, min, max))
         } else {
-            formula!("clamp", |x, min, max| {
-                // Where the bounds are equal, PyTorch shares nothing.
-                let pinned = x.lt(min).select(min, x.gt(max).select(max, x));
-                min.eq(max).select(pinned, x.maximum(min).minimum(max))
-            })
+            formula!("clamp", |x, min, max| clamped_by_tensors(x, min, max))
         };
         formula.try_op([self.argument(), min, max]).or_panic()
     }
@@ -154,7 +174,7 @@ impl Tensor {
     #[track_caller]
     pub fn clamp_min(&self, min: impl Operand) -> Self {
         let formula = match min.argument().is_scalar() {
-            true => formula!("clamp_min", |x, min| x.le(min).select(min, x)),
+            true => formula!("clamp_min", |x, min| at_least(x, min)),
             false => formula!("clamp_min", |x, min| x.maximum(min)),
         };
         formula.try_op([self.argument(), min.argument()]).or_panic()
@@ -164,7 +184,7 @@ impl Tensor {
     #[track_caller]
     pub fn clamp_max(&self, max: impl Operand) -> Self {
         let formula = match max.argument().is_scalar() {
-            true => formula!("clamp_max", |x, max| x.ge(max).select(max, x)),
+            true => formula!("clamp_max", |x, max| x.lt(max).select(x, x.minimum(max).detach())),
             false => formula!("clamp_max", |x, max| x.minimum(max)),
         };
         formula.try_op([self.argument(), max.argument()]).or_panic()

@@ -112,7 +112,8 @@ impl Tensor {
         const OP: &str = "multinomial";
         let (shape, classes) = (self.shape(), self.shape().last().copied().unwrap_or(0));
         require!(self.dtype().is_float(), OP, "needs a float tensor, not {}; convert it with `cast`", self.dtype());
-        let needed = if replacement { 1 } else { count.max(1) };
+        require!(count > 0, OP, "the number of draws must be at least 1");
+        let needed = if replacement { 1 } else { count };
         require!(needed <= classes, OP, "cannot draw {count} from the {classes} weights in each row of {shape:?}");
         let weights = self.detach().cast(DType::F64);
         let allowed = formula!(OP, |weight| weight.ge(0.0) & weight.lt(f64::INFINITY)).apply(&[&weights]);
@@ -145,6 +146,9 @@ impl Tensor {
             if p.to_f64() == 0.0 {
                 return self.clone();
             }
+        }
+        if let Argument::Varying(p) = p.argument() {
+            p.check_probabilities("dropout").or_panic();
         }
         let kept = self.draw_like("dropout", Distribution::Uniform).ge(&p);
         let scaled = formula!("dropout", |x, kept, p| kept.select(x * p.lt(1.0).select(1.0 / (1.0 - p), 0.0), 0.0));

@@ -30,6 +30,7 @@ impl Tensor {
         if let ([shift], []) = (&shifts[..], &axes[..]) {
             return self.flatten().roll(*shift, 0).reshape(self.shape());
         }
+        assert!(!shifts.is_empty(), "roll: needs at least one shift");
         assert!(shifts.len() == axes.len(), "roll: the shifts {shifts:?} do not pair up with the axes {axes:?}");
         let mut x = self.clone();
         for (&shift, &axis) in shifts.iter().zip(&axes) {

@@ -4,6 +4,7 @@ use sintered_ir::{Dims, Kind, MAX_ELEMENTS, Number};
 use smallvec::smallvec;
 
 use crate::error::{InOp, OrPanic, require};
+use crate::tensor::sealed::Operand as _;
 use crate::tensor::sizes;
 use crate::{Result, Shape, Tensor};
 
@@ -113,12 +114,14 @@ impl Tensor {
             (padded[axis], starts[axis]) = (new, before.max(0) as usize);
         }
         let PadMode::Constant(value) = mode else { return Ok(x) };
+        value.argument().check_fits("pad", self.dtype())?;
         x.try_embed(&padded, starts, smallvec![1; shape.len()], Number::F64(value).cast(self.dtype()))
     }
 
     fn try_interpolate(&self, size: &[i64], mode: Interpolation) -> Result<Self> {
         const OP: &str = "interpolate";
         let (size, shape, dtype) = (sizes(OP, size)?, self.shape(), self.dtype());
+        require!(!size.is_empty(), OP, "needs a size for at least one axis");
         let fits = shape.len() == size.len() + 2;
         require!(fits, OP, "{size:?} is not a size for each axis of shape {shape:?} after the batch and channels");
         require!(!size.contains(&0) && !shape[2..].contains(&0), OP, "cannot resample shape {shape:?} to {size:?}");

@@ -64,6 +64,8 @@ impl Tensor {
             "norm",
             "{groups} groups do not divide {channels} channels"
         );
+        let is_one_value = self.numel() == groups && input[0] == 1;
+        require!(!is_one_value, "norm", "a group needs more than one value, but {input:?} has {groups} groups");
         let norm = Norm { axes: AxisSet::from_iter([2, 3]), eps: Number::F64(eps), centred: true };
         let grouped = self.try_reshape([input[0], groups, channels / groups, input[2..].iter().product()])?;
         grouped.normalised(norm, affine, &[channels], &[1, groups, channels / groups, 1])?.try_reshape(input)
@@ -71,6 +73,7 @@ impl Tensor {
 
     /// The weight and the bias must have the shape `given`, and meet this tensor with the shape `used`.
     fn normalised(&self, norm: Norm, affine: [Option<&Self>; 2], given: &[usize], used: &[usize]) -> Result<Self> {
+        require!(norm.eps.to_f64() >= 0.0, "norm", "eps must be at least 0, not {}", norm.eps);
         let operand = |name: &str, x: Option<&Self>, neutral: i32| {
             let Some(x) = x else { return Ok(self.new_full(used, neutral)) };
             require!(x.shape() == given, "norm", "the {name} has shape {:?}, not {given:?}", x.shape());

@@ -58,6 +58,7 @@ impl Tensor {
     #[track_caller]
     pub fn unflatten(&self, axis: impl Integer, sizes: impl Shape) -> Self {
         let (axis, shape) = (existing_axis("unflatten", axis, self.shape()).or_panic(), self.shape());
+        assert!(!sizes.list().is_empty(), "unflatten: needs at least one size; to remove an axis, use `squeeze`");
         let sizes = super::view::complete(&sizes.list(), &shape[axis..=axis]).in_op("unflatten").or_panic();
         let count = sizes.iter().fold(1usize, |count, &size| count.saturating_mul(size));
         assert!(count == shape[axis], "unflatten: {sizes:?} does not make axis {axis} of shape {shape:?}");

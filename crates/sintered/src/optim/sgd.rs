@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use super::ParamGroups;
 use super::builders::{group_builders, steps_by};
 use crate::module::Parameters;
-use crate::{Formula, Stateful};
+use crate::{Formula, Stateful, trace};
 
 static PLAIN: LazyLock<Formula> =
     LazyLock::new(|| Formula::new("sgd", |[p, g, _step, lr, scale, decay]| [p - lr * scale * (g + decay * p)]));
@@ -70,7 +70,7 @@ impl Sgd {
         self.momentum_setting("dampening", dampening)
     }
 
-    /// Whether momentum is Nesterov's, in every group.
+    /// Whether momentum is Nesterov's, in every group. Then `step` panics unless there is momentum and no dampening.
     #[must_use]
     pub fn nesterov(self, nesterov: bool) -> Self {
         Self { nesterov, ..self }
@@ -86,10 +86,21 @@ impl Sgd {
         }
         if self.has_momentum { self.setting(name, value) } else { self }
     }
+
+    /// The builder methods come in any order, so only a step can tell that they do not go together.
+    #[track_caller]
+    fn rule(&self) -> &'static Formula {
+        if !self.nesterov {
+            return if self.has_momentum { &MOMENTUM } else { &PLAIN };
+        }
+        let is_set = |name| {
+            let mut settings = self.groups.iter().filter_map(|group| group.setting(name));
+            trace::suspended(|| settings.any(|setting| setting.get() != 0.0))
+        };
+        assert!(self.has_momentum, "Sgd: Nesterov momentum needs a momentum; call `momentum` too");
+        assert!(!is_set("dampening"), "Sgd: Nesterov momentum allows no dampening; leave one of the two out");
+        &NESTEROV
+    }
 }
 
-steps_by!(Sgd, |sgd| match (sgd.has_momentum, sgd.nesterov) {
-    (false, _) => &PLAIN,
-    (true, false) => &MOMENTUM,
-    (true, true) => &NESTEROV,
-});
+steps_by!(Sgd, |sgd| sgd.rule());

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use sintered_ir::{AxisSet, Dims, MAX_ELEMENTS, Number};
+use sintered_ir::{AxisSet, DType, Dims, MAX_ELEMENTS, Number};
 use smallvec::SmallVec;
 
 use crate::error::require;
@@ -156,6 +156,22 @@ pub enum Argument<'a> {
 }
 
 impl<'a> Argument<'a> {
+    /// Refuses a Rust number that is beyond the range of `dtype`. As in PyTorch, `u8` takes a negative one as its
+    /// two's complement.
+    pub(crate) fn check_fits(&self, op: &str, dtype: DType) -> Result<()> {
+        let Self::Number(number) = self else { return Ok(()) };
+        let value = number.to_f64();
+        let fits = match dtype {
+            DType::Bool => true,
+            DType::U8 => value.abs() <= f64::from(u8::MAX),
+            DType::I32 => (f64::from(i32::MIN)..=f64::from(i32::MAX)).contains(&value),
+            DType::I64 => value.abs() <= i64::MAX as f64,
+            _ => !value.is_finite() || number.cast(dtype).to_f64().is_finite(),
+        };
+        require!(fits, op, "{number} is beyond the range of {dtype}; use a value that fits, or `cast` the tensor");
+        Ok(())
+    }
+
     pub(crate) fn is_scalar(&self) -> bool {
         !matches!(self, Self::Tensor(_))
     }

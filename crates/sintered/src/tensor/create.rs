@@ -153,6 +153,7 @@ impl Tensor {
 
     /// One value everywhere in a dense layout.
     pub(crate) fn filled(spec: &Spec, device: Device, value: impl Scalar) -> Result<Self> {
+        value.argument().check_fits("full", spec.dtype)?;
         value.argument().into_tensor().try_to(device)?.try_copy(spec)
     }
 
@@ -166,7 +167,10 @@ impl Tensor {
                 let distance = (i128::from(end) - i128::from(start)) * i128::from(step.signum());
                 (distance >= 0).then(|| distance.unsigned_abs().div_ceil(step.unsigned_abs().into()) as f64)
             }
-            _ => Some(((end.to_f64() - start.to_f64()) / step.to_f64()).ceil()).filter(|n| n.is_finite() && *n >= 0.0),
+            _ => {
+                let steps = (end.to_f64() - start.to_f64()) / step.to_f64();
+                (step.to_f64().is_finite() && steps.is_finite() && steps >= 0.0).then(|| steps.ceil())
+            }
         };
         let Some(count) = count else { panic!("arange: steps of {step} do not lead from {start} to {end}") };
         let index = apply("arange", Iota { len: count as usize }, &[]);
