@@ -120,10 +120,12 @@ fn recompute(bench: &Workbench, map: &Pointwise, input: &Operand) -> Option<Poin
         return None;
     }
     let (producer, map) = pair(writer, map, input)?;
-    let producer = producer.retain(|value| value == input.value);
+    let (original, producer) = (&producer, producer.retain(|value| value == input.value));
+    // A maximum or a sum that was saved from the original must still fit the copy, to the last bit.
+    let rounds_alike = original.fusable_products(input.value) == producer.fusable_products(input.value);
     let cheap = producer.expr.work() <= MAX_RECOMPUTED && !producer.is_wide();
     let merged = chain(&producer, &map, |_| false);
     let reads = |map: &Pointwise| map.inputs.iter().filter(large).count();
     let reads_less = reads(&merged) < reads(&map) + usize::from(swaps);
-    (cheap && reads_less && is_affordable(&merged)).then_some(merged)
+    (cheap && rounds_alike && reads_less && is_affordable(&merged)).then_some(merged)
 }

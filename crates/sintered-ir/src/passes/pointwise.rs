@@ -1,6 +1,6 @@
 //! A map in the form in which it can be reshaped and merged: every operand spread over one shape.
 
-use crate::expr::{Builder, Expr, Instr, Var};
+use crate::expr::{Binary, Builder, Expr, Instr, Var};
 use crate::graph::{Node, Operand, ValueId};
 use crate::op::{Fold, Map, Op, Reduction};
 use crate::{AxisSet, DType, Dims, Kind, Layout};
@@ -113,6 +113,28 @@ impl Pointwise {
             }
         }
         assembly.finish()
+    }
+
+    /// How many of the products behind an output are read by one sum alone, so that a kernel may round the two once.
+    pub fn fusable_products(&self, output: ValueId) -> usize {
+        let (expr, len) = (&self.expr, self.expr.instrs().len());
+        let (mut uses, mut is_behind) = (vec![0; len], vec![false; len]);
+        expr.instrs().iter().flat_map(|instr| instr.operands()).for_each(|var| uses[var.index()] += 1);
+        for (&(var, _), (written, _)) in expr.outputs().iter().zip(&self.outputs) {
+            uses[var.index()] += 1;
+            is_behind[var.index()] |= written.value == output;
+        }
+        let is_lone_product =
+            |var: &Var| uses[var.index()] == 1 && matches!(expr.instr(*var), Instr::Binary(Binary::Mul, ..));
+        let mut count = 0;
+        for (var, instr) in expr.vars().rev() {
+            if is_behind[var.index()] {
+                instr.operands().for_each(|operand| is_behind[operand.index()] = true);
+                let is_sum = matches!(instr, Instr::Binary(Binary::Add | Binary::Sub, ..));
+                count += if is_sum { instr.operands().filter(is_lone_product).count() } else { 0 };
+            }
+        }
+        count
     }
 
     /// The same map over another shape, such that what it saw as the dense layout `own` it now sees as `other`. `None`

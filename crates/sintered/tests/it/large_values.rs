@@ -43,15 +43,15 @@ fn shares_of_a_row_sum_to_one_in_the_gradient_at_any_scale() {
         ("cross_entropy", |x| cross_entropy(x, &Tensor::new([0i64; 8])) * 8.0 + x.select(1, 0).sum()),
     ];
     for ((name, shares), scale) in cases.into_iter().flat_map(|case| [300.0, 3e9].map(|scale| (case, scale))) {
-        let inputs = [noise(&[8, 70], 1) * scale, noise(&[8, 70], 2), noise(&[8, 70], 3) * scale];
+        let inputs = [noise(&[8, 70], 1) * scale, noise(&[8, 70], 2), noise(&[70], 3) * scale];
         // A plan may round this product and sum once in one kernel, and twice in another.
         let sums = both_ways(&inputs, |x| {
             let product = &x[0] * &x[1];
             let loss = shares(&(&product + &x[2]));
             let gradients = grad(&loss, &[&x[2], &x[0], &x[1]]);
-            [vec![gradients[0].sum_axis(1), product.detach()], gradients].concat()
+            [vec![gradients[0].sum() / 8.0, product.detach()], gradients].concat()
         });
-        sums.iter().for_each(|sum| assert_close(&sum[0], &[1.0; 8], 1e-5, (name, scale)));
+        sums.iter().for_each(|sum| assert_close(&sum[0], &[1.0], 1e-5, (name, scale)));
     }
 }
 
