@@ -80,7 +80,7 @@ impl Tensor {
         }
         require!(self.rank() >= 2, OP, "expected shape [batch, channels, ..], not {shape:?}");
         require!(eps > 0.0 || (eps == 0.0 && !training), OP, "eps must be positive, not {eps}");
-        require!(momentum >= 0.0 && momentum.is_finite(), OP, "momentum must be finite and at least 0, not {momentum}");
+        require!(momentum.is_finite(), OP, "momentum must be finite, not {momentum}");
         let axes: AxisSet = (0..self.rank()).filter(|&axis| axis != 1).collect();
         let (channels, count, per_channel) = (shape[1], axes.count(shape), axes.collapse(shape));
         let channelwise = |name: &str, x: &Self| {

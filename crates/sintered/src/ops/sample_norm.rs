@@ -73,7 +73,7 @@ impl Tensor {
 
     /// The weight and the bias must have the shape `given`, and meet this tensor with the shape `used`.
     fn normalised(&self, norm: Norm, affine: [Option<&Self>; 2], given: &[usize], used: &[usize]) -> Result<Self> {
-        require!(norm.eps.to_f64() >= 0.0, "norm", "eps must be at least 0, not {}", norm.eps);
+        require!(!norm.eps.to_f64().is_nan(), "norm", "eps must be a number, not NaN");
         let operand = |name: &str, x: Option<&Self>, neutral: i32| {
             let Some(x) = x else { return Ok(self.new_full(used, neutral)) };
             require!(x.shape() == given, "norm", "the {name} has shape {:?}, not {given:?}", x.shape());
