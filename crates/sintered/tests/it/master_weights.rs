@@ -228,3 +228,28 @@ fn gradients_that_are_unscaled_or_clipped_below_the_range_of_f16_still_count() {
         assert_close(&w.tensor(), &[0.5; 6], 1e-6, dtype);
     }
 }
+
+#[test]
+fn a_trainer_resumes_narrow_weights_with_their_masters() {
+    let fit = |folder: &std::path::Path, steps| {
+        let model = Linear::new(3, 2).without_bias().with_weight(ones(DType::BF16));
+        let (opt, ema) = (Adam::new(model.parameters(), 1.0 / 1024.0), Ema::new(model.parameters(), 0.9));
+        let loader = DataLoader::new(TensorDataset::new(Tensor::ones([8, 3]), Tensor::ones([8])).unwrap(), 2);
+        let trainer = Trainer::new(&model, &opt, |batch: &Batch| model.forward(&batch.inputs).mean());
+        trainer
+            .accumulate(2)
+            .clip_grad_norm(0.5)
+            .ema(&ema)
+            .steps(steps)
+            .folder(folder)
+            .quiet(true)
+            .fit(&loader)
+            .unwrap();
+        values(&opt.state_dict()["groups.0.state.weight.master"])
+    };
+    let [whole, parts] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+    fit(parts.path(), 3);
+    let masters = fit(whole.path(), 7);
+    assert_eq!(fit(parts.path(), 7), masters);
+    assert!(masters.iter().all(|master| (master - (1.0 - 7.0 / 1024.0)).abs() < 1e-6), "{masters:?}");
+}

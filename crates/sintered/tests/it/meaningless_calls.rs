@@ -14,6 +14,7 @@ fn empty_lists_are_refused() {
     assert_refused(&["interpolate", "at least one axis"], || x.interpolate(NONE, Interpolation::Nearest));
     assert_refused(&["Ema", "no parameters"], || Ema::new(Vec::<Param>::new(), 0.5));
     assert_refused(&["grad", "at least one"], || grad(&x.with_grad().sum(), &[&x; 0]));
+    assert_refused(&["grad", "depends on nothing"], || Backward::weighted([]).grad(&[&x.with_grad()]));
 }
 
 #[test]
