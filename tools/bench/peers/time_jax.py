@@ -15,7 +15,7 @@ Params = dict[str, Array]
 # Each weight with its two moments, and the step count.
 State = tuple[dict[str, tuple[Array, Array, Array]], Array]
 
-args = timing.arguments(["compiled"])
+args = timing.parser(["compiled"]).parse_args()
 jax.config.update("jax_platforms", args.device)
 if args.device == "cuda":
     jax.config.update("jax_default_matmul_precision", "highest" if args.precision == "f32" else "tensorfloat32")
