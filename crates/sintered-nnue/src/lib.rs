@@ -56,7 +56,7 @@ mod self_play;
 mod train;
 
 #[doc(hidden)]
-pub use self::any_case::any_case;
+pub use any_case::any_case;
 pub use data::{Data, Encoder, Loader, PositionBatch, Target};
 pub use game::{GameResult, Inputs, OutputBuckets, Sample};
 pub use net::{Activation, Architecture, ChessNetwork, FeatureLayer, Network, dense};

@@ -43,8 +43,8 @@ impl Sample<'_> {
         units > 0 && fault.is_none() && !(format == Format::Marlin && self.has_a_bullet_record())
     }
 
-    /// Many records of bulletformat also decode as marlinformat. The reverse all but never happens, since the squares of
-    /// the kings are stored twice.
+    /// Many records of bulletformat also decode as marlinformat. The reverse all but never happens, since the squares
+    /// of the kings are stored twice.
     fn has_a_bullet_record(&self) -> bool {
         self.bytes.as_chunks().0.iter().take(UNITS).any(|record| crate::chess::Position::decode(record).is_ok())
     }

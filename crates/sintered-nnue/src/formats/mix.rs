@@ -18,8 +18,8 @@ const MAX_PILES: u64 = 64;
 
 /// Copies files of one format into one file, in another order. Games stay whole.
 ///
-/// An output that exists is refused, unless the mixer is told to [`overwrite`](Self::overwrite) it. If a file is corrupt
-/// or the output cannot be written, what was at the output's path is still there.
+/// An output that exists is refused, unless the mixer is told to [`overwrite`](Self::overwrite) it. If a file is
+/// corrupt or the output cannot be written, what was at the output's path is still there.
 pub struct Mixer<'a> {
     readers: Vec<Reader>,
     sizes: Vec<u64>,

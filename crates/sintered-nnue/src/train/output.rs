@@ -22,8 +22,8 @@ use crate::export::SaveList;
 /// to if the data, a schedule, the target or a [`setting`](Self::setting) has changed. In a checkpoint, the network is
 /// called `network`.
 ///
-/// An export is never written over. A new run that finds exports from its first superbatch on is refused, unless it is a
-/// [`restart`](Self::restart).
+/// An export is never written over. A new run that finds exports from its first superbatch on is refused, unless it is
+/// a [`restart`](Self::restart).
 #[derive(Clone, Debug)]
 pub struct Output {
     pub(super) folder: PathBuf,

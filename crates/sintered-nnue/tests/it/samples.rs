@@ -79,7 +79,7 @@ fn stockfishs_games_have_their_known_values_and_are_written_again_byte_for_byte(
 
     let scratch = tempfile::tempdir().unwrap();
     for file in ["stockfish-small.binpack", "stockfish-tiny.binpack"].map(|file| folder().join(file)) {
-        output(command(&scratch, "data convert -o copy.binpack").arg(&file), "");
+        output(command(&scratch, "data convert --force -o copy.binpack").arg(&file), "");
         assert!(fs::read(scratch.path().join("copy.binpack")).unwrap() == fs::read(&file).unwrap(), "{file:?}");
     }
 }

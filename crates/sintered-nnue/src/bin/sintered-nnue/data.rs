@@ -167,7 +167,7 @@ impl Copying {
             (None, [_, .., last]) if last.exists() => {
                 return Err(in_file(
                     last,
-                    "it exists, so it is not taken for the output; to replace it, name it with --output and add --force",
+                    "it exists, so it is not taken for the output; to replace it, use --output and --force",
                 ));
             }
             (None, [_, _, ..]) => self.inputs.files.pop().expect("there are two"),
