@@ -25,7 +25,8 @@ pub fn derive_stateful(input: TokenStream) -> TokenStream {
 
 /// Implements `Tensors` for a struct or an enum whose fields do.
 ///
-/// A field marked `#[tensors(skip)]` is left out, and is rebuilt as its `Default`.
+/// A field marked `#[tensors(skip)]` is left out, and is rebuilt as its `Default`. So it is hidden from a compiled
+/// function, though not from a trainer's closure.
 #[proc_macro_derive(Tensors, attributes(tensors))]
 pub fn derive_tensors(input: TokenStream) -> TokenStream {
     tensors::tensors(&parse_macro_input!(input as DeriveInput)).unwrap_or_else(Error::into_compile_error).into()

@@ -83,7 +83,8 @@ fn at_least_one(name: &str, count: usize) -> u64 {
 impl<'a, B: Tensors> Trainer<'a, B> {
     /// Trains `model` to lower what `forward` gives: a batch's mean loss, or an [`Outcome`].
     ///
-    /// `forward` is [compiled](crate::compile), and serves validation too, where layers are in evaluation mode.
+    /// `forward` serves validation too, where layers are in evaluation mode. The step is [compiled](crate::compile), but
+    /// [traced anew each time](crate::Compiled::trace_every_call), so `forward` may read whatever it likes.
     pub fn new<O: Into<Outcome>>(
         model: &'a dyn Module,
         optimizer: &'a dyn Optimizer,
@@ -278,7 +279,7 @@ impl<'a, B: Tensors> Trainer<'a, B> {
         self
     }
 
-    /// Whether to run each op as it is called, instead of compiling: for debugging, or a model that reads values.
+    /// Whether to run each op as it is called, instead of compiling: for debugging, or if the ops differ on most steps.
     pub fn eager(mut self, eager: bool) -> Self {
         self.learner.eager = eager;
         self
