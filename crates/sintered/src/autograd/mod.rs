@@ -23,7 +23,7 @@ pub use engine::{Backward, Differentiable, grad};
 pub use gradcheck::gradcheck;
 pub(crate) use node::{Edge, Edges, Rule, attach, attach_parts, attach_rows, attach_rule, edges};
 pub(crate) use rules::{Gradients, Rules, Saves, Step, rules};
-pub(crate) use survey::Survey;
+pub(crate) use survey::{Survey, hash_graph};
 
 use crate::Tensor;
 

@@ -1,10 +1,13 @@
 //! What lies behind some tensors in the autograd graph, as a compiled function has to know it of its results.
 
+use std::hash::{Hash, Hasher};
+
 use foldhash::HashSet;
 
 use super::Edge;
 use super::engine::reachable;
 use super::node::Kind;
+use crate::Tensor;
 
 #[derive(Default)]
 pub(crate) struct Survey {
@@ -50,4 +53,25 @@ impl Survey {
     pub fn reads_rows(&self, root: &Edge) -> bool {
         self.after_rows.contains(&root.order())
     }
+}
+
+/// Hashes how the graph behind `roots` is connected, and to which parameters. `None` if its backward pass would run a
+/// closure, which may do anything.
+pub(crate) fn hash_graph(roots: &[&Tensor], state: &mut impl Hasher) -> Option<()> {
+    let nodes = reachable(roots.iter().filter_map(|root| root.origin()), 0);
+    let place = |edge: &Edge| (nodes.partition_point(|node| node.order < edge.order()), edge.output);
+    for node in &nodes {
+        (std::mem::discriminant(&node.kind), node.freed().is_some(), node.edges.len()).hash(state);
+        match &node.kind {
+            Kind::Closure { .. } | Kind::Compiled(_) => return None,
+            Kind::Param { .. } => node.order.hash(state),
+            Kind::Primitive { call, .. } => call.op.hash(state),
+            // The rows that get a gradient, which need not be those that were read.
+            Kind::Rows { ids, .. } => ids.symbol()?.value().hash(state),
+            Kind::Input | Kind::Argument | Kind::Parts { .. } => {}
+        }
+        node.edges.iter().for_each(|edge| edge.as_ref().map(place).hash(state));
+    }
+    roots.iter().for_each(|root| root.origin().map(place).hash(state));
+    Some(())
 }

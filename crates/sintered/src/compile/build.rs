@@ -14,7 +14,7 @@ use super::traced::{Effect, StateUse, Traced};
 use super::{rechecks, rewrite};
 use crate::custom_op::Application;
 use crate::error::InOp;
-use crate::trace::{self, Origin};
+use crate::trace::{self, Origin, Prefix};
 use crate::{Device, Generator, Result, Tensor};
 
 /// A plan, with the conditions under which it holds and how it connects to the world.
@@ -41,6 +41,8 @@ pub(super) struct Entry {
     /// The positions of the captures that each call passes after its arguments, in order.
     pub varying: Vec<usize>,
     pub custom_ops: Vec<Application>,
+    /// A trace with this prefix is this plan's. The prefix does not give later captures, so none of those may vary.
+    pub prefix: Option<Arc<Prefix>>,
     /// The most calls from one such comparison to the next.
     pub longest_gap: u64,
 }
@@ -70,9 +72,10 @@ impl Source {
 impl Entry {
     /// `varying` lists, in order, the captured values that are to be inputs of the plan and not part of it.
     pub fn build(traced: Traced, varying: Vec<usize>, rewrites: &[Arc<Rewrite>]) -> Result<Self> {
-        let captures = traced.captures();
+        let captures = traced.trace.captures();
         let Traced { mut trace, guards, states, results, words, links, joint, signature, .. } = traced;
         let (device, custom_ops) = (trace.device, std::mem::take(&mut trace.custom_ops));
+        let prefix = trace.prefix.take().filter(|_| varying.is_empty());
         let longest_gap = rechecks::longest_gap(&trace.graph, device);
         let state_ids: Arc<[u64]> = states.iter().map(|state| state.cell.id()).collect();
         let streams = trace.streams.iter().map(|stream| (stream.generator.clone(), stream.blocks)).collect();
@@ -124,6 +127,7 @@ impl Entry {
             captures,
             varying,
             custom_ops,
+            prefix,
             longest_gap,
         })
     }

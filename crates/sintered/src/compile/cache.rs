@@ -128,7 +128,12 @@ impl Cache {
         // Another thread may change the state between the trace and the lock.
         loop {
             let expected = expected.take();
-            let mut traced = Traced::new(f, &frame.arguments, lifetime)?;
+            let known_prefix = expected.as_ref().and_then(|entry| entry.prefix.clone());
+            let Some(mut traced) = Traced::unless_known(f, &frame.arguments, lifetime, known_prefix)? else {
+                let Some(entry) = expected.filter(|entry| frame.lock(entry).is_ok()) else { continue };
+                self.contents.lock().count_hit(&entry);
+                return frame.run(&entry).map(|()| true);
+            };
             let mut same_ops = self.plan_with_ops(&traced, expected.as_ref(), &frame.arguments);
             if same_ops.is_none() {
                 traced = traced.settled(f, &frame.arguments)?;
@@ -143,7 +148,7 @@ impl Cache {
                 return Ok(false);
             }
 
-            let (captures, doubted) = (traced.captures(), traced.other_threads_used_state);
+            let (captures, doubted) = (traced.trace.captures(), traced.other_threads_used_state);
             frame.custom_ops.clone_from(&traced.trace.custom_ops);
             let entry = match same_ops {
                 Some(entry) if !matches!(change, Some(Change::Captured { .. })) => {

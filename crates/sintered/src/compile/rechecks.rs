@@ -14,11 +14,11 @@ use crate::{Device, Error, Result, Tensor};
 /// At least one in this many calls of a plan is checked. On the smallest steps that costs about 1%.
 const LONGEST_GAP: u64 = 256;
 
-/// The arithmetic that one core does in 200 times the time that it takes to trace an op: about 100 GFLOP/s and a
-/// microsecond on a Zen 5. So checks take about 0.5% of the time.
-const FLOPS_FOR_A_TRACED_OP: f64 = 2e7;
+/// The arithmetic that one core does in 250 times the time that it takes to trace an op: about 200 GFLOP/s, and two
+/// microseconds with cold caches, on a Zen 5. So checks take about 0.4% of the time.
+const FLOPS_FOR_A_TRACED_OP: f64 = 1e8;
 
-/// The most calls from one check of this graph's plan to the next. A large step is checked on every call.
+/// The most calls from one check of this graph's plan to the next. A very large step is checked on every call.
 pub(super) fn longest_gap(graph: &Graph, device: Device) -> u64 {
     if !device.is_cpu() {
         return LONGEST_GAP;
@@ -69,7 +69,7 @@ impl Change {
     /// `expected` is the plan that the guards chose for the call, and `same_ops` one with the ops of its trace.
     pub fn find(traced: &Traced, expected: Option<&Entry>, same_ops: Option<&Entry>) -> Result<Option<Self>> {
         if let Some(entry) = same_ops {
-            let captures = traced.captures();
+            let captures = traced.trace.captures();
             let mut changed = Vec::new();
             for (position, (old, new)) in entry.captures.iter().zip(&captures).enumerate() {
                 if entry.varying.binary_search(&position).is_err() && !old.has_same_bits(new)? {

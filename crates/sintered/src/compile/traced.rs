@@ -1,10 +1,9 @@
 //! One trace of a function: its graph, what it does to state, and a signature by which to know it again.
 
-use std::hash::{BuildHasher, Hash, Hasher};
+use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 use sintered_ir::graph::{Destination, Output};
-use sintered_ir::op::Op;
 
 use super::Function;
 use super::guards::{Form, Guards, Scopes, tracking};
@@ -14,8 +13,8 @@ use crate::autograd::Edge;
 use crate::container::Flat;
 use crate::error::{InOp, require};
 use crate::state::{self, Cell};
-use crate::trace::{self, Origin, Trace};
-use crate::{Device, Generator, Result, Tensor};
+use crate::trace::{self, Origin, Prefix, Trace};
+use crate::{Device, Result, Tensor};
 
 /// How many calls a trace stands for.
 #[derive(Clone, Copy, PartialEq)]
@@ -60,7 +59,18 @@ pub(super) struct Traced {
 
 impl Traced {
     pub fn new(f: Function<'_>, arguments: &Flat, lifetime: Lifetime) -> Result<Self> {
+        Self::unless_known(f, arguments, lifetime, None).map(|traced| traced.expect("no prefix was known"))
+    }
+
+    /// `None` if the function has stopped at the end of the `known` prefix.
+    pub fn unless_known(
+        f: Function<'_>,
+        arguments: &Flat,
+        lifetime: Lifetime,
+        known: Option<Arc<Prefix>>,
+    ) -> Result<Option<Self>> {
         let run = || {
+            trace::with(|trace| trace.known_prefix = known);
             let placeholders = placeholders(arguments);
             let gate = placeholders.tensors.last().filter(|_| Scopes::current().gated).cloned();
             let results = state::with_gate(gate, || f(&placeholders));
@@ -71,6 +81,9 @@ impl Traced {
             Lifetime::OneCall => (trace::record_call(Some(arguments.tensors.clone()), run), false),
             Lifetime::ManyCalls => trace::watching_other_threads(|| trace::record(run)),
         };
+        if trace.ends_early {
+            return trace.fill_in_escaped().map(|()| None);
+        }
         let mut guards = Guards::new(arguments);
         guards.flags = std::mem::take(&mut trace.flags);
 
@@ -84,9 +97,12 @@ impl Traced {
         }
         trace.fill_in_escaped()?;
         let (results, words) = (devices, results.words);
-        let traced =
-            Self { trace, guards, states, results, words, links, joint, signature: 0, other_threads_used_state };
-        Ok(Self { signature: foldhash::quality::FixedState::default().hash_one(&traced), ..traced })
+
+        let hasher = &mut trace::signature_hasher();
+        (&trace, &results, &words, &links, &joint).hash(hasher);
+        states.iter().for_each(|state| (state.cell.id(), &state.expects, &state.effect).hash(hasher));
+        let signature = hasher.finish();
+        Ok(Some(Self { trace, guards, states, results, words, links, joint, signature, other_threads_used_state }))
     }
 
     /// Traces again if this run has changed what later ones will find.
@@ -110,12 +126,6 @@ impl Traced {
         };
         let adopt = |state: &StateUse| state.cell.convert("compile", |_, place| *place = device).map(|()| true);
         self.states.iter().filter(is_guest).try_fold(false, |_, state| adopt(state))
-    }
-
-    /// The value of each use of a captured number or tensor, in order.
-    pub fn captures(&self) -> Vec<Tensor> {
-        let captured = |origin: &Origin| if let Origin::Constant(x) = origin { Some(x.clone()) } else { None };
-        self.trace.origins.iter().filter_map(captured).collect()
     }
 
     /// Whether a later backward pass through the results would not be eager's if it were compiled.
@@ -173,35 +183,4 @@ fn output_states(trace: &mut Trace) -> Result<Vec<StateUse>> {
         states.push(StateUse { cell: touched.cell, expects, effect });
     }
     Ok(states)
-}
-
-/// Everything that a plan is built from, apart from the captured values.
-impl Hash for Traced {
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        let Trace { graph, origins, streams, custom_ops, device, .. } = &self.trace;
-        (graph.inputs.len(), graph.nodes.len(), device, custom_ops).hash(state);
-        for (&input, origin) in graph.inputs.iter().zip(origins) {
-            (input, std::mem::discriminant(origin)).hash(state);
-            match origin {
-                Origin::Constant(x) => (x.fingerprint(), x.device()).hash(state),
-                Origin::State(id) => id.hash(state),
-                Origin::Argument(index) | Origin::Key(index) | Origin::Cotangent(index) => index.hash(state),
-                Origin::Saved => {}
-            }
-        }
-        // The specs of an op's results follow from it and from its inputs.
-        for node in &graph.nodes {
-            match &node.op {
-                // These are new objects in each trace.
-                Op::Custom(_) | Op::Collective(_) | Op::Barrier(_) => (node.op.name(), node.output_specs()).hash(state),
-                op => op.hash(state),
-            }
-            node.inputs.len().hash(state);
-            node.inputs.iter().for_each(|input| input.value.hash(state));
-        }
-        graph.outputs.iter().for_each(|output| output.operand.value.hash(state));
-        self.states.iter().for_each(|used| (used.cell.id(), &used.expects, &used.effect).hash(state));
-        streams.iter().for_each(|stream| (stream.generator.as_ref().map(Generator::id), stream.blocks).hash(state));
-        (&self.results, &self.words, &self.links, &self.joint).hash(state);
-    }
 }

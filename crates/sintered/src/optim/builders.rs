@@ -84,6 +84,10 @@ macro_rules! steps_by {
                 &self.groups
             }
 
+            fn reads_only_state(&self) -> bool {
+                true
+            }
+
             fn step(&self) {
                 let $this = self;
                 let rule: &$crate::Formula = $rule;

@@ -78,6 +78,10 @@ impl<O: Optimizer> Optimizer for Lookahead<O> {
         self.inner.groups()
     }
 
+    fn reads_only_state(&self) -> bool {
+        self.inner.reads_only_state()
+    }
+
     fn step(&self) {
         let mut stepped = Vec::new();
         for (group, slots) in self.groups().iter().zip(&self.groups) {

@@ -102,6 +102,13 @@ pub trait Optimizer: Stateful {
     #[track_caller]
     fn step(&self);
 
+    /// Whether `step` depends on nothing but state, as that of the library's own optimisers does. The trainer then need
+    /// not trace it anew.
+    #[doc(hidden)]
+    fn reads_only_state(&self) -> bool {
+        false
+    }
+
     /// Forgets the gradients of its parameters.
     fn zero_grad(&self) {
         self.groups().iter().flat_map(ParamGroup::params).for_each(crate::Param::zero_grad);
@@ -136,6 +143,10 @@ impl Stateful for Box<dyn Optimizer + '_> {
 impl Optimizer for Box<dyn Optimizer + '_> {
     fn groups(&self) -> &ParamGroups {
         (**self).groups()
+    }
+
+    fn reads_only_state(&self) -> bool {
+        (**self).reads_only_state()
     }
 
     fn step(&self) {

@@ -80,6 +80,10 @@ impl Optimizer for Muon {
         &self.groups
     }
 
+    fn reads_only_state(&self) -> bool {
+        true
+    }
+
     fn step(&self) {
         for group in self.groups.iter() {
             let [decay, momentum, eps] =

@@ -4,15 +4,18 @@
 //! read and written in an overlay, so that tracing changes nothing outside.
 
 mod constants;
+mod signature;
 mod state;
 mod threads;
 mod values;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 pub(crate) use constants::inline_constants;
 use foldhash::HashMap;
+pub(crate) use signature::{Prefix, rest_is_known, signature_hasher};
 use sintered_ir::graph::{Destination, Graph, Node, Operand, Output, ValueId};
 use sintered_ir::op::{Barrier, Op};
 use sintered_ir::{Invalid, Spec, ensure};
@@ -51,6 +54,13 @@ pub(crate) struct Symbol {
     value: ValueId,
 }
 
+impl Symbol {
+    /// Its value in the graph of its trace.
+    pub fn value(self) -> ValueId {
+        self.value
+    }
+}
+
 pub(crate) struct Trace {
     /// Whatever has a greater id was made inside this trace.
     id: u64,
@@ -74,6 +84,13 @@ pub(crate) struct Trace {
     pub custom_ops: Vec<Application>,
     /// How often state was read or written, or random numbers were drawn.
     pub state_accesses: usize,
+    /// Where the function called [`rest_is_known`], and whether it has stopped there.
+    pub prefix: Option<Arc<Prefix>>,
+    pub ends_early: bool,
+    /// The prefix of the plan that the call expects to run.
+    pub known_prefix: Option<Arc<Prefix>>,
+    /// Whether any constant requires a gradient.
+    captured_tracked: bool,
     /// The caller's generator, and how many scopes were open around it.
     generator: Generator,
     generator_depth: usize,
@@ -132,6 +149,10 @@ pub(crate) fn record_call<R>(arguments: Option<Vec<Tensor>>, f: impl FnOnce() ->
         verbatim: false,
         custom_ops: Vec::new(),
         state_accesses: 0,
+        prefix: None,
+        ends_early: false,
+        known_prefix: None,
+        captured_tracked: false,
         arguments,
         issued: Vec::new(),
         evaluated: HashMap::default(),
@@ -252,6 +273,7 @@ impl Trace {
                 Ok(Operand { value: symbol.value, spec: x.spec().clone(), offset: 0 })
             }
             None => {
+                self.captured_tracked |= x.requires_grad();
                 self.origins.push(Origin::Constant(x.detach()));
                 Ok(self.graph.add_input(x.spec().clone()))
             }

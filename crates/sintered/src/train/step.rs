@@ -11,7 +11,7 @@ use crate::formula::formula;
 use crate::module::Parameters;
 use crate::optim::{Ema, LossScaler, Optimizer, ParamGroup, clip_grad_norm, clip_grad_value, multiply_gradients};
 use crate::{Buffer, Compiled, Device, Generator, Module, Param, Precision, Result, Stateful, Tensor, Tensors};
-use crate::{compile, evaluating, no_grad, with_generator, with_precision};
+use crate::{compile, evaluating, no_grad, trace, with_generator, with_precision};
 
 /// The model, and how it learns.
 pub(super) struct Learner<'a, B> {
@@ -107,7 +107,11 @@ impl<B: Tensors> Learner<'_, B> {
             if let Some(batch) = batch {
                 let outcome = with_precision(self.precision, || (self.forward)(batch));
                 metrics.update(&outcome, &items);
-                weight = Some(self.backward(&outcome.loss, outcome.counted(&number(&items)), weight, &trained));
+                let own_weight = outcome.counted(&number(&items));
+                if self.optimizer.reads_only_state() && trace::rest_is_known(&[&outcome.loss, &own_weight]) {
+                    return Ok(());
+                }
+                weight = Some(self.backward(&outcome.loss, own_weight, weight, &trained));
             }
             let weight = weight.expect("a step has a batch");
             if *last {

@@ -214,9 +214,18 @@ struct Surroundings {
 #[test]
 fn the_trainer_learns_as_it_does_eagerly_whatever_its_closure_reads() {
     type Loss = fn(&Tensor, &Noted, &Surroundings) -> Tensor;
-    let losses: [(&str, Loss); 9] = [
+    let losses: [(&str, Loss); 11] = [
         ("a number", |y, _, around| y.square().mean() * f64::from(around.steps.load(Relaxed)) / 10.0),
         ("a branch", |y, _, around| if around.steps.load(Relaxed) < 7 { y.square().mean() } else { y.abs().mean() }),
+        ("what is detached", |y, _, around| {
+            let other = if around.steps.load(Relaxed) < 7 { y.clone() } else { y.detach().with_grad() };
+            (y * other).mean()
+        }),
+        ("a number in a derivative", |y, _, around| {
+            let strength = f64::from(around.steps.load(Relaxed) / 7);
+            let slope = move |at: &sintered::GradContext| vec![Some(at.grad(0) * strength)];
+            sintered::custom_grad("scaled", &[y], |y| vec![y[0].clone()], slope)[0].square().mean()
+        }),
         ("its own count", |y, _, around| y.square().mean() / f64::from(around.steps.fetch_add(1, Relaxed) + 1)),
         ("a hyper-parameter", |y, _, around| y.square().mean() * around.blend.get()),
         ("a value", |y, _, _| y.square().mean() / (1.0 + y.dropout(0.5).abs().max().item())),
@@ -255,4 +264,33 @@ fn the_trainer_learns_as_it_does_eagerly_whatever_its_closure_reads() {
         println!("the closure reads {reads}");
         assert_near(&compiled, &values(&eager));
     }
+}
+
+/// Plain descent, at a rate that is no state.
+#[derive(Stateful)]
+struct Descent(Sgd, #[module(skip)] Mutex<f64>);
+
+impl Optimizer for Descent {
+    fn groups(&self) -> &sintered::optim::ParamGroups {
+        self.0.groups()
+    }
+
+    fn step(&self) {
+        for param in self.groups().iter().flat_map(|group| group.params()) {
+            param.set(param.tensor() - param.grad().unwrap() * *self.1.lock().unwrap());
+        }
+    }
+}
+
+#[test]
+fn the_trainer_follows_what_an_optimiser_of_your_own_reads() {
+    let model = Linear::new(1, 1).without_bias().with_weight(Param::new(Tensor::zeros([1, 1])));
+    let opt = Descent(Sgd::new(model.parameters(), 0.0), Mutex::new(1.0));
+    let lower_rate = |status: &sintered::train::Status| {
+        *opt.1.lock().unwrap() = if status.step() < 4 { 1.0 } else { 0.25 };
+        Ok(())
+    };
+    let trainer = Trainer::new(&model, &opt, |_: &Noted| model.weight().tensor().sum());
+    trainer.quiet(true).on_step(lower_rate).fit(&DataLoader::new(Notes, 4)).unwrap();
+    assert_eq!(model.weight().tensor().item(), -4.5);
 }
