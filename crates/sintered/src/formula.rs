@@ -112,10 +112,11 @@ impl Formula {
     /// for a backward pass.
     #[track_caller]
     pub fn update(&self, states: &[&dyn State], operands: &[&dyn Operand]) {
-        let operands = operands.iter().map(|operand| operand.argument().into_tensor().detach());
+        let operands = operands.iter().map(|operand| operand.argument().into_tensor().into_owned().into_detached());
         let gate = state::gate();
         let gated = gate.is_some();
-        let operands: SmallVec<[Tensor; 8]> = operands.chain(gate).collect();
+        let mut operands: SmallVec<[Tensor; 12]> = operands.collect();
+        operands.extend(gate);
         let change = |values: &mut state::Values| {
             let count = values.len();
             let domain = values[0].spec().layout.clone();

@@ -117,7 +117,7 @@ impl Backward {
             Kind::Param { .. } | Kind::Argument | Kind::Rows { .. } => Role::End,
             _ => Role::Link,
         };
-        let mut contributions = Contributions::default();
+        let mut contributions = Contributions::new();
         self.run("backward", 0, role, |node, _, g| contributions.push(node, g)).or_panic();
         contributions.add_to_parameters().or_panic();
     }

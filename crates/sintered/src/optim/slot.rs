@@ -7,7 +7,7 @@ use crate::error::OrPanic;
 use crate::formula::formula;
 use crate::module::{Copier, Visitor};
 use crate::state::{Master, Rows, gate, ungated, widened};
-use crate::{Buffer, Device, Formula, Hyper, Operand, Param, State, Stateful, Tensor, trace};
+use crate::{Buffer, DType, Device, Formula, Hyper, Operand, Param, State, Stateful, Tensor, trace};
 
 #[derive(Debug)]
 pub(super) struct Slot {
@@ -78,12 +78,13 @@ impl Slot {
     #[track_caller]
     pub fn follow(&self) {
         let convert = || {
-            let (dtype, device) = (widened(self.param.dtype()), self.param.device());
+            let (dtype, device) = stored_as(&self.param);
+            let dtype = widened(dtype);
             // A count on the host goes with any device, but a compiled step takes it to its own.
             if ![Device::cpu(), device].contains(&self.step.device()) {
                 self.step.to_device(Device::cpu())?;
             }
-            if self.state.first().is_some_and(|(_, first)| first.dtype() != dtype || first.device() != device) {
+            if self.state.first().is_some_and(|(_, first)| stored_as(first) != (dtype, device)) {
                 for (_, buffer) in &self.state {
                     buffer.cast(dtype);
                     buffer.to_device(device)?;
@@ -105,6 +106,10 @@ impl Slot {
             .map(|(name, buffer)| (*name, buffer))
             .chain([("step", &self.step), ("master", &self.master.0)])
     }
+}
+
+fn stored_as(state: &dyn State) -> (DType, Device) {
+    state.cell().inspect(|spec, device| (spec.dtype, device))
 }
 
 /// Slots named as their parameters are. The parameters are the model's state, so they are not visited here.

@@ -1,6 +1,6 @@
 //! A shared slot for one tensor. Every read and write of state goes through here, and so through any open trace.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::{ArcRwLockReadGuard, ArcRwLockWriteGuard, RawRwLock, RwLock, RwLockReadGuard, RwLockWriteGuard};
@@ -18,6 +18,8 @@ pub struct Cell {
     id: u64,
     /// Rises whenever the content may have changed, while it is locked.
     version: AtomicU64,
+    /// False once the content is known not to be lazy, which it never becomes again.
+    may_be_lazy: AtomicBool,
     content: Arc<RwLock<Content>>,
     /// See [`Master::of`].
     pub(super) master: OnceLock<Master>,
@@ -59,7 +61,13 @@ const PRESENT: &str = "only gradients can be absent";
 impl Cell {
     pub(super) fn new(content: Content) -> Arc<Self> {
         let content = Arc::new(RwLock::new(content));
-        Arc::new(Self { id: trace::next_id(), version: AtomicU64::new(0), content, master: OnceLock::new() })
+        Arc::new(Self {
+            id: trace::next_id(),
+            version: AtomicU64::new(0),
+            may_be_lazy: AtomicBool::new(true),
+            content,
+            master: OnceLock::new(),
+        })
     }
 
     #[track_caller]
@@ -144,7 +152,14 @@ impl Cell {
         match old {
             Content::Empty => {}
             Content::Value(value) => self.write(Some(value.try_conform(&spec)?.try_to(device)?)),
-            Content::Lazy(_, _, init) => *self.changing() = Content::Lazy(spec, device, init),
+            Content::Lazy(..) => {
+                if let Content::Lazy(old_spec, old_device, _) = &mut *self.changing() {
+                    (*old_spec, *old_device) = (spec, device);
+                    return Ok(());
+                }
+                // Another thread has computed it meanwhile.
+                self.write(Some(self.value().try_conform(&spec)?.try_to(device)?));
+            }
             Content::ZerosLike(_) => self.write(Some(Tensor::filled(&spec, device, 0)?)),
         }
         Ok(())
@@ -154,6 +169,11 @@ impl Cell {
     pub(super) fn cast(self: &Arc<Self>, dtype: DType) -> Result<()> {
         require!(dtype.is_float(), "cast", "state can be cast only to a float dtype, not {dtype}");
         self.convert("cast", |spec, _| spec.dtype = if spec.dtype.is_float() { dtype } else { spec.dtype })
+    }
+
+    /// The cell must be locked for writing, so this needs no atomic addition.
+    fn raise_version(&self) {
+        self.version.store(self.version() + 1, Relaxed);
     }
 
     /// Waits for a lock that was not free, unless it is this thread's own.
@@ -170,7 +190,7 @@ impl Cell {
     fn changing(&self) -> RwLockWriteGuard<'_, Content> {
         trace::note_state_access();
         let content = self.content.try_write().unwrap_or_else(|| self.wait_for(|| self.content.write()));
-        self.version.fetch_add(1, Relaxed);
+        self.raise_version();
         content
     }
 
@@ -202,15 +222,20 @@ impl Cell {
             return Held::Shared(content);
         }
         let content = self.content.try_write_arc().unwrap_or_else(|| self.wait_for(|| self.content.write_arc()));
-        self.version.fetch_add(1, Relaxed);
+        self.raise_version();
         Held::Exclusive(content)
     }
 
     /// Computes the value, if it is still lazy. That may look at other cells, so none may be locked.
+    #[inline]
     pub(super) fn compute_lazy(&self) {
+        if !self.may_be_lazy.load(Relaxed) {
+            return;
+        }
         if matches!(*self.shared(), Content::Lazy(..) | Content::ZerosLike(_)) {
             drop(self.lock());
         }
+        self.may_be_lazy.store(false, Relaxed);
     }
 }
 

@@ -51,8 +51,8 @@ struct Value {
 enum Data {
     /// With the number of elements before the first.
     Memory(Arc<dyn Memory>, usize),
-    /// With the memory that it is given if it outlives its trace, and its value is known.
-    Placeholder(Symbol, OnceLock<(Arc<dyn Memory>, usize)>),
+    /// With the value that it is given if it outlives its trace, and that can be known.
+    Placeholder(Symbol, OnceLock<Arc<Value>>),
 }
 
 /// Keeps a tensor's [address](Tensor::address) from being used again, without keeping its memory.
@@ -114,6 +114,11 @@ impl Tensor {
     /// The same elements, through which no gradient flows.
     pub fn detach(&self) -> Self {
         self.with_origin(None)
+    }
+
+    /// As [`detach`](Self::detach), without another handle.
+    pub(crate) fn into_detached(self) -> Self {
+        Self { value: self.value, origin: None }
     }
 
     pub(crate) fn spec(&self) -> &Spec {
@@ -188,8 +193,8 @@ impl Tensor {
     /// Turns this placeholder, and all its clones, into the tensor `value`, which has the same spec and device.
     pub(crate) fn fill_in(&self, value: &Self) {
         assert!(self.spec() == value.spec() && self.device() == value.device(), "{value:?} is not like {self:?}");
-        if let (Data::Placeholder(_, filled), Ok((memory, offset))) = (&self.value.data, value.shared_memory()) {
-            filled.get_or_init(|| (memory.clone(), offset));
+        if let Data::Placeholder(_, filled) = &self.value.data {
+            filled.get_or_init(|| value.value.clone());
         }
     }
 
@@ -204,9 +209,9 @@ impl Tensor {
     fn shared_memory(&self) -> Result<(&Arc<dyn Memory>, usize), Invalid> {
         match &self.value.data {
             Data::Memory(memory, offset) => Ok((memory, *offset)),
-            Data::Placeholder(symbol, filled) => match filled.get() {
-                Some((memory, offset)) => Ok((memory, *offset)),
-                None => Err(trace::no_elements(*symbol)),
+            Data::Placeholder(symbol, filled) => match filled.get().map(|value| &value.data) {
+                Some(Data::Memory(memory, offset)) => Ok((memory, *offset)),
+                _ => Err(trace::no_elements(*symbol)),
             },
         }
     }
