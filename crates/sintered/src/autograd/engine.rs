@@ -11,8 +11,9 @@ use super::node::{Kind, Node};
 use super::{Edge, Gradients};
 use crate::context::Modes;
 use crate::error::{InOp, OrPanic, require};
+use crate::formula::formula;
 use crate::ops::add_reusing;
-use crate::{Error, Param, Result, Tensor};
+use crate::{DType, Error, Param, Result, Tensor, state, trace};
 
 const UNTRACKED: &str = "the result depends on nothing that requires a gradient; is it computed under `no_grad`, from a \
                          detached tensor, or from frozen parameters only?";
@@ -139,11 +140,22 @@ impl Backward {
         );
         let edges: Vec<Edge> = inputs.iter().filter_map(Tensor::origin).cloned().collect();
         assert!(self.is_tracked(), "grad: {UNTRACKED} If it is a gradient, take that with `create_graph(true)`.");
+        trace::with(|trace| trace.differentiates_arguments |= self.may_continue_beyond_arguments(&edges));
         let create_graph = self.create_graph;
         let found = self.try_grad_at(&edges).or_panic();
         let found = found.into_iter().zip(&inputs).map(|(g, x)| g.unwrap_or_else(|| x.zeros_like()));
         // A constant gradient is tracked too, since its derivative really is zero.
         found.map(|g| if create_graph { g.with_grad() } else { g }).collect()
+    }
+
+    /// In a trace: whether the gradients of `inputs` would be larger if the function's arguments were computed from each
+    /// other or from parameters. The trace takes those as independent.
+    fn may_continue_beyond_arguments(&self, inputs: &[Edge]) -> bool {
+        let is_argument = |node: &Node| matches!(node.kind, Kind::Argument);
+        let wants_param = inputs.iter().any(|input| matches!(input.node.kind, Kind::Param { .. }));
+        let reaches_argument =
+            || reachable(self.roots.iter().filter_map(|(y, _)| y.origin()), 0).iter().any(|node| is_argument(node));
+        inputs.iter().any(|input| is_argument(&input.node)) || (wants_param && reaches_argument())
     }
 
     /// The gradient that reaches each edge, or `None` for one that has no influence.
@@ -173,9 +185,7 @@ impl Backward {
         role: impl Fn(&Node) -> Role,
         mut collect: impl FnMut(&Node, usize, &Tensor),
     ) -> Result<()> {
-        crate::trace::with(|trace| self.roots.iter().try_for_each(|(y, _)| trace.check_tracked(y)))
-            .transpose()
-            .in_op(op)?;
+        trace::with(|trace| self.roots.iter().try_for_each(|(y, _)| trace.check_tracked(y))).transpose().in_op(op)?;
         let mut pass = Pass::plan(self.roots.iter().filter_map(|(y, _)| y.origin()), oldest, role);
         if let Some(name) = pass.visits.iter().filter(|visit| visit.continues).find_map(|visit| visit.node.freed()) {
             return Err(already_freed(op, name));
@@ -185,7 +195,10 @@ impl Backward {
                 let seed = seed(op, y, weights.as_ref())?;
                 y.origin().into_iter().for_each(|edge| pass.contribute(edge, seed.clone()));
             }
-            while let Some(Visit { node, is_target, continues, cotangents }) = pass.visits.pop() {
+            while let Some(Visit { node, is_target, continues, mut cotangents, widened }) = pass.visits.pop() {
+                for (output, dtype) in widened {
+                    cotangents[output] = cotangents[output].take().map(|sum| sum.cast(dtype));
+                }
                 if is_target {
                     let totals = match &node.kind {
                         Kind::Compiled(call) => call.total_gradients(op, &cotangents)?,
@@ -238,6 +251,8 @@ struct Visit {
     continues: bool,
     /// Empty until a gradient arrives.
     cotangents: Gradients,
+    /// The 16-bit outputs whose gradients are being summed in `f32`, since a narrow sum would soon stop growing.
+    widened: Vec<(usize, DType)>,
 }
 
 /// The nodes that are targets or lead to one, oldest first.
@@ -276,7 +291,13 @@ impl Pass {
             let is_target = role != Role::Link;
             let continues = role != Role::End && node.edges.iter().any(|edge| pass.wants(edge.as_ref()));
             if is_target || continues {
-                pass.visits.push(Visit { node: node.clone(), is_target, continues, cotangents: Gradients::new() });
+                pass.visits.push(Visit {
+                    node: node.clone(),
+                    is_target,
+                    continues,
+                    cotangents: Gradients::new(),
+                    widened: Vec::new(),
+                });
             }
         }
         pass
@@ -292,10 +313,14 @@ impl Pass {
 
     fn contribute(&mut self, edge: &Edge, g: Tensor) {
         let Some(position) = self.position(edge) else { return };
-        let cotangents = &mut self.visits[position].cotangents;
+        let Visit { cotangents, widened, .. } = &mut self.visits[position];
         cotangents.resize(edge.node.outputs(), None);
         let sum = &mut cotangents[edge.output];
         *sum = Some(match sum.take() {
+            Some(sum) if state::widened(g.dtype()) != g.dtype() => {
+                widened.extend((sum.dtype() == g.dtype()).then_some((edge.output, g.dtype())));
+                formula!("add_gradients", |sum, g| sum.cast(DType::F32) + g.cast(DType::F32)).apply(&[&sum, &g])
+            }
             Some(sum) => add_reusing(sum, g),
             None => g,
         });

@@ -88,6 +88,11 @@ impl Edge {
         Self::leaf(Kind::Param { value, grad })
     }
 
+    /// Whether it is that of a tensor from `with_grad`, which depends on nothing.
+    pub fn is_input(&self) -> bool {
+        matches!(self.node.kind, Kind::Input)
+    }
+
     /// When its node was made, among the ids of [`crate::trace::next_id`].
     pub fn order(&self) -> u64 {
         self.node.order

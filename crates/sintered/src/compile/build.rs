@@ -35,6 +35,8 @@ pub(super) struct Entry {
     pub words: Vec<u64>,
     pub links: Links,
     pub derivative: Option<Arc<Derivative>>,
+    /// Whether it takes a gradient for which its tracked arguments count as independent.
+    differentiates_arguments: bool,
     /// What a later trace is compared with.
     pub signature: u64,
     pub captures: Vec<Tensor>,
@@ -70,11 +72,18 @@ impl Source {
 }
 
 impl Entry {
+    /// Whether a gradient that the function takes may have to flow on through the graph behind these arguments, which
+    /// only an eager call can follow.
+    pub fn would_cut_gradient(&self, arguments: &[Tensor]) -> bool {
+        self.differentiates_arguments && arguments.iter().filter_map(Tensor::origin).any(|edge| !edge.is_input())
+    }
+
     /// `varying` lists, in order, the captured values that are to be inputs of the plan and not part of it.
     pub fn build(traced: Traced, varying: Vec<usize>, rewrites: &[Arc<Rewrite>]) -> Result<Self> {
         let captures = traced.trace.captures();
         let Traced { mut trace, guards, states, results, words, links, joint, signature, .. } = traced;
         let (device, custom_ops) = (trace.device, std::mem::take(&mut trace.custom_ops));
+        let differentiates_arguments = trace.differentiates_arguments;
         let prefix = trace.prefix.take().filter(|_| varying.is_empty());
         let longest_gap = rechecks::longest_gap(&trace.graph, device);
         let state_ids: Arc<[u64]> = states.iter().map(|state| state.cell.id()).collect();
@@ -123,6 +132,7 @@ impl Entry {
             words,
             links,
             derivative,
+            differentiates_arguments,
             signature,
             captures,
             varying,

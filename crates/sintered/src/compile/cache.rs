@@ -106,6 +106,7 @@ impl Cache {
 
         let checks_every_call = self.trace_every_call || trust == Trust::CheckEveryCall;
         match &found {
+            Some(entry) if entry.would_cut_gradient(&frame.arguments.tensors) => return Ok(false),
             Some(entry) if !checks_every_call && self.contents.lock().admit_unchecked(entry) => {
                 return frame.run(entry).map(|()| true);
             }
@@ -165,6 +166,9 @@ impl Cache {
                 }
             };
             self.contents.lock().schedule_next_check(&entry, doubted);
+            if entry.would_cut_gradient(&frame.arguments.tensors) {
+                return Ok(false);
+            }
             match frame.lock(&entry) {
                 Ok(()) => {
                     frame.arguments.tensors.extend(entry.varying.iter().map(|&position| captures[position].clone()));

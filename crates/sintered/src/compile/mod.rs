@@ -40,8 +40,8 @@ use crate::{Result, Tensor, Tensors, state};
 /// themselves and stay live.
 ///
 /// Rust code in `f` runs only while it is traced, so reading a tensor's elements inside it panics. A plain number or
-/// tensor that it captures is written into the plan. To see that none has changed, `f` is traced again on calls 2, 4, 8
-/// and so on, and then on at least one call in 256. If one has, and an earlier call may have used the old value, the
+/// tensor that it captures is written into the plan. To see that none has changed, `f` is traced again on calls 2, 4 and 8,
+/// and then ever more rarely, but on at least one call in 256. If one has, and an earlier call may have used the old value, the
 /// call fails. Keep what varies in a `Hyper` or a `Buffer`, or choose [`trace_every_call`](Compiled::trace_every_call).
 ///
 /// ```

@@ -28,7 +28,7 @@ pub(super) fn longest_gap(graph: &Graph, device: Device) -> u64 {
     (calls.ceil() as u64).clamp(1, LONGEST_GAP)
 }
 
-/// When a plan is checked: on its calls 2, 4, 8 and so on, until the gaps are at their longest.
+/// When a plan is checked: on its calls 2, 4 and 8, and then at irregular gaps that grow until they are at their longest.
 #[derive(Default)]
 pub(super) struct Schedule {
     calls: u64,
@@ -48,7 +48,11 @@ impl Schedule {
     /// Counts a call with a check.
     pub fn checked(&mut self, longest_gap: u64, unchecked_calls: u64) {
         self.calls += 1;
-        self.next_check = self.calls + self.calls.min(longest_gap);
+        let gap = self.calls.min(longest_gap);
+        // Regular gaps could always miss what a function does on every fourth call, say. Fibonacci hashing varies them.
+        let scrambled = self.calls.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
+        let jitter = if self.calls < 8 { 0 } else { scrambled % (gap / 2 + 1) };
+        self.next_check = self.calls + gap - jitter;
         self.unchecked_before = unchecked_calls;
     }
 }

@@ -81,6 +81,12 @@ impl Traced {
             Lifetime::OneCall => (trace::record_call(Some(arguments.tensors.clone()), run), false),
             Lifetime::ManyCalls => trace::watching_other_threads(|| trace::record(run)),
         };
+        require!(
+            !trace.found_placeholder,
+            "compile",
+            "the function has made a parameter or buffer from values that are not known while it is traced; make that \
+             state before the first call, or choose `trace_every_call(true)`"
+        );
         if trace.ends_early {
             return trace.fill_in_escaped().map(|()| None);
         }

@@ -84,6 +84,10 @@ pub(crate) struct Trace {
     pub custom_ops: Vec<Application>,
     /// How often state was read or written, or random numbers were drawn.
     pub state_accesses: usize,
+    /// Whether the function took a gradient that is right only if its tracked arguments depend on nothing.
+    pub differentiates_arguments: bool,
+    /// Whether it read state that an earlier trace has left holding a placeholder.
+    pub found_placeholder: bool,
     /// Where the function called [`rest_is_known`], and whether it has stopped there.
     pub prefix: Option<Arc<Prefix>>,
     pub ends_early: bool,
@@ -149,6 +153,8 @@ pub(crate) fn record_call<R>(arguments: Option<Vec<Tensor>>, f: impl FnOnce() ->
         verbatim: false,
         custom_ops: Vec::new(),
         state_accesses: 0,
+        differentiates_arguments: false,
+        found_placeholder: false,
         prefix: None,
         ends_early: false,
         known_prefix: None,
@@ -194,7 +200,9 @@ pub(crate) fn no_elements(symbol: Symbol) -> Invalid {
                        or choose between values with `where_cond`"
                 .into()
         }
-        _ => "the tensor is a placeholder that escaped from a compiled function; return it from that function".into(),
+        _ => "the tensor is a placeholder that escaped from a compiled function, or to another thread; return it from \
+              that function, or give a `Trainer` `eager(true)`"
+            .into(),
     })
 }
 
@@ -295,7 +303,7 @@ impl Trace {
         ensure!(
             x.symbol().is_some() || !x.origin().is_some_and(|edge| self.is_outside(edge.order())),
             "a compiled function captured {x:?}, whose gradient would be lost; pass it as an argument, call \
-             `Param::tensor` inside the function, or `detach` it"
+             `Param::tensor` inside the function, `detach` it, or give a `Trainer` `eager(true)`"
         );
         Ok(())
     }

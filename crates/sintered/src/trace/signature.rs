@@ -70,7 +70,7 @@ impl Trace {
 impl Hash for Trace {
     fn hash<H: Hasher>(&self, state: &mut H) {
         let Self { graph, origins, streams, custom_ops, device, .. } = self;
-        (graph.inputs.len(), graph.nodes.len(), device, custom_ops).hash(state);
+        (graph.inputs.len(), graph.nodes.len(), device, custom_ops, self.differentiates_arguments).hash(state);
         for (&input, origin) in graph.inputs.iter().zip(origins) {
             (input, std::mem::discriminant(origin)).hash(state);
             match origin {

@@ -36,6 +36,7 @@ impl Trace {
 
     /// Notes the first read of a cell that holds `value`. A cell made inside the trace is no input: it is a variable.
     pub fn discover(&mut self, cell: &Arc<Cell>, value: Option<Tensor>) -> Option<Tensor> {
+        self.found_placeholder |= self.is_outside(cell.id()) && value.as_ref().is_some_and(|x| x.symbol().is_some());
         let found = value.as_ref().map(|value| (value.spec().clone(), value.device()));
         let current = match &found {
             Some((spec, device)) if self.is_outside(cell.id()) => {

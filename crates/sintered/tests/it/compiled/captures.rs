@@ -24,7 +24,7 @@ fn a_captured_value_that_changes_from_the_start_is_followed_by_one_plan() {
 
 #[test]
 fn a_late_change_is_refused_soon_and_followed_from_then_on() {
-    for (calls_before, patience) in [(2, 2), (5, 3), (100, 28), (3000, 256)] {
+    for (calls_before, patience) in [(2, 2), (5, 3), (100, 100), (3000, 256)] {
         let (factor, negates) = (Mutex::new(1.0), AtomicBool::new(false));
         let changes: [(&str, &dyn Fn()); 2] =
             [("from 1.0 to -1.0", &|| *factor.lock().unwrap() = -1.0), ("other ops", &|| negates.store(true, Relaxed))];
@@ -58,6 +58,31 @@ fn a_call_that_may_have_been_stale_is_always_reported() {
         let after: Vec<_> = (0..40).map(|_| call()).collect();
         assert!(after[39] == Some(2.0) && (after[0] == Some(2.0) || after.contains(&None)), "{after:?}");
     }
+}
+
+#[test]
+fn a_change_that_comes_and_goes_is_noticed_whatever_its_period() {
+    for (period, phase) in [(2, 1), (4, 1), (4, 3), (8, 3), (16, 9)] {
+        let step = AtomicU32::new(0);
+        let f = compile(
+            |x: &Tensor| if step.load(Relaxed) % period == phase && step.load(Relaxed) > 8 { -x } else { x.abs() },
+        );
+        let is_noticed = |call: u32| {
+            step.store(call, Relaxed);
+            f.try_call(&Tensor::ones([1])).map_or(true, |y| y.item() == -1.0)
+        };
+        assert!((1..1000 * period).any(is_noticed), "call {phase} of each {period}");
+    }
+}
+
+#[test]
+fn state_that_is_made_from_the_first_argument_is_refused_or_right() {
+    let centre = |first: &OnceLock<Buffer>, x: &Tensor| x - first.get_or_init(|| Buffer::new(x.mean())).tensor();
+    let (first, x) = (OnceLock::new(), Tensor::arange(3.0));
+    assert_refused(&["before the first call"], || compile(|x: &Tensor| centre(&first, x)).call(&x));
+    let first = OnceLock::new();
+    let f = compile(|x: &Tensor| centre(&first, x)).trace_every_call(true);
+    assert_eq!([values(&f.call(&x)), values(&f.call(&(&x + 1.0)))], [[-1.0, 0.0, 1.0], [0.0, 1.0, 2.0]]);
 }
 
 #[test]

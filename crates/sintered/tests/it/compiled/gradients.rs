@@ -76,6 +76,43 @@ fn a_result_can_be_an_argument_a_parameter_or_a_new_starting_point() {
 }
 
 #[test]
+fn a_gradient_taken_inside_follows_how_the_arguments_were_computed() {
+    let w = Param::new(Tensor::new(2.0f32));
+    eager_and_compiled(
+        |z: &Tensor| grad(&(z * w.tensor()), &[&w]).remove(0),
+        |f| {
+            let arguments = [Tensor::new(6.0f32).with_grad(), w.tensor() * 3.0, w.tensor()];
+            assert_eq!(arguments.each_ref().map(|z| f(z).item()), [6.0, 12.0, 4.0]);
+        },
+    );
+    eager_and_compiled(
+        |[x, y]: &[Tensor; 2]| grad(&(x * y), &[x]).remove(0),
+        |f| {
+            let x = Tensor::new(2.0f32).with_grad();
+            assert_eq!(f(&[x.clone(), x.square()]).item(), 12.0);
+            assert_eq!(f(&[x.clone(), x.square().detach()]).item(), 4.0);
+        },
+    );
+    eager_and_compiled(
+        |p: &Tensor| grad(&w.tensor().square(), &[p]).remove(0),
+        |f| assert_eq!(f(&w.tensor()).item(), 4.0),
+    );
+}
+
+#[test]
+fn the_gradient_of_a_narrow_tensor_that_is_used_many_times_keeps_growing() {
+    let w = Param::new(Tensor::ones([2]).cast(DType::BF16));
+    let slope = |x: &Tensor| {
+        let uses: Vec<Tensor> = (0..600).map(|_| w.tensor() * x).collect();
+        grad(&Tensor::stack(&uses.iter().collect::<Vec<_>>(), 0).sum(), &[&w]).remove(0)
+    };
+    eager_and_compiled(slope, |slope| {
+        let slope = slope(&Tensor::ones([2]).cast(DType::BF16));
+        assert_eq!((slope.dtype(), values(&slope)), (DType::BF16, vec![600.0; 2]));
+    });
+}
+
+#[test]
 fn a_function_that_turns_recording_on_is_tracked_inside_no_grad() {
     let w = Param::new(Tensor::full([1], 3.0));
     eager_and_compiled(

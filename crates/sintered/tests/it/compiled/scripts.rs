@@ -52,7 +52,7 @@ impl World {
         layer.cast(dtype);
         let model = Model { params, layer };
         let count = rng.usize(3..8);
-        let line = |before: usize| Line { op: rng.usize(..12), operands: [rng.usize(..before), rng.usize(..before)] };
+        let line = |before: usize| Line { op: rng.usize(..13), operands: [rng.usize(..before), rng.usize(..before)] };
         let lines = (3..3 + count).map(line).collect();
         let results = (0..rng.usize(1..4)).map(|_| rng.usize(..3 + count).max(rng.usize(..3 + count))).collect();
         // Adam divides by the gradient, so it would magnify the rounding of `f32`.
@@ -99,7 +99,10 @@ impl World {
                 7 => a.detach() * b.sigmoid(),
                 8 => a.with_grad(),
                 9 => enable_grad(|| a * self.model.params[1].tensor().cos()),
-                10 => a.roll(1, -1),
+                10 if a.requires_grad() && b.requires_grad() && sintered::is_grad_enabled() => {
+                    Backward::new(&(a * b).sin().sum()).retain_graph(true).grad(&[b]).remove(0).tanh()
+                }
+                11 => a.roll(1, -1),
                 _ => a.unsqueeze(0).squeeze(0),
             });
         }
@@ -209,7 +212,11 @@ impl<'w> Run<'w> {
 
     /// Differentiates some of the forward function's results, in one of several ways.
     fn differentiate(&self, x: &Tensor, rng: &mut Rng) -> Vec<Option<Tensor>> {
-        let x = if rng.bool() { x.with_grad() } else { x.clone() };
+        let x = match rng.usize(..3) {
+            0 => x.with_grad(),
+            1 => x * self.world.model.params[0].tensor(),
+            _ => x.clone(),
+        };
         let results = self.call_forward(&x, rng);
         let mut seen: Vec<_> = results.iter().map(|y| y.requires_grad().then(|| Tensor::new(1.0))).collect();
         let used = results[..results.len() - 1].iter().filter(|_| rng.bool());
