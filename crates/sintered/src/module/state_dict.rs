@@ -8,7 +8,7 @@ use super::Stateful;
 use super::held::Held;
 use crate::sorting::{self, by_name};
 use crate::state::Saving;
-use crate::{Buffer, DType, Error, Result, Tensor};
+use crate::{Buffer, DType, Error, Result, Tensor, trace};
 
 /// What a [partial load](crate::io::Weights::load_partly_into) did not load. `Display` gives a line for each list.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -168,6 +168,11 @@ impl SavedState {
                 if policy.keep_dtype && !matches!(held, Held::Hyper(_)) { value.dtype() } else { held.form().0 };
             let fitted = |value: &V| held.fit(&value.read(dtype)?, dtype);
             let tensor = fitted(value)?;
+            if let Some(largest) = beyond_f16(value, &tensor)? {
+                conflicts.push(format!(
+                    "{first:?} holds a value of size {largest:e}, but f16 ends at 65504; load it into bf16 or f32"
+                ));
+            }
             for &(name, other) in &found[1..] {
                 if !other.is_copy_of(value) && fitted(other)?.to_bytes() != tensor.to_bytes() {
                     conflicts.push(format!("{first:?} and {name:?} are tied, but their values differ"));
@@ -225,6 +230,22 @@ fn misfit(held: &Held, value: &impl Incoming) -> Option<String> {
         return Some(format!("has shape {:?}, but {shape:?} is needed", value.shape()));
     }
     (found != dtype && !(found.is_float() && dtype.is_float())).then(|| format!("is {found}, but {dtype} is needed"))
+}
+
+/// The largest finite magnitude in `value`, if converting it to `f16` made that infinite. Infinities that `value` has
+/// itself, as a mask does, are no fault.
+fn beyond_f16(value: &impl Incoming, converted: &Tensor) -> Result<Option<f64>> {
+    let is_narrowed = converted.dtype() == DType::F16 && value.dtype() != DType::F16;
+    // A trace has no values to look at.
+    if !is_narrowed || converted.numel() == 0 || trace::is_open() {
+        return Ok(None);
+    }
+    if converted.min().item().is_finite() && converted.max().item().is_finite() {
+        return Ok(None);
+    }
+    let sizes = value.read(value.dtype())?.detach().abs();
+    let largest = sizes.lt(f64::INFINITY).where_cond(&sizes, 0.0).max();
+    Ok(largest.cast(DType::F16).item().is_infinite().then(|| largest.item()))
 }
 
 fn report(faults: &[String]) -> String {

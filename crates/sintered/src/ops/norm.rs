@@ -9,7 +9,8 @@ use crate::autograd::{Gradients, Rules, Saves, Step};
 use crate::dispatch::{Outputs, try_apply};
 use crate::error::{InOp, OrPanic, require};
 use crate::formula::formula;
-use crate::{Buffer, Result, Tensor, Term, is_grad_enabled};
+use crate::state::{Master, widened};
+use crate::{Buffer, DType, Result, State, Tensor, Term, is_grad_enabled};
 
 /// The settings of [`Tensor::batch_norm`].
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -117,20 +118,53 @@ impl Tensor {
         require!(count != 1, OP, "training needs more than one value for each channel, but the input is {shape:?}");
         let outputs = try_apply(OP, Norm { axes, eps: Number::F64(eps), centred: true }, &[self, &weight, &bias])?;
         if let Some((mean, variance)) = running.filter(|_| count > 0) {
-            let track = formula!(OP, |mean, variance, batch_mean, batch_variance, momentum, unbias| => {
-                let new_mean = moved_towards(mean, batch_mean, momentum);
-                let new_variance = moved_towards(variance, batch_variance * unbias, momentum);
-                let sound = is_finite(new_mean) & is_finite(new_variance);
-                [sound.select(new_mean, mean), sound.select(new_variance, variance)]
-            });
             let unbias = count as f64 / (count - 1) as f64;
-            track.update(&[mean, variance], &[&outputs[1].flatten(), &outputs[2].flatten(), &momentum, &unbias]);
+            track([mean, variance], [&outputs[1].flatten(), &outputs[2].flatten()], momentum, unbias);
         }
         Ok(outputs[0].clone())
     }
 }
 
-/// A running statistic after a batch, as it will be stored. One that was loaded as NaN starts again from the batch's.
+/// Moves the running mean and variance towards a batch's. Those of 16 bits move through `f32` masters, since a step is
+/// often smaller than their spacing.
+#[track_caller]
+fn track([mean, variance]: [&Buffer; 2], [batch_mean, batch_variance]: [&Tensor; 2], momentum: f64, unbias: f64) {
+    let dtype = mean.dtype();
+    // Only `f16` has a smaller range than the dtype in which it is updated.
+    let formula = if dtype == DType::F16 {
+        formula!("batch_norm", |mean, variance, batch_mean, batch_variance, momentum, unbias| => {
+            tracked([mean, variance], [batch_mean, batch_variance], momentum, unbias, DType::F16)
+        })
+    } else {
+        formula!("batch_norm", |mean, variance, batch_mean, batch_variance, momentum, unbias| => {
+            tracked([mean, variance], [batch_mean, batch_variance], momentum, unbias, mean.dtype())
+        })
+    };
+    let update = |mean: &dyn State, variance: &dyn State| {
+        formula.update(&[mean, variance], &[batch_mean, batch_variance, &momentum, &unbias]);
+    };
+    if widened(dtype) == dtype {
+        return update(mean, variance);
+    }
+    Master::of(mean).update(mean, |mean| Master::of(variance).update(variance, |variance| update(mean, variance)));
+}
+
+/// The running mean and variance after a batch. They stay as they are unless both would be finite as `stored`.
+fn tracked<'a>(
+    [mean, variance]: [Term<'a>; 2],
+    [batch_mean, batch_variance]: [Term<'a>; 2],
+    momentum: Term<'a>,
+    unbias: Term<'a>,
+    stored: DType,
+) -> [Term<'a>; 2] {
+    let new_mean = moved_towards(mean, batch_mean, momentum);
+    let new_variance = moved_towards(variance, batch_variance * unbias, momentum);
+    let fits = |x: Term<'a>| is_finite(if x.dtype() == stored { x } else { x.cast(stored) });
+    let sound = fits(new_mean) & fits(new_variance);
+    [sound.select(new_mean, mean), sound.select(new_variance, variance)]
+}
+
+/// A running statistic after a batch. One that was loaded as NaN starts again from the batch's.
 fn moved_towards<'a>(running: Term<'a>, batch: Term<'a>, momentum: Term<'a>) -> Term<'a> {
     let blend = running.cast(batch.dtype()) * (1.0 - momentum) + batch * momentum;
     is_finite(running).select(blend, batch).cast(running.dtype())

@@ -22,6 +22,7 @@ mod master_weights;
 mod meaningless_calls;
 mod modules;
 mod mutations;
+mod narrow_state;
 mod narrow_weights;
 mod onnx;
 mod op_edges;

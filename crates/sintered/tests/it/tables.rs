@@ -163,7 +163,10 @@ fn two_spellings_of_one_label_are_one_class() {
     assert_eq!(table.labels_among("kind", &["a", "e\u{301}"]).unwrap().ids.to_vec::<i64>(), [1, 0]);
 }
 
-const LOOK_ALIKES: [[&str; 2]; 7] = [
+const LOOK_ALIKES: [[&str; 2]; 10] = [
+    ["0", "-0"],
+    ["1e3", "1000"],
+    ["0.001", "1E-3"],
     ["1.1", "1.10"],
     ["7", "007"],
     ["spam", "spam."],
@@ -229,6 +232,72 @@ fn labels_that_differ_only_in_case_are_not_parted_silently() {
     assert_fails(labels(Csv::new()), "line 4, column \"kind\": \"Spam\" differs from \"spam\" only in letter case");
     assert_eq!(labels(Csv::new().match_case(true)).unwrap().classes, ["Spam", "ham", "spam"]);
     assert_eq!(labels(Csv::new().match_case(false)).unwrap().ids.to_vec::<i64>(), [1, 0, 1]);
+}
+
+#[test]
+fn a_quoted_cell_that_swallows_whole_rows_is_refused_until_quoting_is_set() {
+    let ambiguous = [
+        "a\tb\n1\t\"I liked it\n2\tbad\n3\ta nice 5\"\n4\tok",
+        "a,b\r\n1,\"I liked it\r\n2,bad\r\n3,a nice 5\"\r\n4,ok",
+        "a,b\nham,\"I liked it\nspam,bad\nham,a nice 5\"\nham,ok",
+        "a\tb\n\"I liked it\tx\nbad\ty\na nice 5\"\tz\nok\tw",
+        "a;b;c\n1;\"I liked it;x\n2;bad;y\n\n3;a nice 5\";z\n4;ok;w",
+    ];
+    for text in ambiguous {
+        assert_fails(read(&Csv::new(), text), "line 2: a quote opens a cell of several lines");
+        let rows = |quoting| read(&Csv::new().quoting(quoting), text).unwrap().rows();
+        assert_eq!([rows(false), rows(true)], [4, 2], "{text}");
+    }
+}
+
+#[test]
+fn quoted_text_of_several_lines_is_one_cell() {
+    let texts =
+        ["Hello\nthanks, Bob", "Dear Ann, hello\n\nYours, Bob", "Hi\nregards,", "def f():\n\treturn 1", "a\n2,b\nc"];
+    for text in texts {
+        for layout in ["n,text\n1,@\n2,ok", "n,text\nham,@\nspam,ok", "text,n\n@,1\nok,2", "n,text,m\n1,@,5\n2,ok,6"] {
+            for delimiter in [",", "\t"] {
+                let file = layout.replace(',', delimiter).replace('@', &format!("\"{text}\""));
+                assert_eq!(read(&Csv::new(), &file).expect(&file).text("text").unwrap(), [text, "ok"]);
+            }
+        }
+    }
+}
+
+#[test]
+fn rows_of_totals_and_averages_are_not_read_as_data() {
+    let summaries = [
+        "Total,7.2\nMean,2.4",
+        "Average,2.4",
+        "Total,7.3",
+        "Total:,7",
+        "Count,3\nAvg.,2.43\nMax,3.4",
+        "Mean,2.4\n\nSum,7.2",
+    ];
+    for summary in summaries {
+        let text = format!("name,x\na,1.4\nb,2.4\nc,3.4\n{summary}\n");
+        assert_fails(read(&Csv::new(), &text), "line 5 holds the totals");
+        assert_fails(
+            read(&Csv::new(), text.replace(',', ";").replace(".4", ",4").replace(".2", ",2").replace(".3", ",3")),
+            "line 5",
+        );
+    }
+}
+
+#[test]
+fn data_that_is_only_named_like_a_summary_is_read() {
+    let tables = [
+        "name,x\na,1.4\nb,2.4\nc,3.4\nTotal,7.6",
+        "name,x\na,10\nb,20\nc,30\nTotal,61",
+        "name,x\na,1.4\nb,2.4\nc,3.4\nAverage,2.9",
+        "name,x\na,1\nb,1\nc,1\nmean,1",
+        "rating,x\npoor,1\ngood,3\nfair,2\naverage,2",
+        "height,x\nshort,1\naverage,2\ntall,3\naverage,2",
+        "pooling,x,y\nfirst,1,5\nlast,3,6\nmax,2,7\nmean,2,9",
+    ];
+    for text in tables {
+        assert_eq!(read(&Csv::new(), text).expect(text).rows(), 4);
+    }
 }
 
 #[test]

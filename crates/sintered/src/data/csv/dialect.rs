@@ -38,7 +38,7 @@ impl Delimited {
         }
 
         let delimiter = options.delimiter.or(announced).map_or_else(|| find_delimiter(text, options), Ok)?;
-        let quoting = !options.plain_quotes;
+        let quoting = options.quoting != Some(false);
         let text = if quoting && text.contains('"') { tidy_quotes(text, delimiter, first_line)? } else { text.into() };
         Ok(Self { text, delimiter, quoting, first_line })
     }
@@ -69,6 +69,11 @@ impl Row {
 
     pub fn cell(&self, position: usize) -> &str {
         self.cells.get(position).unwrap_or_default().trim()
+    }
+
+    /// The cells that hold a line break, untrimmed, with their positions.
+    pub fn multiline_cells(&self) -> impl Iterator<Item = (usize, &str)> {
+        self.cells.iter().enumerate().filter(|(_, cell)| cell.bytes().any(|byte| matches!(byte, b'\r' | b'\n')))
     }
 
     /// The positions of the cells that hold something.
@@ -135,7 +140,8 @@ fn rows(text: &str, delimiter: u8, quoting: bool, first_line: usize) -> impl Ite
 fn find_delimiter(text: &str, options: &Csv) -> Result<u8, String> {
     let evenness = |delimiter| {
         let mut widths = BTreeMap::new();
-        let sample = rows(text, delimiter, !options.plain_quotes, 1).filter(|row| !row.is_empty()).take(SAMPLE);
+        let sample =
+            rows(text, delimiter, options.quoting != Some(false), 1).filter(|row| !row.is_empty()).take(SAMPLE);
         sample.for_each(|row| *widths.entry(row.width()).or_insert(0) += 1);
         let total: usize = widths.values().sum();
         let tables = widths.into_iter().filter(|&(width, rows)| width > 1 && 3 * rows >= total);

@@ -3,16 +3,14 @@
 use std::fmt::{self, Display};
 use std::iter;
 
+use super::Csv;
 use super::dialect::Delimited;
 use super::rows::Rows;
-use super::{Csv, DecimalMark};
+use super::summary::first_summary_row;
 use crate::data::unicode::normalized;
 
 /// What follows each cell of a column. A file that holds it is refused.
 const CELL_END: char = '\0';
-
-/// What spreadsheets and their users call a row of sums.
-const TOTALS: [&str; 7] = ["total", "totals", "grand total", "sum", "summe", "gesamt", "totale"];
 
 pub(super) struct Grid {
     pub delimiter: u8,
@@ -71,34 +69,24 @@ impl Grid {
         })?;
 
         let grid = Self { delimiter: text.delimiter, header_line: data.header.line, rows, columns, line_steps };
-        if grid.ends_with_totals() {
-            return Err(format!("line {last_line} holds the totals of the rows above it, and no data; remove it"));
+        if let Some(row) = first_summary_row(&grid) {
+            return Err(format!(
+                "line {} holds the totals or other statistics of the rows above it; remove it and any rows below it or, \
+                 if it is data, move it further up",
+                grid.line_of(row)
+            ));
         }
         Ok(grid)
     }
 
     /// Says which cell a fault is in.
     pub fn locate(&self, row: usize, column: &Column, cause: impl Display) -> String {
-        let steps = self.line_steps.split_inclusive(|&step| step < u8::MAX).take(row + 1);
-        let line: usize = steps.flatten().map(|&step| usize::from(step)).sum();
-        format!("line {line}, column {}: {cause}", Quoted(&column.name))
+        format!("line {}, column {}: {cause}", self.line_of(row), Quoted(&column.name))
     }
 
-    /// Whether the last row calls itself a total, and some number in it is indeed the sum of those above.
-    fn ends_with_totals(&self) -> bool {
-        let says_total = |column: &Column| {
-            let last = column.cells().next_back().unwrap_or_default().trim_end_matches(':');
-            TOTALS.iter().any(|word| last.eq_ignore_ascii_case(word))
-        };
-        let adds_up = |column: &Column, mark: DecimalMark| {
-            let mut values = column.cells().map(|cell| mark.parse(cell));
-            let Some(last) = values.next_back().flatten().filter(|&last| last != 0.0) else { return false };
-            // The cells may be rounded for display.
-            (values.flatten().sum::<f64>() - last).abs() <= 1e-3 * last.abs()
-        };
-        self.rows > 2
-            && self.columns.iter().any(says_total)
-            && self.columns.iter().any(|column| DecimalMark::BOTH.into_iter().any(|mark| adds_up(column, mark)))
+    fn line_of(&self, row: usize) -> usize {
+        let steps = self.line_steps.split_inclusive(|&step| step < u8::MAX).take(row + 1);
+        steps.flatten().map(|&step| usize::from(step)).sum()
     }
 }
 

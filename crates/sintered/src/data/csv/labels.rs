@@ -97,27 +97,28 @@ impl<'a> Spellings<'a> {
 
     /// What the labels of one class have in common.
     fn identity<'l>(&self, label: &'l str) -> Cow<'l, str> {
-        fold(self.name(label), self.options.match_spelling == Some(false), self.options.match_case == Some(false))
+        self.fold(label, self.options.match_spelling == Some(false), self.options.match_case == Some(false))
     }
 
     /// What labels have in common that are one class, or that may be meant as one.
     fn look<'l>(&self, label: &'l str) -> Cow<'l, str> {
-        fold(self.name(label), self.options.match_spelling != Some(true), self.options.match_case != Some(true))
+        self.fold(label, self.options.match_spelling != Some(true), self.options.match_case != Some(true))
     }
-}
 
-fn fold(label: Cow<'_, str>, spelling: bool, case: bool) -> Cow<'_, str> {
-    if !spelling && !case {
-        return label;
+    fn fold<'l>(&self, label: &'l str, spelling: bool, case: bool) -> Cow<'l, str> {
+        let label = self.name(label);
+        if !spelling && !case {
+            return label;
+        }
+        let plain = if spelling { plainly_typed(&label, self.all_numbers) } else { label.to_string() };
+        let folded = if case { plain.to_lowercase() } else { plain };
+        if folded == label { label } else { folded.into() }
     }
-    let plain = if spelling { plainly_typed(&label) } else { label.to_string() };
-    let folded = if case { plain.to_lowercase() } else { plain };
-    if folded == label { label } else { folded.into() }
 }
 
 /// Undoes what differs from one typist to the next: full-width letters (by Unicode's NFKC), curly punctuation, invisible
 /// characters, runs of spaces, a full stop at the end, and the zeros round a number.
-fn plainly_typed(label: &str) -> String {
+fn plainly_typed(label: &str, among_numbers: bool) -> String {
     let plain = |c| match c {
         '\u{ad}' | '\u{200b}' | '\u{200e}' | '\u{200f}' | '\u{2060}' | '\u{feff}' => None,
         '‘' | '’' => Some('\''),
@@ -128,10 +129,11 @@ fn plainly_typed(label: &str) -> String {
     let label: String = label.nfkc().filter_map(plain).collect();
     let label = label.split_whitespace().collect::<Vec<_>>().join(" ");
     let label = label.strip_suffix('.').filter(|word| word.ends_with(char::is_alphanumeric)).unwrap_or(&label);
-    // A code such as `1E3`, or one of many digits, is not taken for a number.
-    let is_plain_number =
-        label.bytes().filter(u8::is_ascii_digit).count() <= EXACT_DIGITS && !label.contains(['e', 'E']);
-    value(label).filter(|_| is_plain_number).map_or_else(|| label.to_owned(), |value| value.to_string())
+    // A code of many digits is not taken for a number, nor is one such as `1E3` among names.
+    let is_short = label.bytes().filter(u8::is_ascii_digit).count() <= EXACT_DIGITS;
+    let is_code = !is_short || (label.contains(['e', 'E']) && !among_numbers);
+    // Adding zero turns -0 into 0.
+    value(label).filter(|_| !is_code).map_or_else(|| label.to_owned(), |value| (value + 0.0).to_string())
 }
 
 fn value(label: &str) -> Option<f64> {

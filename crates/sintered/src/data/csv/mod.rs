@@ -7,6 +7,7 @@ mod marks;
 mod number_reader;
 mod numbers;
 mod rows;
+mod summary;
 mod table;
 
 use std::fs::File;
@@ -44,7 +45,7 @@ const MAX_BYTES: u64 = 4 << 30;
 #[must_use]
 pub struct Csv {
     delimiter: Option<u8>,
-    plain_quotes: bool,
+    quoting: Option<bool>,
     header_line: Option<usize>,
     column_names: Option<Vec<String>>,
     decimal_mark: Option<DecimalMark>,
@@ -72,9 +73,11 @@ impl Csv {
         Self { delimiter: Some(delimiter as u8), ..self }
     }
 
-    /// Whether a cell may be enclosed in double quotes, as by default. In many TSV files quotes are plain text.
+    /// Whether a cell may be enclosed in double quotes. In many TSV files quotes are plain text.
+    ///
+    /// By default it may, but a quoted cell whose lines each look like a row of the table is an error.
     pub fn quoting(self, quoting: bool) -> Self {
-        Self { plain_quotes: !quoting, ..self }
+        Self { quoting: Some(quoting), ..self }
     }
 
     /// The line, counted from 1, at which the table starts. By default only blank lines and titles are passed over.

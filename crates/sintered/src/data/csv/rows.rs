@@ -12,6 +12,8 @@ pub(super) struct Rows<'a> {
     named_width: usize,
     /// The positions of the header's empty cells, but for the first column's.
     unnamed: Vec<usize>,
+    /// The first rows, which show what each column holds.
+    sample: Vec<Row>,
 }
 
 impl<'a> Rows<'a> {
@@ -22,7 +24,8 @@ impl<'a> Rows<'a> {
         };
         let named_width = header.filled().last().map_or(0, |last| last + 1);
         let unnamed = (1..header.width()).filter(|&position| header.cell(position).is_empty()).collect();
-        Ok(Self { text, options, header, named_width, unnamed })
+        let sample = text.rows().take(SAMPLE).collect();
+        Ok(Self { text, options, header, named_width, unnamed, sample })
     }
 
     /// Gives `visit` each row of data, and stops at one that does not fit the header.
@@ -78,7 +81,42 @@ impl<'a> Rows<'a> {
         if named > 1 && header.filled().all(|position| row.cell(position) == header.cell(position)) {
             return Err(format!("line {line} repeats the header; remove it"));
         }
+        let doubts_quotes = self.options.quoting.is_none();
+        if doubts_quotes && row.multiline_cells().any(|(position, cell)| self.swallows_rows(row, position, cell)) {
+            return Err(format!(
+                "line {line}: a quote opens a cell of several lines, each of which looks like a row; set \
+                 `quoting(false)` if quotes are plain text in this file, or `quoting(true)` if it is one cell"
+            ));
+        }
         Ok(())
+    }
+
+    /// Whether the lines of the `quoted` cell at `position` would be whole rows if its quotes were plain text.
+    fn swallows_rows(&self, row: &Row, position: usize, quoted: &str) -> bool {
+        let delimiter = char::from(self.text.delimiter);
+        let lines: Vec<_> = quoted.split(['\r', '\n']).collect();
+        let mut has_likely_cell = false;
+        for (index, line) in lines.iter().enumerate() {
+            let (is_first, is_last) = (index == 0, index + 1 == lines.len());
+            if line.is_empty() && !is_first && !is_last {
+                continue;
+            }
+            let start = if is_first { position } else { 0 };
+            let end = if is_last { position + 1 } else { row.width() };
+            if line.split(delimiter).count() != end - start {
+                return false;
+            }
+            let mut others = line.split(delimiter).zip(start..).filter(|&(_, column)| column != position);
+            has_likely_cell = has_likely_cell || others.any(|(cell, column)| self.is_likely(cell.trim(), column, row));
+        }
+        has_likely_cell
+    }
+
+    /// Whether `cell` looks like one of that column. Prose is full of commas, but has tabs only to indent it.
+    fn is_likely(&self, cell: &str, column: usize, row: &Row) -> bool {
+        let is_number_among_numbers = numbers::is_number(cell) && numbers::is_number(row.cell(column));
+        let is_known = || self.sample.iter().chain([row]).any(|other| other.cell(column) == cell);
+        !cell.is_empty() && (self.text.delimiter == b'\t' || is_number_among_numbers || is_known())
     }
 }
 
