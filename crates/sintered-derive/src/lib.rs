@@ -10,7 +10,8 @@ use syn::{DeriveInput, Error, parse_macro_input};
 /// Implements `Module` and `Stateful` for a struct or an enum by walking its fields.
 ///
 /// Fields take `#[module(skip)]`, `#[module(rename = "name")]` and `#[module(flatten)]`.
-#[proc_macro_derive(Module, attributes(module))]
+// `#[layer_kind]` is for the library's own layers, whose names are stable enough for checkpoints to record.
+#[proc_macro_derive(Module, attributes(module, layer_kind))]
 pub fn derive_module(input: TokenStream) -> TokenStream {
     stateful::module(&parse_macro_input!(input as DeriveInput)).unwrap_or_else(Error::into_compile_error).into()
 }

@@ -2,8 +2,9 @@
 
 use proc_macro2::TokenStream;
 use quote::{format_ident, quote, quote_spanned};
+use syn::ext::IdentExt;
 use syn::spanned::Spanned;
-use syn::{DeriveInput, Error, Generics, LitStr, Result, parse_quote};
+use syn::{Data, DeriveInput, Error, Generics, LitStr, Result, parse_quote};
 
 use crate::record::{Field, Syntax, Variant, bounded, holds};
 
@@ -40,6 +41,7 @@ pub fn stateful(input: &DeriveInput) -> Result<TokenStream> {
     variants.iter().try_for_each(check)?;
 
     let patterns: Vec<_> = variants.iter().map(|variant| variant.pattern(&quote!(ref))).collect();
+    let identities = identities(input);
     let visits = variants.iter().map(|variant| variant.walked().map(visit).collect::<TokenStream>());
     let copies = variants.iter().map(|variant| variant.build(copy));
     let (name, generics) = (&input.ident, generics(input, &variants));
@@ -49,7 +51,7 @@ pub fn stateful(input: &DeriveInput) -> Result<TokenStream> {
         #[allow(unused_variables, unused_imports)]
         impl #parameters ::sintered::Stateful for #name #arguments #bounds {
             fn visit_state(&self, visitor: &mut ::sintered::module::Visitor<'_>) {
-                match *self { #(#patterns => { #visits })* }
+                match *self { #(#patterns => { #identities #visits })* }
             }
 
             fn copy_state(&self, copier: &mut ::sintered::module::Copier) -> Self {
@@ -58,6 +60,17 @@ pub fn stateful(input: &DeriveInput) -> Result<TokenStream> {
             }
         }
     })
+}
+
+/// For each variant, the code that tells a walk which one it is. A struct tells only if it is a layer of the library.
+fn identities(input: &DeriveInput) -> Vec<TokenStream> {
+    let Data::Enum(data) = &input.data else {
+        let is_marked = input.attrs.iter().any(|attribute| attribute.path().is_ident("layer_kind"));
+        let kind = input.ident.to_string();
+        return vec![if is_marked { quote!(visitor.show_kind(#kind);) } else { quote!() }];
+    };
+    let names: Vec<_> = data.variants.iter().map(|variant| variant.ident.unraw().to_string()).collect();
+    names.iter().map(|name| quote!(visitor.show_variant(#name, &[#(#names),*]);)).collect()
 }
 
 fn generics(input: &DeriveInput, variants: &[Variant<'_>]) -> Generics {

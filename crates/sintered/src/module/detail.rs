@@ -10,6 +10,10 @@ use crate::container::Flat;
 pub(crate) enum Detail<'a> {
     /// A plain number, `bool` or set of options, such as a dropout's probability.
     Setting(&'a dyn Debug),
+    /// Which of the library's layers this is, by its public name.
+    Kind(&'static str),
+    /// Which variant a derived enum holds, of `all` that it has.
+    Variant { held: &'static str, all: &'static [&'static str] },
     /// A loader's data. The order of the items matters unless they are only scored.
     Data { source: &'a dyn BatchSource, order_matters: bool },
     /// The buffers under this name are sums of scores, which need not be finite.

@@ -6,6 +6,7 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 
 use super::{Copier, Detail, Entry, Module, Stateful, Visitor};
+use crate::{BagMode, Interpolation, PadMode};
 use crate::{BatchNormOptions, Buffer, ConvOptions, DType, Device, Formula, Generator, Hyper, Mode, Param, Window};
 
 macro_rules! handles {
@@ -56,6 +57,7 @@ macro_rules! settings {
 stateless!([T: Send + Sync + ?Sized] PhantomData<T>);
 stateless!(char, (), String, DType, Device);
 settings!(u8, u16, u32, u64, u128, usize, i8, i16, i32, i64, i128, isize, f32, f64, bool, BatchNormOptions);
+settings!(BagMode, Interpolation, PadMode);
 settings!([const N: usize] ConvOptions<N>, [const N: usize] Window<N>);
 
 impl Stateful for Formula {

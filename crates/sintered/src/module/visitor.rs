@@ -68,6 +68,15 @@ impl Visitor<'_> {
         (self.action)(&self.name, entry);
     }
 
+    #[doc(hidden)]
+    pub fn show_variant(&mut self, held: &'static str, all: &'static [&'static str]) {
+        self.show(Detail::Variant { held, all });
+    }
+
+    pub(crate) fn show_kind(&mut self, kind: &'static str) {
+        self.show(Detail::Kind(kind));
+    }
+
     pub(crate) fn show(&mut self, detail: Detail<'_>) {
         (self.on_detail)(&self.name, detail);
     }

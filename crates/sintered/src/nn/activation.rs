@@ -9,6 +9,7 @@ macro_rules! activations {
     ($($name:ident $method:ident,)*) => {$(
         #[doc = concat!("[`Tensor::", stringify!($method), "`] as a layer.")]
         #[derive(Debug, Default, Module)]
+        #[layer_kind]
         pub struct $name;
 
         impl Layer for $name {
@@ -20,6 +21,7 @@ macro_rules! activations {
     ($($(#[$doc:meta])* $name:ident $method:ident($setting:ident: $ty:ty),)*) => {$(
         #[doc = concat!("[`Tensor::", stringify!($method), "`] as a layer.")]
         #[derive(Debug, Module)]
+        #[layer_kind]
         pub struct $name($ty);
 
         impl $name {
@@ -66,6 +68,7 @@ activations! {
 
 /// [`Tensor::gelu`] or [`Tensor::gelu_tanh`] as a layer.
 #[derive(Debug, Default, Module)]
+#[layer_kind]
 pub struct Gelu {
     tanh: bool,
 }
@@ -90,6 +93,7 @@ impl Layer for Gelu {
 
 /// [`Tensor::softplus_with`] as a layer.
 #[derive(Debug, Module)]
+#[layer_kind]
 pub struct Softplus {
     beta: f64,
     threshold: f64,
@@ -133,6 +137,7 @@ impl Layer for Softplus {
 
 /// [`Tensor::hardtanh`] as a layer.
 #[derive(Debug, Module)]
+#[layer_kind]
 pub struct Hardtanh {
     min: f64,
     max: f64,
@@ -158,6 +163,7 @@ impl Layer for Hardtanh {
 
 /// A leaky ReLU that learns its slopes. `weight` is `[channels]` and starts at 0.25.
 #[derive(Debug, Module)]
+#[layer_kind]
 pub struct PRelu {
     weight: Param,
 }

@@ -14,6 +14,7 @@ use crate::{Mode, Module, Tensor};
 /// assert_eq!(evaluating(|| dropout.forward(&x)).to_vec::<f32>(), [1.0; 4]);
 /// ```
 #[derive(Debug, Module)]
+#[layer_kind]
 pub struct Dropout {
     p: f64,
     mode: Mode,
@@ -41,6 +42,7 @@ macro_rules! channel_dropout {
     ($($name:ident $rank:literal $shape:literal,)*) => {$(
         #[doc = concat!("As [`Dropout`], for whole channels of `", $shape, "`. The batch axis may be left out.")]
         #[derive(Debug, Module)]
+        #[layer_kind]
         pub struct $name(Dropout);
 
         impl $name {

@@ -125,6 +125,7 @@ macro_rules! table_methods {
 /// assert_eq!(vectors.select(1, 2).abs().sum().item(), 0.0);
 /// ```
 #[derive(Debug, Module)]
+#[layer_kind]
 pub struct Embedding {
     #[module(flatten)]
     table: Table,
@@ -150,10 +151,10 @@ impl Layer for Embedding {
 ///
 /// `weight` is `[count, width]` and starts standard normal.
 #[derive(Debug, Module)]
+#[layer_kind]
 pub struct EmbeddingBag {
     #[module(flatten)]
     table: Table,
-    #[module(skip)]
     mode: BagMode,
 }
 

@@ -71,6 +71,7 @@ pointers!(Box, Arc);
 
 /// Returns its input.
 #[derive(Debug, Default, Module)]
+#[layer_kind]
 pub struct Identity;
 
 impl Layer for Identity {

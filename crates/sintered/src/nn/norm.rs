@@ -95,6 +95,7 @@ const EPS: f64 = 1e-5;
 /// assert!(y.mean_axis(-1).abs().max().item() < 1e-5);
 /// ```
 #[derive(Debug, Module)]
+#[layer_kind]
 pub struct LayerNorm {
     #[module(flatten)]
     affine: Affine,
@@ -120,6 +121,7 @@ impl Layer for LayerNorm {
 
 /// Divides by the root mean square over the last axes, then scales by `weight`, which has their shape.
 #[derive(Debug, Module)]
+#[layer_kind]
 pub struct RmsNorm {
     #[module(flatten)]
     affine: Affine,
@@ -147,6 +149,7 @@ impl Layer for RmsNorm {
 /// Normalises each group of channels of each sample of `[n, channels, ..]`, then scales by `weight` and shifts by
 /// `bias`, which are `[channels]`.
 #[derive(Debug, Module)]
+#[layer_kind]
 pub struct GroupNorm {
     #[module(flatten)]
     affine: Affine,
@@ -183,6 +186,7 @@ macro_rules! instance_norms {
         ///
         /// It has no parameters unless [`affine`](Self::affine) is called, and keeps no running statistics.
         #[derive(Debug, Module)]
+        #[layer_kind]
         pub struct $name {
             #[module(flatten)]
             affine: Affine,

@@ -8,6 +8,7 @@ macro_rules! pools {
     (@layer $name:ident $method:ident $setting:ty) => {
         #[doc = concat!("[`Tensor::", stringify!($method), "`] as a layer.")]
         #[derive(Debug, Module)]
+        #[layer_kind]
         pub struct $name($setting);
 
         impl Layer for $name {

@@ -29,6 +29,7 @@ fn angles(positions: &Tensor, width: usize, base: f64, like: &Tensor) -> Tensor 
 ///
 /// `weight` is `[max_len, width]` and starts standard normal, so PyTorch's `Embedding` of positions loads into it.
 #[derive(Debug, Module)]
+#[layer_kind]
 pub struct LearnedPositions {
     #[module(flatten)]
     table: Embedding,
@@ -66,6 +67,7 @@ impl Layer for LearnedPositions {
 /// Adds fixed waves to each position `p` of `[.., length, width]`, at any length: `sin(p / 10000^(2i / width))` to
 /// feature `2i`, and the cosine to feature `2i + 1`.
 #[derive(Debug, Module)]
+#[layer_kind]
 pub struct SinusoidalPositions {
     width: usize,
 }
@@ -98,6 +100,7 @@ impl Layer for SinusoidalPositions {
 /// Pair `i` turns by `position / base^(2i / width)`. It is features `i` and `i + width / 2`, as in Hugging Face's
 /// Llama, unless the layer is [`interleaved`](Self::interleaved).
 #[derive(Clone, Debug, Module)]
+#[layer_kind]
 pub struct RotaryPositions {
     pub(super) width: usize,
     base: f64,

@@ -42,6 +42,8 @@ impl Stateful for Stack {
             }
         }
         visitor.child("dropout", &self.dropout);
+        visitor.child("batch_first", &self.settings.batch_first);
+        visitor.child("relu", &matches!(self.settings.cell, RecurrentCell::Relu));
     }
 
     fn copy_state(&self, copier: &mut Copier) -> Self {

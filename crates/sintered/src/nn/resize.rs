@@ -16,11 +16,11 @@ use crate::{Interpolation, Module, PadMode, Shape, Tensor};
 /// assert_eq!(smooth.forward(&x).shape(), [8, 3, 9, 9]);
 /// ```
 #[derive(Debug, Module)]
+#[layer_kind]
 pub struct Upsample {
     /// One number for all axes, or one for each.
     numbers: Vec<usize>,
     are_factors: bool,
-    #[module(skip)]
     mode: Interpolation,
 }
 
@@ -68,9 +68,9 @@ impl Layer for Upsample {
 
 /// [`Tensor::pad`] as a layer. Before a convolution, it stands in for PyTorch's `padding_mode`.
 #[derive(Debug, Module)]
+#[layer_kind]
 pub struct Pad {
     amounts: Vec<i64>,
-    #[module(skip)]
     mode: PadMode,
 }
 

@@ -5,6 +5,7 @@ use crate::{Module, Shape, Tensor};
 
 /// Merges every axis after the first: `[n, c, h, w]` gives `[n, c·h·w]`.
 #[derive(Debug, Default, Module)]
+#[layer_kind]
 pub struct Flatten;
 
 impl Layer for Flatten {
@@ -21,6 +22,7 @@ impl Layer for Flatten {
 /// assert_eq!(FlattenAxes::new(2, -1).forward(&Tensor::ones([8, 3, 4, 5])).shape(), [8, 3, 20]);
 /// ```
 #[derive(Debug, Module)]
+#[layer_kind]
 pub struct FlattenAxes(isize, isize);
 
 impl FlattenAxes {
@@ -44,6 +46,7 @@ impl Layer for FlattenAxes {
 /// assert_eq!(Reshape::new((-1, 7, 7)).forward(&Tensor::ones([8, 98])).shape(), [8, 2, 7, 7]);
 /// ```
 #[derive(Debug, Module)]
+#[layer_kind]
 pub struct Reshape(Vec<i64>);
 
 impl Reshape {

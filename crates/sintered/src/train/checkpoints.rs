@@ -10,8 +10,8 @@ use super::checkpoint::{Best, Checkpoint};
 use super::{RunState, files, finite, ranks};
 use crate::data::Fingerprint;
 use crate::distributed::{Group, Link};
-use crate::module::{Detail, SavedState, Visitor};
-use crate::{Error, Generator, Result, Stateful};
+use crate::module::{Detail, Parameters, SavedState, Visitor};
+use crate::{Error, Generator, Result, Stateful, Tensor};
 
 /// The record that holds a fingerprint of each loader's data, by the loader's name.
 const DATA: &str = "data";
@@ -191,7 +191,7 @@ impl Checkpoints {
     /// error then lists the differences. After an error `state` and the folder are as they were.
     #[track_caller]
     pub fn resume(&mut self, state: &(impl Stateful + ?Sized)) -> Result<Option<Resumed>> {
-        self.resume_unless(&state, &|_| Vec::new(), None)
+        self.resume_unless(&state, &|_| Vec::new(), &|_| Vec::new())
     }
 
     /// As [`resume`](Self::resume), also refusing a checkpoint in which rank 0 finds `differences`.
@@ -200,7 +200,7 @@ impl Checkpoints {
         &mut self,
         state: &dyn Stateful,
         differences: &dyn Fn(&Checkpoint) -> Vec<String>,
-        remedy: Option<&str>,
+        remedies: &dyn Fn(&Checkpoint) -> Vec<&'static str>,
     ) -> Result<Option<Resumed>> {
         self.lock()?;
         if self.steps.is_empty() {
@@ -210,8 +210,8 @@ impl Checkpoints {
         let checkpoint = ranks::hand_out(&self.link, found, RANDOM, |step| self.path(step))?;
         let data = checkpoint.record(DATA).and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default();
         let whole = SavedState::of(&RunState::new().with("", state).with(RANDOM, &Generator::current()));
-        let path = checkpoint.path.clone();
-        let refusal = |faults: Vec<String>| another_run(&path, faults, remedy);
+        let (path, remedies) = (checkpoint.path.clone(), remedies(&checkpoint));
+        let refusal = |faults: Vec<String>| another_run(&path, faults, &remedies);
         self.on_rank_0(|own| {
             let faults = [own.other_settings(&checkpoint), other_data(&data, state), differences(&checkpoint)].concat();
             if faults.is_empty() {
@@ -286,9 +286,10 @@ impl Checkpoints {
     /// Saves `state` as it is after `step` steps, removes the checkpoints that are no longer kept, and gives the path.
     ///
     /// # Errors
-    /// If the file cannot be written; if a later step has been saved; if the folder holds an earlier run that was neither
-    /// resumed nor set aside; or if a parameter is not finite, or a buffer holds NaN or has grown to infinity. Lists and
-    /// [`Metrics`](super::Metrics) may hold anything. No checkpoint is lost after an error.
+    /// If the file cannot be written; if a later step has been saved; if the best checkpoint is of this step, has other
+    /// parameters and is not beaten; if the folder holds an earlier run that was neither resumed nor set aside; or if a
+    /// parameter is not finite, or a buffer holds NaN or has grown to infinity. Lists and [`Metrics`](super::Metrics) may
+    /// hold anything. No checkpoint is lost after an error.
     #[track_caller]
     pub fn save(&mut self, step: u64, state: &(impl Stateful + ?Sized)) -> Result<PathBuf> {
         self.save_scored(step, state, f64::NAN)
@@ -296,6 +297,9 @@ impl Checkpoints {
 
     /// As [`save`](Self::save), with a score such as the validation loss. The checkpoint with the best score is kept
     /// however old it is. NaN is never the best, and among equals the first is.
+    ///
+    /// # Errors
+    /// As for `save`.
     #[track_caller]
     pub fn save_scored(&mut self, step: u64, state: &(impl Stateful + ?Sized), score: f64) -> Result<PathBuf> {
         self.lock()?;
@@ -315,10 +319,14 @@ impl Checkpoints {
             self.set_record(DATA, serde_json::to_string(&self.data).map_err(Error::other)?);
         }
         let beats = |(_, best): (u64, f64)| if self.maximize { score > best } else { score < best };
-        let best = if !score.is_nan() && self.best.is_none_or(beats) { Some((step, score)) } else { self.best };
+        let is_best = !score.is_nan() && self.best.is_none_or(beats);
+        let best = if is_best { Some((step, score)) } else { self.best };
         let tensors = RunState::new().with("", &state).with(RANDOM, &Generator::current()).state_dict();
         let tensors = ranks::gather(&self.link, tensors)?;
         self.on_rank_0(|own| {
+            if !is_best {
+                own.spare_best(step, &state, &tensors)?;
+            }
             let (settings, records) = (own.settings.clone(), own.records.clone());
             Checkpoint { path: own.path(step), step, best, settings, records, tensors }.write()?;
             // The new name must be on the disk before an old file goes. Some systems cannot flush a folder.
@@ -329,6 +337,26 @@ impl Checkpoints {
         self.best = best;
         self.prune()?;
         Ok(self.path(step))
+    }
+
+    /// Refuses to write `tensors` over the best checkpoint, unless they have its weights: the parameters of `state`, or
+    /// all of it if it has none.
+    fn spare_best(&self, step: u64, state: &dyn Stateful, tensors: &BTreeMap<String, Tensor>) -> Result<()> {
+        let Some((_, score)) = self.best.filter(|&(best, _)| best == step) else { return Ok(()) };
+        // One that is gone or damaged is no loss.
+        let Ok(best) = Checkpoint::read(self.path(step)) else { return Ok(()) };
+        let params = Parameters::of(state);
+        let is_weight =
+            |name: &str| if params.is_empty() { !name.contains(RANDOM) } else { params.get(name).is_some() };
+        let differs = |name: &str, new: &Tensor| best.tensors.get(name).map(Tensor::to_bytes) != Some(new.to_bytes());
+        let Some((name, _)) = tensors.iter().find(|(name, new)| is_weight(name) && differs(name, new)) else {
+            return Ok(());
+        };
+        let cause = format!(
+            "it is the best checkpoint, with a score of {score}, and saving step {step} again would replace its {name:?} \
+             without a better score; save under a later step"
+        );
+        Err(Error::file(best.path, cause))
     }
 
     /// The file of the latest checkpoint.
@@ -423,11 +451,11 @@ fn other_data(saved: &BTreeMap<String, Fingerprint>, state: &dyn Stateful) -> Ve
     found
 }
 
-fn another_run(path: &Path, mut faults: Vec<String>, remedy: Option<&str>) -> Error {
+fn another_run(path: &Path, mut faults: Vec<String>, remedies: &[&str]) -> Error {
     if faults.len() > MOST_DIFFERENCES {
         let more = faults.split_off(MOST_DIFFERENCES).len();
         faults.push(format!("and {more} more"));
     }
-    let remedy = remedy.map(|remedy| format!("\n{remedy}")).unwrap_or_default();
-    Error::file(path, format!("it is of another run: {}{remedy}", faults.join("; ")))
+    let remedies: String = remedies.iter().flat_map(|remedy| ["\n", remedy]).collect();
+    Error::file(path, format!("it is of another run: {}{remedies}", faults.join("; ")))
 }

@@ -15,6 +15,7 @@ pub(super) const RECORD: &str = "recipe";
 const MOST_SETTINGS: usize = 10_000;
 const FROZEN: &str = "frozen";
 const TRAINING: &str = "training";
+const EVALUATING: &str = "evaluating";
 
 type Values = BTreeMap<String, String>;
 
@@ -35,11 +36,48 @@ impl Record {
     fn latest(&self, name: &str) -> Option<&String> {
         self.changed.get(name).or(self.start.get(name))
     }
+
+    /// What the run started with, if `value` is neither that nor the latest.
+    fn other_than(&self, name: &str, value: &String) -> Option<&str> {
+        let was = self.start.get(name)?;
+        (value != was && Some(value) != self.latest(name)).then_some(was)
+    }
+}
+
+/// What the parts of a run show besides their state.
+#[derive(Default)]
+struct Details {
+    values: Values,
+    /// For each of those that is an enum's variant, all the variants of that enum.
+    variants: BTreeMap<String, &'static [&'static str]>,
+}
+
+impl Details {
+    fn of(parts: &RunState<'_>) -> Self {
+        let Self { mut values, mut variants } = Self::default();
+        Visitor::details(parts, |name, detail| match detail {
+            _ if values.len() >= MOST_SETTINGS => {}
+            Detail::Setting(value) => _ = values.insert(name.into(), format!("{value:?}")),
+            // A layer that is made of another shares its name, and comes first.
+            Detail::Kind(kind) => _ = values.entry(format!("the layer {name}")).or_insert_with(|| kind.into()),
+            Detail::Variant { held, all } => {
+                let mut name = format!("the variant of {name}");
+                // So does an enum that holds another, but there both count.
+                while variants.contains_key(&name) {
+                    name.insert_str(0, "the variant in ");
+                }
+                values.insert(name.clone(), held.into());
+                variants.insert(name, all);
+            }
+            Detail::Data { .. } | Detail::Scores => {}
+        });
+        Self { values, variants }
+    }
 }
 
 /// The settings of the program that is running.
 pub(super) struct Recipe<'a> {
-    /// Each `Hyper`, plain number, frozen flag and mode in these is a setting, under the name that checkpoints give it.
+    /// Each `Hyper`, detail, frozen flag and mode in these is a setting, under the name that checkpoints give it.
     parts: RunState<'a>,
     optimizer: &'a dyn Optimizer,
     scheduler: Option<&'a Scheduler>,
@@ -63,19 +101,13 @@ impl<'a> Recipe<'a> {
     }
 
     fn values(&self) -> Values {
-        let mut values = Values::new();
-        Visitor::details(&self.parts, |name, detail| match detail {
-            Detail::Setting(value) if values.len() < MOST_SETTINGS => {
-                _ = values.insert(name.into(), format!("{value:?}"))
-            }
-            _ => {}
-        });
+        let mut values = Details::of(&self.parts).values;
         let scheduled_rate = self.scheduler.map(|_| self.optimizer.groups().lr().id());
         Visitor::walk(&self.parts, |name, entry| {
             let value = match entry {
                 Entry::Hyper(hyper) if Some(hyper.id()) != scheduled_rate => hyper.get().to_string(),
                 Entry::Param(param) => if param.is_frozen() { FROZEN } else { "trainable" }.to_owned(),
-                Entry::Mode(mode) => if mode.is_training() { TRAINING } else { "evaluating" }.to_owned(),
+                Entry::Mode(mode) => if mode.is_training() { TRAINING } else { EVALUATING }.to_owned(),
                 _ => return,
             };
             values.insert(name.to_owned(), value);
@@ -98,15 +130,23 @@ impl<'a> Recipe<'a> {
     /// a program has when it calls `fit` again.
     pub fn differences(&self, checkpoint: &Checkpoint) -> Vec<String> {
         let Some(saved) = Record::parse(checkpoint.record(RECORD)) else { return Vec::new() };
+        let variants = Details::of(&self.parts).variants;
         let difference = |(name, is): (&String, &String)| {
-            let was = saved.start.get(name)?;
-            (is != was && Some(is) != saved.latest(name)).then(|| format!("{name} was {was}, but is now {is}"))
+            let was = saved.other_than(name, is)?;
+            let may_be_renamed = variants.get(name).is_some_and(|all| !all.contains(&was));
+            (!may_be_renamed).then(|| format!("{name} was {was}, but is now {is}"))
         };
         let mut found: Vec<_> = self.start.iter().filter_map(difference).collect();
         if let Some((scheduler, was)) = self.scheduler.zip(saved.rates) {
             found.extend(was.difference(&self.with_hypers_of(checkpoint, || Rates::of(scheduler, was.steps))));
         }
         found
+    }
+
+    /// Whether one of the [`differences`](Self::differences) is a layer that trained and is in evaluation mode.
+    pub fn is_left_evaluating(&self, checkpoint: &Checkpoint) -> bool {
+        let Some(saved) = Record::parse(checkpoint.record(RECORD)) else { return false };
+        self.start.iter().any(|(name, is)| is == EVALUATING && saved.other_than(name, is) == Some(TRAINING))
     }
 
     /// Runs `f` while each `Hyper` has its saved value, since a schedule may read one.

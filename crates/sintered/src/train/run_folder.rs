@@ -14,6 +14,7 @@ use crate::sorting::by_name;
 use crate::{Error, Result, Stateful};
 
 const REMEDY: &str = "To start a new run, choose another folder or call `resume(false)`, which moves this one aside.";
+const MODE_REMEDY: &str = "To go on with this run after `model.eval()`, call `model.train()` before `fit`.";
 
 pub(super) struct RunFolder<'s> {
     path: &'s Path,
@@ -57,7 +58,9 @@ impl<'s> RunFolder<'s> {
         // A schedule need not reach beyond the end that this program has in mind.
         let differences =
             |saved: &_| overshoot(options, saved).map_or_else(|| recipe.differences(saved), |line| vec![line]);
-        checkpoints.resume_unless(state, &differences, Some(REMEDY))?;
+        let remedies =
+            |saved: &_| if recipe.is_left_evaluating(saved) { vec![MODE_REMEDY, REMEDY] } else { vec![REMEDY] };
+        checkpoints.resume_unless(state, &differences, &remedies)?;
         let notes = recipe.resume(checkpoints.record(RECORD));
         notes.iter().filter(|_| group.rank() == 0).for_each(|note| eprintln!("note: {note}"));
         Ok(Self { path, group, checkpoints, recipe, occupied: false })

@@ -2,7 +2,7 @@
 
 use super::{AttentionMask, KvCache};
 use crate::nn::{Init, Layer, Linear, RotaryPositions};
-use crate::{AttentionOptions, Mode, Module, Param, Tensor};
+use crate::{AttentionOptions, Mode, Module, Param, Stateful, Tensor};
 
 /// The weights that make queries, keys and values.
 #[derive(Debug, Module)]
@@ -33,11 +33,11 @@ pub struct MultiheadAttention {
     rotary: Option<RotaryPositions>,
     mode: Mode,
     dropout: f64,
-    #[module(skip)]
+    #[module(flatten)]
     sizes: Sizes,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Stateful)]
 struct Sizes {
     heads: usize,
     kv_heads: usize,

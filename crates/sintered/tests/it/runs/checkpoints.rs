@@ -199,6 +199,33 @@ fn the_last_few_and_the_best_stay() {
 }
 
 #[test]
+fn saving_a_step_again_never_replaces_the_best_weights_with_worse() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut checkpoints = Checkpoints::open(&folder).unwrap();
+    let state = |weight, count| (filled(weight), Hyper::new(count));
+    let best = || {
+        let found = filled(0.0);
+        Checkpoint::read_best(&folder).unwrap().load("0", &found).unwrap();
+        bits(&found)
+    };
+    checkpoints.save_scored(5, &state(1.0, 0.0), 1.0).unwrap();
+    for score in [3.0, 1.0, f64::NAN] {
+        assert_says(checkpoints.save_scored(5, &state(2.0, 0.0), score), &["best checkpoint", "a later step"]);
+    }
+    checkpoints.save(5, &state(1.0, 1.0)).unwrap();
+    assert_eq!(best(), bits(&filled(1.0)));
+
+    checkpoints.save_scored(5, &state(3.0, 0.0), 0.5).unwrap();
+    checkpoints.save_scored(6, &state(4.0, 0.0), 2.0).unwrap();
+    checkpoints.save_scored(6, &state(5.0, 0.0), 3.0).unwrap();
+    assert_eq!(best(), bits(&filled(3.0)));
+
+    let without_parameters = |value| Buffer::new(Tensor::full([1], value));
+    checkpoints.save_scored(7, &without_parameters(1.0), 0.1).unwrap();
+    assert_says(checkpoints.save_scored(7, &without_parameters(2.0), 0.2), &["best checkpoint"]);
+}
+
+#[test]
 fn weights_that_are_not_finite_replace_no_checkpoint() {
     let folder = tempfile::tempdir().unwrap();
     let mut checkpoints = Checkpoints::open(&folder).unwrap().keep_last(1);

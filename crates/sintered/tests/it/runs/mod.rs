@@ -1,5 +1,6 @@
 //! Long runs: checkpoints, loaders' positions, the trainer and several ranks.
 
+mod architectures;
 mod bad_steps;
 mod checkpoints;
 mod folders;

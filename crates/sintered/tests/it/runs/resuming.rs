@@ -147,6 +147,19 @@ fn what_callbacks_have_changed_is_no_difference_and_is_resumed() {
     assert_eq!(run(called_again.path(), 7, 2), unbroken);
 }
 
+#[test]
+fn a_model_that_was_left_in_evaluation_mode_is_told_to_train() {
+    let (folder, net) = (tempfile::tempdir().unwrap(), Net::new(0, 0.3));
+    let opt = Sgd::new(net.parameters(), 0.1);
+    let fit = |epochs| net.trainer(&opt).eager(true).epochs(epochs).folder(folder.path()).fit(&points(16, 8));
+    fit(2).unwrap();
+    assert!(!fit(1).unwrap_err().to_string().contains("model.train()"));
+    net.eval();
+    assert_says(fit(3), &["call `model.train()`"]);
+    net.train();
+    assert_eq!(fit(3).unwrap().steps(), 6);
+}
+
 /// Items of 4 numbers that follow from `salt`, with noise from the loader's generator and, if `wild`, from elsewhere.
 #[derive(Default)]
 struct Noisy {

@@ -213,3 +213,24 @@ fn the_restored_model_has_the_score_that_its_average_was_given() {
         assert_near(&[score(), ema.averaged(score), fit.scores().get("val_loss").unwrap()], &[best; 3], 1e-6);
     }
 }
+
+#[test]
+fn a_loss_that_takes_gradients_is_validated_inside_enable_grad() {
+    for eager in [true, false] {
+        let (model, data) = (Linear::new(4, 1), points(16, 8));
+        let opt = Sgd::new(model.parameters(), 0.1);
+        let forward = |batch: &Batch| {
+            sintered::enable_grad(|| {
+                let x = batch.inputs.with_grad();
+                let slopes = Backward::new(&model.forward(&x).sum()).create_graph(true).grad(&[&x]);
+                Outcome::new(slopes[0].square().mean())
+            })
+        };
+        let mean_square = || model.weight().tensor().square().mean().item();
+        let before = mean_square();
+        let fit = Trainer::new(&model, &opt, forward).eager(eager).quiet(true).validation(&data).fit(&data).unwrap();
+        // Each of the two steps shrinks the weights by 5%, and validation takes none.
+        let after = before * 0.95f64.powi(4);
+        assert_near(&[fit.scores().get("val_loss").unwrap(), mean_square()], &[after; 2], 1e-6);
+    }
+}
