@@ -30,8 +30,8 @@ from python_side import Outputs
 
 REFUSED = 3
 TOLERANCE = 1e-4
-# Python resizes in fixed point, so a rare pixel rounds the other way, in either of two passes.
-PICTURE_LEVELS = 2.1
+# `transformers` resizes with torchvision, whose fixed point is coarser than Pillow's.
+PICTURE_LEVELS = 1.2
 MEAN_PICTURE_LEVELS = 0.1
 UNKNOWN_KEY = "a_key_of_my_own"
 

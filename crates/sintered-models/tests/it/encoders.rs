@@ -104,8 +104,7 @@ fn pictures_are_prepared_as_timm_prepares_them() {
     let (folder, want) = (fixture("timm-resnet"), &expected("timm-resnet")["prepared"]);
     let model = ResNet::from_pretrained(&folder).unwrap();
     let prepared = model.transform().apply(&sintered::data::read_image(folder.join("picture.png")).unwrap()).unwrap();
-    // Pillow computes in fixed point, so a rare pixel rounds the other way.
     let levels = (prepared - want).abs() * 0.224 * 255.0;
-    assert!(levels.max().item() < 1.2 && levels.mean().item() < 0.02, "{levels}");
+    assert!(levels.max().item() < 0.01, "{levels}");
     assert_eq!(model.training_transform().apply(&Tensor::rand([3, 50, 40])).unwrap().shape(), want.shape());
 }

@@ -28,7 +28,7 @@ impl Filter {
 
     /// For each of `new` places, the first of the `old` pixels that it reads, and their weights. When an image shrinks
     /// the filter widens, so that no pixel is passed over.
-    fn taps(self, old: usize, new: usize) -> Vec<(usize, Vec<f32>)> {
+    fn taps<W>(self, old: usize, new: usize, convert: impl Fn(f64) -> W) -> Vec<(usize, Vec<W>)> {
         let scale = old as f64 / new as f64;
         let (stretch, reach) = (scale.max(1.0), scale.max(1.0) * self.radius());
         let taps = |place: usize| {
@@ -36,7 +36,7 @@ impl Filter {
             let pixels = (centre - reach + 0.5) as usize..old.min((centre + reach + 0.5) as usize);
             let weights = || pixels.clone().map(|pixel| self.weight((pixel as f64 + 0.5 - centre) / stretch));
             let total: f64 = weights().sum();
-            (pixels.start, weights().map(|weight| (weight / total) as f32).collect())
+            (pixels.start, weights().map(|weight| convert(weight / total)).collect())
         };
         (0..new).map(taps).collect()
     }
@@ -83,17 +83,32 @@ impl Picture {
 
     /// As Pillow resizes bytes: across and then down, and each time rounded to the 256 levels from 0 to 1.
     pub fn resize_in_levels(&self, size: [usize; 2], filter: Filter) -> Self {
-        let rounded = |mut picture: Self| {
-            picture.values.iter_mut().for_each(|value| *value = (value.clamp(0.0, 1.0) * 255.0).round() / 255.0);
-            picture
-        };
-        rounded(rounded(self.resize([self.size[0], size[1]], filter)).resize(size, filter))
+        self.resize_rows_into_columns(size[1], filter).resize_rows_into_columns(size[0], filter)
+    }
+
+    /// One pass of that, with its result transposed. The sums are in Pillow's fixed point, so that they round its way.
+    fn resize_rows_into_columns(&self, length: usize, filter: Filter) -> Self {
+        const ONE: i64 = 1 << 22;
+        let ([height, width], mut resized) = (self.size, self.blank([length, self.size[0]]));
+        let (taps, mut levels) =
+            (filter.taps(width, length, |weight| (weight * ONE as f64).round() as i64), vec![0; width]);
+        for (old, new) in self.values.chunks_exact(height * width).zip(resized.planes_mut()) {
+            for (y, row) in old.chunks_exact(width).enumerate() {
+                levels.iter_mut().zip(row).for_each(|(level, value)| *level = (value * 255.0 + 0.5) as i64);
+                for (column, (first, weights)) in new.chunks_exact_mut(height).zip(&taps) {
+                    let sum: i64 = levels[*first..].iter().zip(weights).map(|(level, weight)| level * weight).sum();
+                    column[y] = ((sum + ONE / 2) / ONE).clamp(0, 255) as f32 / 255.0;
+                }
+            }
+        }
+        resized
     }
 
     /// Down first, where whole rows are added up, and then across what is left.
     pub fn resize(&self, size: [usize; 2], filter: Filter) -> Self {
         let ([height, width], mut resized) = (self.size, self.blank(size));
-        let (down, across, mut line) = (filter.taps(height, size[0]), filter.taps(width, size[1]), vec![0.0; width]);
+        let taps = |old, new| filter.taps(old, new, |weight| weight as f32);
+        let (down, across, mut line) = (taps(height, size[0]), taps(width, size[1]), vec![0.0; width]);
         for (old, new) in self.values.chunks_exact(height * width).zip(resized.planes_mut()) {
             for (row, (first, weights)) in new.chunks_exact_mut(size[1]).zip(&down) {
                 line.fill(0.0);
