@@ -62,6 +62,19 @@ fn operators_filters_and_methods_are_pythons() {
 }
 
 #[test]
+fn a_raw_block_keeps_its_white_space() {
+    assert_as_in_python("raw_blocks");
+}
+
+#[test]
+fn a_macros_default_is_refused_only_if_it_reads_an_argument() {
+    assert_as_in_python("macro_defaults");
+    assert_refused(render("{% macro f(a, b=[1, a]) %}{{ b }}{% endmacro %}{{ f(1) }}"), &["default", "argument a"]);
+    let call = "{% macro f() %}{{ caller(1) }}{% endmacro %}{% call(a, b=a) f() %}{{ b }}{% endcall %}";
+    assert_refused(render(call), &["default", "argument a"]);
+}
+
+#[test]
 fn strftime_now_formats_the_present() {
     let text = render("{{ strftime_now('%Y|%d %b|%f|%z%%f') }}").unwrap();
     let [year, day, microseconds, rest] = text.split('|').collect::<Vec<_>>()[..] else { panic!("{text}") };

@@ -5,6 +5,7 @@
 //! that give Python's result. The rest are errors.
 
 mod filters;
+mod macros;
 mod methods;
 mod operators;
 mod print;
@@ -13,7 +14,7 @@ mod values;
 use std::collections::BTreeMap;
 use std::fmt::Write;
 
-use minijinja::machinery::{self, CodeGenerator, Token, Vm, WhitespaceConfig};
+use minijinja::machinery::{self, CodeGenerator, Span, Token, Vm, WhitespaceConfig};
 use minijinja::syntax::SyntaxConfig;
 use minijinja::{AutoEscape, Environment, Value, functions};
 
@@ -34,6 +35,7 @@ pub(super) fn render(template: &str, variables: Value) -> Result<String> {
     if !blocks.is_empty() {
         return fail("{% block %} is not implemented");
     }
+    macros::check_defaults(&tokens(&source).map(|(token, _)| token).collect::<Vec<_>>())?;
     operators::substitute(&mut program);
 
     let (environment, mut text) = (environment(), String::new());
@@ -47,11 +49,15 @@ fn syntax() -> SyntaxConfig {
     Default::default()
 }
 
+/// The tokens before any error. The parser reports that, with the template's name.
+fn tokens(source: &str) -> impl Iterator<Item = (Token<'_>, Span)> {
+    machinery::tokenize(source, false, syntax(), WHITESPACE).map_while(Result::ok)
+}
+
 /// The template with the tags and the strings that MiniJinja would not read as Jinja does spelled in another way.
 fn respell(source: &str) -> String {
     let (mut result, mut copied, mut opens_tag) = (String::new(), 0, false);
-    // The parser reports any error, with the template's name.
-    for (token, span) in machinery::tokenize(source, false, syntax(), WHITESPACE).map_while(Result::ok) {
+    for (token, span) in tokens(source) {
         let place = span.start_offset as usize..span.end_offset as usize;
         let respelled = match &token {
             // `{% generation %}` only marks the assistant's words for training, and `{% with %}` is a plain scope.
@@ -59,6 +65,9 @@ fn respell(source: &str) -> String {
                 Some(tag.replace("generation", "with"))
             }
             Token::String(_) => Some(respell_escapes(&source[place.clone()])),
+            Token::TemplateData(_) if ends_in_raw_tag(&source[..place.start]) => {
+                respell_raw(&source[place.clone()], &source[place.end..])
+            }
             _ => None,
         };
         if let Some(respelled) = respelled {
@@ -68,6 +77,21 @@ fn respell(source: &str) -> String {
         opens_tag = matches!(token, Token::BlockStart);
     }
     result + &source[copied..]
+}
+
+/// Whether this ends in a `{% raw %}` that keeps the white space after it.
+fn ends_in_raw_tag(source: &str) -> bool {
+    let start = source.strip_suffix("%}").and_then(|rest| rest.trim_end().strip_suffix("raw"));
+    start.is_some_and(|start| start.trim_end().trim_end_matches(['-', '+']).ends_with("{%"))
+}
+
+/// MiniJinja drops the first line feed of a raw block, and all of one that has only spaces. Jinja keeps both.
+fn respell_raw(body: &str, rest: &str) -> Option<String> {
+    if body.starts_with('\n') {
+        return Some(format!("\n{body}"));
+    }
+    let is_blank = body.trim().is_empty() && !body.contains('\n');
+    (is_blank && !rest.starts_with("{%-")).then(|| format!("{body}{{%+ endraw %}}{{% raw %}}"))
 }
 
 /// MiniJinja's escapes are mostly JSON's, and Jinja's are Python's.
