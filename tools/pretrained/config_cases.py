@@ -268,4 +268,6 @@ OUR_ADAPTERS: list[tuple[str, str, dict[str, Any]]] = [
     ("bert", "classifier", {"new_head": True}),
     ("bert", "classifier", {"new_head": True, "targets": ["query"]}),
     ("bert", "classifier", {"new_head": True, "also_train": ["classifier"]}),
+    ("transformers-resnet", "resnet", {}),
+    ("transformers-resnet", "resnet", {"also_train": ["layer4", "bn1"]}),
 ]

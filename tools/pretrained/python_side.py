@@ -90,7 +90,8 @@ def automatic(kind: str, folder: Path) -> Outputs:
         None: peft.AutoPeftModel,
     }
     auto = by_task[peft.PeftConfig.from_pretrained(str(folder)).task_type]
-    return text_outputs(kind, auto.from_pretrained(folder, dtype=torch.float32, is_trainable=True))
+    model = auto.from_pretrained(folder, dtype=torch.float32, is_trainable=True)
+    return Outputs({"output": model.eval()(IMAGES).logits}) if kind == "resnet" else text_outputs(kind, model)
 
 
 def sentences(folder: Path) -> Outputs:

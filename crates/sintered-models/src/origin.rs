@@ -14,6 +14,8 @@ pub(crate) struct Origin {
     pub new_modules: Vec<&'static str>,
     /// Whether files hold the matrix of this name transposed.
     pub is_transposed: fn(&str) -> bool,
+    /// What files call each module that has parameters, if they have other names for them.
+    pub file_name: Option<fn(&str) -> String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,6 +23,7 @@ pub(crate) enum Task {
     LanguageModel,
     Features,
     TextClassification,
+    ImageClassification,
 }
 
 impl Origin {

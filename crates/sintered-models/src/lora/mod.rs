@@ -1,5 +1,6 @@
 //! Low-rank adaptation: two thin matrices beside each chosen `Linear`, trained while the model stays frozen.
 
+mod names;
 mod peft;
 mod selection;
 mod whole;
@@ -7,6 +8,7 @@ mod whole;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use names::FileNames;
 use sintered::module::{Entry, Visitor};
 use sintered::prelude::*;
 use sintered::{Error, Result};
@@ -168,6 +170,7 @@ impl LoraConfig {
             frozen: Arc::new(Mutex::new(frozen)),
             about: peft::describe(origin.as_ref(), |name| adapters.contains_key(name)),
             is_transposed: origin.as_ref().map_or(|_| false, |origin| origin.is_transposed),
+            file_names: FileNames::of(origin.as_ref()),
             adapters,
         };
         Ok((lora, parts))
@@ -232,6 +235,8 @@ pub struct Lora {
     about: Config,
     #[module(skip)]
     is_transposed: fn(&str) -> bool,
+    #[module(skip)]
+    file_names: FileNames,
 }
 
 impl Lora {

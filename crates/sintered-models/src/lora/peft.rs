@@ -8,6 +8,7 @@ use sintered::Result;
 use sintered::io::Weights;
 use sintered::prelude::*;
 
+use super::names::{FileNames, split};
 use super::selection::Selection;
 use super::{Adapter, Lora, LoraConfig, endings, lies_in, matches};
 use crate::config::{Config, WIDTH};
@@ -23,7 +24,7 @@ const CLASSIFIER: &str = "classifier";
 const TIED_MODULES: [&str; 2] = ["embed_tokens", "lm_head"];
 /// The keys that say which model an adapter is for.
 const ABOUT: [&str; 4] = ["auto_mapping", "base_model_name_or_path", "revision", "task_type"];
-/// All the keys that Sintered 0.1 wrote. Its adapters keep ties, and hold matrices as they are in memory.
+/// All the keys that Sintered 0.1 wrote. Its adapters keep ties, and have the names and layouts of the model in memory.
 const FIRST_RELEASE: [&str; 9] = [
     "bias",
     "inference_mode",
@@ -51,15 +52,16 @@ struct Contents {
 pub(super) fn describe(origin: Option<&Origin>, adapts: impl Fn(&str) -> bool) -> Config {
     let Some(origin) = origin else { return Config::empty(CONFIG) };
     let about = Config::empty(CONFIG).with("base_model_name_or_path", &origin.name).with("revision", &origin.revision);
+    let of_class = |class| json!({ "base_model_class": class, "parent_library": "transformers" });
     match origin.task {
         Task::LanguageModel => about.with("task_type", "CAUSAL_LM"),
         Task::Features => about.with("task_type", "FEATURE_EXTRACTION"),
         Task::TextClassification if !adapts(CLASSIFIER) => about.with("task_type", "SEQ_CLS"),
         // That task has no place for an adapter on the head.
-        Task::TextClassification => about.with(
-            "auto_mapping",
-            json!({ "base_model_class": "BertForSequenceClassification", "parent_library": "transformers" }),
-        ),
+        Task::TextClassification => about.with("auto_mapping", of_class("BertForSequenceClassification")),
+        // PEFT has no task for pictures, and cannot load a model of `timm`, whose names are ours, by itself.
+        Task::ImageClassification if origin.file_name.is_none() => about,
+        Task::ImageClassification => about.with("auto_mapping", of_class("ResNetForImageClassification")),
     }
 }
 
@@ -120,7 +122,10 @@ impl Lora {
 
         let mut weights =
             files.weights_among(&WEIGHTS)?.strip_prefix(PREFIX).rename(|it| it.replace(".base_layer.", "."));
-        if let Some(origin) = origin.filter(|_| !is_of_first_release(&file)) {
+        let origin = origin.filter(|_| !is_of_first_release(&file));
+        let file_names = FileNames::of(origin.as_ref());
+        weights = file_names.import(model, weights, &mut config.also_train);
+        if let Some(origin) = origin {
             weights = crate::layers::transposed(weights, origin.is_transposed);
         }
         config.targets =
@@ -131,7 +136,7 @@ impl Lora {
         }
         let (mut lora, mut parts) = config.prepare(model).map_err(|cause| files.fault(cause))?;
         lora.adapters.retain(|name, _| config.targets.contains(name));
-        lora.check_selection(&file, &selection)?;
+        lora.check_selection(&file, &selection, file_names)?;
         let is_tied = |name: &str| {
             let shared = parts.params.get(name).map(Param::id);
             parts.params.values().filter(|param| Some(param.id()) == shared).count() > 1
@@ -158,11 +163,11 @@ impl Lora {
     }
 
     /// PEFT follows the config, and passes over any weights that disagree with it.
-    fn check_selection(&self, file: &Config, selection: &Selection) -> Result<()> {
+    fn check_selection(&self, file: &Config, selection: &Selection, file_names: FileNames) -> Result<()> {
         let starts_random = file.value("init_lora_weights").is_some_and(|start| start == false);
         for name in &self.layers {
             let is_whole = self.config.also_train.iter().any(|kept| lies_in(name, kept));
-            match (self.adapters.contains_key(name), selection.excluding_key(name)) {
+            match (self.adapters.contains_key(name), selection.excluding_key(&file_names.module(name))) {
                 (true, Some(key)) => {
                     return Err(file.fault(key, format!("which leaves out {name:?}, but the weights adapt that too")));
                 }
@@ -183,17 +188,17 @@ impl Lora {
 
     /// Writes the adapters into `folder`, which is made if need be. PEFT's `PeftModel.from_pretrained` loads it, and so
     /// does `AutoPeftModel`'s kin if the model came from this crate. The head of a [`BertClassifier`](crate::BertClassifier)
-    /// is saved with them, trained or not.
+    /// is saved with them, trained or not, and so is a new head of a [`ResNet`](crate::ResNet).
     ///
     /// # Errors
     /// If a file cannot be written. Each is replaced whole or not at all, the weights first.
     pub fn save_pretrained(&self, folder: impl AsRef<Path>) -> Result<()> {
-        let (folder, config) = (folder.as_ref(), &self.config);
+        let (folder, config, names) = (folder.as_ref(), &self.config, self.file_names);
         let export = |(name, tensor): (String, Tensor)| {
             let tensor = if (self.is_transposed)(&name) { tensor.t() } else { tensor };
             match name.rsplit_once('.').filter(|(layer, _)| self.adapters.contains_key(*layer)) {
-                Some((layer, part)) => (format!("{PREFIX}{layer}.base_layer.{part}"), tensor),
-                None => (format!("{PREFIX}{name}"), tensor),
+                Some((layer, part)) => (format!("{PREFIX}{}.base_layer.{part}", names.module(layer)), tensor),
+                None => (format!("{PREFIX}{}", names.tensor(&name)), tensor),
             }
         };
         write_weights(self.contents().state_dict().into_iter().map(export).collect(), folder, WEIGHTS[0])?;
@@ -203,11 +208,13 @@ impl Lora {
         let matched = self.layers.iter().filter(|name| short.iter().any(|ending| matches(name, ending))).count();
         let targets =
             if matched == self.adapters.len() { short } else { self.adapters.keys().map(|name| &**name).collect() };
+        let targets = names.export_patterns(targets, self.adapters.keys().map(String::as_str));
         // A tie is saved under each of its names, so that a reader who unties it gets the same results.
         let is_listed = |name: &&String| config.also_train.iter().any(|kept| lies_in(name, kept));
         let tied = self.whole.keys().filter(|name| !is_listed(name)).filter_map(|name| name.rsplit_once('.'));
         let tied: BTreeSet<_> = tied.map(|(module, _)| module).collect();
-        let whole: Vec<_> = config.also_train.iter().map(String::as_str).chain(tied).collect();
+        let whole = config.also_train.iter().map(String::as_str).chain(tied).collect();
+        let whole = names.export_patterns(whole, self.whole.keys().map(|name| split(name).0));
         let has_tie = self.whole.values().map(Param::id).collect::<BTreeSet<_>>().len() < self.whole.len();
         let alpha = if config.alpha.fract() == 0.0 { Value::from(config.alpha as i64) } else { config.alpha.into() };
         self.about

@@ -196,20 +196,24 @@ impl Design {
 impl Dialect {
     /// What the files call one of the model's tensors.
     pub fn file_name(&self, name: &str) -> String {
-        let unit = |kind: &str| if kind == "0" || kind.starts_with("conv") { "convolution" } else { "normalization" };
-        // `layer2` and `bn2` count from 1.
-        let index = |part: &str| part.as_bytes()[part.len() - 1] - b'1';
-        let block = |stage, block| format!("resnet.encoder.stages.{}.layers.{block}", index(stage));
-        match (self, &name.split('.').collect::<Vec<_>>()[..]) {
-            (Self::Transformers(_), ["fc", tensor]) => format!("classifier.1.{tensor}"),
-            (Self::Transformers(_), [kind, tensor]) => format!("resnet.embedder.embedder.{}.{tensor}", unit(kind)),
-            (Self::Transformers(_), [stage, at, kind, tensor]) => {
-                format!("{}.layer.{}.{}.{tensor}", block(stage, at), index(kind), unit(kind))
-            }
-            (Self::Transformers(_), [stage, at, _, kind, tensor]) => {
-                format!("{}.shortcut.{}.{tensor}", block(stage, at), unit(kind))
-            }
+        match (self, name.rsplit_once('.')) {
+            (Self::Transformers(_), Some((layer, tensor))) => format!("{}.{tensor}", name_in_transformers(layer)),
             _ => name.into(),
         }
+    }
+}
+
+/// What `transformers` calls a convolution, a norm or the head.
+pub(super) fn name_in_transformers(layer: &str) -> String {
+    let unit = |kind: &str| if kind == "0" || kind.starts_with("conv") { "convolution" } else { "normalization" };
+    // `layer2` and `bn2` count from 1.
+    let index = |part: &str| part.as_bytes()[part.len() - 1] - b'1';
+    let block = |stage, block| format!("resnet.encoder.stages.{}.layers.{block}", index(stage));
+    match layer.split('.').collect::<Vec<_>>()[..] {
+        ["fc"] => "classifier.1".into(),
+        [kind] => format!("resnet.embedder.embedder.{}", unit(kind)),
+        [stage, at, kind] => format!("{}.layer.{}.{}", block(stage, at), index(kind), unit(kind)),
+        [stage, at, _, kind] => format!("{}.shortcut.{}", block(stage, at), unit(kind)),
+        _ => layer.into(),
     }
 }

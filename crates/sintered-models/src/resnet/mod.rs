@@ -6,7 +6,7 @@ mod preprocessing;
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use design::{Design, Dialect, Stage};
+use design::{Design, Dialect, Stage, name_in_transformers};
 use preprocessing::write_preprocessor;
 use sintered::Result;
 use sintered::data::ImageTransform;
@@ -16,6 +16,7 @@ use sintered::prelude::*;
 use crate::Pretrained;
 use crate::config::Config;
 use crate::layers::{activations_like, new_labels, place};
+use crate::origin::{Origin, Task};
 use crate::pretrained::Architecture;
 use crate::source::Files;
 
@@ -30,6 +31,8 @@ pub struct ResNet {
     #[module(flatten)]
     stages: BTreeMap<String, Vec<Block>>,
     fc: Linear,
+    #[module(flatten)]
+    origin: Origin,
     #[module(skip)]
     design: Design,
 }
@@ -100,6 +103,7 @@ impl ResNet {
     #[track_caller]
     pub fn with_new_head(mut self, labels: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.design.relabel(new_labels("ResNet::with_new_head", labels));
+        self.origin.new_modules = vec!["fc"];
         let head = Linear::new(self.fc.weight().shape()[1], self.design.labels.len());
         Self { fc: place(head, activations_like(self.bn1.weight())), ..self }
     }
@@ -138,7 +142,11 @@ impl Architecture for ResNet {
             let blocks = std::iter::once(first).chain((1..stage.blocks).map(|_| Block::new(width, 1, stage)));
             stages.insert(format!("layer{}", index + 1), blocks.collect());
         }
-        Ok(Self { conv1, bn1, stages, fc: Linear::new(width, design.labels.len()), design })
+        let mut origin = files.origin(Task::ImageClassification);
+        if let Dialect::Transformers(_) = design.dialect {
+            origin.file_name = Some(name_in_transformers);
+        }
+        Ok(Self { conv1, bn1, stages, fc: Linear::new(width, design.labels.len()), origin, design })
     }
 
     fn adapt(&mut self, _: &Files, weights: Weights) -> Result<Weights> {

@@ -162,7 +162,7 @@ impl Files {
     /// That of a model which is built from these files for `task`.
     pub(crate) fn origin(&self, task: Task) -> Origin {
         let (name, revision) = (self.place.to_string_lossy().into(), self.revision.clone());
-        Origin { name, revision, task, new_modules: Vec::new(), is_transposed: |_| false }
+        Origin { name, revision, task, new_modules: Vec::new(), is_transposed: |_| false, file_name: None }
     }
 
     /// An error about the model as a whole.
@@ -197,6 +197,12 @@ impl Files {
 
     pub(crate) fn optional_config(&self, name: &str) -> Result<Option<Config>> {
         self.find(name)?.map(|path| Config::read(&path)).transpose()
+    }
+
+    /// The same for a file that seldom matters, so that it is done without if the hub's cache knows nothing of it.
+    #[cfg(feature = "text")]
+    pub(crate) fn dispensable_config(&self, name: &str) -> Result<Option<Config>> {
+        self.locate(name, IfUnknown::AssumeAbsent)?.map(|path| Config::read(&path)).transpose()
     }
 
     /// The weights in the first of `names` that is there.

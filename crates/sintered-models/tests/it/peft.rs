@@ -253,3 +253,57 @@ fn a_model_is_not_mistaken_for_itself_with_an_adapter_on_top() {
     Lora::from_pretrained(&fresh, both.path().join("adapter")).unwrap();
     assert_close(&fresh.forward(ids), &expected("adapter")["logits"]);
 }
+
+fn transformers_resnet() -> (ResNet, Tensor) {
+    let name = "transformers-resnet";
+    (ResNet::from_pretrained(fixture(name)).unwrap(), expected(name)["images"].clone())
+}
+
+#[test]
+fn an_adapter_of_a_transformers_resnet_has_that_librarys_names() {
+    let ((model, images), (fresh, _)) = (transformers_resnet(), transformers_resnet());
+    let lora = LoraConfig::new(2).also_train(["layer2.0.downsample"]).attach(&model).unwrap();
+    shake(&lora);
+    let (folder, config) = saved(&lora);
+    let shortcut = |unit| format!("resnet.encoder.stages.1.layers.0.shortcut.{unit}");
+    assert_eq!(config["target_modules"], json!(["classifier.1"]));
+    assert_eq!(config["modules_to_save"], json!([shortcut("convolution"), shortcut("normalization")]));
+    assert_eq!(config["auto_mapping"]["base_model_class"], "ResNetForImageClassification");
+    let weights = weights_in(&folder);
+    for name in ["classifier.1.lora_A.weight".into(), shortcut("convolution.weight"), shortcut("normalization.bias")] {
+        assert!(weights.contains_key(&name), "{name} is not among {:?}", weights.keys());
+    }
+
+    // PEFT's own configs may name a module that holds several layers.
+    edit(&folder, CONFIG, json!({ "modules_to_save": ["stages.1.layers.0.shortcut"] }), &[]);
+    let loaded = Lora::from_pretrained(&fresh, &folder).unwrap();
+    assert_eq!(loaded.parameters().numel(), lora.parameters().numel());
+    assert_close(&fresh.forward(&images), &model.forward(&images));
+}
+
+#[test]
+fn the_first_releases_adapter_of_a_transformers_resnet_loads_under_timms_names() {
+    let ((model, images), (fresh, _)) = (transformers_resnet(), transformers_resnet());
+    let lora = LoraConfig::new(2).also_train(["bn1"]).attach(&model).unwrap();
+    shake(&lora);
+    let (folder, mut file) = (copy_of("adapter-0.1"), TensorFile::default());
+    file.tensors.extend(lora.state_dict().into_iter().map(|(name, x)| (format!("base_model.model.{name}"), x)));
+    file.write(folder.path().join(WEIGHTS)).unwrap();
+    let options =
+        json!({ "r": 2, "lora_alpha": 8, "use_rslora": false, "target_modules": ["fc"], "modules_to_save": ["bn1"] });
+    edit(&folder, CONFIG, options, &[]);
+    Lora::from_pretrained(&fresh, &folder).unwrap();
+    assert_close(&fresh.forward(&images), &model.forward(&images));
+}
+
+#[test]
+fn a_new_head_of_a_resnet_is_saved_with_its_adapter() {
+    for name in ["timm-resnet", "transformers-resnet"] {
+        let resnet = || ResNet::from_pretrained(fixture(name)).unwrap().with_new_head(["cat", "dog"]);
+        let (model, fresh, images) = (resnet(), resnet(), &expected(name)["images"]);
+        let lora = LoraConfig::new(2).attach(&model).unwrap();
+        shake(&lora);
+        Lora::from_pretrained(&fresh, saved(&lora).0.path()).unwrap();
+        assert_close(&fresh.forward(images), &model.forward(images));
+    }
+}
