@@ -9,16 +9,13 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 use sintered::{Error, Result};
 
-use crate::disk::{read_text, write_text};
-use crate::keys;
+use crate::{json, keys};
 
 // Norms are filled when they are made, so the first two limits bound the memory that a config alone can claim.
 pub(crate) const LAYERS: RangeInclusive<usize> = 1..=256;
 pub(crate) const WIDTH: RangeInclusive<usize> = 1..=1 << 15;
 /// Of a vocabulary, a context, a list of labels or a feed-forward layer.
 pub(crate) const COUNT: RangeInclusive<usize> = 1..=1 << 24;
-
-const MAX_BYTES: usize = 16 << 20;
 
 /// A JSON object, or a section of one. `null` counts as absent.
 #[derive(Clone, Debug)]
@@ -35,24 +32,9 @@ impl Serialize for Config {
     }
 }
 
-pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    let text = read_text(path)?;
-    let cause = if text.trim_start().starts_with('<') {
-        "it is an HTML page; the download probably failed".into()
-    } else if text.len() > MAX_BYTES {
-        format!("it is above the limit of {MAX_BYTES} bytes")
-    } else {
-        match serde_json::from_str(&text) {
-            Ok(value) => return Ok(value),
-            Err(cause) => format!("it is not the JSON that is expected: {cause}"),
-        }
-    };
-    Err(Error::file(path, cause))
-}
-
 impl Config {
     pub(crate) fn read(path: &Path) -> Result<Self> {
-        Ok(Self { values: read_json(path)?, ..Self::empty(path) })
+        Ok(Self { values: json::read(path)?, ..Self::empty(path) })
     }
 
     pub(crate) fn empty(path: impl AsRef<Path>) -> Self {
@@ -60,7 +42,7 @@ impl Config {
     }
 
     pub(crate) fn write(&self, path: &Path) -> Result<()> {
-        write_text(path, &format!("{:#}\n", json!(self.values)))
+        json::write(path, &self.values.clone().into())
     }
 
     /// The same with `key` set, or without it if the value is `None`.
@@ -90,15 +72,15 @@ impl Config {
     pub(crate) fn fault(&self, key: &str, why: impl std::fmt::Display) -> Error {
         let prefix = &self.prefix;
         let cause = match self.value(key) {
-            Some(value) => format!("\"{prefix}{key}\" is {:.200}, {why}", value.to_string()),
+            Some(value) => format!("\"{prefix}{key}\" is {:.200}, {why}", json::spell(value)),
             None => format!("\"{prefix}{key}\" is missing, {why}"),
         };
         Error::file(&self.path, cause)
     }
 
     pub(crate) fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
-        let parse = |value| T::deserialize(value).map_err(|cause| self.fault(key, format!("which is wrong: {cause}")));
-        self.value(key).map(parse).transpose()
+        let parsed = self.value(key).map(json::saturated).map(T::deserialize).transpose();
+        parsed.map_err(|cause| self.fault(key, format!("which is wrong: {cause}")))
     }
 
     /// A list, or one value that stands for a list of it.

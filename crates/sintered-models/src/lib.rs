@@ -23,6 +23,7 @@
 mod bert;
 mod config;
 mod disk;
+mod json;
 mod keys;
 mod language;
 mod layers;

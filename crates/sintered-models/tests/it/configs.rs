@@ -162,3 +162,52 @@ fn a_count_of_labels_comes_before_their_names() {
     let folder = edited("bert", "config.json", json!({ "num_labels": 3, "id2label": { "0": "a", "1": "b" } }));
     assert_eq!(BertClassifier::from_pretrained(&folder).unwrap().labels(), ["LABEL_0", "LABEL_1", "LABEL_2"]);
 }
+
+/// A copy of the Llama, with `entries` spelled out at the end of a JSON file.
+fn llama_with(file: &str, entries: &str) -> tempfile::TempDir {
+    let folder = copy_of("llama");
+    let path = folder.path().join(file);
+    let text = fs::read_to_string(&path).unwrap();
+    fs::write(path, format!("{}, {entries}}}", text.trim_end().strip_suffix('}').unwrap())).unwrap();
+    folder
+}
+
+#[test]
+fn pythons_infinities_and_nan_are_read_and_saved_as_they_came() {
+    let entries = r#""limits": [-Infinity, Infinity, NaN], "note": "a \"NaN\" \\", "word": "Infinity""#;
+    let (model, saved) =
+        (CausalLm::from_pretrained(llama_with("config.json", entries).path()).unwrap(), copy_of("llama"));
+    assert_has_logits_of(&model, "llama");
+    model.save_pretrained(&saved).unwrap();
+    let text = fs::read_to_string(saved.path().join("config.json")).unwrap().replace([' ', '\n'], "");
+    for entry in entries.split(", \"") {
+        assert!(text.contains(&entry.replace(' ', "")), "{text} lacks {entry}");
+    }
+    for number in ["NaN", "Infinity", "-Infinity"] {
+        let folder = llama_with("config.json", &format!(r#""rms_norm_eps": {number}"#));
+        assert_refused(CausalLm::from_pretrained(&folder), &[&format!(r#""rms_norm_eps" is {number},"#)]);
+    }
+}
+
+#[test]
+fn an_infinite_bias_forbids_a_token_and_an_infinite_time_is_no_limit() {
+    let first_token = |entries: &str| {
+        let model = CausalLm::from_pretrained(llama_with("generation_config.json", entries).path()).unwrap();
+        let options = GenerateOptions::new().max_tokens(2).sampler(Sampler::greedy()).stop_tokens([]);
+        let tokens = model.generate(&[vec![2, 7]], &options).unwrap().finish().remove(0);
+        assert_eq!(tokens.len(), 2);
+        tokens[0]
+    };
+    let best = first_token(r#""max_time": Infinity"#);
+    let second_best = first_token(&format!(r#""suppress_tokens": [{best}]"#));
+    assert_eq!(first_token(&format!(r#""sequence_bias": [[[{best}], -Infinity]]"#)), second_best);
+}
+
+#[cfg(feature = "text")]
+#[test]
+fn a_tokenizer_keeps_an_infinite_length() {
+    let (source, saved) = (llama_with("tokenizer_config.json", r#""model_max_length": Infinity"#), copy_of("llama"));
+    Tokenizer::from_pretrained(&source).unwrap().save_pretrained(&saved).unwrap();
+    let text = fs::read_to_string(saved.path().join("tokenizer_config.json")).unwrap();
+    assert!(text.contains(r#""model_max_length": Infinity"#), "{text}");
+}

@@ -153,6 +153,11 @@ fn load_by_name() {
             let vector = SentenceEncoder::from_pretrained("tiny/bert").unwrap().encode(&["hello"]).unwrap();
             assert_close(&vector, &vector.normalize(1));
         }
+        #[cfg(feature = "text")]
+        "llama" if env::var("ONLY_TOKENIZER").is_ok() => {
+            let encode = |source: Source| Tokenizer::from_pretrained(source).unwrap().encode("hello there").unwrap();
+            assert_eq!(encode("tiny/llama".into()), encode(fixture("llama").into()));
+        }
         _ => {
             let want = expected("llama");
             assert_close(&Llama::from_pretrained("tiny/llama").unwrap().forward(&want["ids"]), &want["logits"]);
@@ -203,6 +208,34 @@ fn a_whole_snapshot_serves_offline_by_its_list_of_files() {
     fs::create_dir(hub.cached("trees")).unwrap();
     let tree = json!({ "format_version": 1, "files": { "config.json": {}, "modules.json": {} } });
     fs::write(hub.cached(&format!("trees/{COMMIT}.json")), tree.to_string()).unwrap();
+    hub.load(&[OFFLINE]).unwrap();
+}
+
+#[cfg(feature = "text")]
+#[test]
+fn offline_a_tokenizer_needs_the_models_config_only_if_that_may_choose_its_class() {
+    let (hub, only_tokenizer) = (Hub::with("llama"), ("ONLY_TOKENIZER", "1"));
+    hub.load(&[only_tokenizer]).unwrap();
+    // Sintered 0.1 and `transformers` 4 do not fetch the config for a tokenizer. Nor does every mirror allow notes.
+    let snapshot = hub.cached("snapshots").join(COMMIT);
+    fs::remove_file(snapshot.join("config.json")).unwrap();
+    fs::remove_dir_all(hub.cached(".no_exist")).unwrap();
+    hub.load(&[only_tokenizer, OFFLINE]).unwrap();
+    hub.load(&[only_tokenizer, ("HF_TOKEN", "wrong")]).unwrap();
+
+    let split = json!({ "type": "Split", "pattern": { "Regex": "\\d" }, "behavior": "Isolated", "invert": false });
+    edit(&snapshot, "tokenizer.json", json!({ "pre_tokenizer": split }), &[]);
+    for class in [json!(null), json!("LlamaTokenizerFast"), json!("GPT2Tokenizer")] {
+        edit(&snapshot, "tokenizer_config.json", json!({ "tokenizer_class": class }), &[]);
+        assert_refused(hub.load(&[only_tokenizer, OFFLINE]), &["llama/config.json", "HF_HUB_OFFLINE"]);
+    }
+}
+
+#[test]
+fn a_language_model_serves_offline_with_no_notes_of_the_files_that_it_lacks() {
+    let hub = Hub::with("llama");
+    hub.load(&[]).unwrap();
+    fs::remove_dir_all(hub.cached(".no_exist")).unwrap();
     hub.load(&[OFFLINE]).unwrap();
 }
 

@@ -7,10 +7,9 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use sintered::{Error, Result};
 
-use crate::config::{COUNT, Config, read_json};
-use crate::disk::write_text;
+use crate::config::{COUNT, Config};
 use crate::source::Files;
-use crate::{Pooling, keys};
+use crate::{Pooling, json, keys};
 
 const MODULES: &str = "modules.json";
 const MODEL: &str = "config_sentence_transformers.json";
@@ -111,7 +110,7 @@ fn default_prompt(model: &Config) -> Result<String> {
 impl Pipeline {
     pub fn read(files: &Files) -> Result<Self> {
         let Some(path) = files.find(MODULES)? else { return Self::of_plain_encoder(files) };
-        let steps: Vec<Step> = read_json(&path)?;
+        let steps: Vec<Step> = json::read(&path)?;
         let kinds: Vec<_> = steps.iter().map(Step::kind).collect();
         let is_known = matches!(kinds[..], ["Transformer", "Pooling"] | ["Transformer", "Pooling", "Normalize"]);
         if !is_known || !steps[0].path.is_empty() {
@@ -179,6 +178,6 @@ impl Pipeline {
             json!({ "idx": index, "name": index.to_string(), "path": path, "type": class })
         };
         let steps: Value = steps[..2 + usize::from(self.normalize)].iter().enumerate().map(entry).collect();
-        write_text(&folder.join(MODULES), &format!("{steps:#}\n"))
+        json::write(&folder.join(MODULES), &steps)
     }
 }

@@ -104,6 +104,18 @@ impl Class {
         }
     }
 
+    /// Whether `config.json` is likely to decide the class. It does if `tokenizer_config.json` names none. It also
+    /// overrules the two that models of other types are known to name wrongly: Llama's, and GPT-2's for a `tokenizer.json`
+    /// that splits texts by a pattern of its own.
+    pub fn needs_model_type(config: &Config, file: &serde_json::Value) -> Result<bool> {
+        let Some(name) = config.get::<String>(KEY)? else { return Ok(true) };
+        Ok(match Self::named(&name) {
+            None | Some(Self::Llama) => true,
+            Some(Self::Gpt2) => file["pre_tokenizer"].to_string().contains("\"Split\""),
+            Some(_) => false,
+        })
+    }
+
     fn named(name: &str) -> Option<Self> {
         let is_same = |known: &&str| known.trim_end_matches("Fast") == name.trim_end_matches("Fast");
         NAMES.iter().find(|(_, names)| names.iter().any(is_same)).map(|(class, _)| *class)

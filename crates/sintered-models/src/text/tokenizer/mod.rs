@@ -26,10 +26,11 @@ use super::chat::{self, Message, Templates};
 use crate::config::Config;
 use crate::disk::{read_text, write_text};
 use crate::source::Files;
-use crate::{Source, Tokens};
+use crate::{Source, Tokens, json};
 
 const VOCABULARY: &str = "tokenizer.json";
 const CONFIG: &str = "tokenizer_config.json";
+const MODEL: &str = "config.json";
 
 /// Turns text into token ids and back, as `transformers`' `AutoTokenizer` does with a model's files.
 ///
@@ -58,13 +59,17 @@ impl Tokenizer {
     }
 
     pub(crate) fn read(files: &Files) -> Result<Self> {
-        let optional = |name| files.optional_config(name).map(|file| file.unwrap_or_else(|| Config::empty(name)));
-        let (config, model) = (optional(CONFIG)?, optional("config.json")?);
+        let config = files.optional_config(CONFIG)?.unwrap_or_else(|| Config::empty(CONFIG));
         let path = files.require(VOCABULARY)?;
         let not_one = |cause: &dyn fmt::Display| Error::file(&path, format!("it is not a tokenizer: {cause}"));
         let text = read_text(&path)?;
         let mut file: Value = serde_json::from_str(&text).map_err(|cause| not_one(&cause))?;
 
+        let model = match Class::needs_model_type(&config, &file)? {
+            true => files.optional_config(MODEL)?,
+            false => files.dispensable_config(MODEL)?,
+        };
+        let model = model.unwrap_or_else(|| Config::empty(MODEL));
         let class = Class::choose(&config, &model, &text)?;
         let special = SpecialTokens::read(files, &config, class, &file)?;
         if let Some(pipeline) = Pipeline::of(class, &config, &special, &file)? {
@@ -98,7 +103,7 @@ impl Tokenizer {
         self.special.write(&self.inner, &mut config);
         // The templates go first, since the config that is replaced may hold the only copy of them.
         self.templates.write(folder)?;
-        write_text(&folder.join(CONFIG), &format!("{:#}\n", Value::Object(config)))
+        json::write(&folder.join(CONFIG), &config.into())
     }
 
     /// From now on cuts any text to `len` tokens, counting the special ones, which it keeps. The end is cut off, or the
