@@ -35,9 +35,8 @@ def resnet(model: Path, work: Path, run: Run) -> Checks:
     ours, logits = run("resnet"), theirs(images)
     yield "logits", ours["logits"], logits, TOLERANCE
     yield "compiled logits", ours["compiled logits"], logits, TOLERANCE
-    # Pillow resizes in fixed point, so a rare pixel rounds the other way, in either of its two passes.
     prepared = timm.data.create_transform(**timm.data.resolve_data_config(model=theirs))(picture)
-    yield "prepared picture", ours["picture"], prepared, 2.1 / 255 / 0.224 / prepared.abs().max().item()
+    yield "prepared picture", ours["picture"], prepared, 1.2 / 255 / 0.224 / prepared.abs().max().item()
     yield "saved model", timm.create_model(f"local-dir:{reloaded}", pretrained=True).eval()(images), logits, 0
 
 
@@ -85,6 +84,9 @@ def lora(model: Path, work: Path, run: Run) -> Checks:
     if (adapted - plain).abs().max() < 100 * TOLERANCE * plain.abs().max():
         raise AssertionError("the adapter changes too little for the comparison to show anything")
     yield "PEFT's logits with our adapter", ours["logits"], adapted, TOLERANCE
+    # With no dtype given, `transformers` rounds the weights to that of the saved config.
+    merged = transformers.AutoModelForCausalLM.from_pretrained(work / "merged")
+    yield "saved merged model", merged(ours["ids"]).logits, adapted, TOLERANCE
 
 
 CASES: dict[str, tuple[str, Callable[[Path, Path, Run], Checks]]] = {

@@ -70,7 +70,10 @@ pub fn write(kind: Kind, source: &Source, folder: &Path) -> Result<()> {
                 opt.step();
             }
             lora.save_pretrained(saved)?;
-            vec![("logits", no_grad(|| model.forward(&ids))), ("ids", ids)]
+            let logits = no_grad(|| model.forward(&ids));
+            lora.merge(&model)?;
+            model.save_pretrained(folder.join("merged"))?;
+            vec![("logits", logits), ("ids", ids)]
         }
     };
     let mut file = TensorFile::default();

@@ -106,6 +106,9 @@ fn merging_into_16_bit_weights_keeps_a_small_adapter() {
     lora.merge(&model).unwrap();
     let folder = tempfile::tempdir().unwrap();
     model.save_pretrained(&folder).unwrap();
+    // `transformers` rounds every weight to the dtype in the config. Version 4 reads the second key.
+    let config = read_json(folder.path().join("config.json"));
+    assert_eq!([&config["dtype"], &config["torch_dtype"]], ["float32"; 2]);
     let kept = Llama::from_pretrained(&folder).unwrap().forward(ids) - before;
     assert!((kept - &learned).norm().item() < 0.02 * learned.norm().item());
 
