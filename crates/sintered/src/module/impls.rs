@@ -38,7 +38,8 @@ macro_rules! stateless {
     ($($ty:ty),*) => { stateless!($([] $ty),*); };
 }
 
-/// As `stateless`, for values that shape what a layer or an optimiser does.
+/// As `stateless`, for values that shape what a layer or an optimiser does. Checkpoints store their `Debug` text, so that
+/// must not change.
 macro_rules! settings {
     ($([$($generics:tt)*] $ty:ty),*) => {$(
         impl<$($generics)*> Stateful for $ty {

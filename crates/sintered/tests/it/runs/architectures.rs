@@ -85,3 +85,16 @@ fn types_and_variants_may_be_renamed_and_text_may_change() {
         assert_eq!(fit(folder.path(), stage(is)).unwrap().scores(), first.scores());
     }
 }
+
+#[test]
+fn settings_keep_the_text_that_checkpoints_know_them_by() {
+    let options = (ConvOptions::<2>::default(), Window::<2>::new(3), sintered::BatchNormOptions::default());
+    let modes = (PadMode::Reflect, PadMode::Constant(0.0), Interpolation::Nearest, BagMode::Mean);
+    assert_eq!(
+        format!("{options:?}"),
+        "(ConvOptions { stride: [1, 1], padding: Some([0, 0]), output_padding: [0, 0], dilation: [1, 1], groups: 1 }, \
+         Window { size: [3, 3], stride: [3, 3], padding: [0, 0], dilation: [1, 1], ceil_mode: false, count_include_pad: true }, \
+         BatchNormOptions { training: false, momentum: 0.1, eps: 1e-5 })"
+    );
+    assert_eq!(format!("{modes:?}"), "(Reflect, Constant(0.0), Nearest, Mean)");
+}
