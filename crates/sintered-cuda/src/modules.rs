@@ -1,7 +1,6 @@
 //! Compiled code: each distinct source is compiled once, kept on disk, and loaded for good.
 
 use std::ffi::CString;
-use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -55,11 +54,8 @@ fn unwrap_image(file: &[u8]) -> Option<&[u8]> {
 }
 
 fn store(path: &Path, image: &[u8]) -> std::io::Result<()> {
-    let folder = path.parent().unwrap_or(path);
-    fs::create_dir_all(folder)?;
-    let mut file = tempfile::NamedTempFile::new_in(folder)?;
-    file.write_all(&[FORMAT, &Sha256::digest(image), image].concat())?;
-    file.persist(path).map(drop).map_err(Into::into)
+    fs::create_dir_all(sintered_atomic::parent(path))?;
+    sintered_atomic::replace(path, |file| file.write_all(&[FORMAT, &Sha256::digest(image), image].concat()))
 }
 
 impl Gpu {

@@ -20,9 +20,6 @@
 // The derives name this crate as its users do.
 extern crate self as sintered;
 
-#[doc(hidden)]
-pub mod atomic;
-pub mod container;
 pub mod data;
 pub mod distributed;
 pub mod distributions;
@@ -33,52 +30,17 @@ pub mod nn;
 pub mod optim;
 pub mod train;
 
-mod autograd;
-mod compile;
-mod context;
-mod custom_op;
-mod device;
-mod dispatch;
-mod error;
-mod formula;
 mod loss;
-mod ops;
-mod precision;
-mod profile;
-mod random;
-mod sorting;
-mod sparse;
-mod state;
-mod tensor;
-mod trace;
 
-pub use autograd::{Backward, Differentiable, GradContext, checkpoint, custom_grad, grad};
-pub use autograd::{detect_anomaly, gradcheck};
-pub use compile::{CompileStats, Compiled, Explanation, Rewrite, compile};
-pub use container::Tensors;
-pub use context::{enable_grad, evaluating, is_grad_enabled, no_grad};
-pub use custom_op::{CpuInput, CpuOutput, CustomOp, TensorType};
-pub use device::{Device, DeviceMemory, num_threads, set_deterministic, set_num_threads};
 pub use distributions::{Bernoulli, Categorical, Normal};
-pub use error::{Error, ErrorKind, Result};
-pub use formula::Formula;
-pub use half::{bf16, f16};
 pub use io::{load, save};
 pub use loss::*;
 pub use module::{Module, Stateful};
-pub use ops::{AttentionOptions, BagMode, BatchNormOptions, ConvOptions, Indices, Pair, Window};
-pub use ops::{Interpolation, PadMode, PerAxis, ScatterReduce, Slice, Slices};
-pub use precision::{Precision, with_precision};
-pub use profile::{KernelTime, Profile, profile};
-pub use random::{Generator, manual_seed, with_generator};
-#[cfg(feature = "cuda")]
-pub use sintered_cuda::CudaKernel;
+#[doc(hidden)]
+pub use sintered_atomic as atomic;
+#[doc(inline)]
+pub use sintered_core::api::*;
 pub use sintered_derive::{Module, Stateful, Tensors};
-pub use sintered_ir::DType;
-pub use sintered_ir::expr::{IntoTerm, Term};
-pub use sparse::SparseTensor;
-pub use state::{Buffer, Hyper, Mode, Param, State};
-pub use tensor::{Axes, Element, Integer, Keep, Nested, Operand, Scalar, Shape, Steps, Tensor};
 
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/guide.md")]

@@ -198,12 +198,12 @@ impl SaveList {
         if files.iter().any(|(name, bytes)| existing::differs(&folder.join(name), bytes)) {
             return Err(in_file(folder, format!("it holds another network; {}", existing::REMEDY)));
         }
-        write_folder(folder, &files)
+        Ok(write_folder(folder, &files)?)
     }
 
     /// As [`write`](Self::write), replacing the files of any network that is there.
     pub fn overwrite(&self, weights: &Weights, folder: impl AsRef<Path>) -> Result<()> {
-        write_folder(folder.as_ref(), &self.files(weights)?)
+        Ok(write_folder(folder.as_ref(), &self.files(weights)?)?)
     }
 
     /// Loads a `raw.bin` that was written with this list.

@@ -3,9 +3,10 @@
 use std::fmt;
 use std::sync::Arc;
 
+use sintered_core::internal::{InOp, require};
+
 use super::{BatchContext, Dataset};
 use crate::container::Flat;
-use crate::error::{InOp, require};
 use crate::{Generator, Result, Tensor, Tensors};
 
 /// Some items of a data set, from [`Dataset::subset`] or [`Dataset::split`].

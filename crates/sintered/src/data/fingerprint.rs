@@ -7,10 +7,10 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
+use sintered_core::internal::formula;
 use sintered_ir::op::{Fold, Reduction};
 
 use crate::container::Flat;
-use crate::formula::formula;
 use crate::module::BatchSource;
 use crate::{DType, Device, Generator, Result, Tensor, Tensors, no_grad, with_generator};
 

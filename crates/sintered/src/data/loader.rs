@@ -6,6 +6,8 @@ use std::iter::FusedIterator;
 use std::ops::Range;
 use std::sync::Arc;
 
+use sintered_core::internal::sorting::by_name;
+
 use super::cursor::{Cursor, Pass};
 use super::fingerprint::{checksum, flattened, spread};
 use super::order::{Cuts, Weights, share};
@@ -13,7 +15,6 @@ use super::prefetch::Prefetch;
 use super::{BatchContext, BatchOrder, Dataset};
 use crate::container::Flat;
 use crate::module::{BatchSource, Detail, Visitor};
-use crate::sorting::by_name;
 use crate::{Buffer, Device, Generator, Hyper, Result, Stateful, Tensors};
 
 /// Cuts a [`Dataset`] into batches, which worker threads prepare while the model trains.

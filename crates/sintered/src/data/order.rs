@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use crate::error::require;
+use sintered_core::internal::require;
+
 use crate::{Generator, Result};
 
 /// Cuts an epoch into batches in a way of your own, for [`DataLoader::order`](super::DataLoader::order). Any closure of

@@ -2,9 +2,9 @@
 
 use std::borrow::Borrow;
 
+use sintered_core::internal::{require, sorting};
+
 use super::{Batch, BatchContext, BatchOrder, Dataset};
-use crate::error::require;
-use crate::sorting;
 use crate::{Generator, Result, Tensor, Tensors};
 
 /// Sequences in one tensor, each followed by padding.

@@ -4,12 +4,12 @@ use std::any::Any;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use sintered_core::internal::{Outputs, try_apply};
 use sintered_ir::Fault;
 use sintered_ir::op::{Carrier, Collective, Dispatch, Exchange, Phase};
 
 use super::link::Pending;
 use super::{Link, Terms};
-use crate::dispatch::{Outputs, try_apply};
 use crate::{DType, Result, Tensor};
 
 /// A bucket's buffer between steps. Every plan that sends the bucket borrows it.

@@ -3,8 +3,6 @@
 use sintered_ir::op::Carrier;
 
 use super::Link;
-#[cfg(feature = "cuda")]
-use crate::error::InOp;
 use crate::{Device, Result};
 
 const WHAT: &str = "look for NCCL";
@@ -12,6 +10,7 @@ const WHAT: &str = "look for NCCL";
 /// NCCL's communicator, if every rank has NCCL and a GPU to itself.
 #[cfg(feature = "cuda")]
 pub(super) fn find(link: &Link, device: Device) -> Result<Option<Carrier>> {
+    use sintered_core::internal::InOp;
     use sintered_cuda::Nccl;
 
     let identity = device.gpu().map_or(Ok(None), Nccl::identity).in_op("NCCL");

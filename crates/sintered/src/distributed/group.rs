@@ -4,10 +4,10 @@ use std::panic::resume_unwind;
 use std::thread::{self, JoinHandle};
 
 use parking_lot::Mutex;
+use sintered_core::internal::{require, trace};
 
 use super::{Link, Transport, threads};
-use crate::error::require;
-use crate::{Generator, Result, Stateful, trace, with_generator};
+use crate::{Generator, Result, Stateful, with_generator};
 
 /// One rank's view of the ranks that train together.
 ///

@@ -2,16 +2,15 @@
 
 use std::fmt;
 
+use sintered_core::internal::{InOp, OrPanic, formula, trace};
 use sintered_ir::op::Carrier;
 use sintered_ir::{Dims, Spec};
 
 use super::bucket::{Spare, Started};
 use super::link::tag;
 use super::{Group, Link, carrier};
-use crate::error::{InOp, OrPanic};
-use crate::formula::formula;
 use crate::module::Parameters;
-use crate::{DType, Generator, Operand, Param, Result, Stateful, Tensor, no_grad, trace};
+use crate::{DType, Generator, Operand, Param, Result, Stateful, Tensor, no_grad};
 
 /// Large enough that a bucket's latency is small beside its transfer, and small enough that the last one, which nothing
 /// hides, is soon over.

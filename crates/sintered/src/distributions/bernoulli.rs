@@ -1,9 +1,9 @@
 //! A choice between 0 and 1.
 
+use sintered_core::internal::{OrPanic, formula};
+
 use super::{assert_float, expected, log_of};
 use crate::Tensor;
-use crate::error::OrPanic;
-use crate::formula::formula;
 use crate::loss::softplus;
 
 const OP: &str = "Bernoulli";

@@ -1,10 +1,9 @@
 //! A choice of one among several classes.
 
+use sintered_core::internal::{InOp, OrPanic, formula};
 use sintered_ir::broadcast_shapes;
 
 use super::{assert_float, expected, log_of};
-use crate::error::{InOp, OrPanic};
-use crate::formula::formula;
 use crate::{Keep, Tensor};
 
 const OP: &str = "Categorical";

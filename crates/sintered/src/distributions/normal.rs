@@ -2,12 +2,11 @@
 
 use std::f64::consts::TAU;
 
+use sintered_core::internal::{InOp, OrPanic, formula};
 use sintered_ir::broadcast_shapes;
 use sintered_ir::mixed_dtypes;
 
 use super::assert_float;
-use crate::error::{InOp, OrPanic};
-use crate::formula::formula;
 use crate::{Tensor, no_grad};
 
 const OP: &str = "Normal";

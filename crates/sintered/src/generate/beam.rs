@@ -1,6 +1,7 @@
 //! Beam search: the likeliest continuations of a prompt, found by keeping several at each step.
 
-use crate::sorting;
+use sintered_core::internal::sorting;
+
 use crate::{DType, Tensor, no_grad};
 
 /// Searches for the sequences that a model finds likeliest.

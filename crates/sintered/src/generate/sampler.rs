@@ -1,6 +1,7 @@
 //! Drawing the next token from a model's logits.
 
-use crate::formula::formula;
+use sintered_core::internal::formula;
+
 use crate::{DType, Keep, Tensor};
 
 /// What a row of logits without a distribution gives.

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
+use sintered_core::internal::InOp;
 use sintered_ir::Spec;
 
 use super::stored::Stored;
-use crate::error::InOp;
 use crate::module::Incoming;
 use crate::{DType, Device, Result, Tensor};
 
@@ -62,7 +62,11 @@ impl Incoming for Pending {
                 let inputs: Result<Vec<_>> = inputs.iter().map(|input| input.read(input.dtype())).collect();
                 let result = function(&inputs?)?;
                 let found = result.shape();
-                crate::error::require!(found == shape, "transform", "it gave the shape {shape:?}, and then {found:?}");
+                sintered_core::internal::require!(
+                    found == shape,
+                    "transform",
+                    "it gave the shape {shape:?}, and then {found:?}"
+                );
                 Ok(result)
             }
         }

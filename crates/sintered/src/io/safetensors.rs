@@ -7,6 +7,7 @@ use std::io::{self, Write};
 use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 use serde_json::{Map, json};
+use sintered_core::internal::sorting::{self, by_name};
 
 use super::encoding::{Encoding, Scalar, byte_len, encode};
 use super::float8::Float8;
@@ -14,7 +15,6 @@ use super::region::Region;
 use super::source::Source;
 use super::stored::{Listing, Stored, row_major};
 use super::{invalid, unsupported};
-use crate::sorting::{self, by_name};
 use crate::{DType, Tensor};
 
 /// The format's own limit.

@@ -7,6 +7,7 @@ use std::path::{Component, Path, PathBuf};
 
 use serde::Deserialize;
 use serde_json::json;
+use sintered_core::internal::sorting::by_name;
 
 use super::encoding::byte_len;
 use super::safetensors::MAX_HEADER_BYTES;
@@ -14,7 +15,6 @@ use super::source::Source;
 use super::stored::Listing;
 use super::{TensorFile, folder, format, invalid, safetensors};
 use crate::atomic::{self, Draft, Staging};
-use crate::sorting::by_name;
 use crate::{Error, Result, Tensor};
 
 const INDEX_ENDING: &str = ".safetensors.index.json";

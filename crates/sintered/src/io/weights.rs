@@ -5,13 +5,13 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use sintered_core::internal::{existing_axis, sorting::by_name};
+
 use super::pending::{Function, Pending};
 use super::source::Source;
 use super::stored::{Dialect, Listing};
 use super::{TensorFile, check_version, fastnn, format};
 use crate::module::{Incoming, LeftOut, Policy, SavedState, Shapes};
-use crate::sorting::by_name;
-use crate::tensor::existing_axis;
 use crate::{DType, Error, Integer, Result, Stateful, Tensor};
 
 /// An open file of weights, to be adapted to a model and loaded into it.
@@ -221,7 +221,11 @@ impl Weights {
         for (index, part) in parts.iter().enumerate() {
             let piece = move |whole: &[Tensor]| {
                 let size = whole[0].shape()[existing_axis("split", axis, whole[0].shape())?];
-                crate::error::require!(size.is_multiple_of(count), "split", "{size} does not divide into {count}");
+                sintered_core::internal::require!(
+                    size.is_multiple_of(count),
+                    "split",
+                    "{size} does not divide into {count}"
+                );
                 // A view would keep the whole alive.
                 let piece = whole[0].try_narrow(axis, index * (size / count), size / count)?;
                 piece.try_copy(&sintered_ir::Spec::new(piece.dtype(), piece.spec().packed()))

@@ -1,8 +1,8 @@
 //! Losses for yes-or-no labels, one for each element.
 
+use sintered_core::internal::{InOp, formula, require};
+
 use super::builder::{OP, floats, loss, same_shape};
-use crate::error::{InOp, require};
-use crate::formula::formula;
 use crate::{IntoTerm, Operand, Result, Tensor, Term};
 
 /// `log(1 + eˣ)`, which is `-log sigmoid(-x)`. Both derivatives are right at 0, where a fresh model's logits are.

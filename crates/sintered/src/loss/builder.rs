@@ -1,11 +1,11 @@
 //! What every loss has in common: a function with the defaults, a builder for the options, and a reduction.
 
+use sintered_core::internal::{InOp, require};
 use sintered_ir::AxisSet;
 use sintered_ir::mixed_dtypes;
 use sintered_ir::op::{self, Fold};
 
 use super::Reduction;
-use crate::error::{InOp, require};
 use crate::{Formula, Operand, Result, Tensor};
 
 /// Defines a loss's function and its builder, which must have a method `compute`. Each option has a setter; one with
@@ -75,12 +75,12 @@ macro_rules! loss {
             #[doc = concat!("The loss of tensors as [`", stringify!($function), "`] describes them.")]
             #[track_caller]
             pub fn forward(&self, $($input: &Tensor),*) -> Tensor {
-                $crate::error::OrPanic::or_panic(self.try_forward($($input),*))
+                sintered_core::internal::OrPanic::or_panic(self.try_forward($($input),*))
             }
 
             /// As [`forward`](Self::forward), for tensors that come from outside.
             pub fn try_forward(&self, $($input: &Tensor),*) -> Result<Tensor> {
-                $crate::error::InOp::in_op(self.compute($($input),*), stringify!($function))
+                sintered_core::internal::InOp::in_op(self.compute($($input),*), stringify!($function))
             }
         }
     };

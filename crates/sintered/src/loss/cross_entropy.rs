@@ -1,12 +1,11 @@
 //! Cross-entropy between logits and classes, or probabilities of classes.
 
+use sintered_core::internal::{InOp, OrPanic, formula, require};
 use sintered_ir::mixed_dtypes;
 use sintered_ir::op::{self, Fold};
 use sintered_ir::{AxisSet, Kind};
 
 use super::Reduction;
-use crate::error::{InOp, OrPanic, require};
-use crate::formula::formula;
 use crate::{DType, Result, Tensor};
 
 const OP: &str = "cross_entropy";

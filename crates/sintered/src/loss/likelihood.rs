@@ -1,11 +1,10 @@
 //! Losses on log-probabilities.
 
+use sintered_core::internal::{formula, require};
 use sintered_ir::Kind;
 
 use super::Reduction;
 use super::builder::{OP, comparable, floats, loss};
-use crate::error::require;
-use crate::formula::formula;
 use crate::{DType, Result, Tensor};
 
 loss! {

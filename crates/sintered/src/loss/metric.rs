@@ -1,9 +1,8 @@
 //! Losses that pull related embeddings together and push others apart. An embedding is the last axis.
 
+use sintered_core::internal::{at_least, formula, require};
+
 use super::builder::{OP, floats, loss};
-use crate::error::require;
-use crate::formula::formula;
-use crate::ops::at_least;
 use crate::{CrossEntropyLoss, Result, Tensor};
 
 /// Tensors may broadcast, but only at equal rank, so that no axis is matched with another by accident.

@@ -2,9 +2,9 @@
 
 use std::f64::consts::TAU;
 
+use sintered_core::internal::{formula, require};
+
 use super::builder::{OP, comparable, floats, loss};
-use crate::error::require;
-use crate::formula::formula;
 use crate::{Result, Tensor, Term};
 
 loss! {

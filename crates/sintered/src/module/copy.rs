@@ -3,10 +3,10 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::LazyLock;
 
+use sintered_core::internal::{Master, OrPanic, widened};
+
 use super::Stateful;
 use super::held::Held;
-use crate::error::OrPanic;
-use crate::state::{Master, widened};
 use crate::{Buffer, Formula, Generator, Hyper, Mode, Operand, Param, State, Tensor};
 
 /// Remembers what a [`deep_copy`](super::Module::deep_copy) has copied, so that what is shared stays shared.

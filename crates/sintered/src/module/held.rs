@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
+use sintered_core::internal::{Cell, Saving, read_together, write_together};
 use sintered_ir::Spec;
 
 use super::{Entry, Stateful, Visitor};
-use crate::state::{Cell, Saving, read_together, write_together};
 use crate::{Buffer, DType, Device, Generator, Hyper, Param, Result, State, Tensor, no_grad};
 
 /// A piece of state that has a value. That of a `Hyper` is an `f64` of rank 0, and that of a `Generator` two `i64`.

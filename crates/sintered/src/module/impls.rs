@@ -166,7 +166,7 @@ macro_rules! tuples {
     )*};
 }
 
-crate::container::for_tuples!(tuples);
+sintered_core::internal::for_tuples!(tuples);
 
 impl<T: Module> Module for [T] {}
 impl<T: Module> Module for Vec<T> {}

@@ -4,11 +4,15 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fmt;
 
+use sintered_core::internal::{
+    Saving,
+    sorting::{self, by_name},
+    trace,
+};
+
 use super::Stateful;
 use super::held::Held;
-use crate::sorting::{self, by_name};
-use crate::state::Saving;
-use crate::{Buffer, DType, Error, Result, Tensor, trace};
+use crate::{Buffer, DType, Error, Result, Tensor};
 
 /// What a [partial load](crate::io::Weights::load_partly_into) did not load. `Display` gives a line for each list.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

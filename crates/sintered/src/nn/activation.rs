@@ -1,7 +1,8 @@
 //! Activations as layers, for use in a [`Sequential`](super::Sequential).
 
+use sintered_core::internal::formula;
+
 use super::Layer;
-use crate::formula::formula;
 use crate::{Module, Param, Tensor};
 
 /// Layers that are one tensor method, with no setting or with one.

@@ -4,11 +4,11 @@ use std::fmt;
 use std::sync::Arc;
 
 use parking_lot::RwLock;
+use sintered_core::internal::Flag;
 
 use super::Layer;
 use crate::Stateful;
 use crate::module::{Copier, Visitor};
-use crate::state::Flag;
 
 pub(super) struct AdapterSlot(RwLock<Occupant>);
 

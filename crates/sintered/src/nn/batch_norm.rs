@@ -1,8 +1,9 @@
 //! Batch normalisation layers.
 
+use sintered_core::internal::formula;
+
 use super::Layer;
 use super::init::replacement;
-use crate::formula::formula;
 use crate::{BatchNormOptions, Buffer, Mode, Module, Param, Tensor};
 
 #[derive(Debug, Module)]

@@ -1,9 +1,9 @@
 //! Layers that look up a learned vector for each id.
 
+use sintered_core::internal::{InOp, OrPanic, padding_row};
+
 use super::Layer;
 use super::init::replacement;
-use crate::error::{InOp, OrPanic};
-use crate::ops::padding_row;
 use crate::{BagMode, DType, Generator, Module, Param, Result, Tensor, with_generator};
 
 /// A learned table with a row for each id.

@@ -1,8 +1,7 @@
 //! The ways to draw a weight other than a layer's default.
 
-use crate::error::OrPanic;
-use crate::formula::formula;
-use crate::tensor::sizes;
+use sintered_core::internal::{OrPanic, formula, sizes};
+
 use crate::{DType, Generator, Param, Shape, Tensor, with_generator};
 
 /// A distribution for a weight, as in `torch.nn.init`.

@@ -2,10 +2,11 @@
 
 use std::sync::{Arc, OnceLock};
 
+use sintered_core::internal::{InOp, OrPanic};
+
 use super::adapter::AdapterSlot;
 use super::init::{Stream, replacement};
 use super::{Layer, QuantizedWeight};
-use crate::error::{InOp, OrPanic};
 use crate::module::{Copier, Entry, Visitor};
 use crate::{Module, Param, Stateful, Tensor};
 

@@ -1,9 +1,9 @@
 //! Layer, RMS, group and instance norm. Each works on one sample at a time, so training and evaluation are alike.
 
+use sintered_core::internal::{OrPanic, sizes};
+
 use super::Layer;
 use super::init::replacement;
-use crate::error::OrPanic;
-use crate::tensor::sizes;
 use crate::{DType, Module, Param, Shape, Tensor};
 
 /// The scale and shift that follow a norm. They start as ones and zeros.

@@ -1,7 +1,8 @@
 //! Layers that tell a transformer where each token is.
 
+use sintered_core::internal::formula;
+
 use super::{Embedding, Layer};
-use crate::formula::formula;
 use crate::{DType, Module, Param, Tensor};
 
 /// `0, 1, ..` for each entry of the last axis but one.

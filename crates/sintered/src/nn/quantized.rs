@@ -1,10 +1,8 @@
 //! Weights in eight bits.
 
+use sintered_core::internal::{InOp, OrPanic, dequantize, formula, narrow_multiply, spread};
 use sintered_ir::op::NarrowMatmul;
 
-use crate::error::{InOp, OrPanic};
-use crate::formula::formula;
-use crate::ops::{dequantize, narrow_multiply, spread};
 use crate::{Buffer, DType, Module, PadMode, Tensor};
 
 const BLOCK: usize = NarrowMatmul::BLOCK;

@@ -1,10 +1,10 @@
 //! Recurrent layers: the stack of layers and directions that all share, and its three public faces.
 
+use sintered_core::internal::{InOp, OrPanic, require};
 use sintered_ir::op::RecurrentCell;
 
 use super::init::Stream;
 use super::{Dropout, Layer};
-use crate::error::{InOp, OrPanic, require};
 use crate::module::{Copier, Visitor};
 use crate::{DType, Module, Param, Result, Stateful, Tensor};
 

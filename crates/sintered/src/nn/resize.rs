@@ -1,8 +1,8 @@
 //! Layers that make a tensor's spatial axes longer or shorter.
 
+use sintered_core::internal::{OrPanic, sizes};
+
 use super::Layer;
-use crate::error::OrPanic;
-use crate::tensor::sizes;
 use crate::{Interpolation, Module, PadMode, Shape, Tensor};
 
 /// [`Tensor::interpolate`] as a layer, for any number of axes after `[batch, channels]`.

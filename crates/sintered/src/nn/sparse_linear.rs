@@ -1,7 +1,8 @@
 //! The fully connected layer for sparse inputs.
 
+use sintered_core::internal::OrPanic;
+
 use super::init::{Stream, replacement};
-use crate::error::OrPanic;
 use crate::{Module, Param, SparseTensor, Tensor};
 
 /// `x·weight + bias`: maps a [`SparseTensor`] `[rows, features]` to `[rows, outputs]`.

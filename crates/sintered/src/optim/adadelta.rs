@@ -1,9 +1,10 @@
 //! Adadelta.
 
+use sintered_core::internal::formula;
+
 use super::ParamGroups;
 use super::builders::{group_builders, settings, steps_by};
 use crate::Stateful;
-use crate::formula::formula;
 use crate::module::Parameters;
 
 /// Scales each gradient by the size of recent steps over that of recent gradients, as `torch.optim.Adadelta`. Its usual

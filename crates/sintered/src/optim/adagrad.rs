@@ -1,9 +1,10 @@
 //! Adagrad.
 
+use sintered_core::internal::formula;
+
 use super::ParamGroups;
 use super::builders::{group_builders, settings, steps_by};
 use crate::Stateful;
-use crate::formula::formula;
 use crate::module::Parameters;
 
 /// Divides each gradient by the root of the sum of all its squares so far, as `torch.optim.Adagrad`. Weight decay is

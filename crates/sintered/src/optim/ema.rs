@@ -1,9 +1,9 @@
 //! A moving average of the weights.
 
+use sintered_core::internal::{OnExit, formula};
+
 use super::fraction;
 use super::slot::Slots;
-use crate::context::OnExit;
-use crate::formula::formula;
 use crate::module::Parameters;
 use crate::{Hyper, Stateful};
 

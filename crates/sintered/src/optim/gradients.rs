@@ -1,13 +1,10 @@
 //! Checking and clipping gradients between the backward pass and the step. Nothing here reads a value on the host, so
 //! all of it can be part of a compiled step.
 
+use sintered_core::internal::{Argument, OrPanic, formula, widened};
 use sintered_ir::op::Reduction;
 
-use crate::error::OrPanic;
-use crate::formula::formula;
 use crate::module::Parameters;
-use crate::state::widened;
-use crate::tensor::Argument;
 use crate::{DType, Param, Scalar, Tensor};
 
 /// Scales the gradients of `params` by one factor, so that together they have a Euclidean norm of at most `max_norm`.

@@ -2,13 +2,12 @@
 
 use std::collections::HashSet;
 
+use sintered_core::internal::{formula, widened};
 use smallvec::SmallVec;
 
 use super::non_negative;
 use super::slot::Slots;
-use crate::formula::formula;
 use crate::module::{Copier, Parameters, Visitor};
-use crate::state::widened;
 use crate::{Buffer, Formula, Hyper, Operand, Param, State, Stateful};
 
 /// All that an [`Optimizer`](super::Optimizer) holds: a base rate, and groups of parameters.

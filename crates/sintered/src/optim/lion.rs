@@ -1,9 +1,10 @@
 //! Lion.
 
+use sintered_core::internal::formula;
+
 use super::ParamGroups;
 use super::builders::{betas, group_builders, steps_by};
 use crate::Stateful;
-use crate::formula::formula;
 use crate::module::Parameters;
 
 /// Moves every weight by the rate, against the sign of a blend of its gradient and its momentum. Weight decay is

@@ -1,8 +1,9 @@
 //! Lookahead, which wraps another optimiser.
 
+use sintered_core::internal::formula;
+
 use super::slot::{Slot, Slots};
 use super::{Optimizer, ParamGroups, at_least_one, fraction};
-use crate::formula::formula;
 use crate::{Hyper, Stateful, Term};
 
 /// The fast and the slow weight. At the end of a period they meet, the share `alpha` of the way from the slow one.

@@ -1,10 +1,10 @@
 //! Muon.
 
+use sintered_core::internal::{formula, widened};
+
 use super::builders::{group_builders, settings};
 use super::{Optimizer, ParamGroups, at_least_one};
-use crate::formula::formula;
 use crate::module::Parameters;
-use crate::state::widened;
 use crate::{Precision, Stateful, Tensor, with_precision};
 
 /// Momentum whose singular values are all brought near 1 before each step, as `torch.optim.Muon`. Weight decay is

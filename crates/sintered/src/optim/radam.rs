@@ -2,11 +2,12 @@
 
 use std::sync::LazyLock;
 
+use sintered_core::internal::formula;
+
 use super::adam::{Decay, moments};
 use super::builders::{betas, group_builders, settings, steps_by};
 use super::lookahead::look_back;
 use super::{ParamGroups, at_least_one};
-use crate::formula::formula;
 use crate::module::Parameters;
 use crate::{Formula, Stateful, Term};
 

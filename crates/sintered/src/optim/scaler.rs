@@ -1,9 +1,10 @@
 //! Loss scaling, which keeps small gradients from vanishing in `f16`.
 
+use sintered_core::internal::formula;
+
 use super::{Optimizer, ParamGroup, at_least_one, grads_are_finite};
-use crate::formula::formula;
 use crate::module::Parameters;
-use crate::{Buffer, DType, Hyper, Stateful, Tensor, state};
+use crate::{Buffer, DType, Hyper, Stateful, Tensor};
 
 /// The scale stays within this factor of 1, so that it can always come back.
 const RANGE: f64 = (1u64 << 60) as f64;
@@ -123,7 +124,7 @@ impl LossScaler {
         let (params, scale) = (params.into(), self.scale.tensor());
         super::gradients::multiply(params.clone(), &formula!("unscale", |scale| 1.0 / scale).apply(&[&scale]));
         let finite = grads_are_finite(params);
-        state::gated(&finite, update);
+        sintered_core::internal::gated(&finite, update);
 
         let adjust = formula!("adjust_scale", |scale, good, finite, growth, backoff, interval| => {
             let good = (good + 1.0).cast(DType::F64);

@@ -2,10 +2,12 @@
 
 use std::sync::LazyLock;
 
+use sintered_core::internal::trace;
+
 use super::ParamGroups;
 use super::builders::{group_builders, steps_by};
 use crate::module::Parameters;
-use crate::{Formula, Stateful, trace};
+use crate::{Formula, Stateful};
 
 static PLAIN: LazyLock<Formula> =
     LazyLock::new(|| Formula::new("sgd", |[p, g, _step, lr, scale, decay]| [p - lr * scale * (g + decay * p)]));

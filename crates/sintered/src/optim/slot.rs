@@ -1,13 +1,11 @@
 //! What is kept for one parameter between steps: a count, and tensors of the parameter's shape. Those are at least
 //! `f32`, and a narrower parameter is updated through a master weight.
 
+use sintered_core::internal::{Master, OrPanic, Rows, formula, gate, trace, ungated, widened};
 use smallvec::SmallVec;
 
-use crate::error::OrPanic;
-use crate::formula::formula;
 use crate::module::{Copier, Visitor};
-use crate::state::{Master, Rows, gate, ungated, widened};
-use crate::{Buffer, DType, Device, Formula, Hyper, Operand, Param, State, Stateful, Tensor, trace};
+use crate::{Buffer, DType, Device, Formula, Hyper, Operand, Param, State, Stateful, Tensor};
 
 #[derive(Debug)]
 pub(super) struct Slot {
@@ -121,7 +119,7 @@ impl Slots {
     pub fn new(params: impl IntoIterator<Item = (String, Param)>, state_names: &[&'static str]) -> Self {
         let slot = |(name, param)| {
             let state = state_names.iter().map(|&name| (name, Buffer::wide_zeros_like(&param))).collect();
-            Slot { name, param, master: Master::new(), step: Buffer::new(Tensor::new(0i64)), state }
+            Slot { name, param, master: Master::default(), step: Buffer::new(Tensor::new(0i64)), state }
         };
         Self(params.into_iter().map(slot).collect())
     }

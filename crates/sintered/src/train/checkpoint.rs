@@ -6,10 +6,11 @@ use std::path::{Path, PathBuf};
 
 use crc32c::crc32c_append;
 
+use sintered_core::internal::sorting::by_name;
+
 use super::files::{self, CHECKPOINTS};
 use crate::io::TensorFile;
 use crate::module::SavedState;
-use crate::sorting::by_name;
 use crate::{Error, Result, Stateful, Tensor};
 
 const VERSION: u32 = 2;

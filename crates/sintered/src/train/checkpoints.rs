@@ -410,7 +410,10 @@ impl Checkpoints {
             let (was, is) = (checkpoint.settings.get(name), self.settings.get(name));
             (was != is).then(|| format!("{name} was {}, but is now {}", shown(was), shown(is)))
         };
-        crate::sorting::by_name(names.map(|name| (name, ()))).into_keys().filter_map(difference).collect()
+        sintered_core::internal::sorting::by_name(names.map(|name| (name, ())))
+            .into_keys()
+            .filter_map(difference)
+            .collect()
     }
 
     fn prune(&mut self) -> Result<()> {

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use crate::error::require;
+use sintered_core::internal::{Saving, require};
+
 use crate::module::{Detail, Entry, Visitor};
-use crate::state::Saving;
 use crate::{Buffer, Result, State, Stateful, Tensor, no_grad};
 
 /// Refuses a parameter that is not finite, and a buffer that holds NaN or has grown to infinity.

@@ -3,6 +3,8 @@
 use std::cell::Cell;
 use std::sync::Arc;
 
+use sintered_core::internal::require;
+
 use super::loader::Batches;
 use super::run_folder::{DataOnly, RunFolder};
 use super::signal::{self, Deferred};
@@ -11,7 +13,6 @@ use super::trainer::{Callback, Options};
 use super::watch::Watch;
 use super::{Checkpoint, Loader, Metrics, RunState, Scores, StopSignal, Trainer, finite};
 use crate::distributed::Group;
-use crate::error::require;
 use crate::module::Parameters;
 use crate::{Buffer, Error, Generator, Hyper, Result, Stateful, Tensors, no_grad};
 

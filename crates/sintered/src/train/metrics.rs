@@ -3,10 +3,11 @@
 use std::fmt;
 use std::sync::Arc;
 
+use sintered_core::internal::formula;
+
 use super::outcome::number;
 use super::{Outcome, Scores};
 use crate::distributed::Group;
-use crate::formula::formula;
 use crate::module::{Detail, Visitor};
 use crate::{Buffer, DType, Module, Operand, Result, Stateful, Tensor, no_grad};
 

@@ -37,7 +37,7 @@ impl Outcome {
 
     /// What a batch of `items` counts for, as an `f64` of rank 0.
     pub(super) fn counted(&self, items: &Tensor) -> Tensor {
-        let real = crate::formula::formula!("weigh_batch", |weight, items| items.eq(0.0).select(0.0, weight));
+        let real = sintered_core::internal::formula!("weigh_batch", |weight, items| items.eq(0.0).select(0.0, weight));
         self.weight.as_ref().map_or_else(|| items.clone(), |weight| real.apply(&[weight, items]))
     }
 }

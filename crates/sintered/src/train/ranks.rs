@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
+use sintered_core::internal::sorting::by_name;
+
 use super::checkpoint::{Checkpoint, with_tensor};
 use crate::distributed::Link;
-use crate::sorting::by_name;
 use crate::{Generator, Result, Stateful, Tensor};
 
 const RANKS: &str = "sintered.ranks.";

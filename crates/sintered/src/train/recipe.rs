@@ -158,7 +158,8 @@ impl<'a> Recipe<'a> {
                 hyper.set(saved);
             }
         });
-        let _restore = crate::context::OnExit(|| given.iter().rev().for_each(|(hyper, value)| hyper.set(*value)));
+        let _restore =
+            sintered_core::internal::OnExit(|| given.iter().rev().for_each(|(hyper, value)| hyper.set(*value)));
         f()
     }
 

@@ -141,7 +141,7 @@ fn write_mistakes(f: &mut Formatter<'_>, matrix: &ConfusionMatrix) -> fmt::Resul
     let classes = matrix.labels.len();
     let cells = matrix.counts.iter().enumerate().map(|(cell, &count)| (Reverse(count), cell / classes, cell % classes));
     let mut mistakes: Vec<_> = cells.filter(|&(count, actual, predicted)| count.0 > 0 && actual != predicted).collect();
-    crate::sorting::sort_by(&mut mistakes, Ord::cmp);
+    sintered_core::internal::sorting::sort_by(&mut mistakes, Ord::cmp);
     writeln!(f, "<caption>The commonest mistakes among {classes} classes</caption>")?;
     writeln!(f, "<tr><th>true class</th><th>predicted</th><th>items</th></tr>")?;
     mistakes.into_iter().take(MAX_CLASSES).try_for_each(|(Reverse(count), actual, predicted)| {

@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
+use sintered_core::internal::sorting::by_name;
+
 use super::files::{self, CHECKPOINTS};
 use super::recipe::{RECORD, Recipe};
 use super::step::Learner;
@@ -10,7 +12,6 @@ use super::trainer::Options;
 use super::{Checkpoint, Checkpoints, RunState, log};
 use crate::distributed::Group;
 use crate::module::{Detail, Visitor};
-use crate::sorting::by_name;
 use crate::{Error, Result, Stateful};
 
 const REMEDY: &str = "To start a new run, choose another folder or call `resume(false)`, which moves this one aside.";

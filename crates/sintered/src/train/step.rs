@@ -3,15 +3,15 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
+use sintered_core::internal::{OrPanic, formula, require, trace};
+
 use super::outcome::number;
 use super::{Loader, Metrics, Outcome, Scores};
 use crate::distributed::{DataParallel, Group};
-use crate::error::{OrPanic, require};
-use crate::formula::formula;
 use crate::module::Parameters;
 use crate::optim::{Ema, LossScaler, Optimizer, ParamGroup, clip_grad_norm, clip_grad_value, multiply_gradients};
 use crate::{Buffer, Compiled, Device, Generator, Module, Param, Precision, Result, Stateful, Tensor, Tensors};
-use crate::{compile, evaluating, no_grad, trace, with_generator, with_precision};
+use crate::{compile, evaluating, no_grad, with_generator, with_precision};
 
 /// The model, and how it learns.
 pub(super) struct Learner<'a, B> {

@@ -148,7 +148,7 @@ fn find_delimiter(text: &str, options: &Csv) -> Result<u8, String> {
         tables.map(|(width, rows)| (rows, width)).max()
     };
     let mut candidates = [b',', b';', b'\t', b'|'].map(|delimiter| (evenness(delimiter), delimiter));
-    crate::sorting::sort_by(&mut candidates, Ord::cmp);
+    sintered_core::internal::sorting::sort_by(&mut candidates, Ord::cmp);
     match candidates {
         [.., (None, _)] => Ok(b','),
         [.., (second, a), (first, b)] if first == second => {

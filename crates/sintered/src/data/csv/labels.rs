@@ -5,11 +5,12 @@ use std::collections::{HashMap, HashSet};
 
 use unicode_normalization::UnicodeNormalization;
 
+use sintered_core::internal::sorting;
+
 use super::grid::Quoted;
 use super::numbers::{doubtful_mark, is_missing, is_number};
 use super::{Csv, DecimalMark};
 use crate::data::unicode::normalized;
-use crate::sorting;
 
 /// An `f64` tells apart any two numbers of this many digits.
 const EXACT_DIGITS: usize = 15;

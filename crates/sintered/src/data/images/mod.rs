@@ -6,10 +6,11 @@ mod picture;
 mod transform;
 
 #[cfg(feature = "image")]
+use sintered_core::internal::require;
+
 pub use self::folder::{ImageFolder, read_image};
 pub use self::transform::ImageTransform;
 use super::{Batch, BatchContext, Dataset, TensorDataset};
-use crate::error::require;
 use crate::{Result, Tensor, with_generator};
 
 /// Images of one size in memory, with their targets. Each batch goes through an [`ImageTransform`], so `u8` images stay

@@ -1,7 +1,8 @@
 //! Chains of crops, flips, resizes and normalisation.
 
+use sintered_core::internal::require;
+
 use super::picture::{Filter, Picture};
-use crate::error::require;
 use crate::{DType, Generator, Pair, Result, Tensor};
 
 const OP: &str = "ImageTransform";

@@ -143,7 +143,7 @@ fn norm(graph: &mut Graph, op: &Norm, inputs: &[Value]) -> Option<Wire> {
 
 /// Attention around a plain softmax, which gives NaN where we give zeros: for a query that sees no key.
 pub(super) fn attention(op: &Attention, inputs: &[&Tensor]) -> Result<Tensor> {
-    let ([_, _, values], scores) = crate::ops::attention_scores(op, inputs)?;
+    let ([_, _, values], scores) = sintered_core::internal::attention_scores(op, inputs)?;
     let y = scores.softmax(3).try_matmul(&values)?;
     let may_be_blind = op.masked || op.limited || op.causal.is_some();
     Ok(if may_be_blind { y.masked_fill(scores.max_axis(Keep(3)).eq(f64::NEG_INFINITY), 0.0) } else { y })

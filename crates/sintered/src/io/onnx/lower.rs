@@ -4,14 +4,13 @@
 //! (`f32`, `f64`, `i64` or `bool`), because runtimes lack most kernels for the others. A narrower one is rounded to
 //! its own dtype and widened again.
 
+use sintered_core::internal::{ExportedGraph, ExportedInput, InOp, export_graph, require};
 use sintered_ir::graph::{Node, Operand};
 use sintered_ir::op::{ArgReduce, ArgSort, Combine, Op, Pad, Scan, View};
 use sintered_ir::{Dims, Kind, Spec};
 
 use super::graph::{Attribute, Graph, Wire};
 use super::{OP, heavy, map, quiet, reduce, scalar};
-use crate::error::{InOp, require};
-use crate::trace::{self, Origin, Trace};
 use crate::{DType, Device, Error, Result, Tensor};
 
 /// A value of the trace. Broadcasting is put off, since most ONNX ops do it themselves.
@@ -63,18 +62,16 @@ pub(super) fn function(
     arguments: &[Spec],
     devices: &[Device],
     values: &[Value],
-    f: impl FnOnce(Vec<Tensor>) -> Result<Vec<Tensor>>,
+    mut f: impl FnMut(Vec<Tensor>) -> Result<Vec<Tensor>>,
 ) -> Result<Vec<(Value, DType)>> {
-    let placeholder = |(index, spec)| trace::placeholder(Origin::Argument(index), spec, devices[index]);
-    let (mut trace, results) = trace::record(|| {
-        trace::with(|trace| trace.verbatim = true);
-        f(arguments.iter().enumerate().map(placeholder).collect())
-    });
-    trace.finish(&results?).in_op(OP)?;
+    let trace = export_graph(OP, arguments, devices, &mut f)?;
     graph.traced_ops += trace.graph.nodes.len();
     let results: Vec<_> = trace.graph.outputs.iter().map(|output| output.operand.clone()).collect();
-    let writes = trace.cells.iter().any(|(&id, cell)| cell.written && trace.is_outside(id));
-    require!(!writes, OP, "the function changes a parameter or a buffer, such as a cache, and ONNX has no state");
+    require!(
+        !trace.changes_state,
+        OP,
+        "the function changes a parameter or a buffer, such as a cache, and ONNX has no state"
+    );
 
     let mut walk = Walk { trace: &trace, values: trace.graph.table(None), needed: trace.graph.table(false) };
     walk.mark(&results);
@@ -88,7 +85,7 @@ pub(super) fn function(
 }
 
 pub(super) struct Walk<'a> {
-    pub trace: &'a Trace,
+    pub trace: &'a ExportedGraph,
     values: Vec<Option<Value>>,
     needed: Vec<bool>,
 }
@@ -115,14 +112,14 @@ impl Walk<'_> {
     }
 
     fn leaves(&mut self, graph: &mut Graph, arguments: &[Value]) {
-        for (input, origin) in self.trace.graph.inputs.iter().zip(&self.trace.origins) {
+        for (input, origin) in self.trace.graph.inputs.iter().zip(&self.trace.inputs) {
             let mut constant = |x: Tensor, state| Value::leaf(graph, &Wire::Tensor(x.clone(), state), x.spec());
             self.values[input.index()] = Some(match origin {
-                Origin::Argument(index) => arguments[*index].clone(),
-                Origin::State(id) => constant(self.trace.cells[id].cell.value(), Some(*id)),
-                Origin::Constant(x) => constant(unexpanded(x), None),
+                ExportedInput::Argument(index) => arguments[*index].clone(),
+                ExportedInput::State { id, value } => constant(value.clone(), Some(*id)),
+                ExportedInput::Constant(x) => constant(unexpanded(x), None),
                 // Only a random op reads a key, and that is refused by name.
-                _ => Value::new(Wire::Absent, self.trace.graph[*input].shape(), DType::I64),
+                ExportedInput::RandomKey => Value::new(Wire::Absent, self.trace.graph[*input].shape(), DType::I64),
             });
         }
     }
@@ -169,7 +166,7 @@ impl Walk<'_> {
                     let refusal = "the scores of an attention are empty, or more than a tensor can hold";
                     return y.map(|y| vec![y]).ok_or_else(|| Error::invalid(OP, refusal));
                 }
-                op => crate::autograd::rules(op).decompose(&inputs),
+                op => sintered_core::internal::decompose(op, &inputs),
             };
             let refuse = |_| Error::invalid(OP, format_args!("the op `{}` has no ONNX form", node.op.name()));
             parts.map(|parts| parts.into_vec()).map_err(refuse)

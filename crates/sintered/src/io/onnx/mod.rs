@@ -21,6 +21,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ops::{Bound, RangeBounds};
 use std::path::Path;
 
+use sintered_core::internal::{InOp, require, trace};
 use sintered_ir::{Dims, MAX_ELEMENTS, Spec};
 
 use self::graph::{Facts, Graph, Wire};
@@ -29,8 +30,7 @@ use self::probe::{Free, Model, OnPanic};
 use self::proto::{Axis, Signature};
 use crate::atomic;
 use crate::container::Flat;
-use crate::error::{InOp, require};
-use crate::{Error, Module, Precision, Result, Tensor, Tensors, evaluating, no_grad, trace, with_precision};
+use crate::{Error, Module, Precision, Result, Tensor, Tensors, evaluating, no_grad, with_precision};
 
 const OP: &str = "ONNX export";
 /// The number of traces doubles with each.

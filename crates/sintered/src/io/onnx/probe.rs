@@ -8,12 +8,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 
+use sintered_core::internal::require;
+
 use super::align::{Mismatch, align, equal};
 use super::fit::gcd;
 use super::graph::{Facts, Graph, Wire};
 use super::merge::{Merged, check_sizes, merge};
 use super::{OP, REMEDY, quiet};
-use crate::error::require;
 use crate::{Error, Result};
 
 /// Every size up to some size in this range is traced: as far as gives `DENSE_NODES` nodes in all.

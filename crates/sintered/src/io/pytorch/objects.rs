@@ -7,13 +7,13 @@ use std::collections::BTreeMap;
 use std::io;
 use std::ops::Index;
 
+use sintered_core::internal::sorting::by_name;
 use sintered_ir::Layout;
 
 use crate::DType;
 use crate::io::encoding::Scalar;
 use crate::io::float8::Float8;
 use crate::io::invalid;
-use crate::sorting::by_name;
 
 /// A tensor takes about 15.
 const MAX_OBJECTS: usize = 4_000_000;

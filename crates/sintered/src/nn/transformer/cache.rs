@@ -1,6 +1,7 @@
 //! The keys and values of the tokens so far, kept so that generating another costs only its own work.
 
-use crate::formula::formula;
+use sintered_core::internal::formula;
+
 use crate::{AttentionOptions, Buffer, GradContext, Indices, Module, Tensor, custom_grad, is_grad_enabled};
 
 /// The keys and values of each attention layer of a model, updated in place.

@@ -1,0 +1,223 @@
+//! Pointwise functions written once as scalar arithmetic, and run as one pass over memory.
+
+use std::borrow::Cow;
+use std::fmt;
+
+use parking_lot::RwLock;
+use sintered_ir::expr::{self, Expr, Term, TermType};
+use sintered_ir::op::{Fold, Map, Reduction};
+use sintered_ir::{AxisSet, DType, Dims, broadcast_shapes};
+use smallvec::SmallVec;
+
+use crate::dispatch::{Outputs, try_apply, try_apply_reusing};
+use crate::error::{InOp, OrPanic, require};
+use crate::state::{self, State};
+use crate::tensor::Argument;
+use crate::{Operand, Result, Tensor};
+
+type Body = dyn for<'a> Fn(&[Term<'a>]) -> Vec<Term<'a>> + Send + Sync;
+type Operands<'a> = SmallVec<[Cow<'a, Tensor>; 8]>;
+type Types = SmallVec<[TermType; 12]>;
+
+/// A function of the elements at one position of some tensors.
+///
+/// However long it is, it runs as one kernel, eagerly too, and its derivative is found symbolically. Activations,
+/// losses and optimisers are all written this way. Build a formula once and keep it: it remembers its expression for
+/// each combination of dtypes.
+///
+/// Operands broadcast. Rust numbers, [`Hyper`](crate::Hyper)s, and `f64` or `i64` tensors of rank 0 are plain numbers:
+/// arithmetic among them is done once, at full width, and the result takes the dtype of the tensor that it meets.
+///
+/// ```
+/// # use sintered::{Formula, prelude::*};
+/// let softsign = Formula::new("softsign", |[x]| [x / (1.0 + x.abs())]);
+/// assert_eq!(softsign.apply(&[&Tensor::new([3.0f32, -1.0])]).to_vec::<f32>(), [0.75, -0.5]);
+///
+/// let descend = Formula::new("descend", |[w, g, rate]| [w - rate * g]);
+/// let w = Param::new(Tensor::ones([2]));
+/// descend.update(&[&w], &[&Tensor::new([2.0f32, 4.0]), &0.25]);
+/// assert_eq!(w.tensor().to_vec::<f32>(), [0.5, 0.0]);
+/// ```
+pub struct Formula {
+    name: String,
+    arity: Option<usize>,
+    body: Box<Body>,
+    written: RwLock<Vec<Written>>,
+}
+
+struct Written {
+    types: Types,
+    /// How many of the inputs are state that the results replace.
+    states: usize,
+    /// Whether a last input says if they do.
+    gated: bool,
+    expr: Expr,
+}
+
+/// A [`Formula`] that is built on first use and kept. The body gives a term or, after `=>`, an array of them.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! __formula {
+    ($name:expr, |$($term:ident),*| => $results:expr) => {{
+        static FORMULA: std::sync::LazyLock<$crate::api::Formula> =
+            std::sync::LazyLock::new(|| $crate::api::Formula::from_fn($name, |[$($term),*]| $results));
+        &*FORMULA
+    }};
+    ($name:expr, |$($term:ident),*| $result:expr) => {
+        $crate::__formula!($name, |$($term),*| => [$result])
+    };
+}
+
+pub(crate) use __formula as formula;
+
+impl Formula {
+    /// A formula of `N` operands with `M` results, at most 64 of each. Errors show `name`.
+    pub fn new<const N: usize, const M: usize>(
+        name: impl Into<String>,
+        body: impl for<'a> Fn([Term<'a>; N]) -> [Term<'a>; M] + Send + Sync + 'static,
+    ) -> Self {
+        Self { arity: Some(N), ..Self::variadic(name, move |terms| body(std::array::from_fn(|i| terms[i])).into()) }
+    }
+
+    /// As [`new`](Self::new), but compiled once for each arity and not for each of the library's hundreds of bodies.
+    #[inline(never)]
+    #[doc(hidden)]
+    pub fn from_fn<const N: usize, const M: usize>(
+        name: &str,
+        body: for<'a> fn([Term<'a>; N]) -> [Term<'a>; M],
+    ) -> Self {
+        Self::new(name, body)
+    }
+
+    /// As [`new`](Self::new), where the number of operands or results depends on options.
+    pub fn variadic(
+        name: impl Into<String>,
+        body: impl for<'a> Fn(&[Term<'a>]) -> Vec<Term<'a>> + Send + Sync + 'static,
+    ) -> Self {
+        Self { name: name.into(), arity: None, body: Box::new(body), written: RwLock::default() }
+    }
+
+    /// The first result, at each position of the operands.
+    #[track_caller]
+    pub fn apply(&self, operands: &[&dyn Operand]) -> Tensor {
+        self.try_apply_all(operands).or_panic().swap_remove(0)
+    }
+
+    /// Every result.
+    #[track_caller]
+    pub fn apply_all(&self, operands: &[&dyn Operand]) -> Vec<Tensor> {
+        self.try_apply_all(operands).or_panic().into_vec()
+    }
+
+    /// Replaces each of `states` by the matching result, in place when nobody else holds the old value.
+    ///
+    /// The formula's operands are the states and then `operands`. The states must share one shape. Nothing is recorded
+    /// for a backward pass.
+    #[track_caller]
+    pub fn update(&self, states: &[&dyn State], operands: &[&dyn Operand]) {
+        let operands = operands.iter().map(|operand| operand.argument().into_tensor().into_owned().into_detached());
+        let gate = state::gate();
+        let gated = gate.is_some();
+        let mut operands: SmallVec<[Tensor; 12]> = operands.collect();
+        operands.extend(gate);
+        let change = |values: &mut state::Values| {
+            let count = values.len();
+            let domain = values[0].spec().layout.clone();
+            let uneven = values.iter().find(|value| value.shape() != domain.shape()).map(Tensor::shape);
+            require!(uneven.is_none(), &self.name, "states of shapes {:?} and {uneven:?} differ", domain.shape());
+            values.extend(operands);
+            let expr = self.expr(&values.iter().map(lenient_type).collect::<Types>(), count, gated)?;
+            try_apply_reusing(&self.name, Map { domain: Some(domain), ..Map::new(expr) }, values)
+        };
+        let update = || state::update(&self.name, states, change);
+        if gated { state::ungated(update) } else { update() }.or_panic();
+    }
+
+    #[doc(hidden)]
+    pub fn try_apply_all(&self, operands: &[&dyn Operand]) -> Result<Outputs> {
+        self.try_fold(operands, &[])
+    }
+
+    /// As [`Formula::try_apply_all`], with each result ended by its entry in `folds`, if it has one. Only sums and
+    /// means can be differentiated.
+    #[doc(hidden)]
+    pub fn try_fold(&self, operands: &[&dyn Operand], folds: &[Option<Fold>]) -> Result<Outputs> {
+        let operands: Operands = operands.iter().map(|operand| operand.argument().into_tensor()).collect();
+        self.run(&operands, &operands.iter().map(|operand| lenient_type(operand)).collect::<Types>(), folds)
+    }
+
+    /// The first result, for a built-in op: here only Rust numbers and `Hyper`s change their dtype.
+    pub(crate) fn try_op<const N: usize>(&self, mut arguments: [Argument<'_>; N]) -> Result<Tensor> {
+        let integral = arguments.iter().all(|a| !matches!(a, Argument::Tensor(x) if x.dtype().is_float()))
+            && arguments.iter().any(|a| matches!(a, Argument::Tensor(x) if x.dtype().is_integer()));
+        for argument in arguments.iter_mut().filter(|_| integral) {
+            if let Argument::Number(number) = argument
+                && number.to_f64().fract() == 0.0
+            {
+                *number = number.cast(DType::I64);
+            }
+        }
+        let scalars = arguments.each_ref().map(Argument::is_scalar);
+        let operands = arguments.map(Argument::into_tensor);
+        let types: [_; N] = std::array::from_fn(|i| TermType { dtype: operands[i].dtype(), scalar: scalars[i] });
+        Ok(self.run(&operands, &types, &[])?.swap_remove(0))
+    }
+
+    /// The sum or mean of the first result over every position, with rank 0. The operands' dtypes must be equal.
+    #[doc(hidden)]
+    pub fn try_total(&self, operands: &[&Tensor], reduction: Reduction) -> Result<Tensor> {
+        let shape = operands.iter().try_fold(Dims::new(), |shape, x| broadcast_shapes(&shape, x.shape()));
+        let fold = Fold { reduction, axes: AxisSet::all(shape.in_op(&self.name)?.len()) };
+        let types: Types = operands.iter().map(|x| TermType { dtype: x.dtype(), scalar: false }).collect();
+        let operands: Operands = operands.iter().map(|&x| Cow::Borrowed(x)).collect();
+        self.run(&operands, &types, &[Some(fold)])?[0].try_reshape(())
+    }
+
+    fn run(&self, operands: &[Cow<'_, Tensor>], types: &[TermType], folds: &[Option<Fold>]) -> Result<Outputs> {
+        let mut map = Map::new(self.expr(types, 0, false)?);
+        map.folds.iter_mut().zip(folds).for_each(|(slot, fold)| *slot = *fold);
+        try_apply(&self.name, map, &operands.iter().map(|operand| &**operand).collect::<SmallVec<[_; 8]>>())
+    }
+
+    fn expr(&self, types: &[TermType], states: usize, gated: bool) -> Result<Expr> {
+        let same = |known: &&Written| *known.types == *types && (known.states, known.gated) == (states, gated);
+        if let Some(known) = self.written.read().iter().find(same) {
+            return Ok(known.expr.clone());
+        }
+        let (name, count) = (self.name.as_str(), types.len() - usize::from(gated));
+        require!(
+            self.arity.is_none_or(|n| n == count),
+            name,
+            "takes {} operands, not {count}",
+            self.arity.unwrap_or(0)
+        );
+        let expr = expr::write(types, |terms| {
+            let mut results = (self.body)(&terms[..count]);
+            for (result, &state) in results.iter_mut().zip(&terms[..states]) {
+                let new = result.cast(state.dtype());
+                *result = terms.get(count).map_or(new, |open| open.select(new, state));
+            }
+            results
+        });
+        let expr = expr.in_op(name)?;
+        let (results, limit) = (expr.outputs().len(), Expr::MAX_DIFFERENTIABLE);
+        require!(states == 0 || results == states, name, "has {results} results for {states} states");
+        require!(
+            results > 0 && results.max(count) <= limit,
+            name,
+            "needs 1 to {limit} results and at most {limit} operands"
+        );
+        self.written.write().push(Written { types: types.into(), states, gated, expr: expr.clone() });
+        Ok(expr)
+    }
+}
+
+fn lenient_type(x: &Tensor) -> TermType {
+    TermType { dtype: x.dtype(), scalar: x.rank() == 0 && matches!(x.dtype(), DType::F64 | DType::I64) }
+}
+
+impl fmt::Debug for Formula {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Formula({:?})", self.name)
+    }
+}

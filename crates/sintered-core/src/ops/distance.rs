@@ -1,0 +1,122 @@
+//! Lengths of vectors, and how near two tensors are.
+
+use sintered_ir::{Kind, broadcast_shapes};
+
+use crate::error::{InOp, OrPanic, require};
+use crate::formula::formula;
+use crate::tensor::{axis_index, axis_set};
+use crate::{Axes, Integer, Keep, Result, Tensor};
+
+impl Tensor {
+    /// The `p`-norm distance from each row of `[.., m, width]` to each of `[.., n, width]`, as `[.., m, n]`. It takes
+    /// the differences themselves, so eagerly it needs `m · n · width` elements of memory.
+    #[track_caller]
+    pub fn cdist(&self, other: &Self, p: f64) -> Self {
+        let (a, b) = (self.shape(), other.shape());
+        let fits = a.len() >= 2 && b.len() >= 2 && a.last() == b.last();
+        assert!(fits, "cdist: needs two sets of rows of one width, not shapes {a:?} and {b:?}");
+        assert!(p >= 0.0, "cdist: the order p must be at least 0, not {p}");
+        (self.unsqueeze(-2) - other.unsqueeze(-3)).vector_norm(-1, p)
+    }
+
+    /// The Euclidean length of all elements.
+    #[track_caller]
+    pub fn norm(&self) -> Self {
+        self.vector_norm((0..self.rank()).collect::<Vec<_>>(), 2.0)
+    }
+
+    /// `(Σ |x|ᵖ)^(1/p)` over `axes`. An infinite `p` gives the largest or smallest `|x|`, and 0 counts what is not
+    /// zero. Where the norm is 0, so is its gradient.
+    ///
+    /// ```
+    /// # use sintered::prelude::*;
+    /// assert_eq!(Tensor::new([[3.0f32, -4.0]]).vector_norm(-1, 2.0).to_vec::<f32>(), [5.0]);
+    /// ```
+    #[track_caller]
+    pub fn vector_norm(&self, axes: impl Axes, p: f64) -> Self {
+        let (list, keep) = axes.axes();
+        let norms = self.lengths(&list, p).in_op("vector_norm").or_panic().cast(self.dtype());
+        if keep { norms } else { norms.squeeze(&list[..]) }
+    }
+
+    /// Divides each vector along `axis` by its Euclidean length, or by 1e-12 if that is more.
+    #[track_caller]
+    pub fn normalize(&self, axis: impl Integer) -> Self {
+        self.normalize_with(axis, 2.0, 1e-12)
+    }
+
+    /// As [`normalize`](Self::normalize), with any [`vector_norm`](Self::vector_norm) and any least divisor.
+    #[track_caller]
+    pub fn normalize_with(&self, axis: impl Integer, p: f64, eps: f64) -> Self {
+        let lengths = self.lengths(&[axis.wide()], p).in_op("normalize").or_panic();
+        (self.cast(lengths.dtype()) / lengths.clamp_min(eps)).cast(self.dtype())
+    }
+
+    /// The cosine of the angle between the vectors along `axis` of two tensors that broadcast. A length counts as at
+    /// least 1e-8.
+    #[track_caller]
+    pub fn cosine_similarity(&self, other: &Self, axis: impl Integer) -> Self {
+        self.cosine_similarity_with(other, axis, 1e-8)
+    }
+
+    /// As [`cosine_similarity`](Self::cosine_similarity), with any least length.
+    #[track_caller]
+    pub fn cosine_similarity_with(&self, other: &Self, axis: impl Integer, eps: f64) -> Self {
+        const OP: &str = "cosine_similarity";
+        assert!(eps >= 0.0, "{OP}: eps must be at least 0, not {eps}");
+        let shape = broadcast_shapes(self.shape(), other.shape()).in_op(OP).or_panic();
+        let axis = axis_index(OP, axis, &shape).or_panic();
+        // As in PyTorch, a length that is raised to `eps` keeps its gradient.
+        let scaled = formula!(OP, |x, length, eps| x / length.lt(eps).select(length - length.detach() + eps, length));
+        let unit = |x: &Self| {
+            let x = x.broadcast_to(&shape);
+            let lengths = x.lengths(&[axis as i64], 2.0)?;
+            Ok(scaled.apply(&[&x.cast(lengths.dtype()), &lengths, &eps]).cast(x.dtype()))
+        };
+        unit(self).and_then(|a| a.try_mul(unit(other)?)).in_op(OP).or_panic().sum_axis(axis)
+    }
+
+    /// Where `|self - other| <= atol + rtol · |other|`, or the two are equal. NaN is close to nothing.
+    #[track_caller]
+    pub fn is_close(&self, other: &Self, rtol: f64, atol: f64) -> Self {
+        assert!(rtol >= 0.0 && atol >= 0.0, "is_close: the tolerances must be at least 0, not {rtol} and {atol}");
+        let close = formula!("is_close", |a, b, rtol, atol| {
+            let (equal, [a, b]) = (a.eq(b), [a, b].map(|x| x.cast(crate::DType::F64)));
+            equal | ((a - b).abs().le(atol + rtol * b.abs()) & b.abs().lt(f64::INFINITY))
+        });
+        close.apply(&[self, other, &rtol, &atol])
+    }
+
+    /// Whether [`is_close`](Self::is_close) holds everywhere. PyTorch's defaults are `rtol` 1e-5 and `atol` 1e-8.
+    #[track_caller]
+    pub fn allclose(&self, other: &Self, rtol: f64, atol: f64) -> bool {
+        self.is_close(other, rtol, atol).all().try_item().in_op("allclose").or_panic() == 1.0
+    }
+
+    /// The norms, with the axes kept and in at least `f32`, since squares overflow 16 bits.
+    #[doc(hidden)]
+    pub fn lengths(&self, axes: &[i64], p: f64) -> Result<Self> {
+        const OP: &str = "vector_norm";
+        require!(self.dtype().is_float(), OP, "needs a float tensor, not {}; convert it with `cast`", self.dtype());
+        require!(!p.is_nan(), OP, "the order must be a number, not NaN");
+        let empty = axis_set(OP, axes, self.shape())?.count(self.shape()) == 0;
+        require!(
+            !empty || (0.0..f64::INFINITY).contains(&p),
+            OP,
+            "axes {axes:?} of shape {:?} hold no elements",
+            self.shape()
+        );
+        let (x, axes) = (self.cast(Kind::of(self.dtype()).dtype()), Keep(axes));
+        let square_root = formula!(OP, |sum| sum.eq(0.0).select(0.0, sum.eq(0.0).select(1.0, sum).sqrt()));
+        // Zero is raised without a gradient, where the slope may be infinite.
+        let power = formula!(OP, |x, p| x.eq(0.0).select(x.detach(), x).abs().pow(p));
+        Ok(match p {
+            f64::INFINITY => x.abs().max_axis(axes),
+            f64::NEG_INFINITY => x.abs().min_axis(axes),
+            0.0 => x.ne(0).cast(x.dtype()).sum_axis(axes),
+            1.0 => x.abs().sum_axis(axes),
+            2.0 => square_root.apply(&[&x.square().sum_axis(axes)]),
+            _ => power.apply(&[&power.apply(&[&x, &p]).sum_axis(axes), &p.recip()]),
+        })
+    }
+}

@@ -1,0 +1,331 @@
+//! Pooling: the largest or the mean of each window of an image.
+
+use sintered_ir::op::{AvgPool, AvgPoolGrad, MaxPool, MaxPoolGrad, Op, PoolAxis, Reach};
+use smallvec::smallvec;
+
+use super::window::{Taps, extent};
+use crate::autograd::{Gradients, Rules, Saves, Step};
+use crate::dispatch::{Outputs, apply, try_apply};
+use crate::error::{InOp, OrPanic, require};
+use crate::{DType, Keep, Pair, PerAxis, Result, Tensor};
+
+/// The windows of a pooling over `N` axes. Each size is one number for all of them, or one for each.
+///
+/// A plain size converts to windows that do not overlap: `x.max_pool2d(2)` is `x.max_pool2d(Window::new(2))`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[must_use]
+pub struct Window<const N: usize = 2> {
+    size: [usize; N],
+    stride: [usize; N],
+    padding: [usize; N],
+    dilation: [usize; N],
+    ceil_mode: bool,
+    count_include_pad: bool,
+}
+
+impl<const N: usize> Window<N> {
+    /// Windows of this size, side by side, without padding.
+    pub fn new(size: impl PerAxis<N>) -> Self {
+        let size = size.sizes();
+        Self { size, stride: size, padding: [0; N], dilation: [1; N], ceil_mode: false, count_include_pad: true }
+    }
+
+    /// The distance between windows. By default it is their size.
+    pub fn stride(self, stride: impl PerAxis<N>) -> Self {
+        Self { stride: stride.sizes(), ..self }
+    }
+
+    /// The places added on each side, at most half the size. They never win a maximum.
+    pub fn padding(self, padding: impl PerAxis<N>) -> Self {
+        Self { padding: padding.sizes(), ..self }
+    }
+
+    /// The distance between the taps of a window.
+    pub fn dilation(self, dilation: impl PerAxis<N>) -> Self {
+        Self { dilation: dilation.sizes(), ..self }
+    }
+
+    /// Whether to keep a last window that hangs over the edge. By default it is dropped.
+    pub fn ceil_mode(self, ceil_mode: bool) -> Self {
+        Self { ceil_mode, ..self }
+    }
+
+    /// Whether padding counts as zeros in a mean, as it does by default, or not at all.
+    pub fn count_include_pad(self, count_include_pad: bool) -> Self {
+        Self { count_include_pad, ..self }
+    }
+
+    /// The sizes that pooling gives axes of these sizes.
+    ///
+    /// ```
+    /// # use sintered::prelude::*;
+    /// assert_eq!(Window::new(3).stride(2).padding(1).output_size([28, 15]), [14, 8]);
+    /// ```
+    #[track_caller]
+    pub fn output_size(&self, input: impl PerAxis<N>) -> [usize; N] {
+        let mut sizes = input.sizes();
+        for (size, axis) in sizes.iter_mut().zip(self.axes()) {
+            *size = axis.windows(*size).in_op("output_size").or_panic();
+        }
+        sizes
+    }
+
+    /// Refuses settings that fit no input, naming `op`.
+    #[track_caller]
+    #[doc(hidden)]
+    pub fn checked(self, op: &str) -> Self {
+        for axis in self.axes() {
+            axis.windows(usize::MAX / 2).in_op(op).or_panic();
+        }
+        self
+    }
+
+    fn axes(&self) -> [PoolAxis; N] {
+        std::array::from_fn(|axis| PoolAxis::Sliding {
+            size: self.size[axis],
+            stride: self.stride[axis],
+            padding: self.padding[axis],
+            dilation: self.dilation[axis],
+            ceil: self.ceil_mode,
+        })
+    }
+}
+
+impl<const N: usize, S: PerAxis<N>> From<S> for Window<N> {
+    fn from(size: S) -> Self {
+        Self::new(size)
+    }
+}
+
+/// The height of a sequence that is pooled as an image.
+const ONE_ROW: PoolAxis = PoolAxis::Sliding { size: 1, stride: 1, padding: 0, dilation: 1, ceil: false };
+
+impl Tensor {
+    /// The largest element of each window of `[batch, channels, height, width]`. The batch axis may be left out.
+    ///
+    /// NaN wins. Among equal elements, the first gets the gradient.
+    ///
+    /// ```
+    /// # use sintered::prelude::*;
+    /// let x = Tensor::arange(16.0).reshape([1, 1, 4, 4]);
+    /// assert_eq!(x.max_pool2d(2).to_vec::<f32>(), [5.0, 7.0, 13.0, 15.0]);
+    /// assert_eq!(x.max_pool2d(Window::new(3).stride(1).padding(1)).shape(), [1, 1, 4, 4]);
+    /// ```
+    #[track_caller]
+    pub fn max_pool2d(&self, window: impl Into<Window>) -> Self {
+        self.slide("max_pool2d", MaxPool { axes: window.into().axes() }).or_panic()
+    }
+
+    /// As [`max_pool2d`](Self::max_pool2d), with the mean of each window.
+    #[track_caller]
+    pub fn avg_pool2d(&self, window: impl Into<Window>) -> Self {
+        let window = window.into();
+        self.slide("avg_pool2d", AvgPool { axes: window.axes(), count_padding: window.count_include_pad }).or_panic()
+    }
+
+    /// Max pooling to this height and width, over windows that together cover the image.
+    #[track_caller]
+    pub fn adaptive_max_pool2d(&self, size: impl Pair) -> Self {
+        self.pool("adaptive_max_pool2d", MaxPool { axes: size.pair().map(PoolAxis::Adaptive) }).or_panic()
+    }
+
+    /// Average pooling to this height and width. Size 1 gives the mean of each channel.
+    #[track_caller]
+    pub fn adaptive_avg_pool2d(&self, size: impl Pair) -> Self {
+        let size = size.pair();
+        // A plain mean takes any layout, and its gradient is a broadcast that fills no memory.
+        if size == [1; 2] && matches!(self.rank(), 3 | 4) && self.numel() > 0 && self.dtype().is_float() {
+            return self.mean_axis(Keep([-2, -1]));
+        }
+        self.pool("adaptive_avg_pool2d", AvgPool { axes: size.map(PoolAxis::Adaptive), count_padding: false })
+            .or_panic()
+    }
+
+    /// As [`max_pool2d`](Self::max_pool2d), for `[batch, channels, length]`.
+    #[track_caller]
+    pub fn max_pool1d(&self, window: impl Into<Window<1>>) -> Self {
+        let pool = MaxPool { axes: [ONE_ROW, window.into().axes()[0]] };
+        self.pool_row("max_pool1d", Self::slide, pool.into()).or_panic()
+    }
+
+    /// As [`avg_pool2d`](Self::avg_pool2d), for `[batch, channels, length]`.
+    #[track_caller]
+    pub fn avg_pool1d(&self, window: impl Into<Window<1>>) -> Self {
+        let window = window.into();
+        let pool = AvgPool { axes: [ONE_ROW, window.axes()[0]], count_padding: window.count_include_pad };
+        self.pool_row("avg_pool1d", Self::slide, pool.into()).or_panic()
+    }
+
+    /// Max pooling to this length, over windows that together cover the sequence.
+    #[track_caller]
+    pub fn adaptive_max_pool1d(&self, size: impl PerAxis<1>) -> Self {
+        let pool = MaxPool { axes: [ONE_ROW, PoolAxis::Adaptive(size.sizes()[0])] };
+        self.pool_row("adaptive_max_pool1d", Self::pool, pool.into()).or_panic()
+    }
+
+    /// Average pooling to this length.
+    #[track_caller]
+    pub fn adaptive_avg_pool1d(&self, size: impl PerAxis<1>) -> Self {
+        let pool = AvgPool { axes: [ONE_ROW, PoolAxis::Adaptive(size.sizes()[0])], count_padding: false };
+        self.pool_row("adaptive_avg_pool1d", Self::pool, pool.into()).or_panic()
+    }
+
+    /// As [`max_pool2d`](Self::max_pool2d), for `[batch, channels, depth, height, width]`.
+    #[track_caller]
+    pub fn max_pool3d(&self, window: impl Into<Window<3>>) -> Self {
+        self.pool_volume("max_pool3d", window.into().axes(), |axes| MaxPool { axes }.into()).or_panic()
+    }
+
+    /// As [`avg_pool2d`](Self::avg_pool2d), for `[batch, channels, depth, height, width]`.
+    #[track_caller]
+    pub fn avg_pool3d(&self, window: impl Into<Window<3>>) -> Self {
+        let window = window.into();
+        let count_padding = window.count_include_pad;
+        self.pool_volume("avg_pool3d", window.axes(), |axes| AvgPool { axes, count_padding }.into()).or_panic()
+    }
+
+    /// Max pooling to this depth, height and width, over windows that together cover the volume.
+    #[track_caller]
+    pub fn adaptive_max_pool3d(&self, size: impl PerAxis<3>) -> Self {
+        let axes = size.sizes().map(PoolAxis::Adaptive);
+        self.pool_volume("adaptive_max_pool3d", axes, |axes| MaxPool { axes }.into()).or_panic()
+    }
+
+    /// Average pooling to this depth, height and width.
+    #[track_caller]
+    pub fn adaptive_avg_pool3d(&self, size: impl PerAxis<3>) -> Self {
+        let axes = size.sizes().map(PoolAxis::Adaptive);
+        self.pool_volume("adaptive_avg_pool3d", axes, |axes| AvgPool { axes, count_padding: false }.into()).or_panic()
+    }
+
+    /// Pools each plane as an image of the batch, and then along the depth.
+    fn pool_volume(&self, op: &str, axes: [PoolAxis; 3], pool: impl Fn([PoolAxis; 2]) -> Op) -> Result<Self> {
+        let both = |x: &Self| {
+            let planes = x.transpose(1, 2).flatten_axes(0, 1).pool(op, pool([axes[1], axes[2]]))?;
+            let columns = planes.unflatten(0, [x.size(0), x.size(2)]).transpose(1, 2).flatten_from(3);
+            Ok(columns.pool(op, pool([axes[0], ONE_ROW]))?.unflatten(3, extent(planes.shape())))
+        };
+        self.on_batch(3, both).in_op(op)
+    }
+
+    fn pool_row(&self, op: &str, run: fn(&Self, &str, Op) -> Result<Self>, pool: Op) -> Result<Self> {
+        self.on_batch(1, |x| Ok(run(&x.unsqueeze(2), op, pool)?.squeeze(2))).in_op(op)
+    }
+
+    fn pool(&self, op: &str, pool: impl Into<Op>) -> Result<Self> {
+        self.on_batch(2, |x| Ok(try_apply(op, pool, &[&x.channels_last()?])?.swap_remove(0))).in_op(op)
+    }
+
+    /// As in PyTorch, sliding windows refuse an image without channels, though adaptive ones take it.
+    fn slide(&self, op: &str, pool: impl Into<Op>) -> Result<Self> {
+        require!(self.shape().iter().nth_back(2) != Some(&0), op, "the input {:?} has no channels", self.shape());
+        self.pool(op, pool)
+    }
+}
+
+impl Rules for MaxPool {
+    fn saves(&self, _: &[bool]) -> Option<Saves> {
+        Some(Saves::NOTHING.output(1))
+    }
+
+    fn vjp(&self, step: Step<'_>) -> Gradients {
+        let op = MaxPoolGrad { pool: self.clone(), size: extent(step.input_specs[0].shape()) };
+        smallvec![Some(apply("backward", op, &[&step.g().channels_last().or_panic(), step.output(1)]))]
+    }
+
+    /// Cuts the same windows out of the image and out of a grid of places, and reads both at each window's `argmax`.
+    fn decompose(&self, inputs: &[&Tensor]) -> Result<Outputs> {
+        let (x, [height, width]) = (inputs[0], extent(inputs[0].shape()));
+        let [down, across] = [Windows::new(self.axes[0], height)?, Windows::new(self.axes[1], width)?];
+        let cut = |x: &Tensor| {
+            Ok::<_, crate::Error>(down.taps.unfold(&across.taps.unfold(x, 3)?, 2)?.transpose(3, 4).flatten_from(4))
+        };
+        let windows = cut(x)?;
+        let grid = cut(&Tensor::arange(height * width).try_to(x.device())?.reshape([1, 1, height, width]))?;
+        let winner = windows.argmax(Keep(4));
+        let is_empty = |windows: &Windows| windows.each(x, |reach| reach.count).eq(0);
+        let empty = is_empty(&down).unsqueeze(1).logical_or(is_empty(&across));
+        let read = |from: &Tensor| from.broadcast_to(windows.shape()).gather(4, &winner).squeeze(4);
+        Ok(smallvec![read(&windows).masked_fill(&empty, f64::NEG_INFINITY), read(&grid).masked_fill(&empty, -1)])
+    }
+}
+
+impl Rules for MaxPoolGrad {
+    /// Each gradient is added at its place.
+    fn decompose(&self, inputs: &[&Tensor]) -> Result<Outputs> {
+        let [g, places] = [inputs[0].flatten_from(2), inputs[1].cast(DType::I64).flatten_from(2)];
+        let ([height, width], n, channels) = (self.size, g.shape()[0], g.shape()[1]);
+        let zeros = g.new_zeros(()).broadcast_to(&[n, channels, height * width]);
+        let sums = zeros.try_scatter_add(2, &places.clamp_min(0), &g.masked_fill(places.lt(0), 0))?;
+        Ok(smallvec![sums.try_reshape([n, channels, height, width])?])
+    }
+}
+
+impl Rules for AvgPool {
+    fn saves(&self, _: &[bool]) -> Option<Saves> {
+        Some(Saves::NOTHING)
+    }
+
+    fn vjp(&self, step: Step<'_>) -> Gradients {
+        let op = AvgPoolGrad { pool: self.clone(), size: extent(step.input_specs[0].shape()) };
+        smallvec![Some(apply("backward", op, &[&step.g().channels_last().or_panic()]))]
+    }
+
+    /// The mean along one axis and then along the other. Each is done as the last axis, and then the two are swapped.
+    fn decompose(&self, inputs: &[&Tensor]) -> Result<Outputs> {
+        let mut x = inputs[0].clone();
+        for axis in [1, 0] {
+            let windows = Windows::new(self.axes[axis], x.shape()[3])?;
+            let sums = windows.without_repeats(&windows.taps.unfold(&x, 3)?).sum_axis(4);
+            x = sums.try_div(windows.divisors(self, &x))?.t();
+        }
+        Ok(smallvec![x])
+    }
+}
+
+impl Rules for AvgPoolGrad {
+    /// The steps of [`AvgPool`]'s decomposition, each reversed.
+    fn decompose(&self, inputs: &[&Tensor]) -> Result<Outputs> {
+        let mut g = inputs[0].clone();
+        for axis in [1, 0] {
+            let windows = Windows::new(self.pool.axes[axis], self.size[axis])?;
+            let shares = g.try_div(windows.divisors(&self.pool, &g))?.unsqueeze(4);
+            g = windows.taps.fold(&windows.without_repeats(&shares), 3, self.size[axis])?.t();
+        }
+        Ok(smallvec![g])
+    }
+}
+
+/// The windows along one axis. One that is short of the longest repeats its last element.
+struct Windows {
+    reaches: Vec<Reach>,
+    taps: Taps,
+}
+
+impl Windows {
+    fn new(axis: PoolAxis, len: usize) -> Result<Self> {
+        let reaches: Vec<Reach> = (0..axis.windows(len).in_op("pool")?).map(|index| axis.reach(index, len)).collect();
+        let longest = reaches.iter().map(|reach| reach.count).fold(1, usize::max);
+        let place = |window: usize, tap: usize| {
+            let Reach { start, count, step, .. } = reaches[window];
+            start + tap.min(count.saturating_sub(1)) * step
+        };
+        Ok(Self { taps: Taps::new([reaches.len(), longest], place), reaches })
+    }
+
+    /// A number for each window, on the device of `like`.
+    fn each(&self, like: &Tensor, number: impl Fn(&Reach) -> usize) -> Tensor {
+        let numbers = self.reaches.iter().map(|reach| number(reach) as i64).collect();
+        Tensor::from_vec(numbers, self.reaches.len()).to(like.device())
+    }
+
+    fn divisors(&self, pool: &AvgPool, like: &Tensor) -> Tensor {
+        self.each(like, |reach| if pool.count_padding { reach.padded } else { reach.count }).cast(like.dtype())
+    }
+
+    /// Zeroes the repeated elements of `[.., windows, taps]`.
+    fn without_repeats(&self, x: &Tensor) -> Tensor {
+        let tap = Tensor::arange(self.taps.shape[1]).to(x.device());
+        tap.lt(self.each(x, |reach| reach.count).unsqueeze(1)).where_cond(x, 0)
+    }
+}

@@ -1,0 +1,168 @@
+//! Times each kernel that a thread runs, eagerly or in a plan.
+
+use std::fmt;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use foldhash::HashMap;
+use sintered_ir::Spec;
+use sintered_ir::op::Op;
+
+use crate::context::Context;
+use crate::sorting;
+use crate::{Error, Result};
+
+/// A Chrome trace holds the first this many launches. The table counts all of them.
+const MAX_EVENTS: usize = 1_000_000;
+
+/// Runs `f`, and times every kernel that this thread launches meanwhile.
+///
+/// ```
+/// # use sintered::{profile, prelude::*};
+/// let x = Tensor::randn([64, 64]);
+/// let (_, report) = profile(|| x.matmul(&x).relu());
+/// println!("{report}");
+/// assert_eq!(report.kernels().len(), 2);
+/// ```
+pub fn profile<R>(f: impl FnOnce() -> R) -> (R, Profile) {
+    let mut recorder =
+        Some(Recorder { began: Instant::now(), indices: HashMap::default(), kernels: Vec::new(), events: Vec::new() });
+    let result = Context::with(|context| context.profiler.scope(&mut recorder, f));
+    let Recorder { began, kernels, events, .. } = recorder.expect("nothing takes an open profile away");
+    let mut by_time = kernels.clone();
+    sorting::sort_by_key(&mut by_time, |kernel| std::cmp::Reverse(kernel.time));
+    let names = kernels.into_iter().map(|kernel| kernel.name).collect();
+    (result, Profile { elapsed: began.elapsed(), kernels: by_time, names, events })
+}
+
+pub(crate) struct Recorder {
+    began: Instant,
+    indices: HashMap<(Op, Vec<Spec>), usize>,
+    kernels: Vec<KernelTime>,
+    events: Vec<Event>,
+}
+
+#[derive(Clone, Debug)]
+struct Event {
+    kernel: usize,
+    start: Duration,
+    time: Duration,
+}
+
+#[inline]
+pub(crate) fn is_on() -> bool {
+    Context::with(|context| context.profiler.is_set())
+}
+
+/// Notes a kernel that started at `began` and took `time`.
+pub(crate) fn note(op: &Op, inputs: &[Spec], outputs: &[Spec], began: Instant, time: Duration) {
+    let record = |Recorder { began: origin, indices, kernels, events }: &mut Recorder| {
+        let kernel = *indices.entry((op.clone(), inputs.to_vec())).or_insert_with(|| {
+            let largest = inputs.iter().chain(outputs).rev().max_by_key(|spec| spec.numel());
+            let shown: Vec<&Spec> = if op.flops(inputs, outputs) > 0.0 {
+                inputs.iter().take(2).collect()
+            } else {
+                largest.into_iter().collect()
+            };
+            let name = shown.iter().fold(op.label(), |name, spec| format!("{name} {:?}", spec.shape()));
+            let bytes =
+                inputs.iter().chain(outputs).map(|spec| spec.bytes().min(spec.numel() * spec.dtype.size())).sum();
+            kernels.push(KernelTime { name, calls: 0, time: Duration::ZERO, flops: op.flops(inputs, outputs), bytes });
+            kernels.len() - 1
+        });
+        kernels[kernel].calls += 1;
+        kernels[kernel].time += time;
+        events.extend((events.len() < MAX_EVENTS).then(|| Event { kernel, start: began - *origin, time }));
+    };
+    Context::with(|context| context.profiler.with(record));
+}
+
+/// What [`profile`] measured. It displays as a table by kernel, slowest first.
+#[derive(Clone, Debug)]
+pub struct Profile {
+    elapsed: Duration,
+    kernels: Vec<KernelTime>,
+    /// By the index that events use.
+    names: Vec<String>,
+    events: Vec<Event>,
+}
+
+/// All the launches of one kernel on one set of shapes.
+#[derive(Clone, Debug)]
+pub struct KernelTime {
+    name: String,
+    calls: usize,
+    time: Duration,
+    /// For one launch.
+    flops: f64,
+    bytes: usize,
+}
+
+impl KernelTime {
+    /// What it computes, and on which shapes. The wording may change.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// How often it ran.
+    pub fn calls(&self) -> usize {
+        self.calls
+    }
+
+    /// How long it took in all.
+    pub fn time(&self) -> Duration {
+        self.time
+    }
+
+    /// For products, the rate of the plain algorithm's arithmetic in GFLOP/s; else 0. Winograd convolution does less
+    /// than that, and so can seem to pass the processor's peak.
+    pub fn gflops(&self) -> f64 {
+        self.rate(self.flops)
+    }
+
+    /// The bytes of its inputs and outputs, in GB/s.
+    pub fn gigabytes_per_second(&self) -> f64 {
+        self.rate(self.bytes as f64)
+    }
+
+    fn rate(&self, each: f64) -> f64 {
+        each * self.calls as f64 / self.time.as_nanos().max(1) as f64
+    }
+}
+
+impl Profile {
+    /// The kernels, slowest first.
+    pub fn kernels(&self) -> &[KernelTime] {
+        &self.kernels
+    }
+
+    /// Writes the first million launches as a timeline that `chrome://tracing` and Perfetto open.
+    pub fn save_chrome_trace(&self, path: impl AsRef<Path>) -> Result<()> {
+        let micros = |time: Duration| time.as_nanos() as f64 / 1e3;
+        let event = |&Event { kernel, start, time }: &Event| serde_json::json!({"name": self.names[kernel], "ph": "X", "ts": micros(start), "dur": micros(time), "pid": 0, "tid": 0});
+        let written = sintered_atomic::replace(path.as_ref(), |file| {
+            file.write_all(b"{\"traceEvents\":[")?;
+            for (index, event) in self.events.iter().map(event).enumerate() {
+                write!(file, "{}\n{event}", if index == 0 { "" } else { "," })?;
+            }
+            file.write_all(b"\n]}\n")
+        });
+        written.map_err(|cause| Error::file(path, cause))
+    }
+}
+
+impl fmt::Display for Profile {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let ms = |time: Duration| time.as_secs_f64() * 1e3;
+        let total: Duration = self.kernels.iter().map(|kernel| kernel.time).sum();
+        writeln!(f, "{:>10} {:>6} {:>7} {:>8} {:>6}  kernel", "ms", "share", "calls", "GFLOP/s", "GB/s")?;
+        for kernel in &self.kernels {
+            let KernelTime { name, calls, time, flops, .. } = kernel;
+            let (share, bandwidth) =
+                (100.0 * ms(*time) / ms(total).max(f64::MIN_POSITIVE), kernel.gigabytes_per_second());
+            let gflops = if *flops > 0.0 { format!("{:.1}", kernel.gflops()) } else { String::new() };
+            writeln!(f, "{:>10.3} {share:>5.1}% {calls:>7} {gflops:>8} {bandwidth:>6.1}  {name}", ms(*time))?;
+        }
+        write!(f, "{:>10.3} ms in kernels, of {:.3} ms", ms(total), ms(self.elapsed))
+    }
+}
