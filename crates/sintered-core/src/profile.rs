@@ -1,7 +1,6 @@
 //! Times each kernel that a thread runs, eagerly or in a plan.
 
 use std::fmt;
-use std::path::Path;
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
@@ -10,7 +9,6 @@ use sintered_ir::op::Op;
 
 use crate::context::Context;
 use crate::sorting;
-use crate::{Error, Result};
 
 /// A Chrome trace holds the first this many launches. The table counts all of them.
 const MAX_EVENTS: usize = 1_000_000;
@@ -43,6 +41,7 @@ pub(crate) struct Recorder {
 }
 
 #[derive(Clone, Debug)]
+#[cfg_attr(not(feature = "files"), expect(dead_code, reason = "only the Chrome trace reads it"))]
 struct Event {
     kernel: usize,
     start: Duration,
@@ -79,6 +78,7 @@ pub(crate) fn note(op: &Op, inputs: &[Spec], outputs: &[Spec], began: Instant, t
 
 /// What [`profile`] measured. It displays as a table by kernel, slowest first.
 #[derive(Clone, Debug)]
+#[cfg_attr(not(feature = "files"), expect(dead_code, reason = "only the Chrome trace reads the events"))]
 pub struct Profile {
     elapsed: Duration,
     kernels: Vec<KernelTime>,
@@ -137,7 +137,8 @@ impl Profile {
     }
 
     /// Writes the first million launches as a timeline that `chrome://tracing` and Perfetto open.
-    pub fn save_chrome_trace(&self, path: impl AsRef<Path>) -> Result<()> {
+    #[cfg(feature = "files")]
+    pub fn save_chrome_trace(&self, path: impl AsRef<std::path::Path>) -> crate::Result<()> {
         let micros = |time: Duration| time.as_nanos() as f64 / 1e3;
         let event = |&Event { kernel, start, time }: &Event| serde_json::json!({"name": self.names[kernel], "ph": "X", "ts": micros(start), "dur": micros(time), "pid": 0, "tid": 0});
         let written = sintered_atomic::replace(path.as_ref(), |file| {
@@ -147,7 +148,7 @@ impl Profile {
             }
             file.write_all(b"\n]}\n")
         });
-        written.map_err(|cause| Error::file(path, cause))
+        written.map_err(|cause| crate::Error::file(path, cause))
     }
 }
 

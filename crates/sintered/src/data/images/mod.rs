@@ -5,9 +5,9 @@ mod folder;
 mod picture;
 mod transform;
 
-#[cfg(feature = "image")]
 use sintered_core::internal::require;
 
+#[cfg(feature = "image")]
 pub use self::folder::{ImageFolder, read_image};
 pub use self::transform::ImageTransform;
 use super::{Batch, BatchContext, Dataset, TensorDataset};
