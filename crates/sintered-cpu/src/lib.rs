@@ -36,6 +36,7 @@ mod sparse;
 #[cfg(test)]
 mod testing;
 mod tiled;
+mod unoptimised;
 
 pub use backend::Cpu;
 pub use memory::empty_cache;

@@ -317,6 +317,8 @@ impl Isa {
     /// The best set, or the one that `SINTERED_ISA` names.
     pub fn chosen() -> Result<Self, Invalid> {
         static CHOSEN: LazyLock<Result<Isa, Invalid>> = LazyLock::new(|| {
+            // This runs once, before the first kernel.
+            crate::unoptimised::warn();
             let wanted = std::env::var("SINTERED_ISA").unwrap_or_default();
             let fits = |isa: &Isa| wanted.trim().is_empty() || wanted.trim().eq_ignore_ascii_case(&isa.to_string());
             Isa::available().find(fits).ok_or_else(|| {
