@@ -109,8 +109,15 @@ impl Generator {
     /// Puts `items` in a random order.
     #[track_caller]
     pub fn shuffle<T>(&self, items: &mut [T]) {
+        Self::shuffle_with(items, |last| self.below(last + 1));
+    }
+
+    /// The Fisher–Yates shuffle. `up_to(last)` must give a uniformly random number in `0..=last`.
+    #[doc(hidden)]
+    #[inline]
+    pub fn shuffle_with<T>(items: &mut [T], mut up_to: impl FnMut(usize) -> usize) {
         for last in (1..items.len()).rev() {
-            items.swap(last, self.below(last + 1));
+            items.swap(last, up_to(last));
         }
     }
 

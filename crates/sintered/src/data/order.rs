@@ -1,6 +1,8 @@
-//! Which items an epoch has, how they are cut into batches, and how a batch is shared out.
+//! Which items of a data set an epoch has, in what order, and how they are cut into batches.
 
+use std::fmt;
 use std::ops::Range;
+use std::sync::Arc;
 
 use sintered_core::internal::require;
 
@@ -35,14 +37,64 @@ impl<F: Fn(Vec<usize>, usize, &Generator) -> Vec<Vec<usize>> + Send + Sync> Batc
     }
 }
 
-/// The running sum of the items' weights.
-pub(super) struct Weights(Vec<f64>);
+/// A loader's settings that decide which items share a batch.
+#[derive(Clone, Default)]
+pub(super) struct ItemOrder {
+    pub shuffle: bool,
+    pub drop_last: bool,
+    /// With these, items are drawn and not shuffled.
+    pub weights: Option<SamplingWeights>,
+    pub batch_order: Option<Arc<dyn BatchOrder>>,
+}
 
-impl Weights {
-    pub fn new(weights: impl IntoIterator<Item = f64>, items: usize) -> Result<Self> {
+impl ItemOrder {
+    /// The batches of the epoch that has this generator.
+    pub fn plan(&self, item_count: usize, batch_size: usize, epoch_generator: &Generator) -> EpochPlan {
+        let items = self.random_items(item_count, &epoch_generator.substream(0));
+        let Some(batch_order) = &self.batch_order else {
+            return EpochPlan { items, ..EpochPlan::in_order(item_count, batch_size, self.drop_last) };
+        };
+        let items = items.unwrap_or_else(|| (0..item_count).collect());
+        let mut batches = batch_order.batches(items, batch_size, &epoch_generator.substream(2));
+        let smallest_kept = if self.drop_last { batch_size } else { 1 };
+        batches.retain(|batch| batch.len() >= smallest_kept);
+        EpochPlan::of_batches(batches, item_count)
+    }
+
+    /// `None` if the items stay in their order.
+    fn random_items(&self, item_count: usize, generator: &Generator) -> Option<Vec<usize>> {
+        if let Some(weights) = &self.weights {
+            return Some(weights.draw(item_count, generator));
+        }
+        self.shuffle.then(|| shuffled_indices(item_count, generator))
+    }
+}
+
+impl fmt::Debug for ItemOrder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { shuffle, drop_last, .. } = self;
+        f.debug_struct("ItemOrder").field("shuffle", shuffle).field("drop_last", drop_last).finish_non_exhaustive()
+    }
+}
+
+/// The numbers below `count`, in a random order.
+pub(super) fn shuffled_indices(count: usize, generator: &Generator) -> Vec<usize> {
+    let mut indices: Vec<usize> = (0..count).collect();
+    generator.shuffle(&mut indices);
+    indices
+}
+
+/// How likely each item is to be drawn.
+#[derive(Clone)]
+pub(super) struct SamplingWeights {
+    running_sums: Arc<Vec<f64>>,
+}
+
+impl SamplingWeights {
+    pub fn new(weights: &mut dyn Iterator<Item = f64>, items: usize) -> Result<Self> {
         const OP: &str = "DataLoader::weighted";
         let (mut sums, mut total) = (Vec::with_capacity(items), 0.0);
-        for (item, weight) in weights.into_iter().enumerate() {
+        for (item, weight) in weights.enumerate() {
             require!(item < items, OP, "there are more weights than the {items} items");
             require!(weight >= 0.0 && weight.is_finite(), OP, "weight {item} is {weight}, not finite and at least 0");
             total += weight;
@@ -50,74 +102,71 @@ impl Weights {
         }
         require!(sums.len() == items, OP, "there are {} weights for {items} items", sums.len());
         require!(total.is_normal(), OP, "the weights add up to {total}, so nothing can be drawn");
-        Ok(Self(sums))
+        Ok(Self { running_sums: Arc::new(sums) })
     }
 
+    /// Draws `count` items with replacement, by inverse transform sampling.
     pub fn draw(&self, count: usize, generator: &Generator) -> Vec<usize> {
-        let total = self.0[self.0.len() - 1];
-        let draw = |_| {
+        let total = self.running_sums[self.running_sums.len() - 1];
+        let draw_one = |_| {
+            // The product may round up to the total, which belongs to no item.
             let point = (generator.uniform() * total).min(total.next_down());
-            self.0.partition_point(|&sum| sum <= point)
+            self.running_sums.partition_point(|&sum| sum <= point)
         };
-        (0..count).map(draw).collect()
+        (0..count).map(draw_one).collect()
     }
 }
 
-/// The items of an epoch in their order, and where each batch lies in it.
-pub(super) struct Cuts {
-    /// `None` if each item is at its own place.
+/// The batches of an epoch: a row of slots that each hold an item, and the range of slots that each batch has.
+pub(super) struct EpochPlan {
+    /// The item in each slot, or `None` if slot `i` holds item `i`.
     items: Option<Vec<usize>>,
-    bounds: Bounds,
+    bounds: BatchBounds,
 }
 
-enum Bounds {
-    Even {
-        size: usize,
-        end: usize,
-    },
+enum BatchBounds {
+    /// All batches but the last have `batch_size` slots.
+    Even { batch_size: usize, slot_count: usize },
     /// The start of each batch, and the end of the last.
     Listed(Vec<usize>),
 }
 
-impl Cuts {
-    pub fn even(items: Option<Vec<usize>>, count: usize, size: usize, drop_last: bool) -> Self {
-        Self { items, bounds: Bounds::Even { size, end: if drop_last { count - count % size } else { count } } }
+impl EpochPlan {
+    pub fn in_order(item_count: usize, batch_size: usize, drop_last: bool) -> Self {
+        let dropped = if drop_last { item_count % batch_size } else { 0 };
+        Self { items: None, bounds: BatchBounds::Even { batch_size, slot_count: item_count - dropped } }
     }
 
-    /// Those of `batches` that have at least `least` of the `count` items.
-    pub fn listed(batches: Vec<Vec<usize>>, count: usize, least: usize) -> Self {
+    fn of_batches(batches: Vec<Vec<usize>>, item_count: usize) -> Self {
         let (mut items, mut bounds) = (Vec::new(), vec![0]);
-        for batch in batches.into_iter().filter(|batch| batch.len() >= least) {
+        for batch in batches {
             items.extend(batch);
             bounds.push(items.len());
         }
-        if let Some(item) = items.iter().find(|&&item| item >= count) {
-            panic!("DataLoader: the batch order gave item {item}, but there are {count}");
+        if let Some(item) = items.iter().find(|&&item| item >= item_count) {
+            panic!("DataLoader: the batch order gave item {item}, but there are {item_count}");
         }
-        Self { items: Some(items), bounds: Bounds::Listed(bounds) }
+        Self { items: Some(items), bounds: BatchBounds::Listed(bounds) }
     }
 
-    pub fn len(&self) -> usize {
+    pub fn batch_count(&self) -> usize {
         match &self.bounds {
-            Bounds::Even { size, end } => end.div_ceil(*size),
-            Bounds::Listed(bounds) => bounds.len() - 1,
+            BatchBounds::Even { batch_size, slot_count } => slot_count.div_ceil(*batch_size),
+            BatchBounds::Listed(bounds) => bounds.len() - 1,
         }
     }
 
-    pub fn places(&self, batch: usize) -> Range<usize> {
+    pub fn slots(&self, batch: usize) -> Range<usize> {
         match self.bounds {
-            Bounds::Even { size, end } => batch * size..end.min((batch * size).saturating_add(size)),
-            Bounds::Listed(ref bounds) => bounds[batch]..bounds[batch + 1],
+            BatchBounds::Even { batch_size, slot_count } => {
+                let start = batch * batch_size;
+                start..start.saturating_add(batch_size).min(slot_count)
+            }
+            BatchBounds::Listed(ref bounds) => bounds[batch]..bounds[batch + 1],
         }
     }
 
-    pub fn item(&self, place: usize) -> usize {
-        self.items.as_ref().map_or(place, |items| items[place])
+    pub fn item(&self, slot: usize) -> usize {
+        self.items.as_ref().map_or(slot, |items| items[slot])
     }
-}
-
-/// Part `index` of `whole`, cut into `count` parts whose lengths differ by at most one. The longer ones come first.
-pub(super) fn share(whole: Range<usize>, index: usize, count: usize) -> Range<usize> {
-    let start = |index: usize| whole.start + whole.len() / count * index + index.min(whole.len() % count);
-    start(index)..start(index + 1)
 }

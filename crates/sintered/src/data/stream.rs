@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::BatchContext;
-use crate::{Generator, Result, Tensors};
+use crate::{Generator, Result};
 
 /// A source of batches that can be cut into shards, and read on from a saved position. A
 /// [`StreamLoader`](super::StreamLoader) reads one.
@@ -48,7 +48,7 @@ pub trait Stream: Send + Sync {
 
     /// Opens a shard at its start, or at a [`position`](StreamReader::position) that a reader of the same shard gave.
     /// The shards of an epoch must together hold each item once. It is called on the thread that will read.
-    /// [Checkpoints](crate::train::Checkpoints) also open the whole stream as one shard, to recognise its first batches.
+    /// Checkpoints also open the whole stream as one shard, to recognise its first batches.
     ///
     /// # Errors
     /// If the data cannot be opened, or `position` does not fit it, as when a file has changed since it was saved.
@@ -66,8 +66,9 @@ impl<S: Stream + ?Sized> Stream for Arc<S> {
 
 /// One shard of a [`Stream`], being read.
 pub trait StreamReader {
-    /// What a batch is made of.
-    type Batch: Tensors + Send + 'static;
+    /// What a batch is made of: any [`Tensors`](crate::Tensors) or, for a loader with a
+    /// [`collate`](super::StreamLoader::with_collate) function, anything that the function takes.
+    type Batch: Send + 'static;
 
     /// The next batch of at most `batch_size` items, and how many it has. `None` at the end, if the shard has one.
     ///
@@ -78,6 +79,14 @@ pub trait StreamReader {
     /// All that [`Stream::open`] needs to go on with the same batches as this reader would. It is asked after every
     /// batch, so keep it short: for a shuffle buffer, where the buffer was filled from and how much of it is used.
     fn position(&self) -> Vec<u64>;
+
+    /// How many batches the loader should keep ready besides its `prefetch`. It is asked after every batch.
+    ///
+    /// A reader that pauses to refill a shuffle buffer can give the number of batches in that buffer. The loader then
+    /// holds those, and training goes on during the pause.
+    fn read_ahead(&self) -> usize {
+        0
+    }
 }
 
 /// Which part of a [`Stream`] to read, and in which epoch.

@@ -36,7 +36,7 @@ impl TokenFormat {
     }
 }
 
-/// Writes token ids atomically, for a [`TokenDataset`](crate::data::TokenDataset). They need not fit in memory.
+/// Writes token ids atomically, for a `TokenDataset`. They need not fit in memory.
 ///
 /// # Errors
 /// If an id is too large for the format, or the file cannot be written. What was at `path` before is then still there.

@@ -14,7 +14,7 @@ mod visitor;
 use std::collections::{BTreeMap, HashSet};
 
 pub use self::copy::Copier;
-pub(crate) use self::detail::{BatchSource, Detail};
+pub(crate) use self::detail::Detail;
 use self::held::Held;
 pub use self::parameters::Parameters;
 pub use self::state_dict::LeftOut;

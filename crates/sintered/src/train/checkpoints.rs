@@ -7,10 +7,10 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use super::checkpoint::{Best, Checkpoint};
+use super::data_fingerprint::{DataFingerprint, for_each_loader};
 use super::{RunState, files, finite, ranks};
-use crate::data::Fingerprint;
 use crate::distributed::{Group, Link};
-use crate::module::{Detail, Parameters, SavedState, Visitor};
+use crate::module::{Parameters, SavedState};
 use crate::{Error, Generator, Result, Stateful, Tensor};
 
 /// The record that holds a fingerprint of each loader's data, by the loader's name.
@@ -73,7 +73,7 @@ pub struct Checkpoints {
     best: Best,
     records: BTreeMap<String, String>,
     /// On rank 0, the fingerprint of each loader's data.
-    data: BTreeMap<String, Fingerprint>,
+    data: BTreeMap<String, DataFingerprint>,
     /// The buffers that held an infinity when the run began.
     unbounded: BTreeSet<String>,
     /// Where cleared checkpoints wait until a new one has been saved.
@@ -395,11 +395,10 @@ impl Checkpoints {
 
     /// Of the loaders in `state` that have none yet.
     fn take_fingerprints(&mut self, state: &dyn Stateful) {
-        Visitor::details(state, |name, detail| match detail {
-            Detail::Data { source, order_matters } if self.link.rank == 0 && !self.data.contains_key(name) => {
-                self.data.insert(name.to_owned(), Fingerprint::of(source, order_matters));
+        for_each_loader(state, &mut |name, data| {
+            if self.link.rank == 0 && !self.data.contains_key(name) {
+                self.data.insert(name.to_owned(), DataFingerprint::of(data));
             }
-            _ => {}
         });
     }
 
@@ -444,11 +443,11 @@ impl Drop for Checkpoints {
     }
 }
 
-fn other_data(saved: &BTreeMap<String, Fingerprint>, state: &dyn Stateful) -> Vec<String> {
+fn other_data(saved: &BTreeMap<String, DataFingerprint>, state: &dyn Stateful) -> Vec<String> {
     let mut found = Vec::new();
-    Visitor::details(state, |name, detail| {
-        if let (Detail::Data { source, .. }, Some(fingerprint)) = (detail, saved.get(name)) {
-            found.extend(fingerprint.differences(if name.is_empty() { "the loader" } else { name }, source));
+    for_each_loader(state, &mut |name, data| {
+        if let Some(fingerprint) = saved.get(name) {
+            found.extend(fingerprint.differences(if name.is_empty() { "the loader" } else { name }, data));
         }
     });
     found

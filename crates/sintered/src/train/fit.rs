@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use sintered_core::internal::require;
 
+use super::data_fingerprint::DataOnly;
 use super::loader::Batches;
-use super::run_folder::{DataOnly, RunFolder};
+use super::run_folder::RunFolder;
 use super::signal::{self, Deferred};
 use super::step::{Effect, Judge, Learner, Work};
 use super::trainer::{Callback, Options};
@@ -205,7 +206,7 @@ impl<'a, B: Tensors> Run<'_, 'a, B> {
         let open = |path| RunFolder::open(path, learner, options, (monitor, &known), &state);
         let folder = options.folder.as_deref().map(open).transpose()?;
         let _listening = folder.is_some().then(StopSignal::catch).transpose()?;
-        let count = loader.count();
+        let count = loader.batch_count();
         let by_epochs = count
             .zip(options.epochs())
             .map(|(batches, epochs)| (batches as u64).div_ceil(learner.accumulate).saturating_mul(epochs));
@@ -269,7 +270,7 @@ impl<'a, B: Tensors> Run<'_, 'a, B> {
                 require!(step > place.epoch_began.get(), "Trainer", "epoch {} has no batches", place.epochs.get());
                 place.epochs.set(place.epochs.get() + 1);
                 place.epoch_began.set(step);
-                self.loader.go_to(self.loader.epoch_ahead());
+                self.loader.set_epoch(self.loader.next_epoch());
                 batches = None;
             }
             if stepped {
@@ -302,7 +303,7 @@ impl<'a, B: Tensors> Run<'_, 'a, B> {
     }
 
     fn open_epoch(&self) -> Result<Epoch<B>> {
-        let own = self.loader.epoch_ahead() as f64;
+        let own = self.loader.next_epoch() as f64;
         let mut sum = [own];
         self.group.sum(&mut sum)?;
         // A rank whose shard of a stream had run out when the run was saved is an epoch ahead of the others.
@@ -313,11 +314,11 @@ impl<'a, B: Tensors> Run<'_, 'a, B> {
     /// Takes part in the other ranks' step with a batch that counts for nothing, and leaves running statistics alone.
     fn stand_in(&self, batch: &mut Option<B>, first: bool, last: bool) -> Result<()> {
         if batch.is_none() {
-            *batch = self.loader.first_batches().next().transpose()?;
+            *batch = self.loader.first_epoch().next().transpose()?;
         }
         let rank = self.group.rank();
         require!(batch.is_some(), "Trainer", "the stream has nothing for rank {rank}; use fewer ranks, or more shards");
-        self.loader.items().set(0.0);
+        self.loader.weight().set(0.0);
         let buffers = self.learner.model.named_buffers();
         let before: Vec<_> = buffers.iter().map(|(_, buffer)| buffer.tensor()).collect();
         let mut work = (batch.take(), first, last);

@@ -1,64 +1,60 @@
-//! What the trainer needs of either kind of loader.
+//! What the trainer needs of a loader, with only the type of its batches showing.
 
-use crate::data::{DataLoader, Dataset, Stream, StreamLoader, StreamReader};
+use crate::data::{BatchLoader, BatchSource};
 use crate::{Hyper, Result, Stateful};
 
 pub(super) type Batches<B> = Box<dyn Iterator<Item = Result<B>>>;
+
+/// A [`DataLoader`](crate::data::DataLoader) or a [`StreamLoader`](crate::data::StreamLoader) whose batches are `B`.
+pub trait Loader<B>: sealed::Loader<B> {}
+
+impl<S: BatchSource> Loader<S::Batch> for BatchLoader<S> {}
 
 pub(super) mod sealed {
     use super::{Batches, Hyper, Stateful};
 
     pub trait Loader<B>: Stateful {
+        /// The next epoch, or the rest of the one whose position was loaded.
         fn batches(&self) -> Batches<B>;
-        /// Those of epoch 0, whatever the position.
-        fn first_batches(&self) -> Batches<B>;
+        /// The batches of epoch 0, which leave the position alone.
+        fn first_epoch(&self) -> Batches<B>;
         /// How many batches an epoch has, if that is known ahead. It is then the same on every rank.
-        fn count(&self) -> Option<usize>;
-        fn items(&self) -> &Hyper;
-        fn epoch_ahead(&self) -> u64;
-        fn go_to(&self, epoch: u64);
-        fn part(&self) -> (usize, usize);
+        fn batch_count(&self) -> Option<usize>;
+        /// How many items the latest batch counts for.
+        fn weight(&self) -> &Hyper;
+        fn next_epoch(&self) -> u64;
+        fn set_epoch(&self, epoch: u64);
+        /// The index of the loader's shard, and the count of shards.
+        fn sharding(&self) -> (usize, usize);
     }
 }
 
-/// A [`DataLoader`] or a [`StreamLoader`] whose batches are `B`.
-pub trait Loader<B>: sealed::Loader<B> {}
+impl<S: BatchSource> sealed::Loader<S::Batch> for BatchLoader<S> {
+    fn batches(&self) -> Batches<S::Batch> {
+        Box::new(self.iter())
+    }
 
-macro_rules! loader {
-    ($loader:ident<$source:ident: $bound:ident>, $batch:ty, $count:expr) => {
-        impl<$source: $bound + 'static> Loader<$batch> for $loader<$source> {}
+    fn first_epoch(&self) -> Batches<S::Batch> {
+        Box::new(self.iter_first_epoch())
+    }
 
-        impl<$source: $bound + 'static> sealed::Loader<$batch> for $loader<$source> {
-            fn batches(&self) -> Batches<$batch> {
-                Box::new(self.iter())
-            }
+    fn batch_count(&self) -> Option<usize> {
+        self.known_len()
+    }
 
-            fn first_batches(&self) -> Batches<$batch> {
-                Box::new(self.first_epoch())
-            }
+    fn weight(&self) -> &Hyper {
+        Self::weight(self)
+    }
 
-            fn count(&self) -> Option<usize> {
-                $count(self)
-            }
+    fn next_epoch(&self) -> u64 {
+        Self::next_epoch(self)
+    }
 
-            fn items(&self) -> &Hyper {
-                self.weight()
-            }
+    fn set_epoch(&self, epoch: u64) {
+        Self::set_epoch(self, epoch);
+    }
 
-            fn epoch_ahead(&self) -> u64 {
-                self.next_epoch()
-            }
-
-            fn go_to(&self, epoch: u64) {
-                self.set_epoch(epoch);
-            }
-
-            fn part(&self) -> (usize, usize) {
-                self.sharding()
-            }
-        }
-    };
+    fn sharding(&self) -> (usize, usize) {
+        self.shard_index_and_count()
+    }
 }
-
-loader!(DataLoader<D: Dataset>, D::Batch, |loader: &Self| Some(loader.len()));
-loader!(StreamLoader<S: Stream>, <S::Reader as StreamReader>::Batch, |_| None);

@@ -5,6 +5,7 @@ mod checkpoint;
 mod checkpoints;
 mod classes;
 mod curve;
+mod data_fingerprint;
 mod files;
 mod finite;
 mod fit;

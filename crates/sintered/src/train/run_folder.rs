@@ -11,8 +11,7 @@ use super::step::Learner;
 use super::trainer::Options;
 use super::{Checkpoint, Checkpoints, RunState, log};
 use crate::distributed::Group;
-use crate::module::{Detail, Visitor};
-use crate::{Error, Result, Stateful};
+use crate::{Error, Result};
 
 const REMEDY: &str = "To start a new run, choose another folder or call `resume(false)`, which moves this one aside.";
 const MODE_REMEDY: &str = "To go on with this run after `model.eval()`, call `model.train()` before `fit`.";
@@ -126,17 +125,4 @@ fn overshoot(options: &Options<'_>, saved: &Checkpoint) -> Option<String> {
             Some(format!("it has come to {unit} {reached}, which is more than the {limit} asked for"))
         },
     )
-}
-
-/// A loader of which checkpoints keep no state, and only recognise the data.
-pub(super) struct DataOnly<'a>(pub &'a dyn Stateful);
-
-impl Stateful for DataOnly<'_> {
-    fn visit_state(&self, visitor: &mut Visitor<'_>) {
-        Visitor::details(self.0, |_, detail| {
-            if let Detail::Data { source, .. } = detail {
-                visitor.show(Detail::Data { source, order_matters: false });
-            }
-        });
-    }
 }

@@ -73,7 +73,7 @@ impl<B: Tensors> Learner<'_, B> {
 
     /// Checks that `loader` is this rank's shard, and gives it rank 0's seed.
     pub fn join(&self, loader: &dyn Loader<B>) -> Result<()> {
-        let (own, (index, count)) = ((self.group.rank(), self.group.size()), loader.part());
+        let (own, (index, count)) = ((self.group.rank(), self.group.size()), loader.sharding());
         let remedy = "give each loader `.shard(group.rank(), group.size())`";
         let fits = own.1 == 1 || own == (index, count);
         require!(fits, "Trainer", "rank {} of {} has shard {index} of {count}; {remedy}", own.0, own.1);
@@ -94,7 +94,7 @@ impl<B: Tensors> Learner<'_, B> {
         let (strays, remedy) =
             (optimised.len() - trained.len(), "give what holds them to `state`, so that they are saved");
         require!(strays == 0, "Trainer", "{strays} of the optimiser's parameters are not the model's; {remedy}");
-        let (parallel, items) = (DataParallel::over(&self.group.link, trained.clone())?, loader.items().clone());
+        let (parallel, items) = (DataParallel::over(&self.group.link, trained.clone())?, loader.weight().clone());
         // What the gradients so far count for.
         let counted = Buffer::new(Tensor::new(0.0f64));
         let forget = move || all.iter().for_each(|(_, param)| param.zero_grad());
@@ -159,7 +159,7 @@ impl<B: Tensors> Learner<'_, B> {
 
     pub fn judge<'s>(&'s self, loader: &'s dyn Loader<B>) -> Result<Judge<'s, B>> {
         let metrics = Arc::new(self.sums()?);
-        let (sums, items) = (metrics.clone(), loader.items().clone());
+        let (sums, items) = (metrics.clone(), loader.weight().clone());
         let score = Effect::new(self.eager, move |batch: &B| {
             let forward = || with_precision(self.precision, || (self.forward)(batch));
             sums.update(&no_grad(|| evaluating(forward)), &items);
@@ -184,7 +184,7 @@ impl<B: Tensors> Judge<'_, B> {
         self.metrics.reset();
         let mut cut = [0.0];
         let mut pass = || {
-            let mut batches = self.loader.first_batches().take_while(|_| !interrupted());
+            let mut batches = self.loader.first_epoch().take_while(|_| !interrupted());
             with_generator(&Generator::new(self.group.rank() as u64), || {
                 batches.try_for_each(|x| self.score.call(&mut x?))
             })?;

@@ -1,8 +1,8 @@
 //! Saved positions, shards, weights, orders and streams.
 
 use std::ops::Range;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Barrier};
 
 use sintered::data::{Shard, Stream, StreamLoader, StreamReader};
 use sintered::prelude::*;
@@ -152,6 +152,82 @@ fn a_failing_reader_ends_the_epoch_with_its_cause() {
     let mut batches: Vec<_> = loader.iter().collect();
     assert_says(batches.pop().unwrap(), &["batch 1 of shard 1 of epoch 0 panicked: torn"]);
     assert_eq!(targets(batches.into_iter()).len(), 3);
+}
+
+/// The batches of `Count`, with more randomness added on the workers, and the batch's number added to the targets.
+fn collated(count: Count, workers: usize) -> StreamLoader<Count> {
+    let collate = |batch: Batch, context: &mut BatchContext| {
+        assert!(!batch.targets.to_vec::<i64>().contains(&45), "cannot collate 45");
+        let targets = batch.targets + 100 * context.batch_number() as i64;
+        Ok(Batch { inputs: batch.inputs + Tensor::rand([1]), targets })
+    };
+    StreamLoader::with_collate(count, 4, collate).readers(2).workers(workers).seed(1)
+}
+
+#[test]
+fn collated_batches_and_their_positions_do_not_depend_on_the_workers() {
+    let contents = |batch: Batch| (batch.inputs.to_vec::<f32>(), batch.targets.to_vec::<i64>());
+    let until_failure = |loader: &StreamLoader<Count>| Vec::from_iter(loader.iter().flatten().map(contents));
+    let serial = until_failure(&collated(Count::default(), 0));
+    assert_eq!((serial.len(), &serial[3].1), (11, &vec![129, 130, 131, 132]));
+    for workers in [0, 1, 3, 20] {
+        let (stopped, resumed) = (collated(Count::default(), workers), collated(Count::default(), 2));
+        assert_eq!(Vec::from_iter(stopped.iter().take(5).flatten().map(contents)), serial[..5]);
+        resumed.load_state_dict(stopped.state_dict()).unwrap();
+        assert_eq!(until_failure(&resumed), serial[5..]);
+
+        // The position stays before the batch that failed.
+        stopped.load_state_dict(resumed.state_dict()).unwrap();
+        let mut rest = stopped.iter();
+        assert_says(rest.next().unwrap(), &["batch 5 of shard 1 of epoch 0 panicked: cannot collate 45"]);
+        assert!(rest.next().is_none());
+    }
+}
+
+/// It asks for five more batches to be kept ready, and its eighth read lasts until it is cancelled.
+struct Stalling(Arc<Barrier>);
+
+impl Stream for Stalling {
+    type Reader = Self;
+
+    fn open(&self, _: &Shard, _: Option<&[u64]>) -> sintered::Result<Self> {
+        Ok(Self(self.0.clone()))
+    }
+}
+
+impl StreamReader for Stalling {
+    type Batch = ();
+
+    fn read(&mut self, _: usize, context: &mut BatchContext) -> sintered::Result<Option<((), usize)>> {
+        if context.batch_number() == 7 {
+            self.0.wait();
+            while !context.is_cancelled() {
+                std::thread::yield_now();
+            }
+        }
+        Ok(Some(((), 1)))
+    }
+
+    fn position(&self) -> Vec<u64> {
+        Vec::new()
+    }
+
+    fn read_ahead(&self) -> usize {
+        5
+    }
+}
+
+#[test]
+fn a_reader_can_run_further_ahead_and_learns_that_its_iterator_is_dropped() {
+    for workers in [0, 2] {
+        let eighth_read = Arc::new(Barrier::new(2));
+        let loader = StreamLoader::new(Stalling(eighth_read.clone()), 1).workers(workers);
+        let mut batches = loader.iter();
+        batches.next().unwrap().unwrap();
+        eighth_read.wait();
+        drop((batches, loader));
+        assert_eq!(Arc::strong_count(&eighth_read), 1, "no thread still holds the stream");
+    }
 }
 
 #[test]
