@@ -76,7 +76,7 @@ impl SelfPlay {
     }
 
     fn play(&self, number: usize) -> Game {
-        let mut random = crate::random::stream(self.seed, number as u64);
+        let mut random = crate::random::fast_generator(self.seed, number as u64);
         let mut board = opening(&mut random);
         let start = board.to_string().parse().expect("the move generator prints valid FENs");
         let (mut moves, mut seen) = (Vec::new(), Vec::new());

@@ -48,7 +48,9 @@ pub enum Target {
     GameResult,
 }
 
-type PerPosition<P> = Arc<dyn Fn(&P, f32) -> f32 + Send + Sync>;
+/// A position's blend, given the one that is scheduled.
+type BlendOf<P> = Arc<dyn Fn(&P, f32) -> f32 + Send + Sync>;
+type WeightOf<P> = Arc<dyn Fn(&P) -> f32 + Send + Sync>;
 
 /// Makes batches of positions: their features, buckets, targets and weights.
 ///
@@ -68,8 +70,8 @@ pub struct Encoder<I: Inputs> {
     inputs: Arc<I>,
     buckets: Option<Arc<dyn OutputBuckets<I::Position>>>,
     pub(crate) target: Target,
-    blend: Option<PerPosition<I::Position>>,
-    weight: Option<PerPosition<I::Position>>,
+    blend: Option<BlendOf<I::Position>>,
+    weight: Option<WeightOf<I::Position>>,
 }
 
 impl<I: Inputs> Encoder<I> {
@@ -105,7 +107,7 @@ impl<I: Inputs> Encoder<I> {
     /// Gives each position a factor on its loss.
     #[must_use]
     pub fn weight(self, weight: impl Fn(&I::Position) -> f32 + Send + Sync + 'static) -> Self {
-        Self { weight: Some(Arc::new(move |position, _| weight(position))), ..self }
+        Self { weight: Some(Arc::new(weight)), ..self }
     }
 
     /// Its features.
@@ -118,26 +120,74 @@ impl<I: Inputs> Encoder<I> {
     /// # Errors
     /// If a position has too many features, or a feature or a bucket is out of range. It names the sample and value.
     pub fn batch(&self, positions: &[I::Position], blend: f32) -> Result<PositionBatch> {
-        let mut batch = self.empty()?;
-        self.refill(&mut batch, positions, blend).map(|()| batch)
+        let [mover, opponent] = self.features(positions)?;
+        let buckets = self.bucket_numbers(positions)?;
+        let targets = self.targets(positions, blend)?;
+        let weights = self.weight.as_ref().map(|weight| column(positions, &**weight)).transpose()?;
+        Ok(PositionBatch { mover, opponent, buckets, targets, weights })
     }
 
-    pub(super) fn empty(&self) -> Result<PositionBatch> {
-        let rows = || SparseTensor::from_padded([], self.inputs.max_active().max(1), self.inputs.features());
-        let none = Tensor::zeros([0]);
-        Ok(PositionBatch { mover: rows()?, opponent: rows()?, buckets: none.clone(), targets: none, weights: None })
+    /// How many features a row has room for.
+    fn row_width(&self) -> usize {
+        self.inputs.max_active().max(1)
     }
 
-    pub(super) fn refill(&self, batch: &mut PositionBatch, positions: &[I::Position], blend: f32) -> Result<()> {
-        let (rows, mut checked, mut misfit) = (positions.len(), Ok(()), None);
-        let fill = |movers: &mut [i32]| {
-            checked =
-                batch.opponent.refill(rows, |opponents| misfit = self.write_features(positions, movers, opponents));
-        };
-        let filled = batch.mover.refill(rows, fill).and(checked);
-        misfit.map_or(filled, |sample| Err(self.misfit(sample, &positions[sample])))?;
+    /// The mover's features and the opponent's. One visit to each position writes both.
+    fn features(&self, positions: &[I::Position]) -> Result<[SparseTensor; 2]> {
+        let no_rows = || SparseTensor::from_padded([], self.row_width(), self.inputs.features());
+        let (mut mover, mut opponent) = (no_rows()?, no_rows()?);
+        let (mut opponent_outcome, mut first_unfit) = (Ok(()), None);
+        let mover_outcome = mover.refill(positions.len(), |mover_rows| {
+            opponent_outcome = opponent.refill(positions.len(), |opponent_rows| {
+                first_unfit = self.write_features(positions, mover_rows, opponent_rows);
+            });
+        });
+        if let Some(sample) = first_unfit {
+            return Err(self.unfit_error(sample, &positions[sample]));
+        }
+        // `refill` has checked that each feature is one of the input's.
+        mover_outcome.and(opponent_outcome)?;
+        Ok([mover, opponent])
+    }
 
-        batch.buckets = Tensor::from_fill([rows], |slots: &mut [i32]| {
+    /// Stops at the first sample that a row of `i32` cannot hold, and gives its number.
+    fn write_features(&self, positions: &[I::Position], movers: &mut [i32], opponents: &mut [i32]) -> Option<usize> {
+        let width = self.row_width();
+        let rows = movers.chunks_exact_mut(width).zip(opponents.chunks_exact_mut(width));
+        positions.iter().zip(rows).position(|(position, (mover_row, opponent_row))| {
+            let mut slots = mover_row.iter_mut().zip(opponent_row);
+            // One test of all the indices' bits together is cheaper than a test of each index.
+            let mut all_bits = 0;
+            self.inputs.for_each(position, |for_mover, for_opponent| match slots.next() {
+                Some((mover_slot, opponent_slot)) => {
+                    *mover_slot = for_mover as i32;
+                    *opponent_slot = for_opponent as i32;
+                    all_bits |= for_mover | for_opponent;
+                }
+                None => all_bits = usize::MAX,
+            });
+            all_bits > i32::MAX as usize
+        })
+    }
+
+    /// Finds out why [`write_features`](Self::write_features) stopped at this sample.
+    #[cold]
+    fn unfit_error(&self, sample: usize, position: &I::Position) -> Error {
+        let (mut count, mut largest) = (0, 0);
+        self.inputs.for_each(position, |for_mover, for_opponent| {
+            count += 1;
+            largest = for_mover.max(for_opponent).max(largest);
+        });
+        let (features, active) = (self.inputs.features(), self.inputs.max_active());
+        Error::other(if count > active {
+            format!("sample {sample} has {count} active features, but `max_active` is {active}")
+        } else {
+            format!("sample {sample} has feature {largest}, but the input has {features} features")
+        })
+    }
+
+    fn bucket_numbers(&self, positions: &[I::Position]) -> Result<Tensor> {
+        Tensor::from_fill([positions.len()], |slots: &mut [i32]| {
             let Some(buckets) = &self.buckets else { return Ok(()) };
             let count = buckets.count();
             for (sample, (slot, position)) in slots.iter_mut().zip(positions).enumerate() {
@@ -146,36 +196,6 @@ impl<I: Inputs> Encoder<I> {
                 *slot = bucket as i32;
             }
             Ok(())
-        })?;
-        batch.targets = self.targets(positions, blend)?;
-        batch.weights =
-            self.weight.as_ref().map(|weight| column(positions, |position| weight(position, blend))).transpose()?;
-        Ok(())
-    }
-
-    /// Gives the first sample that a row of `i32` cannot hold, if there is one.
-    fn write_features(&self, positions: &[I::Position], movers: &mut [i32], opponents: &mut [i32]) -> Option<usize> {
-        let width = self.inputs.max_active().max(1);
-        let rows = movers.chunks_exact_mut(width).zip(opponents.chunks_exact_mut(width));
-        positions.iter().zip(rows).position(|(position, (mover, opponent))| {
-            let (mut slots, mut bits) = (mover.iter_mut().zip(opponent), 0);
-            self.inputs.for_each(position, |a, b| match slots.next() {
-                Some((mover, opponent)) => (*mover, *opponent, bits) = (a as i32, b as i32, bits | a | b),
-                None => bits = usize::MAX,
-            });
-            bits > i32::MAX as usize
-        })
-    }
-
-    #[cold]
-    fn misfit(&self, sample: usize, position: &I::Position) -> Error {
-        let (mut count, mut largest) = (0, 0);
-        self.inputs.for_each(position, |a, b| (count, largest) = (count + 1, a.max(b).max(largest)));
-        let (features, active) = (self.inputs.features(), self.inputs.max_active());
-        Error::other(if count > active {
-            format!("sample {sample} has {count} active features, but `max_active` is {active}")
-        } else {
-            format!("sample {sample} has feature {largest}, but the input has {features} features")
         })
     }
 
@@ -201,6 +221,7 @@ impl<I: Inputs> Encoder<I> {
     }
 }
 
+/// A value for each position, as `[rows, 1]`.
 fn column<P>(positions: &[P], value: impl Fn(&P) -> f32) -> Result<Tensor> {
     Tensor::from_fill([positions.len(), 1], |slots: &mut [f32]| {
         slots.iter_mut().zip(positions).for_each(|(slot, position)| *slot = value(position));

@@ -1,55 +1,21 @@
-//! The threads that make batches ahead of the trainer: one fills the shuffle buffer, and the others encode.
-//!
-//! A worker takes a spare batch, and then the next positions and their number. Batches are handed over by number, so
-//! neither timing nor the count of workers changes them.
+//! Setting up Sintered's stream loader for positions.
 
-use std::collections::BTreeMap;
 use std::fmt;
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::mpsc::{Receiver, Sender, channel};
-use std::sync::{Arc, Mutex};
-use std::thread::{self, JoinHandle};
+use std::sync::Arc;
 
-use sintered::{Device, Error, Result, Tensor, Tensors};
+use sintered::data::{BatchContext, Batches, StreamLoader, StreamSource};
+use sintered::{DType, Device, Error, Generator, Result, Tensor, with_generator};
 
-use super::blocks::{Block, Blocks, Start};
+use super::shuffle_buffer::{BufferOffset, PositionStream};
 use super::{Data, Encoder, PositionBatch};
 use crate::error::ensure;
-use crate::formats::Cursor;
 use crate::{Inputs, Sample};
 
 const MAX_BATCH: usize = 1 << 24;
 const MAX_WORKERS: usize = 256;
 
-/// A point between two batches.
-#[derive(Clone, Debug)]
-pub(crate) struct Place {
-    block: Arc<Start>,
-    used: usize,
-}
-
-impl Place {
-    /// Where a run starts that passes over this many positions. Only records of a fixed size can be skipped.
-    pub fn after<P: Sample>(data: &Data<P>, positions: u128) -> Self {
-        let cursors = data.cursors_after(positions).unwrap_or_else(|| data.starts());
-        Self { block: Arc::new(Start { number: positions as u64, cursors }), used: 0 }
-    }
-
-    /// Pairs of numbers: the block and how much of it is used, and then each cursor.
-    pub fn to_tensor(&self) -> Tensor {
-        let cursors = self.block.cursors.iter().flat_map(|cursor| [cursor.offset, cursor.context]);
-        let numbers: Vec<_> =
-            [self.block.number, self.used as u64].into_iter().chain(cursors).map(u64::cast_signed).collect();
-        Tensor::from_slice(&numbers, [numbers.len() / 2, 2])
-    }
-
-    pub fn from_tensor(tensor: &Tensor) -> Self {
-        let numbers: Vec<_> = tensor.to_vec().into_iter().map(i64::cast_unsigned).collect();
-        let cursors = numbers[2..].chunks(2).map(|pair| Cursor { offset: pair[0], context: pair[1] }).collect();
-        Self { block: Arc::new(Start { number: numbers[0], cursors }), used: numbers[1] as usize }
-    }
-}
+/// Its first epoch never ends. Its saved position counts the batches, so the blend follows a resumed run too.
+pub(crate) type PositionLoader<P> = StreamLoader<PositionStream<P>, PositionBatch>;
 
 /// An endless series of shuffled batches, made on other threads. [`Trainer`](crate::Trainer) uses one, and so can a
 /// loop of your own.
@@ -72,48 +38,33 @@ pub struct Loader<I: Inputs> {
     seed: u64,
     workers: Option<usize>,
     device: Device,
-    pub(crate) place: Place,
-    running: Option<Running>,
-}
-
-struct Made {
-    host: PositionBatch,
-    moved: Option<PositionBatch>,
-    place: Place,
-}
-
-/// The fields are dropped in order: the channels close, which wakes the threads, and then those are joined.
-struct Running {
-    spares: Sender<PositionBatch>,
-    made: Receiver<(u64, Result<Made>)>,
-    early: BTreeMap<u64, Result<Made>>,
-    next: u64,
-    current: Option<Made>,
+    rank: usize,
+    rank_count: usize,
+    first_batch: u64,
+    /// These three serve `next_batch`, which starts the threads and lends out the latest batch.
+    batches: Option<Batches<StreamSource<PositionStream<I::Position>, PositionBatch>>>,
+    latest: Option<PositionBatch>,
     failure: Option<String>,
-    _threads: Threads,
-}
-
-#[derive(Default)]
-struct Threads {
-    stop: Arc<AtomicBool>,
-    handles: Vec<JoinHandle<()>>,
-}
-
-/// What the workers share.
-struct Feed<P> {
-    spares: Receiver<PositionBatch>,
-    filled: Receiver<Result<Block<P>>>,
-    emptied: Sender<Vec<P>>,
-    block: Option<Block<P>>,
-    used: usize,
-    next: u64,
 }
 
 impl<I: Inputs> Loader<I> {
     /// With a seed and a blend of 0. Nothing is read until the first batch is asked for.
     pub fn new(data: Data<I::Position>, encoder: Encoder<I>, batch_size: usize) -> Self {
-        let (place, blend, device) = (Place::after(&data, 0), Arc::new(|_| 0.0), Device::cpu());
-        Self { data, encoder, batch_size, blend, seed: 0, workers: None, device, place, running: None }
+        Self {
+            data,
+            encoder,
+            batch_size,
+            blend: Arc::new(|_| 0.0),
+            seed: 0,
+            workers: None,
+            device: Device::cpu(),
+            rank: 0,
+            rank_count: 1,
+            first_batch: 0,
+            batches: None,
+            latest: None,
+            failure: None,
+        }
     }
 
     /// The outcome's share of the targets, for each batch, counted from 0.
@@ -140,143 +91,150 @@ impl<I: Inputs> Loader<I> {
         Self { device, ..self }
     }
 
-    /// The next batch. The memory of the last one is used again.
+    /// Gives only part `index` of `count` of each batch, so that `count` loaders with one seed together see what one
+    /// would. The batch size stays that of the whole batch. Each loader reads all the data, and encodes only its part.
+    #[must_use]
+    pub fn shard(self, index: usize, count: usize) -> Self {
+        Self { rank: index, rank_count: count, ..self }
+    }
+
+    /// Starts at the batch with this number. Files of fixed records are entered about where the batches before it would
+    /// have left them, and others at their start.
+    pub(crate) fn first_batch(self, number: u64) -> Self {
+        Self { first_batch: number, ..self }
+    }
+
+    /// The next batch.
     ///
     /// # Errors
-    /// If a file is corrupt, no position passes the filters, or encoding fails or panics. Later calls fail too.
+    /// If a setting is out of range, a file is corrupt, no position passes the filters, or encoding fails or panics.
+    /// Later calls fail too.
     pub fn next_batch(&mut self) -> Result<&PositionBatch> {
-        if self.running.is_none() {
-            self.running = Some(self.start()?);
-        }
-        let made = self.running.as_mut().expect("it has been started").next()?;
-        self.place = made.place.clone();
-        Ok(made.moved.as_ref().unwrap_or(&made.host))
-    }
-
-    fn start(&self) -> Result<Running> {
-        let (batch_size, cores) = (self.batch_size, sintered::num_threads());
-        let workers = self.workers.unwrap_or(if self.device.is_cpu() { cores.div_ceil(8) } else { cores.min(4) });
-        ensure!((1..=MAX_BATCH).contains(&batch_size), "a batch has 1 to {MAX_BATCH} positions, not {batch_size}");
-        ensure!((1..=MAX_WORKERS).contains(&workers), "a loader has 1 to {MAX_WORKERS} workers, not {workers}");
-        let mut blocks = Blocks::open(&self.data, &self.place.block, batch_size, self.seed)?;
-
-        let mut threads = Threads::default();
-        let ((emptied, empty_blocks), (fill, filled)) = (channel(), channel());
-        let ((spares, spare_batches), (hand_over, made)) = (channel(), channel());
-        for _ in 0..workers + 2 {
-            spares.send(self.encoder.empty()?).expect("the receiver is here");
-        }
-        let stop = threads.stop.clone();
-        threads.spawn(move || {
-            for memory in [Vec::new(), Vec::new()].into_iter().chain(empty_blocks) {
-                let block = guarded(|| blocks.next(memory, &stop));
-                let failed = block.is_err();
-                if stop.load(Relaxed) || fill.send(block).is_err() || failed {
-                    break;
-                }
-            }
-        })?;
-
-        let feed = Feed { spares: spare_batches, filled, emptied, block: None, used: self.place.used, next: 0 };
-        let feed = Arc::new(Mutex::new(feed));
-        for _ in 0..workers {
-            let (feed, hand_over) = (feed.clone(), hand_over.clone());
-            let (encoder, blend, device) = (self.encoder.clone(), self.blend.clone(), self.device);
-            threads.spawn(move || {
-                let mut positions = Vec::with_capacity(batch_size);
-                let claim = |positions: &mut _| feed.lock().ok()?.claim(batch_size, positions);
-                while let Some((number, mut host, place)) = claim(&mut positions) {
-                    let made = guarded(|| {
-                        let place = place?;
-                        encoder.refill(&mut host, &positions, blend(number))?;
-                        let moved = (!device.is_cpu()).then(|| host.clone().into_device(device)).transpose()?;
-                        Ok(Made { host, moved, place })
-                    });
-                    if hand_over.send((number, made)).is_err() {
-                        break;
-                    }
-                }
-            })?;
-        }
-        Ok(Running { spares, made, early: BTreeMap::new(), next: 0, current: None, failure: None, _threads: threads })
-    }
-}
-
-impl Running {
-    fn next(&mut self) -> Result<&Made> {
+        // The workers can use its memory again.
+        self.latest = None;
         if let Some(cause) = &self.failure {
             return Err(Error::other(cause.clone()));
         }
-        if let Some(old) = self.current.take() {
-            // If the workers are gone, that shows below.
-            let _ = self.spares.send(old.host);
-        }
-        let made = loop {
-            if let Some(made) = self.early.remove(&self.next) {
-                break made;
-            }
-            let (number, made) = self.made.recv().map_err(|_| Error::other("the loader's threads have ended"))?;
-            self.early.insert(number, made);
+        let batches = match &mut self.batches {
+            Some(batches) => batches,
+            None => self.batches.insert(self.build()?.iter()),
         };
-        self.next += 1;
-        Ok(self.current.insert(made.inspect_err(|error| self.failure = Some(error.to_string()))?))
-    }
-}
-
-impl<P: Sample> Feed<P> {
-    /// A batch's number, a spare to fill, and the place after its positions. `None` once the loader is dropped.
-    fn claim(&mut self, count: usize, positions: &mut Vec<P>) -> Option<(u64, PositionBatch, Result<Place>)> {
-        let spare = self.spares.recv().ok()?;
-        self.next += 1;
-        Some((self.next - 1, spare, self.take(count, positions)))
+        let batch = batches.next().expect("the stream ends only after an error");
+        Ok(self.latest.insert(batch.inspect_err(|error| self.failure = Some(error.to_string()))?))
     }
 
-    fn take(&mut self, count: usize, positions: &mut Vec<P>) -> Result<Place> {
-        positions.clear();
-        loop {
-            let block = match self.block.take() {
-                Some(block) => block,
-                None => self.filled.recv().map_err(|_| Error::other("the data has failed"))??,
-            };
-            let left =
-                block.positions.get(self.used..).ok_or_else(|| Error::other("the data is not as it was saved"))?;
-            let taken = &left[..left.len().min(count - positions.len())];
-            positions.extend_from_slice(taken);
-            self.used += taken.len();
-            if positions.len() == count {
-                return Ok(Place { block: self.block.insert(block).start.clone(), used: self.used });
-            }
-            self.used = 0;
-            // If the reader is gone, its error is in the channel.
-            let _ = self.emptied.send(block.positions);
+    /// A stream loader with these settings, for Sintered's trainer.
+    pub(crate) fn build(&self) -> Result<PositionLoader<I::Position>> {
+        let Self { batch_size, seed, rank, rank_count, .. } = *self;
+        let workers = self.workers.unwrap_or_else(|| default_workers(self.device));
+        ensure!((1..=MAX_BATCH).contains(&batch_size), "a batch has 1 to {MAX_BATCH} positions, not {batch_size}");
+        ensure!((1..=MAX_WORKERS).contains(&workers), "a loader has 1 to {MAX_WORKERS} workers, not {workers}");
+        ensure!(rank < rank_count, "there is no shard {rank} of {rank_count}; they are counted from 0");
+        ensure!(batch_size >= rank_count, "{rank_count} ranks cannot share a batch of {batch_size} positions");
+        self.data.check()?;
+
+        let stream = PositionStream { data: self.data.clone(), batch_size, seed };
+        let (encoder, blend) = (self.encoder.clone(), Arc::clone(&self.blend));
+        let encode = move |positions: Vec<I::Position>, context: &mut BatchContext| {
+            encoder.batch(&positions, blend(context.batch_number()))
+        };
+        // A new loader draws its seed, which must not disturb the caller's random numbers.
+        let loader = with_generator(&Generator::new(seed), || StreamLoader::with_collate(stream, batch_size, encode));
+        // A sample of the batches would fill the shuffle buffer several times, so runs compare the files' checksums.
+        let loader = loader.workers(workers).device(self.device).shard(rank, rank_count).without_fingerprint();
+
+        if self.first_batch > 0 {
+            let skipped = u128::from(self.first_batch) * batch_size as u128;
+            let block_start = self.data.cursors_after(skipped);
+            // Any number would do that the blocks of the batches before cannot have had.
+            let offset = BufferOffset { block_number: skipped as u64, used: 0, block_start };
+            loader.seek(self.first_batch, offset.to_words());
         }
+        Ok(loader)
     }
 }
 
-impl Threads {
-    fn spawn(&mut self, work: impl FnOnce() + Send + 'static) -> Result<()> {
-        self.handles.push(thread::Builder::new().name("sintered-nnue loader".into()).spawn(work)?);
-        Ok(())
-    }
-}
-
-impl Drop for Threads {
-    fn drop(&mut self) {
-        self.stop.store(true, Relaxed);
-        self.handles.drain(..).for_each(|handle| drop(handle.join()));
-    }
-}
-
-/// Turns a panic in a user's decoder, filter or features into an error that carries its message.
-fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
-    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
-        let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref().copied());
-        Err(Error::other(format!("a loader's thread panicked: {}", message.unwrap_or("with no message"))))
-    })
+fn default_workers(device: Device) -> usize {
+    let cores = sintered::num_threads();
+    if device.is_cpu() { cores.div_ceil(8) } else { cores.min(4) }
 }
 
 impl<I: Inputs> fmt::Debug for Loader<I> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Loader").field("data", &self.data).field("batch_size", &self.batch_size).finish_non_exhaustive()
+    }
+}
+
+/// Puts `loader` where a run of format 1 was after `batches_done` batches, as if that position had been loaded.
+///
+/// `place` is that run's tensor `position.place`, which has the words of a [`BufferOffset`] in rows of two.
+pub(crate) fn resume_format_1<P: Sample>(loader: &PositionLoader<P>, batches_done: u64, place: &Tensor) -> Result<()> {
+    ensure!(place.dtype() == DType::I64, "the saved position is {}, not i64", place.dtype());
+    let words = place.try_to_vec::<i64>()?.into_iter().map(i64::cast_unsigned).collect::<Vec<_>>();
+    let offset = BufferOffset::from_words(&words, loader.stream().data.parts.len())?;
+    loader.seek(batches_done, offset.to_words());
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+
+    use sintered::Stateful;
+    use sintered::io::TensorFile;
+
+    use super::*;
+    use crate::SelfPlay;
+    use crate::chess::{Chess768, Position};
+
+    /// The blend shows each batch's number in its targets.
+    fn loader(data: &Data<Position>, batch_size: usize) -> Loader<Chess768> {
+        Loader::new(data.clone(), Encoder::new(Chess768), batch_size).blend(|batch| batch as f32 / 1000.0)
+    }
+
+    fn targets(loader: &PositionLoader<Position>, batches: usize) -> Vec<Vec<f32>> {
+        loader.iter().take(batches).map(|batch| batch.unwrap().targets.to_vec()).collect()
+    }
+
+    fn games() -> Data<Position> {
+        SelfPlay::new(8, 0).positions(&Default::default()).unwrap().into()
+    }
+
+    #[test]
+    fn a_position_of_format_1_goes_on_with_the_batches_of_an_unbroken_run() {
+        let fixture = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/format-1");
+        let data = Data::chess([fixture.join("games.vf")]).unwrap();
+        let checkpoint = TensorFile::read(fixture.join("net/step-000000050.safetensors")).unwrap();
+        let [unbroken, stopped, migrated] = [(); 3].map(|()| loader(&data, 16).build().unwrap());
+        resume_format_1(&migrated, 50, &checkpoint.tensors["position.place"]).unwrap();
+
+        targets(&stopped, 50);
+        let position = |loader: &PositionLoader<_>| loader.state_dict()["position"].to_vec::<i64>();
+        assert_eq!(position(&migrated), position(&stopped));
+        assert_eq!(targets(&migrated, 30), targets(&unbroken, 80)[50..]);
+
+        let of_two_files = Tensor::new([[0i64; 2]; 3]);
+        assert!(resume_format_1(&migrated, 50, &of_two_files).unwrap_err().to_string().contains("not one in 1 files"));
+    }
+
+    #[test]
+    fn a_saved_position_goes_on_from_any_batch() {
+        // Blocks end inside batches and between them, and the data is passed over several times.
+        let data = games().shuffle_buffer(200);
+        let build = || loader(&data, 96).workers(2).build().unwrap();
+        let unbroken = targets(&build(), 30);
+        for taken in 0..25 {
+            let (stopped, resumed) = (build(), build());
+            targets(&stopped, taken);
+            resumed.load_state_dict(stopped.state_dict()).unwrap();
+            assert_eq!(targets(&resumed, 5), unbroken[taken..][..5], "after {taken} batches");
+        }
+    }
+
+    #[test]
+    fn a_later_first_batch_skips_records_and_keeps_its_number() {
+        let data = games().shuffle_buffer(0);
+        let later = loader(&data, 10).first_batch(7).build().unwrap();
+        assert_eq!(targets(&later, 3), targets(&loader(&data, 10).build().unwrap(), 10)[7..]);
     }
 }

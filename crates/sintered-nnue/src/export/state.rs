@@ -151,7 +151,7 @@ fn split_tensor<'a>(rest: &mut &'a [u8]) -> Result<(&'a str, &'a [u8]), String> 
 }
 
 fn read_steps(path: &Path, params: &[Named]) -> Result<Vec<i64>> {
-    let (mut input, mut steps) = (crate::formats::Input::open(path)?, BTreeMap::new());
+    let (mut input, mut steps) = (crate::formats::InputFile::open(path)?, BTreeMap::new());
     let parse = |line: &str| {
         let step = line
             .split_once(',')

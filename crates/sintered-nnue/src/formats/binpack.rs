@@ -4,7 +4,7 @@
 
 use sintered::Result;
 
-use super::{Entry, Fault, Input, MAX_GAME};
+use super::{Entry, Fault, InputFile, MAX_GAME};
 use crate::GameResult;
 use crate::chess::{Board, Move, MoveKind, PieceKind, Squares, bit, pack, unpack};
 
@@ -20,20 +20,19 @@ const BLACK_UNMOVED_ROOK: u8 = 14;
 const BLACK_KING_TO_MOVE: u8 = 15;
 
 /// Replays the next chain, and gives its bytes. The cursor's context is the end of the chunk.
-pub(super) fn read(input: &mut Input, visit: impl FnMut(&Entry<'_>)) -> Result<Option<&[u8]>> {
+pub(super) fn read(input: &mut InputFile, visit: impl FnMut(&Entry<'_>)) -> Result<Option<&[u8]>> {
     while input.cursor.offset == input.cursor.context {
         let header = input.peek(8)?;
         let length = match header.split_first_chunk() {
             Some((MAGIC, &[a, b, c, d])) => u64::from(u32::from_le_bytes([a, b, c, d])),
-            Some((MAGIC, _)) => return Err(input.fault(0, "the file is cut in a chunk's header")),
+            Some((MAGIC, _)) => return Err(input.error_at(0, "the file is cut in a chunk's header")),
             _ if header.is_empty() => return Ok(None),
-            _ => return Err(input.fault(0, "a chunk must start with BINP")),
+            _ => return Err(input.error_at(0, "a chunk must start with BINP")),
         };
         let end = input.cursor.offset + 8 + length;
         if let Some(size) = input.size().filter(|&size| size < end) {
-            return Err(
-                input.fault(0, format_args!("the file is cut: this chunk ends at byte {end}, and the file at {size}"))
-            );
+            return Err(input
+                .error_at(0, format_args!("the file is cut: this chunk ends at byte {end}, and the file at {size}")));
         }
         input.take(8);
         input.cursor.context = end;
@@ -41,7 +40,7 @@ pub(super) fn read(input: &mut Input, visit: impl FnMut(&Entry<'_>)) -> Result<O
     let left = input.cursor.context.saturating_sub(input.cursor.offset).min(MAX_GAME as u64);
     match decode(input.peek(left as usize)?, visit) {
         Ok(length) => Ok(Some(input.take(length))),
-        Err((at, cause)) => Err(input.fault(at, cause)),
+        Err((at, cause)) => Err(input.error_at(at, cause)),
     }
 }
 

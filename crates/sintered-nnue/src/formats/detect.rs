@@ -7,7 +7,7 @@ use std::path::Path;
 
 use sintered::{Error, Result};
 
-use super::{Format, Input};
+use super::{Format, InputFile};
 
 /// How many records, lines or games are tried.
 const UNITS: usize = 16;
@@ -28,7 +28,7 @@ struct Trial {
 
 impl Sample<'_> {
     fn read_as(&self, format: Format) -> Trial {
-        let mut input = Input::new(self.path, Box::new(io::Cursor::new(self.bytes.to_vec())), self.size);
+        let mut input = InputFile::new(self.path, Box::new(io::Cursor::new(self.bytes.to_vec())), self.size);
         for units in 0..UNITS {
             match format.read(&mut input, |_| {}) {
                 Ok(Some(_)) => {}
@@ -56,14 +56,14 @@ impl Sample<'_> {
 
 impl Format {
     /// Refuses at once a file that is in another format, or whose size shows that it is cut.
-    pub(crate) fn check_start(self, input: &mut Input) -> Result<()> {
+    pub(crate) fn check_start(self, input: &mut InputFile) -> Result<()> {
         let (path, size) = (input.path().to_owned(), input.size());
         let sample = Sample { path: &path, bytes: input.peek(SAMPLE_BYTES)?, size };
         // Damage in the right format is left to the reader, which first gives the positions before it.
         let actual = if sample.is(self) { None } else { sample.format() };
         if let Some(actual) = actual {
             let fault = sample.read_as(self).fault;
-            let fault = fault.unwrap_or_else(|| input.fault(0, format_args!("it is not {self}")));
+            let fault = fault.unwrap_or_else(|| input.error_at(0, format_args!("it is not {self}")));
             let remedy =
                 format!("rename it, give --format {actual}, or set `format = \"{actual}\"` in a config's [data]");
             return Err(
@@ -75,7 +75,7 @@ impl Format {
 
     /// The format that a plain file seems to be in.
     pub(super) fn detect(path: &Path) -> Option<Self> {
-        let mut input = path.is_file().then(|| Input::open(path))?.ok()?;
+        let mut input = path.is_file().then(|| InputFile::open(path))?.ok()?;
         let size = input.size();
         Sample { path, bytes: input.peek(SAMPLE_BYTES).ok()?, size }.format()
     }

@@ -23,7 +23,7 @@ pub(crate) struct Cursor {
     pub context: u64,
 }
 
-pub(crate) struct Input {
+pub(crate) struct InputFile {
     path: PathBuf,
     bytes: Box<dyn Bytes>,
     /// Unknown for a pipe.
@@ -36,7 +36,7 @@ pub(crate) struct Input {
     pub cursor: Cursor,
 }
 
-impl Input {
+impl InputFile {
     pub fn open(path: &Path) -> Result<Self> {
         let file = File::open(path).in_file(path)?;
         let metadata = file.metadata().in_file(path)?;
@@ -105,7 +105,7 @@ impl Input {
             match self.bytes.read(&mut self.buffer[self.end..]) {
                 Ok(read) => (self.end, self.ended) = (self.end + read, read == 0),
                 Err(error) if error.kind() == ErrorKind::Interrupted => {}
-                Err(error) => return Err(self.fault(self.end, error)),
+                Err(error) => return Err(self.error_at(self.end, error)),
             }
         }
         Ok(())
@@ -120,7 +120,7 @@ impl Input {
         let bytes = self.peek(N)?;
         match (bytes.first_chunk().map(decode), bytes.len()) {
             (Some(Ok(value)), _) => Ok(Some((value, self.take(N)))),
-            (Some(Err(cause)), _) => Err(self.fault(0, cause)),
+            (Some(Err(cause)), _) => Err(self.error_at(0, cause)),
             (None, 0) => Ok(None),
             (None, left) => Err(self.cut_record(self.cursor.offset, left, N)),
         }
@@ -166,7 +166,7 @@ impl Input {
 
     /// An error at this many bytes past the cursor.
     #[cold]
-    pub fn fault(&self, ahead: usize, cause: impl Display) -> Error {
+    pub fn error_at(&self, ahead: usize, cause: impl Display) -> Error {
         in_file(&self.path, format_args!("byte offset {}: {cause}", self.cursor.offset + ahead as u64))
     }
 

@@ -37,7 +37,7 @@ impl<'a> Mixer<'a> {
     pub fn open(inputs: &[impl AsRef<Path>], format: Format, seed: u64) -> Result<Self> {
         let readers: Vec<_> = inputs.iter().map(|path| Reader::open(path, format)).collect::<Result<_>>()?;
         let sizes = readers.iter().map(|reader| reader.input.known_size()).collect::<Result<_>>()?;
-        let random = crate::random::stream(seed, 0);
+        let random = crate::random::fast_generator(seed, 0);
         Ok(Self { readers, sizes, format, existing: Existing::Keep, random, progress: Box::new(|_| Ok(())) })
     }
 

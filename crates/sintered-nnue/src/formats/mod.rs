@@ -39,7 +39,7 @@ use sintered::{Error, Result};
 
 pub use self::entry::Entry;
 pub use self::filter::Filter;
-pub(crate) use self::input::{Cursor, Input};
+pub(crate) use self::input::{Cursor, InputFile};
 pub use self::mix::Mixer;
 pub use self::reader::Reader;
 pub use self::writer::Writer;

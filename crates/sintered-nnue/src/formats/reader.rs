@@ -6,12 +6,12 @@ use std::path::Path;
 
 use sintered::Result;
 
-use super::{Entry, Format, Input, MAX_GAME, binpack, marlin, text, viri};
+use super::{Entry, Format, InputFile, MAX_GAME, binpack, marlin, text, viri};
 use crate::chess::Position;
 
 /// Reads a file from start to end, in a small and fixed amount of memory.
 pub struct Reader {
-    pub(super) input: Input,
+    pub(super) input: InputFile,
     pub(super) format: Format,
 }
 
@@ -21,16 +21,16 @@ impl Reader {
     /// # Errors
     /// If it cannot be opened, it is in another format, or its size shows that it is cut.
     pub fn open(path: impl AsRef<Path>, format: Format) -> Result<Self> {
-        Self::of(Input::open(path.as_ref())?, format)
+        Self::of(InputFile::open(path.as_ref())?, format)
     }
 
     /// Reads from memory. Errors call the bytes `name`.
     pub fn from_bytes(name: &str, bytes: Vec<u8>, format: Format) -> Result<Self> {
         let size = bytes.len() as u64;
-        Self::of(Input::new(Path::new(name), Box::new(io::Cursor::new(bytes)), Some(size)), format)
+        Self::of(InputFile::new(Path::new(name), Box::new(io::Cursor::new(bytes)), Some(size)), format)
     }
 
-    fn of(mut input: Input, format: Format) -> Result<Self> {
+    fn of(mut input: InputFile, format: Format) -> Result<Self> {
         format.check_start(&mut input)?;
         Ok(Self { input, format })
     }
@@ -69,7 +69,7 @@ impl Format {
 
     /// Decodes the next record, line or game, and gives its bytes.
     #[inline(always)]
-    pub(crate) fn read(self, input: &mut Input, mut visit: impl FnMut(&Entry<'_>)) -> Result<Option<&[u8]>> {
+    pub(crate) fn read(self, input: &mut InputFile, mut visit: impl FnMut(&Entry<'_>)) -> Result<Option<&[u8]>> {
         let labelled = match self {
             Self::Bullet => {
                 let decode = |bytes: &_| Position::decode(bytes).map(|position| visit(&Entry::from(&position)));
@@ -81,7 +81,7 @@ impl Format {
             Self::Viri => {
                 return match viri::decode(input.peek(MAX_GAME)?, visit) {
                     Ok(length) => Ok(Some(input.take(length))),
-                    Err((at, cause)) => Err(input.fault(at, cause)),
+                    Err((at, cause)) => Err(input.error_at(at, cause)),
                 };
             }
             Self::Binpack => return binpack::read(input, visit),

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use sintered::Result;
 
-use crate::formats::Input;
+use crate::formats::InputFile;
 
 /// A loss, once `batch` batches of a superbatch were done.
 #[derive(Clone, Copy, Debug)]
@@ -23,7 +23,7 @@ impl History {
     pub fn read(path: &Path, until: (u64, u64)) -> Result<Self> {
         let mut points = Vec::new();
         if path.exists() {
-            let mut input = Input::open(path)?;
+            let mut input = InputFile::open(path)?;
             while let Some((point, _)) =
                 input.line(|line| parse(line).ok_or("expected `superbatch,batch,loss`".into()))?
             {

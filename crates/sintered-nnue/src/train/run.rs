@@ -13,7 +13,7 @@ use super::history::{History, Point};
 use super::progress::Screen;
 use super::trainer::Length;
 use super::{Output, Status, Trainer, plot};
-use crate::data::Place;
+use crate::data::{PositionLoader, resume_format_1};
 use crate::error::ensure;
 use crate::export::{Weights, state_files, write_folder};
 use crate::{Data, Inputs, Loader, PositionBatch, draft};
@@ -31,7 +31,7 @@ struct Run<'a, I: Inputs> {
     step: u64,
     /// The step of the last checkpoint, or the first step.
     saved: u64,
-    place: Place,
+    loader: PositionLoader<I::Position>,
     /// The sums of the losses since the superbatch began, and since the log's last line.
     sums: [f64; 2],
     training: History,
@@ -81,7 +81,7 @@ pub(super) fn run<I: Inputs>(mut trainer: Trainer<'_, I>, data: &Data<I::Positio
         screen: Screen::new(last, batches, batch_size, trainer.quiet),
         step,
         saved: step,
-        place: Place::after(data, u128::from(step) * batch_size as u128),
+        loader: loader(&trainer, data, step)?,
         sums: [0.0; 2],
         training: History::default(),
         validation: History::default(),
@@ -90,18 +90,17 @@ pub(super) fn run<I: Inputs>(mut trainer: Trainer<'_, I>, data: &Data<I::Positio
     };
     let is_resumed = run.resume()?;
     let first_step = run.step;
-    let mut loader = run.loader(data);
+    let mut loaded = run.loader.iter();
     let signal = run.files.is_some().then(StopSignal::catch).transpose()?;
 
     let (mut since, mut timed) = (Instant::now(), 0);
     while run.step < last * batches {
         let (lr, wdl) = run.trainer.rates(run.step)?;
         optimizer.set_lr(lr);
-        let loss = match loader.next_batch() {
-            Ok(batch) => learn.try_call(batch)?.try_item()?,
+        let loss = match loaded.next().expect("the stream ends only after an error") {
+            Ok(batch) => learn.try_call(&batch)?.try_item()?,
             Err(error) => return run.save(f64::NAN).and_then(|()| run.allow_mending(data, is_resumed)).and(Err(error)),
         };
-        run.place = loader.place.clone();
         timed += batch_size;
         let positions_per_second = timed as f64 / since.elapsed().as_secs_f64();
         run.progress = Status { lr, wdl, positions_per_second, ..run.progress };
@@ -143,13 +142,32 @@ fn open<I: Inputs>(trainer: &Trainer<'_, I>, data: &Data<I::Position>) -> Result
     Ok(Some(RunFiles { output: output.clone(), checkpoints, fingerprints }))
 }
 
+fn loader<I: Inputs>(
+    trainer: &Trainer<'_, I>,
+    data: &Data<I::Position>,
+    step: u64,
+) -> Result<PositionLoader<I::Position>> {
+    let (wdl, length) = (trainer.wdl.clone(), trainer.length);
+    let loader = Loader::new(data.clone(), trainer.encoder.clone(), trainer.batch_size)
+        .blend(move |batch| wdl.at(length.time(batch)) as f32)
+        .seed(trainer.seed)
+        .first_batch(step)
+        .device(crate::net::device_of(trainer.network));
+    if let Some(workers) = trainer.workers { loader.workers(workers) } else { loader }.build()
+}
+
 fn with_advice(refusal: Error) -> Error {
     Error::other(format!("{refusal}\nRestart the run, or give this one another name."))
 }
 
 impl<I: Inputs> Run<'_, I> {
     fn position(&self) -> Position {
-        Position { place: Buffer::new(self.place.to_tensor()), sums: Buffer::new(Tensor::new(self.sums)) }
+        let words = self.loader.state_dict()["position"].to_vec::<i64>();
+        let place = words.get(4..).unwrap_or(&[0, 0]);
+        Position {
+            place: Buffer::resizable(Tensor::from_slice(place, [place.len() / 2, 2])),
+            sums: Buffer::new(Tensor::new(self.sums)),
+        }
     }
 
     /// Says whether there was a run to go on with.
@@ -160,8 +178,8 @@ impl<I: Inputs> Run<'_, I> {
         let Some(resumed) = checkpoints.resume(&state(&self.trainer, &position)).map_err(with_advice)? else {
             return Ok(false);
         };
-        (self.step, self.saved, self.place) =
-            (resumed.step(), resumed.step(), Place::from_tensor(&position.place.tensor()));
+        (self.step, self.saved) = (resumed.step(), resumed.step());
+        resume_format_1(&self.loader, self.step, &position.place.tensor())?;
         self.sums.copy_from_slice(&position.sums.tensor().to_vec());
 
         let time = self.trainer.length.time(self.step.saturating_sub(1));
@@ -216,17 +234,6 @@ impl<I: Inputs> Run<'_, I> {
             fingerprints.write(&output.run_folder().join(FINGERPRINTS), self.trainer.length.time(self.step))?;
         }
         Ok(())
-    }
-
-    fn loader(&self, data: &Data<I::Position>) -> Loader<I> {
-        let (trainer, start) = (&self.trainer, self.step);
-        let (wdl, length) = (trainer.wdl.clone(), trainer.length);
-        let mut loader = Loader::new(data.clone(), trainer.encoder.clone(), trainer.batch_size)
-            .blend(move |batch| wdl.at(length.time(start + batch)) as f32)
-            .seed(trainer.seed)
-            .device(crate::net::device_of(trainer.network));
-        loader.place = self.place.clone();
-        if let Some(workers) = trainer.workers { loader.workers(workers) } else { loader }
     }
 
     /// Counts a batch.

@@ -110,6 +110,22 @@ fn a_pass_has_each_position_once_from_files_side_by_side_whatever_the_workers() 
 }
 
 #[test]
+fn shards_together_give_each_batch_of_one_loader() {
+    let shard = |index, count| loader(counting(0..1050).shuffle_buffer(300), |_| vec![]).shard(index, count);
+    let whole = numbers(shard(0, 1), 25);
+    let parts = [(0, 34), (1, 33), (2, 33)].map(|(index, size)| (numbers(shard(index, 3), 25), size));
+    for (number, batch) in whole.chunks(100).enumerate() {
+        let mut joined = Vec::from_iter(parts.iter().flat_map(|(part, size)| &part[number * size..][..*size]));
+        let mut batch = Vec::from_iter(batch);
+        joined.sort_unstable();
+        batch.sort_unstable();
+        assert_eq!(joined, batch);
+    }
+    assert_fails(shard(0, 101).next_batch(), "101 ranks cannot share a batch of 100");
+    assert_fails(shard(2, 2).next_batch(), "no shard 2 of 2");
+}
+
+#[test]
 fn without_a_buffer_the_order_is_kept_and_data_smaller_than_a_batch_repeats() {
     let odd = counting(0..6).filter(|position| position.0 % 2 == 1).shuffle_buffer(0);
     assert!(numbers(loader(odd, |_| vec![]), 3).into_iter().eq([1, 3, 5].into_iter().cycle().take(300)));
