@@ -13,11 +13,15 @@ impl<S: BatchSource> Loader<S::Batch> for BatchLoader<S> {}
 pub(super) mod sealed {
     use super::{Batches, Hyper, Stateful};
 
-    pub trait Loader<B>: Stateful {
+    pub trait Loader<B>: AnyLoader {
         /// The next epoch, or the rest of the one whose position was loaded.
         fn batches(&self) -> Batches<B>;
         /// The batches of epoch 0, which leave the position alone.
         fn first_epoch(&self) -> Batches<B>;
+    }
+
+    /// The part that does not depend on the type of the batches.
+    pub trait AnyLoader: Stateful {
         /// How many batches an epoch has, if that is known ahead. It is then the same on every rank.
         fn batch_count(&self) -> Option<usize>;
         /// How many items the latest batch counts for.
@@ -37,7 +41,9 @@ impl<S: BatchSource> sealed::Loader<S::Batch> for BatchLoader<S> {
     fn first_epoch(&self) -> Batches<S::Batch> {
         Box::new(self.iter_first_epoch())
     }
+}
 
+impl<S: BatchSource> sealed::AnyLoader for BatchLoader<S> {
     fn batch_count(&self) -> Option<usize> {
         self.known_len()
     }

@@ -4,7 +4,7 @@
 //! neither the count of threads nor their timing changes the order. A claim waits while the queue is at its capacity,
 //! which bounds the memory.
 
-use std::collections::HashMap;
+use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
@@ -25,7 +25,8 @@ pub(super) struct Queue<T> {
 }
 
 struct QueueState<T> {
-    ready: HashMap<u64, T>,
+    /// The results and their numbers. They arrive nearly in order, so the one that is wanted is near the front.
+    ready: VecDeque<(u64, T)>,
     next_number: u64,
     /// How many numbers are claimed and not yet taken.
     claimed: usize,
@@ -48,7 +49,7 @@ impl<T: Send + 'static> Prefetcher<T> {
         // A thread that finds nothing left to make never gives back its last claim.
         assert!((1..=capacity).contains(&threads), "a prefetcher needs a thread, and room for each thread's claim");
         let state = QueueState {
-            ready: HashMap::new(),
+            ready: VecDeque::new(),
             next_number: first_number,
             claimed: 0,
             capacity,
@@ -74,7 +75,8 @@ impl<T: Send + 'static> Prefetcher<T> {
     pub fn take(&self, number: u64) -> Option<T> {
         let mut state = self.queue.state.lock();
         loop {
-            if let Some(result) = state.ready.remove(&number) {
+            let index = state.ready.iter().position(|&(ready, _)| ready == number);
+            if let Some((_, result)) = index.and_then(|index| state.ready.remove(index)) {
                 state.claimed -= 1;
                 self.queue.has_room.notify_one();
                 return Some(result);
@@ -120,7 +122,7 @@ impl<T> Queue<T> {
     }
 
     pub fn put(&self, number: u64, result: T) {
-        self.state.lock().ready.insert(number, result);
+        self.state.lock().ready.push_back((number, result));
         self.has_result.notify_all();
     }
 

@@ -44,12 +44,12 @@ pub(super) trait UntypedBatch: Any + Send {
 impl<B: Tensors + Send + 'static> UntypedBatch for B {
     fn moved_to(self: Box<Self>, device: Option<Device>) -> Result<BoxedBatch> {
         let Some(device) = device else { return Ok(self) };
-        Ok(Box::new(self.into_device(device)?))
+        Ok(Box::new(B::into_device(*self, device)?))
     }
 
     fn to_flat(&self) -> Flat {
         let mut flat = Flat::default();
-        self.flatten(&mut flat);
+        B::flatten(self, &mut flat);
         flat
     }
 }
