@@ -7,7 +7,7 @@ pub use crate::error::{InOp, OrPanic};
 
 // Ops that layers and losses share with tensor methods.
 pub use crate::__formula as formula;
-pub use crate::ops::{at_least, dequantize, narrow_multiply, padding_row, spread};
+pub use crate::ops::{at_least, dequantize, expand_scales, narrow_multiply, padding_row};
 pub use crate::tensor::{Argument, existing_axis, sizes};
 
 // Saving, loading and updating state.
@@ -20,7 +20,7 @@ pub use crate::dispatch::{Outputs, try_apply};
 
 // Reading a traced graph, as the ONNX exporter does.
 pub use crate::autograd::decompose;
-pub use crate::ops::attention_scores;
+pub use crate::ops::AttentionScores;
 pub use crate::trace::{ExportedGraph, ExportedInput, export_graph};
 
 /// Asking about the trace that `compile` has open on this thread.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use sintered_ir::backend::{self, Backend, Executable, Memory, Source};
+use sintered_ir::backend::{self, Backend, Executable, InputLocation, Memory, NoKernel};
 use sintered_ir::op::{Op, Packing};
 use sintered_ir::plan::Plan;
 use sintered_ir::{Fault, Invalid, Spec, ensure};
@@ -10,10 +10,13 @@ use smallvec::SmallVec;
 
 use crate::custom::CustomCall;
 use crate::executable::Steps;
-use crate::kernel::{Input, Inputs, Kernel, Outputs};
+use crate::kernel::{Input, Inputs, Kernel, Outputs, Selection, accept};
 use crate::memory::Buffer;
 use crate::simd::{FlushDenormals, Isa};
-use crate::{conv, fused, index, map, matmul, movement, pooling, product, random, recurrent, softmax, tiled};
+use crate::{
+    attention, fused, index, map, matmul, movement, narrow, norm, pooling, product, random, recurrent, sequence,
+    softmax, sparse, tiled,
+};
 
 /// Half of Zen 3's second-level cache, the smallest among current x86 processors.
 const TILE_BYTES: usize = 256 << 10;
@@ -25,39 +28,61 @@ const SAVING_WORTH_RECOMPUTING: usize = 128 << 20;
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Cpu;
 
-/// The kernel for a checked call, or `None` if the op is to be decomposed.
-pub(crate) fn select(isa: Isa, op: &Op, inputs: &[Spec], outputs: &[Spec]) -> Option<Box<dyn Kernel>> {
+/// Chooses the kernel for a checked call, or says why the op is to be decomposed. No other function decides that.
+fn select<'a>(isa: Isa, op: &'a Op, inputs: &'a [Spec], outputs: &'a [Spec]) -> Selection<'a> {
     match op {
-        Op::Map(op) => Some(map::prepare(isa, op, inputs, outputs)),
-        Op::Concat(op) => Some(movement::concat(isa, op, inputs, outputs)),
-        Op::Pad(op) => Some(movement::pad(isa, op, inputs, outputs)),
-        Op::ArgReduce(_) | Op::Gather(_) | Op::Scatter(_) => index::prepare(isa, op, inputs, outputs),
-        Op::Scan(_) | Op::ArgSort(_) | Op::Check(_) => crate::sequence::prepare(op, inputs),
-        Op::Iota(_) | Op::Random(_) => random::prepare(isa, op, inputs, outputs),
-        Op::Matmul(_) => match matmul::prepare(isa, op, inputs, outputs) {
-            Some(tuned) => Some(product::alone(tuned)),
-            None => matmul::plain(op, inputs, outputs),
-        },
-        Op::Conv(_) | Op::ConvInputGrad(_) | Op::ConvWeightGrad(_) => {
-            conv::prepare(isa, op, inputs, outputs).map(product::alone)
+        Op::Map(op) => accept(move || map::prepare(isa, op, inputs, outputs)),
+        Op::Concat(op) => accept(move || movement::concat(isa, op, inputs, outputs)),
+        Op::Pad(op) => accept(move || movement::pad(isa, op, inputs, outputs)),
+        Op::ArgReduce(op) => index::arg_reduce::select(isa, op, &inputs[0]),
+        Op::Gather(op) => accept(|| index::gather::prepare(op, inputs)),
+        Op::Scatter(op) => index::scatter::select(isa, op, inputs, &outputs[0]),
+        Op::Scan(op) => sequence::scan::select(op, &inputs[0]),
+        Op::ArgSort(op) => sequence::sort::select(op, &inputs[0]),
+        Op::Check(op) => accept(|| sequence::check::prepare(op, inputs)),
+        Op::Iota(_) => accept(random::iota),
+        Op::Random(op) => accept(move || random::prepare(isa, op)),
+        Op::Matmul(op) if matmul::is_plain(op, inputs) => accept(|| matmul::plain(inputs)),
+        Op::Matmul(_) | Op::Conv(_) | Op::ConvInputGrad(_) | Op::ConvWeightGrad(_) => {
+            let plan_product = fused::select_product(isa, op, inputs)?;
+            accept(move || product::alone(plan_product(&outputs[0])))
         }
-        Op::NarrowMatmul(op) => Some(crate::narrow::prepare(isa, op, inputs, outputs)),
-        Op::Recurrent(_) | Op::RecurrentGrad(_) => recurrent::prepare(isa, op, inputs),
-        Op::MaxPool(_) | Op::MaxPoolGrad(_) | Op::AvgPool(_) | Op::AvgPoolGrad(_) => {
-            pooling::prepare(isa, op, inputs, outputs)
+        Op::NarrowMatmul(op) => accept(move || narrow::prepare(isa, op, inputs, outputs)),
+        Op::Recurrent(op) => recurrent::select_forward(isa, op, inputs),
+        Op::RecurrentGrad(op) => recurrent::select_backward(isa, op, inputs),
+        Op::MaxPool(op) => pooling::select_max(isa, op, &inputs[0], outputs),
+        Op::MaxPoolGrad(op) => pooling::select_max_grad(isa, op, inputs, &outputs[0]),
+        Op::AvgPool(op) => pooling::select_avg(isa, op, &inputs[0], &outputs[0]),
+        Op::AvgPoolGrad(op) => pooling::select_avg_grad(isa, op, &inputs[0], &outputs[0]),
+        Op::Softmax(op) => softmax::select_softmax(isa, op, &inputs[0]),
+        Op::SoftmaxGrad(op) => softmax::select_softmax_grad(isa, op, inputs),
+        Op::CrossEntropy(op) => softmax::select_cross_entropy(isa, op, inputs),
+        Op::CrossEntropyGrad(op) => softmax::select_cross_entropy_grad(isa, op, inputs),
+        Op::SparseMatmul(op) => sparse::product::select(isa, op, inputs),
+        Op::SparseMatmulGrad(op) => sparse::transposed::select(isa, op, inputs),
+        Op::SparseDots(op) => sparse::dots::select(isa, op, inputs),
+        Op::Norm(op) => norm::select_forward(isa, op, inputs),
+        Op::NormGrad(op) => norm::select_backward(isa, op, inputs),
+        Op::Attention(op) => attention::select_forward(isa, op, inputs, outputs),
+        Op::AttentionGrad(op) => attention::select_backward(isa, op, inputs, outputs),
+        Op::Collective(op) => accept(|| Box::new(op.clone())),
+        Op::Custom(op) => {
+            accept(|| Box::new(CustomCall { op: op.clone(), inputs: inputs.into(), outputs: outputs.into() }))
         }
-        Op::Softmax(_) | Op::SoftmaxGrad(_) | Op::CrossEntropy(_) | Op::CrossEntropyGrad(_) => {
-            softmax::prepare(isa, op, inputs, outputs)
-        }
-        Op::SparseMatmul(_) | Op::SparseMatmulGrad(_) | Op::SparseDots(_) => crate::sparse::prepare(isa, op, inputs),
-        Op::Norm(_) | Op::NormGrad(_) => crate::norm::prepare(isa, op, inputs),
-        Op::Attention(_) | Op::AttentionGrad(_) => crate::attention::prepare(isa, op, inputs, outputs),
-        Op::Collective(op) => Some(Box::new(op.clone())),
-        Op::Custom(op) => Some(Box::new(CustomCall { op: op.clone(), inputs: inputs.into(), outputs: outputs.into() })),
-        Op::Pack(op) => fused::pack(isa, op),
-        Op::Fused(op) => fused::prepare(isa, op, inputs, outputs),
-        Op::Tiled(op) => tiled::prepare(isa, op, inputs),
-        Op::View(_) | Op::Barrier(_) | Op::Spread(_) => None,
+        Op::Pack(op) => fused::select_pack(isa, op),
+        Op::Fused(op) => fused::select(isa, op, inputs, outputs),
+        Op::Tiled(op) => tiled::select(isa, op, inputs),
+        Op::View(_) | Op::Barrier(_) => Err(NoKernel("it computes nothing")),
+        Op::Spread(_) => Err(NoKernel("the CPU does not fuse a map with a sparse gradient")),
+    }
+}
+
+/// Checks a call and builds its kernel.
+pub(crate) fn build(isa: Isa, op: &Op, inputs: &[Spec], outputs: &[Spec]) -> Result<Box<dyn Kernel>, Invalid> {
+    op.check(inputs, outputs)?;
+    match select(isa, op, inputs, outputs) {
+        Ok(builder) => builder(),
+        Err(NoKernel(reason)) => Err(Invalid(format!("no CPU kernel for {}: {reason}", op.label()))),
     }
 }
 
@@ -77,8 +102,10 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn supports(&self, op: &Op, inputs: &[Spec], outputs: &[Spec]) -> bool {
-        matches!(op, Op::Map(_)) || self.prepare(op, inputs, outputs).is_ok()
+    fn supports(&self, op: &Op, inputs: &[Spec], outputs: &[Spec]) -> Result<(), NoKernel> {
+        // A bad `SINTERED_ISA` is no reason to decompose. `prepare` reports it.
+        let Ok(isa) = Isa::chosen() else { return Ok(()) };
+        select(isa, op, inputs, outputs).map(|_builder| ())
     }
 
     fn prepare(&self, op: &Op, inputs: &[Spec], outputs: &[Spec]) -> Result<Box<dyn backend::Kernel>, Fault> {
@@ -87,7 +114,8 @@ impl Backend for Cpu {
 
     fn packing(&self, product: &Op, inputs: &[Spec], outputs: &[Spec]) -> Option<Packing> {
         product.check(inputs, outputs).ok()?;
-        fused::product(Isa::chosen().ok()?, product, inputs, outputs)?.packing()
+        let plan_product = fused::select_product(Isa::chosen().ok()?, product, inputs).ok()?;
+        plan_product(&outputs[0]).packing()
     }
 
     fn tile_bytes(&self) -> Option<usize> {
@@ -115,9 +143,7 @@ pub(crate) struct Checked {
 
 impl Checked {
     pub fn new(isa: Isa, op: &Op, inputs: &[Spec], outputs: &[Spec]) -> Result<Self, Invalid> {
-        op.check(inputs, outputs)?;
-        let kernel =
-            select(isa, op, inputs, outputs).ok_or_else(|| Invalid(format!("no CPU kernel for {}", op.name())))?;
+        let kernel = build(isa, op, inputs, outputs)?;
         let bytes = |specs: &[Spec]| specs.iter().map(Spec::bytes).collect();
         let (input_bytes, output_bytes) = (bytes(inputs), bytes(outputs));
         Ok(Self { op: op.clone(), inputs: inputs.into(), outputs: outputs.into(), input_bytes, output_bytes, kernel })
@@ -131,14 +157,14 @@ impl Checked {
 }
 
 impl backend::Kernel for Checked {
-    fn launch(&self, inputs: &[Source<'_>], outputs: &mut [&mut dyn Memory]) -> Result<(), Fault> {
+    fn launch(&self, inputs: &[InputLocation<'_>], outputs: &mut [&mut dyn Memory]) -> Result<(), Fault> {
         let counts = (inputs.len(), outputs.len());
         ensure!(counts == (self.inputs.len(), self.outputs.len()), "{} got {counts:?} arguments", self.op.name());
         let mut reads = SmallVec::<[Input; 12]>::new();
         for (index, (source, &bytes)) in inputs.iter().zip(&self.input_bytes).enumerate() {
             reads.push(match *source {
-                Source::Memory(memory, offset) => Input::Bytes(window(memory, offset, bytes)?),
-                Source::Output(output) => self.check_overwrite(index, output).map(|()| Input::Output(output))?,
+                InputLocation::Memory(memory, offset) => Input::Bytes(window(memory, offset, bytes)?),
+                InputLocation::Output(output) => self.check_overwrite(index, output).map(|()| Input::Output(output))?,
             });
         }
         let mut writes = SmallVec::<[&mut [u8]; 6]>::new();

@@ -12,7 +12,7 @@ use sintered_ir::graph::{Node, Operand};
 use sintered_ir::plan::{Place, Plan};
 use sintered_ir::{Fault, Invalid, ensure};
 
-use crate::backend::select;
+use crate::backend::build;
 use crate::kernel::{Input, Inputs, Kernel, Outputs};
 use crate::memory::Buffer;
 use crate::pool;
@@ -76,9 +76,7 @@ impl Steps {
         for node in &graph.nodes {
             let key = (&node.op, node.input_specs(), node.output_specs());
             if !kernels.contains_key(&key) {
-                node.op.check(&key.1, &key.2)?;
-                let kernel = select(isa, &node.op, &key.1, &key.2);
-                let kernel = kernel.ok_or_else(|| Invalid(format!("no CPU kernel for {}", node.op.label())))?;
+                let kernel = build(isa, &node.op, &key.1, &key.2)?;
                 kernels.insert(key.clone(), Arc::from(kernel));
             }
             let idle = node.outputs.iter().all(|output| output.spec.numel() == 0);

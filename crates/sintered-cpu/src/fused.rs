@@ -1,20 +1,22 @@
 //! Products with packed weights or an epilogue, and the packing itself.
 
-use sintered_ir::op::{Fused, Op, Pack};
-use sintered_ir::{Fault, Spec};
+use sintered_ir::backend::NoKernel;
+use sintered_ir::op::{Fused, Op, Pack, ProductInputs};
+use sintered_ir::{DType, Fault, Spec, ensure};
 
-use crate::kernel::{Inputs, Kernel, Outputs};
+use crate::kernel::{Inputs, Kernel, Outputs, Selection};
 use crate::map::Epilogue;
 use crate::memory::STREAMED;
-use crate::product::{Factors, Product};
+use crate::product::{Factors, PlanProduct, Product};
 use crate::simd::Isa;
 use crate::{conv, matmul};
 
-/// The tuned kernel for a checked product, if it has one.
-pub(crate) fn product(isa: Isa, op: &Op, inputs: &[Spec], outputs: &[Spec]) -> Option<Box<dyn Product>> {
-    match op {
-        Op::Matmul(_) => matmul::prepare(isa, op, inputs, outputs),
-        _ => op.precision().and_then(|_| conv::prepare(isa, op, inputs, outputs)),
+/// The tuned kernel for a checked matmul, convolution or gradient of one.
+pub(crate) fn select_product<'a>(isa: Isa, op: &'a Op, inputs: &'a [Spec]) -> Result<PlanProduct<'a>, NoKernel> {
+    match (op, op.as_conv()) {
+        (Op::Matmul(op), _) => matmul::select(isa, op, inputs),
+        (_, Some((conv, direction))) => conv::select(isa, conv, direction, inputs),
+        _ => Err(NoKernel("on the CPU only a matmul or a convolution takes packed weights or an epilogue")),
     }
 }
 
@@ -27,9 +29,13 @@ impl Kernel for Packer {
     }
 }
 
-pub(crate) fn pack(isa: Isa, op: &Pack) -> Option<Box<dyn Kernel>> {
-    let product = product(isa, &op.product, &op.factors, &op.product.infer(&op.factors).ok()?)?;
-    (product.packing() == Some(op.packing)).then(|| Box::new(Packer(product)) as _)
+pub(crate) fn select_pack(isa: Isa, op: &Pack) -> Selection<'_> {
+    let plan_product = select_product(isa, &op.product, &op.factors)?;
+    Ok(Box::new(move || {
+        let product = plan_product(&op.product.infer(&op.factors)?[0]);
+        ensure!(product.packing() == Some(op.packing), "the product does not use the packing {:?}", op.packing);
+        Ok(Box::new(Packer(product)))
+    }))
 }
 
 struct FusedProduct {
@@ -41,17 +47,11 @@ struct FusedProduct {
 
 impl Kernel for FusedProduct {
     fn run(&self, inputs: Inputs<'_>, mut outputs: Outputs<'_, '_>) -> Result<(), Fault> {
-        let factors = Factors {
-            first: inputs.get(0),
-            second: inputs.get(1),
-            bias: (self.factors == 3).then(|| inputs.get(2)),
-            packed: self.packed.then(|| inputs.get(self.factors)),
-            alongside: &[],
-        };
+        let (factors, rest) = inputs.0.split_at(self.factors);
+        let (packed, epilogue_inputs) = rest.split_at(usize::from(self.packed));
+        let factors = Factors::new(ProductInputs::of(Inputs(factors)), packed.first().copied());
         match &self.epilogue {
-            Some(epilogue) => {
-                epilogue.run(&*self.product, factors, &inputs.0[self.factors + usize::from(self.packed)..], outputs)
-            }
+            Some(epilogue) => epilogue.run(&*self.product, factors, epilogue_inputs, outputs),
             None => self.product.run(factors, outputs.take(0), None),
         }
     }
@@ -61,27 +61,37 @@ impl Kernel for FusedProduct {
 /// own. That is made up for if they come from memory, and a matmul takes about as long as fetching them. On a Zen 4 a
 /// step with a weight of 16 MB gains 8% at depths of 16 and 64; others lose 15% at a depth of 5, and 2% at 128.
 fn hides_an_update(op: &Fused, inputs: &[Spec], result: &Spec) -> bool {
-    matches!((&*op.product, inputs[0].shape()), (Op::Matmul(_), [.., 16..=64])) && result.bytes() > 16 * STREAMED
+    let is_shallow = matches!(ProductInputs::of(inputs).first.shape(), [.., 16..=64]);
+    matches!(*op.product, Op::Matmul(_)) && is_shallow && result.bytes() > 16 * STREAMED
 }
 
-pub(crate) fn prepare(isa: Isa, op: &Fused, inputs: &[Spec], outputs: &[Spec]) -> Option<Box<dyn Kernel>> {
-    let (specs, factors) = (op.epilogue_inputs(inputs).ok()?, op.factors);
-    let product = product(isa, &op.product, &inputs[..factors], &specs[..1])?;
-    let streams = specs[1..].iter().chain(&outputs[1..]).filter(|spec| spec.bytes() >= STREAMED).count();
-    if streams >= 4 && !hides_an_update(op, inputs, &specs[0]) {
-        return None;
-    }
-    if op.packed && Spec::contiguous(sintered_ir::DType::F32, &[product.packing()?.len]).ok()? != inputs[factors] {
-        return None;
-    }
+pub(crate) fn select<'a>(isa: Isa, op: &'a Fused, inputs: &'a [Spec], outputs: &'a [Spec]) -> Selection<'a> {
+    let plan_product = select_product(isa, &op.product, &inputs[..op.factors])?;
+    let map_inputs = op.epilogue_inputs(inputs).expect("the op passed its shape rule");
+    // The product is accumulated in the first output, and is the epilogue's first input.
+    let result = &outputs[0];
+    let others = map_inputs[1..].iter().chain(&outputs[1..]);
+    let streamed_arrays = others.filter(|spec| spec.bytes() >= STREAMED).count();
+    let gains = streamed_arrays < 4 || hides_an_update(op, inputs, result);
+    NoKernel::unless(gains, "the epilogue streams so many large arrays that a pass of its own is faster")?;
+
     let columns = match *op.product {
-        Op::Matmul(_) => specs[0].shape()[specs[0].rank() - 1],
-        Op::ConvWeightGrad(_) => specs[0].shape()[0],
-        _ => specs[0].shape()[1],
+        Op::Matmul(_) => result.shape()[result.rank() - 1],
+        Op::ConvWeightGrad(_) => result.shape()[0],
+        _ => result.shape()[1],
     };
-    let epilogue = match &op.epilogue {
-        Some(map) => Some(Epilogue::new(isa, map, &specs, outputs, columns, product.slots())?),
-        None => None,
-    };
-    Some(Box::new(FusedProduct { product, factors, packed: op.packed, epilogue }))
+    if let Some(map) = &op.epilogue {
+        Epilogue::check(map, &map_inputs, outputs, columns, &|| plan_product(result).slots())?;
+    }
+    Ok(Box::new(move || {
+        let product = plan_product(result);
+        if op.packed {
+            let expected = product.packing().map(|packing| Spec::contiguous(DType::F32, &[packing.len])).transpose()?;
+            let packed = &inputs[op.factors];
+            ensure!(expected.as_ref() == Some(packed), "{packed} is not how this product packs its weights");
+        }
+        let epilogue =
+            op.epilogue.as_ref().map(|map| Epilogue::new(isa, map, &map_inputs, outputs, columns, product.slots()));
+        Ok(Box::new(FusedProduct { product, factors: op.factors, packed: op.packed, epilogue }))
+    }))
 }

@@ -1,7 +1,34 @@
 //! What every kernel in this crate looks like from outside.
+//!
+//! A kernel is made in two stages. Its module's `select` looks at the specs and either refuses them, with a reason, or
+//! gives a [`Builder`]. Only that does the work of setting the kernel up, so asking whether an op is supported is cheap,
+//! and the answer cannot differ from what happens when the kernel is wanted.
 
 use bytemuck::Pod;
-use sintered_ir::Fault;
+use sintered_ir::backend::NoKernel;
+use sintered_ir::{DType, Fault, Invalid, Spec};
+
+/// Sets up the kernel that was selected. It fails only for an op that a pass has put together wrongly.
+pub(crate) type Builder<'a> = Box<dyn FnOnce() -> Result<Box<dyn Kernel>, Invalid> + 'a>;
+
+/// The answer to a request for a kernel.
+pub(crate) type Selection<'a> = Result<Builder<'a>, NoKernel>;
+
+/// Accepts a call. `build` runs only if the kernel is wanted.
+pub(crate) fn accept<'a>(build: impl FnOnce() -> Box<dyn Kernel> + 'a) -> Selection<'a> {
+    Ok(Box::new(|| Ok(build())))
+}
+
+pub(crate) const ONLY_F32: &str = "the CPU kernel takes only f32";
+pub(crate) const OTHER_DTYPE: NoKernel = NoKernel("the CPU kernel does not take this dtype");
+
+pub(crate) fn require_f32(spec: &Spec) -> Result<(), NoKernel> {
+    NoKernel::unless(spec.dtype == DType::F32, ONLY_F32)
+}
+
+pub(crate) fn require_elements(spec: &Spec) -> Result<(), NoKernel> {
+    NoKernel::unless(spec.numel() > 0, "a tensor is empty")
+}
 
 /// An op made ready for specs that passed its shape rule.
 ///
@@ -20,33 +47,74 @@ pub(crate) enum Input<'a> {
     Output(usize),
 }
 
+impl<'a> Input<'a> {
+    /// The elements of an input that is not being overwritten.
+    #[inline]
+    pub fn get<T: Pod>(self) -> &'a [T] {
+        self.unless_overwritten().expect("this input is not being overwritten")
+    }
+
+    /// The elements, or `None` if an output holds them.
+    #[inline]
+    pub fn unless_overwritten<T: Pod>(self) -> Option<&'a [T]> {
+        match self {
+            Self::Bytes([]) => Some(&[]),
+            Self::Bytes(bytes) => Some(bytemuck::cast_slice(bytes)),
+            Self::Output(_) => None,
+        }
+    }
+}
+
+/// A heavy op names these with its struct of inputs, as in `NormInputs::of(inputs).weight.get()`.
 #[derive(Clone, Copy)]
 pub(crate) struct Inputs<'a>(pub &'a [Input<'a>]);
 
 impl<'a> Inputs<'a> {
     /// The elements of an input that is not being overwritten.
     pub fn get<T: Pod>(self, index: usize) -> &'a [T] {
-        match self.0[index] {
-            Input::Bytes([]) => &[],
-            Input::Bytes(bytes) => bytemuck::cast_slice(bytes),
-            Input::Output(_) => panic!("input {index} is being overwritten"),
-        }
-    }
-
-    /// As [`Inputs::get`], for an input that the op need not have.
-    pub fn optional<T: Pod>(self, index: usize) -> Option<&'a [T]> {
-        (index < self.0.len()).then(|| self.get(index))
+        self.0[index].get()
     }
 }
 
+impl<'a> IntoIterator for Inputs<'a> {
+    type Item = Input<'a>;
+    type IntoIter = std::iter::Copied<std::slice::Iter<'a, Input<'a>>>;
+
+    #[inline]
+    fn into_iter(self) -> Self::IntoIter {
+        self.0.iter().copied()
+    }
+}
+
+/// The memory of one output, with arbitrary contents.
+pub(crate) struct Output<'a>(&'a mut [u8]);
+
+impl<'a> Output<'a> {
+    #[inline]
+    pub fn take<T: Pod>(self) -> &'a mut [T] {
+        match self.0 {
+            [] => &mut [],
+            bytes => bytemuck::cast_slice_mut(bytes),
+        }
+    }
+}
+
+/// A heavy op names these with its struct of outputs, as in `NormOutputs::of(outputs).mean.take()`.
 pub(crate) struct Outputs<'s, 'a>(pub &'s mut [&'a mut [u8]]);
 
 impl<'a> Outputs<'_, 'a> {
     /// The elements of an output, with arbitrary contents. Each output can be taken once.
     pub fn take<T: Pod>(&mut self, index: usize) -> &'a mut [T] {
-        match std::mem::take(&mut self.0[index]) {
-            [] => &mut [],
-            bytes => bytemuck::cast_slice_mut(bytes),
-        }
+        Output(std::mem::take(&mut self.0[index])).take()
+    }
+}
+
+impl<'s, 'a> IntoIterator for Outputs<'s, 'a> {
+    type Item = Output<'a>;
+    type IntoIter = std::iter::Map<std::slice::IterMut<'s, &'a mut [u8]>, fn(&mut &'a mut [u8]) -> Output<'a>>;
+
+    #[inline]
+    fn into_iter(self) -> Self::IntoIter {
+        self.0.iter_mut().map(|bytes| Output(std::mem::take(bytes)))
     }
 }

@@ -3,10 +3,12 @@
 
 use std::ops::Range;
 
-use sintered_ir::Fault;
+use sintered_ir::backend::NoKernel;
 pub(crate) use sintered_ir::op::Packing;
+use sintered_ir::op::{Precision, ProductInputs};
+use sintered_ir::{Fault, Spec};
 
-use crate::kernel::{Inputs, Kernel, Outputs};
+use crate::kernel::{Input, Inputs, Kernel, Outputs, require_f32};
 
 /// The inputs of a product, in the op's order.
 #[derive(Clone, Copy)]
@@ -19,6 +21,14 @@ pub(crate) struct Factors<'a> {
     /// The addresses of large arrays that lie as the result does, and that the epilogue will go through. A kernel may
     /// fetch them while it multiplies.
     pub alongside: &'a [usize],
+}
+
+impl<'a> Factors<'a> {
+    #[inline]
+    pub fn new(ProductInputs { first, second, bias }: ProductInputs<Input<'a>>, packed: Option<Input<'a>>) -> Self {
+        let (bias, packed) = (bias.map(Input::get), packed.map(Input::get));
+        Self { first: first.get(), second: second.get(), packed, bias, alongside: &[] }
+    }
 }
 
 /// A finished rectangle of the result.
@@ -57,20 +67,22 @@ pub(crate) trait Product: Send + Sync {
     fn pack(&self, _second: &[f32], _packed: &mut [f32]) {}
 }
 
+/// Plans the product that was selected, given the spec of its result.
+pub(crate) type PlanProduct<'a> = Box<dyn Fn(&Spec) -> Box<dyn Product> + 'a>;
+
+/// Refuses a product whose inputs are not all `f32`, or that rounds them.
+pub(crate) fn require_unrounded_f32(precision: Precision, inputs: &[Spec]) -> Result<(), NoKernel> {
+    inputs.iter().try_for_each(require_f32)?;
+    NoKernel::unless(precision == Precision::of(sintered_ir::DType::F32), "the CPU kernel does not round its factors")
+}
+
 /// The kernel that runs `product` with no epilogue.
 pub(crate) fn alone(product: Box<dyn Product>) -> Box<dyn Kernel> {
     struct Alone(Box<dyn Product>);
 
     impl Kernel for Alone {
         fn run(&self, inputs: Inputs<'_>, mut outputs: Outputs<'_, '_>) -> Result<(), Fault> {
-            let factors = Factors {
-                first: inputs.get(0),
-                second: inputs.get(1),
-                packed: None,
-                bias: inputs.optional(2),
-                alongside: &[],
-            };
-            self.0.run(factors, outputs.take(0), None)
+            self.0.run(Factors::new(ProductInputs::of(inputs), None), outputs.take(0), None)
         }
     }
 

@@ -2,8 +2,8 @@
 
 use std::f32::consts::TAU;
 
-use sintered_ir::op::{Distribution, Op, philox};
-use sintered_ir::{Fault, Spec};
+use sintered_ir::Fault;
+use sintered_ir::op::{Distribution, Random, philox};
 
 use crate::kernel::{Inputs, Kernel, Outputs};
 use crate::pool::for_each_chunk;
@@ -16,12 +16,12 @@ const CHUNK: usize = 64 * BATCH;
 /// The four words of each block of a batch, one array for each word.
 type Words = [[u32; BATCH]; 4];
 
-pub(crate) fn prepare(isa: Isa, op: &Op, _: &[Spec], _: &[Spec]) -> Option<Box<dyn Kernel>> {
-    match op {
-        Op::Iota(_) => Some(Box::new(Counting)),
-        Op::Random(op) => Some(Box::new(Drawing { isa, distribution: op.distribution, skip: op.skip })),
-        _ => None,
-    }
+pub(crate) fn iota() -> Box<dyn Kernel> {
+    Box::new(Counting)
+}
+
+pub(crate) fn prepare(isa: Isa, op: &Random) -> Box<dyn Kernel> {
+    Box::new(Drawing { isa, distribution: op.distribution, skip: op.skip })
 }
 
 struct Counting;
@@ -104,7 +104,7 @@ fn box_muller<S: Simd>(s: S, words: &mut Words) {
 #[cfg(test)]
 mod tests {
     use itertools::iproduct;
-    use sintered_ir::op::{Iota, Random};
+    use sintered_ir::op::Iota;
     use sintered_ir::{DType, Layout};
 
     use super::*;

@@ -1,7 +1,7 @@
 //! Runs kernels from tests, through the same checks as any other call.
 
 use bytemuck::Pod;
-use sintered_ir::backend::{Kernel, Memory, Source};
+use sintered_ir::backend::{InputLocation, Kernel, Memory};
 use sintered_ir::op::Op;
 use sintered_ir::{DType, Fault, Layout, Number, Spec};
 
@@ -57,7 +57,7 @@ pub(crate) fn run(isa: Isa, op: impl Into<Op>, inputs: &[&Array]) -> Result<Vec<
     let inferred = op.infer(&specs)?;
     let kernel = Checked::new(isa, &op, &specs, &inferred)?;
     let mut outputs: Vec<_> = inferred.into_iter().map(Array::poisoned).collect();
-    let sources: Vec<_> = inputs.iter().map(|input| Source::Memory(&input.buffer, 0)).collect();
+    let sources: Vec<_> = inputs.iter().map(|input| InputLocation::Memory(&input.buffer, 0)).collect();
     kernel
         .launch(&sources, &mut outputs.iter_mut().map(|out| &mut out.buffer as &mut dyn Memory).collect::<Vec<_>>())?;
     Ok(outputs)

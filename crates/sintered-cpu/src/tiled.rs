@@ -3,13 +3,14 @@
 use std::ops::Range;
 
 use parking_lot::Mutex;
+use sintered_ir::backend::NoKernel;
 use sintered_ir::graph::Destination;
 use sintered_ir::op::Tiled;
-use sintered_ir::{DType, Fault, Spec};
+use sintered_ir::{DType, Fault, Invalid, Spec};
 use smallvec::SmallVec;
 
 use crate::executable::Steps;
-use crate::kernel::{Inputs, Kernel, Outputs};
+use crate::kernel::{Inputs, Kernel, Outputs, Selection};
 use crate::pool::{self, Disjoint};
 use crate::scratch::{Local, Workspace};
 use crate::simd::{Isa, MAX_LANES};
@@ -69,13 +70,18 @@ struct Tiles {
     summed: usize,
 }
 
-pub(crate) fn prepare(isa: Isa, op: &Tiled, inputs: &[Spec]) -> Option<Box<dyn Kernel>> {
+pub(crate) fn select<'a>(isa: Isa, op: &'a Tiled, inputs: &'a [Spec]) -> Selection<'a> {
+    let mut sums = op.body.graph.outputs.iter().filter(|output| output.destination != Destination::Fresh);
+    NoKernel::unless(sums.all(|sum| sum.operand.spec.dtype == DType::F32), "sums over tiles must be f32")?;
+    Ok(Box::new(move || prepare(isa, op, inputs)))
+}
+
+fn prepare(isa: Isa, op: &Tiled, inputs: &[Spec]) -> Result<Box<dyn Kernel>, Invalid> {
     let (mut parts, mut summed) = (Vec::new(), 0);
     for output in &op.body.graph.outputs {
         let spec = &output.operand.spec;
         parts.push(match output.destination {
             Destination::Fresh => Part::Own(spec.bytes()),
-            _ if spec.dtype != DType::F32 => return None,
             _ => {
                 let start = summed;
                 summed += spec.span().next_multiple_of(MAX_LANES);
@@ -83,9 +89,9 @@ pub(crate) fn prepare(isa: Isa, op: &Tiled, inputs: &[Spec]) -> Option<Box<dyn K
             }
         });
     }
-    Some(Box::new(Tiles {
-        body: Steps::new(isa, &op.body).ok()?,
-        last: op.last.as_ref().map(|last| Steps::new(isa, last)).transpose().ok()?,
+    Ok(Box::new(Tiles {
+        body: Steps::new(isa, &op.body)?,
+        last: op.last.as_ref().map(|last| Steps::new(isa, last)).transpose()?,
         count: op.tiles,
         slots: op.slots,
         advances: op.advances.iter().zip(inputs).map(|(advance, input)| advance * input.dtype.size()).collect(),

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use sintered_ir::Spec;
-use sintered_ir::backend::{Backend, Executable, Kernel, Memory};
+use sintered_ir::backend::{Backend, Executable, Kernel, Memory, NoKernel};
 use sintered_ir::op::{Op, Packing};
 use sintered_ir::plan::Plan;
 
@@ -79,12 +79,13 @@ impl Backend for Cuda {
         self.0.wait_after(|| Ok(()))?.ledger.report(Default::default())
     }
 
-    fn supports(&self, op: &Op, inputs: &[Spec], outputs: &[Spec]) -> bool {
+    fn supports(&self, op: &Op, inputs: &[Spec], outputs: &[Spec]) -> Result<(), NoKernel> {
         let mut recipe = Recipe::new(self.0.context.hardware, is_deterministic(), true);
         // A user's op has no decomposition: without a kernel, it is refused when it is run.
-        matches!(op, Op::Map(_) | Op::Custom(_) | Op::Collective(_))
+        let supported = matches!(op, Op::Map(_) | Op::Custom(_) | Op::Collective(_))
             || (op.check(inputs, outputs).is_ok()
-                && eager::describe(&mut recipe, op, inputs, outputs, |_| Arrival::Aligned).is_some())
+                && eager::describe(&mut recipe, op, inputs, outputs, |_| Arrival::Aligned).is_some());
+        NoKernel::unless(supported, "no CUDA kernel takes these inputs")
     }
 
     fn prepare(&self, op: &Op, inputs: &[Spec], outputs: &[Spec]) -> Result<Box<dyn Kernel>> {

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use sintered_ir::backend::{Kernel, Memory, Source};
+use sintered_ir::backend::{InputLocation, Kernel, Memory};
 use sintered_ir::ensure;
 use sintered_ir::op::{Collective, Phase};
 use smallvec::SmallVec;
@@ -80,12 +80,12 @@ pub unsafe fn wait(gpu: &Gpu, op: &Collective, parts: &[Address]) -> Result {
 pub struct Alone(pub &'static Gpu, pub Collective);
 
 impl Kernel for Alone {
-    fn launch(&self, inputs: &[Source<'_>], outputs: &mut [&mut dyn Memory]) -> Result {
+    fn launch(&self, inputs: &[InputLocation<'_>], outputs: &mut [&mut dyn Memory]) -> Result {
         let Self(gpu, op) = self;
         let mut parts = SmallVec::<[Address; 16]>::new();
         for (index, part) in op.parts.iter().enumerate() {
             let place = match (op.phase, inputs.get(index), outputs.get(index)) {
-                (Phase::Start, Some(&Source::Memory(memory, offset)), _) => Some((memory, offset)),
+                (Phase::Start, Some(&InputLocation::Memory(memory, offset)), _) => Some((memory, offset)),
                 (Phase::Wait, _, Some(memory)) => Some((&**memory, 0)),
                 _ => None,
             };

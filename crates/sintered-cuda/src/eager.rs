@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use sintered_ir::backend::{Kernel, Memory, Source};
+use sintered_ir::backend::{InputLocation, Kernel, Memory};
 use sintered_ir::op::Op;
 use sintered_ir::{Invalid, Spec, ensure};
 use smallvec::SmallVec;
@@ -121,7 +121,7 @@ pub fn host_window(host: &[u8], offset: usize, bytes: usize) -> Result<&[u8], In
 }
 
 impl Kernel for Single {
-    fn launch(&self, inputs: &[Source<'_>], outputs: &mut [&mut dyn Memory]) -> Result {
+    fn launch(&self, inputs: &[InputLocation<'_>], outputs: &mut [&mut dyn Memory]) -> Result {
         let (gpu, counts) = (self.gpu, (inputs.len(), outputs.len()));
         ensure!(counts == (self.inputs.len(), self.outputs.len()), "{} got {counts:?} arguments", self.op.name());
         let mut buffers = SmallVec::<[Binding; 16]>::from_elem(Binding::default(), inputs.len());
@@ -130,13 +130,13 @@ impl Kernel for Single {
         let mut origin = CallId::NONE;
         for (index, (source, spec)) in inputs.iter().zip(&self.inputs).enumerate() {
             match *source {
-                Source::Output(output) => {
+                InputLocation::Output(output) => {
                     let allowed = self.outputs.get(output) == Some(spec) && self.op.may_overwrite(index, output);
                     ensure!(allowed, "output {output} of {} cannot overwrite its input {index}", self.op.name());
                     arrivals[index] = Arrival::Overwritten(output);
                     origin = origin.max(Buffer::of(outputs[output], gpu)?.origin);
                 }
-                Source::Memory(memory, offset) => match memory.host() {
+                InputLocation::Memory(memory, offset) => match memory.host() {
                     Some(host) => on_host.push((index, host_window(host, offset, spec.bytes())?)),
                     None => {
                         let buffer = Buffer::of(memory, gpu)?;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use sintered_cpu::Cpu;
-use sintered_ir::backend::{Backend, Memory, Source};
+use sintered_ir::backend::{Backend, InputLocation, Memory};
 use sintered_ir::op::Op;
 use sintered_ir::{DType, Fault, Layout, Number, Spec};
 
@@ -63,12 +63,13 @@ pub fn device() -> Cuda {
 pub fn run(backend: &dyn Backend, op: &Op, inputs: &[&Sample]) -> Result<Vec<Sample>, Fault> {
     let specs: Vec<Spec> = inputs.iter().map(|input| input.spec.clone()).collect();
     let inferred = op.infer(&specs)?;
-    assert!(backend.supports(op, &specs, &inferred), "no kernel for {op:?} on {specs:?}");
+    assert!(backend.supports(op, &specs, &inferred).is_ok(), "no kernel for {op:?} on {specs:?}");
     let start = |input: &Sample| input.offset * input.spec.dtype.size();
     let upload = |bytes: &[u8]| backend.upload(bytes).unwrap();
     let read: Vec<_> = inputs.iter().map(|x| upload(&[vec![0xFF; start(x)], x.bytes.clone()].concat())).collect();
     let mut written: Vec<Arc<dyn Memory>> = inferred.iter().map(|spec| upload(&vec![0xFF; spec.bytes()])).collect();
-    let sources: Vec<_> = read.iter().zip(inputs).map(|(memory, x)| Source::Memory(&**memory, start(x))).collect();
+    let sources: Vec<_> =
+        read.iter().zip(inputs).map(|(memory, x)| InputLocation::Memory(&**memory, start(x))).collect();
     let mut targets: Vec<&mut dyn Memory> =
         written.iter_mut().map(|memory| Arc::get_mut(memory).unwrap() as _).collect();
     backend.prepare(op, &specs, &inferred)?.launch(&sources, &mut targets)?;

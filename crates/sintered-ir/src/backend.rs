@@ -1,7 +1,8 @@
 //! The interface between the library and a device.
 //!
-//! Everything that depends on shapes is decided in [`Backend::prepare`]; a [`Kernel`] only executes. Eager execution
-//! caches kernels, and a compiled plan holds the same ones.
+//! [`Backend::supports`] says whether a device has a kernel for a call, or why it has none. Everything else that
+//! depends on shapes is decided in [`Backend::prepare`], and a [`Kernel`] only executes. Eager execution caches kernels,
+//! and a compiled plan holds the same ones.
 
 use std::any::Any;
 use std::sync::Arc;
@@ -25,17 +26,31 @@ pub trait Memory: Any + Send + Sync {
 
 /// Where a kernel finds one of its inputs.
 #[derive(Clone, Copy)]
-pub enum Source<'a> {
+pub enum InputLocation<'a> {
     /// In this memory, starting this many bytes in.
     Memory(&'a dyn Memory, usize),
     /// In the memory of the output with this index, which overwrites it. See [`crate::op::Primitive::may_overwrite`].
     Output(usize),
 }
 
+/// Why a back end has no kernel for a call, as a clause such as "the kernel takes only f32".
+///
+/// The text is static, so a refusal allocates nothing. Users see it in the explanation of a compiled function.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct NoKernel(pub &'static str);
+
+impl NoKernel {
+    /// Refuses the call for `reason` unless `condition` holds.
+    #[inline]
+    pub fn unless(condition: bool, reason: &'static str) -> Result<(), Self> {
+        if condition { Ok(()) } else { Err(Self(reason)) }
+    }
+}
+
 /// One op, made ready for inputs and outputs of fixed dtypes and layouts.
 pub trait Kernel: Send + Sync {
     /// Runs the op. A device may return before it has finished, provided that later work sees the result.
-    fn launch(&self, inputs: &[Source<'_>], outputs: &mut [&mut dyn Memory]) -> Result<(), Fault>;
+    fn launch(&self, inputs: &[InputLocation<'_>], outputs: &mut [&mut dyn Memory]) -> Result<(), Fault>;
 }
 
 /// Told when each step of a plan has run: its index, and when it started.
@@ -78,10 +93,13 @@ pub trait Backend: Send + Sync {
         Ok(())
     }
 
-    /// Whether [`Backend::prepare`] has a kernel for this call. If not, the caller runs the op's decomposition.
-    fn supports(&self, op: &Op, inputs: &[Spec], outputs: &[Spec]) -> bool;
+    /// Whether [`Backend::prepare`] has a kernel for this call, which must pass [`Op::check`]. If it has none, the
+    /// caller runs the op's decomposition.
+    ///
+    /// This builds no kernel. Both methods ask one function of the back end, so they always agree.
+    fn supports(&self, op: &Op, inputs: &[Spec], outputs: &[Spec]) -> Result<(), NoKernel>;
 
-    /// Chooses and sets up the kernel. The outputs must pass [`Op::check`].
+    /// Builds the kernel for a call. Where [`Backend::supports`] refuses, the error gives the same reason.
     fn prepare(&self, op: &Op, inputs: &[Spec], outputs: &[Spec]) -> Result<Box<dyn Kernel>, Fault>;
 
     /// How the kernel of a product likes its second factor, if packing it ahead of time gains anything.

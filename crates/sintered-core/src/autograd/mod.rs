@@ -24,7 +24,7 @@ pub use gradcheck::gradcheck;
 pub(crate) use node::{Edge, Edges, Rule, attach, attach_parts, attach_rows, attach_rule, edges};
 pub use rules::decompose;
 pub(crate) use rules::rules;
-pub(crate) use rules::{Gradients, Rules, Saves, Step};
+pub(crate) use rules::{BackwardStep, Gradients, RecordedInput, RecordedOutput, Rules, Saves};
 pub(crate) use survey::{Survey, hash_graph};
 
 use crate::Tensor;

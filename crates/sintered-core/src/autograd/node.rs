@@ -7,7 +7,7 @@ use sintered_ir::Spec;
 use smallvec::SmallVec;
 
 use super::checkpoint::Kept;
-use super::{CompiledNode, Gradients, Saves, Step, rules};
+use super::{BackwardStep, CompiledNode, Gradients, Saves, rules};
 use crate::dispatch::{Call, Outputs};
 use crate::state::{Cell, RowGrad, Rows};
 use crate::{Device, Error, Result, Tensor, is_grad_enabled};
@@ -208,7 +208,7 @@ impl Node {
                 drop(slot);
                 let saved = self.restore(saved, rules(&call.op).differentiable_outputs())?;
                 let (input_specs, output_specs) = (&call.inputs, &call.outputs);
-                Ok(rules(&call.op).vjp(Step { wanted, input_specs, output_specs, cotangents, saved: &saved }))
+                Ok(rules(&call.op).vjp(BackwardStep { wanted, input_specs, output_specs, cotangents, saved: &saved }))
             }
             Kind::Closure { outputs, rule, .. } => {
                 let (rule, saved) = if retain { rule.lock().clone() } else { rule.lock().take() }.ok_or_else(race)?;

@@ -2,7 +2,7 @@
 //! on any device, and can be traced and differentiated again.
 
 use sintered_ir::Spec;
-use sintered_ir::op::{self, Op, Primitive};
+use sintered_ir::op::{self, Op, Operands, Primitive};
 use smallvec::SmallVec;
 
 use crate::dispatch::Outputs;
@@ -21,6 +21,16 @@ pub(crate) struct Saves {
 impl Saves {
     pub const NOTHING: Self = Self { inputs: 0, outputs: 0 };
 
+    /// Saves the inputs that are `true` in the op's struct of inputs.
+    pub fn inputs(needed: impl Operands<bool>) -> Self {
+        Self { inputs: bit_mask(needed), outputs: 0 }
+    }
+
+    /// Also saves the outputs that are `true` in the op's struct of outputs.
+    pub fn and_outputs(self, needed: impl Operands<bool>) -> Self {
+        Self { outputs: bit_mask(needed), ..self }
+    }
+
     pub fn input(self, index: usize) -> Self {
         self.input_if(true, index)
     }
@@ -34,8 +44,47 @@ impl Saves {
     }
 }
 
+fn bit_mask(flags: impl Operands<bool>) -> u64 {
+    flags.in_order().enumerate().fold(0, |mask, (index, flag)| mask | u64::from(flag) << index)
+}
+
+/// What the backward pass knows of one input of the forward op.
+#[derive(Clone, Copy)]
+pub(crate) struct RecordedInput<'a> {
+    /// Whether anybody wants its gradient.
+    pub wanted: bool,
+    pub spec: &'a Spec,
+    saved: Option<&'a Tensor>,
+}
+
+impl<'a> RecordedInput<'a> {
+    pub fn tensor(self) -> &'a Tensor {
+        self.saved.expect("the rule asked for this input to be saved")
+    }
+
+    /// Computes its gradient, if that is wanted.
+    pub fn gradient(self, compute: impl FnOnce() -> Tensor) -> Option<Tensor> {
+        self.wanted.then(compute)
+    }
+}
+
+/// What the backward pass knows of one output of the forward op.
+#[derive(Clone, Copy)]
+pub(crate) struct RecordedOutput<'a> {
+    /// `None` if it is zero.
+    pub gradient: Option<&'a Tensor>,
+    pub spec: &'a Spec,
+    saved: Option<&'a Tensor>,
+}
+
+impl<'a> RecordedOutput<'a> {
+    pub fn tensor(self) -> &'a Tensor {
+        self.saved.expect("the rule asked for this output to be saved")
+    }
+}
+
 /// One op's turn in a backward pass.
-pub(crate) struct Step<'a> {
+pub(crate) struct BackwardStep<'a> {
     /// For each input, whether anybody wants its gradient.
     pub wanted: &'a [bool],
     /// The specs of the forward inputs, saved or not.
@@ -47,18 +96,40 @@ pub(crate) struct Step<'a> {
     pub(super) saved: &'a [Option<Tensor>],
 }
 
-impl Step<'_> {
+impl BackwardStep<'_> {
     /// The gradient of an op with one differentiable output.
     pub fn g(&self) -> &Tensor {
         self.cotangents[0].as_ref().expect("a rule runs only if some output has a gradient")
     }
 
+    /// The forward inputs in order, for the op's struct of inputs to name.
+    pub fn inputs(&self) -> impl Iterator<Item = RecordedInput<'_>> {
+        (0..self.input_specs.len()).map(|index| self.recorded_input(index))
+    }
+
+    /// The forward outputs in order, for the op's struct of outputs to name.
+    pub fn outputs(&self) -> impl Iterator<Item = RecordedOutput<'_>> {
+        (0..self.output_specs.len()).map(|index| self.recorded_output(index))
+    }
+
     pub fn input(&self, index: usize) -> &Tensor {
-        self.saved[index].as_ref().expect("the rule asked for this input to be saved")
+        self.recorded_input(index).tensor()
     }
 
     pub fn output(&self, index: usize) -> &Tensor {
-        self.saved[self.input_specs.len() + index].as_ref().expect("the rule asked for this output to be saved")
+        self.recorded_output(index).tensor()
+    }
+
+    fn recorded_input(&self, index: usize) -> RecordedInput<'_> {
+        let saved = self.saved.get(index).and_then(Option::as_ref);
+        RecordedInput { wanted: self.wanted[index], spec: &self.input_specs[index], saved }
+    }
+
+    fn recorded_output(&self, index: usize) -> RecordedOutput<'_> {
+        let saved = self.saved.get(self.input_specs.len() + index).and_then(Option::as_ref);
+        // A rule may have taken the cotangents, in order to reuse their memory.
+        let gradient = self.cotangents.get(index).and_then(Option::as_ref);
+        RecordedOutput { gradient, spec: &self.output_specs[index], saved }
     }
 }
 
@@ -76,7 +147,7 @@ pub(crate) trait Rules: Primitive {
     }
 
     /// The gradient of each wanted input, in that input's shape and dtype.
-    fn vjp(&self, _step: Step<'_>) -> Gradients {
+    fn vjp(&self, _step: BackwardStep<'_>) -> Gradients {
         unreachable!("{} saves values for a derivative that it does not have", self.name())
     }
 

@@ -14,7 +14,7 @@ use crate::{Result, autograd, trace};
 
 /// A compiled function's graph and plan for one input, from [`Compiled::explain`](super::Compiled::explain).
 ///
-/// It displays as the plan. The texts are for reading, and their wording may change.
+/// It displays as the plan, followed by the ops that were decomposed and why. The texts are for reading, and their wording may change.
 #[derive(Clone, Debug)]
 pub struct Explanation {
     traced: [String; 2],
@@ -22,6 +22,7 @@ pub struct Explanation {
     plan: String,
     kernels: Vec<String>,
     decomposed: Vec<&'static str>,
+    decomposition_reasons: Vec<(&'static str, &'static str)>,
     arena_bytes: usize,
 }
 
@@ -33,7 +34,9 @@ impl Explanation {
         let gradients = traced.joint.iter().flat_map(|joint| joint.gradients().cloned());
         graph.outputs.extend(gradients.map(|operand| Output { operand, destination: Destination::Fresh }));
         trace::inline_constants(&mut graph, &mut traced.trace.origins.clone());
-        let decomposed = traced.trace.decomposed.iter().copied().collect();
+        let decomposition_reasons: Vec<_> = traced.trace.decomposed.iter().copied().collect();
+        let mut decomposed: Vec<_> = decomposition_reasons.iter().map(|&(op, _)| op).collect();
+        decomposed.dedup();
         let entry = Entry::build(traced, Vec::new(), rewrites)?;
 
         let describe = |program: &Program| {
@@ -49,6 +52,7 @@ impl Explanation {
                 .fold(describe(&entry.program), |text, pass| text + "\nBackward: " + &describe(&pass.program)),
             kernels: plan.graph.nodes.iter().map(|node| node.op.label()).collect(),
             decomposed,
+            decomposition_reasons,
             arena_bytes: plan.arena_bytes,
         })
     }
@@ -84,6 +88,19 @@ impl Explanation {
         &self.decomposed
     }
 
+    /// Each of the [`decomposed`](Self::decomposed) ops with the reason. An op is listed once for each reason.
+    ///
+    /// ```
+    /// # use sintered::prelude::*;
+    /// let softmax = compile(|x: &Tensor| x.softmax(1));
+    /// let explanation = softmax.explain(&Tensor::ones([4, 10]).cast(DType::F64))?;
+    /// assert_eq!(explanation.decomposition_reasons(), [("softmax", "the CPU kernel takes only f32")]);
+    /// # Ok::<(), sintered::Error>(())
+    /// ```
+    pub fn decomposition_reasons(&self) -> &[(&'static str, &'static str)] {
+        &self.decomposition_reasons
+    }
+
     /// The memory that holds all intermediate values of one call.
     pub fn arena_bytes(&self) -> usize {
         self.arena_bytes
@@ -92,6 +109,7 @@ impl Explanation {
 
 impl fmt::Display for Explanation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.plan)
+        f.write_str(&self.plan)?;
+        self.decomposition_reasons.iter().try_for_each(|(op, reason)| writeln!(f, "Decomposed {op}: {reason}."))
     }
 }

@@ -1,11 +1,14 @@
-//! Scaled dot-product attention.
+//! Scaled dot-product attention (Vaswani and others, 2017, "Attention Is All You Need"): its options, the folding of its
+//! batch axes into the primitive's, and its derivative and decomposition.
 
-use sintered_ir::op::{Attention, AttentionGrad, Causal, Distribution, Extras, Random};
+use sintered_ir::op::{
+    Attention, AttentionGrad, AttentionGradInputs, AttentionGradOutputs, AttentionInputs, AttentionOutputs, Causal,
+    Distribution, Operands, Random,
+};
 use sintered_ir::{Dims, Kind, Number, broadcast_shapes};
-use smallvec::smallvec;
 
-use crate::autograd::{Gradients, Rules, Saves, Step};
-use crate::dispatch::{Outputs, try_apply};
+use crate::autograd::{BackwardStep, Gradients, RecordedInput, RecordedOutput, Rules, Saves};
+use crate::dispatch::{Outputs, try_apply, try_apply_named};
 use crate::error::{InOp, OrPanic, require};
 use crate::formula::formula;
 use crate::{DType, Error, Keep, Precision, Result, Tensor};
@@ -146,24 +149,20 @@ fn attend([q, k, v]: [&Tensor; 3], options: &AttentionOptions) -> Result<Tensor>
         x.broadcast_to(&shape).try_reshape([batch, heads, rows, columns])
     };
 
-    let mut inputs = vec![
-        folded(q, "queries", [heads, queries, depth])?,
-        folded(k, "keys", [groups, keys, depth])?,
-        folded(v, "values", [groups, keys, width])?,
-    ];
-    if let Some(mask) = &options.mask {
-        inputs.push(folded(mask, "mask", [heads, queries, keys])?);
-    }
-    if let Some(len) = &options.key_len {
+    let q = folded(q, "queries", [heads, queries, depth])?;
+    let k = folded(k, "keys", [groups, keys, depth])?;
+    let v = folded(v, "values", [groups, keys, width])?;
+    let mask = options.mask.as_ref().map(|mask| folded(mask, "mask", [heads, queries, keys])).transpose()?;
+    let for_each_sample = |len: &Tensor| {
         let fits = len.dtype().is_integer() && len.spec().expand(samples).is_ok();
         require!(fits, OP, "key_len must be one integer or integers of shape {samples:?}, not {len:?}");
         let len = if len.rank() == 0 { len.try_to(q.device())? } else { len.clone() };
-        inputs.push(len.cast(DType::I64).broadcast_to(samples).try_reshape(batch)?);
-    }
+        len.cast(DType::I64).broadcast_to(samples).try_reshape(batch)
+    };
+    let key_len = options.key_len.as_ref().map(for_each_sample).transpose()?;
     let dropout = (options.dropout > 0.0).then_some(Number::F64(options.dropout));
-    if dropout.is_some() {
-        inputs.push(Tensor::randint(0, i64::MAX, 2).try_to(q.device())?);
-    }
+    let random_key = dropout.map(|_| Tensor::randint(0, i64::MAX, 2).try_to(q.device())).transpose()?;
+
     let op = Attention {
         scale: Number::F64(options.scale.unwrap_or((depth.max(1) as f64).sqrt().recip())),
         causal: options.causal,
@@ -172,108 +171,140 @@ fn attend([q, k, v]: [&Tensor; 3], options: &AttentionOptions) -> Result<Tensor>
         dropout,
         precision: Precision::current().formats(q.dtype()),
     };
-    try_apply(OP, op, &inputs.iter().collect::<Vec<_>>())?[0].try_reshape([&leading[..], &[queries, width]].concat())
+    let (mask, key_len, random_key) = (mask.as_ref(), key_len.as_ref(), random_key.as_ref());
+    let inputs = AttentionInputs { q: &q, k: &k, v: &v, mask, key_len, random_key };
+    let result = AttentionOutputs::of(try_apply_named(OP, op, inputs)?).result;
+    result.try_reshape([&leading[..], &[queries, width]].concat())
 }
 
-/// The whole matrix of weights, as the decompositions need it. Everything is at least `f32`.
-struct Unrolled {
+/// The whole matrix of scores, and the tensors that it is made from. Everything is at least `f32`.
+pub struct AttentionScores {
     q: Tensor,
-    /// With a head for each of the queries'.
+    /// The keys, repeated so that there is a head for each of the queries'.
     k: Tensor,
-    v: Tensor,
+    /// The values, repeated likewise.
+    pub v: Tensor,
+    /// `q·kᵀ · scale + mask`, and -∞ where a key is hidden.
+    pub scores: Tensor,
+}
+
+impl AttentionScores {
+    /// For the inputs of `op`.
+    pub fn new(op: &Attention, inputs: AttentionInputs<&Tensor>) -> Result<Self> {
+        let AttentionInputs { q, k, v, mask, key_len, .. } = inputs;
+        let (wide, device) = (Kind::of(q.dtype()).dtype(), q.device());
+        let (batch, heads) = (q.size(0), q.size(1));
+        let (queries, keys) = (q.size(2), k.size(2));
+        let [q, k, v] = [q, k, v].map(|x| {
+            let mut shape = x.shape().to_vec();
+            shape.insert(2, heads.checked_div(x.size(1)).unwrap_or(0));
+            x.cast(wide).unsqueeze(2).broadcast_to(&shape).flatten_axes(1, 2)
+        });
+
+        let mut scores = q.try_matmul(&k.t())? * op.scale.to_f64();
+        if let Some(mask) = mask {
+            let is_bool = mask.dtype() == DType::Bool;
+            scores = if is_bool { mask.where_cond(scores, f64::NEG_INFINITY) } else { scores + mask.cast(wide) };
+        }
+        let keys_in_use = key_len.map_or(Tensor::new(keys as i64), |len| len.clamp(0, keys).reshape([batch, 1, 1, 1]));
+        let queries_so_far = Tensor::arange(queries).to(device).unsqueeze(1) + 1;
+        let keys_seen = match op.causal {
+            None => keys_in_use,
+            Some(Causal::TopLeft) => queries_so_far.minimum(keys_in_use),
+            Some(Causal::BottomRight) => queries_so_far + keys_in_use - queries,
+        };
+        scores = Tensor::arange(keys).to(device).lt(keys_seen).where_cond(scores, f64::NEG_INFINITY);
+        Ok(Self { q, k, v, scores })
+    }
+}
+
+/// The softmax of the scores, as the decompositions need it.
+struct AttentionWeights {
     weights: Tensor,
     /// What dropout multiplies the weights by.
-    factors: Tensor,
+    dropout: Tensor,
+    /// The two columns of [`AttentionOutputs::statistics`].
     statistics: [Tensor; 2],
 }
 
-/// The queries, keys and values as [`Unrolled`] has them, and the scores, which are -∞ where a key is hidden.
-pub fn attention_scores(op: &Attention, inputs: &[&Tensor]) -> Result<([Tensor; 3], Tensor)> {
-    let (wide, device) = (Kind::of(inputs[0].dtype()).dtype(), inputs[0].device());
-    let ([batch, heads, queries], keys) = ([0, 1, 2].map(|axis| inputs[0].size(axis)), inputs[1].size(2));
-    let [q, k, v] = [0, 1, 2].map(|input| {
-        let (x, mut shape) = (inputs[input].cast(wide), inputs[input].shape().to_vec());
-        shape.insert(2, heads.checked_div(shape[1]).unwrap_or(0));
-        x.unsqueeze(2).broadcast_to(&shape).flatten_axes(1, 2)
-    });
-    let Extras { mask, key_len, .. } = op.extras(inputs[3..].iter().copied());
-
-    let mut scores = q.try_matmul(&k.t())? * op.scale.to_f64();
-    if let Some(mask) = mask {
-        let is_bool = mask.dtype() == DType::Bool;
-        scores = if is_bool { mask.where_cond(scores, f64::NEG_INFINITY) } else { scores + mask.cast(wide) };
-    }
-    let len = key_len.map_or(Tensor::new(keys as i64), |len| len.clamp(0, keys).reshape([batch, 1, 1, 1]));
-    let level = Tensor::arange(queries).to(device).unsqueeze(1) + 1;
-    let seen = match op.causal {
-        None => len,
-        Some(Causal::TopLeft) => level.minimum(len),
-        Some(Causal::BottomRight) => level + len - queries,
-    };
-    scores = Tensor::arange(keys).to(device).lt(seen).where_cond(scores, f64::NEG_INFINITY);
-    Ok(([q, k, v], scores))
-}
-
-impl Unrolled {
-    fn new(op: &Attention, inputs: &[&Tensor]) -> Result<Self> {
-        let ([q, k, v], scores) = attention_scores(op, inputs)?;
-        let (wide, [batch, heads, queries, keys]) = (scores.dtype(), [0, 1, 2, 3].map(|axis| scores.size(axis)));
-        let random_key = op.extras(inputs[3..].iter().copied()).random_key;
-
+impl AttentionWeights {
+    fn new(op: &Attention, scores: &Tensor, random_key: Option<&Tensor>) -> Result<Self> {
+        let [batch, heads, queries, keys] = [0, 1, 2, 3].map(|axis| scores.size(axis));
         let largest = if keys == 0 { scores.detach().sum_axis(Keep(3)) } else { scores.detach().max_axis(Keep(3)) };
         let largest = largest.masked_fill(largest.eq(f64::NEG_INFINITY), 0.0);
-        let powers = formula!(OP, |score, largest| (score - largest).exp()).apply(&[&scores, &largest]);
+        let powers = formula!(OP, |score, largest| (score - largest).exp()).apply(&[scores, &largest]);
         let inverse = formula!(OP, |sum| sum.eq(0.0).select(0.0, 1.0 / sum.eq(0.0).select(1.0, sum)));
         let inverse_sum = inverse.apply(&[&powers.sum_axis(Keep(3))]);
 
-        let factors = match op.dropout.zip(random_key) {
+        let dropout = match op.dropout.zip(random_key) {
             Some((rate, key)) => {
                 let (rate, shape) = (rate.to_f64(), [batch, heads, queries, keys.next_multiple_of(4)]);
                 let random = Random { distribution: Distribution::Uniform, shape: shape[..].into(), skip: 0 };
                 let kept = try_apply(OP, random, &[key])?[0].narrow(3, 0, keys).ge(rate);
-                kept.cast(wide) * if rate < 1.0 { 1.0 / (1.0 - rate) } else { 0.0 }
+                kept.cast(scores.dtype()) * if rate < 1.0 { 1.0 / (1.0 - rate) } else { 0.0 }
             }
             None => powers.new_ones(()),
         };
-        Ok(Self { q, k, v, weights: powers * &inverse_sum, factors, statistics: [largest, inverse_sum.detach()] })
+        Ok(Self { weights: powers * &inverse_sum, dropout, statistics: [largest, inverse_sum.detach()] })
     }
 }
 
 impl Rules for Attention {
     /// The gradient of a mask is as large as the scores, so the decomposition finds it.
     fn saves(&self, wanted: &[bool]) -> Option<Saves> {
-        let everything = (0..wanted.len()).fold(Saves::NOTHING.output(0).output(1), Saves::input);
-        (!wanted[3..].contains(&true)).then_some(everything)
+        let mask_needs_gradient = self.inputs(wanted).mask == Some(&true);
+        let every_input = Saves::inputs(self.inputs(std::iter::repeat(true)));
+        (!mask_needs_gradient).then(|| every_input.and_outputs(AttentionOutputs { result: true, statistics: true }))
     }
 
     fn differentiable_outputs(&self) -> usize {
         1
     }
 
-    fn vjp(&self, step: Step<'_>) -> Gradients {
-        let g = if step.g().spec().strides()[3] == 1 { step.g().clone() } else { step.g().contiguous() };
-        let forward = (0..step.wanted.len()).map(|input| step.input(input));
-        let inputs: Vec<_> = [&g, step.output(0), step.output(1)].into_iter().chain(forward).collect();
-        let slopes = try_apply("backward", AttentionGrad { attention: self.clone() }, &inputs).or_panic();
-        (0..step.wanted.len()).map(|input| slopes.get(input).cloned()).collect()
+    fn vjp(&self, step: BackwardStep<'_>) -> Gradients {
+        let has_contiguous_rows = step.g().spec().strides()[3] == 1;
+        let inputs = AttentionGradInputs {
+            gradient: &if has_contiguous_rows { step.g().clone() } else { step.g().contiguous() },
+            outputs: AttentionOutputs::of(step.outputs().map(RecordedOutput::tensor)),
+            forward: self.inputs(step.inputs().map(RecordedInput::tensor)),
+        };
+        let gradients = try_apply_named("backward", AttentionGrad { attention: self.clone() }, inputs).or_panic();
+        let AttentionGradOutputs { dq, dk, dv } = AttentionGradOutputs::of(gradients.into_iter().map(Some));
+        AttentionInputs { q: dq, k: dk, v: dv, mask: None, key_len: None, random_key: None }.in_order().collect()
     }
 
     fn decompose(&self, inputs: &[&Tensor]) -> Result<Outputs> {
-        let Unrolled { v, weights, factors, statistics, .. } = Unrolled::new(self, inputs)?;
-        Ok(smallvec![(weights * factors).try_matmul(&v)?, Tensor::try_cat(&statistics, 3)?])
+        let inputs = self.inputs(inputs.iter().copied());
+        let AttentionScores { v, scores, .. } = AttentionScores::new(self, inputs)?;
+        let AttentionWeights { weights, dropout, statistics } =
+            AttentionWeights::new(self, &scores, inputs.random_key)?;
+        drop(scores);
+        let result = (weights * dropout).try_matmul(&v)?;
+        Ok(AttentionOutputs { result, statistics: Tensor::try_cat(&statistics, 3)? }.in_order().collect())
     }
 }
 
 impl Rules for AttentionGrad {
-    /// With `P` the weights, `F` the dropout's factors and `H = (g·vᵀ) F`: `∂S = P (H - Σ P H) · scale`, `∂q = ∂S·k`,
-    /// `∂k = ∂Sᵀ·q` and `∂v = (P F)ᵀ·g`.
+    /// With `P` the weights and `F` the dropout's factors: `∂P = (g·vᵀ) F`, `∂S = P (∂P - Σ P ∂P) · scale`,
+    /// `∂q = ∂S·k`, `∂k = ∂Sᵀ·q` and `∂v = (P F)ᵀ·g`.
     fn decompose(&self, inputs: &[&Tensor]) -> Result<Outputs> {
-        let Unrolled { q, k, v, weights, factors, .. } = Unrolled::new(&self.attention, &inputs[3..])?;
-        let g = inputs[0].cast(q.dtype());
-        let pulls = g.try_matmul(&v.t())? * &factors;
-        let slopes = (&pulls - (&pulls * &weights).sum_axis(Keep(3))) * &weights * self.attention.scale.to_f64();
-        let (groups, sharing) = (inputs[4].size(1), q.size(1).checked_div(inputs[4].size(1)).unwrap_or(0));
-        let shared = |x: Tensor| x.reshape([x.size(0), groups, sharing, x.size(2), x.size(3)]).sum_axis(2);
-        Ok(smallvec![slopes.matmul(&k), shared(slopes.t().matmul(&q)), shared((weights * factors).t().matmul(&g))])
+        let (op, AttentionGradInputs { gradient, forward, .. }) =
+            (&self.attention, self.inputs(inputs.iter().copied()));
+        let AttentionScores { q, k, v, scores } = AttentionScores::new(op, forward)?;
+        let AttentionWeights { weights, dropout, .. } = AttentionWeights::new(op, &scores, forward.random_key)?;
+        drop(scores);
+        let g = gradient.cast(q.dtype());
+        let d_weights = g.try_matmul(&v.t())? * &dropout;
+        let d_scores = (&d_weights - (&d_weights * &weights).sum_axis(Keep(3))) * &weights * op.scale.to_f64();
+
+        let groups = forward.k.size(1);
+        let heads_in_group = q.size(1).checked_div(groups).unwrap_or(0);
+        let sum_groups = |x: Tensor| x.reshape([x.size(0), groups, heads_in_group, x.size(2), x.size(3)]).sum_axis(2);
+        let gradients = AttentionGradOutputs {
+            dq: d_scores.matmul(&k),
+            dk: sum_groups(d_scores.t().matmul(&q)),
+            dv: sum_groups((weights * dropout).t().matmul(&g)),
+        };
+        Ok(gradients.in_order().collect())
     }
 }

@@ -1,12 +1,13 @@
 //! Convolution. It and its two gradients are bilinear, and each one's derivative is made of the other two.
 
-use sintered_ir::op::{Conv, ConvInputGrad, ConvWeightGrad};
+use sintered_ir::op::{Conv, ConvInputGrad, ConvWeightGrad, Operands, ProductInputs};
 use sintered_ir::{Layout, Number};
 use smallvec::smallvec;
 
+use super::matmul::saves_other_factor;
 use super::window::{Taps, extent};
-use crate::autograd::{Gradients, Rules, Saves, Step};
-use crate::dispatch::{Outputs, apply, try_apply};
+use crate::autograd::{BackwardStep, Gradients, Rules, Saves};
+use crate::dispatch::{Outputs, apply_named, try_apply_named};
 use crate::error::{InOp, OrPanic, require};
 use crate::{DType, PerAxis, Precision, Result, Tensor};
 
@@ -113,92 +114,101 @@ pub(super) fn convolve(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>, optio
     require!(shape[0] > 0, "conv2d", "the weight {shape:?} must have at least one output channel");
     let conv = options.primitive(extent(shape), x.dtype())?;
     let (x, weight) = (x.channels_last()?, weight.try_ordered(&Layout::FILTERS_LAST)?);
-    let mut outputs = match bias {
-        Some(bias) => try_apply("conv2d", conv, &[&x, &weight, &bias.contiguous()])?,
-        None => try_apply("conv2d", conv, &[&x, &weight])?,
-    };
-    Ok(outputs.swap_remove(0))
+    let bias = bias.map(Tensor::contiguous);
+    let inputs = ProductInputs { first: &x, second: &weight, bias: bias.as_ref() };
+    Ok(try_apply_named("conv2d", conv, inputs)?.swap_remove(0))
 }
 
-/// Each factor's gradient reads the other factor.
-fn factors(wanted: &[bool]) -> Option<Saves> {
-    Some(Saves::NOTHING.input_if(wanted[1], 0).input_if(wanted[0], 1))
+fn forward(conv: &Conv, x: &Tensor, weight: &Tensor) -> Tensor {
+    apply_named("backward", conv.clone(), ProductInputs { first: x, second: weight, bias: None })
 }
 
 fn input_grad(conv: &Conv, g: &Tensor, weight: &Tensor, images: &[usize]) -> Tensor {
-    apply("backward", ConvInputGrad { conv: conv.clone(), size: extent(images) }, &[g, weight])
+    let op = ConvInputGrad { conv: conv.clone(), size: extent(images) };
+    apply_named("backward", op, ProductInputs { first: g, second: weight, bias: None })
 }
 
 fn weight_grad(conv: &Conv, g: &Tensor, x: &Tensor, filters: &[usize]) -> Tensor {
-    apply("backward", ConvWeightGrad { conv: conv.clone(), size: extent(filters) }, &[g, x])
+    let op = ConvWeightGrad { conv: conv.clone(), size: extent(filters) };
+    apply_named("backward", op, ProductInputs { first: g, second: x, bias: None })
 }
 
 impl Rules for Conv {
     fn saves(&self, wanted: &[bool]) -> Option<Saves> {
-        factors(wanted)
+        Some(saves_other_factor(wanted))
     }
 
-    fn vjp(&self, step: Step<'_>) -> Gradients {
-        let (g, specs) = (step.g().channels_last().or_panic(), step.input_specs);
-        let bias = specs.get(2).filter(|_| step.wanted[2]).map(|_| g.sum_axis([0, 2, 3]));
-        let weight = step.wanted[1].then(|| weight_grad(self, &g, step.input(0), specs[1].shape()));
-        // Last, so that it is still in cache for the op that reads it next.
-        smallvec![step.wanted[0].then(|| input_grad(self, &g, step.input(1), specs[0].shape())), weight, bias]
+    fn vjp(&self, step: BackwardStep<'_>) -> Gradients {
+        let ProductInputs { first: x, second: weight, bias } = ProductInputs::of(step.inputs());
+        let g = step.g().channels_last().or_panic();
+        let gradients = ProductInputs {
+            bias: bias.map(|bias| bias.gradient(|| g.sum_axis([0, 2, 3]))),
+            second: weight.gradient(|| weight_grad(self, &g, x.tensor(), weight.spec.shape())),
+            // This is computed last, so that it is still in cache for the op that reads it next.
+            first: x.gradient(|| input_grad(self, &g, weight.tensor(), x.spec.shape())),
+        };
+        gradients.in_order().collect()
     }
 
     /// `y = patches · filters + bias`, in each group.
     fn decompose(&self, inputs: &[&Tensor]) -> Result<Outputs> {
-        let (x, weight) = (inputs[0], inputs[1]);
-        let lowered = Lowered::new(self, four(x.shape()), four(weight.shape()))?;
-        let y = lowered.patches(x)?.try_matmul(&lowered.filters(weight)?.t())?;
-        let [n, outputs, height, width] = lowered.result;
+        let ProductInputs { first: x, second: weight, bias } = ProductInputs::of(inputs.iter().copied());
+        let im2col = Im2col::new(self, four(x.shape()), four(weight.shape()))?;
+        let y = im2col.patches(x)?.try_matmul(&im2col.filters(weight)?.t())?;
+        let [n, outputs, height, width] = im2col.result;
         let y = y.transpose(0, 1).try_reshape([n, height, width, outputs])?;
-        let y = inputs.get(2).map_or(Ok(y.clone()), |bias| y.try_add(bias))?;
+        let y = bias.map_or(Ok(y.clone()), |bias| y.try_add(bias))?;
         Ok(smallvec![y.permute([0, 3, 1, 2])])
     }
 }
 
 impl Rules for ConvInputGrad {
     fn saves(&self, wanted: &[bool]) -> Option<Saves> {
-        factors(wanted)
+        Some(saves_other_factor(wanted))
     }
 
-    fn vjp(&self, step: Step<'_>) -> Gradients {
+    fn vjp(&self, step: BackwardStep<'_>) -> Gradients {
+        let ProductInputs { first: g, second: weight, .. } = ProductInputs::of(step.inputs());
         let x = step.g().channels_last().or_panic();
-        smallvec![
-            step.wanted[0].then(|| apply("backward", self.conv.clone(), &[&x, step.input(1)])),
-            step.wanted[1].then(|| weight_grad(&self.conv, step.input(0), &x, step.input_specs[1].shape())),
-        ]
+        let gradients = ProductInputs {
+            first: g.gradient(|| forward(&self.conv, &x, weight.tensor())),
+            second: weight.gradient(|| weight_grad(&self.conv, g.tensor(), &x, weight.spec.shape())),
+            bias: None,
+        };
+        gradients.in_order().collect()
     }
 
     /// `∂patches = g · filtersᵀ`, and each pixel sums its copies.
     fn decompose(&self, inputs: &[&Tensor]) -> Result<Outputs> {
-        let (g, weight) = (inputs[0], inputs[1]);
+        let ProductInputs { first: g, second: weight, .. } = ProductInputs::of(inputs.iter().copied());
         let images = [g.shape()[0], weight.shape()[1] * self.conv.groups, self.size[0], self.size[1]];
-        let lowered = Lowered::new(&self.conv, images, four(weight.shape()))?;
-        Ok(smallvec![lowered.images(&lowered.pixels(g)?.try_matmul(&lowered.filters(weight)?)?)?])
+        let im2col = Im2col::new(&self.conv, images, four(weight.shape()))?;
+        Ok(smallvec![im2col.images(&im2col.pixels(g)?.try_matmul(&im2col.filters(weight)?)?)?])
     }
 }
 
 impl Rules for ConvWeightGrad {
     fn saves(&self, wanted: &[bool]) -> Option<Saves> {
-        factors(wanted)
+        Some(saves_other_factor(wanted))
     }
 
-    fn vjp(&self, step: Step<'_>) -> Gradients {
+    fn vjp(&self, step: BackwardStep<'_>) -> Gradients {
+        let ProductInputs { first: g, second: x, .. } = ProductInputs::of(step.inputs());
         let weight = step.g().try_ordered(&Layout::FILTERS_LAST).or_panic();
-        smallvec![
-            step.wanted[0].then(|| apply("backward", self.conv.clone(), &[step.input(1), &weight])),
-            step.wanted[1].then(|| input_grad(&self.conv, step.input(0), &weight, step.input_specs[1].shape())),
-        ]
+        let gradients = ProductInputs {
+            first: g.gradient(|| forward(&self.conv, x.tensor(), &weight)),
+            second: x.gradient(|| input_grad(&self.conv, g.tensor(), &weight, x.spec.shape())),
+            bias: None,
+        };
+        gradients.in_order().collect()
     }
 
     /// `∂filters = patchesᵀ · g`.
     fn decompose(&self, inputs: &[&Tensor]) -> Result<Outputs> {
-        let (g, x) = (inputs[0], inputs[1]);
+        let ProductInputs { first: g, second: x, .. } = ProductInputs::of(inputs.iter().copied());
         let filters = [g.shape()[1], x.shape()[1] / self.conv.groups, self.size[0], self.size[1]];
-        let lowered = Lowered::new(&self.conv, four(x.shape()), filters)?;
-        Ok(smallvec![lowered.pixels(g)?.t().try_matmul(&lowered.patches(x)?)?.try_reshape(filters)?])
+        let im2col = Im2col::new(&self.conv, four(x.shape()), filters)?;
+        Ok(smallvec![im2col.pixels(g)?.t().try_matmul(&im2col.patches(x)?)?.try_reshape(filters)?])
     }
 }
 
@@ -206,8 +216,9 @@ pub(super) fn four(shape: &[usize]) -> [usize; 4] {
     std::array::from_fn(|axis| shape[axis])
 }
 
-/// A convolution as one matrix product for each group, with a row for each pixel of the result.
-pub(super) struct Lowered<'a> {
+/// A convolution as one matrix product for each group, with a row for each pixel of the result. This is
+/// known as im2col.
+pub(super) struct Im2col<'a> {
     conv: &'a Conv,
     images: [usize; 4],
     padded: [usize; 4],
@@ -217,7 +228,7 @@ pub(super) struct Lowered<'a> {
     sizes: [usize; 3],
 }
 
-impl<'a> Lowered<'a> {
+impl<'a> Im2col<'a> {
     pub fn new(conv: &'a Conv, images: [usize; 4], filters: [usize; 4]) -> Result<Self> {
         let result = conv.output_shape(images, filters).in_op("conv")?;
         let [height, width] = [0, 1].map(|axis| images[2 + axis] + conv.padding[axis][0] + conv.padding[axis][1]);
@@ -238,7 +249,7 @@ impl<'a> Lowered<'a> {
         Ok(rows.transpose(0, 1))
     }
 
-    /// The reverse of [`Lowered::patches`].
+    /// The reverse of [`Im2col::patches`].
     pub fn images(&self, patches: &Tensor) -> Result<Tensor> {
         let ([n, channels, height, width], [down, across]) = (self.images, &self.taps);
         let shape = [n, down.shape[0], across.shape[0], channels, down.shape[1], across.shape[1]];

@@ -1,12 +1,12 @@
 //! Convolutions of other ranks, transposed ones, and patches as columns. All run on the 2-D primitives.
 
-use sintered_ir::op::{ConvInputGrad, MAX_WINDOW};
+use sintered_ir::op::{ConvInputGrad, MAX_WINDOW, ProductInputs};
 use sintered_ir::{Layout, Number};
 use smallvec::smallvec;
 
-use super::conv::{Lowered, convolve, four};
+use super::conv::{Im2col, convolve, four};
 use super::window::{Taps, extent};
-use crate::dispatch::try_apply;
+use crate::dispatch::try_apply_named;
 use crate::error::{InOp, OrPanic, require};
 use crate::{ConvOptions, Pair, Result, Tensor};
 
@@ -36,7 +36,9 @@ impl Tensor {
     /// As [`conv_transpose2d`](Self::conv_transpose2d), for `[batch, channels, length]`.
     #[track_caller]
     pub fn conv_transpose1d(&self, weight: &Self, bias: Option<&Self>, options: ConvOptions<1>) -> Self {
-        self.on_batch(1, |x| as_one_row(spread, x, weight, bias, options)).in_op("conv_transpose1d").or_panic()
+        self.on_batch(1, |x| as_one_row(convolve_transposed, x, weight, bias, options))
+            .in_op("conv_transpose1d")
+            .or_panic()
     }
 
     /// The gradient of [`conv2d`](Self::conv2d) with respect to its images, as an op of its own. Filters are
@@ -52,7 +54,7 @@ impl Tensor {
     /// ```
     #[track_caller]
     pub fn conv_transpose2d(&self, weight: &Self, bias: Option<&Self>, options: ConvOptions) -> Self {
-        self.on_batch(2, |x| spread(x, weight, bias, options)).in_op("conv_transpose2d").or_panic()
+        self.on_batch(2, |x| convolve_transposed(x, weight, bias, options)).in_op("conv_transpose2d").or_panic()
     }
 
     /// Each window that a convolution would read, as a column: `[batch, channels, height, width]` gives
@@ -69,8 +71,8 @@ impl Tensor {
         let columns = |x: &Self| {
             let [height, width] = kernel.pair();
             let conv = options.groups(1).primitive([height, width], x.dtype())?;
-            let lowered = Lowered::new(&conv, four(x.shape()), [1, x.shape()[1], height, width])?;
-            let ([n, _, down, across], patches) = (lowered.result, lowered.patches(x)?);
+            let im2col = Im2col::new(&conv, four(x.shape()), [1, x.shape()[1], height, width])?;
+            let ([n, _, down, across], patches) = (im2col.result, im2col.patches(x)?);
             Ok(patches.try_reshape([n, down * across, patches.size(2)])?.t())
         };
         self.on_batch(2, columns).in_op("unfold").or_panic()
@@ -87,15 +89,15 @@ impl Tensor {
             let images = [shape[0], shape[1] / taps, height, width];
             Layout::contiguous(&images).in_op("fold")?;
             let conv = options.groups(1).primitive(kernel, x.dtype())?;
-            let lowered = Lowered::new(&conv, images, [1, images[1], kernel[0], kernel[1]])?;
-            let [.., down, across] = lowered.result;
+            let im2col = Im2col::new(&conv, images, [1, images[1], kernel[0], kernel[1]])?;
+            let [.., down, across] = im2col.result;
             require!(
                 down * across == shape[2],
                 "fold",
                 "there are {down} by {across} windows, but {} columns",
                 shape[2]
             );
-            lowered.images(&x.t().try_reshape([1, shape[0] * shape[2], shape[1]])?)
+            im2col.images(&x.t().try_reshape([1, shape[0] * shape[2], shape[1]])?)
         };
         self.on_batch(1, images).in_op("fold").or_panic()
     }
@@ -133,8 +135,7 @@ fn convolve_volumes(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>, options:
     Ok(y.unflatten(0, [n, places]).transpose(1, 2))
 }
 
-/// The transposed convolution.
-fn spread(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>, options: ConvOptions) -> Result<Tensor> {
+fn convolve_transposed(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>, options: ConvOptions) -> Result<Tensor> {
     const OP: &str = "conv_transpose";
     let (ConvOptions { stride, output_padding, dilation, .. }, shape) = (options, weight.shape());
     require!(shape.len() == 4, OP, "the weight must be [inputs, outputs, height, width], not {shape:?}");
@@ -157,8 +158,8 @@ fn spread(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>, options: ConvOptio
         grown[2 + axis] += extra / stride;
     }
     let x = x.try_embed(&grown, smallvec![0; 4], smallvec![1; 4], Number::I64(0))?.channels_last()?;
-    let y =
-        try_apply(OP, ConvInputGrad { conv, size }, &[&x, &weight.try_ordered(&Layout::FILTERS_LAST)?])?.swap_remove(0);
+    let inputs = ProductInputs { first: &x, second: &weight.try_ordered(&Layout::FILTERS_LAST)?, bias: None };
+    let y = try_apply_named(OP, ConvInputGrad { conv, size }, inputs)?.swap_remove(0);
     let Some(bias) = bias else { return Ok(y) };
     require!(
         bias.shape() == [y.size(1)],

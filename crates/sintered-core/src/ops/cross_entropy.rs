@@ -1,11 +1,12 @@
 //! The negative log-probability of a class, straight from logits. The loss in `sintered` has the options and reductions.
 
-use sintered_ir::op::{CrossEntropy, CrossEntropyGrad};
-use smallvec::smallvec;
+use sintered_ir::op::{
+    CrossEntropy, CrossEntropyGrad, CrossEntropyGradInputs, CrossEntropyInputs, CrossEntropyOutputs, Operands,
+};
 
 use super::softmax::row_statistics;
-use crate::autograd::{Gradients, Rules, Saves, Step};
-use crate::dispatch::{Outputs, apply, try_apply};
+use crate::autograd::{BackwardStep, Gradients, RecordedInput, Rules, Saves};
+use crate::dispatch::{Outputs, apply_named, try_apply_named};
 use crate::formula::formula;
 use crate::{DType, Result, Tensor};
 
@@ -16,7 +17,8 @@ impl Tensor {
     pub fn try_class_losses(&self, classes: &Self, ignore: i64) -> Result<Self> {
         let classes = classes.cast(DType::I64).flatten().contiguous();
         let op = CrossEntropy { ignore: Some(ignore) };
-        Ok(try_apply("cross_entropy", op, &[&self.try_rows()?, &classes])?.swap_remove(0))
+        let inputs = CrossEntropyInputs { logits: &self.try_rows()?, classes: &classes };
+        Ok(CrossEntropyOutputs::of(try_apply_named("cross_entropy", op, inputs)?).losses)
     }
 }
 
@@ -26,37 +28,44 @@ fn is_ignored(loss: &CrossEntropy, classes: &Tensor) -> Tensor {
 
 impl Rules for CrossEntropy {
     fn saves(&self, _: &[bool]) -> Option<Saves> {
-        Some(Saves::NOTHING.input(0).input(1).output(1))
+        let inputs = Saves::inputs(CrossEntropyInputs { logits: true, classes: true });
+        Some(inputs.and_outputs(CrossEntropyOutputs { losses: false, statistics: true }))
     }
 
     fn differentiable_outputs(&self) -> usize {
         1
     }
 
-    fn vjp(&self, step: Step<'_>) -> Gradients {
-        let inputs = [step.g(), step.input(0), step.input(1), step.output(1)];
-        smallvec![Some(apply("backward", CrossEntropyGrad { loss: self.clone() }, &inputs)), None]
+    fn vjp(&self, step: BackwardStep<'_>) -> Gradients {
+        let CrossEntropyInputs { logits, classes } = CrossEntropyInputs::of(step.inputs().map(RecordedInput::tensor));
+        let statistics = CrossEntropyOutputs::of(step.outputs()).statistics.tensor();
+        let inputs = CrossEntropyGradInputs { gradient: step.g(), logits, classes, statistics };
+        let d_logits = apply_named("backward", CrossEntropyGrad { loss: self.clone() }, inputs);
+        CrossEntropyInputs { logits: Some(d_logits), classes: None }.in_order().collect()
     }
 
     fn decompose(&self, inputs: &[&Tensor]) -> Result<Outputs> {
-        let (logits, classes) = (inputs[0], inputs[1].unsqueeze(1));
+        let CrossEntropyInputs { logits, classes } = CrossEntropyInputs::of(inputs.iter().copied());
+        let classes = classes.unsqueeze(1);
         let ignored = is_ignored(self, &classes);
         let chosen = logits.try_gather(1, &classes.masked_fill(&ignored, 0))?;
         let [largest, sum] = row_statistics(logits);
         let log_sum = sum.log();
-        let losses = (&log_sum - (chosen - &largest)).masked_fill(&ignored, 0);
-        Ok(smallvec![losses.squeeze(1), Tensor::try_cat(&[largest, log_sum], 1)?])
+        let losses = (&log_sum - (chosen - &largest)).masked_fill(&ignored, 0).squeeze(1);
+        Ok(CrossEntropyOutputs { losses, statistics: Tensor::try_cat(&[largest, log_sum], 1)? }.in_order().collect())
     }
 }
 
 impl Rules for CrossEntropyGrad {
     /// `∂logits = g · (softmax - one_hot)`. The softmax is found anew, since the saved statistics have no derivative.
     fn decompose(&self, inputs: &[&Tensor]) -> Result<Outputs> {
-        let (g, logits, classes) = (inputs[0].unsqueeze(1), inputs[1], inputs[2].unsqueeze(1));
+        let CrossEntropyGradInputs { gradient, logits, classes, .. } =
+            CrossEntropyGradInputs::of(inputs.iter().copied());
+        let (g, classes) = (gradient.unsqueeze(1), classes.unsqueeze(1));
         let column = Tensor::arange(logits.shape()[1]).try_to(logits.device())?;
-        let slope = formula!("cross_entropy", |g, p, column, class, ignored| {
+        let d_logits = formula!("cross_entropy", |g, p, column, class, ignored| {
             ignored.select(0.0, g * column.eq(class).select(p - 1.0, p))
         });
-        slope.try_apply_all(&[&g, &logits.softmax(1), &column, &classes, &is_ignored(&self.loss, &classes)])
+        d_logits.try_apply_all(&[&g, &logits.softmax(1), &column, &classes, &is_ignored(&self.loss, &classes)])
     }
 }

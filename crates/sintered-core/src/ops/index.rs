@@ -4,7 +4,7 @@ use sintered_ir::op::{ArgReduce, Combine, Gather, Scatter};
 use sintered_ir::{AxisSet, Dims};
 use smallvec::smallvec;
 
-use crate::autograd::{Gradients, Rules, Saves, Step};
+use crate::autograd::{BackwardStep, Gradients, Rules, Saves};
 use crate::dispatch::{apply, try_apply};
 use crate::error::{InOp, OrPanic, require};
 use crate::tensor::{axis_index, axis_set};
@@ -220,7 +220,7 @@ impl Rules for Gather {
     }
 
     /// Each element gets the sum of the gradients of its copies.
-    fn vjp(&self, step: Step<'_>) -> Gradients {
+    fn vjp(&self, step: BackwardStep<'_>) -> Gradients {
         let zeros = Tensor::zero(&step.input_specs[0], step.g().device());
         let scatter = Scatter { axis: self.axis, combine: Combine::Add };
         smallvec![Some(apply("backward", scatter, &[&zeros, step.input(1), step.g()])), None]
@@ -233,7 +233,7 @@ impl Rules for Scatter {
     }
 
     /// A value gets the gradient of the element that it went to. What was replaced gets none.
-    fn vjp(&self, step: Step<'_>) -> Gradients {
+    fn vjp(&self, step: BackwardStep<'_>) -> Gradients {
         let (g, axis, specs) = (step.g(), self.axis, step.input_specs);
         let gather = |x: &Tensor| apply("backward", Gather { axis }, &[x, step.input(1)]);
         if self.combine == Combine::Add {

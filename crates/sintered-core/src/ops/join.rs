@@ -6,7 +6,7 @@ use sintered_ir::op::{Concat, Pad};
 use sintered_ir::{Dims, Number};
 use smallvec::smallvec;
 
-use crate::autograd::{Gradients, Rules, Saves, Step};
+use crate::autograd::{BackwardStep, Gradients, Rules, Saves};
 use crate::dispatch::try_apply;
 use crate::error::{InOp, OrPanic, require};
 use crate::tensor::{axis_among, existing_axis, sizes};
@@ -90,7 +90,7 @@ impl Rules for Concat {
     }
 
     /// Each part gets its own slice of `g`.
-    fn vjp(&self, step: Step<'_>) -> Gradients {
+    fn vjp(&self, step: BackwardStep<'_>) -> Gradients {
         let mut end = 0;
         let part = |(spec, &wanted): (&sintered_ir::Spec, &bool)| {
             let len = spec.shape()[self.axis];
@@ -107,7 +107,7 @@ impl Rules for Pad {
     }
 
     /// The interior of `g`.
-    fn vjp(&self, step: Step<'_>) -> Gradients {
+    fn vjp(&self, step: BackwardStep<'_>) -> Gradients {
         let slice = |g: Tensor, (axis, &len)| g.try_slice(axis, self.starts[axis], len, self.steps[axis]).or_panic();
         smallvec![Some(step.input_specs[0].shape().iter().enumerate().fold(step.g().clone(), slice))]
     }

@@ -6,7 +6,7 @@ use sintered_ir::{AxisSet, Layout};
 use smallvec::SmallVec;
 
 use super::reduce::spread;
-use crate::autograd::{Gradients, Rules, Saves, Step};
+use crate::autograd::{BackwardStep, Gradients, Rules, Saves};
 use crate::dispatch::{Outputs, try_apply_reusing};
 use crate::error::{InOp, OrPanic};
 use crate::{Device, Tensor};
@@ -18,6 +18,12 @@ fn bit_mask(bits: impl DoubleEndedIterator<Item = bool>) -> u64 {
 /// The derivative of the `used` outputs. The others take no part, since a zero gradient times their slope can be NaN.
 fn adjoint(map: &Map, used: u64, wanted: &[bool]) -> std::sync::Arc<Adjoint> {
     map.expr.adjoint(used, bit_mask(wanted.iter().copied()), bit_mask(map.folds.iter().map(Option::is_none)))
+}
+
+/// The results of a formula that has `N` of them, so that each can be given a name.
+pub(super) fn into_array<const N: usize>(results: impl IntoIterator<Item = Tensor>) -> [Tensor; N] {
+    let mut results = results.into_iter();
+    std::array::from_fn(|_| results.next().expect("the formula has that many results"))
 }
 
 impl Rules for Map {
@@ -36,7 +42,7 @@ impl Rules for Map {
         Some(saves)
     }
 
-    fn vjp(&self, mut step: Step<'_>) -> Gradients {
+    fn vjp(&self, mut step: BackwardStep<'_>) -> Gradients {
         let adjoint = adjoint(self, bit_mask(step.cotangents.iter().map(Option::is_some)), step.wanted);
         let domain = match self.folds.iter().position(Option::is_none) {
             Some(stored) => step.output_specs[stored].layout.clone(),
@@ -82,7 +88,7 @@ impl Rules for Map {
 }
 
 /// For each output, the gradient of its value before any fold, in a shape that broadcasts to the domain.
-fn unfolded_cotangents(map: &Map, step: &mut Step<'_>, domain: &Layout) -> Outputs {
+fn unfolded_cotangents(map: &Map, step: &mut BackwardStep<'_>, domain: &Layout) -> Outputs {
     let cotangents = std::mem::take(&mut step.cotangents);
     let device = cotangents.iter().flatten().next().map_or(Device::cpu(), Tensor::device);
     let unfold = |(output, g): (usize, Option<Tensor>)| match (g, map.folds[output]) {

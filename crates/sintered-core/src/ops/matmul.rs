@@ -1,12 +1,11 @@
 //! Matrix products.
 
-use sintered_ir::op::Matmul;
+use sintered_ir::op::{Matmul, Operands, ProductInputs};
 use sintered_ir::{Dims, Layout, broadcast_shapes};
-use smallvec::smallvec;
 
 use super::narrow::{is_narrow, narrow_product};
-use crate::autograd::{Gradients, Rules, Saves, Step};
-use crate::dispatch::try_apply;
+use crate::autograd::{BackwardStep, Gradients, Rules, Saves};
+use crate::dispatch::{apply_named, try_apply_named};
 use crate::error::{InOp, OrPanic, require};
 use crate::{Error, Precision, Result, Tensor};
 
@@ -108,32 +107,40 @@ fn product(a: &Tensor, b: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
     if is_narrow(a, b) {
         return narrow_product(a, b, bias);
     }
-    let inputs = [a, b, bias.unwrap_or(a)];
     let op = Matmul { precision: Precision::current().formats(a.dtype()) };
-    Ok(try_apply("matmul", op, &inputs[..2 + usize::from(bias.is_some())])?.swap_remove(0))
+    Ok(try_apply_named("matmul", op, ProductInputs { first: a, second: b, bias })?.swap_remove(0))
 }
 
 /// `a·b`, stored by columns if `like` is. A weight's gradient then comes out in the weight's own order.
 fn product_like(like: &Layout, op: &Matmul, a: &Tensor, b: &Tensor) -> Tensor {
-    let multiply = |a: &Tensor, b: &Tensor| crate::dispatch::apply("matmul", op.clone(), &[a, b]);
+    let multiply = |first: &Tensor, second: &Tensor| {
+        apply_named("matmul", op.clone(), ProductInputs { first, second, bias: None })
+    };
     match *like.strides() {
         [.., down, across] if down != 0 && down < across => multiply(&b.t(), &a.t()).t(),
         _ => multiply(a, b),
     }
 }
 
+/// What the derivative of any product saves: each factor's gradient reads the other factor.
+pub(super) fn saves_other_factor(wanted: &[bool]) -> Saves {
+    let wanted = ProductInputs::of(wanted.iter().copied());
+    Saves::inputs(ProductInputs { first: wanted.second, second: wanted.first, bias: None })
+}
+
 impl Rules for Matmul {
     fn saves(&self, wanted: &[bool]) -> Option<Saves> {
-        Some(Saves::NOTHING.input_if(wanted[1], 0).input_if(wanted[0], 1))
+        Some(saves_other_factor(wanted))
     }
 
     /// `y = a·b + bias`, so `∂a = g·bᵀ`, `∂b = aᵀ·g` and `∂bias = Σ g`.
-    fn vjp(&self, step: Step<'_>) -> Gradients {
-        let (g, specs) = (step.g(), step.input_specs);
-        smallvec![
-            step.wanted[0].then(|| product_like(&specs[0], self, g, &step.input(1).t())),
-            step.wanted[1].then(|| product_like(&specs[1], self, &step.input(0).t(), g)),
-            specs.get(2).filter(|_| step.wanted[2]).map(|bias| g.sum_to(bias.shape())),
-        ]
+    fn vjp(&self, step: BackwardStep<'_>) -> Gradients {
+        let (g, ProductInputs { first: a, second: b, bias }) = (step.g(), ProductInputs::of(step.inputs()));
+        let gradients = ProductInputs {
+            first: a.gradient(|| product_like(a.spec, self, g, &b.tensor().t())),
+            second: b.gradient(|| product_like(b.spec, self, &a.tensor().t(), g)),
+            bias: bias.map(|bias| bias.gradient(|| g.sum_to(bias.spec.shape()))),
+        };
+        gradients.in_order().collect()
     }
 }

@@ -40,14 +40,14 @@ mod window;
 
 pub(crate) use arithmetic::add_reusing;
 pub use attention::AttentionOptions;
-pub use attention::attention_scores;
+pub use attention::AttentionScores;
 pub use conv::ConvOptions;
 pub use embedding::BagMode;
 pub use embedding::padding_row;
 pub use index::Indices;
 pub use narrow::dequantize;
+pub use narrow::expand_scales;
 pub use narrow::multiply as narrow_multiply;
-pub use narrow::spread;
 pub use norm::BatchNormOptions;
 pub use pointwise::at_least;
 pub use pool::Window;

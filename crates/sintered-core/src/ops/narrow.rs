@@ -1,10 +1,10 @@
 //! Products of `f32` activations with narrower weights: the one exception to the rule that dtypes never mix.
 
-use sintered_ir::op::NarrowMatmul;
-use smallvec::{SmallVec, smallvec};
+use sintered_ir::op::{NarrowMatmul, NarrowMatmulInputs, Operands};
+use smallvec::smallvec;
 
-use crate::autograd::{Gradients, Rules, Saves, Step};
-use crate::dispatch::{Outputs, try_apply};
+use crate::autograd::{BackwardStep, Gradients, RecordedInput, Rules, Saves};
+use crate::dispatch::{Outputs, try_apply_named};
 use crate::error::OrPanic;
 use crate::formula::formula;
 use crate::{DType, Precision, Result, Tensor};
@@ -23,15 +23,19 @@ pub(super) fn narrow_product(a: &Tensor, b: &Tensor, bias: Option<&Tensor>) -> R
     }
     let transposed = b.t().is_contiguous();
     let weights = if transposed { b.t() } else { b.contiguous() };
-    multiply(transposed, a, [&weights].into_iter().chain(&bias))
+    multiply(transposed, a, &weights, None, bias.as_ref())
 }
 
-/// The primitive, on `x` and then its other inputs.
-pub fn multiply<'a>(transposed: bool, x: &Tensor, rest: impl IntoIterator<Item = &'a Tensor>) -> Result<Tensor> {
-    let x = x.contiguous();
-    let mut inputs: SmallVec<[&Tensor; 4]> = smallvec![&x];
-    rest.into_iter().for_each(|input| inputs.push(input));
-    Ok(try_apply("matmul", NarrowMatmul { transposed }, &inputs)?.swap_remove(0))
+/// Applies a [`NarrowMatmul`]. The tensors are those of [`NarrowMatmulInputs`], but `x` may have any layout.
+pub fn multiply(
+    transposed: bool,
+    x: &Tensor,
+    weights: &Tensor,
+    scales: Option<&Tensor>,
+    bias: Option<&Tensor>,
+) -> Result<Tensor> {
+    let inputs = NarrowMatmulInputs { x: &x.contiguous(), weights, scales, bias };
+    Ok(try_apply_named("matmul", NarrowMatmul { transposed }, inputs)?.swap_remove(0))
 }
 
 /// The `f32` weights that rows of signed bytes and their blocks' scales stand for.
@@ -40,40 +44,45 @@ pub fn dequantize(bytes: &Tensor, scales: &Tensor) -> Tensor {
         let byte = byte.cast(DType::F32);
         byte.ge(128.0).select(byte - 256.0, byte) * scale
     });
-    weight.apply(&[bytes, &spread(scales, bytes.size(1))])
+    weight.apply(&[bytes, &expand_scales(scales, bytes.size(1))])
 }
 
 /// The scale of each of a row's `columns` weights.
-pub fn spread(scales: &Tensor, columns: usize) -> Tensor {
+pub fn expand_scales(scales: &Tensor, columns: usize) -> Tensor {
     let shape = [scales.size(0), scales.size(1), NarrowMatmul::BLOCK];
     scales.unsqueeze(2).expand(shape).flatten_from(1).narrow(1, 0, columns)
 }
 
 impl Rules for NarrowMatmul {
-    /// The weights and any scales are inputs 1 and 2. A bias in the scales' place is small enough to keep for nothing.
+    /// The weights' dtype is not known here, so a bias is taken for scales and kept too. It is small.
     fn saves(&self, wanted: &[bool]) -> Option<Saves> {
-        Some(Saves::NOTHING.input_if(wanted[1], 0).input_if(wanted[0], 1).input_if(wanted[0] && wanted.len() > 2, 2))
+        let wanted = NarrowMatmulInputs::of(wanted.iter().copied(), |_| DType::U8);
+        let scales = wanted.scales.map(|_| wanted.x);
+        Some(Saves::inputs(NarrowMatmulInputs { x: wanted.weights, weights: wanted.x, scales, bias: None }))
     }
 
     /// `y = x·w + bias`, so `∂x = g·wᵀ`, `∂w = xᵀ·g` and `∂bias = Σ g`. Scales come from buffers, and have none.
-    fn vjp(&self, step: Step<'_>) -> Gradients {
-        let (g, dtype) = (step.g(), step.input_specs[1].dtype);
-        let bias = Self::bias_input(dtype);
-        let slope = |input: usize| match input {
-            0 => multiply(!self.transposed, g, (1..bias).map(|input| step.input(input))).or_panic(),
-            1 if self.transposed => g.t().matmul(step.input(0)).cast(dtype),
-            1 => step.input(0).t().matmul(g).cast(dtype),
-            _ if input == bias => g.sum_axis(0),
-            _ => unreachable!("scales are never tracked"),
+    fn vjp(&self, step: BackwardStep<'_>) -> Gradients {
+        let NarrowMatmulInputs { x, weights, scales, bias } =
+            NarrowMatmulInputs::of(step.inputs(), |input| input.spec.dtype);
+        let g = step.g();
+        let dx = || multiply(!self.transposed, g, weights.tensor(), scales.map(RecordedInput::tensor), None).or_panic();
+        let d_weights = || if self.transposed { g.t().matmul(x.tensor()) } else { x.tensor().t().matmul(g) };
+        let gradients = NarrowMatmulInputs {
+            x: x.gradient(dx),
+            weights: weights.gradient(|| d_weights().cast(weights.spec.dtype)),
+            scales: scales.map(|_| None),
+            bias: bias.map(|bias| bias.gradient(|| g.sum_axis(0))),
         };
-        (0..step.wanted.len()).map(|input| step.wanted[input].then(|| slope(input))).collect()
+        gradients.in_order().collect()
     }
 
     fn decompose(&self, inputs: &[&Tensor]) -> Result<Outputs> {
-        let dtype = inputs[1].dtype();
-        let weights = if dtype == DType::U8 { dequantize(inputs[1], inputs[2]) } else { inputs[1].cast(DType::F32) };
+        let NarrowMatmulInputs { x, weights, scales, bias } =
+            NarrowMatmulInputs::of(inputs.iter().copied(), |input| input.dtype());
+        let weights = scales.map_or_else(|| weights.cast(DType::F32), |scales| dequantize(weights, scales));
         let weights = if self.transposed { weights } else { weights.t() };
-        Ok(smallvec![inputs[0].try_linear(&weights, inputs.get(Self::bias_input(dtype)).copied())?])
+        Ok(smallvec![x.try_linear(&weights, bias)?])
     }
 }
 
@@ -86,14 +95,15 @@ mod tests {
         let (x, bias) = (Tensor::randn([3, 70]), Tensor::randn([70]));
         let (bytes, scales) = (Tensor::randint(0, 256, [70, 70]).cast(DType::U8), Tensor::rand([70, 2]) / 100.0);
         let halves = Tensor::randn([70, 70]).cast(DType::BF16);
-        for (transposed, rest) in [
-            (true, vec![&bytes, &scales, &bias]),
-            (false, vec![&bytes, &scales]),
-            (true, vec![&halves]),
-            (false, vec![&halves, &bias]),
+        for (transposed, weights, scales, bias) in [
+            (true, &bytes, Some(&scales), Some(&bias)),
+            (false, &bytes, Some(&scales), None),
+            (true, &halves, None, None),
+            (false, &halves, None, Some(&bias)),
         ] {
-            let got = NarrowMatmul { transposed }.decompose(&[&[&x], &rest[..]].concat()).unwrap();
-            assert!(got[0].allclose(&multiply(transposed, &x, rest).unwrap(), 1e-4, 1e-4));
+            let inputs: Vec<_> = NarrowMatmulInputs { x: &x, weights, scales, bias }.in_order().collect();
+            let got = NarrowMatmul { transposed }.decompose(&inputs).unwrap();
+            assert!(got[0].allclose(&multiply(transposed, &x, weights, scales, bias).unwrap(), 1e-4, 1e-4));
         }
     }
 }

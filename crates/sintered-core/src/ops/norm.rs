@@ -1,12 +1,11 @@
 //! Normalisation by the mean and variance of a group of elements.
 
-use sintered_ir::op::{Fold, Norm, NormGrad, Reduction};
-use sintered_ir::{AxisSet, Dims, Kind, Number};
-use smallvec::smallvec;
+use sintered_ir::op::{Fold, Norm, NormGrad, NormGradInputs, NormInputs, NormOutputs, Operands, Reduction};
+use sintered_ir::{AxisSet, Kind, Number};
 
-use super::map::broadcast_axes;
-use crate::autograd::{Gradients, Rules, Saves, Step};
-use crate::dispatch::{Outputs, try_apply};
+use super::map::{broadcast_axes, into_array};
+use crate::autograd::{BackwardStep, Gradients, Rules, Saves};
+use crate::dispatch::{Outputs, try_apply_named};
 use crate::error::{InOp, OrPanic, require};
 use crate::formula::formula;
 use crate::state::{Master, widened};
@@ -107,37 +106,44 @@ impl Tensor {
             ])
         });
 
+        let inputs = NormInputs { x: self, weight: &weight, bias: &bias };
         match (statistics.transpose()?, training) {
             (Some([mean, variance]), false) => {
                 let wide = Kind::of(self.dtype()).dtype();
-                return normalise(self, &mean.cast(wide), &variance.cast(wide), &weight, &bias, eps);
+                return normalise(inputs, &Moments { mean: mean.cast(wide), variance: variance.cast(wide) }, eps);
             }
             (None, false) => return Err(crate::Error::invalid(OP, "evaluating needs running statistics")),
             (_, true) => {}
         }
         require!(count != 1, OP, "training needs more than one value for each channel, but the input is {shape:?}");
-        let outputs = try_apply(OP, Norm { axes, eps: Number::F64(eps), centred: true }, &[self, &weight, &bias])?;
+        let op = Norm { axes, eps: Number::F64(eps), centred: true };
+        let batch = NormOutputs::of(try_apply_named(OP, op, inputs)?);
         if let Some((mean, variance)) = running.filter(|_| count > 0) {
             let unbias = count as f64 / (count - 1) as f64;
-            track([mean, variance], [&outputs[1].flatten(), &outputs[2].flatten()], momentum, unbias);
+            update_running([mean, variance], [&batch.mean.flatten(), &batch.variance.flatten()], momentum, unbias);
         }
-        Ok(outputs[0].clone())
+        Ok(batch.y)
     }
 }
 
 /// Moves the running mean and variance towards a batch's. Those of 16 bits move through `f32` masters, since a step is
 /// often smaller than their spacing.
 #[track_caller]
-fn track([mean, variance]: [&Buffer; 2], [batch_mean, batch_variance]: [&Tensor; 2], momentum: f64, unbias: f64) {
+fn update_running(
+    [mean, variance]: [&Buffer; 2],
+    [batch_mean, batch_variance]: [&Tensor; 2],
+    momentum: f64,
+    unbias: f64,
+) {
     let dtype = mean.dtype();
     // Only `f16` has a smaller range than the dtype in which it is updated.
     let formula = if dtype == DType::F16 {
         formula!("batch_norm", |mean, variance, batch_mean, batch_variance, momentum, unbias| => {
-            tracked([mean, variance], [batch_mean, batch_variance], momentum, unbias, DType::F16)
+            running_after_batch([mean, variance], [batch_mean, batch_variance], momentum, unbias, DType::F16)
         })
     } else {
         formula!("batch_norm", |mean, variance, batch_mean, batch_variance, momentum, unbias| => {
-            tracked([mean, variance], [batch_mean, batch_variance], momentum, unbias, mean.dtype())
+            running_after_batch([mean, variance], [batch_mean, batch_variance], momentum, unbias, mean.dtype())
         })
     };
     let update = |mean: &dyn State, variance: &dyn State| {
@@ -150,7 +156,7 @@ fn track([mean, variance]: [&Buffer; 2], [batch_mean, batch_variance]: [&Tensor;
 }
 
 /// The running mean and variance after a batch. They stay as they are unless both would be finite as `stored`.
-fn tracked<'a>(
+fn running_after_batch<'a>(
     [mean, variance]: [Term<'a>; 2],
     [batch_mean, batch_variance]: [Term<'a>; 2],
     momentum: Term<'a>,
@@ -160,8 +166,8 @@ fn tracked<'a>(
     let new_mean = moved_towards(mean, batch_mean, momentum);
     let new_variance = moved_towards(variance, batch_variance * unbias, momentum);
     let fits = |x: Term<'a>| is_finite(if x.dtype() == stored { x } else { x.cast(stored) });
-    let sound = fits(new_mean) & fits(new_variance);
-    [sound.select(new_mean, mean), sound.select(new_variance, variance)]
+    let both_finite = fits(new_mean) & fits(new_variance);
+    [both_finite.select(new_mean, mean), both_finite.select(new_variance, variance)]
 }
 
 /// A running statistic after a batch. One that was loaded as NaN starts again from the batch's.
@@ -174,18 +180,28 @@ fn is_finite(x: Term<'_>) -> Term<'_> {
     x.abs().lt(f64::INFINITY)
 }
 
-/// The mean and the biased variance, in one pass.
-fn moments(x: &Tensor, &Norm { axes, centred, .. }: &Norm) -> Result<Outputs> {
-    if !centred {
-        let square = formula!("norm", |x| {
-            let x = x.cast(Kind::of(x.dtype()).dtype());
-            x * x
-        });
-        let power = square.try_fold(&[x], &[Some(Fold { reduction: Reduction::Mean, axes })])?.swap_remove(0);
-        return Ok(smallvec![Tensor::zero(power.spec(), power.device()), power]);
+/// The mean and the biased variance of each group. Both are at least `f32`.
+struct Moments {
+    mean: Tensor,
+    variance: Tensor,
+}
+
+impl Moments {
+    /// Finds both in one pass over `x`.
+    fn of(x: &Tensor, &Norm { axes, centred, .. }: &Norm) -> Result<Self> {
+        if !centred {
+            let square = formula!("norm", |x| {
+                let x = x.cast(Kind::of(x.dtype()).dtype());
+                x * x
+            });
+            let mean_square = square.try_fold(&[x], &[Some(Fold { reduction: Reduction::Mean, axes })])?.swap_remove(0);
+            return Ok(Self { mean: Tensor::zero(mean_square.spec(), mean_square.device()), variance: mean_square });
+        }
+        let folds = [Reduction::Mean, Reduction::Variance].map(|reduction| Some(Fold { reduction, axes }));
+        let twice = formula!("norm", |x| => [x.cast(Kind::of(x.dtype()).dtype()); 2]);
+        let [mean, variance] = into_array(twice.try_fold(&[x], &folds)?);
+        Ok(Self { mean, variance })
     }
-    let folds = [Reduction::Mean, Reduction::Variance].map(|reduction| Some(Fold { reduction, axes }));
-    formula!("norm", |x| => [x.cast(Kind::of(x.dtype()).dtype()); 2]).try_fold(&[x], &folds)
 }
 
 /// Whether one weight serves each whole group, as in batch norm, so that it can be merged with the group's statistics.
@@ -193,9 +209,9 @@ fn is_per_group(weight: &Tensor, statistic: &Tensor) -> bool {
     weight.spec().expand(statistic.shape()).is_ok()
 }
 
-/// The mean is subtracted before anything is scaled, so a large one costs no accuracy. The statistics are at least
-/// `f32`.
-fn normalise(x: &Tensor, mean: &Tensor, variance: &Tensor, weight: &Tensor, bias: &Tensor, eps: f64) -> Result<Tensor> {
+/// The mean is subtracted before anything is scaled, so a large one costs no accuracy.
+fn normalise(inputs: NormInputs<&Tensor>, Moments { mean, variance }: &Moments, eps: f64) -> Result<Tensor> {
+    let NormInputs { x, weight, bias } = inputs;
     let mut outputs = if is_per_group(weight, variance) {
         let scale = formula!("norm", |variance, weight, eps| weight.cast(variance.dtype()) / (variance + eps).sqrt());
         let affine = formula!("norm", |x, mean, scale, bias| {
@@ -215,24 +231,33 @@ fn inverse_deviation(variance: &Tensor, eps: f64) -> Tensor {
 
 impl Rules for Norm {
     fn saves(&self, _: &[bool]) -> Option<Saves> {
-        Some(Saves::NOTHING.input(0).input(1).output(1).output(2))
+        let inputs = Saves::inputs(NormInputs { x: true, weight: true, bias: false });
+        Some(inputs.and_outputs(NormOutputs { y: false, mean: true, variance: true }))
     }
 
     fn differentiable_outputs(&self) -> usize {
         1
     }
 
-    fn vjp(&self, step: Step<'_>) -> Gradients {
-        let row_wise = self.is_row_wise(&step.input_specs[0], &step.input_specs[1]);
-        let g = if row_wise { step.g().contiguous() } else { step.g().clone() };
-        let inputs = [&g, step.input(0), step.input(1), step.output(1), step.output(2)];
-        try_apply("backward", NormGrad { norm: self.clone() }, &inputs).or_panic().into_iter().map(Some).collect()
+    fn vjp(&self, step: BackwardStep<'_>) -> Gradients {
+        let NormInputs { x, weight, .. } = NormInputs::of(step.inputs());
+        let NormOutputs { mean, variance, .. } = NormOutputs::of(step.outputs());
+        let inputs = NormGradInputs {
+            // The kernels for rows take only a contiguous gradient.
+            gradient: &if self.is_row_wise(x.spec, weight.spec) { step.g().contiguous() } else { step.g().clone() },
+            x: x.tensor(),
+            weight: weight.tensor(),
+            mean: mean.tensor(),
+            variance: variance.tensor(),
+        };
+        try_apply_named("backward", NormGrad { norm: self.clone() }, inputs).or_panic().into_iter().map(Some).collect()
     }
 
     fn decompose(&self, inputs: &[&Tensor]) -> Result<Outputs> {
-        let mut outputs = moments(inputs[0], self)?;
-        outputs.insert(0, normalise(inputs[0], &outputs[0], &outputs[1], inputs[1], inputs[2], self.eps.to_f64())?);
-        Ok(outputs)
+        let inputs = NormInputs::of(inputs.iter().copied());
+        let moments = Moments::of(inputs.x, self)?;
+        let y = normalise(inputs, &moments, self.eps.to_f64())?;
+        Ok(NormOutputs { y, mean: moments.mean, variance: moments.variance }.in_order().collect())
     }
 }
 
@@ -241,38 +266,52 @@ impl Rules for NormGrad {
     /// `∂x = r · (h - mean(h) - c · r² · mean(h · c))`, `∂weight = Σ g · c · r` and `∂bias = Σ g`.
     /// Without centring, `mean(h)` is left out.
     fn decompose(&self, inputs: &[&Tensor]) -> Result<Outputs> {
-        let (Norm { axes, eps, centred }, dtype) = (&self.norm, inputs[3].dtype());
-        let [g, x, weight] = [0, 1, 2].map(|index| inputs[index].cast(dtype));
+        let Norm { axes, eps, centred } = self.norm;
+        let inputs = NormGradInputs::of(inputs.iter().copied());
+        let [g, x, weight] = [inputs.gradient, inputs.x, inputs.weight].map(|input| input.cast(inputs.mean.dtype()));
         // For a second derivative the statistics must be functions of `x`, which the saved ones are not.
-        let tracked = x.requires_grad() && is_grad_enabled();
-        let statistics =
-            if tracked { moments(&x, &self.norm)? } else { smallvec![inputs[3].clone(), inputs[4].clone()] };
-        let (mean, r) = (&statistics[0], inverse_deviation(&statistics[1], eps.to_f64()));
-        let (count, shape) = (axes.count(x.shape()) as f64, Dims::from_slice(weight.shape()));
-        let sum = |axes| Some(Fold { reduction: Reduction::Sum, axes });
-        let level = |sum: &Tensor| if *centred { sum.clone() } else { Tensor::zero(sum.spec(), sum.device()) };
+        let Moments { mean, variance } = if x.requires_grad() && is_grad_enabled() {
+            Moments::of(&x, &self.norm)?
+        } else {
+            Moments { mean: inputs.mean.clone(), variance: inputs.variance.clone() }
+        };
+        let r = inverse_deviation(&variance, eps.to_f64());
+        let (count, weight_shape) = (axes.count(x.shape()) as f64, weight.shape());
+        let sum_over = |axes| Some(Fold { reduction: Reduction::Sum, axes });
+        let if_centred = |sum: &Tensor| if centred { sum.clone() } else { Tensor::zero(sum.spec(), sum.device()) };
 
-        if is_per_group(&weight, mean) {
-            let sums =
-                formula!("norm", |g, x, mean| => [g, g * (x - mean)]).try_fold(&[&g, &x, mean], &[sum(*axes); 2])?;
-            let factors = formula!("norm", |sum, moment, r, weight, count| => {
-                [r * weight, sum / count, moment * r * r / count, moment * r]
+        if is_per_group(&weight, &mean) {
+            // The weight is constant within a group, so it can stay out of the sums.
+            let terms = formula!("norm", |g, x, mean| => [g, g * (x - mean)]);
+            let [sum_g, sum_gc] = into_array(terms.try_fold(&[&g, &x, &mean], &[sum_over(axes); 2])?);
+            let per_group = formula!("norm", |sum_g, sum_gc, r, weight, count| => {
+                [r * weight, sum_g / count, sum_gc * r * r / count, sum_gc * r]
             });
-            let factors = factors.try_apply_all(&[&level(&sums[0]), &sums[1], &r, &weight, &count])?;
-            let slope = formula!("norm", |g, x, mean, scale, level, tilt| (g - level - (x - mean) * tilt) * scale);
-            let slope = slope.apply(&[&g, &x, mean, &factors[0], &factors[1], &factors[2]]);
-            return Ok(smallvec![slope, factors[3].sum_to(&shape), sums[0].sum_to(&shape)]);
+            let [scale, mean_g, along_c, d_weight] =
+                into_array(per_group.try_apply_all(&[&if_centred(&sum_g), &sum_gc, &r, &weight, &count])?);
+            let dx = formula!("norm", |g, x, mean, scale, mean_g, along_c| (g - mean_g - (x - mean) * along_c) * scale);
+            let gradients = NormInputs {
+                x: dx.apply(&[&g, &x, &mean, &scale, &mean_g, &along_c]),
+                weight: d_weight.sum_to(weight_shape),
+                bias: sum_g.sum_to(weight_shape),
+            };
+            return Ok(gradients.in_order().collect());
         }
-        let shared = sum(broadcast_axes(&shape, x.shape()));
-        let sums = formula!("norm", |g, x, mean, r, weight| => {
-            let scaled = (x - mean) * r;
-            [g * weight, g * weight * scaled, g * scaled, g]
+        let terms = formula!("norm", |g, x, mean, r, weight| => {
+            let normalised = (x - mean) * r;
+            [g * weight, g * weight * normalised, g * normalised, g]
         });
-        let sums = sums.try_fold(&[&g, &x, mean, &r, &weight], &[sum(*axes), sum(*axes), shared, shared])?;
-        let slope = formula!("norm", |g, x, mean, r, weight, sum, moment, count| {
-            (g * weight - (sum + (x - mean) * r * moment) * (1.0 / count)) * r
+        let (in_group, for_weight) = (sum_over(axes), sum_over(broadcast_axes(weight_shape, x.shape())));
+        let [sum_h, sum_hcr, d_weight, d_bias] =
+            into_array(terms.try_fold(&[&g, &x, &mean, &r, &weight], &[in_group, in_group, for_weight, for_weight])?);
+        let dx = formula!("norm", |g, x, mean, r, weight, sum_h, sum_hcr, count| {
+            (g * weight - (sum_h + (x - mean) * r * sum_hcr) * (1.0 / count)) * r
         });
-        let slope = slope.apply(&[&g, &x, mean, &r, &weight, &level(&sums[0]), &sums[1], &count]);
-        Ok(smallvec![slope, sums[2].reshape(&shape[..]), sums[3].reshape(&shape[..])])
+        let gradients = NormInputs {
+            x: dx.apply(&[&g, &x, &mean, &r, &weight, &if_centred(&sum_h), &sum_hcr, &count]),
+            weight: d_weight.reshape(weight_shape),
+            bias: d_bias.reshape(weight_shape),
+        };
+        Ok(gradients.in_order().collect())
     }
 }

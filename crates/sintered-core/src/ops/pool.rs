@@ -1,11 +1,13 @@
 //! Pooling: the largest or the mean of each window of an image.
 
-use sintered_ir::op::{AvgPool, AvgPoolGrad, MaxPool, MaxPoolGrad, Op, PoolAxis, Reach};
+use sintered_ir::op::{
+    AvgPool, AvgPoolGrad, MaxPool, MaxPoolGrad, MaxPoolGradInputs, MaxPoolOutputs, Op, Operands, PoolAxis, WindowSpan,
+};
 use smallvec::smallvec;
 
 use super::window::{Taps, extent};
-use crate::autograd::{Gradients, Rules, Saves, Step};
-use crate::dispatch::{Outputs, apply, try_apply};
+use crate::autograd::{BackwardStep, Gradients, Rules, Saves};
+use crate::dispatch::{Outputs, apply, apply_named, try_apply};
 use crate::error::{InOp, OrPanic, require};
 use crate::{DType, Keep, Pair, PerAxis, Result, Tensor};
 
@@ -225,17 +227,20 @@ impl Tensor {
 
 impl Rules for MaxPool {
     fn saves(&self, _: &[bool]) -> Option<Saves> {
-        Some(Saves::NOTHING.output(1))
+        Some(Saves::NOTHING.and_outputs(MaxPoolOutputs { values: false, indices: true }))
     }
 
-    fn vjp(&self, step: Step<'_>) -> Gradients {
+    fn vjp(&self, step: BackwardStep<'_>) -> Gradients {
         let op = MaxPoolGrad { pool: self.clone(), size: extent(step.input_specs[0].shape()) };
-        smallvec![Some(apply("backward", op, &[&step.g().channels_last().or_panic(), step.output(1)]))]
+        let gradient = &step.g().channels_last().or_panic();
+        let indices = MaxPoolOutputs::of(step.outputs()).indices.tensor();
+        smallvec![Some(apply_named("backward", op, MaxPoolGradInputs { gradient, indices }))]
     }
 
-    /// Cuts the same windows out of the image and out of a grid of places, and reads both at each window's `argmax`.
+    /// Cuts the same windows out of the image and out of a grid of indices, and reads both at each window's `argmax`.
     fn decompose(&self, inputs: &[&Tensor]) -> Result<Outputs> {
-        let (x, [height, width]) = (inputs[0], extent(inputs[0].shape()));
+        let x = inputs[0];
+        let [height, width] = extent(x.shape());
         let [down, across] = [Windows::new(self.axes[0], height)?, Windows::new(self.axes[1], width)?];
         let cut = |x: &Tensor| {
             Ok::<_, crate::Error>(down.taps.unfold(&across.taps.unfold(x, 3)?, 2)?.transpose(3, 4).flatten_from(4))
@@ -243,20 +248,22 @@ impl Rules for MaxPool {
         let windows = cut(x)?;
         let grid = cut(&Tensor::arange(height * width).try_to(x.device())?.reshape([1, 1, height, width]))?;
         let winner = windows.argmax(Keep(4));
-        let is_empty = |windows: &Windows| windows.each(x, |reach| reach.count).eq(0);
+        let is_empty = |windows: &Windows| windows.each(x, |span| span.count).eq(0);
         let empty = is_empty(&down).unsqueeze(1).logical_or(is_empty(&across));
         let read = |from: &Tensor| from.broadcast_to(windows.shape()).gather(4, &winner).squeeze(4);
-        Ok(smallvec![read(&windows).masked_fill(&empty, f64::NEG_INFINITY), read(&grid).masked_fill(&empty, -1)])
+        let values = read(&windows).masked_fill(&empty, f64::NEG_INFINITY);
+        Ok(MaxPoolOutputs { values, indices: read(&grid).masked_fill(&empty, -1) }.in_order().collect())
     }
 }
 
 impl Rules for MaxPoolGrad {
-    /// Each gradient is added at its place.
+    /// Each gradient is added at its index.
     fn decompose(&self, inputs: &[&Tensor]) -> Result<Outputs> {
-        let [g, places] = [inputs[0].flatten_from(2), inputs[1].cast(DType::I64).flatten_from(2)];
+        let MaxPoolGradInputs { gradient, indices } = MaxPoolGradInputs::of(inputs);
+        let (g, indices) = (gradient.flatten_from(2), indices.cast(DType::I64).flatten_from(2));
         let ([height, width], n, channels) = (self.size, g.shape()[0], g.shape()[1]);
         let zeros = g.new_zeros(()).broadcast_to(&[n, channels, height * width]);
-        let sums = zeros.try_scatter_add(2, &places.clamp_min(0), &g.masked_fill(places.lt(0), 0))?;
+        let sums = zeros.try_scatter_add(2, &indices.clamp_min(0), &g.masked_fill(indices.lt(0), 0))?;
         Ok(smallvec![sums.try_reshape([n, channels, height, width])?])
     }
 }
@@ -266,7 +273,7 @@ impl Rules for AvgPool {
         Some(Saves::NOTHING)
     }
 
-    fn vjp(&self, step: Step<'_>) -> Gradients {
+    fn vjp(&self, step: BackwardStep<'_>) -> Gradients {
         let op = AvgPoolGrad { pool: self.clone(), size: extent(step.input_specs[0].shape()) };
         smallvec![Some(apply("backward", op, &[&step.g().channels_last().or_panic()]))]
     }
@@ -298,34 +305,34 @@ impl Rules for AvgPoolGrad {
 
 /// The windows along one axis. One that is short of the longest repeats its last element.
 struct Windows {
-    reaches: Vec<Reach>,
+    spans: Vec<WindowSpan>,
     taps: Taps,
 }
 
 impl Windows {
     fn new(axis: PoolAxis, len: usize) -> Result<Self> {
-        let reaches: Vec<Reach> = (0..axis.windows(len).in_op("pool")?).map(|index| axis.reach(index, len)).collect();
-        let longest = reaches.iter().map(|reach| reach.count).fold(1, usize::max);
+        let spans: Vec<WindowSpan> = (0..axis.windows(len).in_op("pool")?).map(|index| axis.span(index, len)).collect();
+        let longest = spans.iter().map(|span| span.count).fold(1, usize::max);
         let place = |window: usize, tap: usize| {
-            let Reach { start, count, step, .. } = reaches[window];
+            let WindowSpan { start, count, step, .. } = spans[window];
             start + tap.min(count.saturating_sub(1)) * step
         };
-        Ok(Self { taps: Taps::new([reaches.len(), longest], place), reaches })
+        Ok(Self { taps: Taps::new([spans.len(), longest], place), spans })
     }
 
     /// A number for each window, on the device of `like`.
-    fn each(&self, like: &Tensor, number: impl Fn(&Reach) -> usize) -> Tensor {
-        let numbers = self.reaches.iter().map(|reach| number(reach) as i64).collect();
-        Tensor::from_vec(numbers, self.reaches.len()).to(like.device())
+    fn each(&self, like: &Tensor, number: impl Fn(&WindowSpan) -> usize) -> Tensor {
+        let numbers = self.spans.iter().map(|span| number(span) as i64).collect();
+        Tensor::from_vec(numbers, self.spans.len()).to(like.device())
     }
 
     fn divisors(&self, pool: &AvgPool, like: &Tensor) -> Tensor {
-        self.each(like, |reach| if pool.count_padding { reach.padded } else { reach.count }).cast(like.dtype())
+        self.each(like, |span| if pool.count_padding { span.padded } else { span.count }).cast(like.dtype())
     }
 
     /// Zeroes the repeated elements of `[.., windows, taps]`.
     fn without_repeats(&self, x: &Tensor) -> Tensor {
         let tap = Tensor::arange(self.taps.shape[1]).to(x.device());
-        tap.lt(self.each(x, |reach| reach.count).unsqueeze(1)).where_cond(x, 0)
+        tap.lt(self.each(x, |span| span.count).unsqueeze(1)).where_cond(x, 0)
     }
 }

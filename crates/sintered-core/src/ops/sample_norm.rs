@@ -1,9 +1,9 @@
 //! The norms whose statistics come from one sample: layer, RMS, group and instance norm.
 
-use sintered_ir::op::Norm;
+use sintered_ir::op::{Norm, NormInputs, NormOutputs};
 use sintered_ir::{AxisSet, Number};
 
-use crate::dispatch::try_apply;
+use crate::dispatch::try_apply_named;
 use crate::error::{InOp, OrPanic, require};
 use crate::tensor::sizes;
 use crate::{Result, Shape, Tensor};
@@ -80,6 +80,7 @@ impl Tensor {
             x.contiguous().try_reshape(used)
         };
         let (weight, bias) = (operand("weight", affine[0], 1)?, operand("bias", affine[1], 0)?);
-        Ok(try_apply("norm", norm, &[self, &weight, &bias])?.swap_remove(0))
+        let inputs = NormInputs { x: self, weight: &weight, bias: &bias };
+        Ok(NormOutputs::of(try_apply_named("norm", norm, inputs)?).y)
     }
 }

@@ -4,7 +4,7 @@ use sintered_ir::op::Scan;
 use smallvec::smallvec;
 
 use super::reduce::counting;
-use crate::autograd::{Gradients, Rules, Saves, Step};
+use crate::autograd::{BackwardStep, Gradients, Rules, Saves};
 use crate::dispatch::apply;
 use crate::error::OrPanic;
 use crate::tensor::axis_index;
@@ -50,7 +50,7 @@ impl Rules for Scan {
     }
 
     /// The running sum from the other end.
-    fn vjp(&self, step: Step<'_>) -> Gradients {
+    fn vjp(&self, step: BackwardStep<'_>) -> Gradients {
         smallvec![Some(apply("backward", Self { reverse: !self.reverse, ..*self }, &[&step.g().contiguous()]))]
     }
 }

@@ -1,10 +1,10 @@
 //! Softmax and its logarithm.
 
-use sintered_ir::op::{Softmax, SoftmaxGrad};
+use sintered_ir::op::{Softmax, SoftmaxGrad, SoftmaxGradInputs};
 use smallvec::smallvec;
 
-use crate::autograd::{Gradients, Rules, Saves, Step};
-use crate::dispatch::{Outputs, apply, try_apply};
+use crate::autograd::{BackwardStep, Gradients, Rules, Saves};
+use crate::dispatch::{Outputs, apply_named, try_apply};
 use crate::error::{InOp, OrPanic};
 use crate::formula::formula;
 use crate::sorting;
@@ -62,21 +62,23 @@ impl Rules for Softmax {
         Some(Saves::NOTHING.output(0))
     }
 
-    fn vjp(&self, step: Step<'_>) -> Gradients {
+    fn vjp(&self, step: BackwardStep<'_>) -> Gradients {
         let op = SoftmaxGrad { softmax: self.clone() };
-        smallvec![Some(apply("backward", op, &[&step.g().contiguous(), step.output(0)]))]
+        let inputs = SoftmaxGradInputs { gradient: &step.g().contiguous(), y: step.output(0) };
+        smallvec![Some(apply_named("backward", op, inputs))]
     }
 
     fn decompose(&self, inputs: &[&Tensor]) -> Result<Outputs> {
-        let [largest, sum] = row_statistics(inputs[0]);
+        let x = inputs[0];
+        let [largest, sum] = row_statistics(x);
         if self.log {
             formula!("log_softmax", |x, largest, log_sum| x - largest - log_sum).try_apply_all(&[
-                inputs[0],
+                x,
                 &largest,
                 &sum.log(),
             ])
         } else {
-            formula!("softmax", |x, largest, sum| (x - largest).exp() / sum).try_apply_all(&[inputs[0], &largest, &sum])
+            formula!("softmax", |x, largest, sum| (x - largest).exp() / sum).try_apply_all(&[x, &largest, &sum])
         }
     }
 }
@@ -84,7 +86,7 @@ impl Rules for Softmax {
 impl Rules for SoftmaxGrad {
     /// `∂x = y · (g - Σ g·y)`, and for the logarithm `∂x = g - eʸ · Σ g`.
     fn decompose(&self, inputs: &[&Tensor]) -> Result<Outputs> {
-        let (g, y) = (inputs[0], inputs[1]);
+        let SoftmaxGradInputs { gradient: g, y } = SoftmaxGradInputs::of(inputs.iter().copied());
         if self.softmax.log {
             formula!("log_softmax", |g, y, sum| g - y.exp() * sum).try_apply_all(&[g, y, &g.sum_axis(Keep(1))])
         } else {

@@ -4,7 +4,7 @@ use sintered_ir::op::View;
 use sintered_ir::{Dims, Number};
 use smallvec::smallvec;
 
-use crate::autograd::{Gradients, Rules, Saves, Step};
+use crate::autograd::{BackwardStep, Gradients, Rules, Saves};
 use crate::dispatch::{apply, try_apply};
 use crate::error::{InOp, OrPanic, require};
 use crate::tensor::{axis_among, axis_index, axis_set, existing_axis, sizes};
@@ -178,7 +178,7 @@ impl Rules for View {
     }
 
     /// Each view's reverse.
-    fn vjp(&self, step: Step<'_>) -> Gradients {
+    fn vjp(&self, step: BackwardStep<'_>) -> Gradients {
         let (g, shape) = (step.g(), step.input_specs[0].shape());
         smallvec![Some(match self {
             Self::Reshape(_) => g.reshape(shape),

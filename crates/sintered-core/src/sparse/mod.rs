@@ -27,7 +27,7 @@ use crate::{DType, Device, Result, Tensor, Tensors};
 /// ```
 #[derive(Clone)]
 pub struct SparseTensor {
-    /// These three are as [`sintered_ir::op::Sparsity`] describes.
+    /// These three are as [`sintered_ir::op::SparseMatrix`] describes.
     ids: Tensor,
     offsets: Option<Tensor>,
     values: Option<Tensor>,

@@ -1,14 +1,19 @@
 //! The three sparse products, with their derivatives and decompositions.
 
-use sintered_ir::op::{Op, SparseDots, SparseMatmul, SparseMatmulGrad, Sparsity, has_contiguous_rows};
-use smallvec::{SmallVec, smallvec};
+use sintered_ir::op::{
+    Operands, SparseDots, SparseDotsInputs, SparseMatmul, SparseMatmulGrad, SparseMatmulGradInputs, SparseMatmulInputs,
+    SparseMatrix, Sparsity, has_contiguous_rows,
+};
+use smallvec::smallvec;
 
-use crate::autograd::{Gradients, Rules, Saves, Step};
-use crate::dispatch::{Outputs, try_apply};
+use crate::autograd::{BackwardStep, Gradients, RecordedInput, Rules, Saves};
+use crate::dispatch::{Outputs, try_apply_named};
 use crate::error::OrPanic;
 use crate::{DType, Result, Tensor};
 
-/// A sparse matrix `S`, as [`Sparsity`] describes it but in any layouts.
+const OP: &str = "sparse matmul";
+
+/// The tensors of a [`SparseMatrix`] `S`, in any layouts, with the products that it takes part in.
 #[derive(Clone, Copy)]
 pub(crate) struct Parts<'a> {
     pub ids: &'a Tensor,
@@ -23,17 +28,17 @@ pub(super) struct Entries {
     pub live: Tensor,
 }
 
-impl<'a> Parts<'a> {
-    /// The matrix among an op's inputs from `first` on.
-    fn among(sparsity: Sparsity, first: usize, input: impl Fn(usize) -> &'a Tensor) -> Self {
-        let (offsets, values) = (first + 1, first + 1 + usize::from(sparsity.ragged));
-        Self {
-            ids: input(first),
-            offsets: sparsity.ragged.then(|| input(offsets)),
-            values: sparsity.valued.then(|| input(values)),
-        }
+impl<'a> From<SparseMatrix<&'a Tensor>> for Parts<'a> {
+    fn from(SparseMatrix { ids, offsets, values }: SparseMatrix<&'a Tensor>) -> Self {
+        Self { ids, offsets, values }
     }
+}
 
+fn with_contiguous_rows(matrix: &Tensor) -> Tensor {
+    if has_contiguous_rows(matrix.spec()) { matrix.clone() } else { matrix.contiguous() }
+}
+
+impl Parts<'_> {
     pub fn rows(self) -> usize {
         self.offsets.map_or(self.ids.shape()[0], |offsets| offsets.numel().saturating_sub(1))
     }
@@ -42,27 +47,32 @@ impl<'a> Parts<'a> {
         Sparsity { ragged: self.offsets.is_some(), valued: self.values.is_some() }
     }
 
-    fn apply(self, op: impl Into<Op>, dense: &[&Tensor], addend: Option<&Tensor>) -> Result<Tensor> {
-        let dense = dense.iter().map(|&x| if has_contiguous_rows(x.spec()) { x.clone() } else { x.contiguous() });
-        let sparse = [self.ids].into_iter().chain(self.offsets).chain(self.values).chain(addend);
-        let inputs: SmallVec<[Tensor; 5]> = dense.chain(sparse.map(Tensor::contiguous)).collect();
-        Ok(try_apply("sparse matmul", op, &inputs.iter().collect::<SmallVec<[_; 5]>>())?.swap_remove(0))
+    fn contiguous(self) -> SparseMatrix<Tensor> {
+        SparseMatrix { ids: self.ids, offsets: self.offsets, values: self.values }.map(Tensor::contiguous)
     }
 
     /// `S·table + bias`.
     pub fn times(self, table: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
-        self.apply(SparseMatmul(self.sparsity()), &[table], bias)
+        let (table, sparse) = (with_contiguous_rows(table), self.contiguous());
+        let bias = bias.map(Tensor::contiguous);
+        let inputs = SparseMatmulInputs { table: &table, sparse: sparse.as_ref(), bias: bias.as_ref() };
+        Ok(try_apply_named(OP, SparseMatmul(self.sparsity()), inputs)?.swap_remove(0))
     }
 
     /// `Sᵀ·g`.
     fn transposed_times(self, g: &Tensor, features: usize) -> Tensor {
-        self.apply(SparseMatmulGrad { sparsity: self.sparsity(), features }, &[g], None).or_panic()
+        let (g, sparse) = (with_contiguous_rows(g), self.contiguous());
+        let inputs = SparseMatmulGradInputs { gradient: &g, sparse: sparse.as_ref(), sum: None };
+        try_apply_named(OP, SparseMatmulGrad { sparsity: self.sparsity(), features }, inputs).or_panic().swap_remove(0)
     }
 
     /// `x·tableᵀ` at the entries of `S`.
     pub fn dots(self, x: &Tensor, table: &Tensor) -> Result<Tensor> {
         let pattern = Self { values: None, ..self };
-        pattern.apply(SparseDots(pattern.sparsity()), &[x, table], None)
+        let [x, table] = [x, table].map(with_contiguous_rows);
+        let sparse = pattern.contiguous();
+        let inputs = SparseDotsInputs { x: &x, table: &table, sparse: sparse.as_ref() };
+        Ok(try_apply_named(OP, SparseDots(pattern.sparsity()), inputs)?.swap_remove(0))
     }
 
     pub(super) fn entries(self) -> Entries {
@@ -77,7 +87,13 @@ impl<'a> Parts<'a> {
     }
 
     /// Adds row `from[e]` of `source`, times the value of entry `e`, to row `to[e]` of `count` rows of zeros.
-    fn spread(self, source: &Tensor, [from, to, live]: [&Tensor; 3], count: usize, addend: Option<&Tensor>) -> Tensor {
+    fn scatter_rows(
+        self,
+        source: &Tensor,
+        [from, to, live]: [&Tensor; 3],
+        count: usize,
+        addend: Option<&Tensor>,
+    ) -> Tensor {
         let mut sum = source.new_zeros([count, source.shape()[1]]);
         if source.numel() > 0 && count > 0 {
             let (live, mut terms) = (live.unsqueeze(1), source.index_select(0, from));
@@ -90,76 +106,92 @@ impl<'a> Parts<'a> {
     }
 }
 
-/// The position of the values among the inputs of an op with one dense matrix.
-fn values_position(sparsity: Sparsity) -> usize {
-    2 + usize::from(sparsity.ragged)
+/// The gradients of a sparse matrix's tensors. Only the values can have one.
+fn matrix_gradients(
+    sparse: SparseMatrix<RecordedInput<'_>>,
+    d_values: impl FnOnce() -> Tensor,
+) -> SparseMatrix<Option<Tensor>> {
+    SparseMatrix { values: sparse.values.map(|values| values.gradient(d_values)), ..sparse.map(|_| None) }
 }
 
 impl Rules for SparseMatmul {
     fn saves(&self, wanted: &[bool]) -> Option<Saves> {
-        let values = values_position(self.0);
-        let sparse = (1..values + usize::from(self.0.valued)).fold(Saves::NOTHING, Saves::input);
-        Some(sparse.input_if(self.0.valued && wanted[values], 0))
+        let sparse = self.inputs(wanted).sparse;
+        let values_need_gradient = sparse.values == Some(&true);
+        Some(Saves::inputs(SparseMatmulInputs {
+            table: values_need_gradient,
+            sparse: sparse.map(|_| true),
+            bias: None,
+        }))
     }
 
     /// `y = S·table + bias`, so `∂table = Sᵀ·g`, `∂S = g·tableᵀ` and `∂bias = Σ g`.
-    fn vjp(&self, step: Step<'_>) -> Gradients {
-        let (g, sparse) = (step.g(), Parts::among(self.0, 1, |index| step.input(index)));
-        let gradient = |input: usize| match input {
-            0 => sparse.transposed_times(g, step.input_specs[0].shape()[0]),
-            _ if self.0.valued && input == values_position(self.0) => sparse.dots(g, step.input(0)).or_panic(),
-            _ => g.sum_axis(0),
+    fn vjp(&self, step: BackwardStep<'_>) -> Gradients {
+        let SparseMatmulInputs { table, sparse, bias } = self.inputs(step.inputs());
+        let (g, s) = (step.g(), Parts::from(sparse.map(RecordedInput::tensor)));
+        let gradients = SparseMatmulInputs {
+            table: table.gradient(|| s.transposed_times(g, table.spec.shape()[0])),
+            sparse: matrix_gradients(sparse, || s.dots(g, table.tensor()).or_panic()),
+            bias: bias.map(|bias| bias.gradient(|| g.sum_axis(0))),
         };
-        step.wanted.iter().enumerate().map(|(input, wanted)| wanted.then(|| gradient(input))).collect()
+        gradients.in_order().collect()
     }
 
     fn decompose(&self, inputs: &[&Tensor]) -> Result<Outputs> {
-        let sparse = Parts::among(self.0, 1, |index| inputs[index]);
-        let bias = inputs.get(values_position(self.0) + usize::from(self.0.valued)).copied();
+        let SparseMatmulInputs { table, sparse, bias } = self.inputs(inputs.iter().copied());
+        let sparse = Parts::from(sparse);
         let Entries { rows, ids, live } = sparse.entries();
-        Ok(smallvec![sparse.spread(inputs[0], [&ids, &rows, &live], sparse.rows(), bias)])
+        Ok(smallvec![sparse.scatter_rows(table, [&ids, &rows, &live], sparse.rows(), bias)])
     }
 }
 
 impl Rules for SparseMatmulGrad {
     fn saves(&self, _: &[bool]) -> Option<Saves> {
-        Some((0..self.sum_position()).fold(Saves::NOTHING, Saves::input))
+        let sparse = self.sparsity.matrix(std::iter::repeat(true));
+        Some(Saves::inputs(SparseMatmulGradInputs { gradient: true, sparse, sum: None }))
     }
 
     /// `y = Sᵀ·x + sum`, so `∂x = S·g` and `∂S = x·gᵀ`.
-    fn vjp(&self, step: Step<'_>) -> Gradients {
-        let (g, sparse) = (step.g(), Parts::among(self.sparsity, 1, |index| step.input(index)));
-        let gradient = |input: usize| match input {
-            0 => sparse.times(g, None).or_panic(),
-            _ if input == self.sum_position() => g.clone(),
-            _ => sparse.dots(step.input(0), g).or_panic(),
+    fn vjp(&self, step: BackwardStep<'_>) -> Gradients {
+        let SparseMatmulGradInputs { gradient: x, sparse, sum } = self.inputs(step.inputs());
+        let (g, s) = (step.g(), Parts::from(sparse.map(RecordedInput::tensor)));
+        let gradients = SparseMatmulGradInputs {
+            gradient: x.gradient(|| s.times(g, None).or_panic()),
+            sparse: matrix_gradients(sparse, || s.dots(x.tensor(), g).or_panic()),
+            sum: sum.map(|sum| sum.gradient(|| g.clone())),
         };
-        step.wanted.iter().enumerate().map(|(input, wanted)| wanted.then(|| gradient(input))).collect()
+        gradients.in_order().collect()
     }
 
     fn decompose(&self, inputs: &[&Tensor]) -> Result<Outputs> {
-        let sparse = Parts::among(self.sparsity, 1, |index| inputs[index]);
-        let (Entries { rows, ids, live }, sum) = (sparse.entries(), inputs.get(self.sum_position()).copied());
-        Ok(smallvec![sparse.spread(inputs[0], [&rows, &ids, &live], self.features, sum)])
+        let SparseMatmulGradInputs { gradient, sparse, sum } = self.inputs(inputs.iter().copied());
+        let sparse = Parts::from(sparse);
+        let Entries { rows, ids, live } = sparse.entries();
+        Ok(smallvec![sparse.scatter_rows(gradient, [&rows, &ids, &live], self.features, sum)])
     }
 }
 
 impl Rules for SparseDots {
     fn saves(&self, wanted: &[bool]) -> Option<Saves> {
-        Some((2..wanted.len()).fold(Saves::NOTHING, Saves::input).input_if(wanted[1], 0).input_if(wanted[0], 1))
+        let wanted = self.inputs(wanted.iter().copied());
+        Some(Saves::inputs(SparseDotsInputs { x: wanted.table, table: wanted.x, sparse: wanted.sparse.map(|_| true) }))
     }
 
     /// With `G` the sparse matrix of the gradients, `∂x = G·table` and `∂table = Gᵀ·x`.
-    fn vjp(&self, step: Step<'_>) -> Gradients {
-        let g = Parts { values: Some(step.g()), ..Parts::among(self.0, 2, |index| step.input(index)) };
-        smallvec![
-            step.wanted[0].then(|| g.times(step.input(1), None).or_panic()),
-            step.wanted[1].then(|| g.transposed_times(step.input(0), step.input_specs[1].shape()[0])),
-        ]
+    fn vjp(&self, step: BackwardStep<'_>) -> Gradients {
+        let SparseDotsInputs { x, table, sparse } = self.inputs(step.inputs());
+        let g = Parts { values: Some(step.g()), ..sparse.map(RecordedInput::tensor).into() };
+        let gradients = SparseDotsInputs {
+            x: x.gradient(|| g.times(table.tensor(), None).or_panic()),
+            table: table.gradient(|| g.transposed_times(x.tensor(), table.spec.shape()[0])),
+            sparse: sparse.map(|_| None),
+        };
+        gradients.in_order().collect()
     }
 
     fn decompose(&self, inputs: &[&Tensor]) -> Result<Outputs> {
-        let (x, table, sparse) = (inputs[0], inputs[1], Parts::among(self.0, 2, |index| inputs[index]));
+        let SparseDotsInputs { x, table, sparse } = self.inputs(inputs.iter().copied());
+        let sparse = Parts::from(sparse);
         if x.numel() == 0 || table.numel() == 0 {
             return Ok(smallvec![x.new_zeros(sparse.ids.shape())]);
         }

@@ -17,7 +17,7 @@ pub use arguments::{Axes, Integer, Keep, Operand, Scalar, Shape};
 pub(crate) use arguments::{axis_among, axis_index, axis_set, sealed};
 pub use create::Steps;
 pub use element::{Element, Nested};
-use sintered_ir::backend::{Memory, Source};
+use sintered_ir::backend::{InputLocation, Memory};
 use sintered_ir::{Fault, Invalid, Layout, Spec};
 
 use crate::autograd::Edge;
@@ -233,8 +233,8 @@ impl Tensor {
         self.shared_memory().map(|(memory, offset)| (&**memory, offset * self.dtype().size()))
     }
 
-    pub(crate) fn source(&self) -> Result<Source<'_>, Invalid> {
-        self.memory().map(|(memory, offset)| Source::Memory(memory, offset))
+    pub(crate) fn location(&self) -> Result<InputLocation<'_>, Invalid> {
+        self.memory().map(|(memory, offset)| InputLocation::Memory(memory, offset))
     }
 
     /// The memory, if this tensor starts it and nobody else can see it.

@@ -79,8 +79,8 @@ pub(crate) struct Trace {
     pub streams: Vec<Stream>,
     /// Whether it drew from a generator that it had made.
     pub made_generator: bool,
-    /// The names of the ops that were recorded as their decompositions.
-    pub decomposed: BTreeSet<&'static str>,
+    /// The name of each op that was recorded as its decomposition, and the reason.
+    pub decomposed: BTreeSet<(&'static str, &'static str)>,
     /// See [`is_verbatim`].
     pub verbatim: bool,
     /// The users' ops that were applied, in order.

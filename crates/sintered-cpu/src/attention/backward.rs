@@ -5,6 +5,7 @@
 use std::ops::Range;
 
 use sintered_ir::Fault;
+use sintered_ir::op::{AttentionGrad, AttentionGradOutputs};
 
 use super::weights::Row;
 use super::{Head, Problem, STRIP, Strides, blocks, output_ahead, output_row};
@@ -21,6 +22,7 @@ use crate::softmax::row::total;
 const SIDE: usize = 128;
 
 pub(super) struct Backward {
+    pub op: AttentionGrad,
     pub problem: Problem,
     pub gradient: Strides,
     pub result: Strides,
@@ -46,18 +48,19 @@ struct Keys {
 }
 
 impl Kernel for Backward {
-    fn run(&self, inputs: Inputs<'_>, mut outputs: Outputs<'_, '_>) -> Result<(), Fault> {
+    fn run(&self, inputs: Inputs<'_>, outputs: Outputs<'_, '_>) -> Result<(), Fault> {
         let p = &self.problem;
-        let (slopes, groups) = ([0, 1, 2].map(|at| Disjoint::new(outputs.take::<f32>(at))), p.heads / p.sharing);
+        let (inputs, AttentionGradOutputs { dq, dk, dv }) = (self.op.inputs(inputs), AttentionGradOutputs::of(outputs));
+        let (slopes, groups) = ([dq, dk, dv].map(|output| Disjoint::new(output.take::<f32>())), p.heads / p.sharing);
         let work = (p.sharing * p.queries).saturating_mul(p.keys * (3 * p.depth + 2 * p.width));
         let pass = |task: usize, member: usize| {
             let (batch, group) = (task / groups, task % groups);
             let index = group * p.sharing + member;
-            let head = p.head(inputs, batch, index);
+            let head = p.head(&inputs.forward, batch, index);
             Pass {
-                g: self.gradient.matrix(inputs.get(0), batch, index),
-                result: self.result.matrix(inputs.get(1), batch, index),
-                statistics: &inputs.get(2)[head.first_row..][..p.queries],
+                g: self.gradient.matrix(inputs.gradient.get(), batch, index),
+                result: self.result.matrix(inputs.outputs.result.get(), batch, index),
+                statistics: &inputs.outputs.statistics.get()[head.first_row..][..p.queries],
                 slopes: [(0, index), (1, group), (2, group)]
                     .map(|(at, index)| self.slopes[at].target(slopes[at].as_ptr(), batch, index)),
                 head,

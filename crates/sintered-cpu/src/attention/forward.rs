@@ -4,6 +4,7 @@
 use std::ops::Range;
 
 use sintered_ir::Fault;
+use sintered_ir::op::AttentionOutputs;
 
 use super::weights::Row;
 use super::{FEW, Head, MAX_KEYS, Problem, SPAN, STRIP, Strides, blocks, output_ahead, output_row};
@@ -20,9 +21,11 @@ pub(super) struct Forward {
 }
 
 impl Kernel for Forward {
-    fn run(&self, inputs: Inputs<'_>, mut outputs: Outputs<'_, '_>) -> Result<(), Fault> {
+    fn run(&self, inputs: Inputs<'_>, outputs: Outputs<'_, '_>) -> Result<(), Fault> {
         let p = &self.problem;
-        let (result, statistics) = (Disjoint::new(outputs.take::<f32>(0)), Disjoint::new(outputs.take(1)));
+        let (inputs, outputs) = (&p.op.inputs(inputs), AttentionOutputs::of(outputs));
+        let (result, statistics) =
+            (Disjoint::new(outputs.result.take::<f32>()), Disjoint::new(outputs.statistics.take()));
         let spans = p.queries.div_ceil(SPAN);
         let work = p.queries.clamp(FEW, SPAN) * p.keys * (p.depth + p.width);
         let tasks = p.batch * p.heads * spans;

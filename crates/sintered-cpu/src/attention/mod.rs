@@ -11,10 +11,13 @@ mod weights;
 
 use std::ops::Range;
 
-use sintered_ir::op::{Attention, Causal, Op};
+use sintered_ir::backend::NoKernel;
+use sintered_ir::op::{
+    Attention, AttentionGrad, AttentionGradInputs, AttentionGradOutputs, AttentionInputs, AttentionOutputs, Causal,
+};
 use sintered_ir::{DType, Spec};
 
-use crate::kernel::{Inputs, Kernel};
+use crate::kernel::{Input, Selection, accept, require_elements, require_f32};
 use crate::matmul::pack::pack;
 use crate::matmul::tile::{self, Block};
 use crate::matmul::view::{Ahead, Matrix, Panels, Target, widths};
@@ -34,21 +37,43 @@ const MAX_FEATURES: usize = 2048;
 /// Multiply-adds in one chunk: some 10 µs of work.
 const CHUNK: usize = 1 << 18;
 
-pub(crate) fn prepare(isa: Isa, op: &Op, inputs: &[Spec], outputs: &[Spec]) -> Option<Box<dyn Kernel>> {
-    if op.clone().factors_mut()?.0.is_mixed() {
-        return None;
-    }
-    Some(match op {
-        Op::Attention(op) => {
-            Box::new(forward::Forward { problem: Problem::new(isa, op, inputs, 0)?, result: Strides::of(&outputs[0]) })
-        }
-        Op::AttentionGrad(op) => Box::new(backward::Backward {
-            problem: Problem::new(isa, &op.attention, inputs, 3)?,
-            gradient: Strides::of(&inputs[0]),
-            result: Strides::of(&inputs[1]),
-            slopes: [0, 1, 2].map(|output| Strides::of(&outputs[output])),
-        }),
-        _ => return None,
+/// What both directions ask of a call.
+fn check(op: &Attention, AttentionInputs { q, v, .. }: AttentionInputs<&Spec>) -> Result<(), NoKernel> {
+    require_f32(q)?;
+    NoKernel::unless(!op.precision.is_mixed(), "the CPU kernel does not round its factors")?;
+    require_elements(q)?;
+    require_elements(v)?;
+    NoKernel::unless(q.shape()[3].max(v.shape()[3]) <= MAX_FEATURES, "a head has more than 2048 features")
+}
+
+pub(crate) fn select_forward<'a>(
+    isa: Isa,
+    op: &'a Attention,
+    inputs: &'a [Spec],
+    outputs: &'a [Spec],
+) -> Selection<'a> {
+    let (inputs, result) = (op.inputs(inputs), AttentionOutputs::of(outputs).result);
+    check(op, inputs)?;
+    accept(move || Box::new(forward::Forward { problem: Problem::new(isa, op, inputs), result: Strides::of(result) }))
+}
+
+pub(crate) fn select_backward<'a>(
+    isa: Isa,
+    op: &'a AttentionGrad,
+    inputs: &'a [Spec],
+    outputs: &'a [Spec],
+) -> Selection<'a> {
+    let AttentionGradOutputs { dq, dk, dv } = AttentionGradOutputs::of(outputs);
+    let AttentionGradInputs { gradient, outputs, forward } = op.inputs(inputs);
+    check(&op.attention, forward)?;
+    accept(move || {
+        Box::new(backward::Backward {
+            op: op.clone(),
+            problem: Problem::new(isa, &op.attention, forward),
+            gradient: Strides::of(gradient),
+            result: Strides::of(outputs.result),
+            slopes: [dq, dk, dv].map(Strides::of),
+        })
     })
 }
 
@@ -80,8 +105,6 @@ impl Strides {
 struct Problem {
     isa: Isa,
     op: Attention,
-    /// Where the queries are among the inputs.
-    first_input: usize,
     batch: usize,
     heads: usize,
     /// How many heads share their keys.
@@ -98,14 +121,13 @@ struct Problem {
 }
 
 impl Problem {
-    fn new(isa: Isa, op: &Attention, inputs: &[Spec], first_input: usize) -> Option<Self> {
-        let [q, k, v, rest @ ..] = &inputs[first_input..] else { return None };
-        let (&[batch, heads, queries, depth], &[_, groups, keys, width]) = (q.shape(), v.shape()) else { return None };
-        let extras = op.extras(rest);
-        (q.dtype == DType::F32 && q.numel() > 0 && v.numel() > 0 && depth.max(width) <= MAX_FEATURES).then(|| Self {
+    fn new(isa: Isa, op: &Attention, inputs: AttentionInputs<&Spec>) -> Self {
+        let AttentionInputs { q, k, v, mask, key_len, .. } = inputs;
+        let [batch, heads, queries, depth] = std::array::from_fn(|axis| q.shape()[axis]);
+        let [_, groups, keys, width] = std::array::from_fn(|axis| v.shape()[axis]);
+        Self {
             isa,
             op: op.clone(),
-            first_input,
             batch,
             heads,
             sharing: heads / groups,
@@ -115,21 +137,20 @@ impl Problem {
             width,
             scale: op.scale.to_f64() as f32,
             strides: [q, k, v].map(Strides::of),
-            mask: extras.mask.map(|mask| (mask.dtype, Strides::of(mask))),
-            key_len_stride: extras.key_len.map_or(0, |lens| lens.strides()[0]),
-        })
+            mask: mask.map(|mask| (mask.dtype, Strides::of(mask))),
+            key_len_stride: key_len.map_or(0, |lens| lens.strides()[0]),
+        }
     }
 
-    fn head<'a>(&'a self, inputs: Inputs<'a>, batch: usize, head: usize) -> Head<'a> {
-        let extras = self.op.extras(self.first_input + 3..);
-        let len = |input| inputs.get::<i64>(input)[batch * self.key_len_stride].clamp(0, self.keys as i64) as usize;
-        let keys = extras.key_len.map_or(self.keys, len);
-        let matrix = |at: usize, head| self.strides[at].matrix(inputs.get(self.first_input + at), batch, head);
+    fn head<'a>(&'a self, inputs: &AttentionInputs<Input<'a>>, batch: usize, head: usize) -> Head<'a> {
+        let len = |lens: Input| lens.get::<i64>()[batch * self.key_len_stride].clamp(0, self.keys as i64) as usize;
+        let keys = inputs.key_len.map_or(self.keys, len);
+        let [q, k, v] = self.strides;
         let first_row = (batch * self.heads + head) * self.queries;
         Head {
-            q: matrix(0, head),
-            k: matrix(1, head / self.sharing),
-            v: matrix(2, head / self.sharing),
+            q: q.matrix(inputs.q.get(), batch, head),
+            k: k.matrix(inputs.k.get(), batch, head / self.sharing),
+            v: v.matrix(inputs.v.get(), batch, head / self.sharing),
             keys,
             first_row,
             lead: match self.op.causal {
@@ -138,19 +159,19 @@ impl Problem {
                 Some(Causal::BottomRight) => keys as isize + 1 - self.queries as isize,
             },
             scale: self.scale,
-            mask: self.mask.zip(extras.mask).map(|((dtype, strides), input)| {
+            mask: self.mask.zip(inputs.mask).map(|((dtype, strides), input)| {
                 let start = strides.offset(batch, head, 0);
                 let values = match dtype {
-                    DType::Bool => weights::MaskValues::Seen(&inputs.get(input)[start..]),
-                    _ => weights::MaskValues::Added(&inputs.get(input)[start..]),
+                    DType::Bool => weights::MaskValues::Seen(&input.get()[start..]),
+                    _ => weights::MaskValues::Added(&input.get()[start..]),
                 };
                 weights::Mask { values, row: strides.0[2], column: strides.0[3] }
             }),
             dropout: self
                 .op
                 .dropout
-                .zip(extras.random_key)
-                .map(|(rate, input)| weights::Dropout::new(rate.to_f64(), inputs.get(input), first_row, self.keys)),
+                .zip(inputs.random_key)
+                .map(|(rate, input)| weights::Dropout::new(rate.to_f64(), input.get(), first_row, self.keys)),
         }
     }
 

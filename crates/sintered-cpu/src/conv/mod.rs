@@ -18,36 +18,38 @@ use geometry::Geometry;
 use merged::Merged;
 use scatter::Scatter;
 use sintered_ir::Spec;
-use sintered_ir::op::Op;
+use sintered_ir::backend::NoKernel;
+use sintered_ir::op::{Conv, ConvArrays, ConvDirection as Form, ProductInputs};
 use turned::Turned;
 
+use crate::matmul::Empty;
 use crate::matmul::blocked::Blocked;
-use crate::matmul::{Empty, all_f32};
-use crate::product::Product;
+use crate::product::{PlanProduct, Product, require_unrounded_f32};
 use crate::simd::Isa;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Form {
-    Forward,
-    InputGradient,
-    WeightGradient,
+/// The kernel for a convolution or one of its gradients, if it is all `f32`.
+pub(crate) fn select<'a>(
+    isa: Isa,
+    conv: &'a Conv,
+    form: Form,
+    inputs: &'a [Spec],
+) -> Result<PlanProduct<'a>, NoKernel> {
+    require_unrounded_f32(conv.precision, inputs)?;
+    Ok(Box::new(move |output| {
+        if output.numel() == 0 {
+            return Box::new(Empty);
+        }
+        let ConvArrays { images, filters, result } = form.arrays(ProductInputs::of(inputs), output);
+        prepare(isa, form, Geometry::new(conv, images.shape(), filters.shape(), result.shape()))
+    }))
 }
 
-/// The kernel for a convolution or one of its gradients, if it is all `f32`.
-pub(crate) fn prepare(isa: Isa, op: &Op, inputs: &[Spec], outputs: &[Spec]) -> Option<Box<dyn Product>> {
-    let (first, second, result) = (inputs[0].shape(), inputs[1].shape(), outputs[0].shape());
-    let (form, conv, g) = match op {
-        Op::Conv(conv) => (Form::Forward, conv, Geometry::new(conv, first, second, result)),
-        Op::ConvInputGrad(op) => (Form::InputGradient, &op.conv, Geometry::new(&op.conv, result, second, first)),
-        Op::ConvWeightGrad(op) => (Form::WeightGradient, &op.conv, Geometry::new(&op.conv, second, result, first)),
-        _ => return None,
-    };
-    all_f32(conv.precision, inputs).then(|| match winograd::choose(isa, form, &g) {
-        _ if outputs[0].numel() == 0 => Box::new(Empty),
+fn prepare(isa: Isa, form: Form, g: Geometry) -> Box<dyn Product> {
+    match winograd::choose(isa, form, &g) {
         Some(tile) => winograd::prepare(isa, form, tile, &g),
         None if g.groups > 1 && g.inputs == 1 && g.outputs == 1 => Box::new(Depthwise::new(isa, form, g)),
         None => Merged::new(isa, form, g).map_or_else(|| direct(isa, form, g), |merged| Box::new(merged)),
-    })
+    }
 }
 
 /// The method that serves every shape.

@@ -107,7 +107,8 @@ impl Case {
     fn chosen(&self, isa: Isa, form: Form) -> Box<dyn Product> {
         let (op, inputs) = self.call(form);
         let specs: Vec<_> = inputs.iter().map(|input| input.spec.clone()).collect();
-        super::prepare(isa, &op, &specs, &op.infer(&specs).unwrap()).unwrap()
+        let plan_product = crate::fused::select_product(isa, &op, &specs).unwrap();
+        plan_product(&op.infer(&specs).unwrap()[0])
     }
 
     /// Checks the method that is chosen for the shapes.

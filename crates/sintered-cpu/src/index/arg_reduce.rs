@@ -6,7 +6,7 @@ use sintered_ir::op::ArgReduce;
 use sintered_ir::{DType, Fault, Spec};
 
 use super::{CHUNK, Walk};
-use crate::kernel::{Inputs, Kernel, Outputs};
+use crate::kernel::{Inputs, Kernel, OTHER_DTYPE, Outputs, Selection, accept};
 use crate::pool::for_each_chunk;
 use crate::simd::{Isa, MAX_LANES, Register, Simd, Vector};
 
@@ -28,7 +28,7 @@ struct Searching {
     search: Search,
 }
 
-pub(super) fn prepare(isa: Isa, op: &ArgReduce, x: &Spec) -> Option<Box<dyn Kernel>> {
+pub(crate) fn select<'a>(isa: Isa, op: &'a ArgReduce, x: &'a Spec) -> Selection<'a> {
     let (len, stride) = (x.shape()[op.axis], x.strides()[op.axis]);
     let search: Search = match x.dtype {
         DType::F32 if stride == 1 && len >= LONG_ROW => Searching::long_rows,
@@ -39,11 +39,13 @@ pub(super) fn prepare(isa: Isa, op: &ArgReduce, x: &Spec) -> Option<Box<dyn Kern
         DType::I64 => Searching::abreast::<i64>,
         DType::I32 => Searching::abreast::<i32>,
         DType::U8 | DType::Bool => Searching::abreast::<u8>,
-        _ => return None,
+        _ => return Err(OTHER_DTYPE),
     };
-    let others = (0..x.rank()).filter(|&axis| axis != op.axis);
-    let walk = Walk::new(others.map(|axis| (x.shape()[axis], [x.strides()[axis]])));
-    Some(Box::new(Searching { isa, walk, len, stride, largest: op.largest, search }))
+    accept(move || {
+        let others = (0..x.rank()).filter(|&axis| axis != op.axis);
+        let walk = Walk::new(others.map(|axis| (x.shape()[axis], [x.strides()[axis]])));
+        Box::new(Searching { isa, walk, len, stride, largest: op.largest, search })
+    })
 }
 
 impl Searching {

@@ -1,7 +1,7 @@
 //! Reads elements by index. Where the index is the same along a line, the line is one copy.
 
 use bytemuck::Pod;
-use sintered_ir::op::Gather;
+use sintered_ir::op::{Gather, GatherInputs};
 use sintered_ir::{Fault, Spec};
 
 use super::{Bounds, CHUNK, Walk, copy_line, fetch_later_row};
@@ -17,7 +17,8 @@ struct Gathering {
     element_size: usize,
 }
 
-pub(super) fn prepare(op: &Gather, x: &Spec, index: &Spec) -> Box<dyn Kernel> {
+pub(crate) fn prepare(op: &Gather, inputs: &[Spec]) -> Box<dyn Kernel> {
+    let GatherInputs { x, index } = GatherInputs::of(inputs);
     let source = |axis: usize| if axis == op.axis { 0 } else { x.strides()[axis] };
     let axes = (0..index.rank()).map(|axis| (index.shape()[axis], [source(axis), index.strides()[axis]]));
     Box::new(Gathering {
@@ -30,7 +31,8 @@ pub(super) fn prepare(op: &Gather, x: &Spec, index: &Spec) -> Box<dyn Kernel> {
 
 impl Gathering {
     fn copy<T: Pod + Send + Sync>(&self, inputs: Inputs<'_>, mut outputs: Outputs<'_, '_>) {
-        let (x, index) = (inputs.get::<T>(0), inputs.get::<i64>(1));
+        let GatherInputs { x, index } = GatherInputs::of(inputs);
+        let (x, index) = (x.get::<T>(), index.get::<i64>());
         let (stride, [x_step, index_step]) = (self.stride, self.walk.steps());
         for_each_chunk(outputs.take::<T>(0), CHUNK, |chunk, out| {
             self.walk.fill(chunk * CHUNK, out, |[from, first], line| {
@@ -48,7 +50,7 @@ impl Gathering {
 
 impl Kernel for Gathering {
     fn run(&self, inputs: Inputs<'_>, outputs: Outputs<'_, '_>) -> Result<(), Fault> {
-        self.bounds.check(inputs.get(1))?;
+        self.bounds.check(GatherInputs::of(inputs).index.get())?;
         match self.element_size {
             1 => self.copy::<u8>(inputs, outputs),
             2 => self.copy::<u16>(inputs, outputs),

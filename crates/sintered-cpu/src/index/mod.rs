@@ -1,30 +1,19 @@
 //! Kernels that find, read or write elements by index, for every dtype and any strides.
 
-mod arg_reduce;
-mod gather;
-mod scatter;
+pub(crate) mod arg_reduce;
+pub(crate) mod gather;
+pub(crate) mod scatter;
 #[cfg(test)]
 mod tests;
 mod walk;
 
-use sintered_ir::op::Op;
 use sintered_ir::{Fault, Spec};
 
-use crate::kernel::Kernel;
-use crate::simd::{Isa, prefetch};
+use crate::simd::prefetch;
 use walk::Walk;
 
 /// Elements that one chunk moves or compares: some 10 µs of work.
 const CHUNK: usize = 1 << 15;
-
-pub(crate) fn prepare(isa: Isa, op: &Op, inputs: &[Spec], outputs: &[Spec]) -> Option<Box<dyn Kernel>> {
-    match op {
-        Op::ArgReduce(op) => arg_reduce::prepare(isa, op, &inputs[0]),
-        Op::Gather(op) => Some(gather::prepare(op, &inputs[0], &inputs[1])),
-        Op::Scatter(op) => scatter::prepare(isa, op, inputs, &outputs[0]),
-        _ => None,
-    }
-}
 
 /// Checks that the elements of an index lie on an axis, looking once at those that are broadcast.
 struct Bounds {

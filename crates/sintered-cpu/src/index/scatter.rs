@@ -7,11 +7,11 @@ use std::ops::AddAssign;
 
 use bytemuck::Pod;
 use half::{bf16, f16};
-use sintered_ir::op::{Combine, Scatter};
+use sintered_ir::op::{Combine, Scatter, ScatterInputs};
 use sintered_ir::{DType, Fault, Spec};
 
 use super::{Bounds, CHUNK, Walk, copy_line, fetch_later_row};
-use crate::kernel::{Input, Inputs, Kernel, Outputs};
+use crate::kernel::{Inputs, Kernel, OTHER_DTYPE, Outputs, Selection, accept};
 use crate::pool::{for_each_chunk, for_each_chunk_pair};
 use crate::scratch::Workspace;
 use crate::simd::{Isa, Simd};
@@ -39,8 +39,8 @@ struct Scattering {
     run: Run,
 }
 
-pub(super) fn prepare(isa: Isa, op: &Scatter, inputs: &[Spec], out: &Spec) -> Option<Box<dyn Kernel>> {
-    let [x, index, values] = inputs else { return None };
+pub(crate) fn select<'a>(isa: Isa, op: &'a Scatter, inputs: &'a [Spec], out: &'a Spec) -> Selection<'a> {
+    let inputs @ ScatterInputs { x, index, .. } = ScatterInputs::of(inputs);
     let run: Run = match (op.combine, x.dtype) {
         (Combine::Replace, dtype) => match dtype.size() {
             1 => |k, i, o| k.combine(i, o, |_, new: u8| new),
@@ -57,14 +57,19 @@ pub(super) fn prepare(isa: Isa, op: &Scatter, inputs: &[Spec], out: &Spec) -> Op
         (_, DType::I32) => |k, i, o| k.combine(i, o, i32::wrapping_add),
         (_, DType::U8) => |k, i, o| k.combine(i, o, u8::wrapping_add),
         (_, DType::Bool) => |k, i, o| k.combine(i, o, |a: u8, b| a | b),
-        _ => return None,
+        _ => return Err(OTHER_DTYPE),
     };
+    accept(move || prepare(isa, op, inputs, out, run))
+}
+
+fn prepare(isa: Isa, op: &Scatter, inputs: ScatterInputs<&Spec>, out: &Spec, run: Run) -> Box<dyn Kernel> {
+    let ScatterInputs { x, index, values } = inputs;
     let order = out.order();
     let target = |axis: usize| if axis == op.axis { 0 } else { out.strides()[axis] };
     let strides = |axis: usize| [target(axis), index.strides()[axis], values.strides()[axis]];
     let walk = Walk::new(order.iter().map(|&axis| (index.shape()[axis], strides(axis))));
 
-    let outermost = order.iter().copied().find(|&axis| axis == op.axis || out.shape()[axis] != 1)?;
+    let outermost = order.iter().copied().find(|&axis| axis == op.axis || out.shape()[axis] != 1).unwrap_or(op.axis);
     let (size, by_index) = (out.shape()[outermost].max(1), outermost == op.axis);
     let most = match (by_index, walk.steps()) {
         (false, _) => size,
@@ -72,7 +77,7 @@ pub(super) fn prepare(isa: Isa, op: &Scatter, inputs: &[Spec], out: &Spec) -> Op
         (true, _) => 1,
     };
     let thickness = size.div_ceil((walk.len() / CHUNK).min(most).max(1));
-    Some(Box::new(Scattering {
+    Box::new(Scattering {
         isa,
         bounds: Bounds::new(index, x.shape()[op.axis]),
         initial: Walk::new(order.iter().map(|&axis| (x.shape()[axis], [x.strides()[axis]]))),
@@ -81,15 +86,15 @@ pub(super) fn prepare(isa: Isa, op: &Scatter, inputs: &[Spec], out: &Spec) -> Op
         points: (!by_index).then_some(walk.len() / size * thickness),
         walk,
         run,
-    }))
+    })
 }
 
 impl Scattering {
     /// The result, holding `x`.
     fn start<'a, T: Pod + Send + Sync>(&self, inputs: Inputs<'_>, mut outputs: Outputs<'_, 'a>) -> &'a mut [T] {
         let out = outputs.take::<T>(0);
-        if let Input::Bytes(_) = inputs.0[0] {
-            let (x, [step]) = (inputs.get::<T>(0), self.initial.steps());
+        if let Some(x) = ScatterInputs::of(inputs).x.unless_overwritten::<T>() {
+            let [step] = self.initial.steps();
             for_each_chunk(out, CHUNK, |chunk, out| {
                 self.initial.fill(chunk * CHUNK, out, |[from], line| copy_line(line, &x[from..], step));
             });
@@ -134,7 +139,8 @@ impl Scattering {
         outputs: Outputs<'_, '_>,
         combine: impl Fn(T, T) -> T + Sync,
     ) -> Result<(), Fault> {
-        let (index, values) = (inputs.get::<i64>(1), inputs.get::<T>(2));
+        let ScatterInputs { index, values, .. } = ScatterInputs::of(inputs);
+        let (index, values) = (index.get::<i64>(), values.get::<T>());
         for_each_chunk(self.start::<T>(inputs, outputs), self.slab, |slab, out| {
             with_simd!(self.isa, |s| s.enter(
                 #[inline(always)]
@@ -161,7 +167,8 @@ impl Scattering {
         widen: impl Fn(T) -> W + Sync,
         narrow: impl Fn(W) -> T + Sync,
     ) -> Result<(), Fault> {
-        let (index, values) = (inputs.get::<i64>(1), inputs.get::<T>(2));
+        let ScatterInputs { index, values, .. } = ScatterInputs::of(inputs);
+        let (index, values) = (index.get::<i64>(), values.get::<T>());
         let mut sums = Workspace::new::<W>(self.initial.len())?;
         let out = self.start::<T>(inputs, outputs);
         for_each_chunk_pair((out, self.slab), (sums.slice::<W>(), self.slab), |slab, out, sums| {
@@ -176,7 +183,7 @@ impl Scattering {
 
 impl Kernel for Scattering {
     fn run(&self, inputs: Inputs<'_>, outputs: Outputs<'_, '_>) -> Result<(), Fault> {
-        self.bounds.check(inputs.get(1))?;
+        self.bounds.check(ScatterInputs::of(inputs).index.get())?;
         (self.run)(self, inputs, outputs)
     }
 }

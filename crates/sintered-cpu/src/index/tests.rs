@@ -1,7 +1,7 @@
 //! The index kernels against plain loops over logical positions.
 
 use itertools::iproduct;
-use sintered_ir::backend::{Kernel, Source};
+use sintered_ir::backend::{InputLocation, Kernel};
 use sintered_ir::op::{ArgReduce, Combine, Gather, Scatter};
 use sintered_ir::{DType, Fault, Layout};
 
@@ -96,7 +96,11 @@ fn a_scatter_in_place_writes_nothing_if_an_index_is_out_of_range() {
         let (op, index) = (Scatter { axis: 0, combine: Combine::Add }.into(), vector(DType::I64, index));
         let specs = [x.spec.clone(), index.spec.clone(), values.spec.clone()];
         let kernel = Checked::new(Isa::chosen().unwrap(), &op, &specs, &specs[..1]).unwrap();
-        let sources = [Source::Output(0), Source::Memory(&index.buffer, 0), Source::Memory(&values.buffer, 0)];
+        let sources = [
+            InputLocation::Output(0),
+            InputLocation::Memory(&index.buffer, 0),
+            InputLocation::Memory(&values.buffer, 0),
+        ];
         kernel.launch(&sources, &mut [&mut x.buffer])
     };
     assert!(matches!(scatter([0.0, -1.0, 3.0]), Err(Fault::Index { value: -1, limit: 3 })));

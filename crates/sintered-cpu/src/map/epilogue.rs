@@ -1,5 +1,6 @@
 //! A map run on the panels of a product, as the product's kernel finishes them.
 
+use sintered_ir::backend::NoKernel;
 use sintered_ir::op::Map;
 use sintered_ir::{Fault, Spec};
 use smallvec::SmallVec;
@@ -18,19 +19,34 @@ pub(crate) struct Epilogue {
 }
 
 impl Epilogue {
-    /// The first input and the first output are the product's result, a matrix of this many columns. `None` if some
-    /// operand cannot be stepped through by those columns, or if partial totals for every slot would take too much.
-    pub fn new(isa: Isa, map: &Map, inputs: &[Spec], outputs: &[Spec], columns: usize, slots: usize) -> Option<Self> {
+    /// Whether the map can run on panels. Its first input and its first output are the product's result, a matrix of this
+    /// many columns. `slots` gives the product's [`Product::slots`], which matter only if the map has reductions.
+    pub fn check(
+        map: &Map,
+        inputs: &[Spec],
+        outputs: &[Spec],
+        columns: usize,
+        slots: &dyn Fn() -> usize,
+    ) -> Result<(), NoKernel> {
+        let result = &outputs[0];
+        NoKernel::unless(result.numel() > 1, "the product is a single number")?;
+        let (folds, mut nest) = Mapper::folds_and_nest(map, inputs, outputs, result);
+        NoKernel::unless(nest.set_columns(columns), "an operand cannot be stepped through by the product's columns")?;
+        let affordable = folds.totals() == 0 || folds.totals() * slots() <= (result.numel() / 8).max(4096);
+        NoKernel::unless(affordable, "the partial sums of the epilogue's reductions would take too much memory")
+    }
+
+    /// For a map that has passed [`Epilogue::check`].
+    pub fn new(isa: Isa, map: &Map, inputs: &[Spec], outputs: &[Spec], columns: usize, slots: usize) -> Self {
         let mut mapper = Mapper::new(isa, map, inputs, outputs, &outputs[0]);
-        let affordable = mapper.folds.totals() * slots <= (outputs[0].numel() / 8).max(4096);
-        (affordable && outputs[0].numel() > 1 && mapper.nest.set_columns(columns)).then_some(())?;
+        assert!(mapper.nest.set_columns(columns), "the epilogue has been checked");
         mapper.make_native();
         let result = &outputs[0];
         let streamed = |&operand: &usize| {
             operand != inputs.len() && mapper.specs[operand] == *result && result.bytes() >= STREAMED
         };
         let alongside = (1..mapper.specs.len()).filter(streamed).collect();
-        Some(Self { mapper, slots, alongside })
+        Self { mapper, slots, alongside }
     }
 
     /// `others` are the map's inputs but for the first.

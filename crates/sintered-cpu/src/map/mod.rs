@@ -103,11 +103,16 @@ struct Mapper {
 }
 
 impl Mapper {
-    fn new(isa: Isa, map: &Map, inputs: &[Spec], outputs: &[Spec], domain: &Layout) -> Self {
+    fn folds_and_nest(map: &Map, inputs: &[Spec], outputs: &[Spec], domain: &Layout) -> (Folds, Nest) {
         let folds = Folds::new(map, inputs.len(), outputs, domain);
+        let specs = inputs.iter().chain(outputs).enumerate();
+        let nest = Nest::new(domain, specs.map(|(operand, spec)| folds.layout(operand).unwrap_or(spec)));
+        (folds, nest)
+    }
+
+    fn new(isa: Isa, map: &Map, inputs: &[Spec], outputs: &[Spec], domain: &Layout) -> Self {
+        let (folds, nest) = Self::folds_and_nest(map, inputs, outputs, domain);
         let specs: Vec<Spec> = inputs.iter().chain(outputs).cloned().collect();
-        let layouts = specs.iter().enumerate().map(|(operand, spec)| folds.layout(operand).unwrap_or(spec));
-        let nest = Nest::new(domain, layouts);
         let uniform = Uniform::new(&map.expr, inputs);
         let body = match (map.expr.instrs(), map.expr.outputs()) {
             _ if domain.numel() == 1 && folds.is_empty() => Body::Single,

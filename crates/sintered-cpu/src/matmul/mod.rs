@@ -18,26 +18,35 @@ pub(crate) mod view;
 
 use blocked::Blocked;
 use pairs::Paired;
-pub(crate) use plain::plain;
+pub(crate) use plain::{is_plain, plain};
 use problem::{Left, Placement, Problem, Strided};
-use sintered_ir::op::{Op, Precision};
+use sintered_ir::backend::NoKernel;
+use sintered_ir::op::{Matmul, Precision, ProductInputs};
 use sintered_ir::{DType, Fault, Spec};
 
-use crate::product::{Epilogue, Factors, Product};
+use crate::product::{Epilogue, Factors, PlanProduct, Product, require_unrounded_f32};
 use crate::simd::Isa;
 
 /// The tuned kernel for a matmul of `f32` matrices, unless it rounds them in a way that the processor does not help with.
-pub(crate) fn prepare(isa: Isa, op: &Op, inputs: &[Spec], outputs: &[Spec]) -> Option<Box<dyn Product>> {
-    let (Op::Matmul(op), [a, b, ..]) = (op, inputs) else { return None };
+pub(crate) fn select<'a>(isa: Isa, op: &Matmul, inputs: &'a [Spec]) -> Result<PlanProduct<'a>, NoKernel> {
     let unrounded = Precision { operands: DType::F32, ..op.precision };
     let pairs = op.precision.operands == DType::BF16 && isa.bf16_dots().is_some();
-    if !all_f32(if pairs { unrounded } else { op.precision }, inputs) {
-        return None;
+    require_unrounded_f32(if pairs { unrounded } else { op.precision }, inputs)?;
+    Ok(Box::new(move |result| prepare(isa, pairs, ProductInputs::of(inputs), result)))
+}
+
+/// `[m, k, n]` of checked factors `[.., m, k]` and `[.., k, n]`.
+fn sizes(a: &Spec, b: &Spec) -> [usize; 3] {
+    [a.shape()[a.rank() - 2], a.shape()[a.rank() - 1], b.shape()[b.rank() - 1]]
+}
+
+/// With `pairs`, the processor multiplies pairs of `bf16`.
+fn prepare(isa: Isa, pairs: bool, inputs: ProductInputs<&Spec>, result: &Spec) -> Box<dyn Product> {
+    if result.numel() == 0 {
+        return Box::new(Empty);
     }
-    if outputs[0].numel() == 0 {
-        return Some(Box::new(Empty));
-    }
-    let (&[.., mut m, k], &[.., n]) = (a.shape(), b.shape()) else { return None };
+    let ProductInputs { first: a, second: b, bias } = inputs;
+    let [mut m, k, n] = sizes(a, b);
     let (mut left, mut right) = (Strided::of(a), Strided::of(b));
     // Matrices that follow each other and share their second factor are one taller matrix.
     while let (Some(&(len, stride)), Some((_, 0))) = (left.batch.last(), right.batch.last())
@@ -47,22 +56,18 @@ pub(crate) fn prepare(isa: Isa, op: &Op, inputs: &[Spec], outputs: &[Spec]) -> O
         left.batch.pop();
         right.batch.pop();
     }
-    let batch = outputs[0].numel() / (m * n);
+    let batch = result.numel() / (m * n);
     if pairs && k > 0 {
-        return Some(Box::new(Paired::new(isa, [batch, m, k, n], left, right)));
+        return Box::new(Paired::new(isa, [batch, m, k, n], left, right));
     }
     // A column-major matrix times a vector fills whole vectors only as the transposed product.
-    let problem = if n == 1 && m > 1 && left.row == 1 && inputs.len() == 2 {
+    let problem = if n == 1 && m > 1 && left.row == 1 && bias.is_none() {
         let (left, right) = (Left::Strided(right.transposed()), left.transposed());
         Problem { placement: Placement::Column, swapped: true, ..Problem::stacked([batch, 1, k, m], left, right) }
     } else {
         Problem::stacked([batch, m, k, n], Left::Strided(left), right)
     };
-    Some(Box::new(Blocked::new(isa, problem)))
-}
-
-pub(crate) fn all_f32(precision: Precision, inputs: &[Spec]) -> bool {
-    precision == Precision::of(DType::F32) && inputs.iter().all(|input| input.dtype == DType::F32)
+    Box::new(Blocked::new(isa, problem))
 }
 
 /// A product whose result has no elements.

@@ -1,21 +1,24 @@
 //! Matmul in `f64` and wrapping `i64`, as simple loops.
 
 use bytemuck::Pod;
-use sintered_ir::op::{Op, Precision};
+use sintered_ir::op::{Matmul, Precision, ProductInputs};
 use sintered_ir::{DType, Fault, Spec};
 
 use super::problem::Strided;
 use super::split::{chunks_for, steps};
-use crate::kernel::{Inputs, Kernel, Outputs};
+use crate::kernel::{Input, Inputs, Kernel, Outputs};
 use crate::pool;
 
-/// The kernel for a matmul that is all `f64` or all `i64`.
-pub(crate) fn plain(op: &Op, inputs: &[Spec], _: &[Spec]) -> Option<Box<dyn Kernel>> {
-    let (Op::Matmul(op), [a, b, ..]) = (op, inputs) else { return None };
-    let &[.., m, k] = a.shape() else { return None };
-    let kernel = Plain { dtype: a.dtype, m, k, n: *b.shape().last()?, left: Strided::of(a), right: Strided::of(b) };
-    (matches!(a.dtype, DType::F64 | DType::I64) && op.precision == Precision::of(a.dtype))
-        .then(|| Box::new(kernel) as _)
+/// Whether a matmul is all `f64` or all `i64`, and so is for [`plain`].
+pub(crate) fn is_plain(op: &Matmul, inputs: &[Spec]) -> bool {
+    let dtype = ProductInputs::of(inputs).first.dtype;
+    matches!(dtype, DType::F64 | DType::I64) && op.precision == Precision::of(dtype)
+}
+
+pub(crate) fn plain(inputs: &[Spec]) -> Box<dyn Kernel> {
+    let ProductInputs { first: a, second: b, .. } = ProductInputs::of(inputs);
+    let [m, k, n] = super::sizes(a, b);
+    Box::new(Plain { dtype: a.dtype, m, k, n, left: Strided::of(a), right: Strided::of(b) })
 }
 
 struct Plain {
@@ -37,7 +40,8 @@ impl Plain {
     ) {
         /// The columns summed side by side, and the length of the short sums that make up a long one.
         const BLOCK: usize = 64;
-        let (a, b, bias) = (inputs.get::<T>(0), inputs.get::<T>(1), inputs.optional::<T>(2));
+        let ProductInputs { first, second, bias } = ProductInputs::of(inputs);
+        let (a, b, bias) = (first.get::<T>(), second.get::<T>(), bias.map(Input::get::<T>));
         let Self { m, k, n, ref left, ref right, .. } = *self;
         let rows = (result.len() / n).div_ceil(chunks_for(8.0 * result.len() as f64 * k as f64));
         pool::for_each_chunk(result, rows * n, |chunk, result| {

@@ -104,7 +104,7 @@ fn check_in(inputs: &[&Array], precision: Precision, sets: impl Iterator<Item = 
     let (outputs, want) = (op.infer(&specs).unwrap(), reference(inputs, precision));
     let &[batch, m, n] = outputs[0].shape() else { unreachable!() };
     for isa in sets {
-        let product = super::prepare(isa, &op, &specs, &outputs).unwrap();
+        let product = crate::fused::select_product(isa, &op, &specs).unwrap()(&outputs[0]);
         let got = exercise(&*product, inputs, [batch * m, n], &(isa, &specs));
         let tolerance = 1e-6 * (1.0 + specs[0].shape()[2] as f64).sqrt();
         assert_close(&got.into_iter().map(f64::from).collect::<Vec<_>>(), &want, tolerance, (isa, &specs));
@@ -155,7 +155,7 @@ fn packed_weights_serve_other_batch_sizes() {
     for isa in Isa::available() {
         let [small, large] = [16, 900].map(|m| {
             let (op, specs) = (matmul(DType::F32), [factor(1, [m, 300], Order::Rows, 2).spec, weights.spec.clone()]);
-            super::prepare(isa, &op, &specs, &op.infer(&specs).unwrap()).unwrap().packing()
+            crate::fused::select_product(isa, &op, &specs).unwrap()(&op.infer(&specs).unwrap()[0]).packing()
         });
         assert!(small.is_some() && small == large, "{isa}");
     }

@@ -14,11 +14,11 @@ use std::marker::PhantomData;
 use std::ops::Range;
 
 use half::{bf16, f16};
-use sintered_ir::op::NarrowMatmul;
+use sintered_ir::op::{NarrowMatmul, NarrowMatmulInputs};
 use sintered_ir::{DType, Fault, Spec};
 use weights::{BLOCK, Narrow, Weights};
 
-use crate::kernel::{Inputs, Kernel, Outputs};
+use crate::kernel::{Input, Inputs, Kernel, Outputs};
 use crate::matmul::split::Cut;
 use crate::matmul::view::{LINE, TILE_ROWS};
 use crate::pool::{self, Disjoint};
@@ -36,8 +36,9 @@ const ENOUGH_TASKS: usize = 16;
 const FEWEST_TASK_ROWS: usize = 128;
 
 pub(crate) fn prepare(isa: Isa, op: &NarrowMatmul, inputs: &[Spec], outputs: &[Spec]) -> Box<dyn Kernel> {
-    let (m, k, n) = (inputs[0].shape()[0], inputs[0].shape()[1], outputs[0].shape()[1]);
-    let (dtype, transposed) = (inputs[1].dtype, op.transposed);
+    let NarrowMatmulInputs { x, weights, .. } = NarrowMatmulInputs::of(inputs, |spec| spec.dtype);
+    let (m, k, n) = (x.shape()[0], x.shape()[1], outputs[0].shape()[1]);
+    let (dtype, transposed) = (weights.dtype, op.transposed);
     let (rows, columns) = if m <= FEW_ROWS {
         let width = STREAMED_BYTES / (k * dtype.size()).max(1);
         let (least, unit) = if transposed { (LINE, LINE) } else { (SHORTEST_RUN, BLOCK) };
@@ -100,10 +101,10 @@ impl Output<'_> {
 impl NarrowProduct {
     fn run_as<N: Narrow>(&self, inputs: Inputs<'_>, result: &mut [f32]) {
         let (m, k, n, transposed) = (self.rows.len, self.k, self.columns.len, self.transposed);
-        let scales = if N::SCALED { inputs.get(2) } else { &[] };
-        let weights = Weights { values: inputs.get::<N>(1), scales, columns: if transposed { k } else { n } };
-        let bias = inputs.optional(NarrowMatmul::bias_input(self.dtype));
-        let call = &Call { x: inputs.get(0), weights, bias, transposed, m, k, n };
+        let NarrowMatmulInputs { x, weights, scales, bias } = NarrowMatmulInputs::of(inputs, |_| self.dtype);
+        let scales = scales.map_or(&[][..], Input::get);
+        let weights = Weights { values: weights.get::<N>(), scales, columns: if transposed { k } else { n } };
+        let call = &Call { x: x.get(), weights, bias: bias.map(Input::get), transposed, m, k, n };
         assert_eq!(result.len(), m * n);
         let result = Disjoint::new(result);
         pool::run(self.rows.count * self.columns.count, |task| {

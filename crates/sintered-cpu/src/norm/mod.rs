@@ -6,10 +6,11 @@
 #[cfg(test)]
 mod tests;
 
-use sintered_ir::op::Op;
-use sintered_ir::{DType, Fault, Spec};
+use sintered_ir::backend::NoKernel;
+use sintered_ir::op::{Norm, NormGrad, NormGradInputs, NormInputs, NormOutputs};
+use sintered_ir::{Fault, Spec};
 
-use crate::kernel::{Inputs, Kernel, Outputs};
+use crate::kernel::{Input, Inputs, Kernel, Outputs, Selection, accept, require_elements, require_f32};
 use crate::pool::{Disjoint, for_each_chunk_pair};
 use crate::scratch::Workspace;
 use crate::simd::ragged::{load, store};
@@ -32,19 +33,35 @@ struct RowNorm {
     per_chunk: usize,
 }
 
-pub(crate) fn prepare(isa: Isa, op: &Op, inputs: &[Spec]) -> Option<Box<dyn Kernel>> {
-    let (norm, x, weight, gradient) = match (op, inputs) {
-        (Op::Norm(norm), [x, weight, bias]) if weight == bias => (norm, x, weight, false),
-        (Op::NormGrad(op), [_, x, weight, ..]) => (&op.norm, x, weight, true),
-        _ => return None,
-    };
-    let plain = inputs.iter().all(|input| input.dtype == DType::F32 && input.is_contiguous() && input.numel() > 0);
-    if !plain || !norm.is_row_wise(x, weight) {
-        return None;
-    }
+const NOT_BY_ROWS: &str = "the CPU kernel normalises only rows, since maps are as fast for other axes";
+
+pub(crate) fn select_forward<'a>(isa: Isa, op: &'a Norm, inputs: &'a [Spec]) -> Selection<'a> {
+    let NormInputs { x, weight, bias } = NormInputs::of(inputs);
+    check(op, inputs, x, weight)?;
+    NoKernel::unless(weight == bias, "the bias is not shaped and stored as the weight is")?;
+    accept(move || prepare(isa, op, x, false))
+}
+
+pub(crate) fn select_backward<'a>(isa: Isa, op: &'a NormGrad, inputs: &'a [Spec]) -> Selection<'a> {
+    let NormGradInputs { x, weight, .. } = NormGradInputs::of(inputs);
+    check(&op.norm, inputs, x, weight)?;
+    accept(move || prepare(isa, &op.norm, x, true))
+}
+
+/// What both directions ask of a call.
+fn check(norm: &Norm, inputs: &[Spec], x: &Spec, weight: &Spec) -> Result<(), NoKernel> {
+    NoKernel::unless(norm.is_row_wise(x, weight), NOT_BY_ROWS)?;
+    inputs.iter().try_for_each(|input| {
+        require_f32(input)?;
+        require_elements(input)?;
+        NoKernel::unless(input.is_contiguous(), "an input is not contiguous")
+    })
+}
+
+fn prepare(isa: Isa, norm: &Norm, x: &Spec, gradient: bool) -> Box<dyn Kernel> {
     let (rows, width) = (x.shape()[0], x.shape()[1]);
     let per_chunk = CHUNK.div_ceil(width).max(if gradient { MIN_ROWS.max(rows.div_ceil(MAX_CHUNKS)) } else { 1 });
-    Some(Box::new(RowNorm { isa, gradient, centred: norm.centred, eps: norm.eps.to_f64() as f32, width, per_chunk }))
+    Box::new(RowNorm { isa, gradient, centred: norm.centred, eps: norm.eps.to_f64() as f32, width, per_chunk })
 }
 
 /// The mean of `x - shift`.
@@ -125,9 +142,11 @@ impl RowNorm {
         );
     }
 
-    fn forward<S: Simd>(&self, s: S, inputs: Inputs<'_>, mut outputs: Outputs<'_, '_>) {
-        let ([x, weight, bias], width) = ([0, 1, 2].map(|input| inputs.get::<f32>(input)), self.width);
-        let (y, means, variances) = (outputs.take(0), outputs.take(1), Disjoint::new(outputs.take::<f32>(2)));
+    fn forward<S: Simd>(&self, s: S, inputs: Inputs<'_>, outputs: Outputs<'_, '_>) {
+        let (inputs, outputs, width) = (NormInputs::of(inputs), NormOutputs::of(outputs), self.width);
+        let [x, weight, bias] = [inputs.x, inputs.weight, inputs.bias].map(Input::get::<f32>);
+        let (y, means) = (outputs.y.take(), outputs.mean.take());
+        let variances = Disjoint::new(outputs.variance.take::<f32>());
         for_each_chunk_pair((y, self.per_chunk * width), (means, self.per_chunk), |chunk, y, means| {
             let first = chunk * self.per_chunk;
             // SAFETY: each chunk runs once, and has its own rows.
@@ -144,12 +163,14 @@ impl RowNorm {
         });
     }
 
-    fn backward<S: Simd>(&self, s: S, inputs: Inputs<'_>, mut outputs: Outputs<'_, '_>) -> Result<(), Fault> {
-        let ([g, x, weight, means, variances], width) = ([0, 1, 2, 3, 4].map(|at| inputs.get::<f32>(at)), self.width);
+    fn backward<S: Simd>(&self, s: S, inputs: Inputs<'_>, outputs: Outputs<'_, '_>) -> Result<(), Fault> {
+        let NormGradInputs { gradient: g, x, weight, mean: means, variance: variances } =
+            NormGradInputs::of(inputs.into_iter().map(Input::get::<f32>));
+        let (gradients, width) = (NormInputs::of(outputs), self.width);
         let len = means.len().div_ceil(self.per_chunk) * 2 * width;
         let mut partials = Workspace::new::<f32>(len)?;
         let partials = &mut partials.slice::<f32>()[..len];
-        for_each_chunk_pair((outputs.take(0), self.per_chunk * width), (partials, 2 * width), |chunk, out, sums| {
+        for_each_chunk_pair((gradients.x.take(), self.per_chunk * width), (partials, 2 * width), |chunk, out, sums| {
             sums.fill(0.0);
             s.enter(
                 #[inline(always)]
@@ -165,8 +186,8 @@ impl RowNorm {
         for part in rest.chunks_exact(2 * width) {
             sums.iter_mut().zip(part).for_each(|(sum, term)| *sum += term);
         }
-        outputs.take(1).copy_from_slice(&sums[..width]);
-        outputs.take(2).copy_from_slice(&sums[width..]);
+        gradients.weight.take().copy_from_slice(&sums[..width]);
+        gradients.bias.take().copy_from_slice(&sums[width..]);
         Ok(())
     }
 }

@@ -1,6 +1,6 @@
 //! The loops that all pooling kernels share: over result pixels, blocks of channels and source pixels.
 
-use sintered_ir::op::Reach;
+use sintered_ir::op::WindowSpan;
 
 use crate::pool::for_each_chunk_pair;
 use crate::simd::{Isa, MAX_LANES, Simd, Splat, ragged};
@@ -58,22 +58,21 @@ pub(super) fn load<S: Simd, const U: usize>(s: S, from: &[f32], offset: usize) -
 pub(super) struct Sweep {
     isa: Isa,
     /// The source rows of each result row, and likewise for columns.
-    reaches: [Vec<Reach>; 2],
+    spans: [Vec<WindowSpan>; 2],
     channels: usize,
     source_size: [usize; 2],
     most_taps: usize,
 }
 
-impl Sweep {
-    pub fn new(isa: Isa, reaches: [Vec<Reach>; 2], source: &[usize]) -> Self {
-        let longest = |reaches: &Vec<Reach>| reaches.iter().map(|reach| reach.count).max().unwrap_or(0);
-        let most_taps = reaches.iter().map(longest).product();
-        Self { isa, reaches, channels: source[1], source_size: [source[2], source[3]], most_taps }
-    }
+/// The most source pixels that one result pixel takes in.
+pub(super) fn most_taps(spans: &[Vec<WindowSpan>; 2]) -> usize {
+    spans.iter().map(|spans| spans.iter().map(|span| span.count).max().unwrap_or(0)).product()
+}
 
-    /// The most source pixels that one result pixel takes in.
-    pub fn most_taps(&self) -> usize {
-        self.most_taps
+impl Sweep {
+    pub fn new(isa: Isa, spans: [Vec<WindowSpan>; 2], source: &[usize]) -> Self {
+        let most_taps = most_taps(&spans);
+        Self { isa, spans, channels: source[1], source_size: [source[2], source[3]], most_taps }
     }
 
     pub fn run(&self, rule: impl Rule, values: &mut [f32], places: &mut [f32]) {
@@ -101,7 +100,7 @@ impl Sweep {
         values: &mut [f32],
         places: &mut [f32],
     ) {
-        let ([rows, columns], channels, [height, width]) = (&self.reaches, self.channels, self.source_size);
+        let ([rows, columns], channels, [height, width]) = (&self.spans, self.channels, self.source_size);
         s.enter(
             #[inline(always)]
             move || {
@@ -114,8 +113,10 @@ impl Sweep {
                         let to = Pixel { y, x, place: y * columns.len() + x };
                         // With constant counts the loops unroll, which makes the usual 2x2 windows twice as fast.
                         if down.count == R::USUAL_TAPS && across.count == R::USUAL_TAPS {
-                            let usual =
-                                [Reach { count: R::USUAL_TAPS, ..down }, Reach { count: R::USUAL_TAPS, ..*across }];
+                            let usual = [
+                                WindowSpan { count: R::USUAL_TAPS, ..down },
+                                WindowSpan { count: R::USUAL_TAPS, ..*across },
+                            ];
                             image.pixel::<S, R, U>(s, rule, usual, to, out, [values, places]);
                         } else {
                             image.pixel::<S, R, U>(s, rule, [down, *across], to, out, [values, places]);
@@ -147,7 +148,7 @@ impl Image {
         self,
         s: S,
         rule: R,
-        [down, across]: [Reach; 2],
+        [down, across]: [WindowSpan; 2],
         to: Pixel,
         out: usize,
         [values, places]: [&mut [f32]; 2],

@@ -28,7 +28,7 @@ fn channels_last(shape: &[usize]) -> Layout {
 /// For each window in logical order, the logical positions of its elements and its size with padding.
 fn windows([n, c, h, w]: [usize; 4], [down, across]: [PoolAxis; 2]) -> Vec<(Vec<usize>, usize)> {
     let window = |(plane, y, x)| {
-        let (down, across) = (down.reach(y, h), across.reach(x, w));
+        let (down, across) = (down.span(y, h), across.span(x, w));
         let position = |(i, j)| (plane * h + down.start + i * down.step) * w + across.start + j * across.step;
         (iproduct!(0..down.count, 0..across.count).map(position).collect(), down.padded * across.padded)
     };

@@ -2,12 +2,12 @@
 //! completes the gradient of the hidden vector before that step. So the sweep has one step more than the sequences.
 
 use sintered_ir::Fault;
-use sintered_ir::op::RecurrentCell;
+use sintered_ir::op::{RecurrentCell, RecurrentGradInputs, RecurrentGradOutputs};
 
 use super::rows::{Rows, Span, pass};
 use super::sweep::{Patch, Steps, Sweep, Weight, each_sequence};
-use super::{Layer, first_input};
-use crate::kernel::{Inputs, Kernel, Outputs};
+use super::{Layer, rows_of};
+use crate::kernel::{Input, Inputs, Kernel, Outputs};
 use crate::matmul::view::Ahead;
 use crate::simd::math::tanh;
 use crate::simd::{Simd, Vector};
@@ -38,22 +38,23 @@ impl Backward {
 }
 
 impl Kernel for Backward {
-    fn run(&self, inputs: Inputs<'_>, mut outputs: Outputs<'_, '_>) -> Result<(), Fault> {
+    fn run(&self, inputs: Inputs<'_>, outputs: Outputs<'_, '_>) -> Result<(), Fault> {
         let layer @ &Layer { steps, hidden, .. } = &self.layer;
-        let (of_projected, of_state) = (Rows::new(outputs.take(0), layer.gate_width()), outputs.take::<f32>(1));
-        of_state.copy_from_slice(inputs.get(4));
-        let separate = layer.cell() == RecurrentCell::Gru;
+        let (inputs, outputs) = (RecurrentGradInputs::of(inputs), RecurrentGradOutputs::of(outputs));
+        let of_projected = Rows::new(outputs.d_projected.take(), layer.gate_width());
+        let of_state = outputs.d_first_state.take::<f32>();
+        of_state.copy_from_slice(inputs.d_last_state.get());
         let call = Call {
             layer,
-            lengths: inputs.optional(5),
-            gates: first_input(inputs, of_projected),
-            history: Rows::reading(inputs.get(2), hidden),
-            of_hidden: Rows::reading(inputs.get(3), hidden),
+            lengths: inputs.lengths.map(Input::get),
+            gates: rows_of(inputs.gates, of_projected),
+            history: Rows::reading(inputs.history.get(), hidden),
+            of_hidden: Rows::reading(inputs.d_hidden.get(), hidden),
             of_projected,
             of_state: Rows::new(of_state, hidden),
-            of_product: if separate { Rows::new(outputs.take(2), layer.gate_width()) } else { of_projected },
+            of_product: outputs.d_product.map_or(of_projected, |output| Rows::new(output.take(), layer.gate_width())),
         };
-        let weight = Weight { data: inputs.get(1), strides: layer.weight_strides };
+        let weight = Weight { data: inputs.weight.get(), strides: layer.weight_strides };
         // SAFETY: every argument spans its spec, which the op's shape rule has checked.
         unsafe { self.sweep.run(weight, &[], steps + 1, &call) }
     }

@@ -1,12 +1,12 @@
 //! The forward pass: the relay is the hidden vector, and a patch of its product becomes gates and the next state.
 
-use sintered_ir::op::RecurrentCell;
+use sintered_ir::op::{RecurrentCell, RecurrentInputs, RecurrentOutputs};
 use sintered_ir::{Fault, ensure};
 
 use super::rows::{Rows, Span, pass};
 use super::sweep::{Patch, Steps, Sweep, Weight, each_sequence};
-use super::{Layer, first_input};
-use crate::kernel::{Inputs, Kernel, Outputs};
+use super::{Layer, rows_of};
+use crate::kernel::{Input, Inputs, Kernel, Outputs};
 use crate::matmul::view::Ahead;
 use crate::simd::math::{maximum, sigmoid, tanh};
 use crate::simd::{Simd, Vector};
@@ -37,26 +37,32 @@ impl Forward {
 }
 
 impl Kernel for Forward {
-    fn run(&self, inputs: Inputs<'_>, mut outputs: Outputs<'_, '_>) -> Result<(), Fault> {
+    fn run(&self, inputs: Inputs<'_>, outputs: Outputs<'_, '_>) -> Result<(), Fault> {
         let layer @ &Layer { steps, batch, hidden, .. } = &self.layer;
-        let lengths = inputs.optional::<i64>(4);
+        let (inputs, outputs) = (RecurrentInputs::of(inputs), RecurrentOutputs::of(outputs));
+        let lengths = inputs.lengths.map(Input::get::<i64>);
         for &length in lengths.unwrap_or_default() {
             ensure!(length as u64 <= steps as u64, "the length {length} is out of range for {steps} steps");
         }
-        let (first, state) = (inputs.get::<f32>(3), outputs.take::<f32>(1));
+        let (first, state) = (inputs.first_state.get::<f32>(), outputs.last_state.take::<f32>());
         state.copy_from_slice(first);
         let width = layer.gate_width();
-        let kept = layer.op.keep.then(|| (Rows::new(outputs.take(2), width), Rows::new(outputs.take(3), hidden)));
+        let kept = outputs.gates.zip(outputs.history);
+        let kept = kept.map(|(gates, history)| (Rows::new(gates.take(), width), Rows::new(history.take(), hidden)));
         let call = Call {
             layer,
             lengths,
-            projected: kept.map_or_else(|| Rows::reading(inputs.get(0), width), |kept| first_input(inputs, kept.0)),
-            bias: inputs.get(2),
-            hidden: Rows::new(outputs.take(0), hidden),
+            projected: kept.map_or_else(
+                || Rows::reading(inputs.projected.get(), width),
+                |(gates, _)| rows_of(inputs.projected, gates),
+            ),
+            bias: inputs.bias.get(),
+            hidden: Rows::new(outputs.hidden.take(), hidden),
             state: Rows::new(state, hidden),
             kept,
         };
-        let transposed = Weight { data: inputs.get(1), strides: [layer.weight_strides[1], layer.weight_strides[0]] };
+        let transposed =
+            Weight { data: inputs.weight.get(), strides: [layer.weight_strides[1], layer.weight_strides[0]] };
         // SAFETY: every argument spans its spec, which the op's shape rule has checked.
         unsafe { self.sweep.run(transposed, &first[..batch * hidden], steps, &call) }
     }

@@ -10,10 +10,11 @@ mod sweep;
 #[cfg(test)]
 mod tests;
 
-use sintered_ir::op::{Op, Recurrent, RecurrentCell};
-use sintered_ir::{DType, Spec};
+use sintered_ir::Spec;
+use sintered_ir::backend::NoKernel;
+use sintered_ir::op::{Recurrent, RecurrentCell, RecurrentGrad, RecurrentGradInputs, RecurrentInputs};
 
-use crate::kernel::{Input, Inputs, Kernel};
+use crate::kernel::{Input, Selection, accept, require_f32};
 use crate::simd::Isa;
 
 /// From this many weights, packing them for a single step costs more than the decomposition's separate passes.
@@ -29,21 +30,29 @@ struct Layer {
     weight_strides: [usize; 2],
 }
 
-pub(crate) fn prepare(isa: Isa, op: &Op, inputs: &[Spec]) -> Option<Box<dyn Kernel>> {
-    let (&[steps, batch, _], weight) = (inputs[0].shape(), &inputs[1]) else { return None };
-    if weight.dtype != DType::F32 || (steps == 1 && weight.numel() >= WORTH_A_MATMUL) {
-        return None;
-    }
-    let (hidden, weight_strides) = (weight.shape()[1], [weight.strides()[0], weight.strides()[1]]);
-    let layer = |op: &Recurrent| Layer { isa, op: op.clone(), steps, batch, hidden, weight_strides };
-    match op {
-        Op::Recurrent(op) => Some(Box::new(forward::Forward::new(layer(op)))),
-        Op::RecurrentGrad(op) => Some(Box::new(backward::Backward::new(layer(&op.layer)))),
-        _ => None,
-    }
+pub(crate) fn select_forward<'a>(isa: Isa, op: &Recurrent, inputs: &[Spec]) -> Selection<'a> {
+    let RecurrentInputs { projected, weight, .. } = RecurrentInputs::of(inputs);
+    let layer = Layer::check(isa, op, projected, weight)?;
+    accept(|| Box::new(forward::Forward::new(layer)))
+}
+
+pub(crate) fn select_backward<'a>(isa: Isa, op: &RecurrentGrad, inputs: &[Spec]) -> Selection<'a> {
+    let RecurrentGradInputs { gates, weight, .. } = RecurrentGradInputs::of(inputs);
+    let layer = Layer::check(isa, &op.layer, gates, weight)?;
+    accept(|| Box::new(backward::Backward::new(layer)))
 }
 
 impl Layer {
+    /// Reads the sizes, if the kernels take them. `gates` is `[steps, batch, gates]`.
+    fn check(isa: Isa, op: &Recurrent, gates: &Spec, weight: &Spec) -> Result<Self, NoKernel> {
+        require_f32(weight)?;
+        let (steps, batch) = (gates.shape()[0], gates.shape()[1]);
+        let repays_packing = steps > 1 || weight.numel() < WORTH_A_MATMUL;
+        NoKernel::unless(repays_packing, "a single step with a large weight is faster as a matmul and maps")?;
+        let (hidden, weight_strides) = (weight.shape()[1], [weight.strides()[0], weight.strides()[1]]);
+        Ok(Self { isa, op: op.clone(), steps, batch, hidden, weight_strides })
+    }
+
     fn cell(&self) -> RecurrentCell {
         self.op.cell
     }
@@ -66,10 +75,7 @@ impl Layer {
     }
 }
 
-/// The first input, which `heir` holds if that is overwriting it.
-fn first_input(inputs: Inputs<'_>, heir: rows::Rows) -> rows::Rows {
-    match inputs.0[0] {
-        Input::Output(_) => heir,
-        Input::Bytes(_) => heir.like(inputs.get(0)),
-    }
+/// The rows of an input that `output` has the shape of, and may be overwriting.
+fn rows_of(input: Input<'_>, output: rows::Rows) -> rows::Rows {
+    input.unless_overwritten().map_or(output, |elements| output.like(elements))
 }

@@ -1,7 +1,7 @@
 //! The recurrent kernels against a plain `f64` layer and its derivative in a random direction.
 
 use itertools::{iproduct, izip};
-use sintered_ir::backend::{Kernel, Memory, Source};
+use sintered_ir::backend::{InputLocation, Kernel, Memory};
 use sintered_ir::op::RecurrentCell::{self, Gru, Lstm, Relu, Tanh};
 use sintered_ir::op::{Op, Recurrent, RecurrentGrad};
 use sintered_ir::{DType, Layout};
@@ -112,8 +112,8 @@ fn assert_same_in_place(isa: Isa, op: Op, inputs: &[&Array], heir: usize, want: 
     let kernel = Checked::new(isa, &op, &specs(inputs.to_vec()), &specs(want.iter().collect())).unwrap();
     let mut outputs: Vec<_> = want.iter().map(|array| Array::poisoned(array.spec.clone())).collect();
     outputs[heir].buffer.copy_from_slice(&inputs[0].buffer);
-    let mut sources: Vec<_> = inputs.iter().map(|input| Source::Memory(&input.buffer, 0)).collect();
-    sources[0] = Source::Output(heir);
+    let mut sources: Vec<_> = inputs.iter().map(|input| InputLocation::Memory(&input.buffer, 0)).collect();
+    sources[0] = InputLocation::Output(heir);
     let mut targets: Vec<_> = outputs.iter_mut().map(|output| &mut output.buffer as &mut dyn Memory).collect();
     kernel.launch(&sources, &mut targets).unwrap();
     assert!(izip!(&outputs, want).all(|(got, want)| got.raw::<f32>() == want.raw::<f32>()), "{op:?} on {isa}");

@@ -1,23 +1,29 @@
 //! Finds the first value that breaks a rule.
 
+use sintered_ir::op::{Check, CheckInputs};
 use sintered_ir::{Fault, Number, Spec};
 
 use crate::kernel::{Inputs, Kernel, Outputs};
 
-pub(super) struct Checking {
-    pub rule: &'static str,
-    pub x: Spec,
+struct Checking {
+    rule: &'static str,
+    x: Spec,
+}
+
+pub(crate) fn prepare(op: &Check, inputs: &[Spec]) -> Box<dyn Kernel> {
+    Box::new(Checking { rule: op.rule, x: CheckInputs::of(inputs).x.clone() })
 }
 
 impl Kernel for Checking {
     fn run(&self, inputs: Inputs<'_>, mut outputs: Outputs<'_, '_>) -> Result<(), Fault> {
-        let holds = inputs.get::<u8>(0);
+        let CheckInputs { holds, x } = CheckInputs::of(inputs);
+        let holds = holds.get::<u8>();
         outputs.take::<u8>(0)[0] = 1;
         if !holds.contains(&0) {
             return Ok(());
         }
         let (offset, _) = self.x.offsets().zip(holds).find(|&(_, &holds)| holds == 0).expect("one was just seen");
-        let value = Number::read(self.x.dtype, &inputs.get::<u8>(1)[offset * self.x.dtype.size()..]);
+        let value = Number::read(self.x.dtype, &x.get::<u8>()[offset * self.x.dtype.size()..]);
         Err(Fault::Value { rule: self.rule, value })
     }
 }

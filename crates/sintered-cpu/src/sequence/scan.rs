@@ -4,7 +4,7 @@ use bytemuck::Pod;
 use sintered_ir::op::Scan;
 use sintered_ir::{DType, Fault, Spec};
 
-use crate::kernel::{Inputs, Kernel, Outputs};
+use crate::kernel::{Inputs, Kernel, OTHER_DTYPE, Outputs, Selection, accept};
 use crate::pool::for_each_chunk;
 
 /// Elements that one chunk sums.
@@ -22,15 +22,15 @@ struct Scanning {
     run: Run,
 }
 
-pub(super) fn prepare(op: &Scan, x: &Spec) -> Option<Box<dyn Kernel>> {
+pub(crate) fn select<'a>(op: &'a Scan, x: &'a Spec) -> Selection<'a> {
     let run: Run = match x.dtype {
         DType::F32 => |k, i, o| k.scan(i, o, |sum: f64, x: f32| sum + f64::from(x), |sum| sum as f32),
         DType::F64 => |k, i, o| k.scan(i, o, |sum: f64, x: f64| sum + x, |sum| sum),
         DType::I64 => |k, i, o| k.scan(i, o, i64::wrapping_add, |sum| sum),
-        _ => return None,
+        _ => return Err(OTHER_DTYPE),
     };
     let inner = x.shape()[op.axis + 1..].iter().product();
-    Some(Box::new(Scanning { len: x.shape()[op.axis], inner, reverse: op.reverse, run }))
+    accept(move || Box::new(Scanning { len: x.shape()[op.axis], inner, reverse: op.reverse, run }))
 }
 
 impl Scanning {

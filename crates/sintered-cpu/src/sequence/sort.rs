@@ -5,7 +5,7 @@ use bytemuck::Pod;
 use sintered_ir::op::ArgSort;
 use sintered_ir::{DType, Fault, Spec};
 
-use crate::kernel::{Inputs, Kernel, Outputs};
+use crate::kernel::{Inputs, Kernel, OTHER_DTYPE, Outputs, Selection, accept};
 use crate::pool::for_each_chunk_pair;
 use crate::scratch::Workspace;
 
@@ -21,16 +21,16 @@ struct Sorting {
     run: Run,
 }
 
-pub(super) fn prepare(op: &ArgSort, x: &Spec) -> Option<Box<dyn Kernel>> {
+pub(crate) fn select<'a>(op: &'a ArgSort, x: &Spec) -> Selection<'a> {
     let (rows, len) = (x.shape()[0], x.shape()[1]);
     let run: Run = match x.dtype {
         DType::F32 if u32::try_from(len).is_ok() => |k, i, o| k.sort::<f32, u64>(i, o, single_rank),
         DType::F32 => |k, i, o| k.sort::<f32, u128>(i, o, single_rank),
         DType::F64 => |k, i, o| k.sort::<f64, u128>(i, o, double_rank),
         DType::I64 => |k, i, o| k.sort::<i64, u128>(i, o, |x| (x ^ i64::MIN).cast_unsigned()),
-        _ => return None,
+        _ => return Err(OTHER_DTYPE),
     };
-    Some(Box::new(Sorting { rows, len, op: op.clone(), run }))
+    accept(move || Box::new(Sorting { rows, len, op: op.clone(), run }))
 }
 
 /// A number that orders floats as sorting does. Adding 0 makes -0 equal to it.

@@ -5,10 +5,13 @@ pub(crate) mod row;
 #[cfg(test)]
 mod tests;
 
-use sintered_ir::op::Op;
-use sintered_ir::{DType, Fault, Spec};
+use sintered_ir::op::{
+    CrossEntropy, CrossEntropyGrad, CrossEntropyGradInputs, CrossEntropyInputs, CrossEntropyOutputs, Softmax,
+    SoftmaxGrad, SoftmaxGradInputs,
+};
+use sintered_ir::{Fault, Spec};
 
-use crate::kernel::{Input, Inputs, Kernel, Outputs};
+use crate::kernel::{Input, Inputs, Kernel, Outputs, Selection, accept, require_f32};
 use crate::pool::{for_each_chunk, for_each_chunk_pair};
 use crate::simd::{Isa, Simd};
 
@@ -32,19 +35,27 @@ struct Rows {
     per_chunk: usize,
 }
 
-pub(crate) fn prepare(isa: Isa, op: &Op, inputs: &[Spec], _: &[Spec]) -> Option<Box<dyn Kernel>> {
-    let (task, matrix) = match op {
-        _ if inputs[0].dtype != DType::F32 => return None,
-        Op::Softmax(op) => (Task::Softmax { log: op.log }, 0),
-        Op::SoftmaxGrad(op) => (Task::SoftmaxGrad { log: op.softmax.log }, 0),
-        Op::CrossEntropy(op) => (Task::Loss { ignore: op.ignore }, 0),
-        Op::CrossEntropyGrad(op) => {
-            (Task::LossGrad { ignore: op.loss.ignore, gradient_stride: inputs[0].strides()[0] }, 1)
-        }
-        _ => return None,
-    };
-    let width = inputs[matrix].shape()[1];
-    Some(Box::new(Rows { isa, task, width, per_chunk: CHUNK.div_ceil(width + ROW_COST) }))
+pub(crate) fn select_softmax<'a>(isa: Isa, op: &Softmax, x: &Spec) -> Selection<'a> {
+    select(isa, Task::Softmax { log: op.log }, x)
+}
+
+pub(crate) fn select_softmax_grad<'a>(isa: Isa, op: &SoftmaxGrad, inputs: &[Spec]) -> Selection<'a> {
+    select(isa, Task::SoftmaxGrad { log: op.softmax.log }, SoftmaxGradInputs::of(inputs).y)
+}
+
+pub(crate) fn select_cross_entropy<'a>(isa: Isa, op: &CrossEntropy, inputs: &[Spec]) -> Selection<'a> {
+    select(isa, Task::Loss { ignore: op.ignore }, CrossEntropyInputs::of(inputs).logits)
+}
+
+pub(crate) fn select_cross_entropy_grad<'a>(isa: Isa, op: &CrossEntropyGrad, inputs: &[Spec]) -> Selection<'a> {
+    let CrossEntropyGradInputs { gradient, logits, .. } = CrossEntropyGradInputs::of(inputs);
+    select(isa, Task::LossGrad { ignore: op.loss.ignore, gradient_stride: gradient.strides()[0] }, logits)
+}
+
+fn select<'a>(isa: Isa, task: Task, matrix: &Spec) -> Selection<'a> {
+    require_f32(matrix)?;
+    let width = matrix.shape()[1];
+    accept(move || Box::new(Rows { isa, task, width, per_chunk: CHUNK.div_ceil(width + ROW_COST) }))
 }
 
 impl Rows {
@@ -79,7 +90,7 @@ impl Rows {
     }
 
     fn softmax_grad<S: Simd>(&self, s: S, log: bool, inputs: Inputs<'_>, out: &mut [f32]) {
-        let (gradient, y) = (inputs.get(0), inputs.get(1));
+        let SoftmaxGradInputs { gradient, y } = SoftmaxGradInputs::of(inputs.into_iter().map(Input::get::<f32>));
         self.fill(
             s,
             out,
@@ -91,9 +102,10 @@ impl Rows {
         );
     }
 
-    fn loss<S: Simd>(&self, s: S, ignore: Option<i64>, inputs: Inputs<'_>, mut outputs: Outputs<'_, '_>) {
-        let (logits, classes) = (inputs.get(0), inputs.get::<i64>(1));
-        let (losses, statistics) = (outputs.take::<f32>(0), outputs.take::<[f32; 2]>(1));
+    fn loss<S: Simd>(&self, s: S, ignore: Option<i64>, inputs: Inputs<'_>, outputs: Outputs<'_, '_>) {
+        let (inputs, outputs) = (CrossEntropyInputs::of(inputs), CrossEntropyOutputs::of(outputs));
+        let (logits, classes) = (inputs.logits.get(), inputs.classes.get::<i64>());
+        let (losses, statistics) = (outputs.losses.take::<f32>(), outputs.statistics.take::<[f32; 2]>());
         for_each_chunk_pair((losses, self.per_chunk), (statistics, self.per_chunk), |chunk, losses, statistics| {
             s.enter(
                 #[inline(always)]
@@ -110,8 +122,9 @@ impl Rows {
     }
 
     fn loss_grad<S: Simd>(&self, s: S, ignore: Option<i64>, stride: usize, inputs: Inputs<'_>, out: &mut [f32]) {
-        let (gradient, logits) = (inputs.get::<f32>(0), matches!(inputs.0[1], Input::Bytes(_)).then(|| inputs.get(1)));
-        let (classes, statistics) = (inputs.get::<i64>(2), inputs.get::<[f32; 2]>(3));
+        let inputs = CrossEntropyGradInputs::of(inputs);
+        let (gradient, logits) = (inputs.gradient.get::<f32>(), inputs.logits.unless_overwritten());
+        let (classes, statistics) = (inputs.classes.get::<i64>(), inputs.statistics.get::<[f32; 2]>());
         self.fill(
             s,
             out,
@@ -139,7 +152,7 @@ impl Kernel for Rows {
     fn run(&self, inputs: Inputs<'_>, mut outputs: Outputs<'_, '_>) -> Result<(), Fault> {
         if let Task::Loss { ignore } = self.task {
             let outside = |&&class: &&i64| class as u64 >= self.width as u64 && Some(class) != ignore;
-            if let Some(&value) = inputs.get::<i64>(1).iter().find(outside) {
+            if let Some(&value) = CrossEntropyInputs::of(inputs).classes.get::<i64>().iter().find(outside) {
                 return Err(Fault::Index { value, limit: self.width });
             }
         }

@@ -1,11 +1,11 @@
 //! The dot product of a row of one dense matrix with a row of another, for each entry of a sparse one.
 
-use sintered_ir::op::SparseDots;
+use sintered_ir::op::{SparseDots, SparseDotsInputs};
 use sintered_ir::{Fault, Spec};
 
 use super::CHUNK;
 use super::lists::{Dense, Pattern};
-use crate::kernel::{Inputs, Kernel, Outputs};
+use crate::kernel::{Inputs, Kernel, Outputs, Selection, accept, require_f32};
 use crate::pool::{self, Disjoint};
 use crate::simd::{Isa, Simd, Vector, ragged};
 
@@ -14,14 +14,24 @@ const TOGETHER: usize = 4;
 
 struct Dots {
     isa: Isa,
+    op: SparseDots,
     pattern: Pattern,
     left: Dense,
     table: Dense,
 }
 
-pub(super) fn prepare(isa: Isa, op: &SparseDots, inputs: &[Spec]) -> Option<Box<dyn Kernel>> {
-    let (left, table) = (Dense::of(&inputs[0]), Dense::of(&inputs[1]));
-    Some(Box::new(Dots { isa, pattern: Pattern::new(op.0, inputs, 2)?, left, table }))
+pub(crate) fn select<'a>(isa: Isa, op: &'a SparseDots, inputs: &'a [Spec]) -> Selection<'a> {
+    let SparseDotsInputs { x, table, sparse } = op.inputs(inputs);
+    require_f32(x)?;
+    accept(move || {
+        Box::new(Dots {
+            isa,
+            op: op.clone(),
+            pattern: Pattern::of(sparse),
+            left: Dense::of(x),
+            table: Dense::of(table),
+        })
+    })
 }
 
 /// The dot product of `x` with each of `rows`. Even and odd vectors are summed apart, to keep two chains going.
@@ -65,7 +75,8 @@ impl Dots {
 
 impl Kernel for Dots {
     fn run(&self, inputs: Inputs<'_>, mut outputs: Outputs<'_, '_>) -> Result<(), Fault> {
-        let (lists, result) = (self.pattern.lists(inputs), outputs.take::<f32>(0));
+        let inputs = self.op.inputs(inputs);
+        let (lists, result) = (self.pattern.lists(inputs.sparse), outputs.take::<f32>(0));
         let (rows, width) = (self.pattern.rows, self.left.width);
         let ordered = (1..rows).all(|row| lists.span(row - 1).end <= lists.span(row).start);
         sintered_ir::ensure!(ordered, "the offsets of a sparse matrix must not fall");
@@ -73,7 +84,7 @@ impl Kernel for Dots {
         if width == 0 {
             return Ok(());
         }
-        let (left, table, result) = (inputs.get::<f32>(0), inputs.get::<f32>(1), Disjoint::new(result));
+        let (left, table, result) = (inputs.x.get::<f32>(), inputs.table.get::<f32>(), Disjoint::new(result));
         let height = CHUNK.div_ceil(self.pattern.nnz() * width.max(16));
         pool::run(rows.div_ceil(height), |chunk| {
             with_simd!(self.isa, |s| s.enter(

@@ -3,25 +3,20 @@
 use std::ops::Range;
 
 use sintered_ir::Spec;
-use sintered_ir::op::{SparseParts, Sparsity};
+use sintered_ir::op::SparseMatrix;
 
-use crate::kernel::Inputs;
+use crate::kernel::Input;
 
-/// Where a kernel's sparse matrix is among its inputs, and its sizes.
+/// The sizes of a sparse matrix.
 pub(super) struct Pattern {
-    pub positions: SparseParts<usize>,
     pub rows: usize,
     /// Padding included.
     pub entries: usize,
 }
 
 impl Pattern {
-    /// For a matrix whose parts follow this many dense inputs.
-    pub fn new(sparsity: Sparsity, inputs: &[Spec], dense: usize) -> Option<Self> {
-        let positions = sparsity.parts(dense..inputs.len())?;
-        let ids = &inputs[positions.ids];
-        let rows = positions.offsets.map_or(ids.shape()[0], |offsets| inputs[offsets].numel() - 1);
-        Some(Self { positions, rows, entries: ids.numel() })
+    pub fn of(sparse: SparseMatrix<&Spec>) -> Self {
+        Self { rows: sparse.rows(), entries: sparse.ids.numel() }
     }
 
     /// The mean length of a row, and at least 1.
@@ -29,11 +24,11 @@ impl Pattern {
         (self.entries / self.rows.max(1)).max(1)
     }
 
-    pub fn lists<'a>(&self, inputs: Inputs<'a>) -> Lists<'a> {
+    pub fn lists<'a>(&self, sparse: SparseMatrix<Input<'a>>) -> Lists<'a> {
         Lists {
-            ids: inputs.get(self.positions.ids),
-            values: self.positions.values.map_or(&[], |values| inputs.get(values)),
-            offsets: self.positions.offsets.map_or(&[], |offsets| inputs.get(offsets)),
+            ids: sparse.ids.get(),
+            values: sparse.values.map_or(&[], Input::get),
+            offsets: sparse.offsets.map_or(&[], Input::get),
             nnz: self.entries / self.rows.max(1),
         }
     }

@@ -6,29 +6,13 @@
 //! fixed order.
 
 mod bundled;
-mod dots;
+pub(crate) mod dots;
 mod lists;
-mod product;
+pub(crate) mod product;
 mod sums;
 #[cfg(test)]
 mod tests;
-mod transposed;
-
-use sintered_ir::op::Op;
-use sintered_ir::{DType, Spec};
-
-use crate::kernel::Kernel;
-use crate::simd::Isa;
+pub(crate) mod transposed;
 
 /// Multiplications in one chunk of a job: some tens of microseconds.
 const CHUNK: usize = 1 << 19;
-
-pub(crate) fn prepare(isa: Isa, op: &Op, inputs: &[Spec]) -> Option<Box<dyn Kernel>> {
-    match op {
-        _ if inputs[0].dtype != DType::F32 => None,
-        Op::SparseMatmul(op) => product::prepare(isa, op, inputs),
-        Op::SparseMatmulGrad(op) => transposed::prepare(isa, op, inputs),
-        Op::SparseDots(op) => dots::prepare(isa, op, inputs),
-        _ => None,
-    }
-}

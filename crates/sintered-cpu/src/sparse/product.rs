@@ -1,27 +1,33 @@
 //! A sparse matrix times a table.
 
-use sintered_ir::op::SparseMatmul;
+use sintered_ir::op::{SparseMatmul, SparseMatmulInputs};
 use sintered_ir::{Fault, Spec};
 
 use super::CHUNK;
 use super::bundled::{self, BLOCK, Listed, REUSE, WINDOW};
 use super::lists::{Dense, Lists, Pattern};
 use super::sums::{Grid, Start, Sums};
-use crate::kernel::{Inputs, Kernel, Outputs};
+use crate::kernel::{Inputs, Kernel, Outputs, Selection, accept, require_f32};
 use crate::pool::{self, Disjoint};
 use crate::scratch::Workspace;
 use crate::simd::{Isa, Simd};
 
 struct Lookup {
     isa: Isa,
+    op: SparseMatmul,
     pattern: Pattern,
     table: Dense,
     grid: Grid,
     bundles: bool,
 }
 
-pub(super) fn prepare(isa: Isa, op: &SparseMatmul, inputs: &[Spec]) -> Option<Box<dyn Kernel>> {
-    let (pattern, table) = (Pattern::new(op.0, inputs, 1)?, Dense::of(&inputs[0]));
+pub(crate) fn select<'a>(isa: Isa, op: &'a SparseMatmul, inputs: &'a [Spec]) -> Selection<'a> {
+    let SparseMatmulInputs { table, sparse, .. } = op.inputs(inputs);
+    require_f32(table)?;
+    accept(move || prepare(isa, op, Pattern::of(sparse), Dense::of(table)))
+}
+
+fn prepare(isa: Isa, op: &SparseMatmul, pattern: Pattern, table: Dense) -> Box<dyn Kernel> {
     // Where rows of the table are used again and again, a chunk keeps to one block of it. Else it reads them whole.
     let bundles = bundled::pays(table, pattern.entries);
     let chunk = match bundles {
@@ -29,7 +35,7 @@ pub(super) fn prepare(isa: Isa, op: &SparseMatmul, inputs: &[Spec]) -> Option<Bo
         false => [CHUNK.div_ceil(pattern.nnz() * table.width.max(16)), table.width],
     };
     let grid = Grid { size: [pattern.rows, table.width], chunk };
-    Some(Box::new(Lookup { isa, pattern, table, grid, bundles }))
+    Box::new(Lookup { isa, op: op.clone(), pattern, table, grid, bundles })
 }
 
 impl Lookup {
@@ -68,11 +74,12 @@ fn in_range(ids: &[i32], limit: u32) -> usize {
 
 impl Kernel for Lookup {
     fn run(&self, inputs: Inputs<'_>, mut outputs: Outputs<'_, '_>) -> Result<(), Fault> {
+        let SparseMatmulInputs { table, sparse, bias } = self.op.inputs(inputs);
         let sums = Sums {
             isa: self.isa,
-            lists: self.pattern.lists(inputs),
-            source: (inputs.get(0), self.table),
-            start: self.pattern.positions.addend.map_or(Start::Zero, |bias| Start::Bias(inputs.get(bias))),
+            lists: self.pattern.lists(sparse),
+            source: (table.get(), self.table),
+            start: bias.map_or(Start::Zero, |bias| Start::Bias(bias.get())),
             result: &Disjoint::new(outputs.take(0)),
         };
         if !self.bundles {

@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use sintered_ir::op::SparseMatmulGrad;
+use sintered_ir::op::{SparseMatmulGrad, SparseMatmulGradInputs};
 use sintered_ir::{Fault, Spec, ensure};
 use smallvec::SmallVec;
 
@@ -13,7 +13,7 @@ use super::CHUNK;
 use super::bundled::{self, BLOCK, Listed, REUSE};
 use super::lists::{Dense, Lists, Pattern};
 use super::sums::{Grid, Start, Sums, block_width};
-use crate::kernel::{Input, Inputs, Kernel, Outputs};
+use crate::kernel::{Input, Inputs, Kernel, Outputs, Selection, accept, require_f32};
 use crate::pool::{self, Disjoint};
 use crate::scratch::Workspace;
 use crate::simd::Isa;
@@ -28,17 +28,22 @@ const MAX_CHUNKS: usize = 16;
 
 struct Transposed {
     isa: Isa,
+    op: SparseMatmulGrad,
     pattern: Pattern,
     gradient: Dense,
-    features: usize,
     /// Rows in a group.
     group: usize,
     grid: Grid,
     bundles: bool,
 }
 
-pub(super) fn prepare(isa: Isa, op: &SparseMatmulGrad, inputs: &[Spec]) -> Option<Box<dyn Kernel>> {
-    let (pattern, gradient) = (Pattern::new(op.sparsity, inputs, 1)?, Dense::of(&inputs[0]));
+pub(crate) fn select<'a>(isa: Isa, op: &'a SparseMatmulGrad, inputs: &'a [Spec]) -> Selection<'a> {
+    let SparseMatmulGradInputs { gradient, sparse, .. } = op.inputs(inputs);
+    require_f32(gradient)?;
+    accept(move || prepare(isa, op, Pattern::of(sparse), Dense::of(gradient)))
+}
+
+fn prepare(isa: Isa, op: &SparseMatmulGrad, pattern: Pattern, gradient: Dense) -> Box<dyn Kernel> {
     let (features, blocks) = (op.features, [block_width(isa).min(gradient.width).max(1), BLOCK]);
     let groups = [0, 1].map(|way| {
         let rows =
@@ -56,7 +61,7 @@ pub(super) fn prepare(isa: Isa, op: &SparseMatmulGrad, inputs: &[Spec]) -> Optio
     let shares = chunks.div_ceil(blocks).min(most);
     let chunk = [features.div_ceil(shares), if chunks == 1 { gradient.width } else { block }];
     let grid = Grid { size: [features, gradient.width], chunk };
-    Some(Box::new(Transposed { isa, pattern, gradient, features, group, grid, bundles }))
+    Box::new(Transposed { isa, op: op.clone(), pattern, gradient, group, grid, bundles })
 }
 
 impl Transposed {
@@ -66,7 +71,7 @@ impl Transposed {
 
     /// Lists for each feature the rows of one group that use it, counted from the group's first, in order.
     fn sort(&self, lists: Lists<'_>, group: usize, offsets: &mut [i64], users: &mut [i32], values: &mut [f32]) {
-        let entries = |row: usize| lists.entries(lists.span(row), self.features);
+        let entries = |row: usize| lists.entries(lists.span(row), self.op.features);
         // `offsets[feature + 1]` is first a count, then the next free place, and at last the end of the list.
         offsets.fill(0);
         let next = &mut offsets[1..];
@@ -89,8 +94,9 @@ impl Transposed {
 
 impl Kernel for Transposed {
     fn run(&self, inputs: Inputs<'_>, mut outputs: Outputs<'_, '_>) -> Result<(), Fault> {
-        let (lists, result) = (self.pattern.lists(inputs), outputs.take::<f32>(0));
-        let (groups, bounds) = (self.pattern.rows.div_ceil(self.group).max(1), self.features + 1);
+        let SparseMatmulGradInputs { gradient, sparse, sum } = self.op.inputs(inputs);
+        let (lists, result) = (self.pattern.lists(sparse), outputs.take::<f32>(0));
+        let (groups, bounds) = (self.pattern.rows.div_ceil(self.group).max(1), self.op.features + 1);
         let mut starts = SmallVec::<[usize; 64]>::from_slice(&[0]);
         for group in 0..groups {
             starts.push(starts[group] + self.rows(group).map(|row| lists.span(row).len()).sum::<usize>());
@@ -104,7 +110,7 @@ impl Kernel for Transposed {
             (Workspace::new::<i32>(lists.ids.len())?, Workspace::new::<f32>(lists.values.len())?);
         let (offsets, users, values) = (offsets.slice(), users.slice(), values.slice());
         let (shared_users, shared_values) = (Disjoint::new(users), Disjoint::new(values));
-        let ordered = if self.bundles { self.features } else { 0 };
+        let ordered = if self.bundles { self.op.features } else { 0 };
         let mut order = Workspace::new::<Listed>(groups * ordered)?;
         let order = order.slice();
         pool::for_each_chunk_pair((offsets, bounds), (order, ordered), |group, offsets, order| {
@@ -114,11 +120,10 @@ impl Kernel for Transposed {
             bundled::sort(Lists { ids: users, values, offsets, nnz: 0 }, 0, order, <[i32]>::len);
         });
 
-        let addend = self.pattern.positions.addend;
-        if let Some(sum) = addend.filter(|&sum| matches!(inputs.0[sum], Input::Bytes(_))) {
-            result.copy_from_slice(inputs.get(sum));
+        if let Some(sum) = sum.and_then(Input::unless_overwritten) {
+            result.copy_from_slice(sum);
         }
-        let (gradient, result) = (inputs.get::<f32>(0), &Disjoint::new(result));
+        let (gradient, result) = (gradient.get::<f32>(), &Disjoint::new(result));
         self.grid.run(|features, columns| {
             for group in 0..groups {
                 let (rows, offsets) = (self.rows(group), &offsets[group * bounds..][..bounds]);
@@ -129,7 +134,7 @@ impl Kernel for Transposed {
                         &gradient[rows.start * self.gradient.stride..],
                         Dense { rows: rows.len(), ..self.gradient },
                     ),
-                    start: if group == 0 && addend.is_none() { Start::Zero } else { Start::Result },
+                    start: if group == 0 && sum.is_none() { Start::Zero } else { Start::Result },
                     result,
                 };
                 // SAFETY: the chunks of a grid do not overlap, and sorting listed only rows of this group.

@@ -56,8 +56,8 @@ impl<'a> Problem<'a> {
 
     /// The `Attending` of `attention.cu`.
     fn sizes(&self) -> Option<Args> {
-        let (op, [q, k, v, rest @ ..]) = (self.op, self.inputs) else { return None };
-        let extras = op.extras(rest);
+        let (op, [q, k, v, ..]) = (self.op, self.inputs) else { return None };
+        let extras = op.inputs(self.inputs);
         let mut sizes = Args::default();
         for array in [Some(q), Some(k), Some(v), self.gradient, extras.mask] {
             sizes.push([0, 1, 2, 3].map(|axis| array.map_or(0, |array| array.strides()[axis])));
@@ -106,7 +106,7 @@ impl<'a> Problem<'a> {
         );
         let launch = Launch::new(source, "attend").block([THREADS, 1, 1]).shared(shared(tile));
         let launch = launch.grid([blocks(mi), padded.div_ceil(SLICE), 1]);
-        let optional = self.op.extras(self.inputs[3..].iter().map(|input| input.ptr));
+        let optional = self.op.inputs(self.inputs.iter().map(|input| input.ptr));
         let pointers = (self.inputs[..3].iter().map(|input| Some(input.ptr)))
             .chain([optional.mask, optional.key_len, optional.random_key])
             .chain(kept.map(Some))

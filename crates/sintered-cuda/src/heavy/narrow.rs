@@ -16,7 +16,7 @@ pub fn matmul(recipe: &mut Recipe, op: &NarrowMatmul, inputs: &[Array], y: &Arra
     let &[rows, columns] = weights.shape() else { return None };
     (count <= MOST_ROWS && rows.max(columns) < 1 << 31).then_some(())?;
     let scales = (weights.dtype == DType::U8).then(|| inputs[2].ptr);
-    let bias = inputs.get(NarrowMatmul::bias_input(weights.dtype)).map(|bias| bias.ptr);
+    let bias = inputs.get(2 + usize::from(scales.is_some())).map(|bias| bias.ptr);
     let text = source(weights.dtype, &[include_str!("narrow.cu")], &[("BLOCK", &NarrowMatmul::BLOCK)]);
 
     let (launch, splits) = if op.transposed {

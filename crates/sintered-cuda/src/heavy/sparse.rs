@@ -1,6 +1,6 @@
 //! The products with a sparse matrix. `sparse.cuh` has the structs that are filled here.
 
-use sintered_ir::op::{Fused, Map, Op, SparseParts, Sparsity, Spread};
+use sintered_ir::op::{Fused, Map, Op, SparseMatrix, Sparsity, Spread};
 use sintered_ir::{DType, Layout, Number};
 
 use super::source;
@@ -11,7 +11,7 @@ use crate::recipe::{Alarm, Args, Array, Launch, Ptr, Recipe, THREADS};
 const NEAR_BYTES: usize = 128 << 10;
 
 /// The `Sparse` of `sparse.cuh`, and its rows.
-fn sparse(parts: SparseParts<&Array>, features: usize) -> (Args, usize) {
+fn sparse(parts: SparseMatrix<&Array>, features: usize) -> (Args, usize) {
     let ids = parts.ids;
     let rows = parts.offsets.map_or(ids.shape()[0], |offsets| offsets.numel() - 1);
     let pointers = [Some(ids), parts.offsets, parts.values].map(|part| part.map(|part| part.ptr));
@@ -61,12 +61,14 @@ fn launch(dtype: DType, name: &'static str) -> Launch {
 
 /// The `Lookup` of `sparse.cuh`, and its strips.
 fn lookup(recipe: &mut Recipe, sparsity: Sparsity, inputs: &[Array]) -> Option<(Args, Strips)> {
-    let (table, parts) = (&inputs[0], sparsity.parts(&inputs[1..])?);
+    let (table, parts) = (&inputs[0], sparsity.matrix(&inputs[1..]));
     let (sparse, rows) = sparse(parts, table.shape()[0]);
     // Narrow strips read the ids more often, which pays only if it brings the table nearer.
     let is_near = |lanes: &usize| table.shape()[0] * lanes * 4 * table.dtype.size() <= NEAR_BYTES;
     let strips = Strips::new(rows, [32, 16, 8].into_iter().find(is_near).unwrap_or(16), &[table]);
-    let bias = parts.addend.map(|bias| recipe.aligned(bias).ptr);
+    let bias = inputs
+        .get(2 + usize::from(sparsity.ragged) + usize::from(sparsity.valued))
+        .map(|bias| recipe.aligned(bias).ptr);
     Some((Args::default().with(sparse).with(dense(table)).with(bias).with(strips.args()), strips))
 }
 
@@ -123,7 +125,7 @@ pub fn map_and_gradient(recipe: &mut Recipe, op: &Spread, inputs: &[Array], outp
         return gradient(recipe, op.product.sparsity, &[&[g], parts].concat(), sums);
     }
     recipe.fill(sums, Number::F32(0.0));
-    let (sparse, _) = sparse(op.product.sparsity.parts(parts)?, op.product.features);
+    let (sparse, _) = sparse(op.product.sparsity.matrix(parts), op.product.features);
     let port =
         port(include_str!("spread_port.cuh"), Args::default().with(sparse).with(sums.ptr).with(sums.shape()[1]), None);
     outputs[op.output] = Array { ptr: Ptr::NULL, spec: written.clone() };
@@ -132,9 +134,9 @@ pub fn map_and_gradient(recipe: &mut Recipe, op: &Spread, inputs: &[Array], outp
 }
 
 pub fn gradient(recipe: &mut Recipe, sparsity: Sparsity, inputs: &[Array], result: &Array) -> Option<()> {
-    let (g, parts, features) = (&inputs[0], sparsity.parts(&inputs[1..])?, result.shape()[0]);
+    let (g, parts, features) = (&inputs[0], sparsity.matrix(&inputs[1..]), result.shape()[0]);
     let sums = if result.dtype == DType::F32 { result.clone() } else { recipe.scratch(DType::F32, result.shape()) };
-    match parts.addend {
+    match inputs.get(2 + usize::from(sparsity.ragged) + usize::from(sparsity.valued)) {
         Some(addend) if addend.ptr == sums.ptr => {}
         Some(addend) => recipe.copy(addend, &sums),
         None => recipe.fill(&sums, Number::F32(0.0)),
@@ -158,7 +160,7 @@ pub fn gradient(recipe: &mut Recipe, sparsity: Sparsity, inputs: &[Array], resul
 }
 
 pub fn dots(recipe: &mut Recipe, sparsity: Sparsity, inputs: &[Array], result: &Array) -> Option<()> {
-    let (g, table, parts) = (&inputs[0], &inputs[1], sparsity.parts(&inputs[2..])?);
+    let (g, table, parts) = (&inputs[0], &inputs[1], sparsity.matrix(&inputs[2..]));
     let strips = Strips::new(result.numel(), 32, &[g, table]);
     (strips.blocks_down < 1 << 31).then_some(())?;
     let launch = launch(g.dtype, "sparse_dots").grid([strips.blocks_down, 1, 1]).arg(sparse(parts, table.shape()[0]).0);

@@ -1,7 +1,7 @@
 use std::sync::Arc;
 
 use itertools::iproduct;
-use sintered_ir::backend::{Backend, Memory, Source};
+use sintered_ir::backend::{Backend, InputLocation, Memory};
 use sintered_ir::expr::{Binary, Builder, Expr, Instr, Unary, Var};
 use sintered_ir::op::{ArgReduce, Fold, Gather, Map, Op, Reduction};
 use sintered_ir::{AxisSet, DType, Kind, Layout, Number, Spec};
@@ -165,7 +165,7 @@ fn offsets_beyond_32_bits_do_not_wrap() {
     let cuda = device();
     let apply = |op: Op, inputs: &[(&dyn Memory, &Spec)], output: &Spec| {
         let (sources, specs): (Vec<_>, Vec<_>) =
-            inputs.iter().map(|&(x, spec)| (Source::Memory(x, 0), spec.clone())).unzip();
+            inputs.iter().map(|&(x, spec)| (InputLocation::Memory(x, 0), spec.clone())).unzip();
         let mut memory = cuda.allocate(output.bytes()).unwrap();
         let kernel = cuda.prepare(&op, &specs, std::slice::from_ref(output)).unwrap();
         kernel.launch(&sources, &mut [Arc::get_mut(&mut memory).unwrap()]).unwrap();

@@ -1,6 +1,7 @@
 //! Scaled dot-product attention and its gradient.
 
-use super::{Precision, Primitive, common_float, mixed_dtypes};
+use super::operands::{check_count, next, operands};
+use super::{Operands, Precision, Primitive, common_float, has_contiguous_rows, mixed_dtypes};
 use crate::{DType, Invalid, Layout, Number, Spec, ensure};
 
 /// Results are stored `[batch, position, head, feature]`, so that merging their heads is a view.
@@ -15,12 +16,10 @@ pub enum Causal {
     BottomRight,
 }
 
-/// `softmax(q·kᵀ · scale + mask) · v` for queries `[b, h, l, d]`, keys `[b, g, s, d]` and values `[b, g, s, e]`, all
-/// with any strides. Each `h / g` neighbouring heads share their keys. The inputs that [`Extras`] lists follow these.
+/// `softmax(q·kᵀ · scale + mask) · v`, from [`AttentionInputs`] to [`AttentionOutputs`].
 ///
-/// A query that sees no key gives zeros. The second output, `[b, h, l, 2]` and at least `f32`, holds each query's
-/// largest score and the reciprocal of the sum of `exp(score - largest)`, or two zeros. With those the gradient needs
-/// no stored scores.
+/// Below, `b` counts samples, `h` heads of queries, `g` heads of keys, `l` queries and `s` keys. Each `h / g`
+/// neighbouring heads of queries share their keys, which is grouped-query attention.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Attention {
     /// What the dot products are multiplied by.
@@ -38,9 +37,15 @@ pub struct Attention {
     pub precision: Precision,
 }
 
-/// The optional inputs of an [`Attention`], in order.
+/// The inputs of an [`Attention`], as [`Attention::inputs`] names them.
 #[derive(Clone, Copy, Debug)]
-pub struct Extras<T> {
+pub struct AttentionInputs<T> {
+    /// The queries, `[b, h, l, d]` with any strides.
+    pub q: T,
+    /// The keys, `[b, g, s, d]` with any strides.
+    pub k: T,
+    /// The values, `[b, g, s, e]` with any strides.
+    pub v: T,
     /// `[b, h, l, s]` with any strides: `bool`, true where a query sees a key, or floats that are added to the scores.
     pub mask: Option<T>,
     /// `i64[b]` with any stride: how many keys are in use, from the first. Each is clamped to `0..=s`.
@@ -50,12 +55,65 @@ pub struct Extras<T> {
     pub random_key: Option<T>,
 }
 
+impl<T> Operands<T> for AttentionInputs<T> {
+    fn in_order(self) -> impl Iterator<Item = T> {
+        [self.q, self.k, self.v].into_iter().chain(self.mask).chain(self.key_len).chain(self.random_key)
+    }
+}
+
+operands! {
+    /// The outputs of an [`Attention`].
+    pub struct AttentionOutputs {
+        /// `[b, h, l, e]`. A query that sees no key gives zeros.
+        result,
+        /// `[b, h, l, 2]` and at least `f32`: each query's largest score and the reciprocal of the sum of
+        /// `exp(score - largest)`, or two zeros if it sees no key. With these the gradient needs no stored scores.
+        statistics,
+    }
+}
+
 impl Attention {
-    /// Names the items that stand for the optional inputs.
-    pub fn extras<T>(&self, items: impl IntoIterator<Item = T>) -> Extras<T> {
-        let mut items = items.into_iter();
-        let mut next = |present: bool| if present { items.next() } else { None };
-        Extras { mask: next(self.masked), key_len: next(self.limited), random_key: next(self.dropout.is_some()) }
+    /// Names the items that stand for the inputs.
+    #[inline]
+    pub fn inputs<T>(&self, items: impl IntoIterator<Item = T>) -> AttentionInputs<T> {
+        let items = &mut items.into_iter();
+        AttentionInputs {
+            q: next(items),
+            k: next(items),
+            v: next(items),
+            mask: self.masked.then(|| next(items)),
+            key_len: self.limited.then(|| next(items)),
+            random_key: self.dropout.map(|_| next(items)),
+        }
+    }
+
+    fn check_inputs(&self, inputs: AttentionInputs<&Spec>) -> Result<AttentionOutputs<Spec>, Invalid> {
+        let AttentionInputs { q, k, v, mask, key_len, random_key } = inputs;
+        common_float([q, k, v])?;
+        let dtype = self.precision.output;
+        let shapes = [q.shape(), k.shape(), v.shape()];
+        let [&[batch, heads, queries, depth], &[_, groups, keys, _], &[_, _, _, width]] = shapes else {
+            return Err(Invalid(format!("expected shapes [batch, heads, length, width], not {shapes:?}")));
+        };
+        let keys_fit = k.shape() == [batch, groups, keys, depth] && heads.is_multiple_of(groups);
+        let values_fit = v.shape() == [batch, groups, keys, width];
+        ensure!(keys_fit && values_fit, "queries, keys and values of shapes {shapes:?} do not fit together");
+        if let Some(mask) = mask {
+            ensure!(mask.shape() == [batch, heads, queries, keys], "the mask {mask} does not fit {shapes:?}");
+            if mask.dtype != DType::Bool && mask.dtype != dtype {
+                return Err(mixed_dtypes(dtype, mask.dtype));
+            }
+        }
+        if let Some(lens) = key_len {
+            ensure!(lens.dtype == DType::I64 && lens.shape() == [batch], "expected {batch} key lengths, not {lens}");
+        }
+        if let Some(key) = random_key {
+            ensure!(*key == Spec::contiguous(DType::I64, &[2])?, "the random key must be i64[2], not {key}");
+        }
+        Ok(AttentionOutputs {
+            result: heads_inside(dtype, &[batch, heads, queries, width])?,
+            statistics: Spec::contiguous(self.precision.accumulator, &[batch, heads, queries, 2])?,
+        })
     }
 
     /// The operations of one product over all pairs of a query and a key, for each feature.
@@ -81,48 +139,64 @@ impl Primitive for Attention {
     }
 
     fn infer(&self, inputs: &[Spec]) -> Result<Vec<Spec>, Invalid> {
-        let count = 3 + [self.masked, self.limited, self.dropout.is_some()].into_iter().filter(|&has| has).count();
-        ensure!(inputs.len() == count, "expected {count} inputs, not {}", inputs.len());
-        common_float(&inputs[..3])?;
-        let dtype = self.precision.output;
-        let shapes = [0, 1, 2].map(|input| inputs[input].shape());
-        let [&[batch, heads, queries, depth], &[_, groups, keys, _], &[_, _, _, width]] = shapes else {
-            return Err(Invalid(format!("expected shapes [batch, heads, length, width], not {shapes:?}")));
-        };
-        ensure!(
-            shapes[1] == [batch, groups, keys, depth]
-                && shapes[2] == [batch, groups, keys, width]
-                && heads.is_multiple_of(groups),
-            "queries, keys and values of shapes {shapes:?} do not fit together"
-        );
-        let Extras { mask, key_len, random_key } = self.extras(&inputs[3..]);
-        if let Some(mask) = mask {
-            ensure!(mask.shape() == [batch, heads, queries, keys], "the mask {mask} does not fit {shapes:?}");
-            if mask.dtype != DType::Bool && mask.dtype != dtype {
-                return Err(mixed_dtypes(dtype, mask.dtype));
-            }
-        }
-        if let Some(lens) = key_len {
-            ensure!(lens.dtype == DType::I64 && lens.shape() == [batch], "expected {batch} key lengths, not {lens}");
-        }
-        if let Some(key) = random_key {
-            ensure!(*key == Spec::contiguous(DType::I64, &[2])?, "the random key must be i64[2], not {key}");
-        }
-        let statistics = Spec::contiguous(self.precision.accumulator, &[batch, heads, queries, 2])?;
-        Ok(vec![heads_inside(dtype, &[batch, heads, queries, width])?, statistics])
+        let count = self.inputs(0..).in_order().count();
+        check_count(inputs, count..=count)?;
+        Ok(self.check_inputs(self.inputs(inputs))?.in_order().collect())
     }
 
     fn flops(&self, inputs: &[Spec], _: &[Spec]) -> f64 {
-        self.pair_flops(&inputs[0], &inputs[1]) * (inputs[0].shape()[3] + inputs[2].shape()[3]) as f64
+        let AttentionInputs { q, k, v, .. } = self.inputs(inputs);
+        self.pair_flops(q, k) * (q.shape()[3] + v.shape()[3]) as f64
     }
 }
 
-/// The gradients of an [`Attention`]'s queries, keys and values, from the gradient of its result (with any strides, but
-/// no gaps along the last axis), its two outputs, and then its inputs.
+/// The gradient of an [`Attention`], from [`AttentionGradInputs`] to [`AttentionGradOutputs`].
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct AttentionGrad {
     /// The forward op.
     pub attention: Attention,
+}
+
+/// The inputs of an [`AttentionGrad`], as [`AttentionGrad::inputs`] names them.
+#[derive(Clone, Copy, Debug)]
+pub struct AttentionGradInputs<T> {
+    /// The gradient of the result, with any strides but no gaps along the last axis.
+    pub gradient: T,
+    /// What the forward op gave.
+    pub outputs: AttentionOutputs<T>,
+    /// What the forward op took.
+    pub forward: AttentionInputs<T>,
+}
+
+impl<T> Operands<T> for AttentionGradInputs<T> {
+    fn in_order(self) -> impl Iterator<Item = T> {
+        [self.gradient].into_iter().chain(self.outputs.in_order()).chain(self.forward.in_order())
+    }
+}
+
+operands! {
+    /// The outputs of an [`AttentionGrad`].
+    pub struct AttentionGradOutputs {
+        /// The gradient of the queries.
+        dq,
+        /// The gradient of the keys.
+        dk,
+        /// The gradient of the values.
+        dv,
+    }
+}
+
+impl AttentionGrad {
+    /// Names the items that stand for the inputs.
+    #[inline]
+    pub fn inputs<T>(&self, items: impl IntoIterator<Item = T>) -> AttentionGradInputs<T> {
+        let items = &mut items.into_iter();
+        AttentionGradInputs {
+            gradient: next(items),
+            outputs: AttentionOutputs::of(&mut *items),
+            forward: self.attention.inputs(items),
+        }
+    }
 }
 
 impl Primitive for AttentionGrad {
@@ -131,19 +205,22 @@ impl Primitive for AttentionGrad {
     }
 
     fn infer(&self, inputs: &[Spec]) -> Result<Vec<Spec>, Invalid> {
-        let [gradient, result, _, forward @ ..] = inputs else { return Err(Invalid("too few inputs".into())) };
-        ensure!(
-            self.attention.infer(forward)? == inputs[1..3]
-                && (gradient.dtype, gradient.shape()) == (forward[0].dtype, result.shape())
-                && (gradient.strides()[3] == 1 || gradient.shape()[3] == 1 || gradient.numel() == 0),
-            "{inputs:?} do not fit together"
-        );
-        forward[..3].iter().map(|x| heads_inside(result.dtype, x.shape())).collect()
+        let count = self.inputs(0..).in_order().count();
+        check_count(inputs, count..=count)?;
+        let AttentionGradInputs { gradient, outputs, forward } = self.inputs(inputs);
+        let expected = self.attention.check_inputs(forward)?;
+        let outputs_fit = *outputs.result == expected.result && *outputs.statistics == expected.statistics;
+        let gradient_fits = gradient.dtype == forward.q.dtype && gradient.shape() == outputs.result.shape();
+        ensure!(outputs_fit && gradient_fits && has_contiguous_rows(gradient), "{inputs:?} do not fit together");
+
+        let like = |x: &Spec| heads_inside(outputs.result.dtype, x.shape());
+        let gradients = AttentionGradOutputs { dq: like(forward.q)?, dk: like(forward.k)?, dv: like(forward.v)? };
+        Ok(gradients.in_order().collect())
     }
 
     /// The scores are found again, and the four other products are the gradient's own.
     fn flops(&self, inputs: &[Spec], _: &[Spec]) -> f64 {
-        let features = 3 * inputs[3].shape()[3] + 2 * inputs[5].shape()[3];
-        self.attention.pair_flops(&inputs[3], &inputs[4]) * features as f64
+        let AttentionInputs { q, k, v, .. } = self.inputs(inputs).forward;
+        self.attention.pair_flops(q, k) * (3 * q.shape()[3] + 2 * v.shape()[3]) as f64
     }
 }

@@ -1,5 +1,6 @@
 //! Ops that find, read or write elements by index. Indices are `i64` and count from 0; they do not wrap.
 
+use super::operands::operands;
 use super::{Primitive, check_axis, common_dtype, exactly};
 use crate::{AxisSet, DType, Invalid, Spec, ensure};
 
@@ -30,7 +31,7 @@ impl Primitive for ArgReduce {
     }
 }
 
-/// `out[.., j, ..] = x[.., index[.., j, ..], ..]`, for inputs `x, index` that differ only on one axis.
+/// `out[.., j, ..] = x[.., index[.., j, ..], ..]`, for [`GatherInputs`].
 ///
 /// An index that is broadcast along the other axes selects whole slices, as an embedding does.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -39,13 +40,23 @@ pub struct Gather {
     pub axis: usize,
 }
 
+operands! {
+    /// The inputs of a [`Gather`], whose shapes differ only on its axis.
+    pub struct GatherInputs {
+        /// What is read.
+        x,
+        /// Where it is read, in the shape of the result.
+        index,
+    }
+}
+
 impl Primitive for Gather {
     fn name(&self) -> &'static str {
         "gather"
     }
 
     fn infer(&self, inputs: &[Spec]) -> Result<Vec<Spec>, Invalid> {
-        let [x, index] = exactly(inputs)?;
+        let GatherInputs { x, index } = GatherInputs::checked(inputs)?;
         check_index(x, index, self.axis)?;
         Ok(vec![Spec::contiguous(x.dtype, index.shape())?])
     }
@@ -64,7 +75,7 @@ pub enum Combine {
     Replace,
 }
 
-/// A copy of `x` with `values[.., j, ..]` combined into `[.., index[.., j, ..], ..]`, for inputs `x, index, values`.
+/// A copy of `x` with `values[.., j, ..]` combined into `[.., index[.., j, ..], ..]`, for [`ScatterInputs`].
 ///
 /// In place, it touches only those elements, and none if an index is out of range.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -75,13 +86,25 @@ pub struct Scatter {
     pub combine: Combine,
 }
 
+operands! {
+    /// The inputs of a [`Scatter`].
+    pub struct ScatterInputs {
+        /// What the result starts as. The output may overwrite it.
+        x,
+        /// Where each value goes. Its shape differs from that of `x` only on the op's axis.
+        index,
+        /// In the shape of the index.
+        values,
+    }
+}
+
 impl Primitive for Scatter {
     fn name(&self) -> &'static str {
         "scatter"
     }
 
     fn infer(&self, inputs: &[Spec]) -> Result<Vec<Spec>, Invalid> {
-        let [x, index, values] = exactly(inputs)?;
+        let ScatterInputs { x, index, values } = ScatterInputs::checked(inputs)?;
         check_index(x, index, self.axis)?;
         ensure!(
             index.shape() == values.shape(),
@@ -93,7 +116,7 @@ impl Primitive for Scatter {
     }
 
     fn may_overwrite(&self, input: usize, _output: usize) -> bool {
-        input == 0
+        input == ScatterInputs::positions().x
     }
 
     fn can_fail(&self) -> bool {
@@ -104,9 +127,9 @@ impl Primitive for Scatter {
 fn check_index(x: &Spec, index: &Spec, axis: usize) -> Result<(), Invalid> {
     check_axis(axis, x)?;
     ensure!(index.dtype == DType::I64, "indices must be integers, not {}", index.dtype);
+    let same_size = |other: usize| other == axis || x.shape()[other] == index.shape()[other];
     ensure!(
-        x.rank() == index.rank()
-            && (0..x.rank()).all(|other| other == axis || x.shape()[other] == index.shape()[other]),
+        x.rank() == index.rank() && (0..x.rank()).all(same_size),
         "an index of shape {:?} does not fit shape {:?} outside axis {axis}",
         index.shape(),
         x.shape()

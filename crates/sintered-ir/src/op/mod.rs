@@ -1,7 +1,8 @@
 //! The primitive ops. Each is a type that implements [`Primitive`], and [`Op`] is the closed set of them.
 //!
 //! Light primitives (views, maps, data movement, random numbers) exist on every back end. Heavy ones also have a
-//! decomposition into light ones, which `sintered` runs where a back end has no kernel.
+//! decomposition into light ones, which `sintered` runs where a back end has no kernel. A heavy op with several
+//! inputs or outputs names them in a struct that implements [`Operands`].
 
 mod attention;
 mod collective;
@@ -11,6 +12,7 @@ mod index;
 mod map;
 mod movement;
 mod narrow;
+mod operands;
 mod pooling;
 mod precision;
 mod product;
@@ -23,22 +25,36 @@ mod tiled;
 
 use std::fmt;
 
-pub use attention::{Attention, AttentionGrad, Causal, Extras};
+pub use attention::{
+    Attention, AttentionGrad, AttentionGradInputs, AttentionGradOutputs, AttentionInputs, AttentionOutputs, Causal,
+};
 pub use collective::{Carrier, Collective, Dispatch, Exchange, Phase};
 pub use custom::{Barrier, Custom, CustomKernel};
 pub use fused::{Fused, Pack, Packing};
-pub use index::{ArgReduce, Combine, Gather, Scatter};
+pub use index::{ArgReduce, Combine, Gather, GatherInputs, Scatter, ScatterInputs};
 pub use map::{Fold, Map, Reduction};
 pub use movement::{Concat, Pad, View};
-pub use narrow::NarrowMatmul;
-pub use pooling::{AvgPool, AvgPoolGrad, MaxPool, MaxPoolGrad, PoolAxis, Reach};
+pub use narrow::{NarrowMatmul, NarrowMatmulInputs};
+pub use operands::Operands;
+pub use pooling::{
+    AvgPool, AvgPoolGrad, MaxPool, MaxPoolGrad, MaxPoolGradInputs, MaxPoolOutputs, PoolAxis, WindowSpan,
+};
 pub use precision::Precision;
-pub use product::{Conv, ConvInputGrad, ConvWeightGrad, Matmul};
+pub use product::{Conv, ConvArrays, ConvDirection, ConvInputGrad, ConvWeightGrad, Matmul, ProductInputs};
 pub use random::{Distribution, Iota, Random, philox};
-pub use recurrent::{Recurrent, RecurrentCell, RecurrentGrad};
-pub use rows::{CrossEntropy, CrossEntropyGrad, Norm, NormGrad, Softmax, SoftmaxGrad};
-pub use sequence::{ArgSort, Check, Scan};
-pub use sparse::{SparseDots, SparseMatmul, SparseMatmulGrad, SparseParts, Sparsity, Spread, has_contiguous_rows};
+pub use recurrent::{
+    Recurrent, RecurrentCell, RecurrentGrad, RecurrentGradInputs, RecurrentGradOutputs, RecurrentInputs,
+    RecurrentOutputs,
+};
+pub use rows::{
+    CrossEntropy, CrossEntropyGrad, CrossEntropyGradInputs, CrossEntropyInputs, CrossEntropyOutputs, Norm, NormGrad,
+    NormGradInputs, NormInputs, NormOutputs, Softmax, SoftmaxGrad, SoftmaxGradInputs,
+};
+pub use sequence::{ArgSort, Check, CheckInputs, Scan};
+pub use sparse::{
+    SparseDots, SparseDotsInputs, SparseMatmul, SparseMatmulGrad, SparseMatmulGradInputs, SparseMatmulInputs,
+    SparseMatrix, Sparsity, Spread, has_contiguous_rows,
+};
 pub use tiled::Tiled;
 
 use crate::mixed_dtypes;
@@ -172,22 +188,6 @@ macro_rules! declare_op {
 with_primitives!(declare_op);
 
 impl Op {
-    /// The number formats, if this is a matmul or a convolution.
-    pub fn precision(&self) -> Option<Precision> {
-        self.clone().precision_mut().copied()
-    }
-
-    /// As [`Op::precision`], to change them.
-    pub fn precision_mut(&mut self) -> Option<&mut Precision> {
-        match self {
-            Self::Matmul(Matmul { precision })
-            | Self::Conv(Conv { precision, .. })
-            | Self::ConvInputGrad(ConvInputGrad { conv: Conv { precision, .. }, .. })
-            | Self::ConvWeightGrad(ConvWeightGrad { conv: Conv { precision, .. }, .. }) => Some(precision),
-            _ => None,
-        }
-    }
-
     /// Whether this can be the product of a [`Fused`].
     pub fn takes_epilogue(&self) -> bool {
         matches!(self, Self::SparseMatmul(_)) || self.precision().is_some()
@@ -212,7 +212,8 @@ impl Op {
 }
 
 fn exactly<const N: usize>(inputs: &[Spec]) -> Result<&[Spec; N], Invalid> {
-    inputs.try_into().map_err(|_| Invalid(format!("expected {N} inputs, not {}", inputs.len())))
+    operands::check_count(inputs, N..=N)?;
+    Ok(inputs.try_into().expect("they have just been counted"))
 }
 
 /// The dtype that all of `specs` have.

@@ -1,6 +1,7 @@
 //! 2-D pooling over channels-last images without gaps, and its gradients.
 
-use super::{Cut, MAX_WINDOW, Primitive, common_float, exactly, images, new_images};
+use super::operands::operands;
+use super::{Cut, MAX_WINDOW, Operands, Primitive, common_float, exactly, images, new_images};
 use crate::{DType, Invalid, Spec, ensure};
 
 /// How windows are laid along one axis.
@@ -25,7 +26,7 @@ pub enum PoolAxis {
 
 /// The elements of one axis that one window covers: `start + i · step` for `i` in `0..count`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Reach {
+pub struct WindowSpan {
     /// The first element.
     pub start: usize,
     /// How many there are. A dilated window may have none.
@@ -47,22 +48,25 @@ impl PoolAxis {
                     ensure!((1..=MAX_WINDOW).contains(&value), "the {name} must be from 1 to 2^30, not {value}");
                 }
                 ensure!(padding <= size / 2, "the padding {padding} is more than half the window size {size}");
-                let (reach, padded) = (dilation * (size - 1) + 1, len + 2 * padding);
+                let (extent, padded) = (dilation * (size - 1) + 1, len + 2 * padding);
                 let room = padded + if ceil { stride - 1 } else { 0 };
-                ensure!(reach <= room, "a window that spans {reach} does not fit an axis of {len}, padded to {padded}");
-                let last = (room - reach) / stride;
+                ensure!(
+                    extent <= room,
+                    "a window that spans {extent} does not fit an axis of {len}, padded to {padded}"
+                );
+                let last = (room - extent) / stride;
                 Ok(last + usize::from(!ceil || last * stride < len + padding))
             }
         }
     }
 
     /// What window `index` covers on an axis of `len` elements.
-    pub fn reach(self, index: usize, len: usize) -> Reach {
+    pub fn span(self, index: usize, len: usize) -> WindowSpan {
         match self {
             Self::Adaptive(windows) => {
                 let (index, len, windows) = (index as u128, len as u128, windows as u128);
                 let (start, end) = ((index * len / windows) as usize, ((index + 1) * len).div_ceil(windows) as usize);
-                Reach { start, count: end - start, step: 1, padded: end - start }
+                WindowSpan { start, count: end - start, step: 1, padded: end - start }
             }
             Self::Sliding { size, stride, padding, dilation, .. } => {
                 let origin = index * stride;
@@ -70,7 +74,7 @@ impl PoolAxis {
                 let first = taps_before(padding);
                 let count = taps_before(padding + len) - first;
                 let start = if count == 0 { 0 } else { origin + first * dilation - padding };
-                Reach { start, count, step: dilation, padded: taps_before(len + 2 * padding) }
+                WindowSpan { start, count, step: dilation, padded: taps_before(len + 2 * padding) }
             }
         }
     }
@@ -90,13 +94,23 @@ fn unpooled(axes: [PoolAxis; 2], gradient: &Spec, size: [usize; 2]) -> Result<Sp
     Ok(output)
 }
 
-/// The largest element of each window, and as `i32` its place `y · width + x`.
+/// The largest element of each window, and its index.
 ///
-/// The first of equal elements wins, and so does NaN. A window without elements gives -∞ and place -1.
+/// The first of equal elements wins, and so does NaN. A window without elements gives -∞ and index -1.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct MaxPool {
     /// The windows, down and across.
     pub axes: [PoolAxis; 2],
+}
+
+operands! {
+    /// The outputs of a [`MaxPool`].
+    pub struct MaxPoolOutputs {
+        /// The largest element of each window.
+        values,
+        /// Where that is in its image, as the `i32` `y · width + x`.
+        indices,
+    }
 }
 
 impl Primitive for MaxPool {
@@ -109,7 +123,8 @@ impl Primitive for MaxPool {
         let input = images(x)?;
         ensure!(input[2] * input[3] <= i32::MAX as usize, "an image of shape {input:?} has 2^31 pixels or more");
         let shape = pooled(self.axes, input)?;
-        Ok(vec![new_images(common_float([x])?, shape)?, new_images(DType::I32, shape)?])
+        let (values, indices) = (new_images(common_float([x])?, shape)?, new_images(DType::I32, shape)?);
+        Ok(MaxPoolOutputs { values, indices }.in_order().collect())
     }
 
     fn cuts(&self, _: &[Spec]) -> Vec<Cut> {
@@ -117,7 +132,7 @@ impl Primitive for MaxPool {
     }
 }
 
-/// The gradient of a [`MaxPool`]'s input, from the gradient of its values and its places.
+/// The gradient of a [`MaxPool`]'s input, from [`MaxPoolGradInputs`].
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct MaxPoolGrad {
     /// The forward op.
@@ -126,14 +141,24 @@ pub struct MaxPoolGrad {
     pub size: [usize; 2],
 }
 
+operands! {
+    /// The inputs of a [`MaxPoolGrad`].
+    pub struct MaxPoolGradInputs {
+        /// The gradient of the forward op's values.
+        gradient,
+        /// The indices that the forward op gave.
+        indices,
+    }
+}
+
 impl Primitive for MaxPoolGrad {
     fn name(&self) -> &'static str {
         "max_pool_grad"
     }
 
     fn infer(&self, inputs: &[Spec]) -> Result<Vec<Spec>, Invalid> {
-        let [gradient, places] = exactly(inputs)?;
-        ensure!(*places == Spec::new(DType::I32, gradient.layout.clone()), "places {places} do not fit {gradient}");
+        let MaxPoolGradInputs { gradient, indices } = MaxPoolGradInputs::checked(inputs)?;
+        ensure!(*indices == Spec::new(DType::I32, gradient.layout.clone()), "indices {indices} do not fit {gradient}");
         Ok(vec![unpooled(self.pool.axes, gradient, self.size)?])
     }
 

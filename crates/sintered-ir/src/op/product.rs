@@ -3,11 +3,27 @@
 //! Images are [`Layout::CHANNELS_LAST`] and filters [`Layout::FILTERS_LAST`], both without gaps, going in and coming
 //! out.
 
-use super::{Cut, Join, MAX_WINDOW, Precision, Primitive, Reduction};
+use super::operands::operands;
+use super::{Cut, Join, MAX_WINDOW, Op, Precision, Primitive, Reduction};
 use super::{common_dtype, common_float, exactly, images, mixed_dtypes, new_images};
 use crate::{DType, Dims, Invalid, Layout, Spec, ensure};
 
-/// `a·b + bias`, for inputs `[.., m, k]`, `[.., k, n]` and optionally `[n]`.
+operands! {
+    /// The inputs of a [`Matmul`], a [`Conv`] or one of its gradients. [`ConvDirection::arrays`] says which array of a
+    /// convolution each factor is.
+    pub struct ProductInputs {
+        /// The first factor.
+        first,
+        /// The second factor, which is usually a weight, and may be packed ahead of time.
+        second,
+    }
+    optional {
+        /// A contiguous vector with an element for each column or output channel. The gradients take none.
+        bias,
+    }
+}
+
+/// `first·second + bias`, for inputs `[.., m, k]`, `[.., k, n]` and optionally `[n]`.
 ///
 /// The leading axes must be equal. The factors may have any strides; the bias and the result are contiguous.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -22,7 +38,7 @@ impl Primitive for Matmul {
     }
 
     fn infer(&self, inputs: &[Spec]) -> Result<Vec<Spec>, Invalid> {
-        let (a, b, bias) = factors(inputs)?;
+        let ProductInputs { first: a, second: b, bias } = ProductInputs::checked(inputs)?;
         ensure!(common_dtype([a, b])? != DType::Bool, "cannot multiply bool matrices; convert them with `cast`");
         let (&[ref left @ .., m, k], &[ref right @ .., inner, n]) = (a.shape(), b.shape()) else {
             return Err(Invalid(format!("cannot multiply {:?} by {:?}: both need two axes", a.shape(), b.shape())));
@@ -34,15 +50,17 @@ impl Primitive for Matmul {
     }
 
     fn flops(&self, inputs: &[Spec], outputs: &[Spec]) -> f64 {
-        2.0 * outputs[0].numel() as f64 * inputs[0].shape()[inputs[0].rank() - 1] as f64
+        let first = ProductInputs::of(inputs).first;
+        2.0 * outputs[0].numel() as f64 * first.shape()[first.rank() - 1] as f64
     }
 
     fn cuts(&self, inputs: &[Spec]) -> Vec<Cut> {
-        if inputs[0].rank() > 2 {
+        let ProductInputs { first, bias, .. } = ProductInputs::of(inputs);
+        if first.rank() > 2 {
             return vec![Cut::product(inputs.len(), [Some(0); 2], Join::Along(0))];
         }
         let rows = Cut::product(inputs.len(), [Some(0), None], Join::Along(0));
-        let inner = (inputs.len() == 2).then(|| Cut::product(2, [Some(1), Some(0)], Join::Reduce(Reduction::Sum)));
+        let inner = bias.is_none().then(|| Cut::product(2, [Some(1), Some(0)], Join::Reduce(Reduction::Sum)));
         [rows].into_iter().chain(inner).collect()
     }
 }
@@ -60,6 +78,56 @@ pub struct Conv {
     pub groups: usize,
     /// The number formats.
     pub precision: Precision,
+}
+
+/// Which of its three arrays a convolution op computes from the other two.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ConvDirection {
+    /// A [`Conv`] computes the result from the images and the filters.
+    Forward,
+    /// A [`ConvInputGrad`] computes the images' gradient from the result's gradient and the filters.
+    InputGradient,
+    /// A [`ConvWeightGrad`] computes the filters' gradient from the result's gradient and the images.
+    WeightGradient,
+}
+
+/// The three arrays of the forward convolution. In a backward op, two of them stand for their gradients.
+#[derive(Clone, Copy, Debug)]
+pub struct ConvArrays<T> {
+    /// `[n, c, h, w]`.
+    pub images: T,
+    /// `[o, c / groups, kh, kw]`.
+    pub filters: T,
+    /// `[n, o, windows down, windows across]`.
+    pub result: T,
+}
+
+impl ConvDirection {
+    /// Names an op's two factors and its output by their parts in the forward convolution.
+    pub fn arrays<T>(self, ProductInputs { first, second, .. }: ProductInputs<T>, output: T) -> ConvArrays<T> {
+        match self {
+            Self::Forward => ConvArrays { images: first, filters: second, result: output },
+            Self::InputGradient => ConvArrays { result: first, filters: second, images: output },
+            Self::WeightGradient => ConvArrays { result: first, images: second, filters: output },
+        }
+    }
+
+    fn flops(self, inputs: &[Spec], outputs: &[Spec]) -> f64 {
+        let ConvArrays { filters, result, .. } = self.arrays(ProductInputs::of(inputs), &outputs[0]);
+        2.0 * result.numel() as f64 * filters.shape()[1..].iter().product::<usize>() as f64
+    }
+}
+
+impl Op {
+    /// The forward convolution and what is computed of it, if this is a convolution or one of its gradients.
+    pub fn as_conv(&self) -> Option<(&Conv, ConvDirection)> {
+        match self {
+            Self::Conv(conv) => Some((conv, ConvDirection::Forward)),
+            Self::ConvInputGrad(op) => Some((&op.conv, ConvDirection::InputGradient)),
+            Self::ConvWeightGrad(op) => Some((&op.conv, ConvDirection::WeightGradient)),
+            _ => None,
+        }
+    }
 }
 
 impl Conv {
@@ -100,7 +168,7 @@ impl Primitive for Conv {
     }
 
     fn infer(&self, inputs: &[Spec]) -> Result<Vec<Spec>, Invalid> {
-        let (x, weight, bias) = factors(inputs)?;
+        let ProductInputs { first: x, second: weight, bias } = ProductInputs::checked(inputs)?;
         common_float([x, weight])?;
         let shape = self.output_shape(images(x)?, filters(weight)?)?;
         check_bias(bias, self.precision, shape[1])?;
@@ -108,7 +176,7 @@ impl Primitive for Conv {
     }
 
     fn flops(&self, inputs: &[Spec], outputs: &[Spec]) -> f64 {
-        conv_flops(&outputs[0], &inputs[1])
+        ConvDirection::Forward.flops(inputs, outputs)
     }
 
     fn cuts(&self, inputs: &[Spec]) -> Vec<Cut> {
@@ -131,7 +199,7 @@ impl Primitive for ConvInputGrad {
     }
 
     fn infer(&self, inputs: &[Spec]) -> Result<Vec<Spec>, Invalid> {
-        let [gradient, weight] = exactly(inputs)?;
+        let ProductInputs { first: gradient, second: weight, .. } = without_bias(inputs)?;
         common_float(inputs)?;
         let filters = filters(weight)?;
         let shape = [images(gradient)?[0], filters[1].saturating_mul(self.conv.groups), self.size[0], self.size[1]];
@@ -140,8 +208,8 @@ impl Primitive for ConvInputGrad {
         Ok(vec![output])
     }
 
-    fn flops(&self, inputs: &[Spec], _: &[Spec]) -> f64 {
-        conv_flops(&inputs[0], &inputs[1])
+    fn flops(&self, inputs: &[Spec], outputs: &[Spec]) -> f64 {
+        ConvDirection::InputGradient.flops(inputs, outputs)
     }
 
     fn cuts(&self, _: &[Spec]) -> Vec<Cut> {
@@ -164,7 +232,7 @@ impl Primitive for ConvWeightGrad {
     }
 
     fn infer(&self, inputs: &[Spec]) -> Result<Vec<Spec>, Invalid> {
-        let [gradient, x] = exactly(inputs)?;
+        let ProductInputs { first: gradient, second: x, .. } = without_bias(inputs)?;
         common_float(inputs)?;
         let input = images(x)?;
         let shape = [images(gradient)?[1], input[1] / self.conv.groups.max(1), self.size[0], self.size[1]];
@@ -173,7 +241,7 @@ impl Primitive for ConvWeightGrad {
     }
 
     fn flops(&self, inputs: &[Spec], outputs: &[Spec]) -> f64 {
-        conv_flops(&inputs[0], &outputs[0])
+        ConvDirection::WeightGradient.flops(inputs, outputs)
     }
 
     fn cuts(&self, _: &[Spec]) -> Vec<Cut> {
@@ -181,13 +249,8 @@ impl Primitive for ConvWeightGrad {
     }
 }
 
-fn conv_flops(result: &Spec, filters: &Spec) -> f64 {
-    2.0 * result.numel() as f64 * filters.shape()[1..].iter().product::<usize>() as f64
-}
-
-fn factors(inputs: &[Spec]) -> Result<(&Spec, &Spec, Option<&Spec>), Invalid> {
-    ensure!(matches!(inputs.len(), 2 | 3), "expected 2 or 3 inputs, not {}", inputs.len());
-    Ok((&inputs[0], &inputs[1], inputs.get(2)))
+fn without_bias(inputs: &[Spec]) -> Result<ProductInputs<&Spec>, Invalid> {
+    exactly::<2>(inputs).map(ProductInputs::of)
 }
 
 pub(super) fn check_bias(bias: Option<&Spec>, precision: Precision, outputs: usize) -> Result<(), Invalid> {

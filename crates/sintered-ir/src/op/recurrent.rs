@@ -3,7 +3,8 @@
 //! Below, `t` counts steps, `b` sequences and `h` hidden units; `g` is [`RecurrentCell::gates`] and `s` is
 //! [`RecurrentCell::states`]. Everything but the weight is contiguous.
 
-use super::{Precision, Primitive, common_float};
+use super::operands::operands;
+use super::{Operands, Precision, Primitive, common_float};
 use crate::{DType, Invalid, Spec, ensure};
 
 /// What one step computes, with PyTorch's formulas and order of gates.
@@ -40,23 +41,63 @@ impl RecurrentCell {
     }
 }
 
-/// Runs a cell along sequences.
+/// Runs a cell along sequences, from [`RecurrentInputs`] to [`RecurrentOutputs`].
 ///
-/// The inputs are the projected input `[t, b, g·h]`, the hidden weight `[g·h, h]`, the hidden bias `[g·h]`, the first
-/// state `[s, b, h]` and optionally lengths, `i64[b]`. The outputs are each step's hidden vector `[t, b, h]` and the
-/// last state. A step beyond a sequence's length leaves its state alone and writes zeros.
+/// A step beyond a sequence's length leaves its state alone and writes zeros.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Recurrent {
     /// What one step computes.
     pub cell: RecurrentCell,
     /// Whether the last step comes first.
     pub reverse: bool,
-    /// Whether two more outputs hold what [`RecurrentGrad`] reads: the gates after their activations, `[t, b, g·h]`,
-    /// and the history `[planes, t, b, h]`. Its first plane is the hidden vector before each step. Its second is an
-    /// LSTM's cell vector before each step, or the hidden share of a GRU's `n` before the reset gate scales it.
+    /// Whether the outputs include the gates and the history, which [`RecurrentGrad`] reads.
     pub keep: bool,
     /// The number formats of the product with the hidden weight. Every input is stored as its `output`.
     pub precision: Precision,
+}
+
+operands! {
+    /// The inputs of a [`Recurrent`].
+    pub struct RecurrentInputs {
+        /// The layer's input times its input weight, `[t, b, g·h]`.
+        projected,
+        /// The hidden weight, `[g·h, h]`.
+        weight,
+        /// The hidden bias, `[g·h]`.
+        bias,
+        /// The state before the first step, `[s, b, h]`.
+        first_state,
+    }
+    optional {
+        /// The steps that each sequence has, `i64[b]`.
+        lengths,
+    }
+}
+
+operands! {
+    /// The outputs of a [`Recurrent`]. It has both of the optional ones, or neither.
+    pub struct RecurrentOutputs {
+        /// Each step's hidden vector, `[t, b, h]`.
+        hidden,
+        /// The state after the last step, `[s, b, h]`.
+        last_state,
+    }
+    optional {
+        /// The gates after their activations, `[t, b, g·h]`.
+        gates,
+        /// `[planes, t, b, h]`. The first plane is the hidden vector before each step. The second is an LSTM's cell
+        /// vector before each step, or the hidden share of a GRU's `n` before the reset gate scales it.
+        history,
+    }
+}
+
+/// The specs of a layer's arrays. Their gradients have the same.
+struct LayerSpecs {
+    hidden: Spec,
+    state: Spec,
+    gates: Spec,
+    history: Spec,
+    lengths: Spec,
 }
 
 impl Recurrent {
@@ -65,33 +106,22 @@ impl Recurrent {
         if self.reverse { steps - 1 - step } else { step }
     }
 
-    /// The specs of the hidden vectors, the state, the gates and the history.
-    fn specs(&self, dtype: DType, gates: &Spec, weight: &Spec) -> Result<[Spec; 4], Invalid> {
+    /// `gates` is any input with an element for each gate of each step.
+    fn specs(&self, dtype: DType, gates: &Spec, weight: &Spec) -> Result<LayerSpecs, Invalid> {
         let (&[t, b, _], &[rows, h]) = (gates.shape(), weight.shape()) else {
             return Err(Invalid(format!("expected [steps, batch, gates] and a matrix, not {gates} and {weight}")));
         };
         let cell = self.cell;
         ensure!(t > 0 && h > 0, "needs at least one step and one hidden unit, not {t} and {h}");
         ensure!(rows == cell.gates() * h, "the weight {weight} does not have {} rows for each column", cell.gates());
-        Ok([
-            Spec::contiguous(dtype, &[t, b, h])?,
-            Spec::contiguous(dtype, &[cell.states(), b, h])?,
-            Spec::contiguous(dtype, &[t, b, rows])?,
-            Spec::contiguous(dtype, &[cell.planes(), t, b, h])?,
-        ])
+        Ok(LayerSpecs {
+            hidden: Spec::contiguous(dtype, &[t, b, h])?,
+            state: Spec::contiguous(dtype, &[cell.states(), b, h])?,
+            gates: Spec::contiguous(dtype, &[t, b, rows])?,
+            history: Spec::contiguous(dtype, &[cell.planes(), t, b, h])?,
+            lengths: Spec::contiguous(DType::I64, &[b])?,
+        })
     }
-}
-
-/// The first `N` inputs, which are floats of one dtype and may be followed by lengths.
-fn before_lengths<const N: usize>(inputs: &[Spec]) -> Result<(&[Spec; N], DType), Invalid> {
-    let floats = inputs.first_chunk::<N>().filter(|_| inputs.len() <= N + 1);
-    let floats = floats.ok_or_else(|| Invalid(format!("expected {N} or {} inputs, not {}", N + 1, inputs.len())))?;
-    Ok((floats, common_float(floats)?))
-}
-
-fn check_lengths(lengths: Option<&Spec>, state: &Spec) -> Result<(), Invalid> {
-    let want = Spec::contiguous(DType::I64, &state.shape()[1..2])?;
-    lengths.map_or(Ok(()), |lengths| check("lengths", lengths, &want))
 }
 
 fn check(name: &str, got: &Spec, want: &Spec) -> Result<(), Invalid> {
@@ -109,17 +139,26 @@ impl Primitive for Recurrent {
     }
 
     fn infer(&self, inputs: &[Spec]) -> Result<Vec<Spec>, Invalid> {
-        let ([projected, weight, bias, first], dtype) = before_lengths(inputs)?;
+        let RecurrentInputs { projected, weight, bias, first_state, lengths } = RecurrentInputs::checked(inputs)?;
+        let dtype = common_float([projected, weight, bias, first_state])?;
         let specs = self.specs(dtype, projected, weight)?;
-        check("projected input", projected, &specs[2])?;
+        check("projected input", projected, &specs.gates)?;
         check("bias", bias, &Spec::contiguous(dtype, &weight.shape()[..1])?)?;
-        check("state", first, &specs[1])?;
-        check_lengths(inputs.get(4), first)?;
-        Ok(specs[..if self.keep { 4 } else { 2 }].to_vec())
+        check("state", first_state, &specs.state)?;
+        if let Some(lengths) = lengths {
+            check("lengths", lengths, &specs.lengths)?;
+        }
+        let outputs = RecurrentOutputs {
+            hidden: specs.hidden,
+            last_state: specs.state,
+            gates: self.keep.then_some(specs.gates),
+            history: self.keep.then_some(specs.history),
+        };
+        Ok(outputs.in_order().collect())
     }
 
     fn may_overwrite(&self, input: usize, output: usize) -> bool {
-        (input, output) == (0, 2)
+        input == RecurrentInputs::positions().projected && Some(output) == RecurrentOutputs::positions().gates
     }
 
     /// A length outside `0..=t` is a fault.
@@ -128,20 +167,54 @@ impl Primitive for Recurrent {
     }
 
     fn flops(&self, inputs: &[Spec], _: &[Spec]) -> f64 {
-        product_flops(&inputs[0], &inputs[1])
+        let RecurrentInputs { projected, weight, .. } = RecurrentInputs::of(inputs);
+        product_flops(projected, weight)
     }
 }
 
-/// Runs the gradient of a [`Recurrent`] back along its sequences.
+/// Backpropagation through time for a [`Recurrent`], from [`RecurrentGradInputs`] to [`RecurrentGradOutputs`].
 ///
-/// The inputs are the kept gates, the weight, the kept history, the gradients of the hidden vectors and of the last
-/// state, and the lengths if there were any. The outputs are the gradients of the projected input, of the first state
-/// and, for a GRU, of each step's hidden product; for the other cells that equals the first. The gradients of the
-/// weight and the bias follow from it, for all steps at once.
+/// The gradients of the weight and the bias are left to the caller. They follow from that of the hidden products, for
+/// all steps at once.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct RecurrentGrad {
     /// The forward op.
     pub layer: Recurrent,
+}
+
+operands! {
+    /// The inputs of a [`RecurrentGrad`].
+    pub struct RecurrentGradInputs {
+        /// The gates that the forward op kept.
+        gates,
+        /// The hidden weight.
+        weight,
+        /// The history that the forward op kept.
+        history,
+        /// The gradient of each step's hidden vector.
+        d_hidden,
+        /// The gradient of the last state.
+        d_last_state,
+    }
+    optional {
+        /// The lengths, if the forward op had them.
+        lengths,
+    }
+}
+
+operands! {
+    /// The outputs of a [`RecurrentGrad`].
+    pub struct RecurrentGradOutputs {
+        /// The gradient of the projected input.
+        d_projected,
+        /// The gradient of the first state.
+        d_first_state,
+    }
+    optional {
+        /// For a GRU, the gradient of each step's product with the hidden weight. For the other cells that equals
+        /// `d_projected`.
+        d_product,
+    }
 }
 
 impl Primitive for RecurrentGrad {
@@ -150,20 +223,29 @@ impl Primitive for RecurrentGrad {
     }
 
     fn infer(&self, inputs: &[Spec]) -> Result<Vec<Spec>, Invalid> {
-        let ([gates, weight, history, of_hidden, of_last], dtype) = before_lengths(inputs)?;
+        let RecurrentGradInputs { gates, weight, history, d_hidden, d_last_state, lengths } =
+            RecurrentGradInputs::checked(inputs)?;
+        let dtype = common_float([gates, weight, history, d_hidden, d_last_state])?;
         let specs = self.layer.specs(dtype, gates, weight)?;
-        ensure!([of_hidden, of_last, gates, history].into_iter().eq(&specs), "{inputs:?} do not fit together");
-        check_lengths(inputs.get(5), of_last)?;
-        let mut outputs = vec![gates.clone(), of_last.clone()];
-        outputs.extend((self.layer.cell == RecurrentCell::Gru).then(|| gates.clone()));
-        Ok(outputs)
+        check("gates", gates, &specs.gates)?;
+        check("history", history, &specs.history)?;
+        check("gradient of the hidden vectors", d_hidden, &specs.hidden)?;
+        check("gradient of the last state", d_last_state, &specs.state)?;
+        if let Some(lengths) = lengths {
+            check("lengths", lengths, &specs.lengths)?;
+        }
+        let d_product = (self.layer.cell == RecurrentCell::Gru).then(|| specs.gates.clone());
+        Ok(RecurrentGradOutputs { d_projected: specs.gates, d_first_state: specs.state, d_product }
+            .in_order()
+            .collect())
     }
 
     fn may_overwrite(&self, input: usize, output: usize) -> bool {
-        (input, output) == (0, 0)
+        input == RecurrentGradInputs::positions().gates && output == RecurrentGradOutputs::positions().d_projected
     }
 
     fn flops(&self, inputs: &[Spec], _: &[Spec]) -> f64 {
-        product_flops(&inputs[0], &inputs[1])
+        let RecurrentGradInputs { gates, weight, .. } = RecurrentGradInputs::of(inputs);
+        product_flops(gates, weight)
     }
 }

@@ -1,6 +1,7 @@
 //! Ops that scale values by a statistic of their group: softmax, cross-entropy and normalisation, with their gradients.
 
-use super::{Cut, Primitive, common_float, exactly};
+use super::operands::operands;
+use super::{Cut, Operands, Primitive, common_float, exactly};
 use crate::{AxisSet, DType, Invalid, Kind, Layout, Number, Spec, ensure};
 
 /// The sizes of a contiguous matrix.
@@ -36,11 +37,21 @@ impl Primitive for Softmax {
     }
 }
 
-/// The gradient of a [`Softmax`]'s input, from the gradient of its result and that result.
+/// The gradient of a [`Softmax`]'s input, from [`SoftmaxGradInputs`].
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct SoftmaxGrad {
     /// The forward op.
     pub softmax: Softmax,
+}
+
+operands! {
+    /// The inputs of a [`SoftmaxGrad`], both contiguous.
+    pub struct SoftmaxGradInputs {
+        /// The gradient of the forward op's result.
+        gradient,
+        /// That result.
+        y,
+    }
 }
 
 impl Primitive for SoftmaxGrad {
@@ -49,7 +60,7 @@ impl Primitive for SoftmaxGrad {
     }
 
     fn infer(&self, inputs: &[Spec]) -> Result<Vec<Spec>, Invalid> {
-        let [gradient, y] = exactly(inputs)?;
+        let SoftmaxGradInputs { gradient, y } = SoftmaxGradInputs::checked(inputs)?;
         ensure!(matrix(gradient)? == matrix(y)?, "the gradient {gradient} does not fit {y}");
         Ok(vec![Spec::contiguous(common_float(inputs)?, y.shape())?])
     }
@@ -59,14 +70,45 @@ impl Primitive for SoftmaxGrad {
     }
 }
 
-/// `-log softmax(row)[class]` for each row of contiguous logits `[n, c]` and its class among contiguous `i64[n]`.
-///
-/// The second output, `[n, 2]` and at least `f32`, holds each row's maximum and the logarithm of the sum of
-/// `exp(logit - maximum)`. With those the gradient needs no stored softmax.
+/// `-log softmax(row)[class]` for each row, from [`CrossEntropyInputs`] to [`CrossEntropyOutputs`].
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct CrossEntropy {
     /// A class whose rows have loss 0 and gradient 0. Any other class outside `0..c` is a fault.
     pub ignore: Option<i64>,
+}
+
+operands! {
+    /// The inputs of a [`CrossEntropy`], both contiguous.
+    pub struct CrossEntropyInputs {
+        /// `[n, c]`.
+        logits,
+        /// The class of each row, `i64[n]`.
+        classes,
+    }
+}
+
+operands! {
+    /// The outputs of a [`CrossEntropy`].
+    pub struct CrossEntropyOutputs {
+        /// `[n]`.
+        losses,
+        /// `[n, 2]` and at least `f32`: each row's maximum and the logarithm of the sum of `exp(logit - maximum)`. With
+        /// these the gradient needs no stored softmax.
+        statistics,
+    }
+}
+
+impl CrossEntropyInputs<&Spec> {
+    fn outputs(self) -> Result<CrossEntropyOutputs<Spec>, Invalid> {
+        let Self { logits, classes } = self;
+        let ([rows, _], dtype) = (matrix(logits)?, common_float([logits])?);
+        let one_class_for_each_row = *classes == Spec::contiguous(DType::I64, &[rows])?;
+        ensure!(one_class_for_each_row, "logits {logits} need {rows} classes, not {classes}");
+        Ok(CrossEntropyOutputs {
+            losses: Spec::contiguous(dtype, &[rows])?,
+            statistics: Spec::contiguous(wide(dtype), &[rows, 2])?,
+        })
+    }
 }
 
 impl Primitive for CrossEntropy {
@@ -75,13 +117,7 @@ impl Primitive for CrossEntropy {
     }
 
     fn infer(&self, inputs: &[Spec]) -> Result<Vec<Spec>, Invalid> {
-        let [logits, classes] = exactly(inputs)?;
-        let ([rows, _], dtype) = (matrix(logits)?, common_float([logits])?);
-        ensure!(
-            *classes == Spec::contiguous(DType::I64, &[rows])?,
-            "logits {logits} need {rows} classes, not {classes}"
-        );
-        Ok(vec![Spec::contiguous(dtype, &[rows])?, Spec::contiguous(wide(dtype), &[rows, 2])?])
+        Ok(CrossEntropyInputs::checked(inputs)?.outputs()?.in_order().collect())
     }
 
     fn can_fail(&self) -> bool {
@@ -93,12 +129,25 @@ impl Primitive for CrossEntropy {
     }
 }
 
-/// The gradient of a [`CrossEntropy`]'s logits, from the gradient of its losses (with any stride), its two inputs and
-/// its second output.
+/// The gradient of a [`CrossEntropy`]'s logits, from [`CrossEntropyGradInputs`].
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct CrossEntropyGrad {
     /// The forward op.
     pub loss: CrossEntropy,
+}
+
+operands! {
+    /// The inputs of a [`CrossEntropyGrad`].
+    pub struct CrossEntropyGradInputs {
+        /// The gradient of the losses, with any stride.
+        gradient,
+        /// The forward op's logits, which the output may overwrite.
+        logits,
+        /// The forward op's classes.
+        classes,
+        /// The statistics that the forward op gave.
+        statistics,
+    }
 }
 
 impl Primitive for CrossEntropyGrad {
@@ -107,15 +156,16 @@ impl Primitive for CrossEntropyGrad {
     }
 
     fn infer(&self, inputs: &[Spec]) -> Result<Vec<Spec>, Invalid> {
-        let [gradient, logits, _, statistics] = exactly(inputs)?;
-        let forward = self.loss.infer(&inputs[1..3])?;
+        let CrossEntropyGradInputs { gradient, logits, classes, statistics } = CrossEntropyGradInputs::checked(inputs)?;
+        let forward = CrossEntropyInputs { logits, classes }.outputs()?;
         common_float([gradient, logits])?;
-        ensure!(gradient.shape() == forward[0].shape() && *statistics == forward[1], "{inputs:?} do not fit together");
+        let fits = gradient.shape() == forward.losses.shape() && *statistics == forward.statistics;
+        ensure!(fits, "{inputs:?} do not fit together");
         Ok(vec![logits.clone()])
     }
 
     fn may_overwrite(&self, input: usize, _output: usize) -> bool {
-        input == 1
+        input == CrossEntropyGradInputs::positions().logits
     }
 
     fn cuts(&self, _: &[Spec]) -> Vec<Cut> {
@@ -125,8 +175,7 @@ impl Primitive for CrossEntropyGrad {
 
 /// `(x - mean) / √(variance + eps) · weight + bias`, with the mean and the biased variance taken over some axes.
 ///
-/// The inputs are `x`, `weight` and `bias`; the last two broadcast to `x`. The outputs are the result, and the mean and
-/// variance, which are at least `f32` and have no gradient.
+/// It goes from [`NormInputs`] to [`NormOutputs`], and serves batch, layer, group, instance and RMS norm.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Norm {
     /// The axes that one mean spans.
@@ -137,7 +186,40 @@ pub struct Norm {
     pub centred: bool,
 }
 
+operands! {
+    /// The inputs of a [`Norm`].
+    pub struct NormInputs {
+        /// What is normalised.
+        x,
+        /// It broadcasts to `x`.
+        weight,
+        /// It broadcasts to `x`.
+        bias,
+    }
+}
+
+operands! {
+    /// The outputs of a [`Norm`].
+    pub struct NormOutputs {
+        /// The result.
+        y,
+        /// The mean of each group, which is at least `f32` and has no gradient.
+        mean,
+        /// The biased variance of each group, likewise.
+        variance,
+    }
+}
+
 impl Norm {
+    fn check_inputs(&self, NormInputs { x, weight, bias }: NormInputs<&Spec>) -> Result<NormOutputs<Spec>, Invalid> {
+        let dtype = common_float([x, weight, bias])?;
+        ensure!(self.axes.iter().all(|axis| axis < x.rank()), "axes {:?} are out of range for {x}", self.axes);
+        weight.expand(x.shape())?;
+        bias.expand(x.shape())?;
+        let statistic = Spec::new(wide(dtype), Layout::ordered(&self.axes.collapse(x.shape()), &x.order())?);
+        Ok(NormOutputs { y: Spec::new(dtype, x.packed()), mean: statistic.clone(), variance: statistic })
+    }
+
     /// Whether each group is a row of the contiguous matrix `x`, and `weight` a contiguous vector along it.
     pub fn is_row_wise(&self, x: &Spec, weight: &Spec) -> bool {
         let along_rows = |[_, width]: [usize; 2]| weight.shape() == [width] && weight.is_contiguous();
@@ -151,21 +233,33 @@ impl Primitive for Norm {
     }
 
     fn infer(&self, inputs: &[Spec]) -> Result<Vec<Spec>, Invalid> {
-        let [x, weight, bias] = exactly(inputs)?;
-        let dtype = common_float(inputs)?;
-        ensure!(self.axes.iter().all(|axis| axis < x.rank()), "axes {:?} are out of range for {x}", self.axes);
-        weight.expand(x.shape()).and(bias.expand(x.shape()))?;
-        let statistic = Spec::new(wide(dtype), Layout::ordered(&self.axes.collapse(x.shape()), &x.order())?);
-        Ok(vec![Spec::new(dtype, x.packed()), statistic.clone(), statistic])
+        Ok(self.check_inputs(NormInputs::checked(inputs)?)?.in_order().collect())
     }
 }
 
-/// The gradients of a [`Norm`]'s three inputs, from the gradient of its result, `x`, the weight, the mean and the
-/// variance. The bias must have had the weight's shape.
+/// The gradient of a [`Norm`] whose bias has its weight's shape, from [`NormGradInputs`].
+///
+/// The outputs are the gradients of the forward op's inputs, so [`NormInputs`] names them too.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct NormGrad {
     /// The forward op.
     pub norm: Norm,
+}
+
+operands! {
+    /// The inputs of a [`NormGrad`].
+    pub struct NormGradInputs {
+        /// The gradient of the forward op's result.
+        gradient,
+        /// What the forward op normalised.
+        x,
+        /// The forward op's weight.
+        weight,
+        /// The mean that the forward op gave.
+        mean,
+        /// The variance that the forward op gave.
+        variance,
+    }
 }
 
 impl Primitive for NormGrad {
@@ -174,14 +268,12 @@ impl Primitive for NormGrad {
     }
 
     fn infer(&self, inputs: &[Spec]) -> Result<Vec<Spec>, Invalid> {
-        let [gradient, x, weight, mean, variance] = exactly(inputs)?;
-        let forward = self.norm.infer(&[x.clone(), weight.clone(), weight.clone()])?;
-        let alike = |a: &Spec, b: &Spec| (a.dtype, a.shape()) == (b.dtype, b.shape());
-        ensure!(
-            [gradient, mean, variance].into_iter().zip(&forward).all(|(got, want)| alike(got, want)),
-            "{inputs:?} do not fit together"
-        );
+        let NormGradInputs { gradient, x, weight, mean, variance } = NormGradInputs::checked(inputs)?;
+        let forward = self.norm.check_inputs(NormInputs { x, weight, bias: weight })?;
+        let alike = |a: &Spec, b: &Spec| a.dtype == b.dtype && a.shape() == b.shape();
+        let fits = alike(gradient, &forward.y) && alike(mean, &forward.mean) && alike(variance, &forward.variance);
+        ensure!(fits, "{inputs:?} do not fit together");
         let affine = Spec::contiguous(weight.dtype, weight.shape())?;
-        Ok(vec![forward[0].clone(), affine.clone(), affine])
+        Ok(NormInputs { x: forward.y, weight: affine.clone(), bias: affine }.in_order().collect())
     }
 }

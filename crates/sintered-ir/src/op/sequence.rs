@@ -1,5 +1,6 @@
 //! Ops that go through elements in order: running sums, sorting, and finding the first value that breaks a rule.
 
+use super::operands::operands;
 use super::{Primitive, check_axis, exactly};
 use crate::{DType, Invalid, Spec, ensure};
 
@@ -49,12 +50,22 @@ impl Primitive for ArgSort {
     }
 }
 
-/// Fails unless `holds` is true everywhere, for inputs `holds, x` of one shape; `holds` is contiguous. The error shows
-/// the first element of `x` at which it is false. The result is a single `true`.
+/// Fails unless a rule holds for every element, for [`CheckInputs`]. The error shows the first element that breaks it.
+/// The result is a single `true`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Check {
     /// What must hold, such as "a variance must not be negative".
     pub rule: &'static str,
+}
+
+operands! {
+    /// The inputs of a [`Check`], which have one shape.
+    pub struct CheckInputs {
+        /// Whether the rule holds for each element, contiguous.
+        holds,
+        /// The elements.
+        x,
+    }
 }
 
 impl Primitive for Check {
@@ -63,7 +74,7 @@ impl Primitive for Check {
     }
 
     fn infer(&self, inputs: &[Spec]) -> Result<Vec<Spec>, Invalid> {
-        let [holds, x] = exactly(inputs)?;
+        let CheckInputs { holds, x } = CheckInputs::checked(inputs)?;
         ensure!(*holds == Spec::contiguous(DType::Bool, x.shape())?, "{holds} is not a verdict on each of {x}");
         Ok(vec![Spec::contiguous(DType::Bool, &[])?])
     }

@@ -1,19 +1,12 @@
 //! Products with a sparse matrix `S` of shape `[rows, features]`. The three are each other's derivatives.
 //!
-//! Each takes its dense matrices first, whose rows must be contiguous, and then the parts of `S` that [`Sparsity`] lists.
+//! Each takes its dense matrices first, whose rows must be contiguous, and then the [`SparseMatrix`].
 
-use super::{Cut, Join, Map, Primitive, Reduction, common_float};
+use super::operands::{check_count, next};
+use super::{Cut, Join, Map, Operands, Primitive, Reduction, common_float};
 use crate::{DType, Invalid, Spec, ensure};
 
-/// Which tensors hold a sparse matrix. All are contiguous, and come in this order.
-///
-/// 1. `ids`, `i32`: the column of each entry. Unless ragged it is `[rows, nnz]`, and short rows end in `-1`s.
-/// 2. `offsets`, `i64` `[rows + 1]`, if ragged: row `r` is `ids[offsets[r]..offsets[r + 1]]`, and `ids` is a vector.
-///    Entries before the first row and after the last count as padding.
-/// 3. `values`, in the shape of `ids`, if valued. Otherwise each entry is 1.
-///
-/// Whoever makes these checks them, so the ops cannot fail. A kernel still never follows an id or an offset that is out
-/// of range: its row ends there.
+/// Which of the optional tensors of a [`SparseMatrix`] there are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Sparsity {
     /// Whether there are offsets.
@@ -22,52 +15,87 @@ pub struct Sparsity {
     pub valued: bool,
 }
 
-/// The inputs of a sparse op that follow its dense matrices: specs, tensors or positions.
+/// The tensors that hold a sparse matrix, as padded rows or in compressed sparse row (CSR) form. All are contiguous.
+///
+/// Whoever makes these checks them, so the ops cannot fail. A kernel still never follows an id or an offset that is out
+/// of range: its row ends there.
 #[derive(Clone, Copy, Debug)]
-pub struct SparseParts<T> {
-    /// See [`Sparsity`].
+pub struct SparseMatrix<T> {
+    /// The column of each entry, as `i32`. Without offsets it is `[rows, nnz]`, and short rows end in `-1`s.
     pub ids: T,
-    /// See [`Sparsity`].
+    /// `i64[rows + 1]`. Row `r` is then `ids[offsets[r]..offsets[r + 1]]`, and `ids` is a vector. Entries before the
+    /// first row and after the last count as padding.
     pub offsets: Option<T>,
-    /// See [`Sparsity`].
+    /// The value of each entry, in the shape of `ids`. Without them each entry is 1.
     pub values: Option<T>,
-    /// What the product is added to, if the op has that input.
-    pub addend: Option<T>,
 }
 
-impl Sparsity {
-    /// Names the inputs that follow the dense matrices. `None` if there are too few or too many.
-    pub fn parts<T>(self, inputs: impl IntoIterator<Item = T>) -> Option<SparseParts<T>> {
-        let mut inputs = inputs.into_iter();
-        let ids = inputs.next()?;
-        let offsets = if self.ragged { Some(inputs.next()?) } else { None };
-        let values = if self.valued { Some(inputs.next()?) } else { None };
-        let addend = inputs.next();
-        inputs.next().is_none().then_some(SparseParts { ids, offsets, values, addend })
+impl<T> Operands<T> for SparseMatrix<T> {
+    fn in_order(self) -> impl Iterator<Item = T> {
+        [self.ids].into_iter().chain(self.offsets).chain(self.values)
+    }
+}
+
+impl<T> SparseMatrix<T> {
+    /// Borrows each tensor.
+    pub fn as_ref(&self) -> SparseMatrix<&T> {
+        SparseMatrix { ids: &self.ids, offsets: self.offsets.as_ref(), values: self.values.as_ref() }
     }
 
-    /// Checks `dense` matrices of one width and the parts after them. Gives the parts, the dtype, and `[rows, width]`.
-    fn check(self, inputs: &[Spec], dense: usize) -> Result<(SparseParts<&Spec>, DType, [usize; 2]), Invalid> {
-        let parts = self.parts(inputs.iter().skip(dense));
-        let parts = parts.ok_or_else(|| Invalid(format!("{} inputs do not fit {self:?}", inputs.len())))?;
-        let SparseParts { ids, offsets, values, addend } = parts;
-        let dtype = common_float(inputs[..dense].iter().chain(values).chain(addend))?;
-        let width = inputs[0].shape().last().copied().unwrap_or(0);
-        for matrix in &inputs[..dense] {
+    /// The same matrix, with something else standing for each tensor.
+    pub fn map<U>(self, mut f: impl FnMut(T) -> U) -> SparseMatrix<U> {
+        SparseMatrix { ids: f(self.ids), offsets: self.offsets.map(&mut f), values: self.values.map(f) }
+    }
+}
+
+impl SparseMatrix<&Spec> {
+    /// How many rows a matrix has that passed its op's shape rule.
+    pub fn rows(self) -> usize {
+        self.offsets.map_or(self.ids.shape()[0], |offsets| offsets.numel() - 1)
+    }
+
+    /// Checks the matrix together with the op's `dense` matrices, which have one width, and any `addend`. Gives their
+    /// dtype and that width.
+    fn check(self, dense: &[&Spec], addend: Option<&Spec>) -> Result<(DType, usize), Invalid> {
+        let Self { ids, offsets, values } = self;
+        let dtype = common_float(dense.iter().copied().chain(values).chain(addend))?;
+        let width = dense[0].shape().last().copied().unwrap_or(0);
+        for matrix in dense {
             let fits = matches!(matrix.shape(), &[_, own] if own == width);
             ensure!(fits, "expected a matrix of {width} columns, not shape {:?}", matrix.shape());
             ensure!(has_contiguous_rows(matrix), "the rows of {matrix} are not contiguous");
         }
-        ensure!(inputs[dense..].iter().all(|part| part.is_contiguous()), "the sparse parts must be contiguous");
+        ensure!(self.in_order().chain(addend).all(|part| part.is_contiguous()), "the sparse parts must be contiguous");
         ensure!(ids.dtype == DType::I32, "the ids must be i32, not {}", ids.dtype);
         ensure!(values.is_none_or(|values| values.shape() == ids.shape()), "the values do not fit the ids {ids}");
-        let rows = match (ids.shape(), offsets.map(|offsets| (offsets.dtype, offsets.shape()))) {
-            (&[rows, _], None) => rows,
-            (&[_], Some((DType::I64, &[bounds]))) if bounds > 0 => bounds - 1,
-            _ => return Err(Invalid(format!("the ids {ids} and the offsets {offsets:?} do not fit"))),
+        let ids_fit = match offsets {
+            None => ids.rank() == 2,
+            Some(offsets) => {
+                let is_vector = offsets.rank() == 1 && offsets.numel() > 0;
+                ids.rank() == 1 && offsets.dtype == DType::I64 && is_vector
+            }
         };
-        ensure!(i32::try_from(rows).is_ok(), "a sparse matrix has at most 2^31 - 1 rows, not {rows}");
-        Ok((parts, dtype, [rows, width]))
+        ensure!(ids_fit, "the ids {ids} and the offsets {offsets:?} do not fit");
+        ensure!(i32::try_from(self.rows()).is_ok(), "a sparse matrix has at most 2^31 - 1 rows, not {}", self.rows());
+        Ok((dtype, width))
+    }
+}
+
+impl Sparsity {
+    /// Names the first of `items` as the tensors of a sparse matrix.
+    #[inline]
+    pub fn matrix<T>(self, items: impl IntoIterator<Item = T>) -> SparseMatrix<T> {
+        let items = &mut items.into_iter();
+        SparseMatrix {
+            ids: next(items),
+            offsets: self.ragged.then(|| next(items)),
+            values: self.valued.then(|| next(items)),
+        }
+    }
+
+    /// How many tensors hold the matrix.
+    fn tensors(self) -> usize {
+        self.matrix(0..).in_order().count()
     }
 
     /// Cuts padded rows, and the dense matrices that have an axis in `dense`.
@@ -78,7 +106,7 @@ impl Sparsity {
     }
 }
 
-/// Whether a sparse op can take this matrix as it lies.
+/// Whether there are no gaps along the last axis, so that a kernel can read each row as a slice.
 pub fn has_contiguous_rows(matrix: &Spec) -> bool {
     matrix.numel() == 0 || matrix.axes().last().is_none_or(|(size, stride)| size == 1 || stride == 1)
 }
@@ -88,9 +116,35 @@ fn check_rows(matrix: &Spec, rows: usize) -> Result<(), Invalid> {
     Ok(())
 }
 
-/// `S·table + bias`, for inputs `table [features, width]`, `S` and optionally `bias [width]`.
+/// `S·table + bias`, for [`SparseMatmulInputs`].
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct SparseMatmul(pub Sparsity);
+
+/// The inputs of a [`SparseMatmul`], as [`SparseMatmul::inputs`] names them.
+#[derive(Clone, Copy, Debug)]
+pub struct SparseMatmulInputs<T> {
+    /// `[features, width]`.
+    pub table: T,
+    /// `S`.
+    pub sparse: SparseMatrix<T>,
+    /// `[width]`.
+    pub bias: Option<T>,
+}
+
+impl<T> Operands<T> for SparseMatmulInputs<T> {
+    fn in_order(self) -> impl Iterator<Item = T> {
+        [self.table].into_iter().chain(self.sparse.in_order()).chain(self.bias)
+    }
+}
+
+impl SparseMatmul {
+    /// Names the items that stand for the inputs.
+    #[inline]
+    pub fn inputs<T>(&self, items: impl IntoIterator<Item = T>) -> SparseMatmulInputs<T> {
+        let items = &mut items.into_iter();
+        SparseMatmulInputs { table: next(items), sparse: self.0.matrix(&mut *items), bias: items.next() }
+    }
+}
 
 impl Primitive for SparseMatmul {
     fn name(&self) -> &'static str {
@@ -98,10 +152,14 @@ impl Primitive for SparseMatmul {
     }
 
     fn infer(&self, inputs: &[Spec]) -> Result<Vec<Spec>, Invalid> {
-        let (parts, dtype, shape @ [_, width]) = self.0.check(inputs, 1)?;
-        let bias = parts.addend.map_or(&shape[1..], |bias| bias.shape());
-        ensure!(bias == [width], "the bias has shape {bias:?}, but there are {width} outputs");
-        Ok(vec![Spec::contiguous(dtype, &shape)?])
+        let required = 1 + self.0.tensors();
+        check_count(inputs, required..=required + 1)?;
+        let SparseMatmulInputs { table, sparse, bias } = self.inputs(inputs);
+        let (dtype, width) = sparse.check(&[table], bias)?;
+        if let Some(bias) = bias {
+            ensure!(bias.shape() == [width], "the bias has shape {:?}, but there are {width} outputs", bias.shape());
+        }
+        Ok(vec![Spec::contiguous(dtype, &[sparse.rows(), width])?])
     }
 
     fn looks_up(&self) -> bool {
@@ -113,7 +171,7 @@ impl Primitive for SparseMatmul {
     }
 }
 
-/// `Sᵀ·g + sum`, for inputs `g [rows, width]`, `S` and optionally `sum [features, width]`: the gradient of a table.
+/// `Sᵀ·gradient + sum`, for [`SparseMatmulGradInputs`]: the gradient of a table.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct SparseMatmulGrad {
     /// How `S` is held.
@@ -122,10 +180,34 @@ pub struct SparseMatmulGrad {
     pub features: usize,
 }
 
+/// The inputs of a [`SparseMatmulGrad`], as [`SparseMatmulGrad::inputs`] names them.
+#[derive(Clone, Copy, Debug)]
+pub struct SparseMatmulGradInputs<T> {
+    /// The gradient of the product's result, `[rows, width]`.
+    pub gradient: T,
+    /// `S`.
+    pub sparse: SparseMatrix<T>,
+    /// What the result is added to, `[features, width]`. The output may overwrite it.
+    pub sum: Option<T>,
+}
+
+impl<T> Operands<T> for SparseMatmulGradInputs<T> {
+    fn in_order(self) -> impl Iterator<Item = T> {
+        [self.gradient].into_iter().chain(self.sparse.in_order()).chain(self.sum)
+    }
+}
+
 impl SparseMatmulGrad {
+    /// Names the items that stand for the inputs.
+    #[inline]
+    pub fn inputs<T>(&self, items: impl IntoIterator<Item = T>) -> SparseMatmulGradInputs<T> {
+        let items = &mut items.into_iter();
+        SparseMatmulGradInputs { gradient: next(items), sparse: self.sparsity.matrix(&mut *items), sum: items.next() }
+    }
+
     /// The position of the input `sum`.
     pub fn sum_position(&self) -> usize {
-        2 + usize::from(self.sparsity.ragged) + usize::from(self.sparsity.valued)
+        1 + self.sparsity.tensors()
     }
 }
 
@@ -135,10 +217,12 @@ impl Primitive for SparseMatmulGrad {
     }
 
     fn infer(&self, inputs: &[Spec]) -> Result<Vec<Spec>, Invalid> {
-        let (parts, dtype, [rows, width]) = self.sparsity.check(inputs, 1)?;
-        check_rows(&inputs[0], rows)?;
+        check_count(inputs, self.sum_position()..=self.sum_position() + 1)?;
+        let SparseMatmulGradInputs { gradient, sparse, sum } = self.inputs(inputs);
+        let (dtype, width) = sparse.check(&[gradient], sum)?;
+        check_rows(gradient, sparse.rows())?;
         let shape = [self.features, width];
-        ensure!(parts.addend.is_none_or(|sum| sum.shape() == shape), "the sum must have shape {shape:?}");
+        ensure!(sum.is_none_or(|sum| sum.shape() == shape), "the sum must have shape {shape:?}");
         Ok(vec![Spec::contiguous(dtype, &shape)?])
     }
 
@@ -160,10 +244,36 @@ impl Primitive for SparseMatmulGrad {
     }
 }
 
-/// `g·tableᵀ` at the entries of `S` alone, for inputs `g [rows, width]`, `table [features, width]` and `S`, which has
-/// no values: their gradient. The result has the shape of the ids, and zeros for padding.
+/// `x·tableᵀ` at the entries of `S` alone, for [`SparseDotsInputs`]. This is the sampled dense-dense product (SDDMM), and
+/// the gradient of a sparse matrix's values. The result has the shape of the ids, and zeros for padding.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct SparseDots(pub Sparsity);
+
+/// The inputs of a [`SparseDots`], as [`SparseDots::inputs`] names them.
+#[derive(Clone, Copy, Debug)]
+pub struct SparseDotsInputs<T> {
+    /// `[rows, width]`.
+    pub x: T,
+    /// `[features, width]`.
+    pub table: T,
+    /// `S`, which has no values.
+    pub sparse: SparseMatrix<T>,
+}
+
+impl<T> Operands<T> for SparseDotsInputs<T> {
+    fn in_order(self) -> impl Iterator<Item = T> {
+        [self.x, self.table].into_iter().chain(self.sparse.in_order())
+    }
+}
+
+impl SparseDots {
+    /// Names the items that stand for the inputs.
+    #[inline]
+    pub fn inputs<T>(&self, items: impl IntoIterator<Item = T>) -> SparseDotsInputs<T> {
+        let items = &mut items.into_iter();
+        SparseDotsInputs { x: next(items), table: next(items), sparse: self.0.matrix(items) }
+    }
+}
 
 impl Primitive for SparseDots {
     fn name(&self) -> &'static str {
@@ -171,10 +281,13 @@ impl Primitive for SparseDots {
     }
 
     fn infer(&self, inputs: &[Spec]) -> Result<Vec<Spec>, Invalid> {
-        let (parts, dtype, [rows, _]) = self.0.check(inputs, 2)?;
-        check_rows(&inputs[0], rows)?;
-        ensure!(parts.values.is_none() && parts.addend.is_none(), "takes no values and no addend");
-        Ok(vec![Spec::contiguous(dtype, parts.ids.shape())?])
+        ensure!(!self.0.valued, "takes no values");
+        let count = 2 + self.0.tensors();
+        check_count(inputs, count..=count)?;
+        let SparseDotsInputs { x, table, sparse } = self.inputs(inputs);
+        let (dtype, _) = sparse.check(&[x, table], None)?;
+        check_rows(x, sparse.rows())?;
+        Ok(vec![Spec::contiguous(dtype, sparse.ids.shape())?])
     }
 
     fn looks_up(&self) -> bool {

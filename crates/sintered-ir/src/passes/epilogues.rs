@@ -15,8 +15,10 @@ pub(super) fn fuse_epilogues(graph: Graph, backend: &dyn Backend) -> Graph {
     Workbench::rebuild(graph, |bench, node| {
         let mut candidates: Vec<&Operand> = node.inputs.iter().filter(|input| head(bench, input).is_some()).collect();
         candidates.sort_by_key(|input| std::cmp::Reverse(bench.latest([*input])));
-        let supported =
-            |(_, fused): &(usize, Node)| backend.supports(&fused.op, &fused.input_specs(), &fused.output_specs());
+        let supported = |(_, fused): &(usize, Node)| {
+            let (inputs, outputs) = (fused.input_specs(), fused.output_specs());
+            fused.op.check(&inputs, &outputs).is_ok() && backend.supports(&fused.op, &inputs, &outputs).is_ok()
+        };
         match candidates.iter().find_map(|input| fuse(bench, &node, input, &is_state).filter(supported)) {
             Some((slot, fused)) => {
                 bench.remove(slot);

@@ -13,8 +13,10 @@ pub(super) fn fuse_spreads(graph: Graph, backend: &dyn Backend) -> Graph {
         is_state[output.operand.value.index()] = true;
     }
     Workbench::rebuild(graph, |bench, node| {
-        let supported =
-            |(_, fused): &(usize, Node)| backend.supports(&fused.op, &fused.input_specs(), &fused.output_specs());
+        let supported = |(_, fused): &(usize, Node)| {
+            let (inputs, outputs) = (fused.input_specs(), fused.output_specs());
+            fused.op.check(&inputs, &outputs).is_ok() && backend.supports(&fused.op, &inputs, &outputs).is_ok()
+        };
         match fuse(bench, &node, &is_state).filter(supported) {
             Some((slot, fused)) => {
                 bench.remove(slot);

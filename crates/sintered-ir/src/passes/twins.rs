@@ -67,10 +67,11 @@ fn merge_lookups(mut graph: Graph) -> Graph {
     let mut partners: HashMap<usize, Node> = HashMap::default();
     for (position, node) in graph.nodes.iter().enumerate() {
         let Op::SparseMatmul(op) = &node.op else { continue };
-        let Some(parts) = op.0.parts(&node.inputs[1..]).filter(|_| movable[node.outputs[0].value.index()]) else {
+        if !movable[node.outputs[0].value.index()] {
             continue;
-        };
-        let key = (&node.inputs[0], parts.addend);
+        }
+        let inputs = op.inputs(&node.inputs);
+        let key = (inputs.table, inputs.bias);
         let ready = |first: usize| node.inputs.iter().all(|input| writers[input.value.index()] < Some(first));
         match unpaired.remove(&key).filter(|&first| are_twins(&graph.nodes[first], node) && ready(first)) {
             Some(first) => _ = partners.insert(first, node.clone()),

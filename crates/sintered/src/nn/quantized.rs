@@ -1,6 +1,6 @@
 //! Weights in eight bits.
 
-use sintered_core::internal::{InOp, OrPanic, dequantize, formula, narrow_multiply, spread};
+use sintered_core::internal::{InOp, OrPanic, dequantize, expand_scales, formula, narrow_multiply};
 use sintered_ir::op::NarrowMatmul;
 
 use crate::{Buffer, DType, Module, PadMode, Tensor};
@@ -52,7 +52,7 @@ impl QuantizedWeight {
             let padded = piece.pad([0, blocks * BLOCK - columns], PadMode::Constant(0.0));
             let scale = padded.unflatten(1, [blocks, BLOCK]).abs().max_axis(2) / 127.0;
             let start = Tensor::new((index * height) as i64).to(weight.device());
-            bytes.set_slice(0, &start, &round.apply(&[&piece, &spread(&scale, columns)]));
+            bytes.set_slice(0, &start, &round.apply(&[&piece, &expand_scales(&scale, columns)]));
             scales.set_slice(0, &start, &scale);
         }
         Self { bytes, scales }
@@ -87,7 +87,7 @@ impl QuantizedWeight {
             panic!("linear: the weight {:?} does not fit the input {:?}", bytes.shape(), x.shape());
         };
         let (rows, bias) = (x.reshape([leading.iter().product(), inputs]), bias.map(|bias| bias.cast(DType::F32)));
-        let y = narrow_multiply(true, &rows, [&bytes, &scales].into_iter().chain(&bias));
+        let y = narrow_multiply(true, &rows, &bytes, Some(&scales), bias.as_ref());
         y.in_op("linear").or_panic().reshape([leading, &[bytes.size(0)]].concat())
     }
 

@@ -73,8 +73,8 @@ fn changed(x: &Sample, dtype: DType, change: impl Fn(usize, f64) -> f64) -> Samp
 fn agree_in_f32(op: impl Into<Op>, inputs: &[&Sample], tolerance: f64) -> Vec<Sample> {
     let op = op.into();
     let mut plain = op.clone();
-    let (precision, factors) =
-        plain.factors_mut().map_or((F32, &[][..]), |(own, listed)| (std::mem::replace(own, F32), listed));
+    let precision = plain.formats_mut().map_or(F32, |own| std::mem::replace(own, F32));
+    let factors = op.factor_positions();
     let widen = |(index, &x): (usize, &&Sample)| match x.spec.dtype.is_float() {
         true => {
             changed(x, DType::F32, |_, x| if factors.contains(&index) { precision.round(x as f32).into() } else { x })

@@ -173,7 +173,8 @@ impl Chain<'_> {
                 }
             }
             let (inputs, outputs) = (part.input_specs(), part.output_specs());
-            (part.op.check(&inputs, &outputs).is_ok() && backend.supports(&part.op, &inputs, &outputs)).then_some(())?;
+            (part.op.check(&inputs, &outputs).is_ok() && backend.supports(&part.op, &inputs, &outputs).is_ok())
+                .then_some(())?;
             if let Some(packing) = pack::packing(&part, backend).filter(|_| cut.inputs[1].is_none()) {
                 let packed = pack::push_pack(outer, &part, node.inputs[1].clone(), packing);
                 let packed = self.import(&mut body, &packed, None, packed.spec.clone());

@@ -1,8 +1,10 @@
 //! The heavy ops that ONNX has too: products, pooling, softmax, norms and recurrent layers.
 
+use sintered_core::internal::AttentionScores;
 use sintered_ir::graph::{Node, Operand};
 use sintered_ir::op::{
-    Attention, Conv, ConvInputGrad, Fold, Norm, Op, PoolAxis, Recurrent, RecurrentCell, Reduction, View,
+    Attention, Conv, ConvInputGrad, Fold, Norm, NormInputs, Op, PoolAxis, ProductInputs, Recurrent, RecurrentCell,
+    RecurrentInputs, Reduction, View,
 };
 
 use super::graph::{Attribute, Attributes, Graph, Wire};
@@ -24,20 +26,21 @@ pub(super) fn lower(graph: &mut Graph, walk: &Walk<'_>, node: &Node, inputs: &[V
     let whole = |graph: &mut Graph| inputs.iter().map(|input| input.whole(graph)).collect::<Vec<_>>();
     let y = match &node.op {
         Op::Matmul(_) => {
-            let operands = whole(graph);
-            let product = graph.op("MatMul", &[&operands[0], &operands[1]]);
-            operands.get(2).map_or(product.clone(), |bias| graph.op("Add", &[&product, bias]))
+            let ProductInputs { first, second, bias } = ProductInputs::of(whole(graph));
+            let product = graph.op("MatMul", &[&first, &second]);
+            bias.map_or(product.clone(), |bias| graph.op("Add", &[&product, &bias]))
         }
         Op::Conv(conv) => {
             let operands = whole(graph);
-            graph.push("Conv", operands, window(conv, &inputs[1]), 1).swap_remove(0)
+            graph.push("Conv", operands, window(conv, ProductInputs::of(inputs).second), 1).swap_remove(0)
         }
         Op::ConvInputGrad(ConvInputGrad { conv, size }) => {
+            let filters = ProductInputs::of(inputs).second;
             let spare = |axis: usize| {
-                let reach = conv.dilation[axis] * (inputs[1].shape[2 + axis] - 1) + 1;
+                let reach = conv.dilation[axis] * (filters.shape[2 + axis] - 1) + 1;
                 (size[axis] + conv.padding[axis][0] + conv.padding[axis][1] - reach) % conv.stride[axis]
             };
-            let (operands, mut attributes) = (whole(graph), window(conv, &inputs[1]));
+            let (operands, mut attributes) = (whole(graph), window(conv, filters));
             attributes.push(("output_padding", Attribute::ints([0, 1].map(spare))));
             graph.push("ConvTranspose", operands, attributes, 1).swap_remove(0)
         }
@@ -121,7 +124,7 @@ fn max_pool(graph: &mut Graph, x: &Wire, dtype: DType, window: Attributes, dilat
 
 /// Layer norm, and group and instance norm, which normalise all but the first two axes.
 fn norm(graph: &mut Graph, op: &Norm, inputs: &[Value]) -> Option<Wire> {
-    let [x, weight, bias] = inputs else { return None };
+    let NormInputs { x, weight, bias } = NormInputs::of(inputs);
     let first = op.axes.iter().next().filter(|&first| op.centred && op.axes.iter().eq(first..x.shape.len()))?;
     let epsilon = ("epsilon", Attribute::Float(op.eps.to_f32()));
     if weight.shape[..] == x.shape[first..] && bias.shape == weight.shape {
@@ -143,7 +146,7 @@ fn norm(graph: &mut Graph, op: &Norm, inputs: &[Value]) -> Option<Wire> {
 
 /// Attention around a plain softmax, which gives NaN where we give zeros: for a query that sees no key.
 pub(super) fn attention(op: &Attention, inputs: &[&Tensor]) -> Result<Tensor> {
-    let ([_, _, values], scores) = sintered_core::internal::attention_scores(op, inputs)?;
+    let AttentionScores { v: values, scores, .. } = AttentionScores::new(op, op.inputs(inputs.iter().copied()))?;
     let y = scores.softmax(3).try_matmul(&values)?;
     let may_be_blind = op.masked || op.limited || op.causal.is_some();
     Ok(if may_be_blind { y.masked_fill(scores.max_axis(Keep(3)).eq(f64::NEG_INFINITY), 0.0) } else { y })
@@ -159,7 +162,8 @@ fn projection(walk: &Walk<'_>, projected: &Operand) -> Option<Vec<Value>> {
 }
 
 fn recurrent(graph: &mut Graph, op: &Recurrent, factors: &[Value], inputs: &[Value]) -> Vec<Wire> {
-    let (steps, batch, hidden) = (inputs[0].shape[0], inputs[0].shape[1], inputs[1].shape[1]);
+    let (inputs, projection) = (RecurrentInputs::of(inputs), ProductInputs::of(factors));
+    let (steps, batch, hidden) = (inputs.projected.shape[0], inputs.projected.shape[1], inputs.weight.shape[1]);
     let (name, order, setting): (_, &[usize], _) = match op.cell {
         RecurrentCell::Tanh => ("RNN", &[0], None),
         RecurrentCell::Relu => ("RNN", &[0], Some(("activations", Attribute::Texts(vec!["Relu"])))),
@@ -173,15 +177,21 @@ fn recurrent(graph: &mut Graph, op: &Recurrent, factors: &[Value], inputs: &[Val
         graph.op("Unsqueeze", &[&ordered, &Wire::sizes([0])])
     };
 
-    let no_bias = Value { wire: Wire::number(0.0, inputs[2].dtype), held: Default::default(), ..inputs[2].clone() };
-    let [x, columns, weight, input_bias, bias, first] =
-        [&factors[0], &factors[1], &inputs[1], factors.get(2).unwrap_or(&no_bias), &inputs[2], &inputs[3]]
-            .map(|value| value.whole(graph));
+    let no_bias = Value { wire: Wire::number(0.0, inputs.bias.dtype), held: Default::default(), ..inputs.bias.clone() };
+    let [x, columns, weight, input_bias, bias, first] = [
+        projection.first,
+        projection.second,
+        inputs.weight,
+        projection.bias.unwrap_or(&no_bias),
+        inputs.bias,
+        inputs.first_state,
+    ]
+    .map(|value| value.whole(graph));
     let input_weight = graph.permute(&columns, &[1, 0]);
     let [input_weight, weight, input_bias, bias] = [input_weight, weight, input_bias, bias].map(|x| arrange(graph, &x));
-    let lengths = inputs.get(4).map(|lengths| lengths.whole(graph));
+    let lengths = inputs.lengths.map(|lengths| lengths.whole(graph));
     let mut operands = vec![
-        graph.reshape(&x, &[steps, batch, factors[0].shape[1]]),
+        graph.reshape(&x, &[steps, batch, projection.first.shape[1]]),
         input_weight,
         weight,
         graph.concat(vec![input_bias, bias], 1),

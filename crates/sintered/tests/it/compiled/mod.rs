@@ -1,6 +1,7 @@
 //! Compiled functions: they give what eager code gives, and each rule about them holds.
 
 mod captures;
+mod decompositions;
 mod extending;
 mod failures;
 mod gradients;
