@@ -13,29 +13,51 @@
 //!
 //! A bug in the calling code, such as a wrong shape, panics at the caller's line. Files, data and devices give a
 //! [`Result`].
+//!
+//! # Features
+//!
+//! A program that only runs a model, or trains in a loop of its own, builds much sooner with `default-features = false`.
+//!
+//! | Feature | Default | Adds |
+//! |---|---|---|
+//! | `files` | on | [`save`], [`load`] and the rest of [`io`]; CSV, token and standard data sets; saving a profile |
+//! | `distributed` | on | [`distributed`]: data-parallel training |
+//! | `trainer` | on | [`train`]: the trainer, checkpoints, metrics and logs. It needs the two above. |
+//! | `signals` | on | The trainer catches Ctrl-C and SIGTERM, and saves a checkpoint before it stops. |
+//! | `cuda` | off | NVIDIA GPUs |
+//! | `download` | off | Fetching the standard data sets |
+//! | `image` | off | Image files and folders |
+//! | `mpi` | off | Distributed training over MPI |
 
 #![forbid(unsafe_code)]
 #![warn(missing_debug_implementations)]
+// Layers, loaders and files have private parts that only the trainer calls. The default build finds what nobody does.
+#![cfg_attr(not(feature = "trainer"), allow(dead_code, unused_imports))]
 
 // The derives name this crate as its users do.
 extern crate self as sintered;
 
 pub mod data;
+#[cfg(feature = "distributed")]
 pub mod distributed;
 pub mod distributions;
 pub mod generate;
+#[cfg(feature = "files")]
 pub mod io;
 pub mod module;
 pub mod nn;
 pub mod optim;
+#[cfg(feature = "trainer")]
 pub mod train;
 
 mod loss;
 
 pub use distributions::{Bernoulli, Categorical, Normal};
+#[cfg(feature = "files")]
 pub use io::{load, save};
 pub use loss::*;
 pub use module::{Module, Stateful};
+#[cfg(feature = "files")]
 #[doc(hidden)]
 pub use sintered_atomic as atomic;
 #[doc(inline)]
@@ -97,6 +119,7 @@ pub mod prelude {
         Lookahead, LossScaler, MultiStepLr, Muon, OneCycle, Optimizer, PolynomialLr, RAdam, Ranger, ReduceOnPlateau,
         RmsProp, Schedule, Scheduler, Sgd, StepLr, clip_grad_norm, clip_grad_value, grads_are_finite,
     };
+    #[cfg(feature = "trainer")]
     pub use crate::train::{Accuracy, Checkpoints, Confusion, Metric, Outcome, RunState, Scores, StopSignal, Trainer};
     pub use crate::{AttentionOptions, BagMode};
     pub use crate::{Backward, checkpoint, grad, no_grad};
@@ -105,7 +128,9 @@ pub mod prelude {
     pub use crate::{Compiled, compile};
     pub use crate::{ConvOptions, Interpolation, PadMode, Window};
     pub use crate::{DType, Device, Keep, SparseTensor, Tensor};
-    pub use crate::{Formula, Module, Stateful, Tensors, load, save};
+    pub use crate::{Formula, Module, Stateful, Tensors};
     pub use crate::{Generator, manual_seed, with_generator};
     pub use crate::{Precision, with_precision};
+    #[cfg(feature = "files")]
+    pub use crate::{load, save};
 }
