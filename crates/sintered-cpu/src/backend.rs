@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use sintered_ir::backend::{self, Backend, Executable, InputLocation, Memory, NoKernel};
 use sintered_ir::op::{Op, Packing};
+use sintered_ir::pipeline::{Costs, Pass};
 use sintered_ir::plan::Plan;
 use sintered_ir::{Fault, Invalid, Spec, ensure};
 use smallvec::SmallVec;
@@ -17,12 +18,6 @@ use crate::{
     attention, fused, index, map, matmul, movement, narrow, norm, pooling, product, random, recurrent, sequence,
     softmax, sparse, tiled,
 };
-
-/// Half of Zen 3's second-level cache, the smallest among current x86 processors.
-const TILE_BYTES: usize = 256 << 10;
-
-/// Less is not worth a slower step on any machine that trains.
-const SAVING_WORTH_RECOMPUTING: usize = 128 << 20;
 
 /// The host's processor and memory.
 #[derive(Clone, Copy, Debug, Default)]
@@ -118,12 +113,12 @@ impl Backend for Cpu {
         plan_product(&outputs[0]).packing()
     }
 
-    fn tile_bytes(&self) -> Option<usize> {
-        Some(TILE_BYTES)
+    fn passes(&self) -> &'static [Pass] {
+        crate::pipeline::PASSES
     }
 
-    fn saving_worth_recomputing(&self) -> Option<usize> {
-        Some(SAVING_WORTH_RECOMPUTING)
+    fn costs(&self) -> &'static Costs {
+        &crate::pipeline::COSTS
     }
 
     fn load(&self, plan: &Plan) -> Result<Box<dyn Executable>, Fault> {

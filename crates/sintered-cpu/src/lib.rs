@@ -24,6 +24,7 @@ mod movement;
 mod narrow;
 mod norm;
 mod pages;
+mod pipeline;
 mod pool;
 mod pooling;
 mod product;

@@ -1,10 +1,13 @@
-//! Runs a plan on each tile of a batch. The tiles of a slot stay on one thread, with an arena in that core's cache.
+//! The kernel of the [`Tiled`] op, which runs a plan on each tile of a batch.
+//!
+//! The tiles are divided into tasks, and the pool's threads share the tasks. One thread runs the tiles of a task in turn
+//! and reuses one arena for them, which therefore stays in that core's cache. Each task has its own copy of the
+//! accumulators. The copies are added in an order that depends only on their number, so threads never change a result.
 
 use std::ops::Range;
 
 use parking_lot::Mutex;
 use sintered_ir::backend::NoKernel;
-use sintered_ir::graph::Destination;
 use sintered_ir::op::Tiled;
 use sintered_ir::{DType, Fault, Invalid, Spec};
 use smallvec::SmallVec;
@@ -16,154 +19,197 @@ use crate::scratch::{Local, Workspace};
 use crate::simd::{Isa, MAX_LANES};
 
 /// A larger arena comes from the buffer cache, since a thread keeps its own scratch memory for good.
-const LOCAL_ARENA: usize = 8 << 20;
+const MAX_LOCAL_ARENA_BYTES: usize = 8 << 20;
 
-/// What a tile writes of one output.
-enum Part {
-    /// So many bytes of its own.
-    Own(usize),
-    /// These floats of its slot's running sums.
-    Sum(Range<usize>),
-}
-
-/// The running sums of slots that have ended, in a binary tree whose root is 1 and whose leaves are the slots.
-///
-/// Two siblings are added as soon as both exist. So the order of the additions is fixed, but only a few copies are
-/// alive for each thread, and they are still in cache when they are added and reused.
-struct Sums(Mutex<SmallVec<[Option<Workspace>; 32]>>);
-
-impl Sums {
-    /// The root's own sum is left to [`Sums::total`], which has every thread for it.
-    fn give(&self, mut node: usize, mut own: Workspace) {
-        loop {
-            let mut waiting = self.0.lock();
-            let Some(mut sibling) = waiting[node ^ 1].take_if(|_| node > 3) else { return waiting[node] = Some(own) };
-            drop(waiting);
-            own.slice::<f32>().iter_mut().zip(sibling.slice::<f32>()).for_each(|(sum, term)| *sum += *term);
-            node /= 2;
-        }
-    }
-
-    fn total(&self, floats: Range<usize>, result: &mut [f32]) {
-        const CHUNK: usize = 1 << 15;
-        let mut waiting = self.0.lock();
-        let terms: SmallVec<[&[f32]; 2]> =
-            waiting.iter_mut().flatten().map(|sums| &sums.slice()[floats.clone()]).collect();
-        pool::for_each_chunk(result, CHUNK, |chunk, result| {
-            result.copy_from_slice(&terms[0][chunk * CHUNK..][..result.len()]);
-            for term in &terms[1..] {
-                result.iter_mut().zip(&term[chunk * CHUNK..]).for_each(|(sum, term)| *sum += term);
-            }
-        });
-    }
-}
-
-struct Tiles {
+struct TiledLoop {
     body: Steps,
+    /// The body for the last tile, if that is shorter.
     last: Option<Steps>,
-    count: usize,
-    slots: usize,
-    /// In bytes.
-    advances: Vec<usize>,
-    parts: Vec<Part>,
-    /// The floats in all running sums.
-    summed: usize,
+    tiles: usize,
+    tasks: usize,
+    /// For each input, the bytes from one tile's part of it to the next one's.
+    input_strides: Vec<usize>,
+    outputs: Vec<TileOutput>,
+    /// The floats in one copy of all the accumulators, which share a buffer.
+    accumulator_len: usize,
+}
+
+/// Where a tile writes one output of the body.
+enum TileOutput {
+    /// In its own part of the op's output. Every part but the last has this many bytes.
+    OwnPart { bytes: usize },
+    /// In these floats of its task's accumulators.
+    Accumulator { floats: Range<usize> },
+}
+
+/// An output of the op, of which tasks write separate parts at the same time.
+struct SharedOutput<'a> {
+    bytes: Disjoint<'a, u8>,
+    len: usize,
 }
 
 pub(crate) fn select<'a>(isa: Isa, op: &'a Tiled, inputs: &'a [Spec]) -> Selection<'a> {
-    let mut sums = op.body.graph.outputs.iter().filter(|output| output.destination != Destination::Fresh);
-    NoKernel::unless(sums.all(|sum| sum.operand.spec.dtype == DType::F32), "sums over tiles must be f32")?;
+    for output in &op.body.graph.outputs {
+        let is_accumulator = output.destination.is_state();
+        NoKernel::unless(!is_accumulator || output.operand.spec.dtype == DType::F32, "sums over tiles must be f32")?;
+    }
     Ok(Box::new(move || prepare(isa, op, inputs)))
 }
 
 fn prepare(isa: Isa, op: &Tiled, inputs: &[Spec]) -> Result<Box<dyn Kernel>, Invalid> {
-    let (mut parts, mut summed) = (Vec::new(), 0);
+    let (mut outputs, mut accumulator_len) = (Vec::new(), 0);
     for output in &op.body.graph.outputs {
-        let spec = &output.operand.spec;
-        parts.push(match output.destination {
-            Destination::Fresh => Part::Own(spec.bytes()),
-            _ => {
-                let start = summed;
-                summed += spec.span().next_multiple_of(MAX_LANES);
-                Part::Sum(start..start + spec.span())
-            }
-        });
+        let (spec, is_accumulator) = (&output.operand.spec, output.destination.is_state());
+        if is_accumulator {
+            outputs.push(TileOutput::Accumulator { floats: accumulator_len..accumulator_len + spec.span() });
+            accumulator_len += spec.span().next_multiple_of(MAX_LANES);
+        } else {
+            outputs.push(TileOutput::OwnPart { bytes: spec.bytes() });
+        }
     }
-    Ok(Box::new(Tiles {
+    Ok(Box::new(TiledLoop {
         body: Steps::new(isa, &op.body)?,
         last: op.last.as_ref().map(|last| Steps::new(isa, last)).transpose()?,
-        count: op.tiles,
-        slots: op.slots,
-        advances: op.advances.iter().zip(inputs).map(|(advance, input)| advance * input.dtype.size()).collect(),
-        parts,
-        summed,
+        tiles: op.tiles,
+        tasks: op.tasks,
+        input_strides: op.input_strides.iter().zip(inputs).map(|(stride, input)| stride * input.dtype.size()).collect(),
+        outputs,
+        accumulator_len,
     }))
 }
 
-impl Tiles {
-    /// Runs the tiles of a slot in order, up to the first that fails, and gives their running sums.
-    ///
-    /// # Safety
-    /// No other call may have the same slot and outputs, which are given with their lengths.
-    unsafe fn run_slot(
-        &self,
-        slot: usize,
-        inputs: Inputs<'_>,
-        outputs: &[(usize, Disjoint<u8>)],
-    ) -> Result<Option<Workspace>, Fault> {
-        let mut sums = (self.summed > 0).then(|| Workspace::new::<f32>(self.summed)).transpose()?;
-        let running = sums.as_mut().map_or(&mut [][..], Workspace::slice::<f32>);
-        running.fill(0.0);
-        let running = Disjoint::new(running);
-        let bytes = self.last.iter().map(Steps::arena_bytes).fold(self.body.arena_bytes(), usize::max);
-        let (mut local, mut shared) = (None, None);
-        let arena = if bytes <= LOCAL_ARENA {
-            local.insert(Local::new::<u8>(bytes)).slice(bytes)
-        } else {
-            shared.insert(Workspace::new::<u8>(bytes)?).slice()
-        };
-        let [first, end] = [slot, slot + 1].map(|slot| slot * self.count / self.slots);
-        (first..end).try_for_each(|tile| {
-            let inputs =
-                self.advances.iter().enumerate().map(|(index, advance)| &inputs.get::<u8>(index)[tile * advance..]);
-            // SAFETY: each tile has its own part of an output, each sum its own floats, and a slot's tiles run in turn.
-            let outputs = outputs.iter().zip(&self.parts).map(|((total, all), part)| unsafe {
-                match part {
-                    Part::Own(len) => all.slice(tile * len..(tile * len + len).min(*total)),
-                    Part::Sum(floats) => bytemuck::cast_slice_mut(running.slice(floats.clone())),
-                }
-            });
-            let body = self.last.as_ref().filter(|_| tile + 1 == self.count).unwrap_or(&self.body);
-            body.run(inputs, outputs, arena, None).map_err(|(_, fault)| fault)
-        })?;
-        Ok(sums)
-    }
-}
-
-impl Kernel for Tiles {
+impl Kernel for TiledLoop {
     fn run(&self, inputs: Inputs<'_>, mut outputs: Outputs<'_, '_>) -> Result<(), Fault> {
-        let shared: SmallVec<[_; 32]> = outputs.0.iter_mut().map(|all| (all.len(), Disjoint::new(all))).collect();
-        let nodes = if self.summed > 0 { 2 * self.slots } else { 0 };
-        let sums = Sums(Mutex::new(std::iter::repeat_with(|| None).take(nodes).collect()));
-        let first_failure = Mutex::new(None);
-        // SAFETY: the pool runs each slot once.
-        pool::run(self.slots, |slot| match unsafe { self.run_slot(slot, inputs, &shared) } {
+        let shared: SmallVec<[SharedOutput<'_>; 32]> =
+            outputs.0.iter_mut().map(|all| SharedOutput { len: all.len(), bytes: Disjoint::new(all) }).collect();
+        let sums = SumTree::new(if self.accumulator_len > 0 { self.tasks } else { 0 });
+        // The fault of the earliest task is reported, whichever thread fails first.
+        let first_fault: Mutex<Option<(usize, Fault)>> = Mutex::new(None);
+        // SAFETY: the pool runs each task once.
+        pool::run(self.tasks, |task| match unsafe { self.run_task(task, inputs, &shared) } {
             Ok(None) => {}
-            Ok(Some(own)) => sums.give(self.slots + slot, own),
+            Ok(Some(accumulators)) => sums.add(task, accumulators),
             Err(fault) => {
-                let mut first = first_failure.lock();
-                if first.as_ref().is_none_or(|&(earlier, _)| slot < earlier) {
-                    *first = Some((slot, fault));
+                let mut first = first_fault.lock();
+                if first.as_ref().is_none_or(|&(earlier, _)| task < earlier) {
+                    *first = Some((task, fault));
                 }
             }
         });
         drop(shared);
-        first_failure.into_inner().map_or(Ok(()), |(_, fault)| Err(fault))?;
-        for (output, part) in self.parts.iter().enumerate() {
-            if let Part::Sum(floats) = part {
-                sums.total(floats.clone(), outputs.take(output));
+        if let Some((_, fault)) = first_fault.into_inner() {
+            return Err(fault);
+        }
+        for (index, output) in self.outputs.iter().enumerate() {
+            if let TileOutput::Accumulator { floats } = output {
+                sums.write_total(floats.clone(), outputs.take(index));
             }
         }
         Ok(())
+    }
+}
+
+impl TiledLoop {
+    /// Runs the tiles of a task in order, up to the first that fails, and gives the task's accumulators if there are any.
+    ///
+    /// # Safety
+    /// No other call may have the same task and outputs.
+    unsafe fn run_task(
+        &self,
+        task: usize,
+        inputs: Inputs<'_>,
+        outputs: &[SharedOutput<'_>],
+    ) -> Result<Option<Workspace>, Fault> {
+        let mut accumulators = match self.accumulator_len {
+            0 => None,
+            len => Some(Workspace::new::<f32>(len)?),
+        };
+        let sums = accumulators.as_mut().map_or(&mut [][..], Workspace::slice::<f32>);
+        sums.fill(0.0);
+        let sums = Disjoint::new(sums);
+
+        let arena_bytes = self.body.arena_bytes().max(self.last.as_ref().map_or(0, Steps::arena_bytes));
+        let (mut local_arena, mut cached_arena) = (None, None);
+        let arena = if arena_bytes <= MAX_LOCAL_ARENA_BYTES {
+            local_arena.insert(Local::new::<u8>(arena_bytes)).slice(arena_bytes)
+        } else {
+            cached_arena.insert(Workspace::new::<u8>(arena_bytes)?).slice()
+        };
+
+        let first_tile = |task: usize| task * self.tiles / self.tasks;
+        for tile in first_tile(task)..first_tile(task + 1) {
+            let tile_inputs =
+                self.input_strides.iter().enumerate().map(|(index, stride)| &inputs.get::<u8>(index)[tile * stride..]);
+            // SAFETY: each tile has its own part of an output, and each accumulator has its own floats. The tiles that
+            // share this task's accumulators run one after another.
+            let tile_outputs = self.outputs.iter().zip(outputs).map(|(output, whole)| unsafe {
+                match output {
+                    TileOutput::OwnPart { bytes } => whole.bytes.slice(tile * bytes..whole.len.min((tile + 1) * bytes)),
+                    TileOutput::Accumulator { floats } => bytemuck::cast_slice_mut(sums.slice(floats.clone())),
+                }
+            });
+            let body = match &self.last {
+                Some(last) if tile + 1 == self.tiles => last,
+                _ => &self.body,
+            };
+            body.run(tile_inputs, tile_outputs, arena, None).map_err(|(_, fault)| fault)?;
+        }
+        Ok(accumulators)
+    }
+}
+
+/// Adds up the accumulators of the tasks by pairwise summation, along a fixed binary tree.
+///
+/// Two siblings are added as soon as both exist, by the thread that finishes second. So the order of the additions is
+/// fixed, but only a few copies are alive for each thread, and they are still in cache when they are added and reused.
+struct SumTree {
+    /// The sums that wait for their siblings, numbered as in a binary heap: the root is 1, the children of `n` are `2n`
+    /// and `2n + 1`, and the tasks are the second half.
+    waiting: Mutex<SmallVec<[Option<Workspace>; 32]>>,
+    tasks: usize,
+}
+
+impl SumTree {
+    fn new(tasks: usize) -> Self {
+        Self { waiting: Mutex::new(std::iter::repeat_with(|| None).take(2 * tasks).collect()), tasks }
+    }
+
+    /// Hands in the accumulators of a task that has finished.
+    fn add(&self, task: usize, mut sum: Workspace) {
+        let mut node = self.tasks + task;
+        loop {
+            let mut waiting = self.waiting.lock();
+            // The last addition, of the root's children, is left to `write_total`, which has every thread for it.
+            let is_below_last_addition = node > 3;
+            let sibling = if is_below_last_addition { waiting[node ^ 1].take() } else { None };
+            let Some(mut sibling) = sibling else {
+                waiting[node] = Some(sum);
+                return;
+            };
+            drop(waiting);
+            add_to(sum.slice(), sibling.slice());
+            node /= 2;
+        }
+    }
+
+    /// Writes the total of one accumulator, once every task has been added.
+    fn write_total(&self, floats: Range<usize>, total: &mut [f32]) {
+        const CHUNK_LEN: usize = 1 << 15;
+        let mut waiting = self.waiting.lock();
+        let terms: SmallVec<[&[f32]; 2]> =
+            waiting.iter_mut().flatten().map(|sum| &sum.slice()[floats.clone()]).collect();
+        pool::for_each_chunk(total, CHUNK_LEN, |chunk, total| {
+            let start = chunk * CHUNK_LEN;
+            total.copy_from_slice(&terms[0][start..start + total.len()]);
+            for term in &terms[1..] {
+                add_to(total, &term[start..]);
+            }
+        });
+    }
+}
+
+fn add_to(sums: &mut [f32], terms: &[f32]) {
+    for (sum, term) in sums.iter_mut().zip(terms) {
+        *sum += term;
     }
 }

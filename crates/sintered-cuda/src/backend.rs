@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use sintered_ir::Spec;
 use sintered_ir::backend::{Backend, Executable, Kernel, Memory, NoKernel};
-use sintered_ir::op::{Op, Packing};
+use sintered_ir::op::Op;
+use sintered_ir::pipeline::{Costs, Pass};
 use sintered_ir::plan::Plan;
 
 use crate::collective;
@@ -95,12 +96,12 @@ impl Backend for Cuda {
         Ok(Box::new(Single::new(self.0, op, inputs, outputs)?))
     }
 
-    fn packing(&self, _: &Op, _: &[Spec], _: &[Spec]) -> Option<Packing> {
-        None
+    fn passes(&self) -> &'static [Pass] {
+        crate::pipeline::PASSES
     }
 
-    fn tile_bytes(&self) -> Option<usize> {
-        None
+    fn costs(&self) -> &'static Costs {
+        &crate::pipeline::COSTS
     }
 
     fn stops_after_failure(&self, op: &Op) -> bool {

@@ -10,6 +10,7 @@
 //! | `gpu`, `memory`, `transfer`, `modules`, `alarm` | A device: its streams, allocator, copies, compiled code and failures. |
 //! | `recipe` | What an op does, as a list of launches on symbolic pointers. Making one touches no device. |
 //! | `map`, `light`, `heavy` | The recipe and the CUDA C of each op. |
+//! | `pipeline` | The passes that optimise a graph for a GPU, and their costs. |
 //! | `script`, `eager`, `plan` | Running recipes: one at a time, or a plan's worth as a CUDA Graph. |
 //!
 //! # Adding a kernel
@@ -52,6 +53,7 @@ mod map;
 mod memory;
 mod modules;
 mod nccl;
+mod pipeline;
 mod plan;
 mod recipe;
 mod script;

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use crate::op::{Op, Packing};
+use crate::pipeline::{Costs, Pass};
 use crate::plan::Plan;
 use crate::{Fault, Spec};
 
@@ -102,18 +103,19 @@ pub trait Backend: Send + Sync {
     /// Builds the kernel for a call. Where [`Backend::supports`] refuses, the error gives the same reason.
     fn prepare(&self, op: &Op, inputs: &[Spec], outputs: &[Spec]) -> Result<Box<dyn Kernel>, Fault>;
 
-    /// How the kernel of a product likes its second factor, if packing it ahead of time gains anything.
-    fn packing(&self, product: &Op, inputs: &[Spec], outputs: &[Spec]) -> Option<Packing>;
+    /// The passes that optimise a graph for this device, in order. [`Pass`] gives the reasons for their order.
+    fn passes(&self) -> &'static [Pass];
 
-    /// The bytes that one tile of a batch should take, if running chains of ops tile by tile helps on this device.
-    fn tile_bytes(&self) -> Option<usize>;
+    /// The numbers that those passes base their choices on.
+    fn costs(&self) -> &'static Costs;
 
-    /// The fewest bytes of a plan's peak that are worth a few per cent of its time, if any are.
-    fn saving_worth_recomputing(&self) -> Option<usize> {
+    /// The form in which the kernel of a product wants its second factor, if packing it ahead of time gains anything.
+    fn packing(&self, _product: &Op, _inputs: &[Spec], _outputs: &[Spec]) -> Option<Packing> {
         None
     }
 
-    /// Whether this op, as a step of a plan, writes nothing once an earlier step has failed.
+    /// Whether this op, as a step of a plan, writes nothing once an earlier step has failed. A back end for
+    /// which this can be false must list [`Pass::GuardStateWrites`].
     fn stops_after_failure(&self, _op: &Op) -> bool {
         true
     }

@@ -1,6 +1,5 @@
 //! Shapes and strides. A [`Layout`] is checked when it is made, so arithmetic on it cannot overflow.
 
-use std::cmp::Reverse;
 use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::ops::Deref;
@@ -47,7 +46,13 @@ impl AxisSet {
 
     /// `shape` with size 1 on these axes.
     pub fn collapse(self, shape: &[usize]) -> Dims {
-        shape.iter().enumerate().map(|(axis, &size)| if self.contains(axis) { 1 } else { size }).collect()
+        let mut collapsed = Dims::from_slice(shape);
+        for (axis, size) in collapsed.iter_mut().enumerate() {
+            if self.contains(axis) {
+                *size = 1;
+            }
+        }
+        collapsed
     }
 
     /// The product of the sizes of these axes.
@@ -138,7 +143,7 @@ impl Layout {
 
     /// Row-major, without gaps.
     pub fn contiguous(shape: &[usize]) -> Result<Self, Invalid> {
-        Self::ordered(shape, &(0..shape.len()).collect::<Dims>())
+        Self::ordered(shape, &in_order(shape.len()))
     }
 
     /// Without gaps, with the axes nested as `order` lists them, outermost first.
@@ -252,12 +257,19 @@ impl Layout {
 
     /// The axes from outermost to innermost in memory. Axes of stride 0 keep their place in the list.
     pub fn order(&self) -> Dims {
-        let mut moving: Dims = (0..self.rank()).filter(|&axis| self.strides[axis] != 0).collect();
-        moving.sort_by_key(|&axis| Reverse(self.strides[axis]));
-        let mut moving = moving.into_iter();
-        (0..self.rank())
-            .map(|axis| if self.strides[axis] == 0 { axis } else { moving.next().unwrap_or(axis) })
-            .collect()
+        // An insertion sort, by falling stride, of the axes that are stepped along. There are only a few.
+        let (strides, mut order) = (self.strides(), in_order(self.rank()));
+        let axes = &mut order[..];
+        for next in 0..axes.len() {
+            let mut position = next;
+            for earlier in (0..next).rev() {
+                if strides[earlier] != 0 && strides[axes[earlier]] < strides[axes[position]] {
+                    axes.swap(earlier, position);
+                    position = earlier;
+                }
+            }
+        }
+        order
     }
 
     /// The same shape and memory order, without gaps.
@@ -268,8 +280,11 @@ impl Layout {
     /// Axis `i` of the result is axis `axes[i]` of this layout.
     pub fn permute(&self, axes: &[usize]) -> Result<Self, Invalid> {
         ensure!(is_permutation(axes, self.rank()), "{axes:?} must name each axis of shape {:?} once", self.shape());
-        let pick = |dims: &[usize]| axes.iter().map(|&axis| dims[axis]).collect();
-        Ok(Self { shape: pick(&self.shape), strides: pick(&self.strides) })
+        let mut permuted = self.clone();
+        for (position, &axis) in axes.iter().enumerate() {
+            (permuted.shape[position], permuted.strides[position]) = (self.shape[axis], self.strides[axis]);
+        }
+        Ok(permuted)
     }
 
     /// Broadcasts to `shape`.
@@ -278,8 +293,9 @@ impl Layout {
             && self.shape.iter().rev().zip(shape.iter().rev()).all(|(&from, &to)| from == to || from == 1);
         ensure!(fits, "cannot broadcast shape {:?} to {shape:?}", self.shape());
         check_size(shape)?;
-        let strides = std::iter::repeat_n(0, shape.len() - self.rank()).chain(self.strides.iter().copied());
-        Ok(Self::canonical(Dims::from_slice(shape), strides.collect()))
+        let mut strides: Dims = smallvec![0; shape.len()];
+        strides[shape.len() - self.rank()..].copy_from_slice(&self.strides);
+        Ok(Self::canonical(Dims::from_slice(shape), strides))
     }
 
     /// Keeps `len` places of `axis`, from `start` and `step` apart. Also gives the offset of the first.
@@ -340,6 +356,11 @@ impl Layout {
             current
         })
     }
+}
+
+/// The axes `0..rank`.
+fn in_order(rank: usize) -> Dims {
+    (0..rank).collect()
 }
 
 fn check_size(shape: &[usize]) -> Result<(), Invalid> {
@@ -419,6 +440,13 @@ mod tests {
             }
         }
         assert_eq!(views_found, 17);
+    }
+
+    #[test]
+    fn the_order_sorts_axes_by_stride_and_leaves_broadcast_ones_in_place() {
+        let order = |strides: [usize; 5]| Layout::strided(&[2; 5], &strides).unwrap().order().to_vec();
+        assert_eq!(order([1, 0, 4, 0, 2]), [2, 1, 4, 3, 0]);
+        assert_eq!(order([0, 2, 2, 8, 0]), [0, 3, 1, 2, 4]);
     }
 
     #[test]

@@ -13,6 +13,7 @@ pub mod graph;
 mod layout;
 pub mod op;
 pub mod passes;
+pub mod pipeline;
 pub mod plan;
 
 pub use dtype::{DType, Kind, Number};

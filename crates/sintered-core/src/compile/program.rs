@@ -30,7 +30,7 @@ pub(super) struct Stage {
 impl Stage {
     pub fn new(mut graph: Graph, device: Device) -> Result<Self> {
         let kept = passes::drop_unused_inputs(&mut graph);
-        let plan = Plan::new(graph);
+        let plan = Plan::new(graph, device.backend().costs().arena);
         let executable = device.backend().load(&plan).in_op("compile")?;
         Ok(Self { reads: plan.read_only_inputs().map(|input| kept[input]).collect(), plan, executable })
     }
@@ -72,8 +72,8 @@ impl Program {
     /// `stable` has an entry for each input, or none at all.
     pub fn new(graph: Graph, stable: &[Option<Stable>], device: Device) -> Result<Self> {
         let is_stable: Vec<bool> = stable.iter().map(Option::is_some).collect();
-        let (prelude, main) =
-            passes::hoist_constants(passes::optimise(graph, device.backend(), &is_stable), &is_stable);
+        let passes::Optimised { hoisted: prelude, main } =
+            passes::optimise(graph, device.backend(), &is_stable).in_op("compile")?;
         Ok(Self { device, main: Stage::new(main, device)?, prelude: Prelude::new(&prelude, stable, device)? })
     }
 

@@ -36,7 +36,7 @@ pub fn fused(recipe: &mut Recipe, op: &Fused, inputs: &[Array], outputs: &[Array
     let read: Vec<Array> = [c].into_iter().chain(others).chain([bias]).cloned().collect();
     let mut vars: Vec<_> = read.iter().map(|array| builder.input(array.dtype)).collect();
     vars[0] = builder.push(Instr::Binary(Binary::Add, vars[0], vars[read.len() - 1]));
-    let vars = builder.splice(&map.expr, |_, input| vars[input]);
+    let vars = builder.splice(&map.expr, &vars);
     let results: Vec<_> = map.expr.outputs().iter().map(|&(var, dtype)| (vars[var.index()], dtype)).collect();
     recipe.map(&Map { expr: builder.finish(&results), ..map.clone() }, &read, outputs);
     Some(())

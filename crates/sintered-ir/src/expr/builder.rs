@@ -1,5 +1,7 @@
-//! Assembles expressions. Equal instructions are shared and constants are folded as they arrive; no rule here changes a
-//! result, not even for NaN or a signed zero.
+//! Builds expressions instruction by instruction.
+//!
+//! Each instruction is simplified as it arrives, by constant folding and by common subexpression elimination, and dead
+//! code is dropped at the end. No rule here changes a result, not even for NaN or a signed zero.
 
 use foldhash::HashMap;
 
@@ -12,7 +14,14 @@ pub struct Builder {
     inputs: Vec<DType>,
     instrs: Vec<Instr>,
     kinds: Vec<Kind>,
+    /// The result of each instruction so far, so that none is added twice.
     known: HashMap<Instr, Var>,
+}
+
+#[derive(PartialEq)]
+enum UnusedInputs {
+    Keep,
+    Drop,
 }
 
 impl Builder {
@@ -48,12 +57,12 @@ impl Builder {
         })
     }
 
-    /// Adds the instructions of `expr` on the given inputs, and returns what each became.
-    pub fn splice(&mut self, expr: &Expr, mut input: impl FnMut(&mut Self, usize) -> Var) -> Vec<Var> {
+    /// Adds the instructions of `expr`, with these values as its inputs, and returns what each instruction became.
+    pub fn splice(&mut self, expr: &Expr, inputs: &[Var]) -> Vec<Var> {
         let mut vars: Vec<Var> = Vec::with_capacity(expr.instrs().len());
         for &instr in expr.instrs() {
             vars.push(match instr {
-                Instr::Input(index) => input(self, index),
+                Instr::Input(index) => inputs[index],
                 _ => self.push(instr.with_operands(|var| vars[var.index()])),
             });
         }
@@ -62,47 +71,62 @@ impl Builder {
 
     /// The expression that stores each value as its dtype.
     pub fn finish(self, outputs: &[(Var, DType)]) -> Expr {
-        self.finish_keeping(outputs, true).0
+        let (expr, _) = self.finish_with(outputs, UnusedInputs::Keep);
+        expr
     }
 
     /// As [`Builder::finish`], without the inputs that no output depends on. Also gives the indices of those left.
     pub fn finish_pruned(self, outputs: &[(Var, DType)]) -> (Expr, Vec<usize>) {
-        self.finish_keeping(outputs, false)
+        self.finish_with(outputs, UnusedInputs::Drop)
     }
 
-    fn finish_keeping(mut self, outputs: &[(Var, DType)], all_inputs: bool) -> (Expr, Vec<usize>) {
-        let mut widen = |var, dtype| self.push(Instr::Cast(var, Kind::of(dtype).dtype()));
-        let outputs: Vec<_> = outputs.iter().map(|&(var, dtype)| (widen(var, dtype), dtype)).collect();
-        let mut live = vec![false; self.instrs.len()];
-        outputs.iter().for_each(|(var, _)| live[var.index()] = true);
-        for (index, instr) in self.instrs.iter().enumerate().rev() {
-            if live[index] {
-                instr.operands().for_each(|var| live[var.index()] = true);
+    fn finish_with(mut self, outputs: &[(Var, DType)], unused_inputs: UnusedInputs) -> (Expr, Vec<usize>) {
+        let mut outputs = outputs.to_vec();
+        for (var, dtype) in &mut outputs {
+            *var = self.push(Instr::Cast(*var, Kind::of(*dtype).dtype()));
+        }
+        let is_live = self.liveness(&outputs);
+
+        let mut code = Code { inputs: Vec::new(), instrs: Vec::new(), kinds: Vec::new(), outputs };
+        let (mut kept_inputs, mut renamed) = (Vec::new(), vec![Var(0); self.instrs.len()]);
+        for (index, instr) in self.instrs.iter().enumerate() {
+            let mut instr = instr.with_operands(|var| renamed[var.index()]);
+            if let Instr::Input(input) = instr
+                && (is_live[index] || unused_inputs == UnusedInputs::Keep)
+            {
+                instr = Instr::Input(kept_inputs.len());
+                kept_inputs.push(input);
+                code.inputs.push(self.inputs[input]);
+            }
+            if is_live[index] {
+                renamed[index] = Var(code.instrs.len() as u32);
+                code.instrs.push(instr);
+                code.kinds.push(self.kinds[index]);
             }
         }
+        for (var, _) in &mut code.outputs {
+            *var = renamed[var.index()];
+        }
+        (Expr::new(code), kept_inputs)
+    }
 
-        let mut kept = Vec::new();
-        let mut renamed = vec![Var(0); self.instrs.len()];
-        let (mut instrs, mut kinds) = (Vec::new(), Vec::new());
-        for (index, &instr) in self.instrs.iter().enumerate() {
-            let instr = match instr {
-                Instr::Input(input) if all_inputs || live[index] => {
-                    kept.push(input);
-                    Instr::Input(kept.len() - 1)
+    /// For each instruction, whether an output depends on it.
+    fn liveness(&self, outputs: &[(Var, DType)]) -> Vec<bool> {
+        let mut is_live = vec![false; self.instrs.len()];
+        for (var, _) in outputs {
+            is_live[var.index()] = true;
+        }
+        for index in (0..self.instrs.len()).rev() {
+            if is_live[index] {
+                for operand in self.instrs[index].operands() {
+                    is_live[operand.index()] = true;
                 }
-                _ => instr.with_operands(|var| renamed[var.index()]),
-            };
-            if live[index] {
-                renamed[index] = Var(instrs.len() as u32);
-                instrs.push(instr);
-                kinds.push(self.kinds[index]);
             }
         }
-        let inputs = kept.iter().map(|&input| self.inputs[input]).collect();
-        let outputs = outputs.iter().map(|&(var, dtype)| (renamed[var.index()], dtype)).collect();
-        (Expr::new(Code { inputs, instrs, kinds, outputs }), kept)
+        is_live
     }
 
+    /// `None` if the operands have kinds that the instruction does not take.
     fn result_kind(&self, instr: Instr) -> Option<Kind> {
         let kind = |var| self.kind(var);
         match instr {
@@ -115,6 +139,7 @@ impl Builder {
         }
     }
 
+    /// A simpler value that equals the instruction. `x + 0` is not one of the rules, since it changes `-0`.
     fn simplify(&mut self, instr: Instr) -> Option<Var> {
         let is_one = |var| self.constant(var).is_some_and(|number| number.to_f64() == 1.0);
         match instr {
@@ -124,8 +149,9 @@ impl Builder {
             Instr::Binary(Binary::Mul, a, b) if is_one(a) => Some(b),
             Instr::Select(c, a, b) => self.constant(c).map(|c| if c.to_bool() { a } else { b }),
             _ if instr.operands().all(|var| self.constant(var).is_some()) => {
-                let zero = Number::Bool(false);
-                let number = instr.eval(|_| zero, |var| self.constant(var).unwrap_or(zero)).ok()?;
+                // A division by zero is not folded, so that it fails when the expression runs.
+                let unread = Number::Bool(false);
+                let number = instr.eval(|_| unread, |var| self.constant(var).unwrap_or(unread)).ok()?;
                 Some(self.push(Instr::Const(number)))
             }
             _ => None,

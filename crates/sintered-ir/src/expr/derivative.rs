@@ -1,10 +1,17 @@
-//! Reverse-mode differentiation of a scalar expression, giving another.
+//! Reverse-mode differentiation of a scalar expression, by source transformation: the derivative is another expression
+//! (Griewank and Walther, 2008, "Evaluating Derivatives").
+//!
+//! ```text
+//! y = exp(a * b)       =>       t = dy * y;  da = t * b;  db = t * a
+//! ```
+//!
+//! The gradient of an output, `dy`, is called its cotangent.
 
 use std::sync::{Arc, PoisonError};
 
-use super::term::Sheet;
-use super::{Expr, Instr, IntoTerm, Term};
-use crate::Kind;
+use super::term::Recorder;
+use super::{Expr, Instr, IntoTerm, Term, Var};
+use crate::{DType, Kind};
 
 /// Where one input of an [`Adjoint`]'s expression comes from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,13 +38,25 @@ pub enum Gradient {
 /// The derivative of an expression with respect to some of its inputs.
 #[derive(Debug)]
 pub struct Adjoint {
-    key: [u64; 3],
+    request: Request,
     /// Computes the gradients that need computing.
     pub expr: Expr,
     /// What to pass as each input of `expr`. Nothing else has to be kept for the backward pass.
     pub needs: Vec<Needs>,
     /// One entry for each input of the original expression.
     pub gradients: Vec<Gradient>,
+}
+
+/// The arguments of [`Expr::adjoint`], each a set of indices with one bit for each.
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct Request {
+    used_outputs: u64,
+    wanted_inputs: u64,
+    stored_outputs: u64,
+}
+
+fn contains(set: u64, index: usize) -> bool {
+    set >> index & 1 == 1
 }
 
 impl Expr {
@@ -47,68 +66,95 @@ impl Expr {
     /// The derivative of the outputs whose bit is set in `used`, with respect to the inputs whose bit is set in `wanted`.
     /// It may read the outputs whose bit is set in `stored`, and recomputes whatever else it needs. Results are cached.
     pub fn adjoint(&self, used: u64, wanted: u64, stored: u64) -> Arc<Adjoint> {
+        let request = Request { used_outputs: used, wanted_inputs: wanted, stored_outputs: stored };
         let mut known = self.0.adjoints.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(adjoint) = known.iter().find(|adjoint| adjoint.key == [used, wanted, stored]) {
+        if let Some(adjoint) = known.iter().find(|adjoint| adjoint.request == request) {
             return adjoint.clone();
         }
-        let adjoint = Arc::new(differentiate(self, used, wanted, stored));
+        let adjoint = Arc::new(differentiate(self, request));
         known.push(adjoint.clone());
         adjoint
     }
 }
 
-fn differentiate(expr: &Expr, used: u64, wanted: u64, stored: u64) -> Adjoint {
-    let sheet = Sheet::default();
-    let mut sources = Vec::new();
-    let mut declare = |need, dtype| {
-        sources.push(need);
-        sheet.builder.borrow_mut().input(dtype)
-    };
-    let outputs = || expr.outputs().iter().copied().enumerate();
-    let cotangents: Vec<_> = outputs().map(|(k, (_, dtype))| declare(Needs::Cotangent(k), dtype)).collect();
-
-    let mut values: Vec<Term> = Vec::new();
-    for (var, instr) in expr.vars() {
-        let output = outputs().find(|&(k, (output, _))| output == var && stored >> k & 1 == 1);
-        let value = match (instr, output) {
-            (Instr::Input(index), _) => declare(Needs::Input(index), expr.inputs()[index]),
-            (_, Some((k, (_, dtype)))) => declare(Needs::Output(k), dtype),
-            _ => sheet.builder.borrow_mut().push(instr.with_operands(|var| values[var.index()].var())),
-        };
-        values.push(sheet.term(value));
+fn differentiate(expr: &Expr, request: Request) -> Adjoint {
+    let recorder = Recorder::default();
+    let mut inputs = AdjointInputs { recorder: &recorder, needs: Vec::new() };
+    let mut cotangents = Vec::new();
+    for (index, &(_, dtype)) in expr.outputs().iter().enumerate() {
+        cotangents.push(inputs.add(Needs::Cotangent(index), dtype));
     }
+    let values = forward_values(expr, request.stored_outputs, &mut inputs);
 
+    // The reverse sweep. The gradient of a value is complete once all later instructions have added their parts.
     let mut sums: Vec<Option<Term>> = vec![None; values.len()];
-    for (k, (var, _)) in outputs().filter(|&(k, (_, dtype))| dtype.is_float() && used >> k & 1 == 1) {
-        accumulate(&mut sums[var.index()], sheet.term(cotangents[k]));
+    for (index, &(var, dtype)) in expr.outputs().iter().enumerate() {
+        if dtype.is_float() && contains(request.used_outputs, index) {
+            accumulate(&mut sums[var.index()], cotangents[index]);
+        }
     }
     let mut gradients = vec![Gradient::Zero; expr.inputs().len()];
-    let mut computed = Vec::new();
+    let mut computed: Vec<(Var, DType)> = Vec::new();
     for (var, instr) in expr.vars().rev() {
         let Some(g) = sums[var.index()] else { continue };
-        if let Instr::Input(index) = instr
-            && wanted >> index & 1 == 1
+        if let Instr::Input(input) = instr
+            && contains(request.wanted_inputs, input)
         {
-            let dtype = expr.inputs()[index];
-            let unchanged = outputs().position(|(k, (_, stored_as))| cotangents[k] == g.var() && stored_as == dtype);
-            gradients[index] = unchanged.map_or(Gradient::Computed(computed.len()), Gradient::Cotangent);
-            computed.extend(unchanged.is_none().then_some((g.var(), dtype)));
+            let dtype = expr.inputs()[input];
+            let is_passed_through =
+                |&output: &usize| cotangents[output].var() == g.var() && expr.outputs()[output].1 == dtype;
+            gradients[input] = match (0..cotangents.len()).find(is_passed_through) {
+                Some(output) => Gradient::Cotangent(output),
+                None => {
+                    computed.push((g.var(), dtype));
+                    Gradient::Computed(computed.len() - 1)
+                }
+            };
         }
-        let operands: Vec<Term> = instr.operands().map(|operand| values[operand.index()]).collect();
-        for (operand, part) in instr.operands().zip(partials(instr, &operands, values[var.index()], g)) {
-            if let Some(part) = part {
+        let parts = partials(instr, &values, values[var.index()], g);
+        for (index, operand) in instr.operands().enumerate() {
+            if let Some(part) = parts[index] {
                 accumulate(&mut sums[operand.index()], part);
             }
         }
     }
 
-    let (adjoint, kept) = sheet.builder.take().finish_pruned(&computed);
-    Adjoint {
-        key: [used, wanted, stored],
-        expr: adjoint,
-        needs: kept.iter().map(|&at| sources[at]).collect(),
-        gradients,
+    let (adjoint, kept_inputs) = recorder.builder.take().finish_pruned(&computed);
+    let needs = kept_inputs.iter().map(|&input| inputs.needs[input]).collect();
+    Adjoint { request, expr: adjoint, needs, gradients }
+}
+
+/// Every input that the adjoint might read. Those that it does not are dropped at the end.
+struct AdjointInputs<'a> {
+    recorder: &'a Recorder,
+    needs: Vec<Needs>,
+}
+
+impl<'a> AdjointInputs<'a> {
+    fn add(&mut self, need: Needs, dtype: DType) -> Term<'a> {
+        self.needs.push(need);
+        let var = self.recorder.builder.borrow_mut().input(dtype);
+        self.recorder.term(var)
     }
+}
+
+/// The value of each instruction of `expr` inside the adjoint: read if it is an input or a stored output, and otherwise
+/// computed again.
+fn forward_values<'a>(expr: &Expr, stored_outputs: u64, inputs: &mut AdjointInputs<'a>) -> Vec<Term<'a>> {
+    let (recorder, outputs) = (inputs.recorder, expr.outputs());
+    let mut values: Vec<Term> = Vec::new();
+    for (var, instr) in expr.vars() {
+        let stored = (0..outputs.len()).find(|&output| outputs[output].0 == var && contains(stored_outputs, output));
+        values.push(match (instr, stored) {
+            (Instr::Input(input), _) => inputs.add(Needs::Input(input), expr.inputs()[input]),
+            (_, Some(output)) => inputs.add(Needs::Output(output), outputs[output].1),
+            (_, None) => {
+                let var = recorder.builder.borrow_mut().push(instr.with_operands(|var| values[var.index()].var()));
+                recorder.term(var)
+            }
+        });
+    }
+    values
 }
 
 fn accumulate<'a>(sum: &mut Option<Term<'a>>, part: Term<'a>) {
@@ -116,24 +162,31 @@ fn accumulate<'a>(sum: &mut Option<Term<'a>>, part: Term<'a>) {
 }
 
 /// What the gradient `g` of the result `y` adds to the gradient of each operand.
-fn partials<'a>(instr: Instr, operands: &[Term<'a>], y: Term<'a>, g: Term<'a>) -> Vec<Option<Term<'a>>> {
-    match (instr, operands) {
-        (Instr::Unary(f, _), &[x]) => vec![f.derivative().map(|rule| rule(x, y, g))],
-        (Instr::Binary(f, ..), &[a, b]) => f.derivative().map_or(vec![], |rule| rule(a, b, y, g).map(Some).into()),
-        (Instr::Select(..), &[c, ..]) => {
-            let zero = 0.0.beside(g);
-            vec![None, Some(c.select(g, zero)), Some(c.select(zero, g))]
+fn partials<'a>(instr: Instr, values: &[Term<'a>], y: Term<'a>, g: Term<'a>) -> [Option<Term<'a>>; 3] {
+    let value = |var: Var| values[var.index()];
+    match instr {
+        Instr::Unary(f, x) => [f.derivative().map(|rule| rule(value(x), y, g)), None, None],
+        Instr::Binary(f, a, b) => {
+            let Some(rule) = f.derivative() else { return [None; 3] };
+            let [for_a, for_b] = rule(value(a), value(b), y, g);
+            [Some(for_a), Some(for_b), None]
         }
-        (Instr::Cast(..), &[x]) => vec![x.dtype().is_float().then(|| g.cast(Kind::of(x.dtype()).dtype()))],
-        _ => vec![],
+        Instr::Select(condition, ..) => {
+            let (condition, zero) = (value(condition), 0.0.into_term(g));
+            [None, Some(condition.select(g, zero)), Some(condition.select(zero, g))]
+        }
+        Instr::Cast(x, _) if value(x).dtype().is_float() => {
+            [Some(g.cast(Kind::of(value(x).dtype()).dtype())), None, None]
+        }
+        Instr::Cast(..) | Instr::Input(_) | Instr::Const(_) => [None; 3],
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::Number;
     use crate::expr::{Binary, Builder, TermType, Unary, write};
-    use crate::{DType, Number};
 
     fn assert_matches_finite_differences(expr: &Expr, at: &[f64]) {
         let eval =

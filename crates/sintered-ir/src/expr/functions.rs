@@ -47,7 +47,7 @@ macro_rules! unary {
 unary! {
     /// `-x`.
     Neg "neg" { float: |x| -x, integer: Some(i64::wrapping_neg), derivative: Some(|_, _, g| -g) }
-    /// `|x|`, with slope 0 at 0.
+    /// `|x|`, whose derivative at 0 is 0.
     Abs "abs" { float: f64::abs, integer: Some(i64::wrapping_abs), derivative: Some(|x, _, g| g * x.sign()) }
     /// -1, 0 or 1; 0 for NaN.
     Sign "sign" { float: |x| f64::from(x > 0.0) - f64::from(x < 0.0), integer: Some(i64::signum), derivative: None }
@@ -175,13 +175,13 @@ binary! {
     Max "maximum" {
         float: |a, b| if a >= b || a.is_nan() { a } else { b },
         integer: i64::max,
-        derivative: Some(|a, b, _, g| share(a, b, g)),
+        derivative: Some(|a, b, _, g| gradient_to_larger(a, b, g)),
     }
     /// The smaller; NaN wins. A tie shares the gradient.
     Min "minimum" {
         float: |a, b| if a <= b || a.is_nan() { a } else { b },
         integer: i64::min,
-        derivative: Some(|a, b, _, g| share(-a, -b, g)),
+        derivative: Some(|a, b, _, g| gradient_to_larger(-a, -b, g)),
     }
     /// `a < b`.
     Lt "lt" { float: |a, b| (a < b).into(), integer: |a, b| (a < b).into(), derivative: None }
@@ -229,7 +229,7 @@ impl Binary {
 }
 
 /// Gives `g` to the larger of `a` and `b`, or half to each.
-fn share<'a>(a: Term<'a>, b: Term<'a>, g: Term<'a>) -> [Term<'a>; 2] {
+fn gradient_to_larger<'a>(a: Term<'a>, b: Term<'a>, g: Term<'a>) -> [Term<'a>; 2] {
     let g = a.eq(b).select(g * 0.5, g);
     [a.lt(b).select(0.0, g), b.lt(a).select(0.0, g)]
 }

@@ -1,7 +1,14 @@
 //! Scalar expressions: what a map computes for each element.
 //!
-//! An [`Expr`] is a list of instructions in dependency order with any number of inputs and outputs. It is written with
-//! [`Term`]s, differentiated symbolically, merged with others by the fusion pass, and evaluated by each back end.
+//! An [`Expr`] is straight-line code in static single assignment form: a list of instructions, each of which reads only
+//! earlier ones. It has any number of inputs and outputs. Map fusion merges expressions, and each back end compiles them.
+//!
+//! | Module | Owns |
+//! |---|---|
+//! | `functions` | The scalar functions, with their reference values and derivatives. |
+//! | `builder` | Building an expression instruction by instruction, with simplifications that change no result. |
+//! | `term` | Writing one as ordinary arithmetic on [`Term`]s, such as `x * x.sigmoid()`. |
+//! | `derivative` | Differentiating one, which gives another. |
 
 mod builder;
 mod derivative;
@@ -51,13 +58,13 @@ pub enum Instr {
 impl Instr {
     /// The values that this instruction reads.
     pub fn operands(self) -> impl Iterator<Item = Var> {
-        let slots = match self {
-            Self::Input(_) | Self::Const(_) => [None; 3],
-            Self::Unary(_, a) | Self::Cast(a, _) => [Some(a), None, None],
-            Self::Binary(_, a, b) => [Some(a), Some(b), None],
-            Self::Select(c, a, b) => [Some(c), Some(a), Some(b)],
+        let (operands, count) = match self {
+            Self::Input(_) | Self::Const(_) => ([Var(0); 3], 0),
+            Self::Unary(_, a) | Self::Cast(a, _) => ([a; 3], 1),
+            Self::Binary(_, a, b) => ([a, b, b], 2),
+            Self::Select(c, a, b) => ([c, a, b], 3),
         };
-        slots.into_iter().flatten()
+        (0..count).map(move |index| operands[index])
     }
 
     /// The same instruction on other operands.
@@ -85,14 +92,17 @@ impl Instr {
     }
 }
 
+/// What makes two expressions equal.
 #[derive(PartialEq, Eq, Hash)]
 struct Code {
     inputs: Vec<DType>,
     instrs: Vec<Instr>,
+    /// The kind of each instruction's result.
     kinds: Vec<Kind>,
     outputs: Vec<(Var, DType)>,
 }
 
+/// The code, with facts about it that are worked out once.
 struct Shared {
     code: Code,
     hash: u64,
@@ -107,9 +117,10 @@ pub struct Expr(Arc<Shared>);
 impl Expr {
     fn new(code: Code) -> Self {
         let hash = foldhash::fast::FixedState::default().hash_one(&code);
-        let divides =
-            |(instr, kind): (&Instr, &Kind)| matches!(instr, Instr::Binary(f, ..) if f.divides() && *kind == Kind::I64);
-        let can_fail = code.instrs.iter().zip(&code.kinds).any(divides);
+        let mut can_fail = false;
+        for (index, instr) in code.instrs.iter().enumerate() {
+            can_fail |= matches!(instr, Instr::Binary(f, ..) if f.divides()) && code.kinds[index] == Kind::I64;
+        }
         Self(Arc::new(Shared { code, hash, can_fail, adjoints: Mutex::default() }))
     }
 
@@ -118,6 +129,14 @@ impl Expr {
         let mut builder = Builder::default();
         let x = builder.input(from);
         builder.finish(&[(x, to)])
+    }
+
+    /// The expression that applies `function` to two inputs of one dtype, and stores the result as that dtype.
+    pub(crate) fn binary(function: Binary, dtype: DType) -> Self {
+        let mut builder = Builder::default();
+        let (a, b) = (builder.input(dtype), builder.input(dtype));
+        let result = builder.push(Instr::Binary(function, a, b));
+        builder.finish(&[(result, dtype)])
     }
 
     /// The dtype of each input.
@@ -153,15 +172,17 @@ impl Expr {
         &self.0.code.outputs
     }
 
-    /// Roughly how many simple instructions one element takes.
-    pub fn work(&self) -> usize {
-        let work = |instr: &Instr| match *instr {
+    /// Roughly how many simple instructions one element takes, if a division, a square root or a transcendental function
+    /// counts as `slow_cost` of them.
+    pub(crate) fn cost(&self, slow_cost: usize) -> usize {
+        let cost = |instr: &Instr| match *instr {
             Instr::Input(_) | Instr::Const(_) => 0,
-            Instr::Unary(f, _) if f.integer().is_none() => 16,
-            Instr::Binary(f, ..) if f.divides() || f == Binary::Pow => 16,
+            // The simple functions of one value are those that integers have too.
+            Instr::Unary(f, _) if f.integer().is_none() => slow_cost,
+            Instr::Binary(f, ..) if f.divides() || f == Binary::Pow => slow_cost,
             _ => 1,
         };
-        self.instrs().iter().map(work).sum()
+        self.instrs().iter().map(cost).sum()
     }
 
     /// Whether evaluating can fail, which only integer division can.
@@ -183,8 +204,14 @@ impl Expr {
 impl PartialEq for Expr {
     #[inline]
     fn eq(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.0, &other.0) || (self.0.hash == other.0.hash && self.0.code == other.0.code)
+        Arc::ptr_eq(&self.0, &other.0) || (self.0.hash == other.0.hash && is_same_code(&self.0.code, &other.0.code))
     }
+}
+
+/// Equal expressions are nearly always the same allocation, so this is rarely called and need not be inlined.
+#[inline(never)]
+fn is_same_code(a: &Code, b: &Code) -> bool {
+    a == b
 }
 
 impl Eq for Expr {}
@@ -198,29 +225,43 @@ impl Hash for Expr {
 /// Prints as `t0 = mul(in0, 2.0); t1 = exp(t0); -> t1`.
 impl fmt::Debug for Expr {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut names: Vec<String> = Vec::new();
-        let mut temporaries = (0..).map(|index| format!("t{index}"));
-        for &instr in self.instrs() {
+        // Inputs and constants are written where they are used. The other instructions are numbered in turn.
+        let (mut numbers, mut next_number) = (vec![0usize; self.instrs().len()], 0);
+        for (var, instr) in self.vars() {
             let function = match instr {
-                Instr::Input(index) => {
-                    names.push(format!("in{index}"));
-                    continue;
-                }
-                Instr::Const(number) => {
-                    names.push(number.to_string());
-                    continue;
-                }
-                Instr::Unary(function, _) => function.name().to_owned(),
-                Instr::Binary(function, ..) => function.name().to_owned(),
-                Instr::Select(..) => "select".to_owned(),
-                Instr::Cast(_, dtype) => dtype.to_string(),
+                Instr::Input(_) | Instr::Const(_) => continue,
+                Instr::Unary(function, _) => &function.name() as &dyn fmt::Display,
+                Instr::Binary(function, ..) => &function.name(),
+                Instr::Select(..) => &"select",
+                Instr::Cast(_, ref dtype) => dtype,
             };
-            let operands: Vec<&str> = instr.operands().map(|var| names[var.index()].as_str()).collect();
-            let name = temporaries.next().unwrap_or_default();
-            write!(f, "{name} = {function}({}); ", operands.join(", "))?;
-            names.push(name);
+            write!(f, "t{next_number} = {function}(")?;
+            self.write_vars(f, &numbers, &mut instr.operands())?;
+            f.write_str("); ")?;
+            numbers[var.index()] = next_number;
+            next_number += 1;
         }
-        let outputs: Vec<&str> = self.outputs().iter().map(|(var, _)| names[var.index()].as_str()).collect();
-        write!(f, "-> {}", outputs.join(", "))
+        f.write_str("-> ")?;
+        self.write_vars(f, &numbers, &mut self.outputs().iter().map(|&(var, _)| var))
+    }
+}
+
+impl Expr {
+    fn write_vars(
+        &self,
+        f: &mut fmt::Formatter<'_>,
+        numbers: &[usize],
+        vars: &mut dyn Iterator<Item = Var>,
+    ) -> fmt::Result {
+        let mut separator = "";
+        for var in vars {
+            match self.instr(var) {
+                Instr::Input(index) => write!(f, "{separator}in{index}")?,
+                Instr::Const(number) => write!(f, "{separator}{number}")?,
+                _ => write!(f, "{separator}t{}", numbers[var.index()])?,
+            }
+            separator = ", ";
+        }
+        Ok(())
     }
 }

@@ -15,36 +15,53 @@ pub struct TermType {
     pub scalar: bool,
 }
 
-/// A builder, and the first mistake made with it.
+/// Records the arithmetic on terms as instructions. Operators cannot return an error, so it also keeps the first one.
 #[derive(Default)]
-pub(super) struct Sheet {
+pub(super) struct Recorder {
     pub builder: RefCell<Builder>,
-    mistake: RefCell<Option<Invalid>>,
+    first_error: RefCell<Option<Invalid>>,
 }
 
-impl Sheet {
+impl Recorder {
     pub fn term(&self, var: Var) -> Term<'_> {
-        Term { sheet: self, var, ty: TermType { dtype: self.builder.borrow().kind(var).dtype(), scalar: false } }
+        Term { recorder: self, var, ty: TermType { dtype: self.builder.borrow().kind(var).dtype(), scalar: false } }
     }
 
+    fn inputs(&self, types: &[TermType]) -> Vec<Term<'_>> {
+        let mut terms = Vec::with_capacity(types.len());
+        for &ty in types {
+            terms.push(Term { recorder: self, var: self.builder.borrow_mut().input(ty.dtype), ty });
+        }
+        terms
+    }
+
+    fn finish(&self, results: &[Term<'_>]) -> Result<Expr, Invalid> {
+        if let Some(error) = self.first_error.take() {
+            return Err(error);
+        }
+        let mut outputs = Vec::with_capacity(results.len());
+        for term in results {
+            outputs.push((term.var, term.ty.dtype));
+        }
+        Ok(self.builder.take().finish(&outputs))
+    }
+
+    #[inline(never)]
     fn push(&self, instr: Instr, ty: TermType) -> Term<'_> {
-        Term { sheet: self, var: self.builder.borrow_mut().push(instr), ty }
+        Term { recorder: self, var: self.builder.borrow_mut().push(instr), ty }
     }
 
-    /// Notes the mistake and gives a stand-in, so that writing can go on to its end.
-    fn refuse(&self, message: String, ty: TermType) -> Term<'_> {
-        self.mistake.borrow_mut().get_or_insert(Invalid(message));
+    /// Keeps the error and gives a placeholder, so that the formula can run to its end.
+    fn record_error(&self, message: String, ty: TermType) -> Term<'_> {
+        self.first_error.borrow_mut().get_or_insert(Invalid(message));
         self.push(Instr::Const(Number::I64(0).cast(ty.dtype)), ty)
     }
 }
 
 /// Runs `body` on one term for each input, and returns the expression for the terms that it gives back.
 pub fn write(inputs: &[TermType], body: impl for<'a> FnOnce(&[Term<'a>]) -> Vec<Term<'a>>) -> Result<Expr, Invalid> {
-    let sheet = Sheet::default();
-    let input = |&ty: &TermType| Term { sheet: &sheet, var: sheet.builder.borrow_mut().input(ty.dtype), ty };
-    let terms: Vec<_> = inputs.iter().map(input).collect();
-    let outputs: Vec<_> = body(&terms).iter().map(|term| (term.var, term.ty.dtype)).collect();
-    sheet.mistake.take().map_or_else(|| Ok(sheet.builder.take().finish(&outputs)), Err)
+    let recorder = Recorder::default();
+    recorder.finish(&body(&recorder.inputs(inputs)))
 }
 
 /// One element of a tensor inside a formula, or a value computed from such elements.
@@ -54,7 +71,7 @@ pub fn write(inputs: &[TermType], body: impl for<'a> FnOnce(&[Term<'a>]) -> Vec<
 /// when the result is stored.
 #[derive(Clone, Copy)]
 pub struct Term<'a> {
-    sheet: &'a Sheet,
+    recorder: &'a Recorder,
     var: Var,
     ty: TermType,
 }
@@ -67,21 +84,22 @@ mod sealed {
 
 /// A [`Term`], or an `f64` constant.
 pub trait IntoTerm<'a>: sealed::Sealed {
+    /// This as a term of the same expression as `other`.
     #[doc(hidden)]
-    fn beside(self, other: Term<'a>) -> Term<'a>;
+    fn into_term(self, other: Term<'a>) -> Term<'a>;
 }
 
 impl<'a> IntoTerm<'a> for Term<'a> {
-    fn beside(self, _: Term<'a>) -> Term<'a> {
+    fn into_term(self, _: Term<'a>) -> Term<'a> {
         self
     }
 }
 
 impl<'a> IntoTerm<'a> for f64 {
-    fn beside(self, other: Term<'a>) -> Term<'a> {
-        let whole = !other.ty.dtype.is_float() && self.fract() == 0.0;
-        let number = if whole { Number::I64(self as i64) } else { Number::F64(self) };
-        other.sheet.push(Instr::Const(number), TermType { dtype: number.kind().dtype(), scalar: true })
+    fn into_term(self, other: Term<'a>) -> Term<'a> {
+        let is_integral = !other.ty.dtype.is_float() && self.fract() == 0.0;
+        let number = if is_integral { Number::I64(self as i64) } else { Number::F64(self) };
+        other.recorder.push(Instr::Const(number), TermType { dtype: number.kind().dtype(), scalar: true })
     }
 }
 
@@ -95,7 +113,7 @@ macro_rules! functions {
     ($($(#[$doc:meta])* $name:ident(other) => $function:ident,)*) => {$(
         $(#[$doc])*
         pub fn $name(self, other: impl IntoTerm<'a>) -> Self {
-            self.binary(Binary::$function, other.beside(self))
+            self.binary(Binary::$function, other.into_term(self))
         }
     )*};
 }
@@ -112,7 +130,7 @@ impl<'a> Term<'a> {
 
     /// Converts to `dtype`, rounding as storing would.
     pub fn cast(self, dtype: DType) -> Self {
-        self.sheet.push(Instr::Cast(self.var, dtype), TermType { dtype, scalar: false })
+        self.recorder.push(Instr::Cast(self.var, dtype), TermType { dtype, scalar: false })
     }
 
     functions! {
@@ -177,57 +195,63 @@ impl<'a> Term<'a> {
 
     /// Whether `self > other`.
     pub fn gt(self, other: impl IntoTerm<'a>) -> Self {
-        other.beside(self).lt(self)
+        other.into_term(self).lt(self)
     }
 
     /// Whether `self >= other`.
     pub fn ge(self, other: impl IntoTerm<'a>) -> Self {
-        other.beside(self).le(self)
+        other.into_term(self).le(self)
     }
 
     /// `yes` where this `bool` term is true, else `no`.
     ///
-    /// Both sides are evaluated, and the side not chosen gets a gradient of 0. If its slope there is infinite, that
+    /// Both sides are evaluated, and the side not chosen gets a gradient of 0. If its derivative there is infinite, that
     /// gives NaN, so select its argument into a safe range too.
     pub fn select(self, yes: impl IntoTerm<'a>, no: impl IntoTerm<'a>) -> Self {
-        let float = self.sheet.push(Instr::Const(Number::F64(0.0)), TermType { dtype: DType::F64, scalar: true });
-        let (yes, no) = yes.beside(float).unify(no.beside(float));
+        let float = self.recorder.push(Instr::Const(Number::F64(0.0)), TermType { dtype: DType::F64, scalar: true });
+        let (yes, no) = yes.into_term(float).unify(no.into_term(float));
         if self.ty.dtype != DType::Bool {
-            return self.sheet.refuse(format!("a condition must be bool, not {}", self.ty.dtype), yes.ty);
+            return self.recorder.record_error(format!("a condition must be bool, not {}", self.ty.dtype), yes.ty);
         }
-        self.sheet.push(Instr::Select(self.var, yes.var, no.var), yes.ty)
+        self.recorder.push(Instr::Select(self.var, yes.var, no.var), yes.ty)
     }
 
     fn unary(self, f: Unary) -> Self {
         let x = if self.ty.scalar && f.integer().is_none() { self.retype(DType::F64, true) } else { self };
         if !f.accepts(Kind::of(x.ty.dtype)) {
-            return self.sheet.refuse(format!("{} is not defined for {}; cast to a float", f.name(), x.ty.dtype), x.ty);
+            return self
+                .recorder
+                .record_error(format!("{} is not defined for {}; cast to a float", f.name(), x.ty.dtype), x.ty);
         }
-        self.sheet.push(Instr::Unary(f, x.var), x.ty)
+        self.recorder.push(Instr::Unary(f, x.var), x.ty)
     }
 
     fn binary(self, f: Binary, other: Self) -> Self {
-        let fraction = f == Binary::Div && self.ty.scalar && other.ty.scalar;
-        let (a, b) = if fraction { self.retype(DType::F64, true) } else { self }.unify(other);
+        // As in Python, the quotient of two plain numbers is a float even if both are integers.
+        let is_true_division = f == Binary::Div && self.ty.scalar && other.ty.scalar;
+        let (a, b) = if is_true_division { self.retype(DType::F64, true) } else { self }.unify(other);
         let ty = if f.compares() { TermType { dtype: DType::Bool, scalar: false } } else { a.ty };
         if !f.accepts(Kind::of(a.ty.dtype)) {
-            return self.sheet.refuse(format!("{} is not defined for {}", f.name(), a.ty.dtype), ty);
+            return self.recorder.record_error(format!("{} is not defined for {}", f.name(), a.ty.dtype), ty);
         }
-        self.sheet.push(Instr::Binary(f, a.var, b.var), ty)
+        self.recorder.push(Instr::Binary(f, a.var, b.var), ty)
     }
 
+    /// This term with the type that it meets. A float can become an integer only if it is an integral constant.
     fn retype(self, dtype: DType, scalar: bool) -> Self {
         let ty = TermType { dtype, scalar };
-        let whole = self.sheet.builder.borrow().constant(self.var).is_some_and(|number| number.to_f64().fract() == 0.0);
-        if self.ty.dtype.is_float() && !dtype.is_float() && !whole {
-            return self
-                .sheet
-                .refuse(format!("this float cannot take the tensor's dtype, {dtype}; cast the tensor to a float"), ty);
+        let is_integral =
+            self.recorder.builder.borrow().constant(self.var).is_some_and(|number| number.to_f64().fract() == 0.0);
+        if self.ty.dtype.is_float() && !dtype.is_float() && !is_integral {
+            return self.recorder.record_error(
+                format!("this float cannot take the tensor's dtype, {dtype}; cast the tensor to a float"),
+                ty,
+            );
         }
-        self.sheet.push(Instr::Cast(self.var, Kind::of(dtype).dtype()), ty)
+        self.recorder.push(Instr::Cast(self.var, Kind::of(dtype).dtype()), ty)
     }
 
-    /// Gives both terms one type.
+    /// Gives both terms one type. A plain number takes that of the other term, and of two plain numbers a float wins.
     fn unify(self, other: Self) -> (Self, Self) {
         let (a, b) = (self.ty, other.ty);
         let ty = match (a.scalar, b.scalar) {
@@ -235,12 +259,12 @@ impl<'a> Term<'a> {
             (true, _) => b,
             (false, true) => a,
             (false, false) if a == b => a,
-            (false, false) => return (self, self.sheet.refuse(crate::mixed_dtypes(a.dtype, b.dtype).0, a)),
+            (false, false) => return (self, self.recorder.record_error(crate::mixed_dtypes(a.dtype, b.dtype).0, a)),
         };
         (self.retype(ty.dtype, ty.scalar), other.retype(ty.dtype, ty.scalar))
     }
 
-    fn truth(self) -> Self {
+    fn to_bool(self) -> Self {
         if self.ty.dtype == DType::Bool { self } else { self.ne(0.0) }
     }
 }
@@ -251,7 +275,7 @@ macro_rules! operators {
             type Output = Self;
 
             fn $method(self, other: T) -> Self {
-                self.binary(Binary::$operator, other.beside(self))
+                self.binary(Binary::$operator, other.into_term(self))
             }
         }
 
@@ -259,7 +283,7 @@ macro_rules! operators {
             type Output = Term<'a>;
 
             fn $method(self, other: Term<'a>) -> Term<'a> {
-                self.beside(other).binary(Binary::$operator, other)
+                self.into_term(other).binary(Binary::$operator, other)
             }
         }
     )*};
@@ -279,7 +303,7 @@ impl ops::BitAnd for Term<'_> {
     type Output = Self;
 
     fn bitand(self, other: Self) -> Self {
-        self.truth().minimum(other.truth())
+        self.to_bool().minimum(other.to_bool())
     }
 }
 
@@ -287,7 +311,7 @@ impl ops::BitOr for Term<'_> {
     type Output = Self;
 
     fn bitor(self, other: Self) -> Self {
-        self.truth().maximum(other.truth())
+        self.to_bool().maximum(other.to_bool())
     }
 }
 

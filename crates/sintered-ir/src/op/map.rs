@@ -4,7 +4,7 @@ use smallvec::SmallVec;
 
 use super::{Cut, Join, Primitive, mixed_dtypes};
 use crate::expr::Expr;
-use crate::{AxisSet, Dims, Invalid, Layout, Spec, broadcast_shapes, ensure};
+use crate::{AxisSet, DType, Dims, Invalid, Layout, Spec, broadcast_shapes, ensure};
 
 /// How the values along some axes become one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -46,25 +46,63 @@ pub struct Map {
 impl Map {
     /// Stores every output, in the shape and order of the inputs.
     pub fn new(expr: Expr) -> Self {
-        Self { folds: expr.outputs().iter().map(|_| None).collect(), expr, domain: None }
+        Self { folds: SmallVec::from_elem(None, expr.outputs().len()), expr, domain: None }
+    }
+
+    /// Copies its one input to an output with the dtype, shape and memory order of `like`.
+    pub fn copy(like: &Spec) -> Self {
+        Self { domain: Some(like.packed()), ..Self::new(Expr::convert(like.dtype, like.dtype)) }
     }
 
     /// The shape that the map runs over, laid out as its stored outputs are.
     ///
-    /// Unless it is given, the order is that of the first among the inputs that reach most memory. So channels-last
-    /// images stay channels-last.
+    /// Unless it is given, the order is that of the input with most distinct elements, or of the first of several such.
+    /// So channels-last images stay channels-last.
     pub fn domain(&self, inputs: &[Spec]) -> Result<Layout, Invalid> {
         if let Some(domain) = &self.domain {
-            inputs.iter().try_for_each(|input| input.expand(domain.shape()).map(drop))?;
+            for input in inputs {
+                input.expand(domain.shape())?;
+            }
             return Ok(domain.packed());
         }
-        let shape = inputs.iter().try_fold(Dims::new(), |shape, input| broadcast_shapes(&shape, input.shape()))?;
-        let distinct =
-            |input: &&Spec| input.axes().filter(|&(_, stride)| stride != 0).map(|(n, _)| n).product::<usize>();
-        match inputs.iter().rev().max_by_key(distinct) {
-            Some(leader) => Ok(leader.expand(&shape)?.packed()),
-            None => Layout::contiguous(&shape),
+        let Some(mut leader) = inputs.first() else { return Ok(Layout::default()) };
+        let mut shape = Dims::new();
+        for input in inputs {
+            shape = broadcast_shapes(&shape, input.shape())?;
+            if distinct_elements(input) > distinct_elements(leader) {
+                leader = input;
+            }
         }
+        Ok(leader.expand(&shape)?.packed())
+    }
+
+    /// The axis along which a map with this domain is cut into tiles: the outermost that is longer than 1.
+    pub(crate) fn cut_axis(domain: &Layout) -> Option<usize> {
+        domain.order().iter().copied().find(|&axis| domain.shape()[axis] > 1)
+    }
+}
+
+/// The number of elements, not counting the repeats that broadcasting makes.
+#[inline(never)]
+fn distinct_elements(layout: &Layout) -> usize {
+    layout.axes().filter(|&(_, stride)| stride != 0).map(|(size, _)| size).product()
+}
+
+impl Fold {
+    /// The layout of the result, for a map with this domain and a result of this dtype.
+    fn output_layout(self, domain: &Layout, dtype: DType) -> Result<Layout, Invalid> {
+        let (Self { reduction, axes }, shape) = (self, domain.shape());
+        ensure!(axes.iter().all(|axis| axis < shape.len()), "axes {axes:?} are out of range for shape {shape:?}");
+        match reduction {
+            Reduction::Mean | Reduction::Variance => {
+                ensure!(dtype.is_float(), "needs a float tensor, not {dtype}; convert it with `cast`");
+            }
+            Reduction::Max | Reduction::Min => {
+                ensure!(axes.count(shape) > 0, "axes {axes:?} of shape {shape:?} hold no elements to choose from");
+            }
+            Reduction::Sum | Reduction::Prod => {}
+        }
+        Layout::ordered(&axes.collapse(shape), &domain.order())
     }
 }
 
@@ -74,29 +112,24 @@ impl Primitive for Map {
     }
 
     fn infer(&self, inputs: &[Spec]) -> Result<Vec<Spec>, Invalid> {
-        let (expected, outputs) = (self.expr.inputs(), self.expr.outputs());
+        let (expected, results) = (self.expr.inputs(), self.expr.outputs());
         ensure!(inputs.len() == expected.len(), "expected {} inputs, not {}", expected.len(), inputs.len());
-        ensure!(self.folds.len() == outputs.len(), "{} outputs cannot have {} folds", outputs.len(), self.folds.len());
-        if let Some((input, &dtype)) = inputs.iter().zip(expected).find(|(input, dtype)| input.dtype != **dtype) {
-            return Err(mixed_dtypes(dtype, input.dtype));
+        ensure!(self.folds.len() == results.len(), "{} outputs cannot have {} folds", results.len(), self.folds.len());
+        for (index, input) in inputs.iter().enumerate() {
+            if input.dtype != expected[index] {
+                return Err(mixed_dtypes(expected[index], input.dtype));
+            }
         }
         let domain = self.domain(inputs)?;
-        let shape = domain.shape();
-        let output = |(&(_, dtype), fold): (&(_, crate::DType), &Option<Fold>)| {
-            let Some(Fold { reduction, axes }) = *fold else { return Ok(Spec::new(dtype, domain.clone())) };
-            ensure!(axes.iter().all(|axis| axis < shape.len()), "axes {axes:?} are out of range for shape {shape:?}");
-            match reduction {
-                Reduction::Mean | Reduction::Variance => {
-                    ensure!(dtype.is_float(), "needs a float tensor, not {dtype}; convert it with `cast`");
-                }
-                Reduction::Max | Reduction::Min => {
-                    ensure!(axes.count(shape) > 0, "axes {axes:?} of shape {shape:?} hold no elements to choose from");
-                }
-                Reduction::Sum | Reduction::Prod => {}
-            }
-            Ok(Spec::new(dtype, Layout::ordered(&axes.collapse(shape), &domain.order())?))
-        };
-        outputs.iter().zip(&self.folds).map(output).collect()
+        let mut outputs = Vec::with_capacity(results.len());
+        for (index, &(_, dtype)) in results.iter().enumerate() {
+            let layout = match self.folds[index] {
+                Some(fold) => fold.output_layout(&domain, dtype)?,
+                None => domain.clone(),
+            };
+            outputs.push(Spec::new(dtype, layout));
+        }
+        Ok(outputs)
     }
 
     fn writes_any_layout(&self, _output: usize) -> bool {
@@ -107,23 +140,24 @@ impl Primitive for Map {
         self.folds.get(output) == Some(&None)
     }
 
-    /// Along the outermost axis. The pieces of a variance cannot be joined without their means, so it is never cut.
     fn cuts(&self, inputs: &[Spec]) -> Vec<Cut> {
-        let cut = || {
-            let domain = self.domain(inputs).ok()?;
-            let axis = domain.order().into_iter().find(|&axis| domain.shape()[axis] > 1)?;
-            let own =
-                |input: &Spec| (axis + input.rank()).checked_sub(domain.rank()).filter(|&own| input.shape()[own] > 1);
-            let join = |fold: &Option<Fold>| match fold.filter(|fold| fold.axes.contains(axis)) {
-                Some(fold) => (fold.reduction != Reduction::Variance).then_some(Join::Reduce(fold.reduction)),
-                None => Some(Join::Along(axis)),
-            };
-            Some(Cut {
-                inputs: inputs.iter().map(own).collect(),
-                outputs: self.folds.iter().map(join).collect::<Option<_>>()?,
-            })
-        };
-        cut().into_iter().collect()
+        let Ok(domain) = self.domain(inputs) else { return Vec::new() };
+        let Some(axis) = Self::cut_axis(&domain) else { return Vec::new() };
+        let mut cut = Cut { inputs: Vec::new(), outputs: Vec::new() };
+        for input in inputs {
+            // Broadcasting lines axes up from the last. The tiles share an input that is broadcast along the cut.
+            let own_axis = (axis + input.rank()).checked_sub(domain.rank());
+            cut.inputs.push(own_axis.filter(|&own_axis| input.shape()[own_axis] > 1));
+        }
+        for fold in &self.folds {
+            cut.outputs.push(match fold.filter(|fold| fold.axes.contains(axis)) {
+                None => Join::Along(axis),
+                // The variances of the tiles cannot be combined without their means.
+                Some(Fold { reduction: Reduction::Variance, .. }) => return Vec::new(),
+                Some(fold) => Join::Reduce(fold.reduction),
+            });
+        }
+        vec![cut]
     }
 
     fn can_fail(&self) -> bool {

@@ -88,11 +88,6 @@ pub trait Primitive: fmt::Debug {
         Vec::new()
     }
 
-    /// Whether it picks rows out of the input that its cuts leave whole, or adds rows into an output that they reduce.
-    fn looks_up(&self) -> bool {
-        false
-    }
-
     /// The position of an optional last input that its one output is added to, and may overwrite.
     fn addend(&self) -> Option<usize> {
         None

@@ -162,10 +162,6 @@ impl Primitive for SparseMatmul {
         Ok(vec![Spec::contiguous(dtype, &[sparse.rows(), width])?])
     }
 
-    fn looks_up(&self) -> bool {
-        true
-    }
-
     fn cuts(&self, inputs: &[Spec]) -> Vec<Cut> {
         self.0.cuts(inputs, &[None], Join::Along(0))
     }
@@ -234,10 +230,6 @@ impl Primitive for SparseMatmulGrad {
         Some(self.sum_position())
     }
 
-    fn looks_up(&self) -> bool {
-        true
-    }
-
     fn cuts(&self, inputs: &[Spec]) -> Vec<Cut> {
         let cuts = self.sparsity.cuts(inputs, &[Some(0)], Join::Reduce(Reduction::Sum));
         if inputs.len() > self.sum_position() { Vec::new() } else { cuts }
@@ -288,10 +280,6 @@ impl Primitive for SparseDots {
         let (dtype, _) = sparse.check(&[x, table], None)?;
         check_rows(x, sparse.rows())?;
         Ok(vec![Spec::contiguous(dtype, sparse.ids.shape())?])
-    }
-
-    fn looks_up(&self) -> bool {
-        true
     }
 
     fn cuts(&self, inputs: &[Spec]) -> Vec<Cut> {

@@ -1,52 +1,90 @@
-//! Starts each sum over ranks as soon as its terms exist, so that it runs beside the rest of the backward pass.
+//! Two passes that order the all-reduces of a distributed step. Both are bit-exact.
+//!
+//! An all-reduce is two nodes: `start` hands over this rank's terms, and `wait` gives the sums.
+//!
+//! [`check_before_collectives`] makes the last start depend on every node that can fail without it. A rank that gets
+//! those sums then knows that every rank has passed its checks. Its wait comes before any write to state, so the ranks
+//! agree on whether the step failed, with no further message.
+//!
+//! ```text
+//! t = all_reduce_start(g)                         e = gather(x, ids)   (can fail)
+//! e = gather(x, ids)   (can fail)        =>       t = all_reduce_start(g, e)
+//! ```
+//!
+//! [`overlap_collectives`] starts each all-reduce as soon as its terms exist, so that it runs beside the rest of the
+//! backward pass (Li and others, 2020, "PyTorch Distributed: Experiences on Accelerating Data Parallel Training").
+//!
+//! ```text
+//! g2 = matmul(h, dy)                              g2 = matmul(h, dy)
+//! g1 = matmul(x, dh)                     =>       t2 = all_reduce_start(g2)
+//! t2 = all_reduce_start(g2)                       g1 = matmul(x, dh)
+//! t1 = all_reduce_start(g1)                       t1 = all_reduce_start(g1)
+//! ```
 
-use crate::graph::{Graph, Node};
+use crate::graph::{Graph, any_marked, mark};
 use crate::op::{Collective, Op, Phase};
 
-fn starts(node: &Node) -> bool {
-    matches!(node.op, Op::Collective(Collective { phase: Phase::Start, .. }))
+fn last_start(graph: &Graph) -> Option<usize> {
+    graph.nodes.iter().rposition(|node| matches!(node.op, Op::Collective(Collective { phase: Phase::Start, .. })))
 }
 
-/// Runs first what the first collective needs, then that collective, and so on. Bit-exact.
-pub(super) fn overlap_collectives(mut graph: Graph) -> Graph {
-    let Some(last) = graph.nodes.iter().rposition(starts) else { return graph };
-    follow_checks(&mut graph, last);
-    // For each value, the position of the first collective that needs it.
-    let mut due = graph.table(usize::MAX);
-    let mut keyed = Vec::new();
-    for (position, node) in std::mem::take(&mut graph.nodes).into_iter().enumerate().rev() {
-        let own = if matches!(node.op, Op::Collective(_)) { position } else { usize::MAX };
-        let key = node.outputs.iter().map(|output| due[output.value.index()]).fold(own, usize::min);
-        node.inputs.iter().for_each(|input| due[input.value.index()] = due[input.value.index()].min(key));
-        keyed.push(((key, position), node));
+pub(super) fn check_before_collectives(mut graph: Graph) -> Graph {
+    let Some(last_start) = last_start(&graph) else { return graph };
+
+    // The start, and all that depends on it, move to the end.
+    let (mut depends_on_start, mut is_late) = (graph.table(false), vec![false; graph.nodes.len()]);
+    for (position, node) in graph.nodes.iter().enumerate() {
+        if position == last_start || any_marked(&depends_on_start, &node.inputs) {
+            is_late[position] = true;
+            mark(&mut depends_on_start, &node.outputs);
+        }
     }
-    keyed.sort_by_key(|(key, _)| *key);
-    graph.nodes = keyed.into_iter().map(|(_, node)| node).collect();
+    let mut late = graph.take_nodes(&is_late);
+    let start = &mut late[0];
+
+    // A check that the start depends on already gets no edge, which would only keep its result alive.
+    let mut feeds_start = graph.table(false);
+    mark(&mut feeds_start, &start.inputs);
+    for node in graph.nodes.iter().rev() {
+        let is_ancestor = any_marked(&feeds_start, &node.outputs);
+        if is_ancestor || node.can_fail {
+            mark(&mut feeds_start, &node.inputs);
+        }
+        if node.can_fail
+            && !is_ancestor
+            && let Some(result) = node.outputs.first()
+        {
+            start.inputs.push(result.clone());
+        }
+    }
+    graph.nodes.append(&mut late);
     graph
 }
 
-/// Makes the last start depend on every node that can fail without it. A rank that gets those sums then knows that
-/// every rank has passed its checks, and its wait comes before any write to state: ranks agree at no further cost.
-fn follow_checks(graph: &mut Graph, last: usize) {
-    let mut later = graph.table(false);
-    let (mut before, mut after): (Vec<Node>, Vec<Node>) = (Vec::new(), Vec::new());
-    for (position, node) in std::mem::take(&mut graph.nodes).into_iter().enumerate() {
-        if position == last || node.inputs.iter().any(|input| later[input.value.index()]) {
-            node.outputs.iter().for_each(|output| later[output.value.index()] = true);
-            after.push(node);
-        } else {
-            before.push(node);
-        }
+/// Runs what the first collective needs, then that collective, then what the second needs, and so on.
+pub(super) fn overlap_collectives(mut graph: Graph) -> Graph {
+    if last_start(&graph).is_none() {
+        return graph;
     }
-    // A check whose result goes into the terms needs no edge, which would only keep that result alive.
-    let mut feeds = graph.table(false);
-    after[0].inputs.iter().for_each(|input| feeds[input.value.index()] = true);
-    for node in before.iter().rev() {
-        let implied = node.outputs.iter().any(|output| feeds[output.value.index()]);
-        if implied || node.can_fail {
-            node.inputs.iter().for_each(|input| feeds[input.value.index()] = true);
-            after[0].inputs.extend(node.outputs.first().filter(|_| !implied).cloned());
+    // A node's deadline is the position of the first collective that depends on it, or the end if none does.
+    let end = graph.nodes.len();
+    let mut value_deadlines = graph.table(end);
+    let mut nodes_by_deadline: Vec<Vec<usize>> = vec![Vec::new(); end + 1];
+    for (position, node) in graph.nodes.iter().enumerate().rev() {
+        let mut deadline = if matches!(node.op, Op::Collective(_)) { position } else { end };
+        for output in &node.outputs {
+            deadline = deadline.min(value_deadlines[output.value]);
         }
+        for input in &node.inputs {
+            value_deadlines[input.value] = value_deadlines[input.value].min(deadline);
+        }
+        nodes_by_deadline[deadline].push(position);
     }
-    graph.nodes = before.into_iter().chain(after).collect();
+    let mut order = Vec::with_capacity(end);
+    for positions in &mut nodes_by_deadline {
+        positions.reverse();
+        order.append(positions);
+    }
+    graph.reorder(&order);
+    graph
 }

@@ -1,79 +1,102 @@
-//! Makes a map the epilogue of the matmul or convolution that feeds it, so that it runs on each part of the product
-//! while that is in cache: an activation, its derivative, the statistics of a norm, or an optimiser's update.
+//! Epilogue fusion: runs a map inside the matmul, convolution or sparse product that feeds it.
+//!
+//! The kernel hands each finished block of the product to the map while that block is in cache. The map may be an
+//! activation, its derivative, the statistics of a norm, or an optimiser's update.
+//!
+//! ```text
+//! p = matmul(x, w)              =>       y = matmul+map(x, w) { relu }
+//! y = map { relu(p) }
+//! ```
+//!
+//! The product's own result stays an output if another node reads it. The back end can refuse any fusion that it has no
+//! kernel for, or that would be slower. The terms of a sum in the map may be grouped differently.
 
-use super::pointwise::{Assembly, Pointwise};
-use super::workbench::Workbench;
-use crate::backend::Backend;
-use crate::graph::{Destination, Graph, Node, Operand};
-use crate::op::{Fused, Map, Op};
+use super::fuser::{self, Fuser, Placed};
+use super::loop_nest::{LoopBuilder, LoopNest, LoopOutput};
+use super::target::Target;
+use crate::graph::{Destination, Graph, Node};
+use crate::op::{Fused, Op};
 
-pub(super) fn fuse_epilogues(graph: Graph, backend: &dyn Backend) -> Graph {
-    let mut is_state = graph.table(false);
-    for output in graph.outputs.iter().filter(|output| output.destination != Destination::Fresh) {
-        is_state[output.operand.value.index()] = true;
-    }
-    Workbench::rebuild(graph, |bench, node| {
-        let mut candidates: Vec<&Operand> = node.inputs.iter().filter(|input| head(bench, input).is_some()).collect();
-        candidates.sort_by_key(|input| std::cmp::Reverse(bench.latest([*input])));
-        let supported = |(_, fused): &(usize, Node)| {
-            let (inputs, outputs) = (fused.input_specs(), fused.output_specs());
-            fused.op.check(&inputs, &outputs).is_ok() && backend.supports(&fused.op, &inputs, &outputs).is_ok()
-        };
-        match candidates.iter().find_map(|input| fuse(bench, &node, input, &is_state).filter(supported)) {
-            Some((slot, fused)) => {
-                bench.remove(slot);
-                bench.put(fused, Some(slot));
+pub(super) fn fuse_epilogues(graph: Graph, target: &Target<'_>) -> Graph {
+    let is_state = graph.output_flags(Destination::is_state);
+    fuser::fuse(graph, &|fuser, node| {
+        // The latest product is tried first, because the map's other inputs exist by then.
+        let mut tried_from = usize::MAX;
+        while let Some(product) = last_product_before(fuser, &node, tried_from) {
+            tried_from = product.position;
+            if let Some(fused) = with_epilogue(fuser, product, &node, &is_state)
+                && target.supports(&fused)
+            {
+                return fuser.replace(tried_from, fused);
             }
-            None => bench.put(node, None),
         }
+        fuser.append(node);
     })
 }
 
-/// The product that writes `input`, if it has no epilogue yet.
-fn head<'a>(bench: &'a Workbench, input: &Operand) -> Option<(usize, &'a Node, Fused)> {
-    let (slot, node) = bench.writer(input.value)?;
-    let fused = match &node.op {
-        Op::Fused(fused) if fused.epilogue.is_none() => fused.clone(),
-        op => op.takes_epilogue().then(|| Fused {
-            product: op.clone().into(),
-            factors: node.inputs.len(),
-            packed: false,
-            epilogue: None,
-        })?,
-    };
-    Some((slot, node, fused))
+/// The last product before position `end` that feeds `node` and has no epilogue yet.
+fn last_product_before<'a>(fuser: &'a Fuser, node: &Node, end: usize) -> Option<Placed<'a>> {
+    let mut last: Option<Placed<'a>> = None;
+    for input in &node.inputs {
+        let Some(producer) = fuser.producer(input.value) else { continue };
+        let takes_epilogue = match &producer.node.op {
+            Op::Fused(fused) => fused.epilogue.is_none(),
+            op => op.takes_epilogue(),
+        };
+        if takes_epilogue && producer.position < end && last.is_none_or(|last| last.position < producer.position) {
+            last = Some(producer);
+        }
+    }
+    last
 }
 
-fn fuse(bench: &Workbench, node: &Node, input: &Operand, is_state: &[bool]) -> Option<(usize, Node)> {
-    let (slot, product, fused) = head(bench, input)?;
-    let result = &product.outputs[0];
-    if bench.is_read(product) && bench.latest(&node.inputs) != Some(slot) {
+/// `product` with `node` as its epilogue, if that is a map that reads each element of the result just once.
+fn with_epilogue(fuser: &Fuser, product: Placed<'_>, node: &Node, is_state: &[bool]) -> Option<Node> {
+    let result = &product.node.outputs[0];
+    if !fuser.can_merge(product, &node.inputs) {
         return None;
     }
-    let map = Pointwise::of(node).filter(|map| !map.is_wide())?;
-    let read = map.inputs.iter().find(|read| read.value == input.value)?;
-    let map = map.aligned(&read.spec, &result.spec)?;
-    if map.inputs.iter().any(|read| read.value == result.value && read != result) {
+    let map = LoopNest::of(node)?;
+    let map = map.reshaped(&map.input_of(result.value)?.spec, &result.spec)?;
+    let reads_other_elements = map.inputs.iter().any(|input| input.value == result.value && input != result);
+    if reads_other_elements || map.needs_64_bits() {
         return None;
     }
 
-    // The product is accumulated in the first output. State cannot serve, since its old value is still to be read.
-    let serves = |(output, reduction): &(Operand, Option<_>)| {
-        reduction.is_none() && output.spec == result.spec && !is_state[output.value.index()]
+    // The kernel accumulates the product in the first output, and the epilogue then overwrites it. That can be an
+    // output of the map, if nothing else needs the product. It cannot be state, whose old value is still to be read.
+    let can_accumulate = |output: &LoopOutput| {
+        output.is_stored() && output.operand.spec == result.spec && !is_state[output.operand.value]
     };
-    let first = map.outputs.iter().position(serves).filter(|_| !bench.is_needed(result.value));
-    let mut assembly = Assembly::default();
-    let raw = assembly.read(result);
-    let mut outputs: Vec<_> = assembly.compute(&map, |_| None).into_iter().zip(map.outputs.iter().cloned()).collect();
-    match first {
-        Some(first) => outputs.swap(0, first),
-        None => outputs.insert(0, (raw, (result.clone(), None))),
-    }
-    outputs.iter().for_each(|(var, output)| assembly.write(*var, output));
-    let epilogue = assembly.finish();
+    let accumulator =
+        if fuser.is_used_elsewhere(result.value) { None } else { map.outputs.iter().position(can_accumulate) };
 
-    let others = epilogue.inputs.split_first().filter(|(first, _)| *first == result)?.1;
-    let (map, outputs): (Map, _) = epilogue.to_map();
-    let inputs = product.inputs.iter().chain(others).cloned().collect();
-    Some((slot, Node::new(Fused { epilogue: Some(map), ..fused }, inputs, outputs)))
+    // The epilogue's first input is the product.
+    let mut builder = LoopBuilder::default();
+    let element = builder.read(result);
+    let (mut results, mut outputs) = (builder.append(&map), map.outputs);
+    match accumulator {
+        Some(index) => {
+            results.swap(0, index);
+            outputs.swap(0, index);
+        }
+        None => builder.write(element, LoopOutput { operand: result.clone(), reduction: None }),
+    }
+    for (index, output) in outputs.into_iter().enumerate() {
+        builder.write(results[index], output);
+    }
+    let epilogue = builder.finish();
+    if epilogue.inputs.first() != Some(result) {
+        return None;
+    }
+
+    let mut fused = match &product.node.op {
+        Op::Fused(packed) => packed.clone(),
+        op => Fused { product: op.clone().into(), factors: product.node.inputs.len(), packed: false, epilogue: None },
+    };
+    let (map, outputs) = epilogue.to_map();
+    fused.epilogue = Some(map);
+    let mut inputs = product.node.inputs.clone();
+    inputs.extend_from_slice(&epilogue.inputs[1..]);
+    Some(Node::new(fused, inputs, outputs))
 }

@@ -1,70 +1,122 @@
-//! The passes, each a function from a graph to an equivalent one, and the order in which they run.
+//! The optimisation passes, and the driver that runs them.
 //!
-//! A pass takes time about linear in the graph. None changes a result, except that fusing may round a product and a
-//! sum once where they were rounded twice, and may group the terms of a sum differently.
+//! A pass is a function from a graph to an equivalent one, and takes time about linear in the graph. None changes a
+//! result, except that fusing may round a product and a sum once where they were rounded twice, and may group the terms
+//! of a sum differently. Each pass says which of these it can do, or that it is bit-exact.
+//!
+//! The back end chooses the passes and gives their costs. [`Pass`] lists them all, with the reasons for their order.
+//! Each has a module here, which opens with a small graph before and after. Four more modules are their tools:
+//!
+//! | Module | Gives |
+//! |---|---|
+//! | `rewriter` | A walk that keeps, replaces or drops each node. |
+//! | `fuser` | A walk that can also merge a node with an earlier one. |
+//! | `loop_nest` | Maps in a form that can be reshaped and merged. |
+//! | `target` | The back end, and the user's switches. |
 
+mod bounds_checks;
 mod collectives;
+mod common_subexpressions;
 mod concats;
-mod constants;
-mod dead;
-mod duplicates;
+mod dead_code;
 mod epilogues;
-mod fuse;
-mod guard;
-mod layouts;
-mod pack;
-mod pointwise;
-mod recompute;
-mod spreads;
-mod thin;
-mod tile;
-mod twins;
+mod fuser;
+mod hoisting;
+mod loop_nest;
+mod map_fusion;
+mod packing;
+mod rematerialisation;
+mod rewriter;
+mod sparse_batching;
+mod sparse_gradients;
+mod state_writes;
+mod target;
+mod tiling;
+mod transposed_copies;
+mod vector_products;
 mod views;
-mod workbench;
 
-pub use constants::hoist_constants;
-pub use dead::{drop_dead, drop_unused_inputs};
-pub use views::fold_views;
+pub use dead_code::drop_unused_inputs;
 
+use self::target::Target;
+use crate::Invalid;
 use crate::backend::Backend;
 use crate::graph::Graph;
+use crate::pipeline::{Pass, Switches};
 
-/// Runs every pass on a traced graph. `stable` says which inputs rarely change, so that packing them pays even for one
-/// use; [`hoist_constants`] can then move that out of the call.
-pub fn optimise(mut graph: Graph, backend: &dyn Backend, stable: &[bool]) -> Graph {
-    let passes: [(&str, &dyn Fn(Graph) -> Graph); 24] = [
-        ("fold_views", &fold_views),
-        ("merge_duplicates", &duplicates::merge_duplicates),
-        ("merge_twins", &twins::merge_twins),
-        ("merge_duplicates", &duplicates::merge_duplicates),
-        ("simplify_concats", &concats::simplify_concats),
-        ("merge_checks", &duplicates::merge_checks),
-        ("drop_dead", &drop_dead),
-        ("choose_layouts", &layouts::choose_layouts),
-        ("drop_dead", &drop_dead),
-        ("thin_products", &thin::thin_products),
-        ("advance_scalars", &constants::advance_scalars),
-        ("guard_state", &|graph| guard::guard_state(graph, backend)),
-        ("fuse_maps", &fuse::fuse_maps),
-        ("drop_dead", &drop_dead),
-        ("recompute_saved", &|graph| recompute::recompute_saved(graph, backend)),
-        ("drop_dead", &drop_dead),
-        ("tile_chains", &|graph| tile::tile_chains(graph, backend)),
-        ("pack_weights", &|graph| pack::pack_weights(graph, backend, stable)),
-        ("fuse_epilogues", &|graph| epilogues::fuse_epilogues(graph, backend)),
-        ("fuse_spreads", &|graph| spreads::fuse_spreads(graph, backend)),
-        ("remove_barriers", &views::remove_barriers),
-        ("guard_state", &|graph| guard::guard_state(graph, backend)),
-        ("drop_dead", &drop_dead),
-        ("overlap_collectives", &collectives::overlap_collectives),
-    ];
-    for (name, pass) in passes {
-        graph = pass(graph);
+/// What the passes make of a traced graph.
+pub struct Optimised {
+    /// What needs to run only when a stable input has changed. It may be empty.
+    pub hoisted: Graph,
+    /// What runs on every call. Its inputs are the traced graph's, and then the outputs of `hoisted`.
+    pub main: Graph,
+}
+
+/// Runs the back end's passes on a traced graph. `stable` says which of its inputs rarely change, such as the weights in
+/// inference.
+///
+/// It fails if the environment asks to dump a pass, or to switch one off, and that cannot be done.
+pub fn optimise(graph: Graph, backend: &dyn Backend, stable: &[bool]) -> Result<Optimised, Invalid> {
+    let switches = Switches::from_environment()?;
+    let target = Target { backend, costs: backend.costs(), switches };
+    let mut graphs = Optimised { hoisted: Graph::default(), main: graph };
+    for &pass in backend.passes() {
+        let before = switches.is_dumped(pass).then(|| format!("{:#}", graphs.main));
+        if !switches.is_disabled(pass) {
+            graphs.run(pass, &target, stable);
+        }
+        if let Some(before) = before {
+            dump(pass, switches, &before, &graphs.main);
+        }
         if cfg!(debug_assertions)
-            && let Err(why) = graph.verify()
+            && let Err(why) = graphs.main.verify()
         {
-            panic!("{name} broke the graph: {why}\n{graph}");
+            panic!("{} broke the graph: {why}\n{}", pass.name(), graphs.main);
         }
     }
-    graph
+    Ok(graphs)
+}
+
+impl Optimised {
+    fn run(&mut self, pass: Pass, target: &Target<'_>, stable: &[bool]) {
+        let (graph, costs) = (std::mem::take(&mut self.main), target.costs);
+        self.main = match pass {
+            Pass::FoldViews => views::fold_views(graph),
+            Pass::EliminateCommonSubexpressions => common_subexpressions::eliminate_common_subexpressions(graph),
+            Pass::BatchSparseProducts => sparse_batching::batch_sparse_products(graph),
+            Pass::SimplifyConcats => concats::simplify_concats(graph),
+            Pass::EliminateBoundsChecks => bounds_checks::eliminate_bounds_checks(graph),
+            Pass::EliminateDeadCode => dead_code::eliminate_dead_code(graph),
+            Pass::FoldTransposedCopies => transposed_copies::fold_transposed_copies(graph),
+            Pass::LowerVectorProducts => vector_products::lower_vector_products(graph, costs),
+            Pass::HoistScalars => hoisting::hoist_scalars(graph),
+            Pass::GuardStateWrites => state_writes::guard_state_writes(graph, target.backend),
+            Pass::FuseMaps => map_fusion::fuse_maps(graph, &costs.fusion),
+            Pass::Rematerialise => rematerialisation::rematerialise(graph, costs),
+            Pass::TileLoops => tiling::tile_loops(graph, target),
+            Pass::PackWeights => packing::pack_weights(graph, target.backend, stable),
+            Pass::FuseEpilogues => epilogues::fuse_epilogues(graph, target),
+            Pass::FuseSparseGradients => sparse_gradients::fuse_sparse_gradients(graph, target),
+            Pass::RemoveBarriers => views::remove_barriers(graph),
+            Pass::CheckBeforeCollectives => collectives::check_before_collectives(graph),
+            Pass::OverlapCollectives => collectives::overlap_collectives(graph),
+            Pass::HoistConstants => {
+                let (hoisted, main) = hoisting::hoist_constants(graph, stable, costs);
+                self.hoisted = hoisted;
+                main
+            }
+        };
+    }
+}
+
+/// Shows on standard error what a pass did. It prints once, so that the dumps of two threads do not mix.
+fn dump(pass: Pass, switches: &Switches, before: &str, after: &Graph) {
+    let (name, after) = (pass.name(), format!("{after:#}"));
+    if switches.is_disabled(pass) {
+        eprintln!("== {name}: switched off ==");
+    } else if after == before {
+        eprintln!("== {name}: no change ==");
+    } else {
+        eprint!("== {name}: before ==\n{before}== {name}: after ==\n{after}");
+    }
 }

@@ -1,101 +1,174 @@
-//! Lays all intermediate values out in one arena. Values that are alive together never overlap; an output takes over
-//! the memory of an input that dies at its node where the op allows that, and otherwise the best-fitting gap.
-
-use std::collections::{BTreeMap, BTreeSet};
+//! Memory planning: lays all intermediate values out in one arena, so that a call allocates nothing for them.
+//!
+//! A value is *live* from the node that writes it to the last node that reads it. Values that are live together never
+//! overlap. The nodes are visited in order, and each output takes the memory of an input that dies at that node, if the
+//! op can run in place. Otherwise it takes the smallest gap that is large enough. That is best fit with coalescing of
+//! free blocks (Wilson, Johnstone, Neely and Boles, 1995, "Dynamic Storage Allocation: A Survey and Critical Review").
+//!
+//! ```text
+//! a = matmul(x, w1)     a takes bytes 0..1024
+//! b = map(a)            a dies, and a map runs in place, so b takes 0..1024
+//! c = matmul(b, w2)     b dies, but a matmul cannot run in place, so c takes 1024..2048
+//! d = matmul(c, w3)     d takes the gap at 0..1024
+//! ```
 
 use super::{Place, Plan};
-use crate::graph::{Destination, Graph};
+use crate::graph::{Destination, Graph, ValueId};
 
-const LINE: usize = 64;
-
-/// Large blocks get a few lines more. Equal powers of two would put the arrays of one loop in the same cache sets.
-fn padded(bytes: usize) -> usize {
-    bytes.next_multiple_of(LINE) + if bytes >= 4096 { 5 * LINE } else { 0 }
+/// How values are spaced in an arena.
+#[derive(Clone, Copy)]
+pub struct ArenaLayout {
+    /// Each value starts at a multiple of this many bytes.
+    pub alignment: usize,
+    /// A value of at least this many bytes is followed by padding.
+    pub min_padded_bytes: usize,
+    /// The length of that padding, a multiple of the alignment.
+    pub padding_bytes: usize,
 }
 
-#[derive(Default)]
-struct Arena {
-    /// The length of the gap at each start, and the same gaps by length.
-    gaps: BTreeMap<usize, usize>,
-    by_length: BTreeSet<(usize, usize)>,
-    end: usize,
-}
-
-impl Arena {
-    fn take(&mut self, len: usize) -> usize {
-        let fitting = self.by_length.range((len, 0)..).next().map(|&(_, start)| start);
-        let last = self.gaps.last_key_value().filter(|(start, len)| *start + *len == self.end).map(|(&start, _)| start);
-        let start = fitting.or(last).unwrap_or(self.end);
-        let gap = self.close(start);
-        self.open(start + len, gap.saturating_sub(len));
-        self.end = self.end.max(start + len);
-        start
-    }
-
-    fn give_back(&mut self, start: usize, len: usize) {
-        let before = self.gaps.range(..start).next_back().filter(|(at, len)| *at + *len == start).map(|(&at, _)| at);
-        let joined = before.map_or(0, |at| self.close(at)) + len + self.close(start + len);
-        self.open(before.unwrap_or(start), joined);
-    }
-
-    fn open(&mut self, start: usize, len: usize) {
-        if len > 0 {
-            self.gaps.insert(start, len);
-            self.by_length.insert((len, start));
-        }
-    }
-
-    /// Removes the gap that starts here, if there is one, and gives its length.
-    fn close(&mut self, start: usize) -> usize {
-        self.gaps.remove(&start).inspect(|&len| _ = self.by_length.remove(&(len, start))).unwrap_or(0)
+impl ArenaLayout {
+    /// The length of the block that holds a value of this size.
+    fn block_len(self, bytes: usize) -> usize {
+        let padding = if bytes >= self.min_padded_bytes { self.padding_bytes } else { 0 };
+        bytes.next_multiple_of(self.alignment) + padding
     }
 }
 
-pub(super) fn plan_memory(graph: Graph) -> Plan {
-    let mut places = graph.table(None);
-    for (index, output) in graph.outputs.iter().enumerate() {
-        places[output.operand.value.index()] = Some(Place::Output(index));
-        if let Destination::Replaces(input) = output.destination {
-            places[graph.inputs[input].index()] = Some(Place::Output(index));
-        }
-    }
-    let mut read_only = 0..;
-    for input in &graph.inputs {
-        places[input.index()] = places[input.index()].or_else(|| read_only.next().map(Place::Input));
-    }
-
+pub(super) fn plan_memory(graph: Graph, layout: ArenaLayout) -> Plan {
+    let mut places = inputs_and_outputs(&graph);
     let last_readers = graph.last_readers();
     let mut arena = Arena::default();
-    // Whether each value's block is still its own to give back.
-    let mut holds = graph.table(false);
+    // For each value that has a block of the arena to free or to pass on, where that block starts.
+    let mut blocks: Vec<Option<usize>> = graph.table(None);
     for (position, node) in graph.nodes.iter().enumerate() {
-        let dies = |value: crate::graph::ValueId| last_readers[value.index()] <= Some(position);
+        let dies_here = |value: ValueId| last_readers[value] <= Some(position);
         for (index, output) in node.outputs.iter().enumerate() {
-            let (value, bytes) = (output.value, graph[output.value].bytes());
-            if places[value.index()].is_some() {
+            if places[output.value].is_some() {
                 continue;
             }
-            let mut inputs = node.inputs.iter().map(|input| input.value);
-            let donor = inputs.find(|&old| {
-                holds[old.index()] && dies(old) && graph[old].bytes() == bytes && node.can_overwrite(old, index)
-            });
-            places[value.index()] = match donor {
-                Some(old) => {
-                    holds[old.index()] = false;
-                    places[old.index()]
-                }
-                None if bytes == 0 => Some(Place::Arena(0)),
-                None => Some(Place::Arena(arena.take(padded(bytes)))),
+            let bytes = graph.bytes(output.value);
+            let can_be_reused = |old: ValueId| {
+                blocks[old].is_some() && dies_here(old) && graph.bytes(old) == bytes && node.can_overwrite(old, index)
             };
-            holds[value.index()] = bytes > 0;
+            let block = match node.inputs.iter().find(|input| can_be_reused(input.value)) {
+                Some(input) => blocks[input.value].take(),
+                None if bytes == 0 => None,
+                None => Some(arena.allocate(layout.block_len(bytes))),
+            };
+            blocks[output.value] = block;
+            places[output.value] = Some(Place::Arena(block.unwrap_or(0)));
         }
-        for value in node.inputs.iter().chain(&node.outputs).map(|operand| operand.value).filter(|&value| dies(value)) {
-            if let (true, Some(Place::Arena(start))) =
-                (std::mem::take(&mut holds[value.index()]), places[value.index()])
+        for operand in node.operands() {
+            if dies_here(operand.value)
+                && let Some(start) = blocks[operand.value].take()
             {
-                arena.give_back(start, padded(graph[value].bytes()));
+                arena.free(start, layout.block_len(graph.bytes(operand.value)));
             }
         }
     }
     Plan { graph, places, arena_bytes: arena.end }
+}
+
+/// Where the graph's inputs and outputs lie. An input that is updated in place lies in the output that replaces it.
+fn inputs_and_outputs(graph: &Graph) -> Vec<Option<Place>> {
+    let mut places = graph.table(None);
+    for (index, output) in graph.outputs.iter().enumerate() {
+        places[output.operand.value] = Some(Place::Output(index));
+        if let Destination::Replaces(input) = output.destination {
+            places[graph.inputs[input]] = Some(Place::Output(index));
+        }
+    }
+    let mut read_only_count = 0;
+    for &input in &graph.inputs {
+        if places[input].is_none() {
+            places[input] = Some(Place::Input(read_only_count));
+            read_only_count += 1;
+        }
+    }
+    places
+}
+
+/// Free bytes between two blocks.
+#[derive(Clone, Copy)]
+struct Gap {
+    start: usize,
+    len: usize,
+}
+
+/// An allocator of offsets. No two of its gaps touch.
+#[derive(Default)]
+struct Arena {
+    gaps_by_start: Vec<Gap>,
+    /// The same gaps, sorted by length and then by start.
+    gaps_by_len: Vec<Gap>,
+    end: usize,
+}
+
+impl Arena {
+    /// Gives the start of a new block. If no gap is large enough, the arena grows, from its last gap if that is at its end.
+    fn allocate(&mut self, len: usize) -> usize {
+        let best_fit = self.gaps_by_len.get(self.index_by_len(Gap { start: 0, len }));
+        let at_end = self.gaps_by_start.last().filter(|gap| gap.start + gap.len == self.end);
+        let start = best_fit.or(at_end).map_or(self.end, |gap| gap.start);
+        let available = self.remove_gap(start);
+        if available > len {
+            self.insert_gap(Gap { start: start + len, len: available - len });
+        }
+        self.end = self.end.max(start + len);
+        start
+    }
+
+    /// Turns a block into a gap, which absorbs the gaps on either side.
+    fn free(&mut self, start: usize, len: usize) {
+        let mut gap = Gap { start, len: len + self.remove_gap(start + len) };
+        if let Some(&before) = self.gaps_by_start[..self.index_by_start(start)].last()
+            && before.start + before.len == start
+        {
+            gap = Gap { start: before.start, len: self.remove_gap(before.start) + gap.len };
+        }
+        self.insert_gap(gap);
+    }
+
+    fn insert_gap(&mut self, gap: Gap) {
+        self.gaps_by_start.insert(self.index_by_start(gap.start), gap);
+        self.gaps_by_len.insert(self.index_by_len(gap), gap);
+    }
+
+    /// Removes the gap that starts here and gives its length, or gives 0 if there is none.
+    fn remove_gap(&mut self, start: usize) -> usize {
+        let index = self.index_by_start(start);
+        if self.gaps_by_start.get(index).is_none_or(|gap| gap.start != start) {
+            return 0;
+        }
+        let gap = self.gaps_by_start.remove(index);
+        self.gaps_by_len.remove(self.index_by_len(gap));
+        gap.len
+    }
+
+    fn index_by_start(&self, start: usize) -> usize {
+        self.gaps_by_start.partition_point(|gap| gap.start < start)
+    }
+
+    fn index_by_len(&self, wanted: Gap) -> usize {
+        self.gaps_by_len.partition_point(|gap| (gap.len, gap.start) < (wanted.len, wanted.start))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_block_takes_the_smallest_gap_and_freed_neighbours_coalesce() {
+        let mut arena = Arena::default();
+        assert_eq!([30, 10, 20, 10].map(|len| arena.allocate(len)), [0, 30, 40, 60]);
+        arena.free(0, 30);
+        arena.free(40, 20);
+        assert_eq!(arena.allocate(15), 40);
+        arena.free(40, 15);
+        arena.free(30, 10);
+        assert_eq!((arena.allocate(60), arena.end), (0, 70));
+        arena.free(60, 10);
+        assert_eq!((arena.allocate(25), arena.end), (60, 85));
+    }
 }

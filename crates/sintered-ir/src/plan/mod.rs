@@ -1,12 +1,16 @@
 //! A graph with every decision made: the order of its nodes, and where each value lies.
+//!
+//! [`Plan::new`] first orders the nodes (`schedule`), and then gives each value its memory (`memory`).
 
 mod memory;
 mod schedule;
+mod verify;
 
 use std::fmt;
 
-use crate::graph::{Destination, Graph, Operand};
-use crate::{Invalid, ensure};
+pub use memory::ArenaLayout;
+
+use crate::graph::Graph;
 
 /// Where a value lies while a plan runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,7 +19,7 @@ pub enum Place {
     Input(usize),
     /// In the output with this index.
     Output(usize),
-    /// This many bytes into the arena, a multiple of 64.
+    /// This many bytes into the arena, a multiple of [`ArenaLayout::alignment`].
     Arena(usize),
 }
 
@@ -26,14 +30,14 @@ pub struct Plan {
     pub graph: Graph,
     /// For each value that the graph uses, where it lies.
     pub places: Vec<Option<Place>>,
-    /// The size of the arena.
+    /// The size of the arena, the one block of memory that holds all intermediate values.
     pub arena_bytes: usize,
 }
 
 impl Plan {
     /// Schedules a graph without views or barriers, and plans its memory.
-    pub fn new(graph: Graph) -> Self {
-        let plan = memory::plan_memory(schedule::schedule(graph));
+    pub fn new(graph: Graph, arena: ArenaLayout) -> Self {
+        let plan = memory::plan_memory(schedule::schedule(graph), arena);
         if cfg!(debug_assertions)
             && let Err(why) = plan.verify()
         {
@@ -44,43 +48,8 @@ impl Plan {
 
     /// The graph's inputs that no output replaces, by their index among all inputs.
     pub fn read_only_inputs(&self) -> impl Iterator<Item = usize> {
-        let inputs = self.graph.inputs.iter().enumerate();
-        inputs.filter(|(_, input)| matches!(self.places[input.index()], Some(Place::Input(_)))).map(|(index, _)| index)
-    }
-
-    /// Checks that nothing is overwritten before its last read, and that nothing can fail once state has changed.
-    pub fn verify(&self) -> Result<(), Invalid> {
-        let graph = &self.graph;
-        graph.verify()?;
-        let last_readers = graph.last_readers();
-        let extent = |operand: &Operand| match self.places[operand.value.index()] {
-            Some(Place::Arena(start)) => (None, start..start + graph[operand.value].bytes()),
-            Some(Place::Output(output)) => (Some(output), 0..graph[operand.value].bytes()),
-            _ => (None, 0..0),
-        };
-        let mut live: Vec<Operand> = graph.inputs.iter().map(|&input| graph.whole(input)).collect();
-        let mut state_changed = false;
-        for (position, node) in graph.nodes.iter().enumerate() {
-            live.retain(|value| !extent(value).1.is_empty() && last_readers[value.value.index()] >= Some(position));
-            for (index, output) in node.outputs.iter().enumerate() {
-                let (buffer, bytes) = extent(output);
-                state_changed |= buffer.is_some_and(|output| graph.outputs[output].destination != Destination::Fresh);
-                ensure!(buffer.is_some() || bytes.end <= self.arena_bytes, "{output:?} lies beyond the arena");
-                for other in &live {
-                    let (other_buffer, other_bytes) = extent(other);
-                    let overlaps =
-                        buffer == other_buffer && bytes.start.max(other_bytes.start) < bytes.end.min(other_bytes.end);
-                    let dies_here = last_readers[other.value.index()] == Some(position) && bytes == other_bytes;
-                    ensure!(
-                        !overlaps || (dies_here && node.can_overwrite(other.value, index)),
-                        "{output:?} overwrites {other:?}"
-                    );
-                }
-                live.push(output.clone());
-            }
-            ensure!(!(state_changed && node.can_fail), "step {position} can fail after state has changed");
-        }
-        Ok(())
+        let is_read_only = |&index: &usize| matches!(self.places[self.graph.inputs[index]], Some(Place::Input(_)));
+        (0..self.graph.inputs.len()).filter(is_read_only)
     }
 }
 

@@ -10,3 +10,4 @@ mod plans;
 pub mod random_graphs;
 mod scripts;
 mod state;
+pub mod switches;

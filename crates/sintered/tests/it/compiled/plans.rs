@@ -39,8 +39,8 @@ fn activations_their_derivatives_and_updates_are_epilogues() {
 #[test]
 fn the_update_of_a_large_weight_joins_a_shallow_gradient() {
     let (x, layer) = (Tensor::randn([16, 1100]), Linear::new(1100, 1030).without_bias());
-    let twin = layer.deep_copy();
-    let optimisers = [&layer, &twin].map(|layer| Adam::new(layer.parameters(), 0.1).eps(1.0));
+    let copy = layer.deep_copy();
+    let optimisers = [&layer, &copy].map(|layer| Adam::new(layer.parameters(), 0.1).eps(1.0));
     let step = |layer: &Linear, opt: &Adam, x: &Tensor| {
         opt.zero_grad();
         layer.forward(x).square().sum().backward();
@@ -50,9 +50,9 @@ fn the_update_of_a_large_weight_joins_a_shallow_gradient() {
     assert_eq!(compiled.explain(&x).unwrap().kernels(), ["map", "matmul+map", "matmul+map"]);
     for _ in 0..2 {
         compiled.call(&x);
-        step(&twin, &optimisers[1], &x);
+        step(&copy, &optimisers[1], &x);
     }
-    assert!((layer.weight().tensor() - twin.weight().tensor()).abs().max().item() < 1e-4);
+    assert!((layer.weight().tensor() - copy.weight().tensor()).abs().max().item() < 1e-4);
 }
 
 #[test]
@@ -111,11 +111,11 @@ fn large_activations_are_computed_again_and_logits_become_their_gradient() {
 #[test]
 fn a_chain_of_twenty_thousand_ops_compiles_on_a_small_stack() {
     let run = || {
-        let slope = compile(|x: &Tensor| {
+        let derivative = compile(|x: &Tensor| {
             let x = x.with_grad();
             grad(&(0..10_000).fold(x.clone(), |y, _| (y + 1.0).abs()).sum(), &[&x]).remove(0)
         });
-        slope.call(&Tensor::ones([2])).to_vec::<f32>()
+        derivative.call(&Tensor::ones([2])).to_vec::<f32>()
     };
     assert_eq!(std::thread::Builder::new().stack_size(2 << 20).spawn(run).unwrap().join().unwrap(), [1.0; 2]);
 }
@@ -141,14 +141,58 @@ fn a_profile_counts_eager_and_compiled_kernels_and_saves_a_timeline() {
     assert_eq!(json["traceEvents"].as_array().unwrap().len(), 9);
 }
 
-/// Two views of each of `rows` samples, with up to five of 96 features each, and a bucket out of four.
-fn sparse_batch(rows: usize) -> ([SparseTensor; 2], Tensor) {
+/// `count` views of each of `rows` samples, with up to five of 96 features each.
+pub fn sparse_views(rows: usize, count: usize) -> Vec<SparseTensor> {
     let mut rng = fastrand::Rng::with_seed(0);
-    let mut view = || {
+    let view = |_| {
         let rows = (0..rows).map(|_| (0..rng.usize(..=5)).map(|_| rng.usize(..96)).collect::<Vec<_>>());
         SparseTensor::from_rows(rows, 5, 96).unwrap()
     };
-    ([view(), view()], Tensor::arange(rows).remainder(4))
+    (0..count).map(view).collect()
+}
+
+/// Two views of each of `rows` samples, and a bucket out of four.
+fn sparse_batch(rows: usize) -> ([SparseTensor; 2], Tensor) {
+    (sparse_views(rows, 2).try_into().unwrap(), Tensor::arange(rows).remainder(4))
+}
+
+#[test]
+fn any_number_of_sparse_views_of_one_table_become_one_product() {
+    manual_seed(0);
+    let count = |plan: &sintered::Explanation, op: &str| plan.optimized().matches(&format!(" = {op}(")).count();
+    for (views, rows) in [2, 3, 4].into_iter().flat_map(|views| [(views, 7), (views, 8191)]) {
+        let (lookup, head) = (SparseLinear::new(96, 128), Linear::new(views * 128, 1));
+        let step = |batch: &Vec<SparseTensor>| {
+            let hidden = Tensor::cat(&batch.iter().map(|view| lookup.forward(view)).collect::<Vec<_>>(), 1);
+            let loss = head.forward(&hidden.squared_clipped_relu()).sigmoid().square().mean() * 100.0;
+            [grad(&loss, &[lookup.weight(), lookup.bias().unwrap(), head.weight()]), vec![loss.detach()]].concat()
+        };
+        let (compiled, batch) = (compile(step), sparse_views(rows, views));
+        for (got, want) in compiled.call(&batch).iter().zip(step(&batch)) {
+            crate::checks::assert_near(got, &crate::checks::values(&want));
+        }
+        // Only the ids are concatenated, and only one reduction gives the gradient of the bias.
+        let plan = compiled.explain(&batch).unwrap();
+        let counts = ["sparse_matmul", "sparse_matmul_grad", "concat"].map(|op| count(&plan, op));
+        assert_eq!(counts, [1, 1, 1], "{plan}");
+        assert!(plan.optimized().contains(&format!(": f32[1, {}]", views * 128)), "{plan}");
+        assert_eq!(plan.kernels().iter().any(|kernel| kernel.starts_with("tiled(sparse_matmul")), rows > 7, "{plan}");
+    }
+}
+
+#[test]
+fn sparse_views_that_are_concatenated_apart_or_have_other_rows_are_batched_apart() {
+    let lookup = SparseLinear::new(96, 8);
+    let forward = |views: &Vec<SparseTensor>| {
+        let join =
+            |group: &[SparseTensor]| Tensor::cat(&group.iter().map(|view| lookup.forward(view)).collect::<Vec<_>>(), 1);
+        no_grad(|| vec![join(&views[..2]).exp(), join(&views[2..5]).exp(), join(&views[5..]).exp()])
+    };
+    let views = [sparse_views(7, 5), sparse_views(3, 2)].concat();
+    for (got, want) in compile(forward).call(&views).iter().zip(forward(&views)) {
+        crate::checks::assert_near(got, &crate::checks::values(&want));
+    }
+    assert_eq!(kernels(&views, forward), ["concat", "sparse_matmul", "map"].repeat(3));
 }
 
 #[test]

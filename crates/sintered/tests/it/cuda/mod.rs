@@ -53,3 +53,9 @@ fn random_graphs_give_what_they_do_on_the_cpu() {
         crate::compiled::random_graphs::check_all(0..8, compiled, gpu());
     }
 }
+
+#[test]
+#[ignore = "needs a GPU or the simulator"]
+fn each_optional_pass_can_be_switched_off_with_the_same_results() {
+    crate::compiled::switches::check_each_pass(gpu(), &["rematerialise", "tile_loops", "pack_weights"], 0);
+}

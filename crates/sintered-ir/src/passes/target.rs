@@ -1,0 +1,25 @@
+//! What a pass may ask about the device that it optimises for.
+
+use crate::backend::Backend;
+use crate::graph::Node;
+use crate::pipeline::{Costs, Pass, Switches};
+
+/// A back end, with the user's switches.
+pub(super) struct Target<'a> {
+    pub backend: &'a dyn Backend,
+    pub costs: &'a Costs,
+    pub switches: &'a Switches,
+}
+
+impl Target<'_> {
+    /// Whether a node that a pass proposes obeys its op's shape rule, and the back end has a kernel for it.
+    pub fn supports(&self, node: &Node) -> bool {
+        let (inputs, outputs) = (node.input_specs(), node.output_specs());
+        node.op.check(&inputs, &outputs).is_ok() && self.backend.supports(&node.op, &inputs, &outputs).is_ok()
+    }
+
+    /// Whether the back end lists this pass and the user has not switched it off.
+    pub fn runs(&self, pass: Pass) -> bool {
+        self.backend.passes().contains(&pass) && !self.switches.is_disabled(pass)
+    }
+}
