@@ -64,13 +64,16 @@ impl<D: ItemDataset> Dataset for D {
 
     fn batch(&self, indices: &[usize], _: &mut BatchContext) -> Result<Batch> {
         let (input_shape, target_shape) = self.shapes();
-        let [input_shape, target_shape] = [input_shape, target_shape].map(|item| [vec![indices.len()], item].concat());
+        let count = indices.len();
+        let input_shape = [vec![count], input_shape].concat();
+        let target_shape = [vec![count], target_shape].concat();
         let mut targets = None;
         let inputs = Tensor::from_fill(input_shape.as_slice(), |inputs| {
             targets = Some(Tensor::from_fill(target_shape.as_slice(), |targets| {
-                indices.iter().enumerate().try_for_each(|(place, &index)| {
-                    self.write(index, item(inputs, place, indices.len()), item(targets, place, indices.len()))
-                })
+                for (row, &index) in indices.iter().enumerate() {
+                    self.write(index, row_of(inputs, row, count), row_of(targets, row, count))?;
+                }
+                Ok(())
             })?);
             Ok(())
         })?;
@@ -79,7 +82,7 @@ impl<D: ItemDataset> Dataset for D {
 }
 
 /// The part of `batch` for one of `count` items.
-fn item<T>(batch: &mut [T], place: usize, count: usize) -> &mut [T] {
+fn row_of<T>(batch: &mut [T], row: usize, count: usize) -> &mut [T] {
     let len = batch.len() / count;
-    &mut batch[place * len..][..len]
+    &mut batch[row * len..][..len]
 }

@@ -35,34 +35,41 @@ impl Padded {
     /// # Errors
     /// If there are no sequences, they differ in more than their length, or `multiple` is 0.
     pub fn new(sequences: &[impl Borrow<Tensor>], padding: f64, multiple: usize) -> Result<Self> {
+        Self::of(&sequences.iter().map(Borrow::borrow).collect::<Vec<_>>(), padding, multiple)
+    }
+
+    fn of(sequences: &[&Tensor], padding: f64, multiple: usize) -> Result<Self> {
         require!(multiple > 0, "Padded", "the multiple must be at least 1");
-        let lengths = lengths_of("Padded", sequences)?;
-        let length = lengths.iter().fold(1, |longest, &length| length.max(longest)).next_multiple_of(multiple);
-        let first = sequences[0].borrow();
-        let shape = [&[sequences.len(), length], &first.shape()[1..]].concat();
-        let filler = Tensor::new(padding).cast(first.dtype()).to_bytes().repeat(shape[1..].iter().product());
-        let values = Tensor::from_fill_bytes(first.dtype(), shape, |bytes| {
-            for (row, sequence) in bytes.chunks_mut(filler.len().max(1)).zip(sequences) {
-                let own = sequence.borrow().to_bytes();
+        check_alike("Padded", sequences)?;
+        let longest = sequences.iter().fold(1, |longest, sequence| sequence.shape()[0].max(longest));
+        let padded_length = longest.next_multiple_of(multiple);
+
+        let (dtype, element_shape) = (sequences[0].dtype(), &sequences[0].shape()[1..]);
+        let shape = [&[sequences.len(), padded_length], element_shape].concat();
+        let padding_row = Tensor::new(padding).cast(dtype).to_bytes().repeat(shape[1..].iter().product());
+        let values = Tensor::from_fill_bytes(dtype, shape, |bytes| {
+            for (row, sequence) in bytes.chunks_mut(padding_row.len().max(1)).zip(sequences) {
+                let own = sequence.to_bytes();
                 row[..own.len()].copy_from_slice(&own);
-                row[own.len()..].copy_from_slice(&filler[own.len()..]);
+                row[own.len()..].copy_from_slice(&padding_row[own.len()..]);
             }
             Ok(())
         })?;
-        let lengths = Tensor::from_vec(lengths.into_iter().map(|length| length as i64).collect(), sequences.len());
-        Ok(Self { values, mask: Tensor::arange(length).lt(lengths.unsqueeze(1)), lengths })
+        let lengths = sequences.iter().map(|sequence| sequence.shape()[0] as i64).collect();
+        let lengths = Tensor::from_vec(lengths, sequences.len());
+        Ok(Self { values, mask: Tensor::arange(padded_length).lt(lengths.unsqueeze(1)), lengths })
     }
 }
 
-fn lengths_of(op: &str, sequences: &[impl Borrow<Tensor>]) -> Result<Vec<usize>> {
+/// Refuses sequences that differ in more than their length, or none at all.
+fn check_alike(op: &str, sequences: &[&Tensor]) -> Result<()> {
     require!(!sequences.is_empty(), op, "there are no sequences");
-    let first = sequences[0].borrow();
-    let length = |(index, x): (usize, &Tensor)| {
-        let alike = x.rank() > 0 && (x.dtype(), x.shape().get(1..)) == (first.dtype(), first.shape().get(1..));
+    let first = sequences[0];
+    for (index, x) in sequences.iter().enumerate() {
+        let alike = x.rank() > 0 && x.dtype() == first.dtype() && x.shape().get(1..) == first.shape().get(1..);
         require!(alike, op, "sequence {index} is {x:?}, but all need a first axis and the rest like {first:?}");
-        Ok(x.shape()[0])
-    };
-    sequences.iter().map(Borrow::borrow).enumerate().map(length).collect()
+    }
+    Ok(())
 }
 
 /// Sequences of any length with a target for each. The inputs of a batch are [`Padded`].
@@ -93,7 +100,8 @@ impl SequenceDataset {
     /// If the sequences differ in more than their length, or the first axis of `targets` does not count them.
     pub fn new(sequences: impl IntoIterator<Item = Tensor>, targets: Tensor) -> Result<Self> {
         let sequences: Vec<_> = sequences.into_iter().map(|sequence| sequence.detach()).collect();
-        let (count, shape) = (lengths_of("SequenceDataset", &sequences)?.len(), targets.shape());
+        check_alike("SequenceDataset", &sequences.iter().collect::<Vec<_>>())?;
+        let (count, shape) = (sequences.len(), targets.shape());
         require!(shape.first() == Some(&count), "SequenceDataset", "targets {shape:?} do not fit {count} sequences");
         Ok(Self { sequences, targets: targets.detach(), padding: 0.0, multiple: 1 })
     }
@@ -130,7 +138,7 @@ impl Dataset for SequenceDataset {
 
     fn batch(&self, indices: &[usize], _: &mut BatchContext) -> Result<Self::Batch> {
         let chosen: Vec<_> = indices.iter().map(|&index| &self.sequences[index]).collect();
-        let inputs = Padded::new(&chosen, self.padding, self.multiple)?;
+        let inputs = Padded::of(&chosen, self.padding, self.multiple)?;
         Ok(Batch { inputs, targets: self.targets.try_index_select(0, indices)? })
     }
 }
@@ -138,12 +146,13 @@ impl Dataset for SequenceDataset {
 /// A [`BatchOrder`] that puts items of like length in one batch, so that little padding is needed.
 ///
 /// It sorts 50 batches' worth of the epoch at a time, so batches still differ from epoch to epoch. If the loader
-/// shuffles, so are the batches.
+/// shuffles the items, the batches are shuffled too.
 #[derive(Clone, Debug)]
 pub struct ByLength(Vec<usize>);
 
 impl ByLength {
-    const POOL: usize = 50;
+    /// How many batches' items are sorted together.
+    const POOL_BATCHES: usize = 50;
 
     /// From the length of each item of the loader's data set.
     pub fn new(lengths: impl IntoIterator<Item = usize>) -> Self {
@@ -153,14 +162,16 @@ impl ByLength {
 
 impl BatchOrder for ByLength {
     fn batches(&self, mut items: Vec<usize>, batch_size: usize, generator: &Generator) -> Vec<Vec<usize>> {
-        let (lengths, count, shuffled) = (self.0.len(), items.len(), !items.is_sorted());
+        let (lengths, count) = (self.0.len(), items.len());
+        let is_shuffled = !items.is_sorted();
         assert!(lengths == count, "ByLength: there are {lengths} lengths, but the data set has {count} items");
         // The items of a short last batch stay out of the sorting, or `drop_last` would always drop the longest.
-        let full = &mut items[..count - count % batch_size];
-        full.chunks_mut(batch_size.saturating_mul(Self::POOL))
-            .for_each(|pool| sorting::sort_by_key(pool, |&item| self.0[item]));
+        let in_full_batches = &mut items[..count - count % batch_size];
+        for pool in in_full_batches.chunks_mut(batch_size.saturating_mul(Self::POOL_BATCHES)) {
+            sorting::sort_by_key(pool, |&item| self.0[item]);
+        }
         let mut batches: Vec<_> = items.chunks(batch_size).map(<[usize]>::to_vec).collect();
-        if shuffled {
+        if is_shuffled {
             generator.shuffle(&mut batches);
         }
         batches

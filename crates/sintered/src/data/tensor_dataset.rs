@@ -31,13 +31,7 @@ impl<I: Tensors, T: Tensors> TensorDataset<I, T> {
             shapes.push(tensor.shape().to_vec());
             *tensor = tensor.detach();
         });
-        match shapes.first().and_then(|shape| shape.first()) {
-            Some(&len) if shapes.iter().all(|shape| shape.first() == Some(&len)) => Ok(Self { all, len }),
-            _ => {
-                let message = format!("inputs and targets need a first axis of the same length, but are {shapes:?}");
-                Err(Error::invalid("TensorDataset", message))
-            }
-        }
+        Ok(Self { all, len: common_len(&shapes)? })
     }
 
     /// All the inputs.
@@ -48,6 +42,17 @@ impl<I: Tensors, T: Tensors> TensorDataset<I, T> {
     /// All the targets.
     pub fn targets(&self) -> &T {
         &self.all.targets
+    }
+}
+
+/// The size of the first axis, which all the shapes must share.
+fn common_len(shapes: &[Vec<usize>]) -> Result<usize> {
+    match shapes.first().and_then(|shape| shape.first()) {
+        Some(&len) if shapes.iter().all(|shape| shape.first() == Some(&len)) => Ok(len),
+        _ => {
+            let message = format!("inputs and targets need a first axis of the same length, but are {shapes:?}");
+            Err(Error::invalid("TensorDataset", message))
+        }
     }
 }
 

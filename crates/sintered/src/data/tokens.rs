@@ -80,10 +80,14 @@ impl Dataset for TokenDataset {
     }
 
     fn batch(&self, indices: &[usize], _: &mut BatchContext) -> Result<Batch> {
-        let runs = indices.iter().map(|&index| self.file.read(index * self.stride, self.window + 1));
-        let runs = Tensor::try_stack(&runs.collect::<Result<Vec<_>>>()?, 0)?.cast(DType::I64);
-        let [inputs, targets] = [0, 1].map(|start| runs.narrow(1, start, self.window).contiguous());
-        Ok(Batch { inputs, targets })
+        // A window is read with one more token, which is the target of its last.
+        let mut windows = Vec::with_capacity(indices.len());
+        for &index in indices {
+            windows.push(self.file.read(index * self.stride, self.window + 1)?);
+        }
+        let tokens = Tensor::try_stack(&windows, 0)?.cast(DType::I64);
+        let from = |start: usize| tokens.narrow(1, start, self.window).contiguous();
+        Ok(Batch { inputs: from(0), targets: from(1) })
     }
 }
 

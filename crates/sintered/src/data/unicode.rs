@@ -14,3 +14,8 @@ pub(super) fn normalized(text: &str) -> Cow<'_, str> {
     }
     text.nfc().map(|c| if NO_BREAK_SPACES.contains(&c) { ' ' } else { c }).collect()
 }
+
+/// The words of `text`, with one plain space between each two.
+pub(super) fn single_spaced(text: &str) -> String {
+    text.split_whitespace().collect::<Vec<_>>().join(" ")
+}

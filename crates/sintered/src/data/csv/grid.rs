@@ -1,11 +1,10 @@
 //! The cells of a table in memory, where they take about as much room as in the file.
 
 use std::fmt::{self, Display};
-use std::iter;
 
 use super::Csv;
 use super::dialect::Delimited;
-use super::rows::Rows;
+use super::rows::DataRows;
 use super::summary::first_summary_row;
 use crate::data::unicode::normalized;
 
@@ -17,13 +16,45 @@ pub(super) struct Grid {
     pub header_line: usize,
     pub rows: usize,
     pub columns: Vec<Column>,
-    /// How many lines each row lies below the one before, in a byte for most. A byte of 255 is added to the next.
-    line_steps: Vec<u8>,
+    lines: RowLines,
+}
+
+/// The line of each row in the file, for errors. It takes about a byte a row.
+struct RowLines {
+    /// How many lines each row lies below the one before. A byte of 255 is added to the next.
+    steps: Vec<u8>,
+    last_line: usize,
+}
+
+impl RowLines {
+    fn with_capacity(rows: usize) -> Self {
+        // The rest is for the steps that take several bytes.
+        Self { steps: Vec::with_capacity(rows + rows / 64 + 16), last_line: 0 }
+    }
+
+    fn push(&mut self, line: usize) {
+        let step = line - self.last_line;
+        self.steps.resize(self.steps.len() + step / 255, u8::MAX);
+        self.steps.push((step % 255) as u8);
+        self.last_line = line;
+    }
+
+    fn line_of(&self, row: usize) -> usize {
+        let (mut line, mut rows_passed) = (0, 0);
+        for &step in &self.steps {
+            line += usize::from(step);
+            rows_passed += usize::from(step < u8::MAX);
+            if rows_passed > row {
+                break;
+            }
+        }
+        line
+    }
 }
 
 pub(super) struct Column {
     pub name: String,
-    /// Its place in the file's rows, from 0.
+    /// Its position in the file's rows, from 0.
     pub position: usize,
     cells: String,
 }
@@ -38,10 +69,10 @@ impl Grid {
     /// Goes through the rows twice, first to measure the columns. Columns that grew as they were filled would take up to
     /// twice the room.
     pub fn new(text: &Delimited, options: &Csv) -> Result<Self, String> {
-        let data = Rows::new(text, options)?;
+        let data = DataRows::new(text, options)?;
         let positions: Vec<_> = data.header.filled().collect();
         let (mut rows, mut sizes) = (0, vec![0; positions.len()]);
-        data.for_each(|row| {
+        data.for_each(&mut |row| {
             rows += 1;
             for (size, &position) in sizes.iter_mut().zip(&positions) {
                 *size += normalized(row.cell(position)).len() + CELL_END.len_utf8();
@@ -51,42 +82,34 @@ impl Grid {
             return Err("it has no rows of data".into());
         }
 
-        let column = |(position, size)| Column {
-            name: normalized(data.header.cell(position)).into(),
-            position,
-            cells: String::with_capacity(size),
-        };
-        let mut columns: Vec<_> = positions.into_iter().zip(sizes).map(column).collect();
-        let (mut line_steps, mut last_line) = (Vec::with_capacity(rows + rows / 64 + 16), 0);
-        data.for_each(|row| {
+        let mut columns = Vec::with_capacity(positions.len());
+        for (&position, &size) in positions.iter().zip(&sizes) {
+            let name = normalized(data.header.cell(position)).into();
+            columns.push(Column { name, position, cells: String::with_capacity(size) });
+        }
+        let mut lines = RowLines::with_capacity(rows);
+        data.for_each(&mut |row| {
             for column in &mut columns {
                 column.cells.push_str(&normalized(row.cell(column.position)));
                 column.cells.push(CELL_END);
             }
-            let step = row.line - last_line;
-            line_steps.extend(iter::repeat_n(u8::MAX, step / 255).chain([(step % 255) as u8]));
-            last_line = row.line;
+            lines.push(row.line);
         })?;
 
-        let grid = Self { delimiter: text.delimiter, header_line: data.header.line, rows, columns, line_steps };
+        let grid = Self { delimiter: text.delimiter, header_line: data.header.line, rows, columns, lines };
         if let Some(row) = first_summary_row(&grid) {
             return Err(format!(
                 "line {} holds the totals or other statistics of the rows above it; remove it and any rows below it or, \
                  if it is data, move it further up",
-                grid.line_of(row)
+                grid.lines.line_of(row)
             ));
         }
         Ok(grid)
     }
 
     /// Says which cell a fault is in.
-    pub fn locate(&self, row: usize, column: &Column, cause: impl Display) -> String {
-        format!("line {}, column {}: {cause}", self.line_of(row), Quoted(&column.name))
-    }
-
-    fn line_of(&self, row: usize) -> usize {
-        let steps = self.line_steps.split_inclusive(|&step| step < u8::MAX).take(row + 1);
-        steps.flatten().map(|&step| usize::from(step)).sum()
+    pub fn locate(&self, row: usize, column: &Column, cause: &str) -> String {
+        format!("line {}, column {}: {cause}", self.lines.line_of(row), Quoted(&column.name))
     }
 }
 

@@ -1,9 +1,13 @@
 //! Tables from CSV and TSV files, as people save them. What is ambiguous is an error that names the option for it.
+//!
+//! [`Csv::read`] goes through these modules in order: `dialect` splits the text into rows, `rows` picks the header and the
+//! data, `grid` stores the cells by column, and `summary` refuses a row of totals. A [`Table`] then converts only the
+//! columns that are asked for, with `number_reader` (which uses `numbers` and `ambiguous_marks`) or `labels`.
 
+mod ambiguous_marks;
 mod dialect;
 mod grid;
 mod labels;
-mod marks;
 mod number_reader;
 mod numbers;
 mod rows;
@@ -95,8 +99,8 @@ impl Csv {
         Self { decimal_mark: Some(mark), ..self }
     }
 
-    /// The number for a cell that is empty or says `NA`, `N/A`, `#N/A`, `<NA>`, `NaN`, `null`, `None` or `?`. Without it, such
-    /// a cell is an error.
+    /// The number for a cell that is empty or says `NA`, `N/A`, `#N/A`, `<NA>`, `NaN`, `null`, `None` or `?`.
+    /// Without it, such a cell is an error.
     pub fn fill(self, value: f64) -> Self {
         Self { fill: Some(value), ..self }
     }
@@ -135,10 +139,17 @@ impl Csv {
     /// # Errors
     /// If it cannot be read, has no rows, or has a row that does not fit the header. The error names the line.
     pub fn read(&self, path: impl AsRef<Path>) -> Result<Table> {
-        let path = path.as_ref();
+        self.read_path(path.as_ref())
+    }
+
+    fn read_path(&self, path: &Path) -> Result<Table> {
         let bytes = read_bytes(path).map_err(|cause| Error::file(path, cause))?;
         let grid = decode(bytes).and_then(|text| Grid::new(&Delimited::new(text, self)?, self));
         Ok(Table::new(path, grid.map_err(|cause| Error::file(path, cause))?, self.clone()))
+    }
+
+    fn allows_quotes(&self) -> bool {
+        self.quoting != Some(false)
     }
 
     /// A cell as a label or as text.
@@ -150,14 +161,15 @@ impl Csv {
 
 fn read_bytes(path: &Path) -> io::Result<Vec<u8>> {
     let too_large = || io::Error::other("it is above the limit of 4 GiB for a table in memory");
-    let (file, mut bytes) = (File::open(path)?, Vec::new());
+    let (mut file, mut bytes) = (File::open(path)?, Vec::new());
     let size = file.metadata()?.len();
     if size > MAX_BYTES {
         return Err(too_large());
     }
     bytes.try_reserve_exact(size as usize)?;
     // A pipe has no size, so its limit is found only by reading.
-    if file.take(MAX_BYTES + 1).read_to_end(&mut bytes)? as u64 > MAX_BYTES {
+    Read::take(&mut file as &mut dyn Read, MAX_BYTES + 1).read_to_end(&mut bytes)?;
+    if bytes.len() as u64 > MAX_BYTES {
         return Err(too_large());
     }
     Ok(bytes)

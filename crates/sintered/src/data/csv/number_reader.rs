@@ -1,30 +1,38 @@
 //! The cells of one column as numbers, or the reason why a cell is none.
 
+use super::ambiguous_marks::MarkMeaning;
 use super::grid::Quoted;
-use super::marks::Reading;
-use super::numbers::{doubtful_mark, is_amount, is_missing, is_number};
+use super::numbers::{ambiguous_mark, is_amount, is_missing, is_number};
 use super::{DecimalMark, Table};
 
 const MISSING: &str = "the number is missing; fill it in, or set `fill`";
+
+/// Whether an ambiguous point may be taken for a decimal point only because that is the custom.
+#[derive(Clone, Copy, PartialEq)]
+enum Custom {
+    Counts,
+    /// Where an integer is wanted, it is no reason to take `12.000` for 12.
+    IsNotEnough,
+}
 
 pub(super) struct NumberReader<'a> {
     table: &'a Table,
     pub column: usize,
     mark: DecimalMark,
-    /// How to read a point and a comma that are in doubt, once one has been met.
-    readings: [Option<Reading>; 2],
+    /// What an ambiguous point and an ambiguous comma mean in this column, once one has been met.
+    meanings: [Option<MarkMeaning>; 2],
 }
 
 impl<'a> NumberReader<'a> {
     pub fn new(table: &'a Table, column: usize, mark: DecimalMark) -> Self {
-        Self { table, column, mark, readings: [None; 2] }
+        Self { table, column, mark, meanings: [None; 2] }
     }
 
     pub fn float(&mut self, cell: &str) -> Result<f32, String> {
         if is_missing(cell) {
             return Ok(self.table.options.fill.ok_or(MISSING)? as f32);
         }
-        match self.mark_of(cell, true)?.parse(cell) {
+        match self.mark_of(cell, Custom::Counts)?.parse(cell) {
             Some(value) if (value as f32).is_finite() => Ok(value as f32),
             Some(_) => Err(format!("{} is too large for f32", Quoted(cell))),
             None => Err(why_no_number(cell)),
@@ -34,26 +42,26 @@ impl<'a> NumberReader<'a> {
     pub fn integer(&mut self, cell: &str) -> Result<i64, String> {
         if is_missing(cell) {
             let fill = self.table.options.fill.ok_or(MISSING)?;
-            let is_exact = fill as i64 as f64 == fill;
-            return is_exact
-                .then_some(fill as i64)
-                .ok_or_else(|| format!("the number is missing, and the `fill` of {fill} is not an integer"));
+            if fill as i64 as f64 != fill {
+                return Err(format!("the number is missing, and the `fill` of {fill} is not an integer"));
+            }
+            return Ok(fill as i64);
         }
-        let mark = self.mark_of(cell, false)?;
+        let mark = self.mark_of(cell, Custom::IsNotEnough)?;
         mark.parse_integer(cell).ok_or_else(|| match mark.parse(cell) {
             Some(_) => format!("{} is not an integer with all its digits that fits in i64", Quoted(cell)),
             None => why_no_number(cell),
         })
     }
 
-    /// The decimal mark to read `cell` with. Where an integer is wanted, custom is no reason to take `12.000` for 12.
-    fn mark_of(&mut self, cell: &str, goes_by_custom: bool) -> Result<DecimalMark, String> {
+    /// The decimal mark to read `cell` with.
+    fn mark_of(&mut self, cell: &str, custom: Custom) -> Result<DecimalMark, String> {
         let Table { grid, marks, options, .. } = self.table;
-        let Some(mark) = doubtful_mark(cell).filter(|_| options.decimal_mark.is_none()) else { return Ok(self.mark) };
-        match *self.readings[mark as usize].get_or_insert_with(|| marks.reading(grid, self.column, mark)) {
-            Reading::Decimals => Ok(mark),
-            Reading::PresumedDecimals if goes_by_custom => Ok(mark),
-            Reading::Thousands => Ok(mark.other()),
+        let Some(mark) = ambiguous_mark(cell).filter(|_| options.decimal_mark.is_none()) else { return Ok(self.mark) };
+        match *self.meanings[mark as usize].get_or_insert_with(|| marks.meaning(grid, self.column, mark)) {
+            MarkMeaning::Decimals => Ok(mark),
+            MarkMeaning::PresumedDecimals if custom == Custom::Counts => Ok(mark),
+            MarkMeaning::Thousands => Ok(mark.other()),
             _ => Err(format!("{} is ambiguous: it may have decimals or thousands; set `decimal_mark`", Quoted(cell))),
         }
     }

@@ -40,14 +40,18 @@ impl DecimalMark {
         if let Ok(integer) = number.parse() {
             return Some(integer);
         }
+        // The digits are taken apart only once it is known to be a number.
         number.parse::<f64>().ok()?;
         let (digits, exponent) = number.split_once(['e', 'E']).unwrap_or((&number, "0"));
         let (whole, decimals) = digits.split_once('.').unwrap_or((digits, ""));
         let exponent: i32 = exponent.parse().ok()?;
-        let significant = decimals.trim_end_matches('0');
-        let zeros = u32::try_from(i64::from(exponent) - significant.len() as i64).ok()?;
-        let integer = format!("{whole}{significant}").parse::<i64>().ok()?.checked_mul(10i64.checked_pow(zeros)?)?;
-        let may_be_rounded = i64::from(exponent) > decimals.len() as i64 && integer.unsigned_abs() >= ROUNDED_FROM;
+        let significant_decimals = decimals.trim_end_matches('0');
+        // A negative count of zeros means that it has a fraction.
+        let zeros = u32::try_from(i64::from(exponent) - significant_decimals.len() as i64).ok()?;
+        let digits: i64 = format!("{whole}{significant_decimals}").parse().ok()?;
+        let integer = digits.checked_mul(10i64.checked_pow(zeros)?)?;
+        let omits_digits = i64::from(exponent) > decimals.len() as i64;
+        let may_be_rounded = omits_digits && integer.unsigned_abs() >= ROUNDED_FROM;
         (!may_be_rounded).then_some(integer)
     }
 
@@ -61,8 +65,8 @@ impl DecimalMark {
         let cell: String = cell.chars().map(to_ascii).collect();
         let (whole, decimals) = cell.split_once(self.symbol()).unwrap_or((&cell, ""));
         let point = if cell.contains(self.symbol()) { "." } else { "" };
-        let Some(separator) = whole.chars().find(|c| *c == self.other().symbol() || GROUP_SEPARATORS.contains(c))
-        else {
+        let separates_thousands = |c: &char| *c == self.other().symbol() || GROUP_SEPARATORS.contains(c);
+        let Some(separator) = whole.chars().find(separates_thousands) else {
             return Some(format!("{whole}{point}{decimals}").into());
         };
         is_grouped(whole, separator).then(|| format!("{}{point}{decimals}", whole.replace(separator, "")).into())
@@ -84,8 +88,8 @@ fn is_grouped(whole: &str, separator: char) -> bool {
         return false;
     };
     let is_digits = |group: &str| group.bytes().all(|byte| byte.is_ascii_digit());
-    let leads = (1..=3).contains(&first.len()) && is_digits(first) && !first.starts_with('0');
-    leads && rest.split(separator).all(|group| group.len() == 3 && is_digits(group))
+    let starts_well = (1..=3).contains(&first.len()) && is_digits(first) && !first.starts_with('0');
+    starts_well && rest.split(separator).all(|group| group.len() == 3 && is_digits(group))
 }
 
 pub(super) fn is_number(cell: &str) -> bool {
@@ -103,19 +107,21 @@ pub(super) fn is_missing(cell: &str) -> bool {
 }
 
 /// The mark in a cell such as `1.250`, which is a number whether that mark stands before decimals or thousands.
-pub(super) fn doubtful_mark(cell: &str) -> Option<DecimalMark> {
+pub(super) fn ambiguous_mark(cell: &str) -> Option<DecimalMark> {
     if !cell.is_ascii() {
         let ascii: String = cell.chars().map(to_ascii).collect();
-        return ascii.is_ascii().then(|| doubtful_mark(&ascii)).flatten();
+        return if ascii.is_ascii() { ambiguous_mark(&ascii) } else { None };
     }
     let before_last_three = char::from(*cell.as_bytes().iter().nth_back(3)?);
     let mark = DecimalMark::BOTH.into_iter().find(|mark| mark.symbol() == before_last_three)?;
-    (!cell[..cell.len() - 4].contains(mark.symbol()) && is_grouped(cell, mark.symbol())).then_some(mark)
+    let is_only_mark = !cell[..cell.len() - 4].contains(mark.symbol());
+    (is_only_mark && is_grouped(cell, mark.symbol())).then_some(mark)
 }
 
-/// The mark with which alone this cell is a number.
-pub(super) fn evidence(cell: &str) -> Option<DecimalMark> {
-    if !cell.chars().any(|c| matches!(to_ascii(c), '.' | ',')) || doubtful_mark(cell).is_some() {
+/// The decimal mark of a cell that is a number with one mark but not with the other.
+pub(super) fn certain_mark(cell: &str) -> Option<DecimalMark> {
+    let has_a_mark = cell.chars().any(|c| matches!(to_ascii(c), '.' | ','));
+    if !has_a_mark || ambiguous_mark(cell).is_some() {
         return None;
     }
     DecimalMark::BOTH.into_iter().find(|mark| mark.parse(cell).is_some())

@@ -20,23 +20,23 @@ enum Statistic {
 
 /// The first of the last rows that call themselves statistics, if one of them is indeed that of the rows above.
 pub(super) fn first_summary_row(grid: &Grid) -> Option<usize> {
-    // A summary is of two rows at least.
-    let candidates = (2..grid.rows).rev().map_while(|row| Some((row, named_statistic(grid, row)?)));
-    let candidates: Vec<_> = candidates.collect();
-    let starts_summary = |start: &usize| {
-        let mut rows = candidates.iter().filter(|(row, _)| row >= start);
-        rows.any(|&(row, statistic)| summarises(grid, row, statistic, *start))
-    };
-    candidates.iter().rev().map(|&(row, _)| row).find(starts_summary)
+    const FEWEST_DATA_ROWS: usize = 2;
+    // The rows at the end that are named as statistics, from the last upwards.
+    let mut named = Vec::new();
+    for row in (FEWEST_DATA_ROWS..grid.rows).rev() {
+        let Some(statistic) = named_statistic(grid, row) else { break };
+        named.push((row, statistic));
+    }
+    // The data may end above any of them, since a row of data can have such a name too.
+    (grid.rows - named.len()..grid.rows).find(|&data_rows| {
+        named.iter().any(|&(row, statistic)| row >= data_rows && summarises(grid, row, statistic, data_rows))
+    })
 }
 
 /// What a row near the end calls itself. A word that its column holds twice is a label like any other.
 fn named_statistic(grid: &Grid, row: usize) -> Option<Statistic> {
-    grid.columns.iter().find_map(|column| {
+    for column in &grid.columns {
         let name = cell_near_end(grid, column, row);
-        let is_among = |words: &[&str], cell: &str| {
-            words.iter().any(|word| cell.trim_end_matches([':', '.']).eq_ignore_ascii_case(word))
-        };
         let statistic = if is_among(&TOTALS, name) {
             Statistic::Total
         } else if is_among(&MEANS, name) && !column.cells().any(|cell| is_among(&GRADES, cell)) {
@@ -44,10 +44,18 @@ fn named_statistic(grid: &Grid, row: usize) -> Option<Statistic> {
         } else if is_among(&OTHER_STATISTICS, name) {
             Statistic::Other
         } else {
-            return None;
+            continue;
         };
-        (column.cells().filter(|cell| cell.eq_ignore_ascii_case(name)).count() == 1).then_some(statistic)
-    })
+        if column.cells().filter(|cell| cell.eq_ignore_ascii_case(name)).count() == 1 {
+            return Some(statistic);
+        }
+    }
+    None
+}
+
+fn is_among(words: &[&str], cell: &str) -> bool {
+    let cell = cell.trim_end_matches([':', '.']);
+    words.iter().any(|word| cell.eq_ignore_ascii_case(word))
 }
 
 fn cell_near_end<'a>(grid: &Grid, column: &'a Column, row: usize) -> &'a str {
@@ -57,8 +65,10 @@ fn cell_near_end<'a>(grid: &Grid, column: &'a Column, row: usize) -> &'a str {
 /// Whether `row` holds that statistic of the first `data_rows` rows.
 fn summarises(grid: &Grid, row: usize, statistic: Statistic, data_rows: usize) -> bool {
     DecimalMark::BOTH.into_iter().any(|mark| {
-        let claim = |column| Claim::new(cell_near_end(grid, column, row), column.cells().take(data_rows), mark);
-        let claims: Vec<_> = grid.columns.iter().filter_map(claim).collect();
+        let mut claims = Vec::new();
+        for column in &grid.columns {
+            claims.extend(Claim::new(cell_near_end(grid, column, row), column, data_rows, mark));
+        }
         match statistic {
             Statistic::Total => claims.iter().any(|claim| claim.value != 0.0 && claim.is_sum_over(1.0)),
             // Real data often lies near the mean of one column, so it takes all of them.
@@ -71,10 +81,11 @@ fn summarises(grid: &Grid, row: usize, statistic: Statistic, data_rows: usize) -
     })
 }
 
-/// A number that may sum up those above it.
+/// A number that may be the sum or the mean of those above it.
 struct Claim {
     value: f64,
     decimals: i32,
+    /// The rest describe the numbers above it.
     sum: f64,
     count: f64,
     data_decimals: i32,
@@ -82,7 +93,8 @@ struct Claim {
 }
 
 impl Claim {
-    fn new<'a>(cell: &str, data: impl Iterator<Item = &'a str>, mark: DecimalMark) -> Option<Self> {
+    /// `None` unless `cell` is a number.
+    fn new(cell: &str, column: &Column, data_rows: usize, mark: DecimalMark) -> Option<Self> {
         let decimals = |cell: &str| {
             let after_mark = cell.split_once(mark.symbol()).unwrap_or_default().1;
             after_mark.bytes().take_while(u8::is_ascii_digit).count() as i32
@@ -91,7 +103,8 @@ impl Claim {
         let mut claim =
             Self { value, decimals: decimals(cell), sum: 0.0, count: 0.0, data_decimals: 0, data_varies: false };
         let mut first = None;
-        for (cell, number) in data.filter_map(|cell| Some((cell, mark.parse(cell)?))) {
+        for cell in column.cells().take(data_rows) {
+            let Some(number) = mark.parse(cell) else { continue };
             claim.sum += number;
             claim.count += 1.0;
             claim.data_decimals = claim.data_decimals.max(decimals(cell));
@@ -105,6 +118,7 @@ impl Claim {
         // Whole numbers are taken to be exact. The errors of the others add up like a random walk.
         let data_step = if self.data_decimals == 0 { 0.0 } else { 0.1f64.powi(self.data_decimals) };
         let rounding = 0.5 * 0.1f64.powi(self.decimals) + data_step * self.count.sqrt() / divisor;
+        // The tolerance stays between a thousandth and a twentieth of the value.
         let size = self.value.abs();
         let tolerance = rounding.min(0.05 * size).max(1e-3 * size);
         (self.sum / divisor - self.value).abs() <= tolerance

@@ -1,15 +1,15 @@
 //! The columns of a table as numbers, labels or text.
 
-use std::fmt::{self, Display};
+use std::fmt;
 use std::path::{Path, PathBuf};
 
+use super::ambiguous_marks::AmbiguousMarks;
 use super::grid::{Grid, Quoted};
-use super::labels::Spellings;
-use super::marks::Marks;
+use super::labels::{LabelError, Spellings};
 use super::number_reader::NumberReader;
-use super::numbers::{evidence, is_amount, is_missing};
+use super::numbers::{certain_mark, is_amount, is_missing};
 use super::{Csv, DecimalMark};
-use crate::data::unicode::normalized;
+use crate::data::unicode::{normalized, single_spaced};
 use crate::{Error, Result, Tensor};
 
 /// The cells of a file, from [`Csv::read`], without the spaces around them. Accents are composed (Unicode's NFC), and
@@ -20,7 +20,7 @@ use crate::{Error, Result, Tensor};
 pub struct Table {
     path: PathBuf,
     pub(super) grid: Grid,
-    pub(super) marks: Marks,
+    pub(super) marks: AmbiguousMarks,
     pub(super) options: Csv,
 }
 
@@ -28,7 +28,7 @@ pub struct Table {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Labels {
-    /// For each row, the place of its label in `classes`, as `i64`.
+    /// For each row, the index of its label in `classes`, as `i64`.
     pub ids: Tensor,
     /// The labels' text.
     pub classes: Vec<String>,
@@ -36,7 +36,7 @@ pub struct Labels {
 
 impl Table {
     pub(super) fn new(path: &Path, grid: Grid, options: Csv) -> Self {
-        Self { path: path.into(), marks: Marks::new(&grid), grid, options }
+        Self { path: path.into(), marks: AmbiguousMarks::new(&grid), grid, options }
     }
 
     /// How many rows of data there are. There is at least one.
@@ -55,8 +55,12 @@ impl Table {
     /// # Errors
     /// If there is no such column.
     pub fn is_numeric(&self, column: &str) -> Result<bool> {
-        let filled = self.cells(self.find(column)?).filter(|cell| !is_missing(cell));
-        Ok(2 * filled.clone().filter(|cell| is_amount(cell)).count() > filled.count())
+        let (mut filled, mut amounts) = (0, 0);
+        for cell in self.cells(self.find(column)?).filter(|cell| !is_missing(cell)) {
+            filled += 1;
+            amounts += usize::from(is_amount(cell));
+        }
+        Ok(2 * amounts > filled)
     }
 
     /// These columns as `f32`, of shape `[rows, columns]`.
@@ -65,15 +69,24 @@ impl Table {
     /// If a column is missing, or a cell is no number, could be two different numbers, or is empty without a
     /// [`fill`](Csv::fill).
     pub fn numbers(&self, columns: &[impl AsRef<str>]) -> Result<Tensor> {
-        let columns: Vec<_> = columns.iter().map(|name| self.find(name.as_ref())).collect::<Result<_>>()?;
+        self.numbers_of(&columns.iter().map(AsRef::as_ref).collect::<Vec<_>>())
+    }
+
+    fn numbers_of(&self, names: &[&str]) -> Result<Tensor> {
+        let mut columns = Vec::new();
+        for name in names {
+            columns.push(self.find(name)?);
+        }
         let mark = self.shown_mark(&columns);
-        let mut readers: Vec<_> =
-            columns.iter().map(|&column| (NumberReader::new(self, column, mark), self.cells(column))).collect();
+        let mut readers = Vec::new();
+        for &column in &columns {
+            readers.push((NumberReader::new(self, column, mark), self.cells(column)));
+        }
         Tensor::from_fill([self.rows(), columns.len()], |values: &mut [f32]| {
             for (row, values) in values.chunks_mut(columns.len().max(1)).enumerate() {
                 for (value, (reader, cells)) in values.iter_mut().zip(&mut readers) {
                     let cell = cells.next().expect("every column has a cell in every row");
-                    *value = reader.float(cell).map_err(|cause| self.fault(row, reader.column, cause))?;
+                    *value = reader.float(cell).map_err(|cause| self.cell_error(row, reader.column, &cause))?;
                 }
             }
             Ok(())
@@ -90,7 +103,7 @@ impl Table {
         let mut reader = NumberReader::new(self, column, self.shown_mark(&[column]));
         Tensor::from_fill(self.rows(), |values: &mut [i64]| {
             for (row, (value, cell)) in values.iter_mut().zip(self.cells(column)).enumerate() {
-                *value = reader.integer(cell).map_err(|cause| self.fault(row, column, cause))?;
+                *value = reader.integer(cell).map_err(|cause| self.cell_error(row, column, &cause))?;
             }
             Ok(())
         })
@@ -105,9 +118,9 @@ impl Table {
     /// [`match_spelling`](Csv::match_spelling).
     pub fn labels(&self, column: &str) -> Result<Labels> {
         let column = self.find(column)?;
-        let spellings = Spellings::new(self.cells(column), &self.options);
-        let classes = spellings.classes().map_err(|(row, cause)| self.fault(row, column, cause))?;
-        self.number_labels(column, &spellings, classes)
+        let spellings = Spellings::new(&self.grid.columns[column], &self.options);
+        let classes = spellings.classes().map_err(|LabelError { row, cause }| self.cell_error(row, column, &cause))?;
+        self.labels_of(column, &spellings, classes)
     }
 
     /// A column of labels with given classes, such as those of the file that a model was trained on.
@@ -117,7 +130,7 @@ impl Table {
     pub fn labels_among(&self, column: &str, classes: &[impl AsRef<str>]) -> Result<Labels> {
         let column = self.find(column)?;
         let classes = classes.iter().map(|class| class.as_ref().to_owned()).collect();
-        self.number_labels(column, &Spellings::new(self.cells(column), &self.options), classes)
+        self.labels_of(column, &Spellings::new(&self.grid.columns[column], &self.options), classes)
     }
 
     /// A column of free text, such as sentences for a tokenizer.
@@ -127,15 +140,18 @@ impl Table {
     pub fn text(&self, column: &str) -> Result<Vec<&str>> {
         let (column, mut texts) = (self.find(column)?, Vec::with_capacity(self.rows()));
         for (row, cell) in self.cells(column).enumerate() {
-            texts.push(self.options.text_of(cell).map_err(|cause| self.fault(row, column, cause))?);
+            texts.push(self.options.text_of(cell).map_err(|cause| self.cell_error(row, column, &cause))?);
         }
         Ok(texts)
     }
 
-    fn number_labels(&self, column: usize, spellings: &Spellings<'_>, classes: Vec<String>) -> Result<Labels> {
-        let id_of = spellings.ids(&classes).map_err(|(row, cause)| self.fault(row, column, cause))?;
+    fn labels_of(&self, column: usize, spellings: &Spellings<'_>, classes: Vec<String>) -> Result<Labels> {
+        let class_ids =
+            spellings.class_ids(&classes).map_err(|LabelError { row, cause }| self.cell_error(row, column, &cause))?;
         let ids = Tensor::from_fill(self.rows(), |ids: &mut [i64]| {
-            ids.iter_mut().zip(self.cells(column)).for_each(|(id, cell)| *id = id_of[cell]);
+            for (id, cell) in ids.iter_mut().zip(self.cells(column)) {
+                *id = class_ids[spellings.index_of(cell)] as i64;
+            }
             Ok(())
         })?;
         Ok(Labels { ids, classes })
@@ -143,7 +159,7 @@ impl Table {
 
     /// The decimal mark of the cells that leave no doubt. Columns that are read together must agree on it.
     fn shown_mark(&self, columns: &[usize]) -> DecimalMark {
-        let shown = || columns.iter().find_map(|&column| self.cells(column).find_map(evidence));
+        let shown = || columns.iter().find_map(|&column| self.cells(column).find_map(certain_mark));
         self.options.decimal_mark.or_else(shown).unwrap_or(DecimalMark::Point)
     }
 
@@ -151,35 +167,48 @@ impl Table {
         self.grid.columns[column].cells()
     }
 
-    /// The place of a column among those that have names.
+    /// The index of a column among those that have names. A name that is spelt exactly goes before one that differs in
+    /// letter case or spaces.
     fn find(&self, name: &str) -> Result<usize> {
-        let plain = |name: &str| normalized(name).split_whitespace().collect::<Vec<_>>().join(" ").to_lowercase();
-        let columns = &self.grid.columns;
-        let mut found: Vec<_> = (0..columns.len()).filter(|&column| columns[column].name == name).collect();
+        let plain = |name: &str| single_spaced(&normalized(name)).to_lowercase();
+        let mut found = self.columns_where(&|own| own == name);
         if found.is_empty() {
-            found.extend((0..columns.len()).filter(|&column| plain(&columns[column].name) == plain(name)));
+            found = self.columns_where(&|own| plain(own) == plain(name));
         }
-        let (line, shown) = (self.grid.header_line, 40);
         let cause = match found[..] {
             [column] => return Ok(column),
             [a, b, ..] => {
-                let [a, b] = [a, b].map(|column| columns[column].position + 1);
-                format!("line {line}: columns {a} and {b} are both named {name:?}; rename one")
+                let number = |column: usize| self.grid.columns[column].position + 1;
+                format!("columns {} and {} are both named {name:?}; rename one", number(a), number(b))
             }
-            [] => {
-                let names: Vec<_> =
-                    self.columns().into_iter().take(shown).map(|name| Quoted(name).to_string()).collect();
-                let (names, more) = (names.join(", "), if self.grid.columns.len() > shown { ", …" } else { "" });
-                format!(
-                    "line {line}: there is no column {name:?} among {names}{more}; if that line is not the header, set \
-                     `header_line`, `column_names` or `delimiter`"
-                )
-            }
+            [] => format!(
+                "there is no column {name:?} among {}; if that line is not the header, set `header_line`, \
+                 `column_names` or `delimiter`",
+                self.listed_names()
+            ),
         };
-        Err(Error::file(&self.path, cause))
+        Err(Error::file(&self.path, format!("line {}: {cause}", self.grid.header_line)))
     }
 
-    fn fault(&self, row: usize, column: usize, cause: impl Display) -> Error {
+    fn columns_where(&self, name_matches: &dyn Fn(&str) -> bool) -> Vec<usize> {
+        (0..self.grid.columns.len()).filter(|&column| name_matches(&self.grid.columns[column].name)).collect()
+    }
+
+    /// The names of the first columns, for a message.
+    fn listed_names(&self) -> String {
+        const MOST_LISTED: usize = 40;
+        let mut names = Vec::new();
+        for column in &self.grid.columns {
+            if names.len() == MOST_LISTED {
+                names.push("…".to_owned());
+                break;
+            }
+            names.push(Quoted(&column.name).to_string());
+        }
+        names.join(", ")
+    }
+
+    fn cell_error(&self, row: usize, column: usize, cause: &str) -> Error {
         Error::file(&self.path, self.grid.locate(row, &self.grid.columns[column], cause))
     }
 }

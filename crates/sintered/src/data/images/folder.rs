@@ -10,8 +10,9 @@ use crate::data::unicode::normalized;
 use crate::data::{Batch, BatchContext, Dataset};
 use crate::{Error, Result, Tensor, with_generator};
 
-/// Some of these cannot be decoded. They are listed so that they are reported, and not passed over.
-const ENDINGS: [&str; 21] = [
+/// The extensions of image files. Some of these cannot be decoded. They are listed so that they are reported, and
+/// not passed over.
+const EXTENSIONS: [&str; 21] = [
     "jpg", "jpeg", "jfif", "jpe", "png", "apng", "bmp", "gif", "webp", "tif", "tiff", "heic", "heif", "avif", "jxl",
     "jp2", "tga", "ppm", "pgm", "pbm", "pnm",
 ];
@@ -19,7 +20,7 @@ const ENDINGS: [&str; 21] = [
 const SYSTEM_FOLDERS: [&str; 6] =
     ["__MACOSX", "@eaDir", "#recycle", "$RECYCLE.BIN", "System Volume Information", "lost+found"];
 const SPLITS: [&str; 8] = ["train", "training", "val", "valid", "validation", "dev", "test", "testing"];
-/// It also ends a loop of links.
+/// How deep below a class's folder images may lie. The limit also ends a loop of links.
 const MAX_DEPTH: usize = 16;
 
 /// Reads a JPEG, PNG, BMP, GIF or WebP file as `u8` RGB, of shape `[3, height, width]`. Needs the feature `image`.
@@ -77,15 +78,20 @@ pub struct ImageFolder {
 }
 
 impl ImageFolder {
-    /// Lists the images at any depth in each subfolder. The classes are the subfolders' names, sorted, with their accents
-    /// composed so that they are the same on every system. Hidden files and folders, and files whose names are not those of images, are passed over.
+    /// Lists the images at any depth in each subfolder. The classes are the subfolders' names, sorted, with their
+    /// accents composed so that they are the same on every system. Hidden files and folders are passed over, and so are
+    /// files whose names are not those of images.
     ///
     /// # Errors
     /// If a folder cannot be read, there is no subfolder, one holds no image, or the subfolders are splits such as
     /// `train` and `test` with the classes inside them.
     pub fn open(root: impl AsRef<Path>) -> Result<Self> {
+        Self::list(root.as_ref())
+    }
+
+    fn list(root: &Path) -> Result<Self> {
         let (mut classes, mut files) = (Vec::new(), Vec::new());
-        let mut folders = visible(root.as_ref())?;
+        let mut folders = visible_entries(root)?;
         folders.retain(|path| path.is_dir());
         folders.sort_by_cached_key(|folder| class_name(folder));
         for folder in &folders {
@@ -94,7 +100,10 @@ impl ImageFolder {
                 return Err(Error::file(folder, "this class holds no images"));
             }
             // Copying between systems can leave one name in two spellings.
-            classes.extend(Some(class_name(folder)).filter(|name| classes.last() != Some(name)));
+            let name = class_name(folder);
+            if classes.last() != Some(&name) {
+                classes.push(name);
+            }
             files.extend(found.into_iter().map(|file| (file, classes.len() - 1)));
         }
         if classes.is_empty() {
@@ -103,10 +112,8 @@ impl ImageFolder {
         let is_split = |class: &String| SPLITS.iter().any(|split| class.eq_ignore_ascii_case(split));
         let is_nested = |(file, _): &(PathBuf, usize)| !folders.iter().any(|folder| file.parent() == Some(folder));
         if classes.iter().all(is_split) && files.iter().any(is_nested) {
-            return Err(Error::file(
-                root,
-                format!("its subfolders {classes:?} are splits, not classes; open one of them"),
-            ));
+            let cause = format!("its subfolders {classes:?} are splits, not classes; open one of them");
+            return Err(Error::file(root, cause));
         }
         Ok(Self { classes, files, transform: ImageTransform::new() })
     }
@@ -123,12 +130,14 @@ impl ImageFolder {
     /// If a subfolder's name is not among them.
     pub fn with_classes(mut self, classes: &[impl AsRef<str>]) -> Result<Self> {
         let classes: Vec<_> = classes.iter().map(|class| class.as_ref().to_owned()).collect();
-        let places: Vec<_> =
-            self.classes.iter().map(|own| classes.iter().position(|class| normalized(class) == **own)).collect();
+        let new_number = |own: &String| classes.iter().position(|class| normalized(class) == **own);
+        let new_numbers: Vec<Option<usize>> = self.classes.iter().map(new_number).collect();
         for (file, class) in &mut self.files {
-            let unknown =
-                || Error::file(&file, format!("its class {:?} is not among {classes:?}", self.classes[*class]));
-            *class = places[*class].ok_or_else(unknown)?;
+            let Some(number) = new_numbers[*class] else {
+                let name = &self.classes[*class];
+                return Err(Error::file(file, format!("its class {name:?} is not among {classes:?}")));
+            };
+            *class = number;
         }
         Ok(Self { classes, ..self })
     }
@@ -158,9 +167,10 @@ impl Dataset for ImageFolder {
             let image = with_generator(context.generator(), || self.transform.apply(&pixels));
             let image = image.map_err(|cause| Error::file(path, cause))?;
             if let Some(first) = images.first().filter(|first| first.shape() != image.shape()) {
-                let (ours, theirs, other) = (image.shape(), first.shape(), self.files[indices[0]].0.display());
-                let cause =
-                    format!("it has shape {ours:?}, but {other} has {theirs:?}; resize or crop with a `transform`");
+                let (shape, first_shape) = (image.shape(), first.shape());
+                let first_path = self.files[indices[0]].0.display();
+                let remedy = "resize or crop with a `transform`";
+                let cause = format!("it has shape {shape:?}, but {first_path} has {first_shape:?}; {remedy}");
                 return Err(Error::file(path, cause));
             }
             images.push(image);
@@ -175,15 +185,21 @@ fn class_name(folder: &Path) -> String {
 }
 
 /// What a folder holds, sorted, without what systems leave there for themselves.
-fn visible(folder: &Path) -> Result<Vec<PathBuf>> {
-    let entries = fs::read_dir(folder).and_then(|entries| entries.collect::<Result<Vec<_>, _>>());
-    let mut names: Vec<_> =
-        entries.map_err(|cause| Error::file(folder, cause))?.iter().map(fs::DirEntry::file_name).collect();
-    names.retain(|name| {
-        !name.as_encoded_bytes().starts_with(b".") && !SYSTEM_FOLDERS.iter().any(|system| name == system)
-    });
+fn visible_entries(folder: &Path) -> Result<Vec<PathBuf>> {
+    let mut names = Vec::new();
+    for entry in fs::read_dir(folder).map_err(|cause| Error::file(folder, cause))? {
+        let name = entry.map_err(|cause| Error::file(folder, cause))?.file_name();
+        let is_hidden = name.as_encoded_bytes().starts_with(b".");
+        if !is_hidden && !SYSTEM_FOLDERS.iter().any(|system| name == *system) {
+            names.push(name);
+        }
+    }
     names.sort();
     Ok(names.into_iter().map(|name| folder.join(name)).collect())
+}
+
+fn has_image_extension(path: &Path) -> bool {
+    path.extension().is_some_and(|extension| EXTENSIONS.iter().any(|known| extension.eq_ignore_ascii_case(known)))
 }
 
 fn images_in(folder: &Path, depth: usize) -> Result<Vec<PathBuf>> {
@@ -191,11 +207,10 @@ fn images_in(folder: &Path, depth: usize) -> Result<Vec<PathBuf>> {
         return Err(Error::file(folder, format!("folders are nested more than {MAX_DEPTH} deep; does a link loop?")));
     }
     let mut images = Vec::new();
-    for path in visible(folder)? {
+    for path in visible_entries(folder)? {
         if path.is_dir() {
             images.extend(images_in(&path, depth + 1)?);
-        } else if path.extension().is_some_and(|ending| ENDINGS.iter().any(|known| ending.eq_ignore_ascii_case(known)))
-        {
+        } else if has_image_extension(&path) {
             images.push(path);
         }
     }

@@ -18,32 +18,37 @@ pub(super) fn read(folder: &Path, split: Split) -> Result<(Tensor, Tensor)> {
         Split::Train => (1..=5).map(|number| format!("data_batch_{number}.bin")).collect(),
         Split::Test => vec!["test_batch.bin".into()],
     };
-    let place =
-        [folder.into(), folder.join("cifar-10-batches-bin")].into_iter().find(|place| place.join(&names[0]).is_file());
-    let files: Vec<Tensor> = match place {
-        Some(place) => {
-            let paths = names.iter().map(|name| place.join(name));
-            paths
-                .map(|path| File::open(&path).and_then(records).map_err(|cause| Error::file(path, cause)))
-                .collect::<Result<_>>()?
-        }
-        #[cfg(feature = "download")]
-        None if folder.join(ARCHIVE).is_file() => {
-            unpack(&folder.join(ARCHIVE), &names).map_err(|cause| Error::file(folder.join(ARCHIVE), cause))?
-        }
-        None => {
-            return Err(Error::file(
-                folder,
-                format!("it lacks {}; unpack {ARCHIVE}, the binary version, there", names[0]),
-            ));
-        }
-    };
+    let files = read_files(folder, &names)?;
     let images: Vec<_> = files.iter().map(|file| file.narrow(1, 1, RECORD - 1)).collect();
     let labels: Vec<_> = files.iter().map(|file| file.select(1, 0)).collect();
     Ok((Tensor::try_cat(&images, 0)?.try_reshape((-1, 3, 32, 32))?, Tensor::try_cat(&labels, 0)?))
 }
 
-fn records(file: impl Read) -> io::Result<Tensor> {
+/// The records of each of these files, which may be in `folder`, in the subfolder that the archive unpacks to, or still
+/// in the archive.
+fn read_files(folder: &Path, names: &[String]) -> Result<Vec<Tensor>> {
+    for unpacked in [folder, &folder.join("cifar-10-batches-bin")] {
+        if !unpacked.join(&names[0]).is_file() {
+            continue;
+        }
+        let mut files = Vec::new();
+        for name in names {
+            let path = unpacked.join(name);
+            let records = File::open(&path).and_then(|mut file| read_records(&mut file));
+            files.push(records.map_err(|cause| Error::file(path, cause))?);
+        }
+        return Ok(files);
+    }
+    #[cfg(feature = "download")]
+    if folder.join(ARCHIVE).is_file() {
+        let archive = folder.join(ARCHIVE);
+        return read_from_archive(&archive, names).map_err(|cause| Error::file(&archive, cause));
+    }
+    Err(Error::file(folder, format!("it lacks {}; unpack {ARCHIVE}, the binary version, there", names[0])))
+}
+
+/// A row of bytes for each record.
+fn read_records(file: &mut dyn Read) -> io::Result<Tensor> {
     let mut bytes = Vec::new();
     let len = file.take((MAX_RECORDS * RECORD + 1) as u64).read_to_end(&mut bytes)?;
     if len == 0 || !len.is_multiple_of(RECORD) {
@@ -56,18 +61,17 @@ fn records(file: impl Read) -> io::Result<Tensor> {
 
 /// Reads the files out of the archive, and writes nothing.
 #[cfg(feature = "download")]
-fn unpack(archive: &Path, names: &[String]) -> io::Result<Vec<Tensor>> {
+fn read_from_archive(archive: &Path, names: &[String]) -> io::Result<Vec<Tensor>> {
     let mut found = vec![None; names.len()];
     for entry in tar::Archive::new(flate2::read::GzDecoder::new(File::open(archive)?)).entries()? {
-        let entry = entry?;
+        let mut entry = entry?;
         let path = entry.path()?.into_owned();
-        if let Some(place) = names.iter().position(|name| path.ends_with(name)) {
-            found[place] = Some(records(entry)?);
+        if let Some(index) = names.iter().position(|name| path.ends_with(name)) {
+            found[index] = Some(read_records(&mut entry)?);
         }
     }
-    found
-        .into_iter()
-        .zip(names)
-        .map(|(file, name)| file.ok_or_else(|| io::Error::other(format!("it lacks {name}"))))
-        .collect()
+    if let Some(missing) = found.iter().position(Option::is_none) {
+        return Err(io::Error::other(format!("it lacks {}", names[missing])));
+    }
+    Ok(found.into_iter().flatten().collect())
 }

@@ -1,5 +1,6 @@
 //! Fetching the original files. A file gets its name only once its size and SHA-256 are right.
 
+use std::cmp::Ordering;
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::path::Path;
@@ -12,25 +13,65 @@ use super::{StandardDataset, cifar};
 use crate::atomic;
 use crate::{Error, Result};
 
-/// A name, a size in bytes and a SHA-256.
-type Original<'a> = (&'a str, u64, &'a str);
+/// A file as its authors published it.
+#[derive(Clone, Copy)]
+struct Original {
+    name: &'static str,
+    bytes: u64,
+    sha256: &'static str,
+}
 
 const MNIST: [Original; 4] = [
-    ("train-images-idx3-ubyte.gz", 9_912_422, "440fcabf73cc546fa21475e81ea370265605f56be210a4024d2ca8f203523609"),
-    ("train-labels-idx1-ubyte.gz", 28_881, "3552534a0a558bbed6aed32b30c495cca23d567ec52cac8be1a0730e8010255c"),
-    ("t10k-images-idx3-ubyte.gz", 1_648_877, "8d422c7b0a1c1c79245a5bcf07fe86e33eeafee792b84584aec276f5a2dbc4e6"),
-    ("t10k-labels-idx1-ubyte.gz", 4_542, "f7ae60f92e00ec6debd23a6088c31dbd2371eca3ffa0defaefb259924204aec6"),
+    Original {
+        name: "train-images-idx3-ubyte.gz",
+        bytes: 9_912_422,
+        sha256: "440fcabf73cc546fa21475e81ea370265605f56be210a4024d2ca8f203523609",
+    },
+    Original {
+        name: "train-labels-idx1-ubyte.gz",
+        bytes: 28_881,
+        sha256: "3552534a0a558bbed6aed32b30c495cca23d567ec52cac8be1a0730e8010255c",
+    },
+    Original {
+        name: "t10k-images-idx3-ubyte.gz",
+        bytes: 1_648_877,
+        sha256: "8d422c7b0a1c1c79245a5bcf07fe86e33eeafee792b84584aec276f5a2dbc4e6",
+    },
+    Original {
+        name: "t10k-labels-idx1-ubyte.gz",
+        bytes: 4_542,
+        sha256: "f7ae60f92e00ec6debd23a6088c31dbd2371eca3ffa0defaefb259924204aec6",
+    },
 ];
 const FASHION_MNIST: [Original; 4] = [
-    ("train-images-idx3-ubyte.gz", 26_421_880, "3aede38d61863908ad78613f6a32ed271626dd12800ba2636569512369268a84"),
-    ("train-labels-idx1-ubyte.gz", 29_515, "a04f17134ac03560a47e3764e11b92fc97de4d1bfaf8ba1a3aa29af54cc90845"),
-    ("t10k-images-idx3-ubyte.gz", 4_422_102, "346e55b948d973a97e58d2351dde16a484bd415d4595297633bb08f03db6a073"),
-    ("t10k-labels-idx1-ubyte.gz", 5_148, "67da17c76eaffca5446c3361aaab5c3cd6d1c2608764d35dfb1850b086bf8dd5"),
+    Original {
+        name: "train-images-idx3-ubyte.gz",
+        bytes: 26_421_880,
+        sha256: "3aede38d61863908ad78613f6a32ed271626dd12800ba2636569512369268a84",
+    },
+    Original {
+        name: "train-labels-idx1-ubyte.gz",
+        bytes: 29_515,
+        sha256: "a04f17134ac03560a47e3764e11b92fc97de4d1bfaf8ba1a3aa29af54cc90845",
+    },
+    Original {
+        name: "t10k-images-idx3-ubyte.gz",
+        bytes: 4_422_102,
+        sha256: "346e55b948d973a97e58d2351dde16a484bd415d4595297633bb08f03db6a073",
+    },
+    Original {
+        name: "t10k-labels-idx1-ubyte.gz",
+        bytes: 5_148,
+        sha256: "67da17c76eaffca5446c3361aaab5c3cd6d1c2608764d35dfb1850b086bf8dd5",
+    },
 ];
-const CIFAR_10: [Original; 1] =
-    [(cifar::ARCHIVE, 170_052_171, "c4a38c50a1bc5f3a1c5537f2155ab9d68f9f25eb1ed8d9ddda3db29a59bca1dd")];
+const CIFAR_10: [Original; 1] = [Original {
+    name: cifar::ARCHIVE,
+    bytes: 170_052_171,
+    sha256: "c4a38c50a1bc5f3a1c5537f2155ab9d68f9f25eb1ed8d9ddda3db29a59bca1dd",
+}];
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(60);
 /// A transfer that is slower than this many bytes a second on the whole counts as stalled.
 const SLOWEST: u64 = 20_000;
 
@@ -54,9 +95,10 @@ impl StandardDataset {
     }
 }
 
-fn fetch(base: &str, original @ (name, size, _): Original<'_>, folder: &Path) -> Result<()> {
-    let (url, path) = (format!("{base}/{name}"), folder.join(name));
-    if File::open(&path).and_then(|file| copy_checked(file, &mut io::sink(), original)).is_ok() {
+fn fetch(base: &str, original: Original, folder: &Path) -> Result<()> {
+    let (url, path) = (format!("{base}/{}", original.name), folder.join(original.name));
+    let is_there = File::open(&path).and_then(|file| copy_checked(file, &mut io::sink(), original)).is_ok();
+    if is_there {
         return Ok(());
     }
     let is_local =
@@ -64,8 +106,8 @@ fn fetch(base: &str, original @ (name, size, _): Original<'_>, folder: &Path) ->
     let config = ureq::Agent::config_builder()
         .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build())
         .proxy(ureq::Proxy::try_from_env().filter(|_| !is_local))
-        .timeout_connect(Some(PATIENCE))
-        .timeout_global(Some(PATIENCE + Duration::from_secs(size / SLOWEST)));
+        .timeout_connect(Some(CONNECT_TIMEOUT))
+        .timeout_global(Some(CONNECT_TIMEOUT + Duration::from_secs(original.bytes / SLOWEST)));
     let download = || {
         let response = config.build().new_agent().get(&url).call().map_err(io::Error::other)?;
         fs::create_dir_all(folder)?;
@@ -74,19 +116,25 @@ fn fetch(base: &str, original @ (name, size, _): Original<'_>, folder: &Path) ->
     download().map_err(|cause| Error::file(&path, format!("it cannot be downloaded from {url}: {cause}")))
 }
 
-fn copy_checked(from: impl Read, to: &mut dyn Write, (_, size, sum): Original<'_>) -> io::Result<()> {
-    let (mut from, mut hasher, mut buffer) = (from.take(size + 1), Sha256::new(), vec![0; 1 << 16]);
+/// Copies a file, and then fails unless it was the original.
+fn copy_checked(from: impl Read, to: &mut dyn Write, original: Original) -> io::Result<()> {
+    let Original { bytes, sha256, .. } = original;
+    // One byte more is enough to show that it is too long.
+    let mut from = from.take(bytes + 1);
+    let (mut hasher, mut buffer, mut copied) = (Sha256::new(), vec![0; 1 << 16], 0);
     while let count @ 1.. = from.read(&mut buffer)? {
         hasher.update(&buffer[..count]);
         to.write_all(&buffer[..count])?;
+        copied += count as u64;
     }
     let found: String = hasher.finalize().iter().map(|byte| format!("{byte:02x}")).collect();
-    match from.limit() {
-        1 if found == sum => Ok(()),
-        1 => Err(io::Error::other(format!("its SHA-256 is {found}, not {sum}"))),
-        0 => Err(io::Error::other(format!("it has more than the {size} bytes that it should"))),
-        lacking => Err(io::Error::other(format!("it has {} bytes, not {size}", size + 1 - lacking))),
-    }
+    let fault = match copied.cmp(&bytes) {
+        Ordering::Equal if found == sha256 => return Ok(()),
+        Ordering::Equal => format!("its SHA-256 is {found}, not {sha256}"),
+        Ordering::Greater => format!("it has more than the {bytes} bytes that it should"),
+        Ordering::Less => format!("it has {copied} bytes, not {bytes}"),
+    };
+    Err(io::Error::other(fault))
 }
 
 #[cfg(test)]
@@ -97,7 +145,8 @@ mod tests {
 
     use super::*;
 
-    const ABC: Original = ("abc", 3, "ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad");
+    const ABC: Original =
+        Original { name: "abc", bytes: 3, sha256: "ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad" };
 
     /// A server on loopback that answers one request, and then gives that request's first line.
     fn serve(status: &str, length: usize, body: &str) -> (String, JoinHandle<String>) {

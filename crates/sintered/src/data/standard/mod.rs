@@ -81,8 +81,8 @@ impl StandardDataset {
             Self::FashionMnist => mnist::read(folder, "FashionMNIST", split)?,
             Self::Cifar10 => cifar::read(folder, split)?,
         };
-        if let Some(label) = labels.to_vec::<u8>().into_iter().find(|&label| usize::from(label) >= self.classes().len())
-        {
+        let class_count = self.classes().len();
+        if let Some(label) = labels.to_vec::<u8>().into_iter().find(|&label| usize::from(label) >= class_count) {
             return Err(Error::file(folder, format!("it is not {self}: one of its labels is {label}")));
         }
         ImageDataset::new(images, labels.cast(DType::I64))
@@ -111,10 +111,14 @@ impl StandardDataset {
     /// # Errors
     /// If the user has no home folder, and neither variable is set.
     pub fn cache_folder(self) -> Result<PathBuf> {
-        let set = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-        let cache = || Some(set("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")))?.join("sintered"));
-        let root = set("SINTERED_DATA").or_else(cache).map(|root| root.join(self.to_string()));
-        root.ok_or_else(|| Error::invalid("StandardDataset", "there is no home folder; set SINTERED_DATA"))
+        let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+        if let Some(root) = variable("SINTERED_DATA") {
+            return Ok(root.join(self.to_string()));
+        }
+        match variable("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache"))) {
+            Some(user_cache) => Ok(user_cache.join("sintered").join(self.to_string())),
+            None => Err(Error::invalid("StandardDataset", "there is no home folder; set SINTERED_DATA")),
+        }
     }
 }
 
