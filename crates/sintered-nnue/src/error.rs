@@ -1,14 +1,13 @@
-//! Errors that name their file.
+//! Shorthands for making errors: those that name their file, and those of a failed condition.
 
 use std::fmt::Display;
-use std::io;
 use std::path::Path;
 
 use sintered::{Error, Result};
 
-/// An error of the kind `File`, as `path: cause`.
+/// [`Error::file`], for a cause that is only text to display.
 pub(crate) fn in_file(path: &Path, cause: impl Display) -> Error {
-    io::Error::other(format!("{}: {cause}", path.display())).into()
+    Error::file(path, cause.to_string())
 }
 
 /// Says which file a failure belongs to.
@@ -34,7 +33,7 @@ macro_rules! ensure {
 
 pub(crate) use ensure;
 
-/// The error types that [`ensure`] can make. Decoders use plain strings, to which their caller adds the place.
+/// The error types that [`ensure`] can make. Decoders use plain strings, to which their caller adds the file and the offset.
 pub(crate) trait Message {
     fn from_message(message: String) -> Self;
 }

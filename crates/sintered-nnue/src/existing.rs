@@ -9,16 +9,16 @@ use crate::error::in_file;
 
 /// What a writer does about data that is already at its path.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Existing {
-    Keep,
+pub(crate) enum IfExists {
+    Refuse,
     Replace,
 }
 
-impl Existing {
-    /// Refuses a file that holds something and is to be kept.
+impl IfExists {
+    /// Refuses a file that is not empty, unless it may be replaced.
     pub fn check(self, path: &Path) -> Result<()> {
         let holds_data = path.metadata().is_ok_and(|file| file.is_file() && file.len() > 0);
-        if holds_data && self == Self::Keep {
+        if holds_data && self == Self::Refuse {
             Err(in_file(path, format!("it already exists; {REMEDY}")))
         } else {
             Ok(())
@@ -26,6 +26,7 @@ impl Existing {
     }
 }
 
+/// What an error about an existing file advises.
 pub(crate) const REMEDY: &str = "choose another name, or replace it with --force (`overwrite` in a program)";
 
 /// Whether something is at `path` that does not have these contents.

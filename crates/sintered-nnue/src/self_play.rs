@@ -1,5 +1,6 @@
 //! Seeded games between two copies of a shallow search.
 
+use std::ops::Range;
 use std::thread;
 
 use cozy_chess::{Color, GameStatus, Piece};
@@ -14,7 +15,11 @@ const MAX_PLIES: usize = 300;
 /// A side that is this far ahead has won.
 const DECISIVE: i32 = 1500;
 const MATE: i32 = 30_000;
-const VALUES: [i32; 6] = [100, 310, 330, 500, 950, 0];
+/// How many captures in a row the search follows.
+const QUIESCENCE_DEPTH: u32 = 4;
+/// How many games a thread plays before they are shown, which bounds the memory.
+const GAMES_PER_THREAD: usize = 64;
+const PIECE_VALUES: [i32; 6] = [100, 310, 330, 500, 950, 0];
 
 /// Games to try the trainer on. They teach material and simple placement, and make no strong network.
 ///
@@ -33,6 +38,20 @@ struct Game {
     outcome: GameResult,
 }
 
+impl Game {
+    fn replay(self, visit: &mut dyn FnMut(&Entry<'_>) -> Result<()>) -> Result<()> {
+        let Self { start: mut board, moves, mut outcome } = self;
+        for (played, score) in moves {
+            let promotion_number = played.promotion.map_or(0, |piece| piece as u8 - 1);
+            let played = board.move_between(played.from as u8, played.to as u8, promotion_number);
+            visit(&Entry::played(&board, Some(played), score, outcome))?;
+            board = board.after(played).map_err(sintered::Error::other)?;
+            outcome = outcome.flipped();
+        }
+        Ok(())
+    }
+}
+
 impl SelfPlay {
     /// This many games, of about a hundred positions each.
     pub fn new(games: usize, seed: u64) -> Self {
@@ -44,22 +63,11 @@ impl SelfPlay {
     /// # Errors
     /// The first that `visit` returns.
     pub fn for_each(&self, mut visit: impl FnMut(&Entry<'_>) -> Result<()>) -> Result<()> {
-        const SHARE: usize = 64;
-        let threads = sintered::num_threads();
-        for first in (0..self.games).step_by(SHARE * threads) {
-            let games: Vec<_> = thread::scope(|scope| {
-                let starts = (first..self.games).step_by(SHARE).take(threads);
-                let share = |start: usize| (start..self.games).take(SHARE).map(|number| self.play(number));
-                let players: Vec<_> = starts.map(|start| scope.spawn(move || Vec::from_iter(share(start)))).collect();
-                players.into_iter().flat_map(|player| player.join().expect("a game does not panic")).collect()
-            });
-            for Game { start: mut board, moves, mut outcome } in games {
-                for (played, score) in moves {
-                    let piece = played.promotion.map_or(0, |piece| piece as u8 - 1);
-                    let played = board.move_between(played.from as u8, played.to as u8, piece);
-                    visit(&Entry::played(&board, Some(played), score, outcome))?;
-                    (board, outcome) = (board.after(played).map_err(sintered::Error::other)?, outcome.flipped());
-                }
+        let games_per_round = GAMES_PER_THREAD * sintered::num_threads();
+        for first in (0..self.games).step_by(games_per_round) {
+            let end = self.games.min(first.saturating_add(games_per_round));
+            for game in self.play_in_parallel(first..end) {
+                game.replay(&mut visit)?;
             }
         }
         Ok(())
@@ -75,17 +83,29 @@ impl SelfPlay {
         Ok(positions)
     }
 
+    fn play_in_parallel(&self, numbers: Range<usize>) -> Vec<Game> {
+        thread::scope(|scope| {
+            let mut players = Vec::new();
+            for first in numbers.clone().step_by(GAMES_PER_THREAD) {
+                let own_numbers = (first..numbers.end).take(GAMES_PER_THREAD);
+                players.push(scope.spawn(move || Vec::from_iter(own_numbers.map(|number| self.play(number)))));
+            }
+            players.into_iter().flat_map(|player| player.join().expect("a game does not panic")).collect()
+        })
+    }
+
     fn play(&self, number: usize) -> Game {
         let mut random = crate::random::fast_generator(self.seed, number as u64);
         let mut board = opening(&mut random);
         let start = board.to_string().parse().expect("the move generator prints valid FENs");
         let (mut moves, mut seen) = (Vec::new(), Vec::new());
-        let last_movers = loop {
-            let repeated = seen.iter().filter(|&&hash| hash == board.hash()).count() >= 2;
+        let final_movers_outcome = loop {
+            let is_third_repetition = seen.iter().filter(|&&hash| hash == board.hash()).count() >= 2;
+            let has_only_kings = board.occupied().len() == 2;
             match board.status() {
                 GameStatus::Won => break GameResult::Loss,
                 GameStatus::Drawn => break GameResult::Draw,
-                _ if repeated || moves.len() == MAX_PLIES || board.occupied().len() == 2 => break GameResult::Draw,
+                _ if is_third_repetition || has_only_kings || moves.len() == MAX_PLIES => break GameResult::Draw,
                 GameStatus::Ongoing => {}
             }
             let mut legal = legal_moves(&board);
@@ -95,17 +115,18 @@ impl SelfPlay {
                 break if score > 0 { GameResult::Win } else { GameResult::Loss };
             }
             // A random move that captures would hide from the filters that the position is not quiet.
-            let wander = random.u8(..16) == 0 && !board.occupied().has(best.to);
-            let played = if wander { legal[0] } else { best };
+            let plays_at_random = random.u8(..16) == 0 && !board.occupied().has(best.to);
+            let played = if plays_at_random { legal[0] } else { best };
             moves.push((played, score as i16));
             seen.push(board.hash());
             board.play_unchecked(played);
         };
-        let outcome = if moves.len().is_multiple_of(2) { last_movers } else { last_movers.flipped() };
+        let outcome = if moves.len().is_multiple_of(2) { final_movers_outcome } else { final_movers_outcome.flipped() };
         Game { start, moves, outcome }
     }
 }
 
+/// The board after some random plies. It starts again if those end the game.
 fn opening(random: &mut fastrand::Rng) -> cozy_chess::Board {
     let (mut board, mut plies) = (cozy_chess::Board::startpos(), 0);
     loop {
@@ -139,13 +160,14 @@ fn after(board: &cozy_chess::Board, played: cozy_chess::Move) -> cozy_chess::Boa
 /// The first of the best moves, and its score.
 fn search(board: &cozy_chess::Board, legal: &[cozy_chess::Move]) -> (cozy_chess::Move, i32) {
     legal.iter().fold((legal[0], -MATE), |(best, alpha), &played| {
-        let score = -quiesce(&after(board, played), -MATE, -alpha, 4);
+        let score = -quiescence_search(&after(board, played), -MATE, -alpha, QUIESCENCE_DEPTH);
         if score > alpha { (played, score) } else { (best, alpha) }
     })
 }
 
-/// The score once the captures have been played out, most valuable victim first.
-fn quiesce(board: &cozy_chess::Board, alpha: i32, beta: i32, depth: u32) -> i32 {
+/// The score once the captures have been played out, by alpha-beta search. The most valuable victim is tried first, with
+/// the least valuable attacker (MVV-LVA).
+fn quiescence_search(board: &cozy_chess::Board, alpha: i32, beta: i32, depth: u32) -> i32 {
     if !board.checkers().is_empty() && board.status() == GameStatus::Won {
         return -MATE;
     }
@@ -161,7 +183,7 @@ fn quiesce(board: &cozy_chess::Board, alpha: i32, beta: i32, depth: u32) -> i32 
     });
     captures.sort_by_key(|capture| (std::cmp::Reverse(board.piece_on(capture.to)), board.piece_on(capture.from)));
     for capture in captures {
-        best = best.max(-quiesce(&after(board, capture), -beta, -alpha.max(best), depth - 1));
+        best = best.max(-quiescence_search(&after(board, capture), -beta, -alpha.max(best), depth - 1));
         if best >= beta {
             break;
         }
@@ -186,7 +208,7 @@ fn evaluate(board: &cozy_chess::Board) -> i32 {
                     Piece::King if ending => 8 * central,
                     Piece::King => -20 * rank - 6 * central,
                 };
-                sum += VALUES[piece as usize] + placement;
+                sum += PIECE_VALUES[piece as usize] + placement;
             }
         }
         sum

@@ -1,4 +1,4 @@
-//! Sets of squares, and which of them a piece attacks.
+//! Bitboards, which are sets of squares with a bit for each, and the squares that a piece attacks.
 
 use cozy_chess::{BitBoard, Color, Square};
 
@@ -15,12 +15,16 @@ impl Iterator for Squares {
 
     #[inline]
     fn next(&mut self) -> Option<u8> {
-        let square = (self.0 != 0).then(|| self.0.trailing_zeros() as u8)?;
+        if self.0 == 0 {
+            return None;
+        }
+        let square = self.0.trailing_zeros() as u8;
         self.0 &= self.0 - 1;
         Some(square)
     }
 }
 
+/// The set of one square.
 #[inline]
 pub(crate) fn bit(square: u8) -> u64 {
     1 << (square & 63)
@@ -40,6 +44,7 @@ pub(super) fn square_name(square: u8) -> String {
     format!("{}{}", char::from(b'a' + square % 8), square / 8 + 1)
 }
 
+/// The squares that a piece on `from` attacks, whoever is on them.
 #[inline]
 pub(super) fn attacks(kind: PieceKind, black: bool, from: u8, occupied: u64) -> u64 {
     let (from, occupied) = (Square::index(usize::from(from & 63)), BitBoard(occupied));

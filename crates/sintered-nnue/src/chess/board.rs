@@ -5,6 +5,7 @@ use super::attacks::{END_RANKS, Squares, attacks, bit, home_rank};
 use super::{Move, MoveKind};
 use crate::error::ensure;
 
+/// The code of a square without a piece.
 const EMPTY: u8 = 0xff;
 
 /// A board of chess or Chess960. It is parsed from a FEN, and displayed as one.
@@ -15,9 +16,11 @@ const EMPTY: u8 = 0xff;
 pub struct Board {
     /// White's squares and Black's.
     sides: [u64; 2],
+    /// The squares of each [`PieceKind`].
     kinds: [u64; 6],
-    /// The kind on each square, plus 8 for Black.
+    /// The *code* of the piece on each square, which is its kind, plus 8 for Black.
     codes: [u8; 64],
+    /// Whether it is Black's move.
     pub(super) black: bool,
     /// The rooks that may castle.
     pub(super) castling: u64,
@@ -64,8 +67,16 @@ impl Board {
     }
 
     pub(super) fn unchecked(pieces: impl Iterator<Item = (u8, u8)>, black: bool) -> Self {
-        let (sides, kinds, codes, ply) = ([0; 2], [0; 6], [EMPTY; 64], black.into());
-        let mut board = Self { sides, kinds, codes, black, castling: 0, en_passant: None, clock: 0, ply };
+        let mut board = Self {
+            sides: [0; 2],
+            kinds: [0; 6],
+            codes: [EMPTY; 64],
+            black,
+            castling: 0,
+            en_passant: None,
+            clock: 0,
+            ply: black.into(),
+        };
         pieces.for_each(|(square, code)| board.put(square, code));
         board
     }
@@ -74,13 +85,22 @@ impl Board {
     pub(crate) fn with_rights(mut self, rooks: u64, en_passant: Option<u8>) -> Self {
         self.castling = 0;
         for black in [false, true] {
-            let (king, home) = (bit(self.king(black)), home_rank(black));
-            let rooks = if king & home == 0 { 0 } else { rooks & home & self.side(black) & self.kind(Rook) };
-            let (long, short) = (Squares(rooks & (king - 1)).next(), Squares(rooks & !(king - 1)).last());
-            self.castling |= long.map_or(0, bit) | short.map_or(0, bit);
+            let king_is_home = bit(self.king(black)) & home_rank(black) != 0;
+            if king_is_home {
+                let [long, short] = self.outermost_rooks(black, rooks);
+                self.castling |= long.map_or(0, bit) | short.map_or(0, bit);
+            }
         }
         self.en_passant = en_passant.filter(|&square| self.can_take_en_passant(square));
         self
+    }
+
+    /// Of one side's rooks on its home rank that are in the set `among`, the outermost on the queen's wing and the
+    /// outermost on the king's.
+    pub(super) fn outermost_rooks(&self, black: bool, among: u64) -> [Option<u8>; 2] {
+        let rooks = among & self.side(black) & self.kind(Rook) & home_rank(black);
+        let left_of_king = bit(self.king(black)) - 1;
+        [Squares(rooks & left_of_king).next(), Squares(rooks & !left_of_king).last()]
     }
 
     pub(crate) fn with_counters(self, clock: u16, ply: u32) -> Self {
@@ -155,21 +175,30 @@ impl Board {
     /// Whether a piece of that side attacks the square, if only `occupied` were on the board.
     #[inline]
     pub(super) fn attacked(&self, square: u8, by_black: bool, occupied: u64) -> bool {
-        let from = |kind, movers| attacks(kind, !by_black, square, occupied) & movers;
-        let steppers = from(Pawn, self.kind(Pawn)) | from(Knight, self.kind(Knight)) | from(King, self.kind(King));
-        let sliders =
-            from(Bishop, self.kind(Bishop) | self.kind(Queen)) | from(Rook, self.kind(Rook) | self.kind(Queen));
+        // Attacks are symmetric: a piece attacks the square if one of its kind on that square would attack it.
+        let attackers = |kind, pieces| attacks(kind, !by_black, square, occupied) & pieces;
+        let queens = self.kind(Queen);
+        let steppers =
+            attackers(Pawn, self.kind(Pawn)) | attackers(Knight, self.kind(Knight)) | attackers(King, self.kind(King));
+        let sliders = attackers(Bishop, self.kind(Bishop) | queens) | attackers(Rook, self.kind(Rook) | queens);
         (steppers | sliders) & self.side(by_black) & occupied != 0
     }
 
+    /// Whether the side to move has a legal capture en passant onto this square.
     pub(super) fn can_take_en_passant(&self, square: u8) -> bool {
         let (black, pawns) = (self.black, self.kind(Pawn));
         // On the third and the sixth rank, `^ 8` is one step the way that the pawn went.
-        let (victim, rank) = (bit(square ^ 8), if black { 2 } else { 5 });
-        if square / 8 != rank || self.occupied() & bit(square) != 0 || victim & pawns & self.side(!black) == 0 {
+        let victim = bit(square ^ 8);
+        let is_on_its_rank = square / 8 == if black { 2 } else { 5 };
+        let is_empty = self.occupied() & bit(square) == 0;
+        let has_victim = victim & pawns & self.side(!black) != 0;
+        if !(is_on_its_rank && is_empty && has_victim) {
             return false;
         }
         let mut takers = Squares(attacks(Pawn, !black, square, 0) & pawns & self.side(black));
-        takers.any(|from| !self.attacked(self.king(black), !black, self.occupied() ^ bit(from) ^ victim ^ bit(square)))
+        takers.any(|from| {
+            let occupied_after = self.occupied() ^ bit(from) ^ victim ^ bit(square);
+            !self.attacked(self.king(black), !black, occupied_after)
+        })
     }
 }

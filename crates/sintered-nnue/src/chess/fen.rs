@@ -1,12 +1,12 @@
-//! Reading and writing a board as a FEN.
+//! Reading and writing a board in Forsyth–Edwards notation (FEN), with the castling rights of X-FEN for Chess960.
 
 use std::fmt::{self, Write};
 use std::str::FromStr;
 
 use sintered::{Error, Result};
 
+use super::Board;
 use super::attacks::{Squares, bit, home_rank, square_name};
-use super::{Board, PieceKind};
 use crate::error::ensure;
 
 /// The letter of each piece's code.
@@ -51,26 +51,62 @@ impl Board {
 
     /// `K` and `Q` name the outermost rook of a wing, and a file's letter names the rook on it.
     fn castling_rooks(&self, field: &str) -> Result<u64, String> {
-        field.chars().filter(|&letter| letter != '-').try_fold(0, |rooks, letter| {
+        let mut rooks = 0;
+        for letter in field.chars().filter(|&letter| letter != '-') {
             let black = letter.is_lowercase();
+            let [long, short] = self.outermost_rooks(black, home_rank(black));
             let rook = match letter.to_ascii_lowercase() {
-                'k' => self.outermost_rooks(black)[1],
-                'q' => self.outermost_rooks(black)[0],
+                'k' => short,
+                'q' => long,
                 file @ 'a'..='h' => Some(56 * u8::from(black) + (file as u8 - b'a')),
                 _ => return Err(format!("{field:?} is not a set of castling rights")),
             };
-            Ok(rooks | rook.map_or(0, bit))
-        })
+            rooks |= rook.map_or(0, bit);
+        }
+        Ok(rooks)
     }
 
-    /// On the queen's wing, and on the king's.
-    fn outermost_rooks(&self, black: bool) -> [Option<u8>; 2] {
-        let (rooks, below) =
-            (self.side(black) & self.kind(PieceKind::Rook) & home_rank(black), bit(self.king(black)) - 1);
-        [Squares(rooks & below).next(), Squares(rooks & !below).last()]
+    fn write_placement(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for rank in (0..8).rev() {
+            let (mut unwritten, rank_end) = (8 * rank, 8 * rank + 8);
+            for square in Squares(self.occupied() & (0xff << (8 * rank))) {
+                if square > unwritten {
+                    write!(f, "{}", square - unwritten)?;
+                }
+                f.write_char(LETTERS[usize::from(self.code(square))].into())?;
+                unwritten = square + 1;
+            }
+            if unwritten < rank_end {
+                write!(f, "{}", rank_end - unwritten)?;
+            }
+            if rank > 0 {
+                f.write_char('/')?;
+            }
+        }
+        Ok(())
+    }
+
+    fn write_castling(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.castling == 0 {
+            return f.write_char('-');
+        }
+        for black in [false, true] {
+            let [outermost_long, outermost_short] = self.outermost_rooks(black, home_rank(black));
+            let [long, short] = self.outermost_rooks(black, self.castling);
+            for rook in [short, long].into_iter().flatten() {
+                let letter = match Some(rook) {
+                    rook if rook == outermost_short => 'K',
+                    rook if rook == outermost_long => 'Q',
+                    _ => char::from(b'A' + rook % 8),
+                };
+                f.write_char(if black { letter.to_ascii_lowercase() } else { letter })?;
+            }
+        }
+        Ok(())
     }
 }
 
+/// The code of the piece on each square, from the first field.
 fn placement(field: &str) -> Result<[Option<u8>; 64], String> {
     let ranks = field.split('/').count();
     ensure!(ranks == 8, "the board has {ranks} ranks, not 8");
@@ -96,32 +132,11 @@ fn placement(field: &str) -> Result<[Option<u8>; 64], String> {
 
 impl fmt::Display for Board {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for rank in (0..8).rev() {
-            let mut next = 8 * rank;
-            for square in Squares(self.occupied() & 0xff << next) {
-                if square > next {
-                    write!(f, "{}", square - next)?;
-                }
-                f.write_char(LETTERS[usize::from(self.code(square))].into())?;
-                next = square + 1;
-            }
-            if next < 8 * rank + 8 {
-                write!(f, "{}", 8 * rank + 8 - next)?;
-            }
-            f.write_char(if rank > 0 { '/' } else { ' ' })?;
-        }
-        f.write_str(if self.black { "b " } else { "w " })?;
-
-        for black in [false, true] {
-            let (rooks, [long, short]) = (self.castling & home_rank(black), self.outermost_rooks(black));
-            for rook in [Squares(rooks).nth(1), Squares(rooks).next()].into_iter().flatten() {
-                let wing = [(short, 'K'), (long, 'Q')].into_iter().find(|&(outermost, _)| outermost == Some(rook));
-                let letter = wing.map_or(char::from(b'A' + rook % 8), |(_, letter)| letter);
-                f.write_char(if black { letter.to_ascii_lowercase() } else { letter })?;
-            }
-        }
-        let (no_castling, en_passant) = (if self.castling == 0 { "-" } else { "" }, self.en_passant.map(square_name));
-        write!(f, "{no_castling} {} {} {}", en_passant.as_deref().unwrap_or("-"), self.clock, self.move_number())
+        self.write_placement(f)?;
+        f.write_str(if self.black { " b " } else { " w " })?;
+        self.write_castling(f)?;
+        let en_passant = self.en_passant.map(square_name);
+        write!(f, " {} {} {}", en_passant.as_deref().unwrap_or("-"), self.clock, self.move_number())
     }
 }
 

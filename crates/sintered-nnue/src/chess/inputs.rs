@@ -46,9 +46,24 @@ impl Inputs for Chess768 {
 /// Several copies of [`Chess768`], of which each side uses the one that its own king's square picks.
 #[derive(Clone, Debug)]
 pub struct KingBuckets {
-    /// For each square of the king, the first feature of its bucket, and what to flip the files with.
-    views: [(usize, usize); 64],
+    /// One for each square of the king.
+    views: [KingView; 64],
     count: usize,
+}
+
+/// How a side whose king is on some square numbers its features.
+#[derive(Clone, Copy, Debug)]
+struct KingView {
+    first_feature: usize,
+    /// 7 to mirror the files of each square by `^`, or else 0.
+    file_flip: usize,
+}
+
+impl KingView {
+    #[inline]
+    fn feature(self, plain: usize) -> usize {
+        self.first_feature + (plain ^ self.file_flip)
+    }
 }
 
 impl KingBuckets {
@@ -74,10 +89,12 @@ impl KingBuckets {
         }))
     }
 
-    fn of(views: [(usize, usize); 64]) -> Result<Self> {
-        let last = views.iter().fold(0, |last, &(bucket, _)| bucket.max(last));
+    /// From the bucket and the flip for each square of the king.
+    fn of(table: [(usize, usize); 64]) -> Result<Self> {
+        let last = table.iter().fold(0, |last, &(bucket, _)| bucket.max(last));
         ensure!(last < 64, "king buckets are numbered from 0 to at most 63, not {last}");
-        Ok(Self { views: views.map(|(bucket, flip)| (768 * bucket, flip)), count: last + 1 })
+        let views = table.map(|(bucket, file_flip)| KingView { first_feature: 768 * bucket, file_flip });
+        Ok(Self { views, count: last + 1 })
     }
 
     /// How many buckets there are: one more than the highest in the table.
@@ -87,7 +104,7 @@ impl KingBuckets {
 
     /// The mover's bucket and the opponent's.
     pub fn buckets(&self, position: &Position) -> [usize; 2] {
-        position.kings().map(|king| self.views[king].0 / 768)
+        position.kings().map(|king| self.views[king].first_feature / 768)
     }
 }
 
@@ -104,9 +121,8 @@ impl Inputs for KingBuckets {
 
     #[inline]
     fn for_each(&self, position: &Position, mut feature: impl FnMut(usize, usize)) {
-        let [(ours, our_flip), (theirs, their_flip)] = position.kings().map(|king| self.views[king]);
-        Chess768
-            .for_each(position, |mover, opponent| feature(ours + (mover ^ our_flip), theirs + (opponent ^ their_flip)));
+        let [movers, opponents] = position.kings().map(|king| self.views[king]);
+        Chess768.for_each(position, |mover, opponent| feature(movers.feature(mover), opponents.feature(opponent)));
     }
 }
 

@@ -43,6 +43,12 @@ impl Move {
     pub fn is_castling(self) -> bool {
         self.kind == MoveKind::Castling
     }
+
+    /// The number in [`MoveKind::Promotion`], or 0 for another move.
+    #[inline]
+    pub(crate) fn promotion_number(self) -> u8 {
+        if let MoveKind::Promotion(piece) = self.kind { piece } else { 0 }
+    }
 }
 
 impl fmt::Display for Move {
@@ -62,8 +68,11 @@ impl Board {
             return attacked & !self.side(black);
         }
         let push = |set: u64| (if black { set >> 8 } else { set << 8 }) & !occupied;
-        let (single, third_rank) = (push(bit(from)), if black { 0xff << 40 } else { 0xff << 16 });
-        single | push(single & third_rank) | attacked & (self.side(!black) | self.en_passant.map_or(0, bit))
+        let third_rank = if black { 0xff << 40 } else { 0xff << 16 };
+        let single_push = push(bit(from));
+        let double_push = push(single_push & third_rank);
+        let captures = attacked & (self.side(!black) | self.en_passant.map_or(0, bit));
+        single_push | double_push | captures
     }
 
     /// The move between these squares. If it is a promotion, the piece is that of [`MoveKind::Promotion`].
@@ -78,18 +87,26 @@ impl Board {
         Move { from, to, kind }
     }
 
-    /// The board after a move, which must be legal.
+    /// Whether the move follows every rule but that it must not leave the king in check.
+    #[inline]
+    fn is_pseudo_legal(&self, played: Move) -> bool {
+        let Move { from, to, kind } = played;
+        let moves_own_piece = self.side(self.black) & bit(from) != 0;
+        if !moves_own_piece || self.move_between(from, to, played.promotion_number()) != played {
+            return false;
+        }
+        match kind {
+            MoveKind::Castling => self.can_castle(from, to),
+            // No move takes a king.
+            _ => self.targets(from) & !self.kind(PieceKind::King) & bit(to) != 0,
+        }
+    }
+
+    /// The board after a move, or why the move is illegal.
     #[inline]
     pub(crate) fn after(&self, played: Move) -> Result<Self, String> {
+        ensure!(self.is_pseudo_legal(played), "the move {played} is illegal in {self}");
         let (Move { from, to, kind }, black) = (played, self.black);
-        let piece = if let MoveKind::Promotion(piece) = kind { piece } else { 0 };
-        let possible = self.side(black) & bit(from) != 0
-            && self.move_between(from, to, piece) == played
-            && match kind {
-                MoveKind::Castling => self.can_castle(from, to),
-                _ => self.targets(from) & !self.kind(PieceKind::King) & bit(to) != 0,
-            };
-        ensure!(possible, "the move {played} is illegal in {self}");
 
         let (mut next, code) = (self.clone(), self.code(from));
         next.clear(from);
@@ -106,21 +123,24 @@ impl Board {
         ensure!(!next.in_check(), "the move {played} leaves the king in check in {self}");
 
         let moved = PieceKind::of(code);
-        next.castling &= !(bit(from) | bit(to) | if moved == PieceKind::King { self.side(black) } else { 0 });
-        next.clock =
-            if moved == PieceKind::Pawn || self.is_tactical(played) { 0 } else { self.clock.saturating_add(1) };
+        let lost_by_king = if moved == PieceKind::King { self.side(black) } else { 0 };
+        next.castling &= !(bit(from) | bit(to) | lost_by_king);
+        let resets_clock = moved == PieceKind::Pawn || self.is_tactical(played);
+        next.clock = if resets_clock { 0 } else { self.clock.saturating_add(1) };
         next.ply += 1;
         next.black = !black;
-        let passed = (moved == PieceKind::Pawn && from.abs_diff(to) == 16).then_some(to ^ 8);
-        next.en_passant = passed.filter(|&square| next.can_take_en_passant(square));
+        let is_double_push = moved == PieceKind::Pawn && from.abs_diff(to) == 16;
+        let passed_square = to ^ 8;
+        next.en_passant = (is_double_push && next.can_take_en_passant(passed_square)).then_some(passed_square);
         Ok(next)
     }
 
     fn can_castle(&self, king: u8, rook: u8) -> bool {
         let [king_to, rook_to] = castled(king, rook);
         let others = self.occupied() ^ bit(king) ^ bit(rook);
-        others & (span(king, king_to) | span(rook, rook_to)) == 0
-            && !Squares(span(king, king_to)).any(|square| self.attacked(square, !self.black, self.occupied()))
+        let is_clear = others & (span(king, king_to) | span(rook, rook_to)) == 0;
+        let is_attacked = |square| self.attacked(square, !self.black, self.occupied());
+        is_clear && !Squares(span(king, king_to)).any(is_attacked)
     }
 }
 

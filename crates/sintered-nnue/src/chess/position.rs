@@ -71,8 +71,10 @@ impl Piece {
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Position {
     occupied: u64,
+    /// Four bits (a nibble) for each occupied square, in ascending order: the kind, plus 8 for the opponent's.
     codes: [u64; 2],
-    /// The last eight bytes. Whole words are copied far faster than fields of one or two bytes.
+    /// The last eight bytes: two of score, the outcome, the square of each king, and three that are spare. They are one
+    /// word because that is copied far faster than fields of one or two bytes.
     tail: u64,
 }
 
@@ -101,11 +103,14 @@ impl Position {
     /// The board as its mover sees it, with a score and an outcome that are the mover's too.
     pub fn new(board: &Board, score: i16, outcome: GameResult) -> Self {
         let black = board.black_to_move();
-        let (occupied, flip, swap) =
-            if black { (board.occupied().swap_bytes(), 56, 8) } else { (board.occupied(), 0, 0) };
+        // For Black, `^ 56` reverses the ranks of a square and `^ 8` swaps the side of a code.
+        let (flip, swap) = if black { (56, 8) } else { (0, 0) };
+        let occupied = if black { board.occupied().swap_bytes() } else { board.occupied() };
         let codes = pack(occupied, |square| board.code(square ^ flip) ^ swap);
-        let ([low, high], kings) = (score.to_le_bytes(), [board.king(black) ^ flip, board.king(!black) ^ flip ^ 56]);
-        let tail = u64::from_le_bytes([low, high, outcome as u8, kings[0], kings[1], 0, 0, 0]);
+        let [score_low, score_high] = score.to_le_bytes();
+        let movers_king = board.king(black) ^ flip;
+        let opponents_king = board.king(!black) ^ flip ^ 56;
+        let tail = u64::from_le_bytes([score_low, score_high, outcome as u8, movers_king, opponents_king, 0, 0, 0]);
         Self { occupied, codes: words(&codes), tail }
     }
 
@@ -148,6 +153,7 @@ impl Position {
         u128::from(self.codes[0]) | u128::from(self.codes[1]) << 64
     }
 
+    /// Reads a record of bulletformat.
     #[inline(always)]
     pub(crate) fn decode(bytes: &[u8; 32]) -> Result<Self, &'static str> {
         let [occupied, low, high, tail] = words(bytes);
@@ -155,33 +161,41 @@ impl Position {
         position.fault().map_or(Ok(position), Err)
     }
 
-    /// Checks all the nibbles at once, since every record of every pass comes through here.
+    /// What is wrong with it, if anything. Every record of every pass comes through here, so all the nibbles are checked
+    /// at once, as sets of pieces that have a bit at the bottom of each member's nibble.
     #[inline(always)]
     fn fault(&self) -> Option<&'static str> {
-        let (occupied, [_, _, outcome, mover, opponent, ..]) = (self.occupied, self.tail.to_le_bytes());
-        let count = self.piece_count();
+        let [_, _, outcome, movers_king, opponents_king, ..] = self.tail.to_le_bytes();
+        let (occupied, count) = (self.occupied, self.piece_count());
         if !(2..=32).contains(&count) {
             return Some("it has fewer than 2 or more than 32 pieces");
         }
-        let plane = |bit: u32| self.nibbles() >> bit & FIRST[count];
-        let (ones, twos, fours, theirs) = (plane(0), plane(1), plane(2), plane(3));
-        let (kings, pawns) = (ones & fours, FIRST[count] & !(ones | twos | fours));
-        let before = |square: u8| (occupied & (bit(square) - 1)).count_ones() as usize;
-        let is_at =
-            |king: u128, square: u8| square < 64 && occupied & bit(square) != 0 && king == 1 << (4 * before(square));
-        Some(if twos & fours != 0 {
-            "a piece is of kind 6 or 7, but the kinds go from 0 to 5"
-        } else if !is_at(kings & !theirs, mover) {
-            "the mover must have one king, on the square that the record names"
-        } else if !is_at(kings & theirs, opponent ^ 56) {
-            "the opponent must have one king, on the square that the record names"
-        } else if pawns & (FIRST[before(8)] | !FIRST[before(56)]) != 0 {
-            "a pawn is on the first or last rank"
+        let all_pieces = FIRST_PIECES[count];
+        let with_bit = |bit: u32| (self.nibbles() >> bit) & all_pieces;
+        let (ones, twos, fours) = (with_bit(0), with_bit(1), with_bit(2));
+        let opponents = with_bit(3);
+        // A king is kind 5 and a pawn is kind 0.
+        let kings = ones & fours;
+        let pawns = all_pieces & !(ones | twos | fours);
+
+        let pieces_before = |square: u8| (occupied & (bit(square) - 1)).count_ones() as usize;
+        let is_one_piece_at = |pieces: u128, square: u8| {
+            square < 64 && occupied & bit(square) != 0 && pieces == 1 << (4 * pieces_before(square))
+        };
+        let on_end_ranks = FIRST_PIECES[pieces_before(8)] | !FIRST_PIECES[pieces_before(56)];
+        if twos & fours != 0 {
+            Some("a piece is of kind 6 or 7, but the kinds go from 0 to 5")
+        } else if !is_one_piece_at(kings & !opponents, movers_king) {
+            Some("the mover must have one king, on the square that the record names")
+        } else if !is_one_piece_at(kings & opponents, opponents_king ^ 56) {
+            Some("the opponent must have one king, on the square that the record names")
+        } else if pawns & on_end_ranks != 0 {
+            Some("a pawn is on the first or last rank")
         } else if outcome > 2 {
-            "the result is not 0, 1 or 2"
+            Some("the result is not 0, 1 or 2")
         } else {
-            return None;
-        })
+            None
+        }
     }
 
     pub(crate) fn encode(&self, out: &mut Vec<u8>) {
@@ -189,8 +203,8 @@ impl Position {
     }
 }
 
-/// The lowest bit of each of the first so many nibbles.
-static FIRST: [u128; 33] = {
+/// For each count, the set of that many first pieces: the lowest bit of each of their nibbles.
+static FIRST_PIECES: [u128; 33] = {
     let (mut masks, mut count) = ([0; 33], 1);
     while count <= 32 {
         masks[count] = masks[count - 1] << 4 | 1;

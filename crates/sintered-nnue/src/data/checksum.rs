@@ -12,23 +12,23 @@ use crate::Sample;
 /// How many bytes are read, of all the files together. Files of hundreds of GB are usual, so larger ones are sampled.
 const BUDGET: u64 = 256 << 20;
 /// A sampled file is read at this many evenly spaced places, which include its start and its end.
-const PLACES: u64 = 64;
-const MIN_BLOCK: u64 = 4096;
+const SAMPLES: u64 = 64;
+const MIN_SAMPLE_BYTES: u64 = 4096;
 
-/// That of one file, or of one list in memory.
+/// The checksum of one file, or of one list in memory.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Checksum {
     pub name: String,
     pub crc32c: u32,
 }
 
-/// Of the first `size` bytes of a file that shares the budget with others, `files` in all.
+/// The CRC-32C of the first `size` bytes of a file that shares the budget with others, `files` in all.
 pub(super) fn checksum_of_file(path: &Path, size: u64, files: usize) -> io::Result<u32> {
-    let block = (BUDGET / PLACES / files as u64).max(MIN_BLOCK).min(size);
-    let places = size.div_ceil(block.max(1)).min(PLACES);
-    let (mut file, mut bytes, mut sum) = (File::open(path)?, vec![0; block as usize], 0);
-    for place in 0..places {
-        let offset = u128::from(size - block) * u128::from(place) / u128::from(places - 1).max(1);
+    let sample_bytes = (BUDGET / SAMPLES / files as u64).max(MIN_SAMPLE_BYTES).min(size);
+    let samples = size.div_ceil(sample_bytes.max(1)).min(SAMPLES);
+    let (mut file, mut bytes, mut sum) = (File::open(path)?, vec![0; sample_bytes as usize], 0);
+    for sample in 0..samples {
+        let offset = u128::from(size - sample_bytes) * u128::from(sample) / u128::from(samples - 1).max(1);
         file.seek(SeekFrom::Start(offset as u64))?;
         file.read_exact(&mut bytes)?;
         sum = crc32c_append(sum, &bytes);
@@ -36,7 +36,7 @@ pub(super) fn checksum_of_file(path: &Path, size: u64, files: usize) -> io::Resu
     Ok(sum)
 }
 
-/// Of the scores and the outcomes, in their order. They are all that every game's positions have.
+/// The CRC-32C of the scores and the outcomes, in their order. They are all that the positions of every game have.
 pub(crate) fn checksum_of_labels(positions: &[impl Sample]) -> u32 {
     let mut bytes = Vec::new();
     positions.chunks(4096).fold(0, |sum, positions| {

@@ -1,55 +1,15 @@
-//! The usual way to quantise a chess network, and the integer arithmetic with which an engine then evaluates it.
+//! The integer arithmetic with which an engine evaluates a quantised chess network.
 
 use std::fmt;
 use std::path::{Path, PathBuf};
 
 use sintered::{Error, Result};
 
-use super::{Layout, Number, QUANTISED, SaveList, Saved};
+use super::layout::StoredTensor;
+use super::{Layout, Number, QUANTISED};
 use crate::chess::{KingBuckets, MaterialBuckets, Position};
 use crate::error::{InFile, ensure, in_file};
 use crate::{Activation, Architecture, Inputs, Network, OutputBuckets};
-
-/// The choices in the usual save list. The default is bullet's examples': 255, 64, rounded, and not saturated.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Quantisation {
-    /// The scale of the accumulators.
-    pub qa: u16,
-    /// The scale of the weights after them.
-    pub qb: u16,
-    /// See [`Saved::round`].
-    pub round: bool,
-    /// See [`Saved::saturate`].
-    pub saturate: bool,
-}
-
-impl Default for Quantisation {
-    fn default() -> Self {
-        Self { qa: 255, qb: 64, round: true, saturate: false }
-    }
-}
-
-impl Quantisation {
-    /// `l0w * qa` with any factoriser folded in, `l0b * qa`, `l1w * qb` and `l1b * qa * qb`, all as `i16`. With further
-    /// layers, `l1w` is `i8` and all after it is `f32`. Weights after `l0w` are transposed.
-    pub fn save_list(self, architecture: &Architecture) -> SaveList {
-        let (qa, qb) = (u32::from(self.qa), u32::from(self.qb));
-        let whole =
-            |saved: Saved, number, scale| saved.quantise(number, scale).round(self.round).saturate(self.saturate);
-        let (l0w, l1w) = (Saved::tensor("l0w"), Saved::tensor("l1w").transpose());
-        let l0w = if architecture.factoriser { l0w.fold_factoriser() } else { l0w };
-        let mut list = vec![whole(l0w, Number::I16, qa), whole(Saved::tensor("l0b"), Number::I16, qa)];
-        list.extend(match architecture.layers.len() {
-            0 => [whole(l1w, Number::I16, qb), whole(Saved::tensor("l1b"), Number::I16, qa * qb)],
-            _ => [whole(l1w, Number::I8, qb), Saved::tensor("l1b")],
-        });
-        for i in 2..architecture.layers.len() + 2 {
-            list.extend([Saved::tensor(format!("l{i}w")).transpose(), Saved::tensor(format!("l{i}b"))]);
-        }
-        SaveList::new(list).describing(architecture)
-    }
-}
 
 /// A `quantised.bin`, evaluated as an engine does it. It is written to be checked against, not for speed.
 #[derive(Clone, Debug)]
@@ -58,24 +18,32 @@ pub struct IntegerNetwork {
     inputs: KingBuckets,
     buckets: MaterialBuckets,
     /// `[features, hidden]`.
-    l0w: Stored<i32>,
-    l0b: Stored<i32>,
+    l0w: Integers,
+    l0b: Integers,
     /// `[outputs, inputs]`, as are those after it.
-    l1w: Stored<i32>,
-    rest: Rest,
+    l1w: Integers,
+    after_l1w: AfterL1w,
+}
+
+/// All that follows the product with `l1w`.
+#[derive(Clone, Debug)]
+enum AfterL1w {
+    /// `l1` is the last layer, and stays in integers.
+    Output { l1b: Integers },
+    /// There are further layers, which are evaluated in floats.
+    FloatLayers { l1b: Vec<f32>, layers: Vec<FloatLayer> },
 }
 
 #[derive(Clone, Debug)]
-enum Rest {
-    /// The bias of the output.
-    Integer(Stored<i32>),
-    /// The bias of `l1`, and the weight and the bias of each later layer.
-    Float(Vec<f32>, Vec<[Vec<f32>; 2]>),
+struct FloatLayer {
+    weight: Vec<f32>,
+    bias: Vec<f32>,
 }
 
+/// A quantised tensor, and what it was multiplied by.
 #[derive(Clone, Debug)]
-struct Stored<T> {
-    values: Vec<T>,
+struct Integers {
+    values: Vec<i32>,
     scale: i64,
 }
 
@@ -107,7 +75,8 @@ impl IntegerNetwork {
         Self::load_as(&path, &Layout::read(path.with_extension("json"))?)
     }
 
-    /// Loads a network that has no layout beside it, such as one of bullet's. [`SaveList::layout`] gives one.
+    /// Loads a network that has no layout beside it, such as one of bullet's. [`SaveList::layout`](super::SaveList::layout)
+    /// gives one.
     ///
     /// # Errors
     /// If the file's size is not the layout's, a layout beside it says otherwise, or the layout is not one that
@@ -120,10 +89,8 @@ impl IntegerNetwork {
         }
         let (size, needed) = (path.metadata().in_file(&path)?.len(), layout.bytes);
         if size != needed as u64 {
-            return Err(in_file(
-                &path,
-                format!("it ends at byte offset {size}, but this network takes {needed} bytes"),
-            ));
+            let cause = format!("it ends at byte offset {size}, but this network takes {needed} bytes");
+            return Err(in_file(&path, cause));
         }
         Self::decode(&std::fs::read(&path).in_file(&path)?, layout).in_file(&path)
     }
@@ -133,31 +100,31 @@ impl IntegerNetwork {
         let architecture = layout.network.clone().ok_or_else(unknown)?;
         architecture.check()?;
         let (inputs, buckets) = (architecture.inputs()?, MaterialBuckets::new(architecture.output_buckets)?);
-        let (file, hidden) = (Contents { bytes, layout }, architecture.hidden);
+        let (file, hidden) = (NetworkFile { bytes, layout }, architecture.hidden);
         let shapes: Vec<_> =
             architecture.dense_shapes().map(|[inputs, outputs]| [outputs * buckets.count(), inputs]).collect();
 
-        let (l0w, l0b) =
-            (file.integers("l0w", &[inputs.features(), hidden], false)?, file.integers("l0b", &[hidden], false)?);
-        let l1w = file.integers("l1w", &shapes[0], true)?;
+        let l0w = file.integers("l0w", &[inputs.features(), hidden], Order::Plain)?;
+        let l0b = file.integers("l0b", &[hidden], Order::Plain)?;
+        let l1w = file.integers("l1w", &shapes[0], Order::Transposed)?;
         ensure!(l0w.scale == l0b.scale, "`l0w` and `l0b` must have the same scale to be evaluated");
-        let rest = if shapes.len() == 1 {
-            let l1b = file.integers("l1b", &shapes[0][..1], false)?;
-            ensure!(
-                Some(l1b.scale) == l0w.scale.checked_mul(l1w.scale),
-                "the scale of `l1b` must be that of `l0w` times that of `l1w`"
-            );
-            Rest::Integer(l1b)
+        let l1b_shape = &shapes[0][..1];
+        let after_l1w = if architecture.layers.is_empty() {
+            let l1b = file.integers("l1b", l1b_shape, Order::Plain)?;
+            let has_product_scale = Some(l1b.scale) == l0w.scale.checked_mul(l1w.scale);
+            ensure!(has_product_scale, "the scale of `l1b` must be that of `l0w` times that of `l1w`");
+            AfterL1w::Output { l1b }
         } else {
-            let layer = |(i, shape): (usize, &[usize; 2])| {
-                Ok([file.floats(&format!("l{i}w"), shape, true)?, file.floats(&format!("l{i}b"), &shape[..1], false)?])
-            };
-            Rest::Float(
-                file.floats("l1b", &shapes[0][..1], false)?,
-                (2..).zip(&shapes[1..]).map(layer).collect::<Result<_>>()?,
-            )
+            let l1b = file.floats("l1b", l1b_shape, Order::Plain)?;
+            let mut layers = Vec::new();
+            for (i, shape) in (2..).zip(&shapes[1..]) {
+                let weight = file.floats(&format!("l{i}w"), shape, Order::Transposed)?;
+                let bias = file.floats(&format!("l{i}b"), &shape[..1], Order::Plain)?;
+                layers.push(FloatLayer { weight, bias });
+            }
+            AfterL1w::FloatLayers { l1b, layers }
         };
-        Ok(Self { architecture, inputs, buckets, l0w, l0b, l1w, rest })
+        Ok(Self { architecture, inputs, buckets, l0w, l0b, l1w, after_l1w })
     }
 
     /// The shape of the network.
@@ -174,36 +141,48 @@ impl IntegerNetwork {
     /// # Errors
     /// If an accumulator leaves `i16`, or the arithmetic of the output leaves `i32`, as it would in an engine.
     pub fn evaluate(&self, position: &Position) -> Result<i32> {
-        let (qa, qb, scale) = (self.l0w.scale, self.l1w.scale, self.architecture.scale);
-        let (inputs, bucket) = (self.activated(position)?, self.buckets.bucket(position));
-        let width = self.architecture.layers.first().copied().unwrap_or(1);
-        let rows = self.l1w.values.chunks(inputs.len()).skip(bucket * width).take(width);
-        let mut sums =
-            rows.map(|row| inputs.iter().zip(row).map(|(&x, &w)| i128::from(x * i64::from(w))).sum::<i128>());
-        let linear = self.architecture.activation == Activation::Crelu;
-        let extra = if linear { 1 } else { qa };
+        let (qa, qb) = (self.l0w.scale, self.l1w.scale);
+        let scale = self.architecture.scale;
+        let bucket = self.buckets.bucket(position);
+        let sums = self.l1_sums(&self.activated(position)?, bucket);
+        // An activation that multiplies two accumulators leaves one more factor of `qa` in the sums.
+        let extra_scale = if self.architecture.activation == Activation::Crelu { 1 } else { qa };
 
-        match &self.rest {
-            Rest::Integer(l1b) => {
-                let sum = sums.next().expect("each bucket has a row");
-                let scaled = (sum / i128::from(extra) + i128::from(l1b.values[bucket])) * i128::from(scale);
-                let outside = [sum, scaled].into_iter().find(|&value| i32::try_from(value).is_err());
-                ensure!(outside.is_none(), "the output reaches {}, which overflows i32", outside.unwrap_or(0));
+        match &self.after_l1w {
+            AfterL1w::Output { l1b } => {
+                let scaled = (sums[0] / i128::from(extra_scale) + i128::from(l1b.values[bucket])) * i128::from(scale);
+                for value in [sums[0], scaled] {
+                    ensure!(i32::try_from(value).is_ok(), "the output reaches {value}, which overflows i32");
+                }
                 Ok((scaled / i128::from(l1b.scale)) as i32)
             }
-            Rest::Float(l1b, layers) => {
-                let unit = (extra as f64 * qa as f64 * qb as f64) as f32;
+            AfterL1w::FloatLayers { l1b, layers } => {
+                let sum_scale = (extra_scale as f64 * qa as f64 * qb as f64) as f32;
+                let biases = &l1b[bucket * sums.len()..];
                 let mut x: Vec<f32> =
-                    sums.zip(&l1b[bucket * width..]).map(|(sum, bias)| sum as f32 / unit + bias).collect();
-                for [weight, bias] in layers {
-                    x.iter_mut().for_each(|x| *x = x.clamp(0.0, 1.0).powi(if linear { 1 } else { 2 }));
-                    let width = bias.len() / self.buckets.count();
-                    let rows = weight.chunks(x.len()).zip(bias).skip(bucket * width).take(width);
-                    x = rows.map(|(row, &bias)| x.iter().zip(row).fold(bias, |sum, (x, w)| sum + x * w)).collect();
+                    sums.iter().zip(biases).map(|(&sum, bias)| sum as f32 / sum_scale + bias).collect();
+                for layer in layers {
+                    x = self.float_layer(layer, &x, bucket);
                 }
                 Ok((x[0] * f32::from(scale)) as i32)
             }
         }
+    }
+
+    /// The products of `inputs` with the rows of `l1w` that are this bucket's.
+    fn l1_sums(&self, inputs: &[i64], bucket: usize) -> Vec<i128> {
+        let width = self.architecture.layers.first().copied().unwrap_or(1);
+        let rows = self.l1w.values.chunks(inputs.len()).skip(bucket * width).take(width);
+        rows.map(|row| inputs.iter().zip(row).map(|(&x, &w)| i128::from(x * i64::from(w))).sum()).collect()
+    }
+
+    /// Activates the outputs of the layer before, and applies this bucket's copy of `layer`.
+    fn float_layer(&self, layer: &FloatLayer, before: &[f32], bucket: usize) -> Vec<f32> {
+        let power = if self.architecture.activation == Activation::Crelu { 1 } else { 2 };
+        let inputs: Vec<f32> = before.iter().map(|x| x.clamp(0.0, 1.0).powi(power)).collect();
+        let width = layer.bias.len() / self.buckets.count();
+        let rows = layer.weight.chunks(inputs.len()).zip(&layer.bias).skip(bucket * width).take(width);
+        rows.map(|(row, &bias)| inputs.iter().zip(row).fold(bias, |sum, (x, w)| sum + x * w)).collect()
     }
 
     /// Compares its scores with those of the network that it was made from.
@@ -212,8 +191,8 @@ impl IntegerNetwork {
     /// If the positions cannot be moved to the network's device.
     pub fn compare(&self, network: &(impl Network + ?Sized), positions: &[Position]) -> Result<QuantisationError> {
         let (encoder, mut error) = (self.architecture.encoder()?, QuantisationError::default());
-        for some in positions.chunks(4096) {
-            for (position, output) in some.iter().zip(encoder.evaluate(network, some)?.try_to_vec::<f32>()?) {
+        for chunk in positions.chunks(4096) {
+            for (position, output) in chunk.iter().zip(encoder.evaluate(network, chunk)?.try_to_vec::<f32>()?) {
                 let Ok(score) = self.evaluate(position) else {
                     error.overflows += 1;
                     continue;
@@ -231,21 +210,27 @@ impl IntegerNetwork {
     /// The inputs of `l1`.
     fn activated(&self, position: &Position) -> Result<Vec<i64>> {
         let Architecture { hidden, activation, perspectives, .. } = self.architecture;
-        let mut views = vec![Vec::from_iter(self.l0b.values.iter().map(|&bias| i64::from(bias))); perspectives];
+        let mut accumulators = vec![Vec::from_iter(self.l0b.values.iter().map(|&bias| i64::from(bias))); perspectives];
         self.inputs.for_each(position, |mover, opponent| {
-            for (view, feature) in views.iter_mut().zip([mover, opponent]) {
-                view.iter_mut().zip(&self.l0w.values[feature * hidden..]).for_each(|(sum, &w)| *sum += i64::from(w));
+            for (accumulator, feature) in accumulators.iter_mut().zip([mover, opponent]) {
+                accumulator
+                    .iter_mut()
+                    .zip(&self.l0w.values[feature * hidden..])
+                    .for_each(|(sum, &w)| *sum += i64::from(w));
             }
         });
         let mut inputs = Vec::with_capacity(perspectives * hidden);
-        for mut view in views {
-            let outside = view.iter().find(|&&value| i16::try_from(value).is_err());
-            ensure!(outside.is_none(), "an accumulator reaches {}, which overflows i16", outside.unwrap_or(&0));
-            view.iter_mut().for_each(|value| *value = (*value).clamp(0, self.l0w.scale));
+        for mut accumulator in accumulators {
+            for value in &mut accumulator {
+                ensure!(i16::try_from(*value).is_ok(), "an accumulator reaches {value}, which overflows i16");
+                *value = (*value).clamp(0, self.l0w.scale);
+            }
             match activation {
-                Activation::Crelu => inputs.extend(view),
-                Activation::Screlu => inputs.extend(view.iter().map(|x| x * x)),
-                Activation::Pairwise => inputs.extend(view.iter().zip(&view[hidden / 2..]).map(|(a, b)| a * b)),
+                Activation::Crelu => inputs.extend(accumulator),
+                Activation::Screlu => inputs.extend(accumulator.iter().map(|x| x * x)),
+                Activation::Pairwise => {
+                    inputs.extend(accumulator.iter().zip(&accumulator[hidden / 2..]).map(|(a, b)| a * b))
+                }
             }
         }
         Ok(inputs)
@@ -256,46 +241,54 @@ fn file_in(path: &Path) -> PathBuf {
     if path.is_dir() { path.join(QUANTISED) } else { path.into() }
 }
 
-struct Contents<'a> {
+/// The bytes of a `quantised.bin`, with their layout.
+struct NetworkFile<'a> {
     bytes: &'a [u8],
     layout: &'a Layout,
 }
 
-impl Contents<'_> {
-    fn integers(&self, name: &str, shape: &[usize], transposed: bool) -> Result<Stored<i32>> {
-        let (values, number, scale) = self.read(name, shape, transposed)?;
-        ensure!(number != Number::F32, "`{name}` must be quantised to be evaluated in integers");
-        Ok(Stored { values: values.map(|value| value as i32).collect(), scale: scale.into() })
+/// The order in which a tensor's elements are wanted, whichever it is stored in.
+#[derive(Clone, Copy, PartialEq)]
+enum Order {
+    /// For a weight, this is `[inputs, outputs]`.
+    Plain,
+    Transposed,
+}
+
+impl NetworkFile<'_> {
+    fn integers(&self, name: &str, shape: &[usize], order: Order) -> Result<Integers> {
+        let (stored, values) = self.read(name, shape, order)?;
+        ensure!(stored.number != Number::F32, "`{name}` must be quantised to be evaluated in integers");
+        Ok(Integers { values: values.map(|value| value as i32).collect(), scale: stored.scale.into() })
     }
 
-    fn floats(&self, name: &str, shape: &[usize], transposed: bool) -> Result<Vec<f32>> {
-        let (values, _, scale) = self.read(name, shape, transposed)?;
-        Ok(values.map(|value| (value / f64::from(scale)) as f32).collect())
+    fn floats(&self, name: &str, shape: &[usize], order: Order) -> Result<Vec<f32>> {
+        let (stored, values) = self.read(name, shape, order)?;
+        Ok(values.map(|value| (value / f64::from(stored.scale)) as f32).collect())
     }
 
-    /// The elements in the row-major order of `shape`, which is the transposed one if `transposed`.
-    fn read(&self, name: &str, shape: &[usize], transposed: bool) -> Result<(impl Iterator<Item = f64>, Number, u32)> {
-        let placed = self.layout.tensors.iter().find(|placed| placed.name == name);
-        let placed = placed.ok_or_else(|| Error::other(format!("its layout has no `{name}`")))?;
-        let (number, turned, mut expected) = (placed.number, placed.transposed != transposed, shape.to_vec());
-        if turned {
+    /// How a tensor is stored, and its elements in row-major order. `shape` is the one that it has in `order`.
+    fn read(&self, name: &str, shape: &[usize], order: Order) -> Result<(&StoredTensor, impl Iterator<Item = f64>)> {
+        let stored = self.layout.tensors.iter().find(|stored| stored.name == name);
+        let stored = stored.ok_or_else(|| Error::other(format!("its layout has no `{name}`")))?;
+        let must_transpose = stored.transposed != (order == Order::Transposed);
+        let mut expected = shape.to_vec();
+        if must_transpose {
             expected.reverse();
         }
-        ensure!(placed.shape == expected, "`{name}` has shape {:?}, but the network needs {expected:?}", placed.shape);
-        ensure!(placed.scale > 0, "`{name}` has a scale of 0");
-        let (count, rows) = (shape.iter().product::<usize>(), shape[0]);
-        let bytes = self.bytes.get(placed.offset..).and_then(|rest| rest.get(..count * number.size()));
+        ensure!(stored.shape == expected, "`{name}` has shape {:?}, but the network needs {expected:?}", stored.shape);
+        ensure!(stored.scale > 0, "`{name}` has a scale of 0");
+
+        let (count, number) = (shape.iter().product::<usize>(), stored.number);
+        let bytes = self.bytes.get(stored.offset..).and_then(|rest| rest.get(..count * number.size()));
         let bytes = bytes.ok_or_else(|| Error::other(format!("`{name}` runs past the end of the file")))?;
-        let values = (0..count).map(move |i| {
-            let at = &bytes[number.size() * if turned { i % (count / rows) * rows + i / (count / rows) } else { i }..];
-            match number {
-                Number::I8 => at[0].cast_signed().into(),
-                Number::I16 => i16::from_le_bytes([at[0], at[1]]).into(),
-                Number::I32 => i32::from_le_bytes([at[0], at[1], at[2], at[3]]).into(),
-                Number::F32 => f32::from_le_bytes([at[0], at[1], at[2], at[3]]).into(),
-            }
+        let (rows, columns) = (shape[0], count / shape[0]);
+        let values = (0..count).map(move |index| {
+            let (row, column) = (index / columns, index % columns);
+            let stored_index = if must_transpose { column * rows + row } else { index };
+            number.decode(&bytes[number.size() * stored_index..])
         });
-        Ok((values, number, placed.scale))
+        Ok((stored, values))
     }
 }
 

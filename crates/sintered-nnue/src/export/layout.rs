@@ -35,6 +35,16 @@ impl Number {
             Self::I32 | Self::F32 => 4,
         }
     }
+
+    /// The number at the start of `bytes`.
+    pub(super) fn decode(self, bytes: &[u8]) -> f64 {
+        match self {
+            Self::I8 => bytes[0].cast_signed().into(),
+            Self::I16 => i16::from_le_bytes([bytes[0], bytes[1]]).into(),
+            Self::I32 => i32::from_le_bytes([bytes[0], bytes[1], bytes[2], bytes[3]]).into(),
+            Self::F32 => f32::from_le_bytes([bytes[0], bytes[1], bytes[2], bytes[3]]).into(),
+        }
+    }
 }
 
 impl fmt::Display for Number {
@@ -49,13 +59,14 @@ pub struct Layout {
     version: u32,
     /// The size of the file, with its padding.
     pub(super) bytes: usize,
-    pub(super) tensors: Vec<Placed>,
+    pub(super) tensors: Vec<StoredTensor>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) network: Option<Architecture>,
 }
 
+/// Where one tensor lies in the file, and in what form.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(super) struct Placed {
+pub(super) struct StoredTensor {
     pub name: String,
     pub offset: usize,
     #[serde(rename = "type")]
@@ -69,7 +80,7 @@ pub(super) struct Placed {
 }
 
 impl Layout {
-    pub(super) fn new(bytes: usize, tensors: Vec<Placed>, network: Option<Architecture>) -> Self {
+    pub(super) fn new(bytes: usize, tensors: Vec<StoredTensor>, network: Option<Architecture>) -> Self {
         Self { version: VERSION, bytes, tensors, network }
     }
 
@@ -97,7 +108,7 @@ impl Layout {
 impl fmt::Display for Layout {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "{:<8}{:>10}  {:<5}{:>7}  shape", "tensor", "offset", "type", "scale")?;
-        for Placed { name, offset, number, shape, scale, transposed } in &self.tensors {
+        for StoredTensor { name, offset, number, shape, scale, transposed } in &self.tensors {
             let order = if *transposed { ", transposed" } else { "" };
             writeln!(f, "{name:<8}{offset:>10}  {number:<5}{scale:>7}  {shape:?}{order}")?;
         }

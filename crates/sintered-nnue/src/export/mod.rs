@@ -21,15 +21,17 @@
 mod inference;
 mod layout;
 mod origin;
+mod quantisation;
 mod save_list;
 mod state;
 mod weights;
 
 pub(crate) use sintered::atomic::write_folder;
 
-pub use self::inference::{IntegerNetwork, Quantisation, QuantisationError};
+pub use self::inference::{IntegerNetwork, QuantisationError};
 pub use self::layout::{Layout, Number};
 pub use self::origin::trained_as;
+pub use self::quantisation::Quantisation;
 pub use self::save_list::{SaveList, Saved};
 pub(crate) use self::state::state_files;
 pub use self::state::{load_optimizer, load_weights};

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use sintered::{DType, Error, Module, Result, Tensor};
 
-use super::layout::Placed;
+use super::layout::StoredTensor;
 use super::origin::{check_network, layout_of};
 use super::{Files, LAYOUT, Layout, Number, QUANTISED, Weights, f32_bytes, f32_values, named, write_folder};
 use crate::error::{InFile, ensure, in_file};
@@ -17,7 +17,7 @@ type Transform = Arc<dyn Fn(Tensor, &Weights) -> Result<Tensor> + Send + Sync>;
 /// One entry of a [`SaveList`]. Its transforms apply in the order in which they are given, and quantising comes last.
 #[derive(Clone)]
 pub struct Saved {
-    /// A tensor's name, or `None` for `literal`.
+    /// A tensor's name, or `None` if the entry is the bytes in `literal`.
     name: Option<String>,
     literal: Vec<u8>,
     transforms: Vec<Transform>,
@@ -38,14 +38,13 @@ impl Saved {
 
     /// These bytes, such as a header. They go into `quantised.bin` only.
     pub fn bytes(bytes: impl Into<Vec<u8>>) -> Self {
-        let (literal, transforms, number) = (bytes.into(), Vec::new(), Number::F32);
         Self {
             name: None,
-            literal,
-            transforms,
+            literal: bytes.into(),
+            transforms: Vec::new(),
             transposed: false,
             folded: false,
-            number,
+            number: Number::F32,
             scale: 1,
             round: false,
             saturate: false,
@@ -91,6 +90,7 @@ impl Saved {
         Self { saturate, ..self }
     }
 
+    /// The tensor after its transforms.
     fn value(&self, name: &str, weights: &Weights) -> Result<Tensor> {
         let value = self.transforms.iter().try_fold(weights.get(name)?.clone(), |value, change| change(value, weights));
         let value = value.map_err(|cause| Error::other(format!("cannot export `{name}`: {cause}")))?;
@@ -98,6 +98,7 @@ impl Saved {
         Ok(value.cast(DType::F32))
     }
 
+    /// Appends the values, scaled and in this entry's type.
     fn store(&self, name: &str, values: &[f32], out: &mut Vec<u8>) -> Result<()> {
         let (number, scale, size) = (self.number, self.scale, self.number.size());
         let limit = f64::from(1u32 << (8 * size - 1));
@@ -165,7 +166,7 @@ impl SaveList {
     /// # Errors
     /// If a tensor is unknown, a transform fails, or a factoriser is neither folded in nor saved.
     pub fn layout(&self, weights: &Weights) -> Result<Layout> {
-        self.place(weights, |_, _, _| Ok(()))
+        self.lay_out(weights, |_, _, _| Ok(()))
     }
 
     /// The contents of `quantised.bin`: the entries, padded to a multiple of 64 bytes with the text `bullet`.
@@ -214,32 +215,38 @@ impl SaveList {
     pub fn load_raw(&self, path: impl AsRef<Path>, module: &(impl Module + ?Sized)) -> Result<()> {
         let (path, params) = (path.as_ref(), named(module));
         check_network(path, module)?;
-        if let Some(layout) = layout_of(path)? {
-            let written: Vec<_> = layout.tensors.iter().map(|tensor| &*tensor.name).collect();
-            if !self.names().eq(written.iter().copied()) {
-                let cause = format!("it holds {}, in that order, and the save list does not", written.join(", "));
-                return Err(in_file(path, format!("{cause}; use that list, or optimiser_state/weights.bin")));
-            }
-        }
-        if let Some(absent) = params.iter().find(|param| self.names().all(|name| name != param.name)) {
+        self.check_wrote(path)?;
+        if let Some(absent) = params.iter().find(|param| !self.lists(&param.name)) {
             return Err(in_file(path, format!("it does not hold `{}`; use optimiser_state/weights.bin", absent.name)));
         }
-        let known = || params.iter().map(|param| &*param.name);
-        let find =
-            |name| params.iter().find(|param| param.name == name).ok_or_else(|| super::unknown_tensor(name, known()));
-        let listed: Vec<_> = self.names().map(find).collect::<Result<_>>()?;
-        let (size, needed) =
-            (path.metadata().in_file(path)?.len(), listed.iter().map(|param| 4 * param.len()).sum::<usize>());
-        let bytes = if size == needed as u64 { std::fs::read(path).in_file(path)? } else { Vec::new() };
-        if bytes.len() != needed {
-            return Err(in_file(path, format!("it has {size} bytes, but this network's has {needed}")));
+        let mut listed = Vec::new();
+        for name in self.names() {
+            let unknown = || super::unknown_tensor(name, params.iter().map(|param| &*param.name));
+            listed.push(params.iter().find(|param| param.name == name).ok_or_else(unknown)?);
         }
-        let mut rest = &bytes[..];
-        let value =
-            |param: &&super::Named| param.inward(&f32_values(rest.split_off(..4 * param.len()).unwrap_or_default()));
-        let values: Vec<_> = listed.iter().map(value).collect::<Result<_>>()?;
-        listed.iter().zip(values).for_each(|(named, value)| named.param.set(value));
+
+        let bytes = read_exactly(path, listed.iter().map(|param| size_of::<f32>() * param.len()).sum())?;
+        let (mut rest, mut values) = (&bytes[..], Vec::new());
+        for param in &listed {
+            let (own, after) = rest.split_at(size_of::<f32>() * param.len());
+            values.push(param.to_own_form(&f32_values(own))?);
+            rest = after;
+        }
+        for (listed, value) in listed.iter().zip(values) {
+            listed.param.set(value);
+        }
         Ok(())
+    }
+
+    /// Refuses a `raw.bin` whose layout, if it has one, lists other tensors than this list does.
+    fn check_wrote(&self, raw: &Path) -> Result<()> {
+        let Some(layout) = layout_of(raw)? else { return Ok(()) };
+        let written: Vec<_> = layout.tensors.iter().map(|tensor| &*tensor.name).collect();
+        if self.names().eq(written.iter().copied()) {
+            return Ok(());
+        }
+        let cause = format!("it holds {}, in that order, and the save list does not", written.join(", "));
+        Err(in_file(raw, format!("{cause}; use that list, or optimiser_state/weights.bin")))
     }
 
     pub(crate) fn files(&self, weights: &Weights) -> Result<Files> {
@@ -251,9 +258,13 @@ impl SaveList {
         self.entries.iter().filter_map(|entry| entry.name.as_deref())
     }
 
+    fn lists(&self, name: &str) -> bool {
+        self.names().any(|listed| listed == name)
+    }
+
     fn quantise(&self, weights: &Weights) -> Result<(Vec<u8>, Layout)> {
         let mut bytes = Vec::new();
-        let layout = self.place(weights, |entry, name, values| {
+        let layout = self.lay_out(weights, |entry, name, values| {
             bytes.extend(&entry.literal);
             values.map_or(Ok(()), |values| entry.store(name, &values.to_vec(), &mut bytes))
         })?;
@@ -262,7 +273,7 @@ impl SaveList {
     }
 
     /// Shows `each` every entry, with its name and transformed values if it is a tensor.
-    fn place(
+    fn lay_out(
         &self,
         weights: &Weights,
         mut each: impl FnMut(&Saved, &str, Option<&Tensor>) -> Result<()>,
@@ -274,15 +285,32 @@ impl SaveList {
                 offset += entry.literal.len();
                 continue;
             };
-            let lost =
-                weights.factoriser_of(name).filter(|shared| !entry.folded && self.names().all(|name| name != shared));
-            ensure!(lost.is_none(), "cannot export `{name}` without its factoriser: fold that in, or save it too");
+            let loses_factoriser =
+                !entry.folded && weights.factoriser_of(name).is_some_and(|factoriser| !self.lists(&factoriser));
+            ensure!(!loses_factoriser, "cannot export `{name}` without its factoriser: fold that in, or save it too");
             let value = entry.value(name, weights)?;
             each(entry, name, Some(&value))?;
             let (shape, transposed) = (value.shape().to_vec(), entry.transposed && value.rank() == 2);
-            tensors.push(Placed { name: name.clone(), offset, number: *number, shape, scale: *scale, transposed });
+            tensors.push(StoredTensor {
+                name: name.clone(),
+                offset,
+                number: *number,
+                shape,
+                scale: *scale,
+                transposed,
+            });
             offset += value.numel() * number.size();
         }
         Ok(Layout::new(offset.next_multiple_of(64), tensors, self.network.clone()))
     }
+}
+
+/// Reads a file only if it has the size that is `needed`, since a wrong one may be huge.
+fn read_exactly(path: &Path, needed: usize) -> Result<Vec<u8>> {
+    let size = path.metadata().in_file(path)?.len();
+    let bytes = if size == needed as u64 { std::fs::read(path).in_file(path)? } else { Vec::new() };
+    if bytes.len() != needed {
+        return Err(in_file(path, format!("it has {size} bytes, but this network's has {needed}")));
+    }
+    Ok(bytes)
 }

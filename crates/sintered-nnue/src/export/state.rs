@@ -1,7 +1,6 @@
 //! bullet's `optimiser_state` folder. A `.bin` file has, for each tensor, its name, a newline, a count and the values.
 
 use std::collections::BTreeMap;
-use std::fmt::Write;
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -11,6 +10,7 @@ use sintered::prelude::*;
 
 use super::{Files, Named, f32_bytes, f32_values, named};
 use crate::error::{InFile, ensure, in_file};
+use crate::formats::InputFile;
 
 const WEIGHTS: &str = "optimiser_state/weights.bin";
 const STEPS: &str = "optimiser_state/step.txt";
@@ -21,7 +21,7 @@ const MOMENTS: [(&str, &str); 3] = [
     ("optimiser_state/slow.bin", "slow"),
 ];
 /// The step count for moments that come without one. It is long past any bias correction.
-const WARM: i64 = 1_200_000;
+const STEPS_IF_UNKNOWN: i64 = 1_200_000;
 const MAX_NAME: usize = 256;
 
 /// Loads the weights from a checkpoint of bullet's, or from an export of [`Trainer`](crate::Trainer)'s. `path` is the
@@ -47,55 +47,62 @@ pub fn load_optimizer(
     module: &(impl Module + ?Sized),
     optimizer: &dyn Optimizer,
 ) -> Result<()> {
-    let (folder, params, mut changes) = (folder.as_ref(), named(module), Vec::new());
+    let (folder, params) = (folder.as_ref(), named(module));
+    // All is read before anything is set.
+    let mut changes: Vec<(Buffer, Tensor)> = Vec::new();
     for (file, moment) in MOMENTS {
-        if let Some(buffers) = buffers(optimizer, &params, moment) {
-            changes.extend(buffers.into_iter().zip(read_tensors(&inside(folder, file), &params)?));
+        if let Some(moments) = optimizer_buffers(optimizer, &params, moment) {
+            changes.extend(moments.into_iter().zip(read_tensors(&inside(folder, file), &params)?));
         }
     }
     ensure!(!changes.is_empty(), "the optimiser has no Adam moments for these parameters, so none can be loaded");
     let path = inside(folder, STEPS);
-    let steps = if path.exists() { read_steps(&path, &params)? } else { vec![WARM; params.len()] };
-    changes.extend(buffers(optimizer, &params, "step").into_iter().flatten().zip(steps.into_iter().map(Tensor::new)));
-    changes.into_iter().for_each(|(buffer, value)| buffer.set(value));
+    let steps = if path.exists() { read_steps(&path, &params)? } else { vec![STEPS_IF_UNKNOWN; params.len()] };
+    if let Some(counters) = optimizer_buffers(optimizer, &params, "step") {
+        changes.extend(counters.into_iter().zip(steps.into_iter().map(Tensor::new)));
+    }
+    for (buffer, value) in changes {
+        buffer.set(value);
+    }
     Ok(())
 }
 
 /// The weights, and whichever of bullet's moments the optimiser has.
 pub(crate) fn state_files(module: &(impl Module + ?Sized), optimizer: &dyn Optimizer) -> Files {
     let params = named(module);
-    let encode = |values: &mut dyn Iterator<Item = Tensor>| {
-        let mut bytes = Vec::new();
-        for (named, value) in params.iter().zip(values) {
-            bytes.extend(named.name.bytes().chain([b'\n']).chain((named.len() as u64).to_le_bytes()));
-            bytes.extend(f32_bytes(&named.outward(&value).to_vec()));
-        }
-        bytes
-    };
-    let mut files = vec![(WEIGHTS, encode(&mut params.iter().map(|named| named.param.tensor())))];
+    let mut files = vec![(WEIGHTS, encode_tensors(&params, params.iter().map(|named| named.param.tensor())))];
     for (file, moment) in MOMENTS {
-        files
-            .extend(buffers(optimizer, &params, moment).map(|all| (file, encode(&mut all.iter().map(Buffer::tensor)))));
+        if let Some(moments) = optimizer_buffers(optimizer, &params, moment) {
+            files.push((file, encode_tensors(&params, moments.iter().map(Buffer::tensor))));
+        }
     }
-    if let Some(steps) = buffers(optimizer, &params, "step") {
-        let mut text = String::new();
-        params
-            .iter()
-            .zip(steps)
-            .for_each(|(named, step)| _ = writeln!(text, "{},{}", named.name, step.tensor().item()));
-        files.push((STEPS, text.into_bytes()));
+    if let Some(counters) = optimizer_buffers(optimizer, &params, "step") {
+        let line = |(named, counter): (&Named, Buffer)| format!("{},{}\n", named.name, counter.tensor().item());
+        files.push((STEPS, params.iter().zip(counters).map(line).collect::<String>().into_bytes()));
     }
     files
 }
 
+/// A `.bin` file with a value for each parameter.
+fn encode_tensors(params: &[Named], values: impl Iterator<Item = Tensor>) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    for (named, value) in params.iter().zip(values) {
+        bytes.extend(named.name.bytes());
+        bytes.push(b'\n');
+        bytes.extend((named.len() as u64).to_le_bytes());
+        bytes.extend(f32_bytes(&named.to_bullet_form(&value).to_vec()));
+    }
+    bytes
+}
+
 /// Where a file is, whether `folder` holds `optimiser_state` or is it.
 fn inside(folder: &Path, file: &str) -> PathBuf {
-    let direct = folder.join("weights.bin").exists();
-    folder.join(if direct { file.trim_start_matches("optimiser_state/") } else { file })
+    let is_state_folder = folder.join("weights.bin").exists();
+    folder.join(if is_state_folder { file.trim_start_matches("optimiser_state/") } else { file })
 }
 
 /// The optimiser's state of this name for each parameter, if it has that for all.
-fn buffers(optimizer: &dyn Optimizer, params: &[Named], moment: &str) -> Option<Vec<Buffer>> {
+fn optimizer_buffers(optimizer: &dyn Optimizer, params: &[Named], moment: &str) -> Option<Vec<Buffer>> {
     let mut all = BTreeMap::new();
     Visitor::walk(optimizer, |name, entry| {
         if let (Entry::Buffer(buffer), Some((_, name))) = (entry, name.split_once(".state.")) {
@@ -105,7 +112,7 @@ fn buffers(optimizer: &dyn Optimizer, params: &[Named], moment: &str) -> Option<
     params.iter().map(|named| all.remove(&format!("{}.{moment}", named.path))).collect()
 }
 
-/// A tensor for each parameter, in its form.
+/// Reads a `.bin` file into a tensor for each parameter, with that parameter's shape, dtype and device.
 fn read_tensors(path: &Path, params: &[Named]) -> Result<Vec<Tensor>> {
     let bytes = fs::read(path).in_file(path)?;
     let (mut rest, mut found) = (&bytes[..], BTreeMap::new());
@@ -127,7 +134,7 @@ fn read_tensors(path: &Path, params: &[Named]) -> Result<Vec<Tensor>> {
             Some(values) if !values.iter().all(|value| value.is_finite()) => {
                 faults.push(format!("`{name}` is not finite"))
             }
-            Some(values) => tensors.push(named.inward(&values)?),
+            Some(values) => tensors.push(named.to_own_form(&values)?),
         }
     }
     faults.extend(found.keys().map(|name| format!("`{name}` is extra")));
@@ -138,6 +145,7 @@ fn read_tensors(path: &Path, params: &[Named]) -> Result<Vec<Tensor>> {
     }
 }
 
+/// Takes the next tensor's name and the bytes of its values off the front of `rest`.
 fn split_tensor<'a>(rest: &mut &'a [u8]) -> Result<(&'a str, &'a [u8]), String> {
     let length = rest.iter().take(MAX_NAME).take_while(|byte| byte.is_ascii_graphic()).count();
     ensure!(length > 0 && rest.get(length) == Some(&b'\n'), "a tensor's name and a newline should be here");
@@ -145,24 +153,22 @@ fn split_tensor<'a>(rest: &mut &'a [u8]) -> Result<(&'a str, &'a [u8]), String> 
     let cut = || format!("the file is cut in `{name}`");
     let (count, after) = rest[length + 1..].split_first_chunk().ok_or_else(cut)?;
     let size = usize::try_from(u64::from_le_bytes(*count)).ok().and_then(|count| count.checked_mul(4));
-    let values;
-    (values, *rest) = size.and_then(|size| after.split_at_checked(size)).ok_or_else(cut)?;
+    let (values, after) = size.and_then(|size| after.split_at_checked(size)).ok_or_else(cut)?;
+    *rest = after;
     Ok((name, values))
 }
 
+/// Reads lines of `name,step` into a step count for each parameter.
 fn read_steps(path: &Path, params: &[Named]) -> Result<Vec<i64>> {
-    let (mut input, mut steps) = (crate::formats::InputFile::open(path)?, BTreeMap::new());
     let parse = |line: &str| {
-        let step = line
-            .split_once(',')
-            .and_then(|(name, step)| Some((name.trim().to_owned(), step.trim().parse::<u32>().ok()?)));
-        step.ok_or_else(|| format!("expected `name,step`, but found {line:?}"))
+        let malformed = || format!("expected `name,step`, but found {line:?}");
+        let (name, step) = line.split_once(',').ok_or_else(malformed)?;
+        Ok((name.trim().to_owned(), step.trim().parse::<u32>().map_err(|_| malformed())?))
     };
+    let (mut input, mut steps) = (InputFile::open(path)?, BTreeMap::new());
     while let Some(((name, step), _)) = input.line(parse)? {
         steps.insert(name, i64::from(step));
     }
-    params
-        .iter()
-        .map(|Named { name, .. }| steps.remove(name).ok_or_else(|| in_file(path, format!("`{name}` is missing"))))
-        .collect()
+    let step_of = |name: &str| steps.get(name).copied().ok_or_else(|| in_file(path, format!("`{name}` is missing")));
+    params.iter().map(|named| step_of(&named.name)).collect()
 }

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, HashSet};
 use sintered::prelude::*;
 use sintered::{Error, Result};
 
+use crate::error::ensure;
 use crate::net::with_factoriser;
 
 /// A parameter, and how to get between its form and bullet's.
@@ -37,13 +38,13 @@ impl Named {
     }
 
     /// The parameter, or a moment of it, as bullet has it.
-    pub fn outward(&self, value: &Tensor) -> Tensor {
+    pub fn to_bullet_form(&self, value: &Tensor) -> Tensor {
         let value = value.detach().to(Device::cpu()).cast(DType::F32);
         if self.transposed { value.t() } else { value }
     }
 
-    /// The inverse, from as many values as the parameter has.
-    pub fn inward(&self, values: &[f32]) -> Result<Tensor> {
+    /// The inverse: a tensor for the parameter, from as many values in bullet's order.
+    pub fn to_own_form(&self, values: &[f32]) -> Result<Tensor> {
         let shape = self.param.shape();
         let value = match self.transposed {
             true => Tensor::try_from_slice(values, [shape[1], shape[0]])?.t(),
@@ -64,14 +65,15 @@ pub struct Weights {
 impl Weights {
     /// The present weights of a module.
     pub fn of(module: &(impl Module + ?Sized)) -> Self {
-        let tensors = named(module).into_iter().map(|named| (named.name.clone(), named.outward(&named.param.tensor())));
-        let factors = module.named_buffers().into_iter().filter_map(|(path, buffer)| {
-            Some((
-                format!("{}f", path.strip_suffix("factors")?.trim_end_matches('.')),
-                buffer.tensor().to(Device::cpu()),
-            ))
-        });
-        Self { tensors: tensors.collect(), factors: factors.collect() }
+        let tensors =
+            named(module).into_iter().map(|named| (named.name.clone(), named.to_bullet_form(&named.param.tensor())));
+        let mut factors = BTreeMap::new();
+        for (path, buffer) in module.named_buffers() {
+            if let Some(layer) = path.strip_suffix("factors") {
+                factors.insert(format!("{}f", layer.trim_end_matches('.')), buffer.tensor().to(Device::cpu()));
+            }
+        }
+        Self { tensors: tensors.collect(), factors }
     }
 
     /// The tensor of this name.
@@ -95,10 +97,7 @@ impl Weights {
     /// `value`, which stands for the weight `name`, with that weight's factoriser added.
     pub(super) fn folded(&self, name: &str, value: &Tensor) -> Result<Tensor> {
         let factoriser = self.factoriser_of(name).ok_or_else(|| Error::other("it has no factoriser to fold in"))?;
-        crate::error::ensure!(
-            value.shape() == self.get(name)?.shape(),
-            "fold its factoriser in before changing its shape"
-        );
+        ensure!(value.shape() == self.get(name)?.shape(), "fold its factoriser in before changing its shape");
         Ok(with_factoriser(value, self.get(&factoriser)?, self.factors.get(&factoriser)))
     }
 }

@@ -1,16 +1,30 @@
-//! Stockfish's binpack: chunks of chains. A chain is a board, and then a few bits for each further ply.
+//! Stockfish's binpack. A file is a series of chunks, each with a header and some *chains*. A chain is one game: a *stem*
+//! with a board and its move, and then a few bits for each further ply.
 //!
-//! A move is stored as two choices: which of the mover's pieces, and which of that piece's targets.
+//! | Bytes of a stem | Hold, big-endian |
+//! |---|---|
+//! | 0 to 7 | the occupied squares |
+//! | 8 to 23 | a nibble for each piece |
+//! | 24, 25 | the move: two bits of kind, six for `from`, six for `to`, and two for a promotion's piece |
+//! | 26, 27 | the score |
+//! | 28, 29 | two bits of result, and the ply |
+//! | 30, 31 | the halfmove clock |
+//! | 32, 33 | how many plies follow |
+//!
+//! A further move is stored as two choices: which of the mover's pieces, and which of that piece's targets. Its score is
+//! stored as the change from the one before, seen from the same side. Signed numbers are zigzag-coded.
 
 use sintered::Result;
 
-use super::{Entry, Fault, InputFile, MAX_GAME};
+use super::{Entry, GameError, InputFile, MAX_GAME};
 use crate::GameResult;
 use crate::chess::{Board, Move, MoveKind, PieceKind, Squares, bit, pack, unpack};
 
 pub(super) const MAGIC: &[u8; 4] = b"BINP";
-/// The bytes of a chain before its bits.
 const STEM: usize = 34;
+/// Where in a stem these fields start.
+const MOVE_OFFSET: usize = 24;
+const RESULT_OFFSET: usize = 28;
 const MAX_PLY: u32 = (1 << 14) - 1;
 
 // Below these, a nibble is `2 * kind + is_black`.
@@ -22,54 +36,85 @@ const BLACK_KING_TO_MOVE: u8 = 15;
 /// Replays the next chain, and gives its bytes. The cursor's context is the end of the chunk.
 pub(super) fn read(input: &mut InputFile, visit: impl FnMut(&Entry<'_>)) -> Result<Option<&[u8]>> {
     while input.cursor.offset == input.cursor.context {
-        let header = input.peek(8)?;
-        let length = match header.split_first_chunk() {
-            Some((MAGIC, &[a, b, c, d])) => u64::from(u32::from_le_bytes([a, b, c, d])),
-            Some((MAGIC, _)) => return Err(input.error_at(0, "the file is cut in a chunk's header")),
-            _ if header.is_empty() => return Ok(None),
-            _ => return Err(input.error_at(0, "a chunk must start with BINP")),
-        };
-        let end = input.cursor.offset + 8 + length;
-        if let Some(size) = input.size().filter(|&size| size < end) {
-            return Err(input
-                .error_at(0, format_args!("the file is cut: this chunk ends at byte {end}, and the file at {size}")));
+        if input.peek(1)?.is_empty() {
+            return Ok(None);
         }
-        input.take(8);
-        input.cursor.context = end;
+        enter_chunk(input)?;
     }
-    let left = input.cursor.context.saturating_sub(input.cursor.offset).min(MAX_GAME as u64);
-    match decode(input.peek(left as usize)?, visit) {
-        Ok(length) => Ok(Some(input.take(length))),
-        Err((at, cause)) => Err(input.error_at(at, cause)),
-    }
+    let left_in_chunk = input.cursor.context.saturating_sub(input.cursor.offset);
+    let decoded = decode_chain(input.peek(left_in_chunk.min(MAX_GAME as u64) as usize)?, visit);
+    input.take_game(decoded).map(Some)
 }
 
-fn decode(bytes: &[u8], mut visit: impl FnMut(&Entry<'_>)) -> Result<usize, Fault> {
-    let (stem, rest) = bytes.split_first_chunk::<STEM>().ok_or((0, CUT.to_owned()))?;
-    let [code, score, mixed, clock, plies] =
-        std::array::from_fn(|i| u16::from_be_bytes([stem[24 + 2 * i], stem[25 + 2 * i]]));
-    let mut board = decode_board(stem).map_err(|cause| (0, cause))?.with_counters(clock, u32::from(mixed) & MAX_PLY);
-    let outcome = [GameResult::Draw, GameResult::Loss, GameResult::Win].get(usize::from(mixed >> 14));
-    let (mut outcome, mut score) =
-        (*outcome.ok_or((28, "the result is -2, not -1, 0 or 1".to_owned()))?, from_zigzag(score));
-    if (code, plies) == (0, 0) {
+/// Steps over a chunk's header, and notes where the chunk ends.
+fn enter_chunk(input: &mut InputFile) -> Result<()> {
+    const HEADER: usize = 8;
+    let length = match input.peek(HEADER)?.split_first_chunk() {
+        Some((MAGIC, &[a, b, c, d])) => u64::from(u32::from_le_bytes([a, b, c, d])),
+        Some((MAGIC, _)) => return Err(input.error_at(0, "the file is cut in a chunk's header")),
+        _ => return Err(input.error_at(0, "a chunk must start with BINP")),
+    };
+    let end = input.cursor.offset + HEADER as u64 + length;
+    if let Some(size) = input.size().filter(|&size| size < end) {
+        let cause = format!("the file is cut: this chunk ends at byte {end}, and the file at {size}");
+        return Err(input.error_at(0, cause));
+    }
+    input.take(HEADER);
+    input.cursor.context = end;
+    Ok(())
+}
+
+/// Replays the chain at the start of `bytes`, and gives its length.
+fn decode_chain(bytes: &[u8], mut visit: impl FnMut(&Entry<'_>)) -> Result<usize, GameError> {
+    let (stem, rest) = bytes.split_first_chunk::<STEM>().ok_or_else(|| GameError::at(0, CUT))?;
+    let field = |index: usize| u16::from_be_bytes([stem[MOVE_OFFSET + 2 * index], stem[MOVE_OFFSET + 2 * index + 1]]);
+    let [move_code, score, result_and_ply, clock, further_plies] = std::array::from_fn(field);
+    let board = decode_board(stem).map_err(|cause| GameError::at(0, cause))?;
+    let mut board = board.with_counters(clock, u32::from(result_and_ply) & MAX_PLY);
+    let mut score = from_zigzag(score);
+    let mut outcome = match from_zigzag(result_and_ply >> 14) {
+        -1 => GameResult::Loss,
+        0 => GameResult::Draw,
+        1 => GameResult::Win,
+        _ => return Err(GameError::at(RESULT_OFFSET, "the result is -2, not -1, 0 or 1")),
+    };
+    let has_no_move = move_code == 0 && further_plies == 0;
+    if has_no_move {
         visit(&Entry::played(&board, None, score, outcome));
         return Ok(STEM);
     }
-    let kinds = [MoveKind::Plain, MoveKind::Promotion(code as u8 & 3), MoveKind::Castling, MoveKind::EnPassant];
-    let mut played = Move { from: (code >> 8) as u8 & 63, to: code as u8 >> 2, kind: kinds[usize::from(code >> 14)] };
 
-    let (mut bits, mut at) = (Bits { bytes: rest, used: 0 }, 24);
-    for left in (0..=plies).rev() {
-        let next = board.after(played).map_err(|cause| (at, cause))?;
+    let mut bits = BitReader { bytes: rest, used: 0 };
+    let (mut played, mut move_offset) = (decode_move(move_code), MOVE_OFFSET);
+    for plies_left in (0..=further_plies).rev() {
+        let next = board.after(played).map_err(|cause| GameError::at(move_offset, cause))?;
         visit(&Entry::played(&board, Some(played), score, outcome));
-        if left > 0 {
-            (board, outcome, at) = (next, outcome.flipped(), STEM + bits.used / 8);
-            played = bits.read_move(&board).map_err(|cause| (at, cause.to_owned()))?;
-            score = from_zigzag(bits.read_number().map_err(|cause| (at, cause.to_owned()))?).wrapping_sub(score);
+        if plies_left > 0 {
+            board = next;
+            outcome = outcome.flipped();
+            move_offset = STEM + bits.used / 8;
+            played = bits.read_move(&board).map_err(|cause| GameError::at(move_offset, cause))?;
+            let change = bits.read_number().map_err(|cause| GameError::at(move_offset, cause))?;
+            score = from_zigzag(change).wrapping_sub(score);
         }
     }
     Ok(STEM + bits.used.div_ceil(8))
+}
+
+/// The move of a stem.
+fn decode_move(code: u16) -> Move {
+    let kinds = [MoveKind::Plain, MoveKind::Promotion(code as u8 & 3), MoveKind::Castling, MoveKind::EnPassant];
+    Move { from: (code >> 8) as u8 & 63, to: code as u8 >> 2, kind: kinds[usize::from(code >> 14)] }
+}
+
+fn encode_move(played: Move) -> u16 {
+    let kind = match played.kind {
+        MoveKind::Plain => 0,
+        MoveKind::Promotion(_) => 1,
+        MoveKind::Castling => 2,
+        MoveKind::EnPassant => 3,
+    };
+    kind << 14 | u16::from(played.from) << 8 | u16::from(played.to) << 2 | u16::from(played.promotion_number())
 }
 
 fn decode_board(stem: &[u8; STEM]) -> Result<Board, String> {
@@ -91,22 +136,24 @@ fn decode_board(stem: &[u8; STEM]) -> Result<Board, String> {
         };
         (square, kind as u8 + 8 * u8::from(black))
     });
-    Ok(Board::new(plain, pieces().any(|(_, nibble)| nibble == BLACK_KING_TO_MOVE))?.with_rights(rooks, en_passant))
+    let black_to_move = pieces().any(|(_, nibble)| nibble == BLACK_KING_TO_MOVE);
+    Ok(Board::new(plain, black_to_move)?.with_rights(rooks, en_passant))
 }
 
+/// Zigzag coding numbers the integers in the order 0, -1, 1, -2, 2 and so on, so that small ones have few bits.
 fn from_zigzag(value: u16) -> i16 {
     (value >> 1) as i16 ^ -((value & 1) as i16)
 }
 
 fn to_zigzag(value: i16) -> u16 {
-    (value << 1 ^ value >> 15) as u16
+    ((value << 1) ^ (value >> 15)) as u16
 }
 
 /// The moves of one piece, in the order in which they are numbered.
 struct Choices {
     targets: u64,
     /// 4 for a pawn that promotes, and otherwise 1.
-    each: u32,
+    moves_per_target: u32,
     /// For a king, the rooks that it may castle with. They follow its targets.
     rooks: u64,
 }
@@ -117,12 +164,12 @@ impl Choices {
         let (kind, black) = (PieceKind::of(board.code(from)), board.black_to_move());
         let promotes = kind == PieceKind::Pawn && from / 8 == if black { 1 } else { 6 };
         let rooks = if kind == PieceKind::King { board.castling() & board.side(black) } else { 0 };
-        Self { targets: board.targets(from), each: if promotes { 4 } else { 1 }, rooks }
+        Self { targets: board.targets(from), moves_per_target: if promotes { 4 } else { 1 }, rooks }
     }
 
     #[inline]
     fn count(&self) -> u32 {
-        self.each * (self.targets | self.rooks).count_ones()
+        self.moves_per_target * (self.targets | self.rooks).count_ones()
     }
 
     #[inline]
@@ -133,19 +180,19 @@ impl Choices {
 
 /// The bits that a choice among `count` takes.
 #[inline]
-fn width(count: u32) -> usize {
+fn choice_bits(count: u32) -> usize {
     (32 - count.saturating_sub(1).leading_zeros()) as usize
 }
 
 const CUT: &str = "the chunk is cut in the middle of a game";
 
 /// A stream of bits, the highest of each byte first.
-struct Bits<'a> {
+struct BitReader<'a> {
     bytes: &'a [u8],
     used: usize,
 }
 
-impl Bits<'_> {
+impl BitReader<'_> {
     /// Reads up to 8 bits.
     #[inline]
     fn read(&mut self, count: usize) -> Result<u32, &'static str> {
@@ -159,12 +206,14 @@ impl Bits<'_> {
     #[inline]
     fn read_move(&mut self, board: &Board) -> Result<Move, &'static str> {
         let pieces = board.side(board.black_to_move());
-        let piece = self.read(width(pieces.count_ones()))?;
+        let piece = self.read(choice_bits(pieces.count_ones()))?;
         let from = Squares(pieces).nth(piece as usize).ok_or("a move is of a piece that is not there")?;
         let choices = Choices::of(board, from);
-        let choice = self.read(width(choices.count()))?;
-        let to =
-            choices.squares().nth((choice / choices.each) as usize).ok_or("a move is not one that its piece has")?;
+        let choice = self.read(choice_bits(choices.count()))?;
+        let to = choices
+            .squares()
+            .nth((choice / choices.moves_per_target) as usize)
+            .ok_or("a move is not one that its piece has")?;
         Ok(board.move_between(from, to, choice as u8 & 3))
     }
 
@@ -185,53 +234,69 @@ impl Bits<'_> {
 
 /// What writing a chain has to remember from one ply to the next.
 #[derive(Debug, Default)]
-pub(super) struct Encoder {
-    score: i16,
+pub(super) struct ChainEncoder {
+    last_score: i16,
     /// The unused bits of the last byte.
-    free: usize,
+    free_bits: usize,
 }
 
-impl Encoder {
+impl ChainEncoder {
     /// Adds a ply to the chain in `out`, which it starts if that is empty.
     pub fn encode(&mut self, entry: &Entry<'_>, played: Move, out: &mut Vec<u8>) {
-        let (board, previous) = (entry.board(), std::mem::replace(&mut self.score, entry.score()));
-        let piece = if let MoveKind::Promotion(piece) = played.kind { piece } else { 0 };
         if out.is_empty() {
-            self.free = 0;
-            encode_board(&board, out);
-            let kinds = [MoveKind::Plain, MoveKind::Promotion(piece), MoveKind::Castling, MoveKind::EnPassant];
-            let kind = kinds.iter().take_while(|&&kind| kind != played.kind).count() as u16;
-            let code = kind << 14 | u16::from(played.from) << 8 | u16::from(played.to << 2 | piece);
-            let mixed = to_zigzag(entry.outcome() as i16 - 1) << 14 | board.ply().min(MAX_PLY) as u16;
-            out.extend(
-                [code, to_zigzag(self.score), mixed, board.halfmove_clock(), 0].map(u16::to_be_bytes).as_flattened(),
-            );
-            return;
+            self.free_bits = 0;
+            encode_stem(entry, played, out);
+        } else {
+            let further_plies = u16::from_be_bytes([out[STEM - 2], out[STEM - 1]]) + 1;
+            out[STEM - 2..STEM].copy_from_slice(&further_plies.to_be_bytes());
+            self.write_move(&entry.board(), played, out);
+            self.write_number(to_zigzag(entry.score().wrapping_add(self.last_score)), out);
         }
-        let plies = u16::from_be_bytes([out[STEM - 2], out[STEM - 1]]) + 1;
-        out[STEM - 2..STEM].copy_from_slice(&plies.to_be_bytes());
+        self.last_score = entry.score();
+    }
 
-        let (pieces, choices) = (board.side(board.black_to_move()), Choices::of(&board, played.from));
-        self.write((pieces & (bit(played.from) - 1)).count_ones(), width(pieces.count_ones()), out);
+    /// The inverse of [`BitReader::read_move`].
+    fn write_move(&mut self, board: &Board, played: Move, out: &mut Vec<u8>) {
+        let pieces = board.side(board.black_to_move());
+        let piece = (pieces & (bit(played.from) - 1)).count_ones();
+        self.write(piece, choice_bits(pieces.count_ones()), out);
+
+        let choices = Choices::of(board, played.from);
         let target = choices.squares().take_while(|&square| square != played.to).count() as u32;
-        self.write(target * choices.each + u32::from(piece), width(choices.count()), out);
-        let mut number = u32::from(to_zigzag(self.score.wrapping_add(previous)));
+        let choice = target * choices.moves_per_target + u32::from(played.promotion_number());
+        self.write(choice, choice_bits(choices.count()), out);
+    }
+
+    /// The inverse of [`BitReader::read_number`].
+    fn write_number(&mut self, number: u16, out: &mut Vec<u8>) {
+        let mut number = u32::from(number);
         while number >= 16 {
-            self.write(16 | number & 15, 5, out);
+            self.write(16 | (number & 15), 5, out);
             number >>= 4;
         }
         self.write(number, 5, out);
     }
 
     fn write(&mut self, value: u32, count: usize, out: &mut Vec<u8>) {
-        for place in (0..count).rev() {
-            if self.free == 0 {
+        for shift in (0..count).rev() {
+            if self.free_bits == 0 {
                 out.push(0);
-                self.free = 8;
+                self.free_bits = 8;
             }
-            self.free -= 1;
-            *out.last_mut().expect("a byte was pushed") |= ((value >> place & 1) as u8) << self.free;
+            self.free_bits -= 1;
+            *out.last_mut().expect("a byte was pushed") |= ((value >> shift & 1) as u8) << self.free_bits;
         }
+    }
+}
+
+fn encode_stem(entry: &Entry<'_>, played: Move, out: &mut Vec<u8>) {
+    let board = entry.board();
+    encode_board(&board, out);
+    let result_and_ply = to_zigzag(entry.outcome() as i16 - 1) << 14 | board.ply().min(MAX_PLY) as u16;
+    let further_plies = 0;
+    for field in [encode_move(played), to_zigzag(entry.score()), result_and_ply, board.halfmove_clock(), further_plies]
+    {
+        out.extend(field.to_be_bytes());
     }
 }
 

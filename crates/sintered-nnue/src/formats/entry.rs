@@ -11,16 +11,30 @@ use crate::{GameResult, Sample};
 /// It is displayed as a line of the text format.
 #[derive(Clone, Copy, Debug)]
 pub struct Entry<'a> {
-    form: Form<'a>,
+    board: StoredBoard<'a>,
     played: Option<Move>,
     score: i16,
     outcome: GameResult,
 }
 
 #[derive(Clone, Copy, Debug)]
-enum Form<'a> {
+enum StoredBoard<'a> {
     Packed(&'a Position),
     Whole(&'a Board),
+}
+
+/// A board with White's score and outcome, as text and marlinformat hold it.
+pub(super) struct LabelledBoard {
+    pub board: Board,
+    pub whites_score: i16,
+    pub whites_outcome: GameResult,
+}
+
+impl LabelledBoard {
+    #[inline]
+    pub fn entry(&self) -> Entry<'_> {
+        Entry::for_white(&self.board, None, self.whites_score, self.whites_outcome)
+    }
 }
 
 impl<'a> Entry<'a> {
@@ -31,36 +45,36 @@ impl<'a> Entry<'a> {
 
     #[inline]
     pub(crate) fn played(board: &'a Board, played: Option<Move>, score: i16, outcome: GameResult) -> Self {
-        Self { form: Form::Whole(board), played, score, outcome }
+        Self { board: StoredBoard::Whole(board), played, score, outcome }
     }
 
     /// As [`played`](Self::played), with a score and an outcome that are White's.
     #[inline]
     pub(super) fn for_white(board: &'a Board, played: Option<Move>, score: i16, outcome: GameResult) -> Self {
-        let (score, outcome) = turn(board.black_to_move(), score, outcome);
+        let (score, outcome) = negated_if(board.black_to_move(), score, outcome);
         Self::played(board, played, score, outcome)
     }
 
     /// The score and the outcome for White.
-    pub(super) fn whites(&self) -> (i16, GameResult) {
-        turn(matches!(self.form, Form::Whole(board) if board.black_to_move()), self.score, self.outcome)
+    pub(super) fn whites_labels(&self) -> (i16, GameResult) {
+        negated_if(matches!(self.board, StoredBoard::Whole(board) if board.black_to_move()), self.score, self.outcome)
     }
 
     /// What a network is trained on.
     #[inline]
     pub fn position(&self) -> Position {
-        match self.form {
-            Form::Packed(position) => *position,
-            Form::Whole(board) => Position::new(board, self.score, self.outcome),
+        match self.board {
+            StoredBoard::Packed(position) => *position,
+            StoredBoard::Whole(board) => Position::new(board, self.score, self.outcome),
         }
     }
 
     /// The board. From bulletformat, the mover is White.
     #[inline]
     pub fn board(&self) -> Cow<'a, Board> {
-        match self.form {
-            Form::Packed(position) => Cow::Owned(position.board()),
-            Form::Whole(board) => Cow::Borrowed(board),
+        match self.board {
+            StoredBoard::Packed(position) => Cow::Owned(position.board()),
+            StoredBoard::Whole(board) => Cow::Borrowed(board),
         }
     }
 
@@ -85,18 +99,18 @@ impl<'a> Entry<'a> {
     /// How many moves the two sides have made in all. bulletformat does not have it.
     #[inline]
     pub fn ply(&self) -> Option<u32> {
-        match self.form {
-            Form::Packed(_) => None,
-            Form::Whole(board) => Some(board.ply()),
+        match self.board {
+            StoredBoard::Packed(_) => None,
+            StoredBoard::Whole(board) => Some(board.ply()),
         }
     }
 
     /// How many pieces there are, with the kings.
     #[inline]
     pub fn piece_count(&self) -> usize {
-        match self.form {
-            Form::Packed(position) => position.piece_count(),
-            Form::Whole(board) => board.occupied().count_ones() as usize,
+        match self.board {
+            StoredBoard::Packed(position) => position.piece_count(),
+            StoredBoard::Whole(board) => board.occupied().count_ones() as usize,
         }
     }
 
@@ -113,21 +127,27 @@ impl<'a> Entry<'a> {
     }
 }
 
+/// Turns a score and an outcome from White's side to the mover's, or back, which differ if Black is to move.
 #[inline]
-fn turn(black: bool, score: i16, outcome: GameResult) -> (i16, GameResult) {
+fn negated_if(black: bool, score: i16, outcome: GameResult) -> (i16, GameResult) {
     if black { (score.saturating_neg(), outcome.flipped()) } else { (score, outcome) }
 }
 
 impl<'a> From<&'a Position> for Entry<'a> {
     #[inline]
     fn from(position: &'a Position) -> Self {
-        Self { form: Form::Packed(position), played: None, score: position.centipawns(), outcome: position.outcome() }
+        Self {
+            board: StoredBoard::Packed(position),
+            played: None,
+            score: position.centipawns(),
+            outcome: position.outcome(),
+        }
     }
 }
 
 impl fmt::Display for Entry<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (score, outcome) = self.whites();
+        let (score, outcome) = self.whites_labels();
         write!(f, "{} | {score} | {:.1}", self.board(), outcome.points())
     }
 }

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Entry, Format};
 use crate::GameResult;
+use crate::chess::Move;
 
 /// Rules for leaving positions out. A rule that is `None` is off, until [`or`](Self::or) gives it a value.
 ///
@@ -66,21 +67,38 @@ impl Filter {
     /// Whether the entry passes every rule.
     #[inline]
     pub fn keeps(&self, entry: &Entry<'_>) -> bool {
+        self.keeps_score(entry) && self.keeps_phase(entry) && self.keeps_tactics(entry)
+    }
+
+    #[inline]
+    fn keeps_score(&self, entry: &Entry<'_>) -> bool {
         let score = i32::from(entry.score());
-        let error = || match entry.outcome() {
+        let score_error = || match entry.outcome() {
             GameResult::Loss => score,
             GameResult::Draw => score.abs(),
             GameResult::Win => -score,
         };
-        let left_out = entry.is_unscored()
-            || self.min_ply.zip(entry.ply()).is_some_and(|(min, ply)| ply < min)
-            || self.max_ply.zip(entry.ply()).is_some_and(|(max, ply)| ply > max)
-            || self.min_pieces.is_some_and(|min| entry.piece_count() < min)
-            || self.max_score.is_some_and(|max| score.abs() > max.into())
-            || self.max_score_error.is_some_and(|max| error() > max.into())
-            || self.skip_tactical == Some(true) && entry.is_tactical()
-            || self.skip_castling == Some(true) && entry.played_move().is_some_and(|played| played.is_castling())
-            || self.skip_checks == Some(true) && entry.board().in_check();
-        !left_out
+        !entry.is_unscored()
+            && self.max_score.is_none_or(|max| score.abs() <= max.into())
+            && self.max_score_error.is_none_or(|max| score_error() <= max.into())
+    }
+
+    #[inline]
+    fn keeps_phase(&self, entry: &Entry<'_>) -> bool {
+        self.min_ply.zip(entry.ply()).is_none_or(|(min, ply)| ply >= min)
+            && self.max_ply.zip(entry.ply()).is_none_or(|(max, ply)| ply <= max)
+            && self.min_pieces.is_none_or(|min| entry.piece_count() >= min)
+    }
+
+    /// These rules cost the most, so they come last.
+    #[inline]
+    fn keeps_tactics(&self, entry: &Entry<'_>) -> bool {
+        if self.skip_tactical == Some(true) && entry.is_tactical() {
+            return false;
+        }
+        if self.skip_castling == Some(true) && entry.played_move().is_some_and(Move::is_castling) {
+            return false;
+        }
+        self.skip_checks != Some(true) || !entry.board().in_check()
     }
 }

@@ -1,4 +1,4 @@
-//! A file that is read through a buffer, and knows its place for errors and for resuming.
+//! A file that is read through a buffer, and knows its offset for errors and for resuming.
 
 use std::fmt::Display;
 use std::fs::File;
@@ -7,15 +7,16 @@ use std::path::{Path, PathBuf};
 
 use sintered::{Error, Result};
 
+use super::GameError;
 use crate::error::{InFile, in_file};
 
 const MIN_BUFFER: usize = 1 << 16;
 const MAX_LINE: usize = 4096;
 
-pub(crate) trait Bytes: Read + Seek + Send {}
-impl<T: Read + Seek + Send> Bytes for T {}
+pub(crate) trait ReadSeek: Read + Seek + Send {}
+impl<T: Read + Seek + Send> ReadSeek for T {}
 
-/// A place between two records, lines or games.
+/// A point between two records, lines or games.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Cursor {
     pub offset: u64,
@@ -25,7 +26,7 @@ pub(crate) struct Cursor {
 
 pub(crate) struct InputFile {
     path: PathBuf,
-    bytes: Box<dyn Bytes>,
+    bytes: Box<dyn ReadSeek>,
     /// Unknown for a pipe.
     size: Option<u64>,
     buffer: Vec<u8>,
@@ -46,7 +47,7 @@ impl InputFile {
         Ok(Self::new(path, Box::new(file), metadata.is_file().then_some(metadata.len())))
     }
 
-    pub fn new(path: &Path, bytes: Box<dyn Bytes>, size: Option<u64>) -> Self {
+    pub fn new(path: &Path, bytes: Box<dyn ReadSeek>, size: Option<u64>) -> Self {
         let (buffer, cursor) = (Vec::new(), Cursor::default());
         Self { path: path.into(), bytes, size, buffer, start: 0, end: 0, ended: false, cursor }
     }
@@ -66,15 +67,18 @@ impl InputFile {
 
     /// Refuses at once a file that would fail only at its end.
     pub fn check_records(&self, record: usize) -> Result<()> {
-        match self.size.map(|size| (size, size % record as u64)) {
-            Some((size, rest @ 1..)) => Err(self.cut_record(size - rest, rest as usize, record)),
-            _ => Ok(()),
+        let Some(size) = self.size else { return Ok(()) };
+        match size % record as u64 {
+            0 => Ok(()),
+            rest => Err(self.cut_record(size - rest, rest as usize, record)),
         }
     }
 
     pub fn seek(&mut self, cursor: Cursor) -> Result<()> {
         self.bytes.seek(SeekFrom::Start(cursor.offset)).in_file(&self.path)?;
-        (self.start, self.end, self.ended, self.cursor) = (0, 0, false, cursor);
+        (self.start, self.end) = (0, 0);
+        self.ended = false;
+        self.cursor = cursor;
         Ok(())
     }
 
@@ -99,8 +103,10 @@ impl InputFile {
     fn refill(&mut self, count: usize) -> Result<()> {
         self.buffer.copy_within(self.start..self.end, 0);
         (self.start, self.end) = (0, self.end - self.start);
-        let whole = self.size.and_then(|size| usize::try_from(size).ok()?.checked_add(1)).unwrap_or(usize::MAX);
-        self.buffer.resize((2 * count).max(MIN_BUFFER).min(whole).max(self.buffer.len()), 0);
+        // A small file needs room only for itself, and for one more byte to find its end by.
+        let whole_file = self.size.and_then(|size| usize::try_from(size).ok()?.checked_add(1)).unwrap_or(usize::MAX);
+        let wanted = (2 * count).max(MIN_BUFFER).min(whole_file);
+        self.buffer.resize(wanted.max(self.buffer.len()), 0);
         while self.end < count && !self.ended {
             match self.bytes.read(&mut self.buffer[self.end..]) {
                 Ok(read) => (self.end, self.ended) = (self.end + read, read == 0),
@@ -161,6 +167,15 @@ impl InputFile {
                 Ok(value) => Ok(Some((value, &self.take(length + ending)[mark..length]))),
                 Err(cause) => Err(in_file(&self.path, format_args!("line {}: {cause}", self.cursor.context))),
             };
+        }
+    }
+
+    /// Steps over a game and gives its bytes, if `decoded` is its length. Otherwise it says where the game is damaged.
+    #[inline]
+    pub(super) fn take_game(&mut self, decoded: Result<usize, GameError>) -> Result<&[u8]> {
+        match decoded {
+            Ok(length) => Ok(self.take(length)),
+            Err(GameError { offset, cause }) => Err(self.error_at(offset, cause)),
         }
     }
 

@@ -1,6 +1,7 @@
 //! Files of chess positions: reading, filtering, writing, shuffling and interleaving them.
 //!
-//! Every reader checks all that it reads, and streams. An error names the file, and the byte offset or the line.
+//! Every reader checks all that it reads, and holds little of the file at a time. An error names the file, and the byte
+//! offset or the line.
 //!
 //! ```
 //! use sintered_nnue::SelfPlay;
@@ -18,6 +19,8 @@
 //! assert!(quiet.iter().all(|position| !position.board().in_check()));
 //! # Ok::<(), sintered::Error>(())
 //! ```
+
+// Within this module, a *unit* is what a format stores as one piece: a record, a line or a game.
 
 mod binpack;
 mod detect;
@@ -99,13 +102,13 @@ impl FromStr for Format {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        let found = Self::NAMES.iter().find(|(_, names)| names.iter().any(|known| known.eq_ignore_ascii_case(name)));
-        found.map(|&(format, _)| format).ok_or_else(|| {
-            Error::other(format!(
-                "{name:?} is not one of the formats: {}",
-                Self::NAMES.map(|(_, names)| names[0]).join(", ")
-            ))
-        })
+        for (format, names) in Self::NAMES {
+            if names.iter().any(|known| known.eq_ignore_ascii_case(name)) {
+                return Ok(format);
+            }
+        }
+        let known = Self::NAMES.map(|(_, names)| names[0]).join(", ");
+        Err(Error::other(format!("{name:?} is not one of the formats: {known}")))
     }
 }
 
@@ -115,5 +118,16 @@ impl fmt::Display for Format {
     }
 }
 
-/// What is wrong with a game, and how many bytes into it.
-type Fault = (usize, String);
+/// What is wrong with a game.
+struct GameError {
+    /// How many bytes into the game the damage is.
+    offset: usize,
+    cause: String,
+}
+
+impl GameError {
+    #[cold]
+    fn at(offset: usize, cause: impl Into<String>) -> Self {
+        Self { offset, cause: cause.into() }
+    }
+}

@@ -63,6 +63,7 @@ impl Reader {
 }
 
 impl Format {
+    /// How many bytes a position takes, if that is fixed.
     pub(crate) fn record_size(self) -> Option<usize> {
         matches!(self, Self::Bullet | Self::Marlin).then_some(32)
     }
@@ -79,15 +80,13 @@ impl Format {
             Self::Text => input.line_skipping(text::holds_no_position, text::parse)?,
             Self::Viri if input.peek(1)?.is_empty() => None,
             Self::Viri => {
-                return match viri::decode(input.peek(MAX_GAME)?, visit) {
-                    Ok(length) => Ok(Some(input.take(length))),
-                    Err((at, cause)) => Err(input.error_at(at, cause)),
-                };
+                let decoded = viri::decode(input.peek(MAX_GAME)?, visit);
+                return input.take_game(decoded).map(Some);
             }
             Self::Binpack => return binpack::read(input, visit),
         };
-        Ok(labelled.map(|((board, score, outcome), bytes)| {
-            visit(&Entry::for_white(&board, None, score, outcome));
+        Ok(labelled.map(|(labelled, bytes)| {
+            visit(&labelled.entry());
             bytes
         }))
     }

@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use sintered::{Error, Result};
 
-use super::Entry;
+use super::entry::LabelledBoard;
 use crate::GameResult;
 use crate::chess::{Board, Position};
 
@@ -22,6 +22,7 @@ pub(super) fn holds_no_position(line: &str) -> bool {
     let is_header = || fields(line).is_some_and(|fields| fields.into_iter().zip(TITLES).all(is_title));
     let is_empty_row = || line.chars().all(|letter| SEPARATORS.contains(&letter) || matches!(letter, ' ' | '"'));
     let names_separator = || line.strip_prefix("sep=").is_some_and(|separator| separator.len() <= 1);
+    // Every FEN has a slash, which spares nearly every line the other tests.
     !line.contains('/') && (is_header() || is_empty_row() || names_separator())
 }
 
@@ -39,8 +40,7 @@ fn unwrapped(field: &str, open: char, close: char) -> &str {
     field.strip_prefix(open).and_then(|rest| rest.strip_suffix(close)).map_or(field, str::trim)
 }
 
-/// The board, and White's score and outcome.
-pub(super) fn parse(line: &str) -> Result<(Board, i16, GameResult), String> {
+pub(super) fn parse(line: &str) -> Result<LabelledBoard, String> {
     let line = if line.is_ascii() { Cow::from(line) } else { line.replace(DASHES, "-").into() };
     let Some([fen, score, result]) = fields(&line) else {
         let start: String = line.chars().take(100).collect();
@@ -48,9 +48,10 @@ pub(super) fn parse(line: &str) -> Result<(Board, i16, GameResult), String> {
     };
     let board = Board::from_fen(fen).map_err(|cause| format!("the first field, {fen:?}, is not a FEN: {cause}"))?;
     let whole = "a whole number of centipawns from -32768 to 32767";
-    let score = score.parse().map_err(|_| format!("the score is {score:?}, not {whole}"))?;
+    let whites_score = score.parse().map_err(|_| format!("the score is {score:?}, not {whole}"))?;
     let forms = "1.0, 0.5, 0.0, 1-0, 1/2-1/2 or 0-1";
-    Ok((board, score, outcome(result).ok_or_else(|| format!("the result is {result:?}, not {forms}"))?))
+    let whites_outcome = outcome(result).ok_or_else(|| format!("the result is {result:?}, not {forms}"))?;
+    Ok(LabelledBoard { board, whites_score, whites_outcome })
 }
 
 fn outcome(field: &str) -> Option<GameResult> {
@@ -72,7 +73,6 @@ impl FromStr for Position {
     type Err = Error;
 
     fn from_str(line: &str) -> Result<Self> {
-        let (board, score, outcome) = parse(line).map_err(Error::other)?;
-        Ok(Entry::for_white(&board, None, score, outcome).position())
+        Ok(parse(line).map_err(Error::other)?.entry().position())
     }
 }

@@ -1,28 +1,28 @@
 //! viriformat: a marlinformat board, then a move and White's score for each ply, then four zero bytes.
 
-use super::{Entry, Fault, MAX_PLIES, marlin};
+use super::entry::LabelledBoard;
+use super::{Entry, GameError, MAX_PLIES, marlin};
 use crate::chess::{Move, MoveKind};
 
 pub(super) const END: [u8; 4] = [0; 4];
 
 /// Replays the game at the start of `bytes`, and gives its length.
-pub(super) fn decode(bytes: &[u8], mut visit: impl FnMut(&Entry<'_>)) -> Result<usize, Fault> {
-    let cut = || (0, format!("the file is cut: it ends {} bytes into a game", bytes.len()));
+pub(super) fn decode(bytes: &[u8], mut visit: impl FnMut(&Entry<'_>)) -> Result<usize, GameError> {
+    let cut = || GameError::at(0, format!("the file is cut: it ends {} bytes into a game", bytes.len()));
     let (start, plies) = bytes.split_first_chunk().ok_or_else(cut)?;
-    let (mut board, _, outcome) = marlin::decode(start).map_err(|cause| (0, cause))?;
+    let LabelledBoard { mut board, whites_outcome, .. } =
+        marlin::decode(start).map_err(|cause| GameError::at(0, cause))?;
     for (count, &ply) in plies.as_chunks().0.iter().enumerate() {
-        let at = start.len() + END.len() * count;
+        let offset = start.len() + END.len() * count;
         if ply == END {
-            return Ok(at + END.len());
+            return Ok(offset + END.len());
         } else if count == MAX_PLIES {
-            return Err((0, format!("the game has more than {MAX_PLIES} plies")));
+            return Err(GameError::at(0, format!("the game has more than {MAX_PLIES} plies")));
         }
-        let (code, score) = (u16::from_le_bytes([ply[0], ply[1]]), i16::from_le_bytes([ply[2], ply[3]]));
-        let promotion = MoveKind::Promotion((code >> 12 & 3) as u8);
-        let kind = [MoveKind::Plain, MoveKind::EnPassant, MoveKind::Castling, promotion][usize::from(code >> 14)];
-        let played = Move { from: code as u8 & 63, to: (code >> 6) as u8 & 63, kind };
-        let next = board.after(played).map_err(|cause| (at, cause))?;
-        visit(&Entry::for_white(&board, Some(played), score, outcome));
+        let played = decode_move(u16::from_le_bytes([ply[0], ply[1]]));
+        let score = i16::from_le_bytes([ply[2], ply[3]]);
+        let next = board.after(played).map_err(|cause| GameError::at(offset, cause))?;
+        visit(&Entry::for_white(&board, Some(played), score, whites_outcome));
         board = next;
     }
     Err(cut())
@@ -33,12 +33,24 @@ pub(super) fn encode(entry: &Entry<'_>, played: Move, out: &mut Vec<u8>) {
     if out.is_empty() {
         marlin::encode(entry, out);
     }
-    let high = match played.kind {
+    out.extend(encode_move(played).to_le_bytes());
+    out.extend(entry.whites_labels().0.to_le_bytes());
+}
+
+/// From the lowest bit, a move has six for `from`, six for `to`, two for a promotion's piece, and two for its kind.
+#[inline]
+fn decode_move(code: u16) -> Move {
+    let promotion = MoveKind::Promotion((code >> 12) as u8 & 3);
+    let kind = [MoveKind::Plain, MoveKind::EnPassant, MoveKind::Castling, promotion][usize::from(code >> 14)];
+    Move { from: code as u8 & 63, to: (code >> 6) as u8 & 63, kind }
+}
+
+fn encode_move(played: Move) -> u16 {
+    let kind = match played.kind {
         MoveKind::Plain => 0,
-        MoveKind::EnPassant => 1 << 2,
-        MoveKind::Castling => 2 << 2,
-        MoveKind::Promotion(piece) => 3 << 2 | u16::from(piece),
+        MoveKind::EnPassant => 1,
+        MoveKind::Castling => 2,
+        MoveKind::Promotion(_) => 3,
     };
-    out.extend((u16::from(played.from) | u16::from(played.to) << 6 | high << 12).to_le_bytes());
-    out.extend(entry.whites().0.to_le_bytes());
+    u16::from(played.from) | u16::from(played.to) << 6 | u16::from(played.promotion_number()) << 12 | kind << 14
 }

@@ -93,8 +93,8 @@ impl Architecture {
             layers.len()
         );
         ensure!(matches!(perspectives, 1 | 2), "`perspectives` must be 1 or 2, not {perspectives}");
-        let halves = self.activation != Activation::Pairwise || hidden.is_multiple_of(2);
-        ensure!(halves, "the pairwise activation needs an even `hidden`, not {hidden}");
+        let can_be_paired = self.activation != Activation::Pairwise || hidden.is_multiple_of(2);
+        ensure!(can_be_paired, "the pairwise activation needs an even `hidden`, not {hidden}");
         ensure!(self.scale > 0 && self.init_inputs != Some(0), "`scale` and `init_inputs` must be above 0");
         MaterialBuckets::new(self.output_buckets)?;
         let buckets = self.inputs()?.count();
@@ -161,7 +161,7 @@ impl Architecture {
         Ok(ChessNetwork {
             l0: if self.factoriser { l0.factorised(768) } else { l0 },
             later: (1..).zip(self.dense_shapes()).map(layer).collect(),
-            architecture: Described(self.clone()),
+            architecture: VisibleArchitecture(self.clone()),
         })
     }
 
@@ -181,8 +181,10 @@ impl fmt::Display for Architecture {
         let buckets = times(self.king_buckets.iter().max().map_or(1, |last| last.saturating_add(1)));
         let first = format!("768{buckets}{} -> {}", if self.mirrored { "hm" } else { "" }, self.hidden);
         let later = self.layers.iter().map(|width| format!("{width} -> ")).collect::<String>() + "1";
-        let repeated =
-            |part: String, count| if count > 1 && part.len() > 1 { format!("({part})") } else { part } + &times(count);
+        let repeated = |part: String, count: usize| {
+            let needs_brackets = count > 1 && part.len() > 1;
+            if needs_brackets { format!("({part}){}", times(count)) } else { part + &times(count) }
+        };
         write!(f, "{} -> {}", repeated(first, self.perspectives), repeated(later, self.output_buckets))
     }
 }
@@ -194,14 +196,14 @@ pub struct ChessNetwork {
     #[module(flatten)]
     later: BTreeMap<String, Linear>,
     #[module(flatten)]
-    architecture: Described,
+    architecture: VisibleArchitecture,
 }
 
-/// Shows a network's architecture to a walk, which is all that a loader or a trainer can do with any module.
+/// Shows a network's architecture to whatever walks over its state. That is how code that takes any module finds it.
 #[derive(Debug)]
-struct Described(Architecture);
+struct VisibleArchitecture(Architecture);
 
-impl Stateful for Described {
+impl Stateful for VisibleArchitecture {
     fn visit_state(&self, visitor: &mut Visitor<'_>) {
         visitor.meet(Entry::Layer(&self.0));
     }
@@ -214,14 +216,18 @@ impl Stateful for Described {
 impl Network for ChessNetwork {
     fn forward(&self, batch: &PositionBatch) -> Tensor {
         let Architecture { activation, perspectives, output_buckets, .. } = self.architecture.0;
-        let between = if activation == Activation::Crelu { Tensor::clipped_relu } else { Tensor::squared_clipped_relu };
-        let first = |x: &Tensor| {
-            if activation == Activation::Pairwise { x.clipped_relu().pairwise_product() } else { between(x) }
+        let activate_later =
+            if activation == Activation::Crelu { Tensor::clipped_relu } else { Tensor::squared_clipped_relu };
+        let activate_accumulators = |x: &Tensor| match activation {
+            Activation::Pairwise => x.clipped_relu().pairwise_product(),
+            Activation::Crelu | Activation::Screlu => activate_later(x),
         };
-        let mut x =
-            if perspectives == 2 { self.l0.forward_both(batch, first) } else { first(&self.l0.forward(&batch.mover)) };
+        let mut x = match perspectives {
+            2 => self.l0.forward_both(batch, activate_accumulators),
+            _ => activate_accumulators(&self.l0.forward(&batch.mover)),
+        };
         for (i, layer) in self.later.values().enumerate() {
-            let input = if i == 0 { x } else { between(&x) };
+            let input = if i == 0 { x } else { activate_later(&x) };
             x = match output_buckets {
                 1 => layer.forward(&input),
                 _ => layer.forward_block(&input, &batch.buckets, output_buckets),

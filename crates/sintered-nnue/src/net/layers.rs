@@ -4,7 +4,7 @@ use sintered::prelude::*;
 
 use crate::PositionBatch;
 
-/// Normal, with a deviation of `√(2 / inputs)`.
+/// Normal, with a deviation of `√(2 / inputs)` (He, Zhang, Ren and Sun, 2015, "Delving deep into rectifiers").
 fn weights(inputs: usize, shape: [usize; 2]) -> Param {
     Init::normal(0.0, (2.0 / inputs.max(1) as f64).sqrt()).param(shape)
 }
@@ -13,7 +13,7 @@ fn zeros<const N: usize>(shape: [usize; N]) -> Param {
     Init::constant(0.0).param(shape)
 }
 
-/// A [`Linear`] that starts as bullet's layers do: with normal weights of deviation `√(2 / inputs)`, and no bias yet.
+/// A [`Linear`] that starts as bullet's layers do: with normal weights of deviation `√(2 / inputs)`, and a bias of zeros.
 pub fn dense(inputs: usize, outputs: usize) -> Linear {
     Linear::new(inputs, outputs).with_weight(weights(inputs, [outputs, inputs])).with_bias(zeros([outputs]))
 }

@@ -109,6 +109,13 @@ fn a_pass_has_each_position_once_from_files_side_by_side_whatever_the_workers() 
     }
 }
 
+/// A saved position points into this order, so a run could not resume with another.
+#[test]
+fn the_order_for_a_seed_is_that_of_the_first_release() {
+    let order = numbers(loader(counting(0..1000).shuffle_buffer(300), |_| vec![]).seed(7), 12);
+    assert_eq!([0, 1, 511, 512, 999, 1000].map(|index| order[index]), [360, 452, 23, 555, 876, 345]);
+}
+
 #[test]
 fn shards_together_give_each_batch_of_one_loader() {
     let shard = |index, count| loader(counting(0..1050).shuffle_buffer(300), |_| vec![]).shard(index, count);
