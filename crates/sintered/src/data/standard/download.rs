@@ -121,7 +121,7 @@ fn copy_checked(from: impl Read, to: &mut dyn Write, original: Original) -> io::
     let Original { bytes, sha256, .. } = original;
     // One byte more is enough to show that it is too long.
     let mut from = from.take(bytes + 1);
-    let (mut hasher, mut buffer, mut copied) = (Sha256::new(), vec![0; 1 << 16], 0);
+    let (mut hasher, mut buffer, mut copied) = (Sha256::new(), vec![0; 1 << 16], 0u64);
     while let count @ 1.. = from.read(&mut buffer)? {
         hasher.update(&buffer[..count]);
         to.write_all(&buffer[..count])?;
