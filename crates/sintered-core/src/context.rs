@@ -1,7 +1,7 @@
-//! Everything that holds on one thread for the length of a closure: the modes, and whatever intercepts ops.
+//! The per-thread context: every mode and every recorder that is scoped to a closure, as `no_grad` is.
 //!
-//! It is all in one [`Context`], which the guards of compiled functions take apart field by field. So a new mode does not
-//! build until those say what it means for a plan.
+//! They are all fields of one [`Context`], which `compile/guards.rs` destructures exhaustively. So a new field does not
+//! compile until that file says whether a compiled plan depends on it.
 
 use std::cell::{Cell, RefCell};
 
@@ -9,24 +9,24 @@ use crate::custom_op::RunningPlan;
 use crate::trace::Trace;
 use crate::{Generator, Precision, Tensor, autograd, profile};
 
-/// What one thread is in the middle of.
+/// The modes and recorders that are active on one thread.
 pub(crate) struct Context {
     pub modes: Cell<Modes>,
-    /// The loss scaler's condition, without which no parameter or buffer changes.
-    pub gate: Scoped<Tensor>,
+    /// A `bool` tensor that must be true for any parameter or buffer to change. A loss scaler sets it to skip a step.
+    pub update_condition: Scoped<Tensor>,
     /// Where random numbers come from. It is unset until the thread first draws one.
     pub generator: Scoped<Generator>,
     /// How many `with_generator` scopes are open.
     pub generator_depth: Cell<usize>,
-    /// Records ops instead of running them.
+    /// The trace that records ops instead of running them, while a function is compiled.
     pub trace: Scoped<Trace>,
-    /// Notes ops, so that a checkpoint can run them again.
-    pub tape: Scoped<autograd::Recorder>,
-    /// Whether each op's results are searched for NaN.
+    /// The tape that records the ops inside a `checkpoint`, so that the backward pass can recompute them.
+    pub tape: Scoped<autograd::TapeRecorder>,
+    /// Whether `detect_anomaly` is searching each op's results for NaN.
     pub anomaly_watch: Cell<bool>,
-    /// Times kernels.
-    pub profiler: Scoped<profile::Recorder>,
-    /// The plan that is running, if it calls a user's kernel.
+    /// The profiler that times each kernel.
+    pub profiler: Scoped<profile::Profiler>,
+    /// The compiled plan that is running. It is set only if the plan contains a `CustomOp`.
     pub running_plan: Scoped<RunningPlan>,
 }
 
@@ -42,7 +42,7 @@ thread_local! {
     static CONTEXT: Context = const {
         Context {
             modes: Cell::new(Modes { grad: true, evaluating: false, precision: Precision::F32 }),
-            gate: Scoped::unset(),
+            update_condition: Scoped::unset(),
             generator: Scoped::unset(),
             generator_depth: Cell::new(0),
             trace: Scoped::unset(),
@@ -62,7 +62,7 @@ impl Context {
     }
 }
 
-/// Runs a closure when dropped, so that a panic restores a scope too.
+/// A scope guard: it runs its closure when it is dropped, so also when a panic unwinds the scope.
 pub struct OnExit<F: FnMut()>(pub F);
 
 impl<F: FnMut()> Drop for OnExit<F> {
@@ -71,7 +71,7 @@ impl<F: FnMut()> Drop for OnExit<F> {
     }
 }
 
-/// Runs `f` with `value` in `cell`.
+/// Runs `f` with `value` in `cell`, and then restores the old value.
 #[inline]
 pub(crate) fn set_during<T: Copy, R>(cell: &Cell<T>, value: T, f: impl FnOnce() -> R) -> R {
     let outer = cell.replace(value);
@@ -81,7 +81,7 @@ pub(crate) fn set_during<T: Copy, R>(cell: &Cell<T>, value: T, f: impl FnOnce() 
 
 /// A part of the context that may be absent.
 pub(crate) struct Scoped<T> {
-    /// Kept apart, so that it can be asked while the value is borrowed.
+    /// Whether `value` is `Some`. It is a separate field so that it can be read while `value` is borrowed.
     is_set: Cell<bool>,
     value: RefCell<Option<T>>,
 }
@@ -96,7 +96,7 @@ impl<T> Scoped<T> {
         self.is_set.get()
     }
 
-    /// Lends the value to `f`, if there is one. `f` must not ask for it again.
+    /// Calls `f` on the value, if there is one. The value is borrowed meanwhile, so `f` must not access it again.
     #[inline]
     pub fn with<R>(&self, f: impl FnOnce(&mut T) -> R) -> Option<R> {
         if self.is_set() { self.value.borrow_mut().as_mut().map(f) } else { None }
@@ -107,7 +107,7 @@ impl<T> Scoped<T> {
         self.value.replace(value)
     }
 
-    /// Runs `f` with `value` in place of the present one. Afterwards `value` holds whatever `f` has made of it.
+    /// Runs `f` with `value` in place of the current one. Afterwards `value` holds whatever `f` has made of it.
     pub fn scope<R>(&self, value: &mut Option<T>, f: impl FnOnce() -> R) -> R {
         let mut swap = || *value = self.replace(value.take());
         swap();
@@ -115,8 +115,8 @@ impl<T> Scoped<T> {
         f()
     }
 
-    /// Runs `f` as if there were no value, and lends it the one that there was.
-    pub fn lifted<R>(&self, f: impl FnOnce(Option<&mut T>) -> R) -> R {
+    /// Unsets the value while `f` runs, and passes it to `f` as an argument.
+    pub fn unset_during<R>(&self, f: impl FnOnce(Option<&mut T>) -> R) -> R {
         struct Restore<'a, T>(&'a Scoped<T>, Option<T>);
 
         impl<T> Drop for Restore<'_, T> {
@@ -152,7 +152,7 @@ pub fn no_grad<R>(f: impl FnOnce() -> R) -> R {
     Modes { grad: false, ..Modes::current() }.scope(f)
 }
 
-/// Runs `f` with recording on, even inside [`no_grad`].
+/// Runs `f` with autograd recording, even inside [`no_grad`].
 pub fn enable_grad<R>(f: impl FnOnce() -> R) -> R {
     Modes { grad: true, ..Modes::current() }.scope(f)
 }

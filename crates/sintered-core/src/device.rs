@@ -1,4 +1,4 @@
-//! Where tensors live, and the settings of each kind of device.
+//! [`Device`]: where tensors are stored and ops run, and the global settings of each kind of device.
 
 use std::fmt;
 use std::str::FromStr;
@@ -15,7 +15,7 @@ use sintered_ir::backend::{Backend, Memory};
 use crate::error::InOp;
 use crate::{Error, Result};
 
-/// A place that holds tensors and runs ops on them: the host, or with the `cuda` feature an NVIDIA GPU.
+/// Where tensors are stored and ops run: the CPU (the *host*) or, with the `cuda` feature, an NVIDIA GPU.
 ///
 /// ```
 /// # use sintered::prelude::*;
@@ -26,10 +26,10 @@ use crate::{Error, Result};
 /// # Ok::<(), sintered::Error>(())
 /// ```
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
-pub struct Device(Place);
+pub struct Device(DeviceKind);
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
-enum Place {
+enum DeviceKind {
     #[default]
     Cpu,
     /// One of [`GPUS`].
@@ -37,7 +37,7 @@ enum Place {
     Cuda(u8),
 }
 
-/// Those that have been opened, by number.
+/// The GPUs that have been opened, by their number.
 #[cfg(feature = "cuda")]
 static GPUS: [OnceLock<Cuda>; 256] = [const { OnceLock::new() }; 256];
 
@@ -45,11 +45,11 @@ static GPUS: [OnceLock<Cuda>; 256] = [const { OnceLock::new() }; 256];
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct DeviceMemory {
-    /// By tensors, and by the workspaces of plans and kernels.
+    /// The memory of tensors, and of the workspaces of plans and kernels.
     pub in_use: usize,
     /// The most that `in_use` has been since the start, or since [`Device::reset_peak_memory`].
     pub peak: usize,
-    /// By freed blocks that are kept for reuse.
+    /// The memory of freed blocks that are kept for reuse.
     pub cached: usize,
     /// All that the GPU has.
     pub total: usize,
@@ -58,7 +58,7 @@ pub struct DeviceMemory {
 impl Device {
     /// The host, where constructors put tensors.
     pub const fn cpu() -> Self {
-        Self(Place::Cpu)
+        Self(DeviceKind::Cpu)
     }
 
     /// The NVIDIA GPU with this number, counted from 0.
@@ -72,7 +72,7 @@ impl Device {
             let gpu = Cuda::open(number).in_op(&name)?;
             let slot = u8::try_from(number).map_err(|_| Error::invalid(&name, "only 256 GPUs can be used"))?;
             GPUS[number].get_or_init(|| gpu);
-            Ok(Self(Place::Cuda(slot)))
+            Ok(Self(DeviceKind::Cuda(slot)))
         }
         #[cfg(not(feature = "cuda"))]
         Err(Error::invalid(&name, "this program was built without CUDA; enable Sintered's `cuda` feature"))
@@ -99,9 +99,9 @@ impl Device {
     /// A GPU's product name, such as `NVIDIA H100 80GB HBM3`, or `cpu`.
     pub fn name(self) -> &'static str {
         match self.0 {
-            Place::Cpu => "cpu",
+            DeviceKind::Cpu => "cpu",
             #[cfg(feature = "cuda")]
-            Place::Cuda(number) => gpu(number).name(),
+            DeviceKind::Cuda(number) => gpu(number).name(),
         }
     }
 
@@ -116,51 +116,52 @@ impl Device {
     /// The memory that this process takes on a GPU, apart from the driver's own. `None` for the host.
     pub fn memory(self) -> Option<DeviceMemory> {
         match self.0 {
-            Place::Cpu => None,
+            DeviceKind::Cpu => None,
             #[cfg(feature = "cuda")]
-            Place::Cuda(number) => {
+            DeviceKind::Cuda(number) => {
                 let sintered_cuda::Usage { in_use, peak, cached } = gpu(number).usage();
                 Some(DeviceMemory { in_use, peak, cached, total: gpu(number).total_bytes() })
             }
         }
     }
 
-    /// Starts a GPU's [peak](DeviceMemory::peak) again from what is in use.
+    /// Resets a GPU's [peak memory](DeviceMemory::peak) to what is in use now.
     pub fn reset_peak_memory(self) {
         #[cfg(feature = "cuda")]
-        if let Place::Cuda(number) = self.0 {
+        if let DeviceKind::Cuda(number) = self.0 {
             gpu(number).reset_peak();
         }
     }
 
-    /// Gives the device's cached memory, and a GPU's workspace, back to the system, for other programs. This process
-    /// never needs it: it is done before an allocation is refused.
+    /// Returns the device's cached memory, and a GPU's workspace, to the system, so that other programs can use it. You
+    /// never need this to avoid running out of memory, since it is done automatically before an allocation fails.
     pub fn empty_cache(self) -> Result<()> {
         match self.0 {
-            Place::Cpu => {
+            DeviceKind::Cpu => {
                 sintered_cpu::empty_cache();
                 Ok(())
             }
             #[cfg(feature = "cuda")]
-            Place::Cuda(number) => gpu(number).empty_cache().in_op("empty_cache"),
+            DeviceKind::Cuda(number) => gpu(number).empty_cache().in_op("empty_cache"),
         }
     }
 
     #[cfg(feature = "cuda")]
     #[doc(hidden)]
     pub fn gpu(self) -> Option<Cuda> {
-        if let Place::Cuda(number) = self.0 { Some(*gpu(number)) } else { None }
+        if let DeviceKind::Cuda(number) = self.0 { Some(*gpu(number)) } else { None }
     }
 
     pub(crate) fn backend(self) -> &'static dyn Backend {
         match self.0 {
-            Place::Cpu => &Cpu,
+            DeviceKind::Cpu => &Cpu,
             #[cfg(feature = "cuda")]
-            Place::Cuda(number) => gpu(number),
+            DeviceKind::Cuda(number) => gpu(number),
         }
     }
 
-    /// New memory here with `bytes` bytes from `offset` into the memory of `source`.
+    /// Copies `bytes` bytes of `from`, which is on the device `source`, to new memory on this device. They start at
+    /// `offset`.
     pub(crate) fn fetch(
         self,
         source: Self,
@@ -169,11 +170,13 @@ impl Device {
         bytes: usize,
     ) -> Result<Arc<dyn Memory>, Fault> {
         match (source.0, self.0) {
-            (Place::Cpu, _) => self.backend().upload(&from.host().unwrap_or_default()[offset..][..bytes]),
+            (DeviceKind::Cpu, _) => self.backend().upload(&from.host().unwrap_or_default()[offset..][..bytes]),
             #[cfg(feature = "cuda")]
-            (Place::Cuda(source), Place::Cuda(number)) => gpu(number).fetch(*gpu(source), from, offset, bytes),
+            (DeviceKind::Cuda(source), DeviceKind::Cuda(number)) => {
+                gpu(number).fetch(*gpu(source), from, offset, bytes)
+            }
             #[cfg(feature = "cuda")]
-            (Place::Cuda(source), Place::Cpu) => {
+            (DeviceKind::Cuda(source), DeviceKind::Cpu) => {
                 let mut memory = Cpu.allocate(bytes)?;
                 let host = Arc::get_mut(&mut memory).and_then(Memory::host_mut).expect("new memory is ours to write");
                 gpu(source).download(from, offset, &mut host[..bytes]).map(|()| memory)
@@ -205,9 +208,9 @@ impl FromStr for Device {
 impl fmt::Display for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.0 {
-            Place::Cpu => f.pad("cpu"),
+            DeviceKind::Cpu => f.pad("cpu"),
             #[cfg(feature = "cuda")]
-            Place::Cuda(number) => f.pad(&format!("cuda:{number}")),
+            DeviceKind::Cuda(number) => f.pad(&format!("cuda:{number}")),
         }
     }
 }
@@ -220,8 +223,8 @@ impl fmt::Debug for Device {
 
 /// Whether GPU kernels must give the same bits on every run. It is off by default, and holds for all threads.
 ///
-/// When it is off, scatter-adds such as the gradient of an embedding use atomic sums, which are faster but vary in their
-/// last bits. Results on the CPU never vary.
+/// When it is off, scatter-adds such as the gradient of an embedding use atomic sums, which are faster but vary in
+/// their last bits. Results on the CPU never vary.
 pub fn set_deterministic(deterministic: bool) {
     #[cfg(feature = "cuda")]
     sintered_cuda::set_deterministic(deterministic);

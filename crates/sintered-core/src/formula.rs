@@ -1,4 +1,7 @@
-//! Pointwise functions written once as scalar arithmetic, and run as one pass over memory.
+//! [`Formula`]: an elementwise function that is expressions as scalar arithmetic, and runs as one kernel.
+//!
+//! The closure is run once for each combination of dtypes, on symbolic terms, which gives an expression. Applying the
+//! formula applies the `Map` primitive with that expression.
 
 use std::borrow::Cow;
 use std::fmt;
@@ -15,15 +18,15 @@ use crate::state::{self, State};
 use crate::tensor::Argument;
 use crate::{Operand, Result, Tensor};
 
-type Body = dyn for<'a> Fn(&[Term<'a>]) -> Vec<Term<'a>> + Send + Sync;
+type FormulaBody = dyn for<'a> Fn(&[Term<'a>]) -> Vec<Term<'a>> + Send + Sync;
 type Operands<'a> = SmallVec<[Cow<'a, Tensor>; 8]>;
-type Types = SmallVec<[TermType; 12]>;
+type TermTypes = SmallVec<[TermType; 12]>;
 
-/// A function of the elements at one position of some tensors.
+/// An elementwise function of some tensors.
 ///
 /// However long it is, it runs as one kernel, eagerly too, and its derivative is found symbolically. Activations,
-/// losses and optimisers are all written this way. Build a formula once and keep it: it remembers its expression for
-/// each combination of dtypes.
+/// losses and optimisers are all expressions this way. Build a formula once and keep it: it remembers its expression
+/// for each combination of dtypes.
 ///
 /// Operands broadcast. Rust numbers, [`Hyper`](crate::Hyper)s, and `f64` or `i64` tensors of rank 0 are plain numbers:
 /// arithmetic among them is done once, at full width, and the result takes the dtype of the tensor that it meets.
@@ -41,16 +44,17 @@ type Types = SmallVec<[TermType; 12]>;
 pub struct Formula {
     name: String,
     arity: Option<usize>,
-    body: Box<Body>,
-    written: RwLock<Vec<Written>>,
+    body: Box<FormulaBody>,
+    expressions: RwLock<Vec<CachedExpr>>,
 }
 
-struct Written {
-    types: Types,
-    /// How many of the inputs are state that the results replace.
+/// The expression that the body gave for one way of calling the formula.
+struct CachedExpr {
+    types: TermTypes,
+    /// How many of the inputs, from the first, are state that the results replace.
     states: usize,
-    /// Whether a last input says if they do.
-    gated: bool,
+    /// Whether there is one more input, the update condition, which chooses between each result and the old state.
+    conditional: bool,
     expr: Expr,
 }
 
@@ -79,7 +83,8 @@ impl Formula {
         Self { arity: Some(N), ..Self::variadic(name, move |terms| body(std::array::from_fn(|i| terms[i])).into()) }
     }
 
-    /// As [`new`](Self::new), but compiled once for each arity and not for each of the library's hundreds of bodies.
+    /// As [`new`](Self::new), for a function pointer. It is compiled once for each arity, and not once for each
+    /// closure, which shortens the build.
     #[inline(never)]
     #[doc(hidden)]
     pub fn from_fn<const N: usize, const M: usize>(
@@ -94,7 +99,7 @@ impl Formula {
         name: impl Into<String>,
         body: impl for<'a> Fn(&[Term<'a>]) -> Vec<Term<'a>> + Send + Sync + 'static,
     ) -> Self {
-        Self { name: name.into(), arity: None, body: Box::new(body), written: RwLock::default() }
+        Self { name: name.into(), arity: None, body: Box::new(body), expressions: RwLock::default() }
     }
 
     /// The first result, at each position of the operands.
@@ -116,21 +121,22 @@ impl Formula {
     #[track_caller]
     pub fn update(&self, states: &[&dyn State], operands: &[&dyn Operand]) {
         let operands = operands.iter().map(|operand| operand.argument().into_tensor().into_owned().into_detached());
-        let gate = state::gate();
-        let gated = gate.is_some();
+        let condition = state::update_condition();
+        let conditional = condition.is_some();
         let mut operands: SmallVec<[Tensor; 12]> = operands.collect();
-        operands.extend(gate);
-        let change = |values: &mut state::Values| {
+        operands.extend(condition);
+        let change = |values: &mut state::StateValues| {
             let count = values.len();
             let domain = values[0].spec().layout.clone();
             let uneven = values.iter().find(|value| value.shape() != domain.shape()).map(Tensor::shape);
             require!(uneven.is_none(), &self.name, "states of shapes {:?} and {uneven:?} differ", domain.shape());
             values.extend(operands);
-            let expr = self.expr(&values.iter().map(lenient_type).collect::<Types>(), count, gated)?;
+            let expr = self.expr(&values.iter().map(term_type).collect::<TermTypes>(), count, conditional)?;
             try_apply_reusing(&self.name, Map { domain: Some(domain), ..Map::new(expr) }, values)
         };
         let update = || state::update(&self.name, states, change);
-        if gated { state::ungated(update) } else { update() }.or_panic();
+        // The expression applies the condition itself, so that the update stays one kernel.
+        if conditional { state::without_update_condition(update) } else { update() }.or_panic();
     }
 
     #[doc(hidden)]
@@ -138,19 +144,23 @@ impl Formula {
         self.try_fold(operands, &[])
     }
 
-    /// As [`Formula::try_apply_all`], with each result ended by its entry in `folds`, if it has one. Only sums and
-    /// means can be differentiated.
+    /// As [`Formula::try_apply_all`], but each result that has an entry in `folds` is also reduced, in the same kernel.
+    /// Only sums and means can be differentiated.
     #[doc(hidden)]
     pub fn try_fold(&self, operands: &[&dyn Operand], folds: &[Option<Fold>]) -> Result<Outputs> {
         let operands: Operands = operands.iter().map(|operand| operand.argument().into_tensor()).collect();
-        self.run(&operands, &operands.iter().map(|operand| lenient_type(operand)).collect::<Types>(), folds)
+        self.run(&operands, &operands.iter().map(|operand| term_type(operand)).collect::<TermTypes>(), folds)
     }
 
-    /// The first result, for a built-in op: here only Rust numbers and `Hyper`s change their dtype.
+    /// The first result, for a built-in op. Unlike [`Formula::apply`], it treats a tensor of rank 0 as a tensor, so
+    /// only Rust numbers and `Hyper`s take another operand's dtype.
     pub(crate) fn try_op<const N: usize>(&self, mut arguments: [Argument<'_>; N]) -> Result<Tensor> {
-        let integral = arguments.iter().all(|a| !matches!(a, Argument::Tensor(x) if x.dtype().is_float()))
-            && arguments.iter().any(|a| matches!(a, Argument::Tensor(x) if x.dtype().is_integer()));
-        for argument in arguments.iter_mut().filter(|_| integral) {
+        let has_tensor = |is_kind: fn(DType) -> bool| {
+            arguments.iter().any(|argument| matches!(argument, Argument::Tensor(x) if is_kind(x.dtype())))
+        };
+        // In integer arithmetic, a whole number such as `2.0` counts as an integer.
+        let is_integer_arithmetic = !has_tensor(DType::is_float) && has_tensor(DType::is_integer);
+        for argument in arguments.iter_mut().filter(|_| is_integer_arithmetic) {
             if let Argument::Number(number) = argument
                 && number.to_f64().fract() == 0.0
             {
@@ -168,7 +178,7 @@ impl Formula {
     pub fn try_total(&self, operands: &[&Tensor], reduction: Reduction) -> Result<Tensor> {
         let shape = operands.iter().try_fold(Dims::new(), |shape, x| broadcast_shapes(&shape, x.shape()));
         let fold = Fold { reduction, axes: AxisSet::all(shape.in_op(&self.name)?.len()) };
-        let types: Types = operands.iter().map(|x| TermType { dtype: x.dtype(), scalar: false }).collect();
+        let types: TermTypes = operands.iter().map(|x| TermType { dtype: x.dtype(), scalar: false }).collect();
         let operands: Operands = operands.iter().map(|&x| Cow::Borrowed(x)).collect();
         self.run(&operands, &types, &[Some(fold)])?[0].try_reshape(())
     }
@@ -179,12 +189,14 @@ impl Formula {
         try_apply(&self.name, map, &operands.iter().map(|operand| &**operand).collect::<SmallVec<[_; 8]>>())
     }
 
-    fn expr(&self, types: &[TermType], states: usize, gated: bool) -> Result<Expr> {
-        let same = |known: &&Written| *known.types == *types && (known.states, known.gated) == (states, gated);
-        if let Some(known) = self.written.read().iter().find(same) {
+    /// The expression for operands of these types, which is built on first use. The arguments are as in [`CachedExpr`].
+    fn expr(&self, types: &[TermType], states: usize, conditional: bool) -> Result<Expr> {
+        let same =
+            |known: &&CachedExpr| *known.types == *types && (known.states, known.conditional) == (states, conditional);
+        if let Some(known) = self.expressions.read().iter().find(same) {
             return Ok(known.expr.clone());
         }
-        let (name, count) = (self.name.as_str(), types.len() - usize::from(gated));
+        let (name, count) = (self.name.as_str(), types.len() - usize::from(conditional));
         require!(
             self.arity.is_none_or(|n| n == count),
             name,
@@ -195,7 +207,7 @@ impl Formula {
             let mut results = (self.body)(&terms[..count]);
             for (result, &state) in results.iter_mut().zip(&terms[..states]) {
                 let new = result.cast(state.dtype());
-                *result = terms.get(count).map_or(new, |open| open.select(new, state));
+                *result = terms.get(count).map_or(new, |condition| condition.select(new, state));
             }
             results
         });
@@ -207,12 +219,13 @@ impl Formula {
             name,
             "needs 1 to {limit} results and at most {limit} operands"
         );
-        self.written.write().push(Written { types: types.into(), states, gated, expr: expr.clone() });
+        self.expressions.write().push(CachedExpr { types: types.into(), states, conditional, expr: expr.clone() });
         Ok(expr)
     }
 }
 
-fn lenient_type(x: &Tensor) -> TermType {
+/// An `f64` or `i64` tensor of rank 0 counts as a plain number, which adapts to the dtype of the other operands.
+fn term_type(x: &Tensor) -> TermType {
     TermType { dtype: x.dtype(), scalar: x.rank() == 0 && matches!(x.dtype(), DType::F64 | DType::I64) }
 }
 

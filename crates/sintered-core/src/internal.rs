@@ -1,5 +1,5 @@
-//! All that the layers, optimisers, files and trainer of `sintered` may use beyond the public API, apart from methods that
-//! are hidden from the docs. Before adding to it, try to write the caller as a user would.
+//! All that the layers, optimisers, files and trainer of `sintered` may use beyond the public API, apart from methods
+//! that are hidden from the docs. Before adding to it, try to write the caller as a user would.
 
 // Errors that name their op.
 pub use crate::__require as require;
@@ -11,9 +11,9 @@ pub use crate::ops::{at_least, dequantize, expand_scales, narrow_multiply, paddi
 pub use crate::tensor::{Argument, existing_axis, sizes};
 
 // Saving, loading and updating state.
-pub use crate::state::{
-    Cell, Flag, Master, Rows, Saving, gate, gated, read_together, ungated, widened, write_together,
-};
+pub use crate::state::{GuardedFlag, MasterWeight, Saving, SparseGrad, StateCell, widened};
+pub use crate::state::{read_atomically, write_atomically};
+pub use crate::state::{update_condition, update_only_if, without_update_condition};
 
 // Applying a primitive directly, as a collective is.
 pub use crate::dispatch::{Outputs, try_apply};

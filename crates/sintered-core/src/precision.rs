@@ -1,4 +1,6 @@
-//! The scoped precision of products, and how an op's factors are rounded for a device that does not do it itself.
+//! Mixed precision: the scoped mode, and the rounding of operands for a device that has no kernel in that precision.
+//!
+//! The *factors* of an op are the inputs that it multiplies, such as both matrices of a matmul but not its bias.
 
 use std::fmt;
 use std::str::FromStr;
@@ -9,7 +11,7 @@ use crate::context::Modes;
 use crate::formula::formula;
 use crate::{DType, Error, Result, Tensor, Term};
 
-/// What matmul, convolution, attention and recurrent layers round their `f32` factors to. See [`with_precision`].
+/// What matmul, convolution, attention and recurrent layers round their `f32` operands to. See [`with_precision`].
 ///
 /// It parses from, and prints as, `f32`, `tf32`, `bf16` or `f16`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -18,17 +20,16 @@ pub enum Precision {
     /// No rounding.
     #[default]
     F32,
-    /// 10 bits of fraction, with the range of `f32`.
+    /// 10 mantissa bits, with the range of `f32`.
     TF32,
-    /// 7 bits of fraction, with the range of `f32`.
+    /// 7 mantissa bits, with the range of `f32`.
     BF16,
-    /// 10 bits of fraction, from 6e-8 to 65504. Small gradients vanish unless a
-    /// `LossScaler` lifts them.
+    /// 10 mantissa bits, from 6e-8 to 65504. Small gradients underflow unless you use a `LossScaler`.
     F16,
 }
 
-/// Runs `f` with the `f32` factors of matmul, convolution, attention and recurrent layers rounded to `precision`, on
-/// this thread. That is what lets a GPU use its tensor cores.
+/// Runs `f` in mixed precision, as PyTorch's `autocast` does. On this thread, matmul, convolution, attention and
+/// recurrent layers round their `f32` operands to `precision`, which lets a GPU use its tensor cores.
 ///
 /// No dtype changes: sums, results, weights and gradients stay `f32`. An op's backward pass rounds as its forward pass
 /// did, wherever `backward` is called. Tensors of other dtypes are not affected.
@@ -51,7 +52,7 @@ impl Precision {
         Modes::current().precision
     }
 
-    /// The formats of a product of tensors of `dtype`.
+    /// The dtypes in which a product of `dtype` tensors is rounded, accumulated and stored under this mode.
     pub(crate) fn formats(self, dtype: DType) -> op::Precision {
         let plain = op::Precision::of(dtype);
         match (self, dtype) {
@@ -88,7 +89,7 @@ impl FromStr for Precision {
     }
 }
 
-/// A factor as `formats` rounds it, stored as what it is summed in.
+/// A factor that is rounded as `formats` says, but stored in the accumulator's dtype.
 pub(crate) fn rounded(x: &Tensor, formats: op::Precision) -> Tensor {
     let round = match (x.dtype(), formats.operands) {
         (DType::F32, DType::F32) if formats.tf32 => formula!("round_to_tf32", |x| to_tf32(x)),
@@ -96,17 +97,19 @@ pub(crate) fn rounded(x: &Tensor, formats: op::Precision) -> Tensor {
         (DType::F32, DType::F16) => formula!("round_to_f16", |x| x.cast(DType::F16).cast(DType::F32)),
         _ => return x.cast(formats.accumulator),
     };
-    as_stored(x, |x| round.apply(&[x]))
+    map_in_memory_order(x, |x| round.apply(&[x]))
 }
 
-/// A factor stored as what it is rounded to.
+/// A factor that is converted to the 16-bit `dtype`.
 pub(crate) fn narrowed(x: &Tensor, dtype: DType) -> Tensor {
-    as_stored(x, |x| x.cast(dtype))
+    map_in_memory_order(x, |x| x.cast(dtype))
 }
 
-/// Applies a pointwise function to the elements that `x` stores, in their order. So a broadcast is not written out, and
-/// a plan sees that the forward pass's `f(x)` and the backward pass's `f(xᵀ)` are one value.
-fn as_stored(x: &Tensor, f: impl FnOnce(&Tensor) -> Tensor) -> Tensor {
+/// Applies an elementwise function to the elements that `x` stores, in memory order, and restores the view afterwards.
+///
+/// So a broadcast is not materialised, and a plan sees that `f(x)` in the forward pass and `f(xᵀ)` in the backward pass
+/// are the same value.
+fn map_in_memory_order(x: &Tensor, f: impl FnOnce(&Tensor) -> Tensor) -> Tensor {
     let repeated = x.spec().axes().enumerate().filter(|&(_, (size, stride))| size > 1 && stride == 0);
     let stored = repeated.fold(x.clone(), |x, (axis, _)| x.narrow(axis, 0, 1));
     let order = stored.spec().order();
@@ -122,11 +125,13 @@ fn to_tf32(x: Term<'_>) -> Term<'_> {
         let wide = x * 8192.0 + x;
         wide - (wide - x)
     }
-    // Away from both ends of the range, nothing below overflows or is flushed to zero.
+    // Scaling moves the value away from both ends of the range, so that nothing below overflows or is flushed to zero.
     let large = x.abs().gt(1.0);
     let scaled = large.select(x * 2f64.powi(-32), x * 2f64.powi(32));
     let near = nearest(scaled);
+    // If the mirror image of `near` is a TF32 number too, `scaled` is a tie, and ties round away from zero.
     let other = scaled * 2.0 - near;
     let result = (nearest(other).eq(other) & other.abs().gt(near.abs())).select(other, near);
+
     x.abs().lt(f64::INFINITY).select(large.select(result * 2f64.powi(32), result * 2f64.powi(-32)), x)
 }

@@ -1,4 +1,4 @@
-//! Times each kernel that a thread runs, eagerly or in a plan.
+//! The profiler, which times each kernel that a thread runs, eagerly or in a compiled plan.
 
 use std::fmt;
 use std::time::{Duration, Instant};
@@ -24,25 +24,25 @@ const MAX_EVENTS: usize = 1_000_000;
 /// ```
 pub fn profile<R>(f: impl FnOnce() -> R) -> (R, Profile) {
     let mut recorder =
-        Some(Recorder { began: Instant::now(), indices: HashMap::default(), kernels: Vec::new(), events: Vec::new() });
+        Some(Profiler { began: Instant::now(), indices: HashMap::default(), kernels: Vec::new(), events: Vec::new() });
     let result = Context::with(|context| context.profiler.scope(&mut recorder, f));
-    let Recorder { began, kernels, events, .. } = recorder.expect("nothing takes an open profile away");
+    let Profiler { began, kernels, events, .. } = recorder.expect("nothing takes an open profile away");
     let mut by_time = kernels.clone();
     sorting::sort_by_key(&mut by_time, |kernel| std::cmp::Reverse(kernel.time));
     let names = kernels.into_iter().map(|kernel| kernel.name).collect();
     (result, Profile { elapsed: began.elapsed(), kernels: by_time, names, events })
 }
 
-pub(crate) struct Recorder {
+pub(crate) struct Profiler {
     began: Instant,
     indices: HashMap<(Op, Vec<Spec>), usize>,
     kernels: Vec<KernelTime>,
-    events: Vec<Event>,
+    events: Vec<KernelLaunch>,
 }
 
 #[derive(Clone, Debug)]
 #[cfg_attr(not(feature = "files"), expect(dead_code, reason = "only the Chrome trace reads it"))]
-struct Event {
+struct KernelLaunch {
     kernel: usize,
     start: Duration,
     time: Duration,
@@ -53,9 +53,9 @@ pub(crate) fn is_on() -> bool {
     Context::with(|context| context.profiler.is_set())
 }
 
-/// Notes a kernel that started at `began` and took `time`.
+/// Records one launch of a kernel, which started at `began` and took `time`.
 pub(crate) fn note(op: &Op, inputs: &[Spec], outputs: &[Spec], began: Instant, time: Duration) {
-    let record = |Recorder { began: origin, indices, kernels, events }: &mut Recorder| {
+    let record = |Profiler { began: origin, indices, kernels, events }: &mut Profiler| {
         let kernel = *indices.entry((op.clone(), inputs.to_vec())).or_insert_with(|| {
             let largest = inputs.iter().chain(outputs).rev().max_by_key(|spec| spec.numel());
             let shown: Vec<&Spec> = if op.flops(inputs, outputs) > 0.0 {
@@ -71,7 +71,7 @@ pub(crate) fn note(op: &Op, inputs: &[Spec], outputs: &[Spec], began: Instant, t
         });
         kernels[kernel].calls += 1;
         kernels[kernel].time += time;
-        events.extend((events.len() < MAX_EVENTS).then(|| Event { kernel, start: began - *origin, time }));
+        events.extend((events.len() < MAX_EVENTS).then(|| KernelLaunch { kernel, start: began - *origin, time }));
     };
     Context::with(|context| context.profiler.with(record));
 }
@@ -84,7 +84,7 @@ pub struct Profile {
     kernels: Vec<KernelTime>,
     /// By the index that events use.
     names: Vec<String>,
-    events: Vec<Event>,
+    events: Vec<KernelLaunch>,
 }
 
 /// All the launches of one kernel on one set of shapes.
@@ -140,7 +140,7 @@ impl Profile {
     #[cfg(feature = "files")]
     pub fn save_chrome_trace(&self, path: impl AsRef<std::path::Path>) -> crate::Result<()> {
         let micros = |time: Duration| time.as_nanos() as f64 / 1e3;
-        let event = |&Event { kernel, start, time }: &Event| serde_json::json!({"name": self.names[kernel], "ph": "X", "ts": micros(start), "dur": micros(time), "pid": 0, "tid": 0});
+        let event = |&KernelLaunch { kernel, start, time }: &KernelLaunch| serde_json::json!({"name": self.names[kernel], "ph": "X", "ts": micros(start), "dur": micros(time), "pid": 0, "tid": 0});
         let written = sintered_atomic::replace(path.as_ref(), |file| {
             file.write_all(b"{\"traceEvents\":[")?;
             for (index, event) in self.events.iter().map(event).enumerate() {

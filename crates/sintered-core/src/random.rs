@@ -1,4 +1,8 @@
-//! Counter-based random streams, and which one each thread draws from.
+//! Random number generators, and the one that each thread currently draws from.
+//!
+//! They are counter-based: Philox, from Salmon, Moraes, Dror and Shaw, "Parallel Random Numbers: As Easy as 1, 2, 3"
+//! (2011). A *block* is the 128 random bits for one value of the counter. Any block can be computed directly, so an op
+//! only has to reserve a range of the counter, and can then fill its elements in any order.
 
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
@@ -14,14 +18,14 @@ use crate::trace;
 /// Each op reserves its blocks when it is called, so its values do not depend on threads or fusion. A clone is another
 /// handle to the same stream. It is `Stateful`, and saved as those two numbers.
 #[derive(Clone, Debug)]
-pub struct Generator(Arc<Stream>);
+pub struct Generator(Arc<GeneratorState>);
 
 #[derive(Debug)]
-struct Stream {
+struct GeneratorState {
     id: u64,
     seed: AtomicU64,
     used: AtomicU64,
-    /// Whether it goes back to a seed of the program's, and not to the system's entropy.
+    /// Whether the seed derives from one that the program gave, and not from the system's entropy.
     is_seeded: bool,
 }
 
@@ -55,10 +59,16 @@ impl Generator {
     }
 
     fn of(seed: u64, is_seeded: bool) -> Self {
-        Self(Arc::new(Stream { id: trace::next_id(), seed: AtomicU64::new(seed), used: AtomicU64::new(0), is_seeded }))
+        Self(Arc::new(GeneratorState {
+            id: trace::next_id(),
+            seed: AtomicU64::new(seed),
+            used: AtomicU64::new(0),
+            is_seeded,
+        }))
     }
 
-    /// This stream if the program seeded it, and else one that is the same on every thread and in every process.
+    /// This generator if the program seeded it. Otherwise a generator with seed 0, so that all threads and processes
+    /// agree.
     #[doc(hidden)]
     pub fn or_common(&self) -> Self {
         if self.0.is_seeded { self.clone() } else { Self::new(0) }
@@ -79,13 +89,14 @@ impl Generator {
     /// 64 random bits.
     #[track_caller]
     pub fn next_u64(&self) -> u64 {
-        let frozen = trace::with(|trace| trace.is_callers(self) && !trace.serves_one_call()) == Some(true);
+        // A number that is drawn on the host becomes a constant of the plan, so every call would get the same one.
+        let frozen = trace::with(|trace| trace.is_external(self.id()) && !trace.serves_one_call()) == Some(true);
         assert!(
             !frozen,
             "drawing on the host: {}",
             trace::would_freeze("draw a tensor, and build layers before compiling")
         );
-        // A trace leaves it to its plan to move the generator on.
+        // Tracing does not advance the generator. Running the plan does.
         let block = match trace::with(|trace| trace.reserve(self, 1)).flatten() {
             Some((_, blocks_before)) => self.position()[1].wrapping_add(blocks_before),
             None => self.reserve(1)[1],
@@ -106,7 +117,7 @@ impl Generator {
         (self.next_u64() >> 11) as f64 / (1u64 << 53) as f64
     }
 
-    /// Puts `items` in a random order.
+    /// Puts `items` in a random order, by the Fisher–Yates shuffle.
     #[track_caller]
     pub fn shuffle<T>(&self, items: &mut [T]) {
         Self::shuffle_with(items, |last| self.below(last + 1));
@@ -133,7 +144,7 @@ impl Generator {
         })
     }
 
-    /// Takes the next `blocks` blocks, and gives the seed and the counter of the first.
+    /// Advances the counter by `blocks`, and returns the seed and the counter's old value.
     pub(crate) fn reserve(&self, blocks: u64) -> [u64; 2] {
         [self.0.seed.load(Relaxed), self.0.used.fetch_add(blocks, Relaxed)]
     }
@@ -155,7 +166,7 @@ impl Generator {
         self.0.used.store(used, Relaxed);
     }
 
-    /// Moves a rank that has rank 0's stream to one of its own.
+    /// Gives each rank of a distributed run its own seed, derived from the common one. Rank 0 keeps the common seed.
     #[doc(hidden)]
     pub fn branch(&self, rank: usize) {
         if rank > 0 {
@@ -168,6 +179,8 @@ impl Generator {
         self.0.id
     }
 
+    /// The first 64 bits of the block at `counter`. Its second word separates the uses: 0 for draws, 1 for substreams
+    /// and 2 for ranks.
     fn word(&self, counter: [u64; 2]) -> u64 {
         let [low, high, ..] = philox(self.0.seed.load(Relaxed), counter);
         u64::from(low) | u64::from(high) << 32

@@ -1,35 +1,36 @@
-//! Adding what a backward pass has found to the parameters' gradients.
+//! Gradient accumulation: adds the results of a backward pass to the parameters' gradients.
 
 use std::sync::Arc;
 
 use sintered_ir::Spec;
 use smallvec::SmallVec;
 
-use super::node::{Kind, Node};
+use super::node::{Node, NodeKind};
 use crate::error::require;
-use crate::state::{Cell, RowGrad, Rows, change_together, widened};
+use crate::state::{SparseGrad, SparseGradCells, StateCell, update_atomically, widened};
 use crate::{Device, Result, Tensor};
 
-/// The gradients that have reached the ends of the graph.
+/// The gradients that one backward pass has found for the parameters.
 pub(super) struct Contributions {
-    dense: Vec<Dense>,
-    sparse: Vec<Sparse>,
+    dense: Vec<DenseContribution>,
+    sparse: Vec<SparseContribution>,
+    /// Whether a gradient reached an argument of a function that is being traced, which is an error.
     reached_argument: bool,
 }
 
-struct Dense {
-    grad: Arc<Cell>,
+struct DenseContribution {
+    grad: Arc<StateCell>,
     g: Tensor,
-    /// Those of the parameter.
+    /// The parameter's spec and device.
     spec: Spec,
     device: Device,
 }
 
-/// The rows that were looked up in one table.
-struct Sparse {
-    grad: Arc<RowGrad>,
+/// The gradients of all the lookups in one table.
+struct SparseContribution {
+    grad: Arc<SparseGradCells>,
     height: usize,
-    parts: Vec<Rows>,
+    parts: Vec<SparseGrad>,
 }
 
 impl Contributions {
@@ -39,24 +40,26 @@ impl Contributions {
 
     pub fn push(&mut self, node: &Node, g: &Tensor) {
         match &node.kind {
-            Kind::Param { value, grad } => {
+            NodeKind::Param { value, grad } => {
                 let (spec, device) = value.describe();
-                self.dense.push(Dense { grad: grad.clone(), g: g.detach(), spec, device });
+                self.dense.push(DenseContribution { grad: grad.clone(), g: g.detach(), spec, device });
             }
-            Kind::Rows { table, held, ids } => {
-                let rows = Rows { ids: ids.clone(), values: g.detach() };
-                match self.sparse.iter_mut().find(|known| Arc::ptr_eq(&known.grad, held)) {
+            NodeKind::SparseLookup { table, cells, ids } => {
+                let rows = SparseGrad { ids: ids.clone(), values: g.detach() };
+                match self.sparse.iter_mut().find(|known| Arc::ptr_eq(&known.grad, cells)) {
                     Some(known) => known.parts.push(rows),
-                    None => {
-                        self.sparse.push(Sparse { grad: held.clone(), height: table.shape()[0], parts: vec![rows] })
-                    }
+                    None => self.sparse.push(SparseContribution {
+                        grad: cells.clone(),
+                        height: table.shape()[0],
+                        parts: vec![rows],
+                    }),
                 }
             }
             _ => self.reached_argument = true,
         }
     }
 
-    /// Adds all of them or none, as one step for any other thread.
+    /// Adds all the gradients atomically. If that fails, none is added.
     pub fn add_to_parameters(mut self) -> Result<()> {
         let remedy = "`detach` the argument, or call `backward` on the function's result outside it";
         require!(
@@ -64,29 +67,32 @@ impl Contributions {
             "backward",
             "inside a compiled function, a gradient cannot flow on into its argument; {remedy}"
         );
-        for Dense { g, device, .. } in self.dense.iter_mut().filter(|dense| dense.g.device() != dense.device) {
+        for DenseContribution { g, device, .. } in
+            self.dense.iter_mut().filter(|dense| dense.g.device() != dense.device)
+        {
             *g = g.try_to(*device)?;
         }
         let row_cells = self.sparse.iter().flat_map(|sparse| sparse.grad.cells());
-        let all_cells: SmallVec<[&Arc<Cell>; 8]> =
+        let all_cells: SmallVec<[&Arc<StateCell>; 8]> =
             self.dense.iter().map(|dense| &dense.grad).chain(row_cells).collect();
 
-        change_together(&all_cells, |contents| {
+        update_atomically(&all_cells, |contents| {
             let (sums, rows) = contents.split_at_mut(self.dense.len());
-            for (sum, Dense { g, spec, .. }) in sums.iter_mut().zip(&self.dense) {
-                // Laid out like the parameter, so that updates run through memory in order.
+            for (sum, DenseContribution { g, spec, .. }) in sums.iter_mut().zip(&self.dense) {
+                // A gradient has its parameter's layout, so that the optimiser reads both in memory order.
                 *sum = Some(match sum {
                     None => g.try_conform(spec)?,
-                    // A narrow sum would soon stop growing.
+                    // The sum is kept in `f32`, since in 16 bits small terms would be rounded away.
                     Some(sum) => {
                         let wide = Spec::new(widened(spec.dtype), spec.layout.clone());
                         sum.cast(wide.dtype).try_add(g.cast(wide.dtype))?.try_conform(&wide)?
                     }
                 });
             }
-            for (contents, Sparse { height, parts, .. }) in rows.chunks_mut(2).zip(&self.sparse) {
-                let parts: Vec<Rows> = Rows::from_cells(contents).into_iter().chain(parts.iter().cloned()).collect();
-                contents.clone_from_slice(&Rows::merged(&parts, *height).into_cells()?);
+            for (contents, SparseContribution { height, parts, .. }) in rows.chunks_mut(2).zip(&self.sparse) {
+                let parts: Vec<SparseGrad> =
+                    SparseGrad::from_cells(contents).into_iter().chain(parts.iter().cloned()).collect();
+                contents.clone_from_slice(&SparseGrad::merged(&parts, *height).into_cells()?);
             }
             Ok(())
         })

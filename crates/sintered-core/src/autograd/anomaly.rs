@@ -1,4 +1,4 @@
-//! Finding the op that first makes a NaN.
+//! [`detect_anomaly`], which finds the op that first produces a NaN.
 
 use std::backtrace::Backtrace;
 use std::cell::RefCell;
@@ -12,8 +12,8 @@ use crate::error::{InOp, require};
 use crate::{Error, Result, Tensor};
 
 thread_local! {
-    /// For each node made while watching, by its order: the op's name, and where it was called.
-    static MAKERS: RefCell<HashMap<u64, (String, Backtrace)>> = RefCell::default();
+    /// For each node that was made inside `detect_anomaly`, by its id: the op's name, and where it was called.
+    static CALL_SITES: RefCell<HashMap<u64, (String, Backtrace)>> = RefCell::default();
 }
 
 /// Runs `f`, and stops at the first op on this thread whose result or gradient holds a NaN. It is slow.
@@ -30,7 +30,11 @@ thread_local! {
 /// ```
 pub fn detect_anomaly<R>(f: impl FnOnce() -> R) -> R {
     let outer = Context::with(|context| context.anomaly_watch.get());
-    let _forget = OnExit(|| drop((!outer).then(|| MAKERS.take())));
+    let _forget = OnExit(|| {
+        if !outer {
+            CALL_SITES.take();
+        }
+    });
     watching(true, f)
 }
 
@@ -58,20 +62,22 @@ pub(crate) fn watch_forward(name: &str, inputs: &[&Tensor], run: &dyn Fn() -> Re
         let verdict = if inherited { "was given a NaN among" } else { "made a NaN from" };
         return Err(Error::invalid(name, format_args!("{verdict} {inputs:?}")));
     }
-    if let Some(edge) = outputs.iter().find_map(Tensor::origin) {
-        MAKERS.with_borrow_mut(|makers| makers.insert(edge.node.order, (name.to_owned(), Backtrace::force_capture())));
+    if let Some(edge) = outputs.iter().find_map(Tensor::grad_edge) {
+        CALL_SITES.with_borrow_mut(|call_sites| {
+            call_sites.insert(edge.node.id, (name.to_owned(), Backtrace::force_capture()))
+        });
     }
     Ok(outputs)
 }
 
-/// Runs the derivative of the node with this order, and fails if it gives a NaN.
+/// Runs the derivative of the node with this id, and fails if it gives a NaN.
 #[cold]
-pub(super) fn watch_backward(order: u64, run: impl FnOnce() -> Result<Gradients>) -> Result<Gradients> {
+pub(super) fn watch_backward(node_id: u64, run: impl FnOnce() -> Result<Gradients>) -> Result<Gradients> {
     let gradients = watching(false, run)?;
-    let describe = |makers: &HashMap<u64, (String, Backtrace)>| match makers.get(&order) {
+    let describe = |call_sites: &HashMap<u64, (String, Backtrace)>| match call_sites.get(&node_id) {
         Some((name, stack)) => format!("the derivative of `{name}` made a NaN; the op was called from\n{stack}"),
         None => "a NaN came from a derivative of your own, or of an op that ran outside `detect_anomaly`".to_owned(),
     };
-    require!(!any_nan(gradients.iter().flatten())?, "backward", "{}", MAKERS.with_borrow(describe));
+    require!(!any_nan(gradients.iter().flatten())?, "backward", "{}", CALL_SITES.with_borrow(describe));
     Ok(gradients)
 }

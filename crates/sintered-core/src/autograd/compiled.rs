@@ -4,23 +4,24 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::engine::already_freed;
-use super::node::{Kind, Node};
+use super::node::{Node, NodeKind, already_freed};
 use super::{Edge, Edges, Gradients};
 use crate::{Result, Tensor};
 
-/// The backward pass of one call, with what it has saved. A result without a gradient takes no part in it.
+/// The backward pass of one call, with the tensors that the call saved. A result whose cotangent is `None` takes no
+/// part.
 pub(crate) trait CompiledCall: Send + Sync {
     /// The gradient of each input.
     fn input_gradients(&self, cotangents: &[Option<Tensor>]) -> Result<Gradients>;
 
-    /// The gradient of each result, with what reaches it inside the function through the other results.
+    /// The total gradient of each result: its own cotangent, plus what flows to it from the results that were computed
+    /// from it.
     fn result_gradients(&self, cotangents: &[Option<Tensor>]) -> Result<Gradients>;
 }
 
 pub(crate) struct CompiledNode {
-    /// For each result, whether it was computed from another.
-    builds_on_another: Arc<[bool]>,
+    /// For each result, whether it was computed from another result.
+    depends_on_result: Arc<[bool]>,
     /// `None` once a backward pass has freed it, inside the function or outside.
     call: Mutex<Option<Arc<dyn CompiledCall>>>,
 }
@@ -29,12 +30,15 @@ impl CompiledNode {
     pub(super) const NAME: &str = "a compiled function";
 
     /// Adds a node whose inputs have these `edges`, and gives the edge of its first result.
-    pub fn attach(edges: Edges, builds_on_another: Arc<[bool]>, call: Option<Arc<dyn CompiledCall>>) -> Edge {
-        Edge { node: Node::new(edges, Kind::Compiled(Self { builds_on_another, call: Mutex::new(call) })), output: 0 }
+    pub fn attach(edges: Edges, depends_on_result: Arc<[bool]>, call: Option<Arc<dyn CompiledCall>>) -> Edge {
+        Edge {
+            node: Node::new(edges, NodeKind::Compiled(Self { depends_on_result, call: Mutex::new(call) })),
+            output: 0,
+        }
     }
 
     pub(super) fn outputs(&self) -> usize {
-        self.builds_on_another.len()
+        self.depends_on_result.len()
     }
 
     pub(super) fn is_freed(&self) -> bool {
@@ -46,26 +50,15 @@ impl CompiledNode {
         if retain { call.clone() } else { call.take() }
     }
 
-    /// The whole gradient of each result, if that can be more than the `cotangents` that have arrived from outside.
+    /// The total gradient of each result, as `grad` needs it. `None` if that is just `cotangents`, because no gradient
+    /// flows from one result to another inside the function.
     pub(super) fn total_gradients(&self, op: &str, cotangents: &[Option<Tensor>]) -> Result<Option<Gradients>> {
         let flows_to_another =
-            cotangents.iter().zip(&*self.builds_on_another).any(|(g, &builds)| g.is_some() && builds);
+            cotangents.iter().zip(&*self.depends_on_result).any(|(g, &depends)| g.is_some() && depends);
         if !flows_to_another {
             return Ok(None);
         }
         let call = self.take(true).ok_or_else(|| already_freed(op, Self::NAME))?;
         call.result_gradients(cotangents).map(Some)
-    }
-}
-
-impl Edge {
-    /// Another output of the same node.
-    pub fn sibling(&self, output: usize) -> Self {
-        Self { node: self.node.clone(), output }
-    }
-
-    /// Whether nothing else points at its node.
-    pub fn is_only_handle(&self) -> bool {
-        Arc::strong_count(&self.node) == 1
     }
 }

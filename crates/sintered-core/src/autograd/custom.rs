@@ -1,4 +1,4 @@
-//! Functions with a derivative that the user gives.
+//! [`custom_grad`]: functions with a derivative that the user gives, like PyTorch's `autograd.Function`.
 
 use std::sync::Arc;
 
@@ -7,7 +7,8 @@ use crate::dispatch::Outputs;
 use crate::error::{InOp, OrPanic, require};
 use crate::{Precision, Result, Tensor, no_grad, trace, with_precision};
 
-/// What a derivative of your own has to work with.
+/// What a derivative of your own is given: the inputs and outputs of the forward pass, and the gradients of the
+/// outputs.
 #[derive(Debug)]
 pub struct GradContext<'a> {
     saved: &'a [Tensor],
@@ -31,7 +32,7 @@ impl GradContext<'_> {
         &self.grads[output]
     }
 
-    /// Whether anybody wants the gradient of this input.
+    /// Whether the backward pass needs the gradient of this input.
     pub fn needs_grad(&self, input: usize) -> bool {
         self.wanted[input]
     }
@@ -86,8 +87,7 @@ pub(crate) fn with_derivative(
         );
         for (index, (g, x)) in gradients.iter().zip(saved).enumerate() {
             let Some(g) = g.as_ref().filter(|_| wanted[index]) else { continue };
-            let fits = (g.dtype(), g.shape(), g.device()) == (x.dtype(), x.shape(), x.device());
-            require!(fits, name, "its derivative gave {g:?} as the gradient of input {index}, which is {x:?}");
+            require!(g.is_like(x), name, "its derivative gave {g:?} as the gradient of input {index}, which is {x:?}");
         }
         Ok(gradients)
     };

@@ -1,4 +1,8 @@
-//! The backward pass: finds the nodes between the results and what is wanted, and runs their rules, newest first.
+//! The backward pass.
+//!
+//! It starts at the *roots*, which are the tensors being differentiated, and ends at the *targets*, whose gradients are
+//! wanted. It first lists the nodes that lie between the two. It then visits those in reverse topological order, so
+//! that all of a node's cotangents have been summed before its derivative runs.
 
 use std::sync::Arc;
 
@@ -7,13 +11,13 @@ use smallvec::{SmallVec, smallvec};
 
 use super::accumulate::Contributions;
 use super::anomaly::{is_watching, watch_backward};
-use super::node::{Kind, Node};
+use super::node::{Node, NodeKind, already_freed};
 use super::{Edge, Gradients};
 use crate::context::Modes;
 use crate::error::{InOp, OrPanic, require};
 use crate::formula::formula;
 use crate::ops::add_reusing;
-use crate::{DType, Error, Param, Result, Tensor, state, trace};
+use crate::{DType, Param, Result, Tensor, state, trace};
 
 const UNTRACKED: &str = "the result depends on nothing that requires a gradient; is it computed under `no_grad`, from a \
                          detached tensor, or from frozen parameters only?";
@@ -66,17 +70,18 @@ pub fn grad(y: &Tensor, inputs: &[impl Differentiable]) -> Vec<Tensor> {
     Backward::new(y).grad(inputs)
 }
 
-/// A backward pass with options.
+/// A backward pass with options, as PyTorch's `backward` and `autograd.grad` have.
 ///
 /// ```
 /// # use sintered::prelude::*;
 /// let x = Tensor::new(2.0f32).with_grad();
-/// let slope = Backward::new(&x.pow(3)).create_graph(true).grad(&[&x]).remove(0);
-/// assert_eq!((slope.item(), grad(&slope, &[&x])[0].item()), (12.0, 12.0));
+/// let dy_dx = Backward::new(&x.pow(3)).create_graph(true).grad(&[&x]).remove(0);
+/// assert_eq!((dy_dx.item(), grad(&dy_dx, &[&x])[0].item()), (12.0, 12.0));
 /// ```
 #[derive(Clone, Debug)]
 #[must_use = "nothing is computed until `accumulate` or `grad` is called"]
 pub struct Backward {
+    /// Each tensor to differentiate, with its initial cotangent. `None` stands for 1.
     roots: SmallVec<[(Tensor, Option<Tensor>); 1]>,
     retain_graph: bool,
     create_graph: bool,
@@ -88,13 +93,14 @@ impl Backward {
         Self { roots: smallvec![(y.clone(), None)], retain_graph: false, create_graph: false }
     }
 
-    /// Differentiates the sum of `(y * weights).sum()` over pairs of tensors of equal shape, without computing it.
+    /// Computes a vector-Jacobian product: it differentiates the sum of `(y * weights).sum()` over the pairs
+    /// `(y, weights)`. The weights are PyTorch's `grad_outputs`, and must have the shape of their `y`.
     pub fn weighted<'a>(pairs: impl IntoIterator<Item = (&'a Tensor, &'a Tensor)>) -> Self {
         let roots = pairs.into_iter().map(|(y, weights)| (y.clone(), Some(weights.clone()))).collect();
         Self { roots, retain_graph: false, create_graph: false }
     }
 
-    /// Keeps what the forward pass saved, so that another backward pass can follow.
+    /// Keeps the tensors that the forward pass saved, so that another backward pass can follow.
     pub fn retain_graph(self, retain_graph: bool) -> Self {
         Self { retain_graph, ..self }
     }
@@ -115,8 +121,8 @@ impl Backward {
              parameters, or else choose `retain_graph`"
         );
         let role = |node: &Node| match node.kind {
-            Kind::Param { .. } | Kind::Argument | Kind::Rows { .. } => Role::End,
-            _ => Role::Link,
+            NodeKind::Param { .. } | NodeKind::Argument | NodeKind::SparseLookup { .. } => NodeRole::FinalTarget,
+            _ => NodeRole::Intermediate,
         };
         let mut contributions = Contributions::new();
         self.run("backward", 0, role, |node, _, g| contributions.push(node, g)).or_panic();
@@ -138,82 +144,95 @@ impl Backward {
             "grad: input {} requires no gradient; compute from `x.with_grad()`",
             untracked.unwrap_or(0)
         );
-        let edges: Vec<Edge> = inputs.iter().filter_map(Tensor::origin).cloned().collect();
+        let edges: Vec<Edge> = inputs.iter().filter_map(Tensor::grad_edge).cloned().collect();
         assert!(self.is_tracked(), "grad: {UNTRACKED} If it is a gradient, take that with `create_graph(true)`.");
         trace::with(|trace| trace.differentiates_arguments |= self.may_continue_beyond_arguments(&edges));
         let create_graph = self.create_graph;
         let found = self.try_grad_at(&edges).or_panic();
         let found = found.into_iter().zip(&inputs).map(|(g, x)| g.unwrap_or_else(|| x.zeros_like()));
-        // A constant gradient is tracked too, since its derivative really is zero.
+        // Even a constant gradient is tracked, so that differentiating it gives zeros and not an error.
         found.map(|g| if create_graph { g.with_grad() } else { g }).collect()
     }
 
-    /// In a trace: whether the gradients of `inputs` would be larger if the function's arguments were computed from each
-    /// other or from parameters. The trace takes those as independent.
+    /// Whether the gradients of `inputs` could also flow through the caller's graph, behind the arguments of the
+    /// function that is being traced. That happens if an argument was computed from another argument or from a
+    /// parameter. A trace cannot see that graph, and treats its arguments as leaves.
     fn may_continue_beyond_arguments(&self, inputs: &[Edge]) -> bool {
-        let is_argument = |node: &Node| matches!(node.kind, Kind::Argument);
-        let wants_param = inputs.iter().any(|input| matches!(input.node.kind, Kind::Param { .. }));
+        let is_argument = |node: &Node| matches!(node.kind, NodeKind::Argument);
+        let wants_param = inputs.iter().any(|input| matches!(input.node.kind, NodeKind::Param { .. }));
         let reaches_argument =
-            || reachable(self.roots.iter().filter_map(|(y, _)| y.origin()), 0).iter().any(|node| is_argument(node));
+            || reachable(self.roots.iter().filter_map(|(y, _)| y.grad_edge()), 0).iter().any(|node| is_argument(node));
         inputs.iter().any(|input| is_argument(&input.node)) || (wants_param && reaches_argument())
     }
 
-    /// The gradient that reaches each edge, or `None` for one that has no influence.
+    /// The gradient that reaches each of `inputs`, or `None` for one on which the roots do not depend.
     pub(crate) fn try_grad_at(self, inputs: &[Edge]) -> Result<Vec<Option<Tensor>>> {
+        // Each input with its index, sorted so that the inputs at a node can be found by binary search.
         let mut edges: Vec<(&Edge, usize)> = inputs.iter().zip(0..).collect();
-        edges.sort_by_key(|(edge, _)| edge.node.order);
-        let of = |node: &Node| {
-            let order = node.order;
-            let first = edges.partition_point(|(edge, _)| edge.node.order < order);
-            edges[first..].iter().take_while(move |(edge, _)| edge.node.order == order)
+        edges.sort_by_key(|(edge, _)| edge.node.id);
+        let inputs_at = |node: &Node| {
+            let id = node.id;
+            let first = edges.partition_point(|(edge, _)| edge.node.id < id);
+            edges[first..].iter().take_while(move |(edge, _)| edge.node.id == id)
         };
+        let role =
+            |node: &Node| if inputs_at(node).next().is_some() { NodeRole::Target } else { NodeRole::Intermediate };
 
         let mut found = vec![None; inputs.len()];
         let collect = |node: &Node, output, g: &Tensor| {
-            of(node).filter(|(edge, _)| edge.output == output).for_each(|&(_, index)| found[index] = Some(g.clone()));
+            for &(_, index) in inputs_at(node).filter(|(edge, _)| edge.output == output) {
+                found[index] = Some(g.clone());
+            }
         };
-        let oldest = edges.first().map_or(u64::MAX, |(edge, _)| edge.node.order);
-        self.run("grad", oldest, |node| if of(node).next().is_some() { Role::Target } else { Role::Link }, collect)?;
+        let oldest = edges.first().map_or(u64::MAX, |(edge, _)| edge.node.id);
+        self.run("grad", oldest, role, collect)?;
         Ok(found)
     }
 
-    /// Hands `collect` the whole gradient of each output of each target node. No node before `oldest` is a target.
+    /// Runs the backward pass, and calls `collect` with the total gradient of each output of each target. Nodes with an
+    /// id below `oldest` are not searched, so none of them may be a target.
     fn run(
         self,
         op: &str,
         oldest: u64,
-        role: impl Fn(&Node) -> Role,
+        role: impl Fn(&Node) -> NodeRole,
         mut collect: impl FnMut(&Node, usize, &Tensor),
     ) -> Result<()> {
         trace::with(|trace| self.roots.iter().try_for_each(|(y, _)| trace.check_tracked(y))).transpose().in_op(op)?;
-        let mut pass = Pass::plan(self.roots.iter().filter_map(|(y, _)| y.origin()), oldest, role);
-        if let Some(name) = pass.visits.iter().filter(|visit| visit.continues).find_map(|visit| visit.node.freed()) {
+        let mut traversal = Traversal::new(self.roots.iter().filter_map(|(y, _)| y.grad_edge()), oldest, role);
+        if let Some(name) =
+            traversal.pending.iter().filter(|next| next.propagates).find_map(|next| next.node.freed_op())
+        {
             return Err(already_freed(op, name));
         }
+        // Derivatives are tensor ops, so with `create_graph` they are recorded like any others.
         Modes { grad: self.create_graph, ..Modes::current() }.scope(|| {
             for (y, weights) in &self.roots {
                 let seed = seed(op, y, weights.as_ref())?;
-                y.origin().into_iter().for_each(|edge| pass.contribute(edge, seed.clone()));
+                y.grad_edge().into_iter().for_each(|edge| traversal.add_cotangent(edge, seed.clone()));
             }
-            while let Some(Visit { node, is_target, continues, mut cotangents, widened }) = pass.visits.pop() {
+            while let Some(PendingNode { node, is_target, propagates, mut cotangents, widened }) =
+                traversal.pending.pop()
+            {
                 for (output, dtype) in widened {
                     cotangents[output] = cotangents[output].take().map(|sum| sum.cast(dtype));
                 }
                 if is_target {
                     let totals = match &node.kind {
-                        Kind::Compiled(call) => call.total_gradients(op, &cotangents)?,
+                        NodeKind::Compiled(call) => call.total_gradients(op, &cotangents)?,
                         _ => None,
                     };
                     for (output, g) in totals.as_ref().unwrap_or(&cotangents).iter().enumerate() {
                         g.iter().for_each(|g| collect(&node, output, g));
                     }
                 }
-                if continues && !cotangents.is_empty() {
-                    let wanted: SmallVec<[bool; 8]> = node.edges.iter().map(|edge| pass.wants(edge.as_ref())).collect();
+                if propagates && !cotangents.is_empty() {
+                    let wanted: SmallVec<[bool; 8]> =
+                        node.edges.iter().map(|edge| traversal.needs(edge.as_ref())).collect();
                     let run = || node.differentiate(cotangents, &wanted, self.retain_graph || self.create_graph);
-                    let gradients = if is_watching() { watch_backward(node.order, run) } else { run() }?;
+                    let gradients = if is_watching() { watch_backward(node.id, run) } else { run() }?;
                     for (edge, g) in node.edges.iter().zip(gradients) {
-                        edge.iter().zip(g).for_each(|(edge, g)| pass.contribute(edge, g));
+                        edge.iter().zip(g).for_each(|(edge, g)| traversal.add_cotangent(edge, g));
                     }
                 }
             }
@@ -222,48 +241,49 @@ impl Backward {
     }
 }
 
+/// The cotangent with which the backward pass starts at the root `y`.
 fn seed(op: &str, y: &Tensor, weights: Option<&Tensor>) -> Result<Tensor> {
     let Some(weights) = weights else {
         let remedy = "reduce it with `sum` or `mean`, or use `Backward::weighted`";
         require!(y.numel() == 1, op, "needs a result with one element, not shape {:?}; {remedy}", y.shape());
         return Tensor::filled(y.spec(), y.device(), 1);
     };
-    let fits = (weights.dtype(), weights.shape(), weights.device()) == (y.dtype(), y.shape(), y.device());
-    require!(fits, op, "the weights {weights:?} do not fit the result {y:?}");
+    require!(weights.is_like(y), op, "the weights {weights:?} do not fit the result {y:?}");
     Ok(weights.clone())
 }
 
 /// What a backward pass wants of a node.
 #[derive(PartialEq)]
-enum Role {
-    /// Nothing, unless it leads to a target.
-    Link,
-    /// Its gradient.
+enum NodeRole {
+    /// Nothing. It is visited only if it lies on a path to a target.
+    Intermediate,
+    /// Its gradient, which also flows on to any targets behind it.
     Target,
-    /// Its gradient, which goes no further.
-    End,
+    /// Its gradient, which flows no further.
+    FinalTarget,
 }
 
-struct Visit {
+/// A node that the backward pass has yet to visit.
+struct PendingNode {
     node: Arc<Node>,
     is_target: bool,
-    /// Whether some target lies beyond this node, so that its rule has to run.
-    continues: bool,
-    /// Empty until a gradient arrives.
+    /// Whether some target lies behind this node, so that its derivative has to run.
+    propagates: bool,
+    /// The sum so far for each output. It is empty until the first gradient arrives.
     cotangents: Gradients,
-    /// The 16-bit outputs whose gradients are being summed in `f32`, since a narrow sum would soon stop growing.
+    /// The 16-bit outputs whose cotangents are being summed in `f32`, each with the dtype to convert back to.
     widened: Vec<(usize, DType)>,
 }
 
-/// The nodes that are targets or lead to one, oldest first.
-struct Pass {
-    visits: Vec<Visit>,
+/// The nodes that are targets or lie on a path to one, in topological order. They are visited from the end.
+struct Traversal {
+    pending: Vec<PendingNode>,
 }
 
-/// The nodes from `oldest` on that the roots depend on, oldest first.
+/// The nodes that the roots depend on, in topological order. Nodes with an id below `oldest` are left out.
 pub(super) fn reachable<'a>(roots: impl Iterator<Item = &'a Edge>, oldest: u64) -> Vec<&'a Arc<Node>> {
     let mut seen = HashSet::with_capacity(64);
-    let mut is_new = |node: &&Arc<Node>| node.order >= oldest && seen.insert(node.order);
+    let mut is_new = |node: &&Arc<Node>| node.id >= oldest && seen.insert(node.id);
     let mut nodes: Vec<&Arc<Node>> = Vec::with_capacity(64);
     nodes.extend(roots.map(|edge| &edge.node).filter(&mut is_new));
     let mut next = 0;
@@ -271,54 +291,53 @@ pub(super) fn reachable<'a>(roots: impl Iterator<Item = &'a Edge>, oldest: u64) 
         nodes.extend(node.edges.iter().flatten().map(|edge| &edge.node).filter(&mut is_new));
         next += 1;
     }
-    nodes.sort_unstable_by_key(|node| node.order);
+    nodes.sort_unstable_by_key(|node| node.id);
     nodes
 }
 
-/// The error for a backward pass that needs what an earlier one has freed.
-pub(super) fn already_freed(op: &str, name: &str) -> Error {
-    let remedy = "pass `retain_graph(true)` to the first `Backward`, or run the forward pass again";
-    Error::invalid(op, format_args!("an earlier backward pass freed what {name} saved; {remedy}"))
-}
-
-impl Pass {
-    fn plan<'a>(roots: impl Iterator<Item = &'a Edge>, oldest: u64, role: impl Fn(&Node) -> Role) -> Self {
+impl Traversal {
+    fn new<'a>(roots: impl Iterator<Item = &'a Edge>, oldest: u64, role: impl Fn(&Node) -> NodeRole) -> Self {
         let nodes = reachable(roots, oldest);
 
-        let mut pass = Self { visits: Vec::with_capacity(nodes.len()) };
+        let mut traversal = Self { pending: Vec::with_capacity(nodes.len()) };
         for node in nodes {
             let role = role(node);
-            let is_target = role != Role::Link;
-            let continues = role != Role::End && node.edges.iter().any(|edge| pass.wants(edge.as_ref()));
-            if is_target || continues {
-                pass.visits.push(Visit {
+            let is_target = role != NodeRole::Intermediate;
+            let propagates =
+                role != NodeRole::FinalTarget && node.edges.iter().any(|edge| traversal.needs(edge.as_ref()));
+            if is_target || propagates {
+                traversal.pending.push(PendingNode {
                     node: node.clone(),
                     is_target,
-                    continues,
+                    propagates,
                     cotangents: Gradients::new(),
                     widened: Vec::new(),
                 });
             }
         }
-        pass
+        traversal
     }
 
     fn position(&self, edge: &Edge) -> Option<usize> {
-        self.visits.binary_search_by_key(&edge.node.order, |visit| visit.node.order).ok()
+        self.pending.binary_search_by_key(&edge.node.id, |pending| pending.node.id).ok()
     }
 
-    fn wants(&self, edge: Option<&Edge>) -> bool {
+    /// Whether a gradient along `edge` can reach a target.
+    fn needs(&self, edge: Option<&Edge>) -> bool {
         edge.is_some_and(|edge| self.position(edge).is_some())
     }
 
-    fn contribute(&mut self, edge: &Edge, g: Tensor) {
+    fn add_cotangent(&mut self, edge: &Edge, g: Tensor) {
         let Some(position) = self.position(edge) else { return };
-        let Visit { cotangents, widened, .. } = &mut self.visits[position];
+        let PendingNode { cotangents, widened, .. } = &mut self.pending[position];
         cotangents.resize(edge.node.outputs(), None);
         let sum = &mut cotangents[edge.output];
         *sum = Some(match sum.take() {
+            // A 16-bit sum would round small terms away, so from the second term on it is kept in `f32`.
             Some(sum) if state::widened(g.dtype()) != g.dtype() => {
-                widened.extend((sum.dtype() == g.dtype()).then_some((edge.output, g.dtype())));
+                if sum.dtype() == g.dtype() {
+                    widened.push((edge.output, g.dtype()));
+                }
                 formula!("add_gradients", |sum, g| sum.cast(DType::F32) + g.cast(DType::F32)).apply(&[&sum, &g])
             }
             Some(sum) => add_reusing(sum, g),

@@ -32,18 +32,18 @@ pub fn gradcheck(f: impl Fn(&[Tensor]) -> Tensor, inputs: &[&Tensor]) -> Result<
     for input in floats {
         let x = &point[input];
         let gradient = |output| match y.requires_grad() {
-            true => Backward::weighted([(&y, &unit(&y, output))]).retain_graph(true).grad(&[x])[0].try_to_vec(),
+            true => Backward::weighted([(&y, &one_hot_like(&y, output))]).retain_graph(true).grad(&[x])[0].try_to_vec(),
             false => Ok(vec![0.0; x.numel()]),
         };
         let gradients: Vec<Vec<f64>> = (0..y.numel()).map(gradient).collect::<Result<_>>()?;
         for element in 0..x.numel() {
             let moved = |by: f64| {
                 let mut point = point.clone();
-                point[input] = (x.detach() + unit(x, element) * by).with_grad();
+                point[input] = (x.detach() + one_hot_like(x, element) * by).with_grad();
                 enable_grad(|| f(&point)).detach()
             };
-            let slopes = ((moved(STEP) - moved(-STEP)) / (2.0 * STEP)).try_to_vec::<f64>()?;
-            for (output, (want, row)) in slopes.into_iter().zip(&gradients).enumerate() {
+            let numerical = ((moved(STEP) - moved(-STEP)) / (2.0 * STEP)).try_to_vec::<f64>()?;
+            for (output, (want, row)) in numerical.into_iter().zip(&gradients).enumerate() {
                 require!(
                     want.is_finite() && (row[element] - want).abs() <= 1e-5 + 1e-3 * want.abs(),
                     OP,
@@ -58,6 +58,6 @@ pub fn gradcheck(f: impl Fn(&[Tensor]) -> Tensor, inputs: &[&Tensor]) -> Result<
 }
 
 /// Zeros like `x`, with 1 at one element.
-fn unit(x: &Tensor, element: usize) -> Tensor {
+fn one_hot_like(x: &Tensor, element: usize) -> Tensor {
     Tensor::arange(x.numel()).eq(element).cast(x.dtype()).reshape(x.shape()).to(x.device())
 }

@@ -1,17 +1,21 @@
-//! The plans of one compiled function, and the choice among them.
+//! The cache of one compiled function's plans. For each call, it decides whether to run a plan, to trace, or to run
+//! eagerly.
 
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::guards::Mismatch;
-use super::rechecks::{Change, Schedule};
-use super::traced::{Lifetime, Traced};
-use super::{Entry, Frame, Function, Rewrite};
+use super::cached_plan::CachedPlan;
+use super::check_schedule::CheckSchedule;
+use super::frame::CallFrame;
+use super::guards::GuardFailure;
+use super::rewrite::Rewrite;
+use super::staleness::TraceChange;
+use super::traced::{FlatFunction, TraceValidity, TracedFunction};
 use crate::Result;
 use crate::container::Flat;
 
-/// How a compiled function's cache of plans has fared.
+/// The statistics of a compiled function's cache of plans.
 #[derive(Clone, Debug, Default)]
 pub struct CompileStats {
     hits: u64,
@@ -21,237 +25,300 @@ pub struct CompileStats {
 }
 
 impl CompileStats {
-    /// The calls that found a plan.
+    /// How many calls found a plan.
     pub fn hits(&self) -> u64 {
         self.hits
     }
 
-    /// The calls that had to build one. A call that traces the function only to check its plan is a hit.
+    /// How many calls had to build a plan. A call that traces the function only to check its plan counts as a hit.
     pub fn traces(&self) -> u64 {
         self.traces
     }
 
-    /// The plans that are kept now.
+    /// How many plans the cache holds now.
     pub fn plans(&self) -> usize {
         self.plans
     }
 
-    /// For the last trace after the first, how its call differed from the one before. The wording may change.
+    /// The reason for the last recompilation: how its call differed from the one before. The wording may change.
     pub fn last_retrace(&self) -> Option<&str> {
         self.last_retrace.as_deref()
     }
 }
 
-pub(super) struct Cache {
+pub(super) enum CallOutcome {
+    /// A plan has run, and its results are in the frame.
+    RanPlan,
+    /// Nothing has run. The caller must run the function eagerly.
+    NeedsEager,
+}
+
+pub(super) struct PlanCache {
     pub capacity: usize,
     pub eager_when_full: bool,
     pub trace_every_call: bool,
-    contents: Mutex<Contents>,
+    /// This lock is never held while the function is traced or a plan runs.
+    state: Mutex<CacheState>,
 }
 
 #[derive(Default)]
-struct Contents {
-    /// The most recently used first.
-    plans: Vec<(Arc<Entry>, Schedule)>,
-    trust: Trust,
-    /// How many calls have run a plan without a trace of their own.
+struct CacheState {
+    /// The most recently used plan comes first.
+    plans: Vec<(Arc<CachedPlan>, CheckSchedule)>,
+    policy: CheckPolicy,
+    /// How many calls have run a plan without tracing the function.
     unchecked_calls: u64,
     stats: CompileStats,
 }
 
-/// How far the function can be relied on to do what it did before. It only ever falls.
+/// How carefully the function's calls are checked. A function starts with the first policy, and only moves down the
+/// list.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-enum Trust {
-    /// No plan can stand in for it.
-    RunEagerly,
-    /// It has been seen to change, or may change unseen.
-    CheckEveryCall,
+enum CheckPolicy {
+    /// Each plan is checked when its [`CheckSchedule`] says so.
     #[default]
     CheckSomeCalls,
+    /// What the function captures has been seen to change, or could change unseen.
+    CheckEveryCall,
+    /// No plan can do what the function does.
+    RunEagerly,
 }
 
-impl Default for Cache {
+impl Default for PlanCache {
     fn default() -> Self {
-        Self { capacity: 32, eager_when_full: false, trace_every_call: false, contents: Mutex::default() }
+        Self { capacity: 32, eager_when_full: false, trace_every_call: false, state: Mutex::default() }
     }
 }
 
-impl Cache {
+impl PlanCache {
     pub fn clear(&mut self) {
-        self.contents.get_mut().plans.clear();
+        self.state.get_mut().plans.clear();
     }
 
     pub fn stats(&self) -> CompileStats {
-        let contents = self.contents.lock();
-        CompileStats { plans: contents.plans.len(), ..contents.stats.clone() }
+        let state = self.state.lock();
+        CompileStats { plans: state.plans.len(), ..state.stats.clone() }
     }
 
-    /// Runs the plan for the frame's arguments, building it if need be. False if the caller is to run eagerly.
-    pub fn call(&self, frame: &mut Frame, f: Function<'_>, rewrites: &[Arc<Rewrite>]) -> Result<bool> {
+    /// Runs a plan on the arguments in `frame`, and builds that plan first if need be.
+    pub fn call(&self, frame: &mut CallFrame, f: FlatFunction<'_>, rewrites: &[Arc<Rewrite>]) -> Result<CallOutcome> {
         let mut candidates = std::mem::take(&mut frame.candidates);
-        let (trust, is_full) = {
-            let contents = self.contents.lock();
-            candidates.extend(contents.fitting(&frame.arguments).cloned());
-            (contents.trust, contents.plans.len() >= self.capacity)
+        let (policy, is_full) = {
+            let state = self.state.lock();
+            candidates.extend(state.candidates(&frame.arguments).cloned());
+            (state.policy, state.plans.len() >= self.capacity)
         };
-        if trust == Trust::RunEagerly {
-            return Ok(false);
+        if policy == CheckPolicy::RunEagerly {
+            return Ok(CallOutcome::NeedsEager);
         }
-        // State is guarded under its locks, so a plan may still turn out not to fit once it is tried.
-        let mut state_mismatch = None;
-        let found = candidates
-            .drain(..)
-            .find(|entry| frame.lock(entry).map_err(|mismatch| _ = state_mismatch.get_or_insert(mismatch)).is_ok());
+
+        // The guards on cells can be checked only under their locks, so a candidate may still turn out not to fit.
+        let (mut chosen, mut state_failure) = (None, None);
+        for plan in candidates.drain(..) {
+            match frame.lock_state(&plan) {
+                Ok(()) => {
+                    chosen = Some(plan);
+                    break;
+                }
+                Err(failure) => state_failure = state_failure.or(Some(failure)),
+            }
+        }
         frame.candidates = candidates;
 
-        let checks_every_call = self.trace_every_call || trust == Trust::CheckEveryCall;
-        match &found {
-            Some(entry) if entry.would_cut_gradient(&frame.arguments.tensors) => return Ok(false),
-            Some(entry) if !checks_every_call && self.contents.lock().admit_unchecked(entry) => {
-                return frame.run(entry).map(|()| true);
+        if let Some(plan) = &chosen {
+            if plan.would_cut_gradient(&frame.arguments.tensors) {
+                return Ok(CallOutcome::NeedsEager);
             }
-            None if self.eager_when_full && is_full => return Ok(false),
-            _ => frame.unlock(),
+            let may_skip_check = !self.trace_every_call && policy == CheckPolicy::CheckSomeCalls;
+            if may_skip_check && self.state.lock().try_skip_check(plan) {
+                // This is the path of a warm call.
+                return frame.run(plan).map(|()| CallOutcome::RanPlan);
+            }
+            // Tracing reads the cells, so they must not stay locked.
+            frame.unlock_state();
+        } else if self.eager_when_full && is_full {
+            return Ok(CallOutcome::NeedsEager);
         }
-        self.trace_and_run(frame, f, rewrites, found, state_mismatch)
+        self.trace_and_run(frame, f, rewrites, chosen, state_failure)
     }
 
-    /// Traces the function, and runs the plan that does the same. `expected` is the one that its guards chose.
+    /// Traces the function, finds or builds the plan that matches the trace, and runs it.
+    ///
+    /// `expected` is the plan that the guards chose, if any. `state_failure` says why a candidate's guards on cells
+    /// failed.
     fn trace_and_run(
         &self,
-        frame: &mut Frame,
-        f: Function<'_>,
+        frame: &mut CallFrame,
+        f: FlatFunction<'_>,
         rewrites: &[Arc<Rewrite>],
-        mut expected: Option<Arc<Entry>>,
-        mut state_mismatch: Option<Mismatch>,
-    ) -> Result<bool> {
-        let lifetime = if self.trace_every_call { Lifetime::OneCall } else { Lifetime::ManyCalls };
-        // Another thread may change the state between the trace and the lock.
+        mut expected: Option<Arc<CachedPlan>>,
+        mut state_failure: Option<GuardFailure>,
+    ) -> Result<CallOutcome> {
+        let validity = if self.trace_every_call { TraceValidity::OneCall } else { TraceValidity::ManyCalls };
+        // Another thread may change a cell between the trace and the lock. Then the loop starts again, and expects no
+        // plan.
         loop {
             let expected = expected.take();
-            let known_prefix = expected.as_ref().and_then(|entry| entry.prefix.clone());
-            let Some(mut traced) = Traced::unless_known(f, &frame.arguments, lifetime, known_prefix)? else {
-                let Some(entry) = expected.filter(|entry| frame.lock(entry).is_ok()) else { continue };
-                self.contents.lock().count_hit(&entry);
-                return frame.run(&entry).map(|()| true);
+            let prefix = expected.as_ref().and_then(|plan| plan.prefix.clone());
+            let Some(mut traced) = TracedFunction::unless_prefix_matches(f, &frame.arguments, validity, prefix)? else {
+                // The forward pass was that of the expected plan, so the rest is too.
+                let Some(plan) = expected.filter(|plan| frame.lock_state(plan).is_ok()) else { continue };
+                self.state.lock().count_hit(&plan);
+                return frame.run(&plan).map(|()| CallOutcome::RanPlan);
             };
-            let mut same_ops = self.plan_with_ops(&traced, expected.as_ref(), &frame.arguments);
+
+            // Compare the trace with the plans.
+            let mut same_ops = self.plan_with_same_ops(&traced, expected.as_ref(), &frame.arguments);
             if same_ops.is_none() {
-                traced = traced.settled(f, &frame.arguments)?;
-                same_ops = self.plan_with_ops(&traced, expected.as_ref(), &frame.arguments);
+                traced = traced.steady_state(f, &frame.arguments)?;
+                same_ops = self.plan_with_same_ops(&traced, expected.as_ref(), &frame.arguments);
             }
-            let change = Change::find(&traced, expected.as_deref(), same_ops.as_deref())?;
+            let change = TraceChange::find(&traced, expected.as_deref(), same_ops.as_deref())?;
             if let Some(change) = &change {
-                self.note_change(change, expected.as_ref().or(same_ops.as_ref()), &traced)?;
+                self.state.lock().note_change(change, expected.as_ref().or(same_ops.as_ref()), &traced)?;
             }
             if traced.needs_eager() {
-                self.contents.lock().trust = Trust::RunEagerly;
-                return Ok(false);
+                self.state.lock().tighten_policy(CheckPolicy::RunEagerly);
+                return Ok(CallOutcome::NeedsEager);
             }
 
-            let (captures, doubted) = (traced.trace.captures(), traced.other_threads_used_state);
+            // Reuse the plan with the same ops if its constants are still right. Otherwise build one.
+            let (captures, check_next_call) = (traced.trace.captures(), traced.other_threads_used_state);
             frame.custom_ops.clone_from(&traced.trace.custom_ops);
-            let entry = match same_ops {
-                Some(entry) if !matches!(change, Some(Change::Captured { .. })) => {
+            let constants_changed = matches!(change, Some(TraceChange::Captures { .. }));
+            let plan = match same_ops {
+                Some(plan) if !constants_changed => {
+                    // The trace may hold the old values of cells, which would keep them from being updated in place.
                     drop(traced);
-                    self.contents.lock().count_hit(&entry);
-                    entry
+                    self.state.lock().count_hit(&plan);
+                    plan
                 }
-                outdated => {
-                    let varying = change.as_ref().filter(|_| traced.joint.is_none()).map(Change::varying);
-                    let entry = Arc::new(Entry::build(traced, varying.unwrap_or_default(), rewrites)?);
-                    let why = change.map(|change| change.to_string());
-                    self.insert(entry.clone(), outdated.as_ref(), &frame.arguments, why, state_mismatch.take());
-                    entry
+                stale => {
+                    let varying = change.as_ref().filter(|_| traced.joint.is_none()).map(TraceChange::varying_captures);
+                    let plan = Arc::new(CachedPlan::build(traced, varying.unwrap_or_default(), rewrites)?);
+                    let state = &mut *self.state.lock();
+                    state.count_compilation(change, &frame.arguments, state_failure.take());
+                    state.insert(plan.clone(), stale.as_ref(), self.capacity);
+                    plan
                 }
             };
-            self.contents.lock().schedule_next_check(&entry, doubted);
-            if entry.would_cut_gradient(&frame.arguments.tensors) {
-                return Ok(false);
+            self.state.lock().schedule_next_check(&plan, check_next_call);
+
+            if plan.would_cut_gradient(&frame.arguments.tensors) {
+                return Ok(CallOutcome::NeedsEager);
             }
-            match frame.lock(&entry) {
+            match frame.lock_state(&plan) {
                 Ok(()) => {
-                    frame.arguments.tensors.extend(entry.varying.iter().map(|&position| captures[position].clone()));
+                    let varying = plan.varying_captures.iter().map(|&position| captures[position].clone());
+                    frame.arguments.tensors.extend(varying);
                     drop(captures);
-                    return frame.run(&entry).map(|()| true);
+                    return frame.run(&plan).map(|()| CallOutcome::RanPlan);
                 }
-                Err(mismatch) => state_mismatch = Some(mismatch),
+                Err(failure) => state_failure = Some(failure),
             }
         }
     }
 
-    /// A plan whose trace had the same ops as this one, if perhaps other captured values.
-    fn plan_with_ops(&self, traced: &Traced, expected: Option<&Arc<Entry>>, arguments: &Flat) -> Option<Arc<Entry>> {
-        let has_ops = |entry: &&Arc<Entry>| entry.signature == traced.signature;
-        expected.filter(has_ops).cloned().or_else(|| self.contents.lock().fitting(arguments).find(has_ops).cloned())
-    }
-
-    /// Has all later calls checked. It is an error if an earlier one may have missed the change.
-    fn note_change(&self, change: &Change, outdated: Option<&Arc<Entry>>, traced: &Traced) -> Result<()> {
-        let mut contents = self.contents.lock();
-        let is_first = contents.trust == Trust::CheckSomeCalls;
-        // A backward pass runs after later calls, so its plan cannot take their values in turn.
-        let trust = if traced.joint.is_some() { Trust::RunEagerly } else { Trust::CheckEveryCall };
-        contents.trust = contents.trust.min(trust);
-
-        let schedule = outdated.and_then(|entry| contents.position(entry)).map(|at| &contents.plans[at].1);
-        let unchecked = schedule.map_or(0, |schedule| contents.unchecked_calls - schedule.unchecked_before);
-        if is_first && unchecked > 0 { Err(change.refusal(unchecked)) } else { Ok(()) }
-    }
-
-    fn insert(
+    /// A plan whose trace had the same signature as `traced`. Its captured values may differ.
+    fn plan_with_same_ops(
         &self,
-        entry: Arc<Entry>,
-        outdated: Option<&Arc<Entry>>,
+        traced: &TracedFunction,
+        expected: Option<&Arc<CachedPlan>>,
         arguments: &Flat,
-        change: Option<String>,
-        state_mismatch: Option<Mismatch>,
-    ) {
-        let Contents { plans, trust, stats, .. } = &mut *self.contents.lock();
-        let mismatch = plans.first().and_then(|(last, _)| last.guards.check(arguments).err()).or(state_mismatch);
-        stats.last_retrace = change.or(mismatch.map(|mismatch| mismatch.to_string())).or(stats.last_retrace.take());
-        stats.traces += 1;
-        if entry.custom_ops.iter().any(|op| op.has_fields()) {
-            *trust = Trust::CheckEveryCall.min(*trust);
-        }
-        plans.retain(|(plan, _)| outdated.is_none_or(|outdated| !Arc::ptr_eq(plan, outdated)));
-        plans.insert(0, (entry, Schedule::default()));
-        plans.truncate(self.capacity);
+    ) -> Option<Arc<CachedPlan>> {
+        let has_same_ops = |plan: &&Arc<CachedPlan>| plan.signature == traced.signature;
+        let among_others = || self.state.lock().candidates(arguments).find(has_same_ops).cloned();
+        expected.filter(has_same_ops).cloned().or_else(among_others)
     }
 }
 
-impl Contents {
-    fn fitting<'a>(&'a self, arguments: &'a Flat) -> impl Iterator<Item = &'a Arc<Entry>> {
-        self.plans.iter().map(|(entry, _)| entry).filter(|entry| entry.guards.check(arguments).is_ok())
+impl CacheState {
+    /// The plans whose guards hold for `arguments`, not counting the guards on cells.
+    fn candidates<'a>(&'a self, arguments: &'a Flat) -> impl Iterator<Item = &'a Arc<CachedPlan>> {
+        self.plans.iter().map(|(plan, _)| plan).filter(|plan| plan.guards.check(arguments).is_ok())
     }
 
-    /// `None` if another thread has pushed it out.
-    fn position(&self, entry: &Arc<Entry>) -> Option<usize> {
-        self.plans.iter().position(|(other, _)| Arc::ptr_eq(other, entry))
+    /// `None` if another thread has evicted the plan meanwhile.
+    fn position(&self, plan: &Arc<CachedPlan>) -> Option<usize> {
+        self.plans.iter().position(|(other, _)| Arc::ptr_eq(other, plan))
     }
 
-    fn count_hit(&mut self, entry: &Arc<Entry>) {
+    fn tighten_policy(&mut self, policy: CheckPolicy) {
+        self.policy = self.policy.max(policy);
+    }
+
+    /// Counts a hit, and makes `plan` the most recently used.
+    fn count_hit(&mut self, plan: &Arc<CachedPlan>) {
         self.stats.hits += 1;
-        if let Some(position) = self.position(entry) {
+        if let Some(position) = self.position(plan) {
             self.plans[..=position].rotate_right(1);
         }
     }
 
-    /// Counts a call that runs this plan without a trace. False if the plan is due for a check instead.
-    fn admit_unchecked(&mut self, entry: &Arc<Entry>) -> bool {
-        let is_trusted = self.trust == Trust::CheckSomeCalls;
-        let admitted = is_trusted && self.position(entry).is_some_and(|at| self.plans[at].1.skip_check());
-        if admitted {
-            self.unchecked_calls += 1;
-            self.count_hit(entry);
+    /// Counts a new plan, and notes why it was needed. That is `change` if the function itself changed, else the failed
+    /// guard of the most recently used plan, and else `state_failure`.
+    fn count_compilation(
+        &mut self,
+        change: Option<TraceChange>,
+        arguments: &Flat,
+        state_failure: Option<GuardFailure>,
+    ) {
+        let failure = self.plans.first().and_then(|(last, _)| last.guards.check(arguments).err()).or(state_failure);
+        let reason = change.map(|change| change.to_string()).or_else(|| failure.map(|failure| failure.to_string()));
+        if reason.is_some() {
+            self.stats.last_retrace = reason;
         }
-        admitted
+        self.stats.traces += 1;
     }
 
-    fn schedule_next_check(&mut self, entry: &Arc<Entry>, doubted: bool) {
-        if let Some(position) = self.position(entry) {
-            let longest_gap = if doubted { 1 } else { entry.longest_gap };
-            self.plans[position].1.checked(longest_gap, self.unchecked_calls);
+    /// Adds `plan` in place of the `stale` one, if any, and evicts the least recently used plans beyond `capacity`.
+    fn insert(&mut self, plan: Arc<CachedPlan>, stale: Option<&Arc<CachedPlan>>, capacity: usize) {
+        // Only a trace can tell a plan what fields a user's op has in this call.
+        if plan.custom_ops.iter().any(|op| op.has_fields()) {
+            self.tighten_policy(CheckPolicy::CheckEveryCall);
+        }
+        if let Some(position) = stale.and_then(|stale| self.position(stale)) {
+            self.plans.remove(position);
+        }
+        self.plans.insert(0, (plan, CheckSchedule::default()));
+        self.plans.truncate(capacity);
+    }
+
+    /// Has every later call checked, now that the function has changed. It is an error if earlier calls ran the `stale`
+    /// plan without a check, since their results may have been wrong.
+    fn note_change(
+        &mut self,
+        change: &TraceChange,
+        stale: Option<&Arc<CachedPlan>>,
+        traced: &TracedFunction,
+    ) -> Result<()> {
+        let was_skipping_checks = self.policy == CheckPolicy::CheckSomeCalls;
+        // A backward program runs some time after its call, so it cannot take values that are different in each call.
+        self.tighten_policy(if traced.joint.is_some() { CheckPolicy::RunEagerly } else { CheckPolicy::CheckEveryCall });
+
+        let Some(position) = stale.and_then(|plan| self.position(plan)) else { return Ok(()) };
+        let (_, schedule) = &self.plans[position];
+        let unchecked_since = self.unchecked_calls - schedule.unchecked_calls_at_last_check;
+        if was_skipping_checks && unchecked_since > 0 { Err(change.missed_by(unchecked_since)) } else { Ok(()) }
+    }
+
+    /// Counts a call that runs `plan` without a trace and returns true, unless the plan is due for a check.
+    fn try_skip_check(&mut self, plan: &Arc<CachedPlan>) -> bool {
+        // Another thread may have changed the policy, or evicted the plan, since it was chosen.
+        let Some(position) = self.position(plan) else { return false };
+        let (_, schedule) = &mut self.plans[position];
+        let skips = self.policy == CheckPolicy::CheckSomeCalls && schedule.try_skip_check();
+        if skips {
+            self.unchecked_calls += 1;
+            self.count_hit(plan);
+        }
+        skips
+    }
+
+    fn schedule_next_check(&mut self, plan: &Arc<CachedPlan>, check_next_call: bool) {
+        if let Some(position) = self.position(plan) {
+            let (_, schedule) = &mut self.plans[position];
+            schedule.record_check(if check_next_call { 1 } else { plan.longest_gap }, self.unchecked_calls);
         }
     }
 }

@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use sintered_ir::graph::{Destination, Output};
 
-use super::build::Entry;
-use super::program::Program;
-use super::traced::{Lifetime, Traced};
-use super::{Function, Rewrite};
+use super::cached_plan::CachedPlan;
+use super::program::DeviceProgram;
+use super::traced::{TraceValidity, TracedFunction};
+use super::{FlatFunction, Rewrite};
 use crate::container::Flat;
 use crate::{Result, autograd, trace};
 
@@ -27,23 +27,23 @@ pub struct Explanation {
 }
 
 impl Explanation {
-    pub(super) fn new(f: Function<'_>, arguments: &Flat, rewrites: &[Arc<Rewrite>]) -> Result<Self> {
-        let trace = || Traced::new(f, arguments, Lifetime::ManyCalls)?.settled(f, arguments);
+    pub(super) fn new(f: FlatFunction<'_>, arguments: &Flat, rewrites: &[Arc<Rewrite>]) -> Result<Self> {
+        let trace = || TracedFunction::new(f, arguments, TraceValidity::ManyCalls)?.steady_state(f, arguments);
         let traced = trace::suspended(|| autograd::untaped(trace))?;
         let mut graph = traced.trace.graph.clone();
         let gradients = traced.joint.iter().flat_map(|joint| joint.gradients().cloned());
         graph.outputs.extend(gradients.map(|operand| Output { operand, destination: Destination::Fresh }));
-        trace::inline_constants(&mut graph, &mut traced.trace.origins.clone());
+        trace::inline_constants(&mut graph, &mut traced.trace.input_sources.clone());
         let decomposition_reasons: Vec<_> = traced.trace.decomposed.iter().copied().collect();
         let mut decomposed: Vec<_> = decomposition_reasons.iter().map(|&(op, _)| op).collect();
         decomposed.dedup();
-        let entry = Entry::build(traced, Vec::new(), rewrites)?;
+        let entry = CachedPlan::build(traced, Vec::new(), rewrites)?;
 
-        let describe = |program: &Program| {
-            let prelude = program.prelude.plans().map(|plan| format!("\nWhen its inputs change: {plan}"));
-            prelude.fold(program.main.plan.to_string(), |text, prelude| text + &prelude)
+        let describe = |program: &DeviceProgram| {
+            let hoisted = program.hoisted.plans().map(|plan| format!("\nWhen its inputs change: {plan}"));
+            hoisted.fold(program.main.plan.to_string(), |text, hoisted| text + &hoisted)
         };
-        let backward = entry.derivative.iter().flat_map(|derivative| derivative.full_pass());
+        let backward = entry.backward.iter().flat_map(|backward| backward.full_program());
         let plan = &entry.program.main.plan;
         Ok(Self {
             traced: [graph.to_string(), graph.dot()],

@@ -1,56 +1,46 @@
-//! What a trace depended on, apart from the contents of tensors. A plan serves a call only if all of it is unchanged.
+//! Guards: what a trace depended on, apart from the elements of tensors. A plan serves a call only if all of it is
+//! unchanged.
 
 use std::fmt;
 
-use sintered_ir::Spec;
-
+use crate::Tensor;
 use crate::container::Flat;
 use crate::context::{Context, Modes};
-use crate::state::Flag;
-use crate::{Device, Tensor};
+use crate::state::GuardedFlag;
+use crate::tensor::TensorMeta;
+use crate::trace::Precondition;
 
-/// A tensor without its elements.
-#[derive(Clone, PartialEq, Hash)]
-pub(super) struct Form(pub Spec, pub Device);
-
-impl Form {
-    pub fn of(x: &Tensor) -> Self {
-        Self(x.spec().clone(), x.device())
-    }
-
-    pub fn fits(&self, x: &Tensor) -> bool {
-        self.0 == *x.spec() && self.1 == x.device()
-    }
-}
-
-/// What a plan depends on in its caller's context.
+/// The parts of the thread's context on which a plan depends.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) struct Scopes {
+pub(super) struct ContextGuard {
     modes: Modes,
-    /// Whether a loss scaler decides if state changes.
-    pub gated: bool,
+    /// Whether the call is inside a loss scaler's step, which decides whether updates take effect.
+    pub has_update_condition: bool,
 }
 
-impl Scopes {
+impl ContextGuard {
     pub fn current() -> Self {
-        Context::with(|context| Self { modes: context.modes.get(), gated: context.gate.is_set() })
+        Context::with(|context| Self {
+            modes: context.modes.get(),
+            has_update_condition: context.update_condition.is_set(),
+        })
     }
 
-    /// Whether a plan can stand in for the function here. If not, the function runs op by op.
+    /// Whether the context lets a plan run in place of the function. If not, the function runs op by op.
     ///
-    /// This names every part of the context, so that a new one has to be given its meaning for plans.
+    /// This names every field of the context, so that a new field does not compile until it is dealt with here.
     pub fn allow_plans() -> bool {
         Context::with(|context| {
             let Context {
-                // Guarded by `Scopes`. The gate's value is an argument of the call.
+                // `ContextGuard` covers these. The condition's value is passed to the plan as one more argument.
                 modes: _,
-                gate: _,
+                update_condition: _,
                 // Each call draws from the generator that its caller is using.
                 generator: _,
                 generator_depth: _,
-                // A plan reports its own kernels.
+                // A plan reports its own kernels to the profiler.
                 profiler: _,
-                // Only users' kernels and locks look at this.
+                // Only users' kernels and the check for deadlocks read this.
                 running_plan: _,
                 // These have to see each op.
                 trace,
@@ -62,83 +52,91 @@ impl Scopes {
     }
 }
 
-/// The guards that need no lock. Those on state are checked by [`super::Frame::lock`].
+/// The guards that can be checked without a lock. Those on the contents of cells are checked as the cells are locked.
 pub(super) struct Guards {
-    scopes: Scopes,
-    words: Vec<u64>,
-    /// Each argument's form and its [`tracking`].
-    arguments: Vec<(Form, Option<usize>)>,
-    pub flags: Vec<(Flag, bool)>,
+    context: ContextGuard,
+    /// The lengths, options, integers and `bool`s of the argument.
+    structure: Vec<u64>,
+    arguments: Vec<ArgumentGuard>,
+    /// The flags that the trace read, such as training mode, each with the value that it had.
+    pub flags: Vec<(GuardedFlag, bool)>,
 }
 
-/// For an argument that requires a gradient, the first one that has the same place in the autograd graph.
+struct ArgumentGuard {
+    meta: TensorMeta,
+    /// See [`grad_alias`].
+    grad_alias: Option<usize>,
+}
+
+/// The index of the first argument that is the same tensor to autograd as argument `index`, which may be `index`
+/// itself. `None` if that argument requires no gradient.
 ///
-/// Other aliasing needs no guard: tensors are immutable, and state is overwritten only when nobody else holds it.
-pub(super) fn tracking(arguments: &[Tensor], index: usize) -> Option<usize> {
-    let origin = arguments[index].origin()?;
-    arguments.iter().position(|other| other.origin() == Some(origin))
+/// No other aliasing needs a guard, since tensors are immutable, and state is overwritten only when nobody else holds
+/// it.
+pub(super) fn grad_alias(arguments: &[Tensor], index: usize) -> Option<usize> {
+    let edge = arguments[index].grad_edge()?;
+    arguments.iter().position(|other| other.grad_edge() == Some(edge))
 }
 
 impl Guards {
-    pub fn new(arguments: &Flat) -> Self {
-        let argument = |(index, x)| (Form::of(x), tracking(&arguments.tensors, index));
+    pub fn new(arguments: &Flat, flags: Vec<(GuardedFlag, bool)>) -> Self {
+        let guard =
+            |(index, x)| ArgumentGuard { meta: TensorMeta::of(x), grad_alias: grad_alias(&arguments.tensors, index) };
         Self {
-            scopes: Scopes::current(),
-            words: arguments.words.clone(),
-            arguments: arguments.tensors.iter().enumerate().map(argument).collect(),
-            flags: Vec::new(),
+            context: ContextGuard::current(),
+            structure: arguments.words.clone(),
+            arguments: arguments.tensors.iter().enumerate().map(guard).collect(),
+            flags,
         }
     }
 
-    pub fn check(&self, arguments: &Flat) -> Result<(), Mismatch> {
-        if self.scopes != Scopes::current() {
-            return Err(Mismatch::Scopes(self.scopes, Scopes::current()));
+    pub fn check(&self, arguments: &Flat) -> Result<(), GuardFailure> {
+        if self.context != ContextGuard::current() {
+            return Err(GuardFailure::Context { was: self.context, is: ContextGuard::current() });
         }
-        if self.words != arguments.words || self.arguments.len() != arguments.tensors.len() {
-            return Err(Mismatch::Structure);
+        if self.structure != arguments.words || self.arguments.len() != arguments.tensors.len() {
+            return Err(GuardFailure::Structure);
         }
-        for (index, (x, (form, tracked))) in arguments.tensors.iter().zip(&self.arguments).enumerate() {
-            if !form.fits(x) {
-                return Err(Mismatch::Argument(index, form.clone(), Form::of(x)));
+        for (index, (x, guard)) in arguments.tensors.iter().zip(&self.arguments).enumerate() {
+            if !guard.meta.matches(x) {
+                return Err(GuardFailure::Argument { index, was: guard.meta.clone(), is: TensorMeta::of(x) });
             }
-            if *tracked != tracking(&arguments.tensors, index) {
-                return Err(Mismatch::Tracking(index));
+            if guard.grad_alias != grad_alias(&arguments.tensors, index) {
+                return Err(GuardFailure::RequiresGrad { index });
             }
         }
-        let flipped = self.flags.iter().find(|(flag, position)| flag.get() != *position);
-        flipped.map_or(Ok(()), |(flag, _)| Err(Mismatch::Flag(flag.meaning())))
+        match self.flags.iter().find(|(flag, traced_value)| flag.get() != *traced_value) {
+            Some((flag, _)) => Err(GuardFailure::Flag(flag.meaning())),
+            None => Ok(()),
+        }
     }
 }
 
-/// Why a plan does not serve a call: what was, and what is. Making one does not allocate.
-pub(super) enum Mismatch {
+/// Why a plan does not serve a call. Making one does not allocate, since a warm call may try several plans.
+pub(super) enum GuardFailure {
     Structure,
-    Argument(usize, Form, Form),
-    Tracking(usize),
-    Scopes(Scopes, Scopes),
+    Argument { index: usize, was: TensorMeta, is: TensorMeta },
+    RequiresGrad { index: usize },
+    Context { was: ContextGuard, is: ContextGuard },
     Flag(&'static str),
-    State(Option<Form>, Option<Form>),
+    State { was: Precondition, is: Precondition },
 }
 
-impl fmt::Display for Form {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} on {}", self.0, self.1)
-    }
-}
-
-impl fmt::Display for Mismatch {
+impl fmt::Display for GuardFailure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Structure => f.write_str("a length, option, integer or bool in the argument changed"),
-            Self::Argument(index, was, is) => write!(f, "tensor {index} of the argument changed from {was} to {is}"),
-            Self::Tracking(index) => {
+            Self::Argument { index, was, is } => write!(f, "tensor {index} of the argument changed from {was} to {is}"),
+            Self::RequiresGrad { index } => {
                 write!(f, "tensor {index} of the argument changed whether, or as what, it requires a gradient")
             }
-            Self::Scopes(was, is) => write!(f, "the scoped modes changed from {was:?} to {is:?}"),
+            Self::Context { was, is } => write!(f, "the scoped modes changed from {was:?} to {is:?}"),
             Self::Flag(meaning) => write!(f, "{meaning} changed"),
-            Self::State(Some(was), Some(is)) => write!(f, "a parameter or buffer changed from {was} to {is}"),
-            Self::State(None, _) => f.write_str("a gradient exists that did not"),
-            Self::State(_, None) => f.write_str("a gradient that existed has been cleared"),
+            Self::State { was: Precondition::Holds(was), is: Precondition::Holds(is) } => {
+                write!(f, "a parameter or buffer changed from {was} to {is}")
+            }
+            Self::State { was: Precondition::Holds(_), .. } => f.write_str("a gradient that existed has been cleared"),
+            Self::State { .. } => f.write_str("a gradient exists that did not"),
         }
     }
 }

@@ -1,4 +1,7 @@
-//! The backward passes of a function's results, traced after the function into the same graph.
+//! The joint graph: a function's forward pass and the backward pass of its results, traced into one graph.
+//!
+//! It is needed when the caller differentiates the results of a compiled function. The name and the idea are those of
+//! PyTorch's AOTAutograd. `backward.rs` splits the graph into a forward and a backward program.
 
 use std::hash::{Hash, Hasher};
 
@@ -7,87 +10,96 @@ use sintered_ir::graph::Operand;
 
 use crate::autograd::Edge;
 use crate::error::InOp;
-use crate::trace::{self, Origin};
+use crate::trace::{self, TraceInput};
 use crate::{Backward, Device, Result, Tensor};
 
 /// Which backward pass a caller needs.
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub(super) struct Request {
-    /// For each result, whether it has a gradient. The others take no part: a zero in their place would still be
-    /// multiplied by their slopes, which may be infinite.
-    pub seeded: Vec<bool>,
-    pub wanted: Wanted,
+pub(super) struct BackwardRequest {
+    /// For each result, whether it has a cotangent. The others are left out and not given zeros, since zero times an
+    /// infinite derivative would be NaN.
+    pub has_cotangent: Vec<bool>,
+    pub gradients_of: GradientsOf,
 }
 
-/// Whose gradients a backward pass gives.
+/// Whose gradients a backward pass computes.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) enum Wanted {
-    /// The function's arguments and parameters.
-    Targets,
-    /// Its results.
+pub(super) enum GradientsOf {
+    /// Those of the function's tracked arguments and of its parameters.
+    Inputs,
+    /// Those of its results, which `grad` needs if one result was computed from another.
     Results,
 }
 
-/// Where a backward pass leaves each gradient that it gives, and the device that this belongs on.
+/// For each gradient that was requested, its operand in the graph and the device that it belongs on. `None` if it is
+/// zero.
 pub(super) type TracedGradients = Vec<Option<(Operand, Device)>>;
 
-pub(super) struct Joint {
-    /// The distinct results that can be differentiated, with the autograd graph that their trace has built.
+pub(super) struct JointGraph {
+    /// The distinct results that can be differentiated. They keep alive the autograd graph that was built while
+    /// tracing.
     results: Vec<Tensor>,
-    /// How the graph refers to each.
     pub result_operands: Vec<Operand>,
-    /// A placeholder for the gradient of each.
+    /// A placeholder for the cotangent of each result.
     cotangents: Vec<Tensor>,
-    targets: Vec<Edge>,
-    /// How many of the graph's nodes, from the first, are the function's own.
+    /// The edges of the function's tracked arguments and of its parameters.
+    inputs: Vec<Edge>,
+    /// How many of the graph's nodes, from the first, belong to the forward pass.
     pub forward_nodes: usize,
-    /// The backward pass of all the results. An op without a derivative is an error only if a caller goes on to need it.
+    /// The gradients of the *full* backward pass, in which every result has a cotangent. It is `None` if some op has no
+    /// derivative, which is an error only if the caller goes on to need that derivative.
     pub full: Option<TracedGradients>,
-    /// Whether the backward pass gives gradients as rows, or uses state, which it must find as that is by then.
+    /// Whether the backward pass cannot be compiled. That is so if it gives a sparse gradient, or if it uses state,
+    /// which it would have to read when it runs and not when the function is called.
     pub needs_eager: bool,
 }
 
-impl Joint {
-    /// Traces the backward pass of all of `results` in the open trace.
-    pub fn trace(results: Vec<Tensor>, targets: Vec<Edge>, reads_rows: bool) -> Self {
-        let progress = || trace::with(|trace| (trace.graph.nodes.len(), trace.state_accesses)).unwrap_or_default();
-        let (forward_nodes, accesses_before) = progress();
+impl JointGraph {
+    /// Adds the full backward pass of `results` to the open trace.
+    pub fn trace(results: Vec<Tensor>, inputs: Vec<Edge>, has_sparse_grad: bool) -> Self {
+        let state_accesses = || trace::with(|trace| trace.state_accesses).unwrap_or_default();
+        let accesses_in_forward = state_accesses();
+        let forward_nodes = trace::with(|trace| trace.graph.nodes.len()).unwrap_or_default();
         let cotangent = |(position, y): (usize, &Tensor)| {
-            trace::placeholder(Origin::Cotangent(position), &Spec::new(y.dtype(), y.spec().packed()), y.device())
+            trace::placeholder(TraceInput::Cotangent(position), &Spec::new(y.dtype(), y.spec().packed()), y.device())
         };
         let cotangents = results.iter().enumerate().map(cotangent).collect();
         let result_operands = results.iter().filter_map(|y| trace::with(|trace| trace.operand(y).ok())?).collect();
-        let joint =
-            Self { results, result_operands, cotangents, targets, forward_nodes, full: None, needs_eager: false };
-        let full = joint.trace_request(&joint.full_request()).ok();
-        let (_, accesses) = progress();
-        Self { full, needs_eager: reads_rows || accesses > accesses_before, ..joint }
+        let mut joint =
+            Self { results, result_operands, cotangents, inputs, forward_nodes, full: None, needs_eager: false };
+        joint.full = joint.trace_request(&joint.full_request()).ok();
+        joint.needs_eager = has_sparse_grad || state_accesses() > accesses_in_forward;
+        joint
     }
 
-    pub fn full_request(&self) -> Request {
-        Request { seeded: vec![true; self.results.len()], wanted: Wanted::Targets }
+    pub fn full_request(&self) -> BackwardRequest {
+        BackwardRequest { has_cotangent: vec![true; self.results.len()], gradients_of: GradientsOf::Inputs }
     }
 
-    /// Adds a backward pass to the open trace, which must be the one that the results are from.
-    pub fn trace_request(&self, request: &Request) -> Result<TracedGradients> {
-        let edges: Vec<Edge> = match request.wanted {
-            Wanted::Targets => self.targets.clone(),
-            Wanted::Results => self.results.iter().filter_map(Tensor::origin).cloned().collect(),
+    /// Adds a backward pass to the open trace, which must be the one that the results came from.
+    pub fn trace_request(&self, request: &BackwardRequest) -> Result<TracedGradients> {
+        let targets: Vec<Edge> = match request.gradients_of {
+            GradientsOf::Inputs => self.inputs.clone(),
+            GradientsOf::Results => self.results.iter().filter_map(Tensor::grad_edge).cloned().collect(),
         };
-        let pairs = self.results.iter().zip(&self.cotangents).zip(&request.seeded);
-        let seeded = pairs.filter_map(|(pair, &seeded)| seeded.then_some(pair));
-        let gradients = Backward::weighted(seeded).retain_graph(true).try_grad_at(&edges)?;
+        let pairs = self.results.iter().zip(&self.cotangents).zip(&request.has_cotangent);
+        let roots = pairs.filter_map(|(pair, &has_cotangent)| has_cotangent.then_some(pair));
+        let gradients = Backward::weighted(roots).retain_graph(true).try_grad_at(&targets)?;
         let locate = |g: Tensor| trace::with(|trace| Ok((trace.operand(&g).in_op("compile")?, g.device())));
         gradients.into_iter().map(|g| g.and_then(locate).transpose()).collect()
     }
 
-    /// What the full backward pass gives.
+    /// The operands of the gradients that the full backward pass computes.
     pub fn gradients(&self) -> impl Iterator<Item = &Operand> {
-        self.full.iter().flatten().flatten().map(|(operand, _)| operand)
+        self.full.iter().flat_map(gradient_operands)
     }
 }
 
-impl Hash for Joint {
+pub(super) fn gradient_operands(gradients: &TracedGradients) -> impl Iterator<Item = &Operand> {
+    gradients.iter().flatten().map(|(operand, _)| operand)
+}
+
+impl Hash for JointGraph {
     fn hash<H: Hasher>(&self, state: &mut H) {
         (self.forward_nodes, &self.full).hash(state);
     }

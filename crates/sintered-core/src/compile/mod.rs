@@ -1,32 +1,50 @@
-//! Compiled functions: trace once, optimise, and replay while nothing that the trace depended on changes.
+//! Compiled functions: trace once, optimise the graph, and replay the plan for as long as its guards hold.
+//!
+//! A *plan* is an optimised graph that is loaded on a device. Its *guards* are the conditions under which it does what
+//! the function would do, such as the shapes of the arguments. One call goes through these steps:
+//!
+//! 1. **Look up** a plan whose guards hold (`cache.rs`, `guards.rs`).
+//! 2. **Trace** the function if there is no such plan (`traced.rs`). It is also traced now and then to check that a
+//!    plan has not gone stale, since no guard can see what the closure captures (`check_schedule.rs`, `staleness.rs`).
+//! 3. **Build** a plan from the trace if none matches it (`cached_plan.rs`). That applies the user's rewrites
+//!    (`rewrite.rs`) and the back end's passes (`program.rs`), and hoists out the work that need not run on every call
+//!    (`hoisted.rs`).
+//! 4. **Run** the plan with its state locked, and commit the new state (`frame.rs`, `loaded_plan.rs`).
+//! 5. **Connect** the results to the caller's autograd graph (`result_edges.rs`). If the caller can differentiate them,
+//!    their backward pass was traced too (`joint.rs`), and is a program of its own (`backward.rs`).
+//!
+//! A training step that calls `backward` itself needs nothing of step 5's backward pass: its derivatives are just more
+//! ops.
 
 #![expect(clippy::result_large_err, reason = "a warm call may pass over other plans, and must not allocate to say why")]
 
-mod build;
+mod backward;
 mod cache;
-mod derivative;
+mod cached_plan;
+mod check_schedule;
 mod explain;
+mod frame;
 mod guards;
+mod hoisted;
 mod joint;
-mod links;
-mod prelude;
+mod loaded_plan;
 mod program;
-mod rechecks;
+mod result_edges;
 mod rewrite;
-mod run;
+mod staleness;
 mod traced;
 
 use std::cell::RefCell;
 use std::fmt;
 use std::sync::Arc;
 
-use build::Entry;
-use cache::Cache;
 pub use cache::CompileStats;
+use cache::{CallOutcome, PlanCache};
 pub use explain::Explanation;
-use guards::Scopes;
+use frame::CallFrame;
+use guards::ContextGuard;
 pub use rewrite::Rewrite;
-use run::Frame;
+use traced::FlatFunction;
 
 use crate::container::Flat;
 use crate::error::OrPanic;
@@ -34,15 +52,17 @@ use crate::{Result, Tensor, Tensors, state};
 
 /// Turns `f` into one fused program: the forward pass, and any backward pass and optimiser step inside it.
 ///
-/// The first call runs `f` on placeholders and records its ops. Later calls replay an optimised plan of them, until a
-/// shape, a mode or anything else that the trace depended on changes; then `f` is traced again.
-/// [`Param`](crate::Param)s, [`Buffer`](crate::Buffer)s, [`Hyper`](crate::Hyper)s and random numbers are found by
-/// themselves and stay live.
+/// The first call *traces* `f`: it runs `f` on placeholder tensors and records its ops. Later calls replay an optimised
+/// plan of those ops. If a shape, a mode or anything else that the trace depended on changes, `f` is traced again.
+/// [`Param`](crate::Param)s, [`Buffer`](crate::Buffer)s, [`Hyper`](crate::Hyper)s and random generators are found
+/// automatically, and each call reads and updates them as an eager call would.
 ///
-/// Rust code in `f` runs only while it is traced, so reading a tensor's elements inside it panics. A plain number or
-/// tensor that it captures is written into the plan. To see that none has changed, `f` is traced again on calls 2, 4 and 8,
-/// and then ever more rarely, but on at least one call in 256. If one has, and an earlier call may have used the old value, the
-/// call fails. Keep what varies in a `Hyper` or a `Buffer`, or choose [`trace_every_call`](Compiled::trace_every_call).
+/// The Rust code in `f` runs only while it is traced, so reading a tensor's elements inside it panics.
+///
+/// A plain number or tensor that `f` captures becomes a constant of the plan. To check that none has changed, `f` is
+/// traced again on calls 2, 4 and 8, and then ever more rarely, but on at least one call in 256. If one has changed and
+/// an earlier call may have used its old value, the call fails. So keep what varies in a `Hyper` or a `Buffer`, or
+/// choose [`trace_every_call`](Compiled::trace_every_call).
 ///
 /// ```
 /// # use sintered::prelude::*;
@@ -62,18 +82,15 @@ use crate::{Result, Tensor, Tensors, state};
 /// assert!(losses[99] < 1e-3 && step.stats().traces() == 1);
 /// ```
 pub fn compile<'a, I: Tensors, O: Tensors>(f: impl Fn(&I) -> O + Send + Sync + 'a) -> Compiled<'a, I, O> {
-    Compiled { f: Box::new(f), cache: Cache::default(), rewrites: Vec::new() }
+    Compiled { f: Box::new(f), cache: PlanCache::default(), rewrites: Vec::new() }
 }
 
 /// A function made by [`compile`], with its plans. Any number of threads may call it at once.
 pub struct Compiled<'a, I, O> {
     f: Box<dyn Fn(&I) -> O + Send + Sync + 'a>,
-    cache: Cache,
+    cache: PlanCache,
     rewrites: Vec<Arc<Rewrite>>,
 }
-
-/// A function on flattened values. The rest of this module is not generic, so that it is compiled once.
-type Function<'a> = &'a dyn Fn(&Flat) -> Flat;
 
 impl<I: Tensors, O: Tensors> Compiled<'_, I, O> {
     /// Runs the function. On a GPU this returns once the work is queued, and a kernel's failure shows when a value is
@@ -86,8 +103,8 @@ impl<I: Tensors, O: Tensors> Compiled<'_, I, O> {
         self.run(input, false).or_panic()
     }
 
-    /// Runs the function. If a kernel fails, as on an index out of range, no state has changed. On a GPU, this waits
-    /// for any kernel that can fail.
+    /// Runs the function. If a kernel fails, as on an index out of range, no state has changed. On a GPU, this
+    /// waits_for_errors for any kernel that can fail.
     ///
     /// # Panics
     /// On a bug in the function, as it would eagerly.
@@ -95,13 +112,14 @@ impl<I: Tensors, O: Tensors> Compiled<'_, I, O> {
         self.run(input, true)
     }
 
-    fn run(&self, input: &I, waits: bool) -> Result<O> {
-        let planned = self.run_plan(&|flat| input.flatten(flat), &|arguments| self.flat_call(arguments), waits)?;
+    fn run(&self, input: &I, waits_for_errors: bool) -> Result<O> {
+        let planned =
+            self.run_plan(&|flat| input.flatten(flat), &|arguments| self.flat_call(arguments), waits_for_errors)?;
         Ok(planned.unwrap_or_else(|| (self.f)(input)))
     }
 
-    /// As [`try_call`](Self::try_call), but the trace sees the input's skipped fields too. Those are not guarded, so the
-    /// function must be traced on every call.
+    /// As [`try_call`](Self::try_call), but the trace sees the input's `#[tensors(skip)]` fields too. No guard covers
+    /// those, so the function must have [`trace_every_call`](Self::trace_every_call).
     #[doc(hidden)]
     pub fn try_call_with_skipped_fields(&self, input: &mut I) -> Result<O> {
         let mut given = Flat::default();
@@ -118,24 +136,27 @@ impl<I: Tensors, O: Tensors> Compiled<'_, I, O> {
         Ok(planned.unwrap_or_else(|| (self.f)(&input.borrow())))
     }
 
-    /// `None` if the function is to run eagerly.
-    fn run_plan(&self, flatten: &dyn Fn(&mut Flat), f: Function<'_>, waits: bool) -> Result<Option<O>> {
-        if !Scopes::allow_plans() {
+    /// Runs a plan for the argument that `flatten` writes. `None` if the caller has to run the function eagerly
+    /// instead.
+    fn run_plan(&self, flatten: &dyn Fn(&mut Flat), f: FlatFunction<'_>, waits_for_errors: bool) -> Result<Option<O>> {
+        if !ContextGuard::allow_plans() {
             return Ok(None);
         }
-        let mut frame = Frame::borrow();
-        frame.waits = waits;
+        let mut frame = CallFrame::from_pool();
+        frame.waits_for_errors = waits_for_errors;
         flatten(&mut frame.arguments);
-        frame.arguments.tensors.extend(state::gate());
-        let planned = self.cache.call(&mut frame, f, &self.rewrites)?;
-        Ok(planned.then(|| O::rebuild(&mut frame.results.reader())))
+        frame.arguments.tensors.extend(state::update_condition());
+        Ok(match self.cache.call(&mut frame, f, &self.rewrites)? {
+            CallOutcome::RanPlan => Some(O::rebuild(&mut frame.results.reader())),
+            CallOutcome::NeedsEager => None,
+        })
     }
 
     /// Traces the function for this input and shows its graph and plan. It runs nothing, and caches nothing.
     pub fn explain(&self, input: &I) -> Result<Explanation> {
         let mut arguments = Flat::default();
         input.flatten(&mut arguments);
-        arguments.tensors.extend(state::gate());
+        arguments.tensors.extend(state::update_condition());
         Explanation::new(&|arguments| self.flat_call(arguments), &arguments, &self.rewrites)
     }
 
@@ -146,7 +167,7 @@ impl<I: Tensors, O: Tensors> Compiled<'_, I, O> {
     }
 }
 
-/// Replaces the tensors of `value`, which are `old` in order, by `new`.
+/// Replaces the tensors of `value`, which are those of `old` in order, by those of `new`.
 fn exchange_tensors(value: &mut impl Tensors, old: &[Tensor], new: &[Tensor]) {
     let mut pairs = old.iter().zip(new);
     value.for_each_tensor(&mut |x| {
@@ -159,8 +180,8 @@ fn exchange_tensors(value: &mut impl Tensors, old: &[Tensor], new: &[Tensor]) {
 impl<I, O> Compiled<'_, I, O> {
     /// Traces the function on every call, as `Trainer` does, so that it may depend on anything.
     ///
-    /// A trace runs no kernel, and takes about a microsecond an op. Its plan is reused while the ops stay the same, and a
-    /// captured number or tensor that changes becomes an input of that plan. The function may also read values, draw
+    /// A trace runs no kernel, and takes about a microsecond an op. Its plan is reused while the ops stay the same, and
+    /// a captured number or tensor that changes becomes an input of that plan. The function may also read values, draw
     /// numbers on the host and keep tensors for later; the ops that lead to those then run once more, eagerly. If its
     /// results can be differentiated, all of it runs eagerly.
     #[must_use]
@@ -169,7 +190,7 @@ impl<I, O> Compiled<'_, I, O> {
         self
     }
 
-    /// Keeps at most this many plans, 32 by default. Beyond that, the one unused for longest goes.
+    /// Keeps at most this many plans, 32 by default. Beyond that, the least recently used plan is dropped.
     ///
     /// # Panics
     /// If `plans` is 0.
@@ -181,10 +202,10 @@ impl<I, O> Compiled<'_, I, O> {
         self
     }
 
-    /// Once the cache is full, runs the function eagerly on whatever it has no plan for, instead of tracing again.
+    /// Once the cache is full, runs the function eagerly on any input that has no plan, instead of compiling another.
     ///
-    /// This suits inputs of ever new shapes. Since eager and compiled results differ in their last bits, it makes those
-    /// depend on which calls came first.
+    /// This suits inputs whose shapes keep changing. Eager and compiled results differ in their last bits, so with this
+    /// option those bits depend on which calls came first.
     #[must_use]
     pub fn eager_when_full(mut self, eager: bool) -> Self {
         self.cache.eager_when_full = eager;
@@ -199,7 +220,7 @@ impl<I, O> Compiled<'_, I, O> {
         self
     }
 
-    /// How many calls found a plan, how many did not, and why the last of those did not.
+    /// The number of cache hits and of compilations, and the reason for the last recompilation.
     pub fn stats(&self) -> CompileStats {
         self.cache.stats()
     }

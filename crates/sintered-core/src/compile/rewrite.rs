@@ -1,7 +1,8 @@
-//! A user's rewrite: a pattern and its replacement, both ordinary tensor functions.
+//! A user's graph rewrite: a pattern and its replacement, both written as ordinary tensor functions.
 //!
-//! The pattern is traced once on examples, to find places with the same ops. Each such place is confirmed by tracing
-//! the pattern again on its own inputs, which must give exactly its nodes. So shapes never have to be symbolic.
+//! Matching has two stages, so that shapes never have to be symbolic. The pattern is traced once on the examples, and
+//! that graph finds candidates with the same kinds of op. The pattern is then traced on each candidate's own input
+//! shapes, and must give exactly the candidate's nodes.
 
 use std::fmt;
 use std::mem::discriminant;
@@ -13,14 +14,15 @@ use sintered_ir::graph::{Graph, Node, Operand, ValueId};
 use sintered_ir::op::Op;
 
 use crate::error::{InOp, require};
-use crate::trace::{self, Origin};
+use crate::trace::{self, TraceInput};
 use crate::{Device, Result, Tensor, no_grad};
 
 type TensorFunction = Box<dyn Fn(&[Tensor]) -> Tensor + Send + Sync>;
 
 /// Replaces one computation by another wherever a compiled function has it, at any sizes.
 ///
-/// You vouch that the two are equal. Gradients are traced first, so they remain those of the original.
+/// You must make sure that the two are equal. Derivatives are traced before any rewrite, so they remain those of the
+/// original.
 ///
 /// ```
 /// # use sintered::{Rewrite, prelude::*};
@@ -57,19 +59,14 @@ impl Rewrite {
         }
     }
 
+    /// Rebuilds `graph` node by node, and replaces each match as soon as its last node has been added.
     fn apply(&self, mut graph: Graph) -> Result<Graph> {
-        let shape = trace_function(&self.pattern, &self.examples, None)?;
-        let (uses, writers) = (shape.uses(), shape.writers());
-        let computes = writers[shape.outputs[0].operand.value.index()].is_some();
-        require!(
-            computes && shape.inputs.iter().all(|x| uses[x.index()] > 0),
-            "rewrite",
-            "the pattern must compute something from every input"
-        );
-
+        let generic_pattern = self.generic_pattern()?;
+        let mut exact_patterns: HashMap<Vec<Spec>, Graph> = HashMap::default();
+        // The position of the node that writes each value so far.
         let mut written: HashMap<ValueId, usize> = HashMap::default();
+        // The value that takes the place of each match's result. The match's nodes stay, until dead-code elimination.
         let mut replaced: HashMap<ValueId, ValueId> = HashMap::default();
-        let mut exact: HashMap<Vec<Spec>, Graph> = HashMap::default();
         let redirect = |replaced: &HashMap<ValueId, ValueId>, x: &mut Operand| {
             x.value = *replaced.get(&x.value).unwrap_or(&x.value)
         };
@@ -79,25 +76,40 @@ impl Rewrite {
             let roots = node.outputs.clone();
             graph.nodes.push(node);
             for root in roots.iter().filter(|root| root.spec.is_dense()) {
-                let Some(inputs) = find(&shape, &graph, &written, root, alike) else { continue };
+                let Some(inputs) = match_at(&generic_pattern, &graph, &written, root, is_same_kind_of_op) else {
+                    continue;
+                };
                 let specs: Vec<Spec> = inputs.iter().map(|input| input.spec.clone()).collect();
-                if !exact.contains_key(&specs) {
-                    exact.insert(specs.clone(), trace_function(&self.pattern, &specs, None)?);
+                if !exact_patterns.contains_key(&specs) {
+                    exact_patterns.insert(specs.clone(), trace_function(&self.pattern, &specs, None)?);
                 }
-                if find(&exact[&specs], &graph, &written, root, |a, b| a.op == b.op).is_some() {
-                    let first = graph.nodes.len();
-                    replaced.insert(
-                        root.value,
-                        splice(&mut graph, trace_function(&self.replacement, &specs, Some(&root.spec))?, &inputs),
-                    );
-                    let added = graph.nodes.iter().enumerate().skip(first);
-                    written
-                        .extend(added.flat_map(|(at, node)| node.outputs.iter().map(move |output| (output.value, at))));
+                if match_at(&exact_patterns[&specs], &graph, &written, root, |a, b| a.op == b.op).is_none() {
+                    continue;
+                }
+                let replacement = trace_function(&self.replacement, &specs, Some(&root.spec))?;
+                let first_new = graph.nodes.len();
+                replaced.insert(root.value, splice(&mut graph, replacement, &inputs));
+                for (position, node) in graph.nodes.iter().enumerate().skip(first_new) {
+                    written.extend(node.outputs.iter().map(|output| (output.value, position)));
                 }
             }
         }
         graph.outputs.iter_mut().for_each(|output| redirect(&replaced, &mut output.operand));
         Ok(graph)
+    }
+
+    /// The pattern as traced on the examples.
+    fn generic_pattern(&self) -> Result<Graph> {
+        let pattern = trace_function(&self.pattern, &self.examples, None)?;
+        let (uses, writers) = (pattern.uses(), pattern.writers());
+        let computes_something = writers[pattern.outputs[0].operand.value.index()].is_some();
+        let uses_every_input = pattern.inputs.iter().all(|x| uses[x.index()] > 0);
+        require!(
+            computes_something && uses_every_input,
+            "rewrite",
+            "the pattern must compute something from every input"
+        );
+        Ok(pattern)
     }
 }
 
@@ -105,10 +117,11 @@ pub(super) fn apply_all(rewrites: &[Arc<Rewrite>], graph: Graph) -> Result<Graph
     rewrites.iter().try_fold(graph, |graph, rewrite| rewrite.apply(graph))
 }
 
-/// The graph of `f` for inputs of these specs, with its result laid out as `like`.
+/// The graph of `f` for inputs of these specs. If `like` is given, the result must have its dtype and shape, and gets
+/// its layout.
 fn trace_function(f: &TensorFunction, inputs: &[Spec], like: Option<&Spec>) -> Result<Graph> {
     let (mut trace, result) = trace::record(|| {
-        let input = |(index, spec)| trace::placeholder(Origin::Argument(index), spec, Device::cpu());
+        let input = |(index, spec)| trace::placeholder(TraceInput::Argument(index), spec, Device::cpu());
         let result = no_grad(|| f(&inputs.iter().enumerate().map(input).collect::<Vec<_>>()));
         let Some(like) = like else { return Ok(result) };
         let fits = (result.dtype(), result.shape()) == (like.dtype, like.shape());
@@ -117,7 +130,7 @@ fn trace_function(f: &TensorFunction, inputs: &[Spec], like: Option<&Spec>) -> R
     });
     trace.finish(&[result?]).in_op("rewrite")?;
     require!(
-        trace.origins.len() == inputs.len(),
+        trace.input_sources.len() == inputs.len(),
         "rewrite",
         "its functions may use only their inputs and plain numbers"
     );
@@ -125,7 +138,7 @@ fn trace_function(f: &TensorFunction, inputs: &[Spec], like: Option<&Spec>) -> R
 }
 
 /// Whether two nodes could be one op at different sizes.
-fn alike(a: &Node, b: &Node) -> bool {
+fn is_same_kind_of_op(a: &Node, b: &Node) -> bool {
     match (&a.op, &b.op) {
         (Op::Map(a), Op::Map(b)) if a.expr.inputs().is_empty() => b.expr.inputs().is_empty(),
         (Op::Map(a), Op::Map(b)) => a.expr == b.expr,
@@ -134,8 +147,9 @@ fn alike(a: &Node, b: &Node) -> bool {
     }
 }
 
-/// What the pattern's inputs stand for, if `root` is computed as its result is.
-fn find(
+/// Matches `pattern` against the nodes of `graph` that compute `root`, comparing nodes with `same`. On success it
+/// returns the operand of `graph` that each input of the pattern stands for.
+fn match_at(
     pattern: &Graph,
     graph: &Graph,
     written: &HashMap<ValueId, usize>,
@@ -146,25 +160,31 @@ fn find(
     let mut bound: Vec<Option<&Operand>> = pattern.table(None);
     let mut pending = vec![(&pattern.outputs[0].operand, root)];
     while let Some((wanted, found)) = pending.pop() {
-        match (bound[wanted.value.index()].replace(found), writers[wanted.value.index()]) {
-            (Some(earlier), _) if earlier.value == found.value => {}
-            (Some(_), None) => return None,
-            (None, None) => {}
-            (_, Some(position)) => {
-                let (model, node) = (&pattern.nodes[position], &graph.nodes[*written.get(&found.value)?]);
-                let output = |node: &Node, x: &Operand| node.outputs.iter().position(|output| output.value == x.value);
-                (same(model, node)
-                    && model.inputs.len() == node.inputs.len()
-                    && output(model, wanted) == output(node, found))
-                .then_some(())?;
-                pending.extend(model.inputs.iter().zip(&node.inputs));
-            }
+        let earlier = bound[wanted.value.index()].replace(found);
+        if earlier.is_some_and(|earlier| earlier.value == found.value) {
+            continue;
         }
+        let Some(position) = writers[wanted.value.index()] else {
+            // An input of the pattern matches any value, but it must be the same value each time.
+            if earlier.is_some() {
+                return None;
+            }
+            continue;
+        };
+        let (pattern_node, node) = (&pattern.nodes[position], &graph.nodes[*written.get(&found.value)?]);
+        let output_index = |node: &Node, x: &Operand| node.outputs.iter().position(|output| output.value == x.value);
+        let is_match = same(pattern_node, node)
+            && pattern_node.inputs.len() == node.inputs.len()
+            && output_index(pattern_node, wanted) == output_index(node, found);
+        if !is_match {
+            return None;
+        }
+        pending.extend(pattern_node.inputs.iter().zip(&node.inputs));
     }
     pattern.inputs.iter().map(|input| bound[input.index()].cloned()).collect()
 }
 
-/// Appends the nodes of `part`, on these inputs, and gives its result.
+/// Appends the nodes of `part` to `graph`, with `inputs` as its inputs, and returns the value of its result.
 fn splice(graph: &mut Graph, part: Graph, inputs: &[Operand]) -> ValueId {
     let mut values: HashMap<ValueId, ValueId> =
         part.inputs.iter().copied().zip(inputs.iter().map(|input| input.value)).collect();

@@ -1,192 +1,268 @@
-//! One trace of a function: its graph, what it does to state, and a signature by which to know it again.
+//! Traces a function once, and describes the result: its graph, its guards, what it does to state, and its signature.
 
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 use sintered_ir::graph::{Destination, Output};
 
-use super::Function;
-use super::guards::{Form, Guards, Scopes, tracking};
-use super::joint::Joint;
-use super::links::Links;
+use super::guards::{ContextGuard, Guards, grad_alias};
+use super::joint::JointGraph;
+use super::result_edges::ResultEdges;
 use crate::autograd::Edge;
 use crate::container::Flat;
 use crate::error::{InOp, require};
-use crate::state::{self, Cell};
-use crate::trace::{self, Origin, Prefix, Trace};
+use crate::state::{self, StateCell};
+use crate::tensor::TensorMeta;
+use crate::trace::{self, ForwardPrefix, Precondition, Trace, TraceInput, TracedCell};
 use crate::{Device, Result, Tensor};
 
-/// How many calls a trace stands for.
+/// The user's function, on flattened values. Everything that takes one is not generic, and so is compiled only once.
+pub(super) type FlatFunction<'a> = &'a dyn Fn(&Flat) -> Flat;
+
+/// How many calls a trace has to be valid for.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Lifetime {
+pub(super) enum TraceValidity {
+    /// The function is traced on every call, so it may read the values of tensors.
     OneCall,
     ManyCalls,
 }
 
+/// How a function uses one external cell.
 pub(super) struct StateUse {
-    pub cell: Arc<Cell>,
-    /// What it must hold, if the trace read it. The inner `None` is an absent gradient.
-    pub expects: Option<Option<Form>>,
-    pub effect: Effect,
+    pub cell: Arc<StateCell>,
+    pub precondition: Precondition,
+    pub effect: StateEffect,
 }
 
+/// What a call does to a cell.
 #[derive(PartialEq, Hash)]
-pub(super) enum Effect {
-    None,
+pub(super) enum StateEffect {
+    OnlyReads,
+    /// It leaves the cell empty, as `zero_grad` does.
     Clears,
-    /// The program writes a new value of this form without reading the old one from the same memory.
-    Stores(Form),
-    /// The program updates the value in place.
-    Updates,
+    /// It stores a tensor like this, which does not take over the old value's input, as a new gradient does not.
+    Stores(TensorMeta),
+    /// It reads the old value and writes the new one to the same memory, as an optimiser does with a weight.
+    UpdatesInPlace,
 }
 
-/// A function as traced. Its graph's outputs are the stored states in order, and then the function's results.
-pub(super) struct Traced {
+impl StateEffect {
+    /// Whether the cell's new value is an output of the graph.
+    pub fn is_output(&self) -> bool {
+        matches!(self, Self::Stores(_) | Self::UpdatesInPlace)
+    }
+}
+
+/// Where an input of a plan comes from on each call. It is a [`TraceInput`] that names state by its position.
+#[derive(Clone)]
+pub(super) enum PlanInput {
+    Argument(usize),
+    /// The cell at this position in the function's list of [`StateUse`]s.
+    State(usize),
+    Constant(Tensor),
+    RandomKey(usize),
+}
+
+impl PlanInput {
+    /// `state_ids` are the sorted ids of the function's cells. `None` for an input that only a backward pass has.
+    pub fn of(source: &TraceInput, state_ids: &[u64]) -> Option<Self> {
+        match source {
+            TraceInput::Argument(index) => Some(Self::Argument(*index)),
+            TraceInput::State(id) => state_ids.binary_search(id).ok().map(Self::State),
+            TraceInput::Constant(x) => Some(Self::Constant(x.clone())),
+            TraceInput::RandomKey(index) => Some(Self::RandomKey(*index)),
+            TraceInput::Cotangent(_) | TraceInput::Saved => None,
+        }
+    }
+}
+
+/// A function that has been traced. The outputs of its graph are the new values of its cells, and then its results.
+pub(super) struct TracedFunction {
     pub trace: Trace,
     pub guards: Guards,
-    /// In the order of their ids.
+    /// Sorted by the ids of the cells, which is the order in which they are locked.
     pub states: Vec<StateUse>,
-    /// The device of each result.
-    pub results: Vec<Device>,
-    pub words: Vec<u64>,
-    pub links: Links,
-    pub joint: Option<Joint>,
-    /// Equal for two traces if they differ in nothing but the captured values.
+    pub result_devices: Vec<Device>,
+    /// The lengths, options, integers and `bool`s of the result.
+    pub result_structure: Vec<u64>,
+    pub result_edges: ResultEdges,
+    /// The backward pass of the results, if the caller can differentiate any of them.
+    pub joint: Option<JointGraph>,
+    /// It is equal for two traces that differ in nothing but their captured values.
     pub signature: u64,
-    /// Whether a captured value may have come from state, by way of another thread.
+    /// Whether another thread used state meanwhile, so that a captured value may have been computed from state.
     pub other_threads_used_state: bool,
 }
 
-impl Traced {
-    pub fn new(f: Function<'_>, arguments: &Flat, lifetime: Lifetime) -> Result<Self> {
-        Self::unless_known(f, arguments, lifetime, None).map(|traced| traced.expect("no prefix was known"))
+impl TracedFunction {
+    pub fn new(f: FlatFunction<'_>, arguments: &Flat, validity: TraceValidity) -> Result<Self> {
+        Self::unless_prefix_matches(f, arguments, validity, None).map(|traced| traced.expect("no prefix was expected"))
     }
 
-    /// `None` if the function has stopped at the end of the `known` prefix.
-    pub fn unless_known(
-        f: Function<'_>,
+    /// Traces `f`. `None` if it returned early because its forward pass was the same as `expected_prefix`.
+    pub fn unless_prefix_matches(
+        f: FlatFunction<'_>,
         arguments: &Flat,
-        lifetime: Lifetime,
-        known: Option<Arc<Prefix>>,
+        validity: TraceValidity,
+        expected_prefix: Option<Arc<ForwardPrefix>>,
     ) -> Result<Option<Self>> {
         let run = || {
-            trace::with(|trace| trace.known_prefix = known);
+            trace::with(|trace| trace.expected_prefix = expected_prefix);
             let placeholders = placeholders(arguments);
-            let gate = placeholders.tensors.last().filter(|_| Scopes::current().gated).cloned();
-            let results = state::with_gate(gate, || f(&placeholders));
-            let (links, joint) = Links::find(&placeholders.tensors, &results.tensors);
-            (results, links, joint)
+            // The caller's update condition, if it has one, is passed as the last argument.
+            let has_condition = ContextGuard::current().has_update_condition;
+            let condition = placeholders.tensors.last().filter(|_| has_condition).cloned();
+            let results = state::with_update_condition(condition, || f(&placeholders));
+            let differentiation = ResultEdges::find(&placeholders.tensors, &results.tensors);
+            (results, differentiation)
         };
-        let ((mut trace, (results, links, joint)), other_threads_used_state) = match lifetime {
-            Lifetime::OneCall => (trace::record_call(Some(arguments.tensors.clone()), run), false),
-            Lifetime::ManyCalls => trace::watching_other_threads(|| trace::record(run)),
+        let (recorded, other_threads_used_state) = match validity {
+            TraceValidity::OneCall => (trace::record_call(Some(arguments.tensors.clone()), run), false),
+            TraceValidity::ManyCalls => trace::watching_other_threads(|| trace::record(run)),
         };
+        let (mut trace, (results, (result_edges, joint))) = recorded;
         require!(
             !trace.found_placeholder,
             "compile",
             "the function has made a parameter or buffer from values that are not known while it is traced; make that \
              state before the first call, or choose `trace_every_call(true)`"
         );
-        if trace.ends_early {
-            return trace.fill_in_escaped().map(|()| None);
+        if trace.stopped_at_prefix {
+            trace.fill_in_escaped()?;
+            return Ok(None);
         }
-        let mut guards = Guards::new(arguments);
-        guards.flags = std::mem::take(&mut trace.flags);
+        let guards = Guards::new(arguments, std::mem::take(&mut trace.flags));
 
+        // The function's device must be settled before the new values of state are checked against it.
         results.tensors.iter().try_for_each(|x| trace.uses(x.device())).in_op("compile")?;
-        let states = output_states(&mut trace)?;
-        let mut devices = Vec::new();
-        for result in results.tensors {
-            let operand = trace.check_tracked(&result).and_then(|()| trace.operand(&result)).in_op("compile")?;
-            trace.graph.outputs.push(Output { operand, destination: Destination::Fresh });
-            devices.push(result.device());
-        }
+        let states = add_state_outputs(&mut trace)?;
+        let result_devices = add_result_outputs(&mut trace, results.tensors)?;
+        let result_structure = results.words;
         trace.fill_in_escaped()?;
-        let (results, words) = (devices, results.words);
 
         let hasher = &mut trace::signature_hasher();
-        (&trace, &results, &words, &links, &joint).hash(hasher);
-        states.iter().for_each(|state| (state.cell.id(), &state.expects, &state.effect).hash(hasher));
-        let signature = hasher.finish();
-        Ok(Some(Self { trace, guards, states, results, words, links, joint, signature, other_threads_used_state }))
+        (&trace, &result_devices, &result_structure, &result_edges, &joint).hash(hasher);
+        states.iter().for_each(|state| (state.cell.id(), &state.precondition, &state.effect).hash(hasher));
+        Ok(Some(Self {
+            trace,
+            guards,
+            states,
+            result_devices,
+            result_structure,
+            result_edges,
+            joint,
+            signature: hasher.finish(),
+            other_threads_used_state,
+        }))
     }
 
-    /// Traces again if this run has changed what later ones will find.
-    pub fn settled(self, f: Function<'_>, arguments: &Flat) -> Result<Self> {
-        let lifetime = if self.trace.serves_one_call() { Lifetime::OneCall } else { Lifetime::ManyCalls };
-        // State that the function made on its first run, and kept, is found as state on the second.
+    /// The trace that later calls would give. It traces `f` again if this first run has changed what they will find.
+    pub fn steady_state(self, f: FlatFunction<'_>, arguments: &Flat) -> Result<Self> {
         let trace = &self.trace;
-        let made_state = trace.cells.keys().any(|&id| !trace.is_outside(id)) || trace.made_generator;
-        let traced = if made_state { Self::new(f, arguments, lifetime)? } else { self };
-        if traced.adopt_counters()? { Self::new(f, arguments, lifetime) } else { Ok(traced) }
+        let validity = if trace.serves_one_call() { TraceValidity::OneCall } else { TraceValidity::ManyCalls };
+        // State that the function made on its first run and kept, as with a `OnceLock`, is external on its second run.
+        let made_state = trace.cells.keys().any(|&id| !trace.is_external(id)) || trace.made_generator;
+        let traced = if made_state { Self::new(f, arguments, validity)? } else { self };
+        if traced.move_counters_to_device()? { Self::new(f, arguments, validity) } else { Ok(traced) }
     }
 
-    /// Moves the single numbers on the host that a function on a GPU updates, such as step counts, to that GPU. True if
-    /// there were any.
-    fn adopt_counters(&self) -> Result<bool> {
+    /// Moves the single numbers that a function on a GPU updates on the host, such as step counts, to that GPU. It
+    /// returns whether there were any.
+    fn move_counters_to_device(&self) -> Result<bool> {
         let device = self.trace.device;
-        let is_guest = |state: &&StateUse| {
-            let on_host =
-                matches!(&state.expects, Some(Some(Form(spec, place))) if *place != device && spec.rank() == 0);
-            on_host && matches!(state.effect, Effect::Updates | Effect::Stores(_))
-        };
-        let adopt = |state: &StateUse| state.cell.convert("compile", |_, place| *place = device).map(|()| true);
-        self.states.iter().filter(is_guest).try_fold(false, |_, state| adopt(state))
+        let mut moved_any = false;
+        for state in &self.states {
+            let Precondition::Holds(old) = &state.precondition else { continue };
+            if state.effect.is_output() && old.spec.rank() == 0 && old.device != device {
+                state.cell.convert("compile", |_, target| *target = device)?;
+                moved_any = true;
+            }
+        }
+        Ok(moved_any)
     }
 
-    /// Whether a later backward pass through the results would not be eager's if it were compiled.
+    /// Whether the function has to run eagerly, because a compiled backward pass of its results could differ from
+    /// eager's.
     pub fn needs_eager(&self) -> bool {
-        let varies = self.trace.serves_one_call() || self.trace.custom_ops.iter().any(|op| op.has_fields());
-        self.joint.as_ref().is_some_and(|joint| varies || joint.needs_eager)
+        let Some(joint) = &self.joint else { return false };
+        // A backward program runs some time after its call, so it cannot take values that are different in each call.
+        let varies_by_call = self.trace.serves_one_call() || self.trace.custom_ops.iter().any(|op| op.has_fields());
+        varies_by_call || joint.needs_eager
     }
 }
 
-/// Placeholders for the arguments, tracked as those are.
+/// A placeholder for each argument. It requires a gradient if the argument does, and aliases share their autograd node.
 fn placeholders(arguments: &Flat) -> Flat {
     let mut placeholders = Flat { tensors: Vec::new(), words: arguments.words.clone() };
     for (index, x) in arguments.tensors.iter().enumerate() {
-        let placeholder = trace::placeholder(Origin::Argument(index), x.spec(), x.device());
-        let same = |first: usize| placeholders.tensors.get(first).and_then(Tensor::origin).cloned();
-        let origin = tracking(&arguments.tensors, index).map(|first| same(first).unwrap_or_else(Edge::argument));
-        placeholders.tensors.push(placeholder.with_origin(origin));
+        let placeholder = trace::placeholder(TraceInput::Argument(index), x.spec(), x.device());
+        let earlier_edge = |first: usize| placeholders.tensors.get(first).and_then(Tensor::grad_edge).cloned();
+        let edge =
+            grad_alias(&arguments.tensors, index).map(|first| earlier_edge(first).unwrap_or_else(Edge::argument));
+        placeholders.tensors.push(placeholder.with_grad_edge(edge));
     }
     placeholders
 }
 
-/// Says what the trace does to each state from outside it, and makes the new values outputs of its graph.
-fn output_states(trace: &mut Trace) -> Result<Vec<StateUse>> {
-    let replaced: foldhash::HashMap<u64, usize> = (trace.origins.iter().zip(0..))
-        .filter_map(|(origin, input)| if let Origin::State(id) = origin { Some((*id, input)) } else { None })
-        .collect();
-    let outside: Vec<_> =
-        trace.cells.iter().filter(|(id, _)| trace.is_outside(**id)).map(|(_, touched)| touched.clone()).collect();
-    let mut written = outside.iter().filter(|touched| touched.written).flat_map(|touched| &touched.current);
-    written.try_for_each(|x| trace.uses(x.device())).in_op("compile")?;
+/// Makes `results` outputs of the graph, and returns their devices. It drops them, so that they do not count as
+/// escaped.
+fn add_result_outputs(trace: &mut Trace, results: Vec<Tensor>) -> Result<Vec<Device>> {
+    let mut devices = Vec::new();
+    for result in results {
+        trace.check_tracked(&result).in_op("compile")?;
+        let operand = trace.operand(&result).in_op("compile")?;
+        trace.graph.outputs.push(Output { operand, destination: Destination::Fresh });
+        devices.push(result.device());
+    }
+    Ok(devices)
+}
 
-    let mut states = Vec::with_capacity(outside.len());
-    for touched in outside {
-        let expects = touched.found.map(|found| found.map(|(spec, device)| Form(spec, device)));
-        let effect = match &touched.current {
-            _ if !touched.written => Effect::None,
-            None => Effect::Clears,
-            Some(value) => {
-                let form = Form(value.spec().clone(), trace.device);
-                require!(
-                    value.device() == trace.device || value.rank() == 0,
-                    "compile",
-                    "a function that runs on {} changes state on {}; move that state with `to_device`",
-                    trace.device,
-                    value.device()
-                );
-                let keeps_form = matches!(&expects, Some(Some(old)) if *old == form);
-                let input = replaced.get(&touched.cell.id()).filter(|_| keeps_form);
-                let destination = input.map_or(Destination::State, |&input| Destination::Replaces(input));
-                let operand = trace.operand(value).in_op("compile")?;
-                trace.graph.outputs.push(Output { operand, destination });
-                if input.is_some() { Effect::Updates } else { Effect::Stores(form) }
-            }
+/// Makes the new value of each external cell an output of the graph, and returns how each such cell is used.
+fn add_state_outputs(trace: &mut Trace) -> Result<Vec<StateUse>> {
+    let mut input_of_cell = foldhash::HashMap::default();
+    for (input, source) in trace.input_sources.iter().enumerate() {
+        if let TraceInput::State(id) = source {
+            input_of_cell.insert(*id, input);
+        }
+    }
+    let external: Vec<TracedCell> =
+        trace.cells.values().filter(|traced| trace.is_external(traced.cell.id())).cloned().collect();
+    let mut new_values = external.iter().filter(|traced| traced.written).flat_map(|traced| &traced.current);
+    new_values.try_for_each(|x| trace.uses(x.device())).in_op("compile")?;
+
+    let mut states = Vec::with_capacity(external.len());
+    for TracedCell { cell, precondition, current, written } in external {
+        let effect = match current {
+            _ if !written => StateEffect::OnlyReads,
+            None => StateEffect::Clears,
+            Some(value) => add_state_output(trace, &value, &precondition, input_of_cell.get(&cell.id()).copied())?,
         };
-        states.push(StateUse { cell: touched.cell, expects, effect });
+        states.push(StateUse { cell, precondition, effect });
     }
     Ok(states)
+}
+
+/// Makes a cell's new `value` an output. `old_input` is the graph's input for its old value, if the function read that.
+fn add_state_output(
+    trace: &mut Trace,
+    value: &Tensor,
+    precondition: &Precondition,
+    old_input: Option<usize>,
+) -> Result<StateEffect> {
+    require!(
+        value.device() == trace.device || value.rank() == 0,
+        "compile",
+        "a function that runs on {} changes state on {}; move that state with `to_device`",
+        trace.device,
+        value.device()
+    );
+    let meta = TensorMeta { spec: value.spec().clone(), device: trace.device };
+    let fits_old_memory = matches!(precondition, Precondition::Holds(old) if *old == meta);
+    let (destination, effect) = match old_input {
+        Some(input) if fits_old_memory => (Destination::Replaces(input), StateEffect::UpdatesInPlace),
+        _ => (Destination::State, StateEffect::Stores(meta)),
+    };
+    let operand = trace.operand(value).in_op("compile")?;
+    trace.graph.outputs.push(Output { operand, destination });
+    Ok(effect)
 }

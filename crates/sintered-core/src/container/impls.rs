@@ -59,7 +59,8 @@ impl<T: Tensors> Tensors for Box<T> {
     }
 }
 
-/// Containers of any number of like parts. `$collect` makes one from a length and a source of parts.
+/// Implements [`Tensors`] for containers of items of one type. `$collect` builds one from its length and a function
+/// that reads the next item.
 macro_rules! sequences {
     ($([$($generics:tt)*] $ty:ty => |$len:pat_param, $next:ident| $collect:expr;)*) => {$(
         impl<T: Tensors, $($generics)*> Tensors for $ty {

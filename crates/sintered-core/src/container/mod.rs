@@ -1,4 +1,5 @@
-//! Values made of tensors, such as batches, and how they are taken apart and put together again.
+//! The [`Tensors`] trait: values that are made of tensors, such as batches, and how they are flattened into a list of
+//! tensors and rebuilt. JAX calls such values pytrees.
 
 mod impls;
 
@@ -56,12 +57,12 @@ pub trait Tensors: Sized {
     }
 }
 
-/// The tensors of a [`Tensors`] value in order, and all that is needed to put it together again.
+/// A flattened [`Tensors`] value: its tensors in order, and the structure that is needed to rebuild it.
 #[derive(Clone, Debug, Default)]
 pub struct Flat {
     #[doc(hidden)]
     pub tensors: Vec<Tensor>,
-    /// Lengths, tags, integers and `bool`s. Two values of one type have the same structure if these are equal.
+    /// Its lengths, enum tags, integers and `bool`s. Two values of one type have the same structure if these are equal.
     #[doc(hidden)]
     pub words: Vec<u64>,
 }

@@ -1,4 +1,5 @@
-//! A user's op as back ends, traces and plans see it.
+//! Adapts a user's [`CustomOp`] to the IR's `CustomKernel`, and lets a compiled plan run it with each call's own
+//! fields.
 
 use std::any::TypeId;
 use std::hash::{Hash, Hasher};
@@ -17,37 +18,37 @@ use crate::{Result, Tensor, no_grad, trace};
 #[derive(Clone)]
 pub(super) struct UserOp {
     pub op: Arc<dyn CustomOp>,
-    pub kind: TypeId,
+    pub type_id: TypeId,
     pub has_fields: bool,
 }
 
-/// One use of a user's op in a trace. Two hash alike if a plan of one can run the other.
+/// One use of a user's op in a trace. Two have the same hash if a plan that was built for one can run the other.
 #[derive(Clone)]
-pub(crate) struct Application {
+pub(crate) struct CustomOpCall {
     user: UserOp,
-    /// The source, launch and arguments of its GPU kernel, which a plan cannot exchange.
+    /// The source, launch sizes and arguments of its GPU kernel. These are fixed when a plan is built.
     gpu_kernel: Option<String>,
 }
 
-impl Application {
-    /// Whether it may compute something else each time that it is made.
+impl CustomOpCall {
+    /// Whether the op's type has fields, so that two values of it may compute different things.
     pub fn has_fields(&self) -> bool {
         self.user.has_fields
     }
 }
 
-impl Hash for Application {
+impl Hash for CustomOpCall {
     fn hash<H: Hasher>(&self, state: &mut H) {
-        (self.user.kind, &self.gpu_kernel).hash(state);
+        (self.user.type_id, &self.gpu_kernel).hash(state);
     }
 }
 
 /// What a user's kernel has to know of the plan that calls it.
 pub(crate) struct RunningPlan {
-    /// The ids of the state that the call has locked, in order.
+    /// The ids of the cells that the call has locked, sorted.
     pub locked: Arc<[u64]>,
     /// Each op that the plan was built with, and the one that this call's trace has made in its place.
-    pub replaced: Vec<[Application; 2]>,
+    pub replaced: Vec<[CustomOpCall; 2]>,
 }
 
 /// Panics if this thread is about to wait for state that its own compiled call has locked.
@@ -63,7 +64,7 @@ pub(super) fn apply(user: UserOp, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
     let (name, op) = (user.op.name(), user.op.clone());
     let dense: Vec<Tensor> = inputs.iter().map(|input| input.detach().contiguous()).collect();
     if trace::is_open() {
-        let application = Application { user: user.clone(), gpu_kernel: gpu_kernel(&*op, &dense) };
+        let application = CustomOpCall { user: user.clone(), gpu_kernel: gpu_kernel(&*op, &dense) };
         trace::with(|trace| trace.custom_ops.push(application));
     }
     let outputs = no_grad(|| try_apply(name, Custom(Arc::new(user)), &dense.iter().collect::<Vec<_>>()))?;
@@ -86,7 +87,7 @@ fn types<'a>(specs: impl IntoIterator<Item = &'a Spec>) -> Vec<TensorType> {
 }
 
 impl UserOp {
-    /// The op with the fields that it has in this call.
+    /// The op that the running plan's current call has in place of this one, with that call's fields.
     fn current(&self) -> Arc<dyn CustomOp> {
         let replacement = |plan: &mut RunningPlan| {
             let [_, new] = plan.replaced.iter().find(|[old, _]| Arc::ptr_eq(&old.user.op, &self.op))?;

@@ -7,16 +7,18 @@ use std::sync::Arc;
 
 use sintered_ir::Spec;
 
-pub(crate) use self::kernel::{Application, RunningPlan, refuse_deadlock};
+pub(crate) use self::kernel::{CustomOpCall, RunningPlan, refuse_deadlock};
 use self::kernel::{UserOp, apply};
 use crate::{DType, Element, Error, GradContext, Result, Tensor};
 
 /// An op with a kernel of your own, for what tensor ops cannot express or would do slowly. It works eagerly and
 /// compiled.
 ///
-/// Its results must depend only on its inputs and its own fields. Nothing else can tell whether those fields have
-/// changed, so a compiled function that applies an op with fields is traced on every call. A pointwise function needs no kernel: write it in
-/// tensor ops or as a [`Formula`](crate::Formula), and it fuses with its neighbours, which a kernel cannot.
+/// Its results must depend only on its inputs and its own fields. A guard cannot see whether those fields have changed,
+/// so a compiled function that applies an op with fields is traced on every call.
+///
+/// An elementwise function needs no kernel. Write it in tensor ops or as a [`Formula`](crate::Formula), and it can be
+/// fused with the ops around it, which a custom kernel cannot.
 ///
 /// ```
 /// use sintered::{CpuInput, CpuOutput, CustomOp, GradContext, Result, TensorType, prelude::*};
@@ -78,7 +80,7 @@ pub trait CustomOp: Send + Sync + 'static {
     where
         Self: Sized,
     {
-        apply(UserOp { op: Arc::new(self), kind: TypeId::of::<Self>(), has_fields: size_of::<Self>() > 0 }, inputs)
+        apply(UserOp { op: Arc::new(self), type_id: TypeId::of::<Self>(), has_fields: size_of::<Self>() > 0 }, inputs)
     }
 }
 

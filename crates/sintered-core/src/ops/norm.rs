@@ -8,7 +8,7 @@ use crate::autograd::{BackwardStep, Gradients, Rules, Saves};
 use crate::dispatch::{Outputs, try_apply_named};
 use crate::error::{InOp, OrPanic, require};
 use crate::formula::formula;
-use crate::state::{Master, widened};
+use crate::state::{MasterWeight, widened};
 use crate::{Buffer, DType, Result, State, Tensor, Term, is_grad_enabled};
 
 /// The settings of [`Tensor::batch_norm`].
@@ -52,8 +52,8 @@ impl Tensor {
     /// Normalises each channel of `[batch, channels, ..]`, then scales it by `weight` and shifts it by `bias`.
     ///
     /// `running` holds each channel's mean and variance. Evaluating uses them; training updates them, and needs more
-    /// than one value for each channel. Unlike PyTorch's, they take nothing from a batch in which their channel's mean or
-    /// variance is not finite, so a step that is skipped does not spoil them.
+    /// than one value for each channel. Unlike PyTorch's, they take nothing from a batch in which their channel's mean
+    /// or variance is not finite, so a step that is skipped does not spoil them.
     #[track_caller]
     pub fn batch_norm(
         &self,
@@ -152,7 +152,8 @@ fn update_running(
     if widened(dtype) == dtype {
         return update(mean, variance);
     }
-    Master::of(mean).update(mean, |mean| Master::of(variance).update(variance, |variance| update(mean, variance)));
+    MasterWeight::of(mean)
+        .update(mean, |mean| MasterWeight::of(variance).update(variance, |variance| update(mean, variance)));
 }
 
 /// The running mean and variance after a batch. They stay as they are unless both would be finite as `stored`.

@@ -116,10 +116,10 @@ impl SparseTensor {
         self.values = None;
         ids.fill(PADDING);
         fill(ids);
-        if is_tidy(ids, nnz, self.features) {
+        if is_well_formed(ids, nnz, self.features) {
             return Ok(());
         }
-        tidy(ids, nnz, self.features).inspect_err(|_| ids.fill(PADDING))
+        check_and_pad(ids, nnz, self.features).inspect_err(|_| ids.fill(PADDING))
     }
 
     fn nnz(&self) -> Result<usize> {
@@ -139,19 +139,24 @@ fn checked(sample: usize, index: i64, features: usize) -> Result<i32> {
     Ok(index as i32)
 }
 
-/// Whether each row is features and then padding. A loader runs this on every batch, so it has no branch that depends
-/// on the data: it counts the places where a feature follows padding, and those among them that start a row.
-fn is_tidy(ids: &[i32], nnz: usize, features: usize) -> bool {
-    let resumes = |before: i32, id: i32| (before & !id) as u32 >> 31;
+/// Whether each row has only features in range, followed only by padding.
+///
+/// A loader runs this on every batch, so it has no branch that depends on the data. It counts the positions where a
+/// feature follows padding. The rows are well formed if each such position is the start of a row.
+fn is_well_formed(ids: &[i32], nnz: usize, features: usize) -> bool {
+    // The sign bit is set if `before` is negative and `id` is not.
+
+    let follows_padding = |before: i32, id: i32| (before & !id) as u32 >> 31;
     let in_range = ids.iter().fold(true, |all, &id| all & (id >= PADDING) & (id < features as i32));
     let later = ids.get(1..).unwrap_or_default();
-    let anywhere = ids.iter().zip(later).fold(0u32, |count, (&before, &id)| count.wrapping_add(resumes(before, id)));
+    let anywhere =
+        ids.iter().zip(later).fold(0u32, |count, (&before, &id)| count.wrapping_add(follows_padding(before, id)));
     let starts = (nnz..ids.len()).step_by(nnz.max(1));
-    in_range && anywhere == starts.fold(0u32, |count, at| count.wrapping_add(resumes(ids[at - 1], ids[at])))
+    in_range && anywhere == starts.fold(0u32, |count, at| count.wrapping_add(follows_padding(ids[at - 1], ids[at])))
 }
 
 /// Checks each row up to its first `-1`, and pads the rest.
-fn tidy(ids: &mut [i32], nnz: usize, features: usize) -> Result<()> {
+fn check_and_pad(ids: &mut [i32], nnz: usize, features: usize) -> Result<()> {
     ids.chunks_mut(nnz).enumerate().try_for_each(|(sample, row)| {
         let len = row.iter().position(|&id| id == PADDING).unwrap_or(nnz);
         row[len..].fill(PADDING);

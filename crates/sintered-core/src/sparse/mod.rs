@@ -1,10 +1,10 @@
-//! Batches whose rows hold a few features out of many.
+//! [`SparseTensor`]: a sparse matrix whose rows are samples with a few active features each, padded or in CSR format.
 
 mod build;
 mod compact;
 mod product;
 
-pub(crate) use compact::Distinct;
+pub(crate) use compact::DistinctIds;
 pub(crate) use product::Parts;
 
 use crate::container::{Flat, Reader};

@@ -1,4 +1,6 @@
-//! A shared slot for one tensor. Every read and write of state goes through here, and so through any open trace.
+//! The shared slot behind every parameter, buffer and `Hyper`, with its lock and its lazy initialisation.
+//!
+//! Every read and write of state goes through here. While a trace is open, they go to the trace's own copy of the cell.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
@@ -7,47 +9,48 @@ use parking_lot::{ArcRwLockReadGuard, ArcRwLockWriteGuard, RawRwLock, RwLock, Rw
 use sintered_ir::Spec;
 use smallvec::SmallVec;
 
-use super::{Master, State, widened};
+use super::{MasterWeight, State, widened};
 use crate::custom_op::refuse_deadlock;
 use crate::dispatch::Outputs;
 use crate::error::{InOp, OrPanic, require};
 use crate::{DType, Device, Error, Precision, Result, Tensor, no_grad, trace, with_precision};
 
 /// The mutable slot behind a `Param`, a `Buffer` or a `Hyper`. It holds one tensor at a time.
-pub struct Cell {
+pub struct StateCell {
     id: u64,
-    /// Rises whenever the content may have changed, while it is locked.
+    /// It rises each time that the cell is locked for writing. A compiled plan repacks a weight when this has changed.
     version: AtomicU64,
-    /// False once the content is known not to be lazy, which it never becomes again.
+    /// It turns false once the content is known to be initialised, which saves later calls a lock.
     may_be_lazy: AtomicBool,
-    content: Arc<RwLock<Content>>,
-    /// See [`Master::of`].
-    pub(super) master: OnceLock<Master>,
+    content: Arc<RwLock<CellContent>>,
+    /// See [`MasterWeight::of`].
+    pub(super) master: OnceLock<MasterWeight>,
 }
 
 #[derive(Clone)]
-pub(crate) enum Content {
+pub(crate) enum CellContent {
+    /// No value. Only a gradient's cell can be empty.
     Empty,
-    /// Untracked, and without gaps.
+    /// A tensor that is detached from autograd and dense in memory.
     Value(Tensor),
-    /// To be computed when first read, and then converted to this spec and device.
-    Lazy(Spec, Device, Arc<dyn Fn() -> Tensor + Send + Sync>),
-    /// To become zeros like whatever another cell holds when this one is first read.
-    ZerosLike(Model),
+    /// `init` runs on the first read, and its result is converted to `spec` and moved to `device`.
+    Lazy { spec: Spec, device: Device, init: Arc<dyn Fn() -> Tensor + Send + Sync> },
+    /// On the first read, this becomes zeros that are like the value that another cell holds then.
+    ZerosLike(ZerosTemplate),
 }
 
-/// The cell that zeros take their form from.
+/// The cell from which lazy zeros take their shape, layout, dtype and device.
 #[derive(Clone)]
-pub(crate) struct Model {
-    pub cell: Arc<Cell>,
-    /// Whether the zeros are `f32` where the cell holds a narrower float.
-    pub is_widened: bool,
+pub(crate) struct ZerosTemplate {
+    pub cell: Arc<StateCell>,
+    /// Whether the zeros are `f32` if the cell holds a 16-bit float.
+    pub at_least_f32: bool,
 }
 
-impl Model {
+impl ZerosTemplate {
     fn describe(&self) -> (Spec, Device) {
         let (spec, device) = self.cell.describe();
-        (if self.is_widened { Spec::new(widened(spec.dtype), spec.layout) } else { spec }, device)
+        (if self.at_least_f32 { Spec::new(widened(spec.dtype), spec.layout) } else { spec }, device)
     }
 
     fn inspect<R>(&self, f: impl FnOnce(&Spec, Device) -> R) -> R {
@@ -56,10 +59,10 @@ impl Model {
     }
 }
 
-const PRESENT: &str = "only gradients can be absent";
+const ONLY_GRADIENTS_ARE_ABSENT: &str = "only gradients can be absent";
 
-impl Cell {
-    pub(super) fn new(content: Content) -> Arc<Self> {
+impl StateCell {
+    pub(super) fn new(content: CellContent) -> Arc<Self> {
         let content = Arc::new(RwLock::new(content));
         Arc::new(Self {
             id: trace::next_id(),
@@ -72,7 +75,7 @@ impl Cell {
 
     #[track_caller]
     pub(super) fn holding(value: &Tensor) -> Arc<Self> {
-        Self::new(Content::Value(trace::resolved(&value.detach().try_pack().or_panic())))
+        Self::new(CellContent::Value(trace::materialized_if_constant(&value.detach().try_pack().or_panic())))
     }
 
     pub(crate) fn id(&self) -> u64 {
@@ -84,86 +87,89 @@ impl Cell {
         self.version.load(Relaxed)
     }
 
-    /// What a cell that is never empty holds, or will.
+    /// The spec and device of the value, without initialising a lazy one. The cell must not be empty.
     #[doc(hidden)]
     pub fn describe(self: &Arc<Self>) -> (Spec, Device) {
         self.inspect(|spec, device| (spec.clone(), device))
     }
 
-    /// Shows `f` what [`Cell::describe`] would give.
+    /// Calls `f` on what [`StateCell::describe`] would return, without cloning it.
     #[doc(hidden)]
     pub fn inspect<R>(self: &Arc<Self>, f: impl FnOnce(&Spec, Device) -> R) -> R {
         if trace::is_open() {
-            // Reading it makes the trace depend on what was found.
+            // A real read makes the trace guard on the spec and the device.
             let value = self.value();
             return f(value.spec(), value.device());
         }
-        match &*self.shared() {
-            Content::Empty => unreachable!("{PRESENT}"),
-            Content::Value(value) => f(value.spec(), value.device()),
-            Content::Lazy(spec, device, _) => f(spec, *device),
-            Content::ZerosLike(model) => model.inspect(f),
+        match &*self.read_lock() {
+            CellContent::Empty => unreachable!("{ONLY_GRADIENTS_ARE_ABSENT}"),
+            CellContent::Value(value) => f(value.spec(), value.device()),
+            CellContent::Lazy { spec, device, .. } => f(spec, *device),
+            CellContent::ZerosLike(model) => model.inspect(f),
         }
     }
 
+    /// The current value or, inside a trace, a placeholder for it. `None` if the cell is empty.
     pub(crate) fn read(self: &Arc<Self>) -> Option<Tensor> {
-        match trace::with(|trace| trace.current(self)) {
-            None => self.stored(),
-            Some(Some(current)) => current,
-            Some(None) => {
-                let stored = self.stored();
-                trace::with(|trace| trace.discover(self, stored)).flatten()
-            }
+        if !trace::is_open() {
+            return self.stored();
         }
+        if let Some(seen) = trace::with(|trace| trace.seen_cell(self).map(|seen| seen.current.clone())).flatten() {
+            return seen;
+        }
+        // Initialising a lazy value applies ops, which is not allowed inside `trace::with`.
+        let stored = self.stored();
+        trace::with(|trace| trace.first_read(self, stored)).flatten()
     }
 
     /// The value of a cell that is never empty.
     pub(crate) fn value(self: &Arc<Self>) -> Tensor {
-        self.read().expect(PRESENT)
+        self.read().expect(ONLY_GRADIENTS_ARE_ABSENT)
     }
 
+    /// The value that the cell really holds, whether or not a trace is open.
     fn stored(&self) -> Option<Tensor> {
         trace::note_state_access();
-        match &*self.shared() {
-            Content::Empty => return None,
-            Content::Value(value) => return Some(value.clone()),
-            Content::Lazy(..) | Content::ZerosLike(_) => {}
+        match &*self.read_lock() {
+            CellContent::Empty => return None,
+            CellContent::Value(value) => return Some(value.clone()),
+            CellContent::Lazy { .. } | CellContent::ZerosLike(_) => {}
         }
-        self.lock().value().cloned()
+        self.lock_initialized().value().cloned()
     }
 
-    /// `value` must be untracked and without gaps.
+    /// Stores `value`, which must be detached and dense in memory. Inside a trace, only the trace's copy changes.
     pub(crate) fn write(self: &Arc<Self>, value: Option<Tensor>) {
         if trace::is_open() {
             trace::with(|trace| trace.write(self, value));
         } else {
-            *self.changing() = value.map_or(Content::Empty, Content::Value);
+            *self.write_lock() = value.map_or(CellContent::Empty, CellContent::Value);
         }
     }
 
-    /// Changes the dtype, layout or device, without computing a lazy value.
+    /// Converts the value to the dtype, layout or device that `change` sets. A lazy value stays lazy.
     pub(crate) fn convert(self: &Arc<Self>, op: &str, change: impl FnOnce(&mut Spec, &mut Device)) -> Result<()> {
-        if trace::with(|trace| trace.is_outside(self.id)) == Some(true) {
+        if trace::with(|trace| trace.is_external(self.id)) == Some(true) {
             return Err(Error::invalid(op, trace::would_freeze("do it between calls")));
         }
-        if matches!(*self.shared(), Content::Empty) {
+        if matches!(*self.read_lock(), CellContent::Empty) {
             return Ok(());
         }
         let (mut spec, mut device) = self.describe();
         change(&mut spec, &mut device);
-        let old = if trace::is_open() { Content::Value(self.value()) } else { self.shared().clone() };
+        let old = if trace::is_open() { CellContent::Value(self.value()) } else { self.read_lock().clone() };
         match old {
-            Content::Empty => {}
-            Content::Value(value) => self.write(Some(value.try_conform(&spec)?.try_to(device)?)),
-            Content::Lazy(..) => {
-                if let Content::Lazy(old_spec, old_device, _) = &mut *self.changing() {
+            CellContent::Empty => {}
+            CellContent::Value(value) => self.write(Some(value.try_conform(&spec)?.try_to(device)?)),
+            CellContent::Lazy { .. } => {
+                if let CellContent::Lazy { spec: old_spec, device: old_device, .. } = &mut *self.write_lock() {
                     (*old_spec, *old_device) = (spec, device);
                     return Ok(());
                 }
-                // Another thread has computed it meanwhile.
+                // Another thread has initialised it meanwhile.
                 self.write(Some(self.value().try_conform(&spec)?.try_to(device)?));
             }
-            Content::ZerosLike(_) => self.write(Some(Tensor::filled(&spec, device, 0)?)),
+            CellContent::ZerosLike(_) => self.write(Some(Tensor::filled(&spec, device, 0)?)),
         }
         Ok(())
     }
@@ -179,70 +185,71 @@ impl Cell {
         self.version.store(self.version() + 1, Relaxed);
     }
 
-    /// Waits for a lock that was not free, unless it is this thread's own.
+    /// Blocks on a lock that was not free. It panics instead if this thread's own compiled call holds the lock.
     #[cold]
     fn wait_for<G>(&self, lock: impl FnOnce() -> G) -> G {
         refuse_deadlock(self.id);
         lock()
     }
 
-    fn shared(&self) -> RwLockReadGuard<'_, Content> {
+    fn read_lock(&self) -> RwLockReadGuard<'_, CellContent> {
         self.content.try_read_recursive().unwrap_or_else(|| self.wait_for(|| self.content.read()))
     }
 
-    fn changing(&self) -> RwLockWriteGuard<'_, Content> {
+    fn write_lock(&self) -> RwLockWriteGuard<'_, CellContent> {
         trace::note_state_access();
         let content = self.content.try_write().unwrap_or_else(|| self.wait_for(|| self.content.write()));
         self.raise_version();
         content
     }
 
-    /// Locks the cell for writing, with any lazy value computed. That is never part of a trace.
-    fn lock(&self) -> RwLockWriteGuard<'_, Content> {
-        let mut content = self.changing();
+    /// Locks the cell for writing, and initialises a lazy value. The initialisation always runs eagerly, even in a
+    /// trace.
+    fn lock_initialized(&self) -> RwLockWriteGuard<'_, CellContent> {
+        let mut content = self.write_lock();
         let value = trace::suspended(|| match &*content {
-            Content::Empty | Content::Value(_) => None,
-            Content::Lazy(spec, device, init) => {
+            CellContent::Empty | CellContent::Value(_) => None,
+            CellContent::Lazy { spec, device, init } => {
                 let value = crate::autograd::untaped(|| with_precision(Precision::F32, || no_grad(|| init())).detach());
                 assert!(value.shape() == spec.shape(), "lazy state of shape {:?} was given {value:?}", spec.shape());
                 Some(crate::autograd::untaped(|| value.try_conform(spec)?.try_to(*device)))
             }
-            Content::ZerosLike(model) => {
+            CellContent::ZerosLike(model) => {
                 let (spec, device) = model.describe();
                 Some(crate::autograd::untaped(|| Tensor::filled(&spec, device, 0)))
             }
         });
         if let Some(value) = value {
-            *content = Content::Value(value.or_panic());
+            *content = CellContent::Value(value.or_panic());
         }
         content
     }
 
-    /// Locks the cell while others are locked too, as for a compiled call. Cells must be locked in the order of their ids.
-    pub(crate) fn hold(&self, to_write: bool) -> Held {
+    /// Locks the cell with a guard that owns its lock. To lock several cells, lock them in the order of their ids.
+    pub(crate) fn lock(&self, to_write: bool) -> CellGuard {
         if !to_write {
             let content = self.content.try_read_arc().unwrap_or_else(|| self.wait_for(|| self.content.read_arc()));
-            return Held::Shared(content);
+            return CellGuard::Shared(content);
         }
         let content = self.content.try_write_arc().unwrap_or_else(|| self.wait_for(|| self.content.write_arc()));
         self.raise_version();
-        Held::Exclusive(content)
+        CellGuard::Exclusive(content)
     }
 
-    /// Computes the value, if it is still lazy. That may look at other cells, so none may be locked.
+    /// Initialises the value if it is still lazy. That may read other cells, so the caller must hold no cell's lock.
     #[inline]
-    pub(super) fn compute_lazy(&self) {
+    pub(super) fn initialize(&self) {
         if !self.may_be_lazy.load(Relaxed) {
             return;
         }
-        if matches!(*self.shared(), Content::Lazy(..) | Content::ZerosLike(_)) {
-            drop(self.lock());
+        if matches!(*self.read_lock(), CellContent::Lazy { .. } | CellContent::ZerosLike(_)) {
+            drop(self.lock_initialized());
         }
         self.may_be_lazy.store(false, Relaxed);
     }
 }
 
-impl Content {
+impl CellContent {
     fn value(&self) -> Option<&Tensor> {
         match self {
             Self::Value(value) => Some(value),
@@ -251,13 +258,13 @@ impl Content {
     }
 }
 
-/// A locked cell.
-pub(crate) enum Held {
-    Shared(ArcRwLockReadGuard<RawRwLock, Content>),
-    Exclusive(ArcRwLockWriteGuard<RawRwLock, Content>),
+/// A cell's lock, held for reading or for writing.
+pub(crate) enum CellGuard {
+    Shared(ArcRwLockReadGuard<RawRwLock, CellContent>),
+    Exclusive(ArcRwLockWriteGuard<RawRwLock, CellContent>),
 }
 
-impl Held {
+impl CellGuard {
     /// `None` if the cell is empty or still lazy.
     pub fn value(&self) -> Option<&Tensor> {
         match self {
@@ -268,16 +275,16 @@ impl Held {
 
     pub fn value_mut(&mut self) -> Option<&mut Tensor> {
         match self.content_mut() {
-            Content::Value(value) => Some(value),
+            CellContent::Value(value) => Some(value),
             _ => None,
         }
     }
 
     pub fn set(&mut self, value: Option<Tensor>) {
-        *self.content_mut() = value.map_or(Content::Empty, Content::Value);
+        *self.content_mut() = value.map_or(CellContent::Empty, CellContent::Value);
     }
 
-    fn content_mut(&mut self) -> &mut Content {
+    fn content_mut(&mut self) -> &mut CellContent {
         match self {
             Self::Shared(_) => unreachable!("a cell that is written is locked for writing"),
             Self::Exclusive(content) => content,
@@ -285,24 +292,26 @@ impl Held {
     }
 }
 
-/// The values of the states being updated. More tensors may be pushed after them.
-pub(crate) type Values = SmallVec<[Tensor; 12]>;
+/// The values of the state that [`update`] changes. An op's other inputs may be pushed after them.
+pub(crate) type StateValues = SmallVec<[Tensor; 12]>;
 
-/// Replaces the values of `states` by what `change` makes of them, as one step for any other thread. `change` holds the
-/// cells' own references, so it may overwrite those that nobody else holds. If it fails, nothing changes.
+/// Atomically replaces the values of `states` by the results of `change`. If `change` fails, nothing changes.
+///
+/// The values are moved out of their cells while `change` runs. So if nobody else holds one, an op can overwrite it in
+/// place.
 pub(crate) fn update(
     op: &str,
     states: &[&dyn State],
-    change: impl FnOnce(&mut Values) -> Result<Outputs>,
+    change: impl FnOnce(&mut StateValues) -> Result<Outputs>,
 ) -> Result<()> {
     require!(!states.is_empty(), op, "there is no state to update");
-    let mut cells: SmallVec<[(&Cell, usize); 4]> = states.iter().map(|state| &**state.cell()).zip(0..).collect();
+    let mut cells: SmallVec<[(&StateCell, usize); 4]> = states.iter().map(|state| &**state.cell()).zip(0..).collect();
     cells.sort_unstable_by_key(|(cell, _)| cell.id);
     require!(cells.windows(2).all(|pair| pair[0].0.id != pair[1].0.id), op, "the same state is updated twice");
-    let change = |values: &mut Values| {
-        let Some(open) = super::gate() else { return change(values) };
+    let change = |values: &mut StateValues| {
+        let Some(condition) = super::update_condition() else { return change(values) };
         let old = values.clone();
-        let keep = |(new, old): (&Tensor, &Tensor)| open.where_cond(new, old).try_conform(new.spec());
+        let keep = |(new, old): (&Tensor, &Tensor)| condition.where_cond(new, old).try_conform(new.spec());
         change(values)?.iter().zip(&old).map(keep).collect()
     };
     if trace::is_open() {
@@ -310,13 +319,13 @@ pub(crate) fn update(
         states.iter().zip(results).for_each(|(state, result)| state.cell().write(Some(result)));
         return Ok(());
     }
-    cells.iter().for_each(|(cell, _)| cell.compute_lazy());
+    cells.iter().for_each(|(cell, _)| cell.initialize());
 
-    let mut locks: SmallVec<[_; 4]> = cells.iter().map(|&(cell, index)| (index, cell.changing())).collect();
+    let mut locks: SmallVec<[_; 4]> = cells.iter().map(|&(cell, index)| (index, cell.write_lock())).collect();
     locks.sort_unstable_by_key(|&(index, _)| index);
-    let mut taken = Taken { locks, values: Values::new() };
+    let mut taken = TakenValues { locks, values: StateValues::new() };
     for (_, content) in &mut taken.locks {
-        if let Content::Value(value) = std::mem::replace(&mut **content, Content::Empty) {
+        if let CellContent::Value(value) = std::mem::replace(&mut **content, CellContent::Empty) {
             taken.values.push(value);
         }
     }
@@ -325,17 +334,17 @@ pub(crate) fn update(
     Ok(())
 }
 
-/// Values taken out of locked cells. They go back when this is dropped, also by a panic.
-struct Taken<'a> {
-    locks: SmallVec<[(usize, RwLockWriteGuard<'a, Content>); 4]>,
-    values: Values,
+/// Values that were moved out of locked cells. Dropping this moves them back, so a panic leaves no cell empty.
+struct TakenValues<'a> {
+    locks: SmallVec<[(usize, RwLockWriteGuard<'a, CellContent>); 4]>,
+    values: StateValues,
 }
 
-impl Drop for Taken<'_> {
+impl Drop for TakenValues<'_> {
     fn drop(&mut self) {
         self.locks
             .iter_mut()
             .zip(self.values.drain(..))
-            .for_each(|((_, content), value)| **content = Content::Value(value));
+            .for_each(|((_, content), value)| **content = CellContent::Value(value));
     }
 }

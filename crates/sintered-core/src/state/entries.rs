@@ -3,7 +3,7 @@
 use sintered_ir::op::{Combine, Gather, Scatter};
 use sintered_ir::{DType, Spec};
 
-use super::{Buffer, Param, State, Values, update};
+use super::{Buffer, Param, State, StateValues, update};
 use crate::dispatch::{try_apply, try_apply_reusing};
 use crate::error::{InOp, OrPanic, require};
 use crate::tensor::existing_axis;
@@ -31,7 +31,7 @@ macro_rules! entry_updates {
             #[track_caller]
             pub fn set_slice(&self, axis: impl Integer, start: &Tensor, values: &Tensor) {
                 let axis = existing_axis("set_slice", axis, &self.shape()).or_panic();
-                let ids = run_from(start, values.shape().get(axis).map_or(0, |&len| len), self.device());
+                let ids = consecutive_ids(start, values.shape().get(axis).map_or(0, |&len| len), self.device());
                 ids.and_then(|ids| replace("set_slice", self, axis, &ids, values)).or_panic();
             }
         }
@@ -40,7 +40,7 @@ macro_rules! entry_updates {
 
 entry_updates!(Buffer, Param);
 
-fn run_from(start: &Tensor, len: usize, device: crate::Device) -> Result<Tensor> {
+fn consecutive_ids(start: &Tensor, len: usize, device: crate::Device) -> Result<Tensor> {
     require!(
         start.dtype().is_integer() && start.numel() == 1,
         "set_slice",
@@ -50,18 +50,18 @@ fn run_from(start: &Tensor, len: usize, device: crate::Device) -> Result<Tensor>
 }
 
 fn replace(op: &str, state: &dyn State, axis: usize, ids: &Tensor, values: &Tensor) -> Result<()> {
-    update(op, &[state], |inputs: &mut Values| {
+    update(op, &[state], |inputs: &mut StateValues| {
         let (index, size) = (inputs[0].entry_index(axis, ids)?, inputs[0].shape()[axis]);
         let (got, want) = (values.shape(), index.shape());
         require!(got == want, op, "the values have shape {got:?}, not {want:?}");
         require!(size > 0 || index.numel() == 0, op, "axis {axis} of shape {:?} is empty", inputs[0].shape());
         if trace::is_open() && index.numel() > 0 {
-            // A plan writes in place only with an op that cannot fail. A gather of the same ids, from nothing but one
-            // number, fails in the scatter's stead.
-            let line =
-                (0..index.rank()).filter(|&other| other != axis).fold(index.clone(), |x, other| x.narrow(other, 0, 1));
-            let nothing = Tensor::zero(&Spec::contiguous(DType::Bool, &[size]).in_op(op)?, index.device());
-            try_apply(op, Gather { axis: 0 }, &[&nothing, &line.flatten()])?;
+            // A plan updates state in place only with an op that cannot fail, but a scatter fails on an id out of
+            // range. So the ids are checked first, by gathering them from a broadcast zero of the same length.
+            let other_axes = (0..index.rank()).filter(|&other| other != axis);
+            let ids = other_axes.fold(index.clone(), |x, other| x.narrow(other, 0, 1));
+            let zeros = Tensor::zero(&Spec::contiguous(DType::Bool, &[size]).in_op(op)?, index.device());
+            try_apply(op, Gather { axis: 0 }, &[&zeros, &ids.flatten()])?;
         }
         inputs.extend([index, values.detach()]);
         try_apply_reusing(op, Scatter { axis, combine: Combine::Replace }, inputs)

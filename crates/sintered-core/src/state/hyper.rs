@@ -1,18 +1,19 @@
-//! Numbers that are state.
+//! [`Hyper`]: a hyperparameter that can change between calls of a compiled function.
 
 use std::fmt;
 use std::sync::Arc;
 
 use sintered_ir::Number;
 
-use super::Cell;
+use super::StateCell;
 use crate::error::OrPanic;
 use crate::tensor::{Argument, sealed};
 use crate::{Operand, Scalar, Tensor, trace};
 
-/// A number that changes during training, such as a rate or a blend.
+/// A hyperparameter that changes during training, such as a learning rate or a loss weight.
 ///
-/// It is accepted wherever a Rust number is, and takes the dtype of the tensor beside it. A clone is another handle to
+/// It is accepted wherever a Rust number is, and takes the dtype of the other operand. Unlike a captured `f64`, it can
+/// change between calls of a [compiled](crate::compile) function without a recompilation. A clone is another handle to
 /// the same number.
 ///
 /// ```
@@ -22,18 +23,18 @@ use crate::{Operand, Scalar, Tensor, trace};
 /// assert_eq!((Tensor::ones([1]) * &blend).item(), 0.5);
 /// ```
 #[derive(Clone)]
-pub struct Hyper(Arc<Cell>);
+pub struct Hyper(Arc<StateCell>);
 
 impl Hyper {
     /// Starts at `value`.
     pub fn new(value: f64) -> Self {
-        Self(Cell::holding(&Tensor::from_number(Number::F64(value))))
+        Self(StateCell::holding(&Tensor::from_number(Number::F64(value))))
     }
 
     /// The current value.
     #[track_caller]
     pub fn get(&self) -> f64 {
-        let value = trace::readable(&self.0.value()).or_panic();
+        let value = trace::materialized(&self.0.value()).or_panic();
         let remedy = "use the `Hyper` itself in place of a number, and step schedules between calls";
         assert!(value.symbol().is_none(), "Hyper::get: {}", trace::would_freeze(remedy));
         value.item()
@@ -52,7 +53,7 @@ impl Hyper {
     }
 
     #[doc(hidden)]
-    pub fn cell(&self) -> &Arc<Cell> {
+    pub fn cell(&self) -> &Arc<StateCell> {
         &self.0
     }
 

@@ -1,4 +1,6 @@
-//! Master weights: the `f32` values behind `bf16` and `f16` state, in which updates too small for those dtypes add up.
+//! Master weights: `f32` copies of `bf16` and `f16` state, in which updates that are too small for 16 bits can add up.
+//!
+//! See Micikevicius et al., "Mixed Precision Training" (2018).
 
 use sintered_ir::{Kind, Spec};
 
@@ -7,37 +9,38 @@ use crate::error::OrPanic;
 use crate::formula::formula;
 use crate::{DType, Result, Tensor, trace};
 
-/// The dtype in which state of `dtype` is updated.
+/// The dtype in which values of `dtype` are updated and summed: `f32` for a 16-bit float, and otherwise `dtype` itself.
 pub fn widened(dtype: DType) -> DType {
     if dtype.is_float() { Kind::of(dtype).dtype() } else { dtype }
 }
 
-/// What a narrow weight would be if it had never been rounded. For any other weight it is empty.
+/// The unrounded `f32` value of a 16-bit weight. For any other weight the buffer is empty.
 ///
-/// An element of the master counts only while it rounds to the weight. So whatever sets, loads or casts the weight
-/// wins without knowing of its masters, and a master of zeros is a fresh one.
+/// An element of the master is valid only while it rounds to the weight's element. Otherwise the weight's element is
+/// used. So code that sets, loads or casts a weight need not know of its master, and a master can start as zeros.
 #[derive(Clone, Debug)]
-pub struct Master(pub Buffer);
+pub struct MasterWeight(pub Buffer);
 
-impl Default for Master {
+impl Default for MasterWeight {
     fn default() -> Self {
         Self(Buffer::optional())
     }
 }
 
-impl Master {
-    /// The unsaved master for updates that belong to no optimiser.
+impl MasterWeight {
+    /// The master for updates that no optimiser makes, such as `lerp_from`. It is not saved.
     pub fn of(weight: &dyn State) -> &Self {
         weight.cell().master.get_or_init(Self::default)
     }
 
-    /// Fits the master to the weight as that is now stored, and gives it if the weight needs one. The fitting is never
-    /// part of a trace.
+    /// The master's buffer, if `weight` is 16-bit. The buffer is first given the weight's current shape, layout and
+    /// device, which always happens eagerly.
     #[track_caller]
-    pub fn beside(&self, weight: &dyn State) -> Option<&Buffer> {
+    pub fn buffer_for(&self, weight: &dyn State) -> Option<&Buffer> {
         trace::suspended(|| self.fit(weight)).or_panic().then_some(&self.0)
     }
 
+    /// Makes the buffer match `weight`, and returns whether `weight` needs a master at all.
     fn fit(&self, weight: &dyn State) -> Result<bool> {
         let cell = (&self.0 as &dyn State).cell();
         if weight.cell().inspect(|spec, _| widened(spec.dtype) == spec.dtype) {
@@ -46,17 +49,18 @@ impl Master {
             }
             return Ok(false);
         }
-        let ((narrow, device), own) = (weight.cell().describe(), cell.describe());
-        let spec = Spec::new(DType::F32, narrow.layout);
-        if own.0.shape() != spec.shape() {
+        let (weight_spec, device) = weight.cell().describe();
+        let (own_spec, own_device) = cell.describe();
+        let spec = Spec::new(DType::F32, weight_spec.layout);
+        if own_spec.shape() != spec.shape() {
             cell.write(Some(Tensor::filled(&spec, device, 0)?));
-        } else if (&own.0, own.1) != (&spec, device) {
+        } else if own_spec != spec || own_device != device {
             cell.write(Some(cell.value().try_conform(&spec)?.try_to(device)?));
         }
         Ok(true)
     }
 
-    /// The values that `weights` stand for, given the same elements of their master.
+    /// The unrounded values of `weights`: the elements of `master` where those are valid, and else those of `weights`.
     #[track_caller]
     pub fn resolve(master: &Tensor, weights: &Tensor) -> Tensor {
         Self::resolving().apply(&[master, weights])
@@ -68,19 +72,20 @@ impl Master {
         })
     }
 
-    /// Has `change` update the weight: through its master, if it needs one.
+    /// Calls `change` to update the weight. For a 16-bit weight, `change` updates the master, and the weight is rounded
+    /// from it.
     #[track_caller]
     pub fn update(&self, weight: &dyn State, change: impl FnOnce(&dyn State)) {
-        let Some(master) = self.beside(weight) else { return change(weight) };
+        let Some(master) = self.buffer_for(weight) else { return change(weight) };
         Self::resolving().update(&[master], &[&weight.cell().value()]);
         change(master);
         formula!("master_weight", |_weight, master| master).update(&[weight], &[&master.tensor()]);
     }
 
-    /// The weight's value at the master's precision.
+    /// The weight's unrounded value.
     #[track_caller]
     pub fn read(&self, weight: &dyn State) -> Tensor {
         let value = weight.cell().value();
-        self.beside(weight).map_or_else(|| value.clone(), |master| Self::resolve(&master.tensor(), &value))
+        self.buffer_for(weight).map_or_else(|| value.clone(), |master| Self::resolve(&master.tensor(), &value))
     }
 }

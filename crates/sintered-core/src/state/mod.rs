@@ -1,40 +1,38 @@
-//! The only mutable things: parameters, buffers, varying numbers and modes. Each is a cheap handle to a shared [`Cell`]
-//! or flag, so that whatever holds state can take `&self`.
+//! State: the only mutable things in the library. Tensors never change.
+//!
+//! A [`Param`], a [`Buffer`] and a [`Hyper`] are each a cheap handle to a shared [`StateCell`], which holds one tensor
+//! at a time. A [`Mode`] is a handle to a shared [`GuardedFlag`]. So modules and optimisers can take `&self`. Every
+//! read and write of a cell or a flag is reported to the open trace, which is how `compile` finds the state that a
+//! function uses.
 
+mod atomic;
 mod buffer;
 mod cell;
+mod condition;
 mod entries;
-mod gate;
 mod hyper;
 mod master;
 mod mode;
 mod param;
-mod rows;
-mod together;
+mod sparse_grad;
 
-pub use buffer::Buffer;
-pub use buffer::Saving;
-pub use cell::Cell;
-pub(crate) use cell::{Held, Values, update};
-pub use gate::gate;
-pub use gate::gated;
-pub use gate::ungated;
-pub(crate) use gate::with_gate;
+pub(crate) use atomic::update_atomically;
+pub use atomic::{read_atomically, write_atomically};
+pub use buffer::{Buffer, Saving};
+pub use cell::StateCell;
+pub(crate) use cell::{CellGuard, StateValues, update};
+pub(crate) use condition::with_update_condition;
+pub use condition::{update_condition, update_only_if, without_update_condition};
 pub use hyper::Hyper;
-pub use master::Master;
-pub use master::widened;
-pub use mode::Flag;
-pub use mode::Mode;
+pub use master::{MasterWeight, widened};
+pub use mode::{GuardedFlag, Mode};
 pub use param::Param;
-pub(crate) use rows::RowGrad;
-pub use rows::Rows;
-pub(crate) use together::change_together;
-pub use together::read_together;
-pub use together::write_together;
+pub use sparse_grad::SparseGrad;
+pub(crate) use sparse_grad::SparseGradCells;
 
 mod sealed {
     pub trait State {
-        fn cell(&self) -> &std::sync::Arc<super::Cell>;
+        fn cell(&self) -> &std::sync::Arc<super::StateCell>;
     }
 }
 
@@ -43,23 +41,23 @@ pub trait State: sealed::State {}
 
 impl<T: State + ?Sized> State for &T {}
 impl<T: State + ?Sized> sealed::State for &T {
-    fn cell(&self) -> &std::sync::Arc<Cell> {
+    fn cell(&self) -> &std::sync::Arc<StateCell> {
         (**self).cell()
     }
 }
 
-/// Gives a type whose `value` field is a [`Cell`] what parameters and buffers have in common.
+/// Implements what `Param` and `Buffer` have in common. Each must keep its [`StateCell`] in the field `.0.value`.
 macro_rules! tensor_state {
     ($state:ident) => {
         impl $crate::State for $state {}
         impl $crate::state::sealed::State for $state {
-            fn cell(&self) -> &std::sync::Arc<$crate::state::Cell> {
+            fn cell(&self) -> &std::sync::Arc<$crate::state::StateCell> {
                 &self.0.value
             }
         }
 
         impl $state {
-            /// The shape. Asking does not compute a lazy value.
+            /// The shape. Asking for it does not initialise a lazy value.
             pub fn shape(&self) -> Vec<usize> {
                 self.0.value.describe().0.shape().to_vec()
             }

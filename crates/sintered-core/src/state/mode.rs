@@ -1,4 +1,4 @@
-//! Switches that choose which ops run.
+//! Shared `bool`s that decide which ops run, such as training mode. A compiled plan is guarded on those that it read.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -6,11 +6,11 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use crate::context::Modes;
 use crate::trace;
 
-/// A shared `bool`, and what it means. A trace that reads one holds only while it stays the same.
+/// A shared `bool` with a description. A plan whose trace read one is used only while it keeps that value.
 #[derive(Clone, Debug)]
-pub struct Flag(Arc<AtomicBool>, &'static str);
+pub struct GuardedFlag(Arc<AtomicBool>, &'static str);
 
-impl Flag {
+impl GuardedFlag {
     /// A flag that messages describe as `meaning`.
     pub fn new(meaning: &'static str, value: bool) -> Self {
         Self(Arc::new(AtomicBool::new(value)), meaning)
@@ -45,12 +45,12 @@ impl Flag {
 ///
 /// A clone is another handle to the same switch.
 #[derive(Clone, Debug)]
-pub struct Mode(Flag);
+pub struct Mode(GuardedFlag);
 
 impl Mode {
     /// Starts in training.
     pub fn new() -> Self {
-        Self(Flag::new("whether a layer is training", true))
+        Self(GuardedFlag::new("whether a layer is training", true))
     }
 
     /// Whether the layer is to train now. Inside [`evaluating`](crate::evaluating) it is not.
@@ -66,7 +66,7 @@ impl Mode {
 
     /// A separate switch in the same position.
     pub fn deep_copy(&self) -> Self {
-        Self(Flag::new(self.0.meaning(), self.0.get()))
+        Self(GuardedFlag::new(self.0.meaning(), self.0.get()))
     }
 }
 

@@ -1,12 +1,12 @@
-//! Trainable state.
+//! [`Param`]: a trainable tensor with its gradient.
 
 use std::sync::{Arc, OnceLock};
 
 use sintered_ir::{Layout, Spec};
 
-use super::cell::Content;
-use super::{Cell, Flag, RowGrad, Rows, tensor_state, widened};
-use crate::autograd::{Edge, attach_rows};
+use super::cell::CellContent;
+use super::{GuardedFlag, SparseGrad, SparseGradCells, StateCell, tensor_state, widened};
+use crate::autograd::{Edge, attach_sparse_lookup};
 use crate::error::{InOp, OrPanic, require};
 use crate::tensor::sizes;
 use crate::{DType, Device, Result, Shape, Tensor, is_grad_enabled};
@@ -15,14 +15,16 @@ use crate::{DType, Device, Result, Shape, Tensor, is_grad_enabled};
 ///
 /// A clone is another handle to the same parameter, which is how weights are tied.
 #[derive(Clone)]
-pub struct Param(Arc<Shared>);
+pub struct Param(Arc<ParamInner>);
 
-struct Shared {
-    value: Arc<Cell>,
-    grad: Arc<Cell>,
-    /// Only tables whose layers ask for it have this, so that no other parameter pays for guarding it.
-    row_grad: OnceLock<Arc<RowGrad>>,
-    frozen: Flag,
+struct ParamInner {
+    value: Arc<StateCell>,
+    grad: Arc<StateCell>,
+    /// Only tables with sparse gradients have these cells, so that compiled calls need not lock them for other
+    /// parameters.
+    sparse_grad: OnceLock<Arc<SparseGradCells>>,
+    frozen: GuardedFlag,
+    /// The parameter's leaf in the autograd graph. Every tensor from [`Param::tensor`] points at it.
     leaf: Edge,
 }
 
@@ -33,7 +35,7 @@ impl Param {
     #[track_caller]
     pub fn new(value: Tensor) -> Self {
         assert!(value.dtype().is_float(), "Param::new: a parameter must be a float tensor, not {}", value.dtype());
-        Self::of(Cell::holding(&value), false)
+        Self::of(StateCell::holding(&value), false)
     }
 
     /// An `f32` parameter whose value `init` computes when it is first read. If it is set before then, as loading
@@ -42,14 +44,14 @@ impl Param {
     pub fn lazy(shape: impl Shape, init: impl Fn() -> Tensor + Send + Sync + 'static) -> Self {
         let shape = sizes("Param::lazy", &shape.list()).or_panic();
         let spec = Spec::contiguous(DType::F32, &shape).in_op("Param::lazy").or_panic();
-        Self::of(Cell::new(Content::Lazy(spec, Device::cpu(), Arc::new(init))), false)
+        Self::of(StateCell::new(CellContent::Lazy { spec, device: Device::cpu(), init: Arc::new(init) }), false)
     }
 
-    fn of(value: Arc<Cell>, frozen: bool) -> Self {
-        let grad = Cell::new(Content::Empty);
+    fn of(value: Arc<StateCell>, frozen: bool) -> Self {
+        let grad = StateCell::new(CellContent::Empty);
         let leaf = Edge::param(value.clone(), grad.clone());
-        let frozen = Flag::new("whether a parameter is frozen", frozen);
-        Self(Arc::new(Shared { value, grad, row_grad: OnceLock::new(), frozen, leaf }))
+        let frozen = GuardedFlag::new("whether a parameter is frozen", frozen);
+        Self(Arc::new(ParamInner { value, grad, sparse_grad: OnceLock::new(), frozen, leaf }))
     }
 
     /// Keeps the elements in memory with their axes nested in this order, outermost first. Only speed depends on it:
@@ -69,61 +71,64 @@ impl Param {
     pub fn tensor(&self) -> Tensor {
         let mut value = self.0.value.value();
         if is_grad_enabled() && !self.is_frozen() {
-            value.set_origin(self.0.leaf.clone());
+            value.set_grad_edge(self.0.leaf.clone());
         }
         value
     }
 
-    /// The sum of the gradients since it was last cleared, if there were any. One that is held as rows is made dense.
+    /// The sum of the gradients since it was last cleared, if there were any. A sparse gradient is returned as a dense
+    /// tensor.
     pub fn grad(&self) -> Option<Tensor> {
         self.unrounded_grad().map(|grad| grad.cast(self.dtype()))
     }
 
-    /// The gradient as it is held. That of a narrow parameter is `f32` once it has been added to or scaled.
+    /// The dense gradient in the dtype in which it is stored. For a 16-bit parameter that is `f32` once the gradient
+    /// has been accumulated or scaled.
     #[doc(hidden)]
     pub fn unrounded_grad(&self) -> Option<Tensor> {
-        let rows = self.0.row_grad.get().and_then(|held| held.read()).map(|rows| rows.to_dense(self.shape()[0]));
+        let rows = self.0.sparse_grad.get().and_then(|cells| cells.read()).map(|rows| rows.to_dense(self.shape()[0]));
         let wide = |x: Tensor| x.cast(widened(x.dtype()));
         self.0.grad.read().into_iter().chain(rows).reduce(|dense, rows| wide(dense) + wide(rows))
     }
 
-    /// Lets this table hold a gradient as rows.
+    /// Lets this table have a sparse gradient.
     #[doc(hidden)]
-    pub fn allow_row_grad(&self) {
-        self.row_grad_slot();
+    pub fn allow_sparse_grad(&self) {
+        self.sparse_grad_cells();
     }
 
-    fn row_grad_slot(&self) -> &Arc<RowGrad> {
-        self.0.row_grad.get_or_init(RowGrad::new)
+    fn sparse_grad_cells(&self) -> &Arc<SparseGradCells> {
+        self.0.sparse_grad.get_or_init(SparseGradCells::new)
     }
 
-    /// The rows of this table that `ids` names. Their gradients are held as rows: those named by `owners`, which is
-    /// `ids` with `-1` for each row that is to get none.
+    /// The rows `ids` of this table, with a sparse gradient. `grad_ids` is `ids` with `-1` for each row that is to get
+    /// no gradient, such as padding.
     #[doc(hidden)]
-    pub fn rows(&self, ids: &Tensor, owners: &Tensor) -> Result<Tensor> {
+    pub fn lookup_rows(&self, ids: &Tensor, grad_ids: &Tensor) -> Result<Tensor> {
         let table = self.tensor();
         let rows = table.detach().try_index_select(0, ids)?;
-        Ok(attach_rows(&table, self.row_grad_slot(), owners, rows))
+        Ok(attach_sparse_lookup(&table, self.sparse_grad_cells(), grad_ids, rows))
     }
 
-    /// The gradient, if all of it is held as rows.
+    /// The gradient, if it is sparse and has no dense part.
     #[doc(hidden)]
-    pub fn row_grad(&self) -> Option<Rows> {
-        self.0.row_grad.get()?.read().filter(|_| self.0.grad.read().is_none())
+    pub fn sparse_grad(&self) -> Option<SparseGrad> {
+        self.0.sparse_grad.get()?.read().filter(|_| self.0.grad.read().is_none())
     }
 
-    /// The elements of the gradient that need not be zero: all of them, unless it is held as rows.
+    /// The stored elements of the gradient: its rows if it is sparse, and otherwise all of it.
     #[doc(hidden)]
     pub fn grad_values(&self) -> Option<Tensor> {
-        self.row_grad().map(|rows| rows.values).or_else(|| self.unrounded_grad())
+        self.sparse_grad().map(|rows| rows.values).or_else(|| self.unrounded_grad())
     }
 
-    /// Replaces what [`Param::grad_values`] gave. Zeros must have stayed zeros, and the dtype may have been widened.
+    /// Replaces what [`Param::grad_values`] returned. Elements that were zero must still be zero. The dtype may be
+    /// wider.
     #[track_caller]
     #[doc(hidden)]
     pub fn set_grad_values(&self, values: Tensor) {
-        match self.row_grad() {
-            Some(Rows { ids, .. }) => self.row_grad_slot().write(Some(Rows { ids, values })).or_panic(),
+        match self.sparse_grad() {
+            Some(SparseGrad { ids, .. }) => self.sparse_grad_cells().write(Some(SparseGrad { ids, values })).or_panic(),
             None => {
                 let spec = Spec::new(values.dtype(), self.0.value.describe().0.layout);
                 self.store_grad(Some(values.detach().try_conform(&spec).or_panic()));
@@ -137,23 +142,23 @@ impl Param {
         self.0.value.write(Some(self.replacement(&value)));
     }
 
-    /// What [`Param::set`] would store.
+    /// The tensor that [`Param::set`] would store, for a caller that sets several cells atomically.
     #[track_caller]
     #[doc(hidden)]
     pub fn replacement(&self, value: &Tensor) -> Tensor {
-        let value = super::gate::passed(value.detach(), || self.0.value.value());
-        self.fitted("Param::set", &value).or_panic()
+        let value = super::condition::new_or_old(value.detach(), || self.0.value.value());
+        self.conformed("Param::set", &value).or_panic()
     }
 
     /// Replaces the gradient by a tensor like the parameter, or clears it with `None`.
     #[track_caller]
     pub fn set_grad(&self, grad: impl Into<Option<Tensor>>) {
-        let grad = grad.into().map(|grad| self.fitted("Param::set_grad", &grad));
+        let grad = grad.into().map(|grad| self.conformed("Param::set_grad", &grad));
         self.store_grad(grad.transpose().or_panic());
     }
 
     fn store_grad(&self, grad: Option<Tensor>) {
-        self.0.row_grad.get().into_iter().flat_map(|held| held.cells()).for_each(|cell| cell.write(None));
+        self.0.sparse_grad.get().into_iter().flat_map(|cells| cells.cells()).for_each(|cell| cell.write(None));
         self.0.grad.write(grad);
     }
 
@@ -183,7 +188,7 @@ impl Param {
     /// Moves the value and the gradient to `device`.
     #[track_caller]
     pub fn to_device(&self, device: Device) -> Result<()> {
-        self.convert(|cell| cell.convert("to_device", |_, place| *place = device))
+        self.convert(|cell| cell.convert("to_device", |_, target| *target = device))
     }
 
     /// Converts the value and the gradient to another float dtype.
@@ -197,17 +202,19 @@ impl Param {
         self.copy_holding(&self.0.value.value())
     }
 
+    /// A separate parameter that holds `value`, and is frozen if this one is.
     #[doc(hidden)]
     pub fn copy_holding(&self, value: &Tensor) -> Self {
-        Self::of(Cell::holding(value), self.is_frozen())
+        Self::of(StateCell::holding(value), self.is_frozen())
     }
 
-    fn convert(&self, change: impl Fn(&Arc<Cell>) -> Result<()>) -> Result<()> {
-        let rows = self.0.row_grad.get().into_iter().flat_map(|held| held.cells());
+    fn convert(&self, change: impl Fn(&Arc<StateCell>) -> Result<()>) -> Result<()> {
+        let rows = self.0.sparse_grad.get().into_iter().flat_map(|cells| cells.cells());
         [&self.0.value, &self.0.grad].into_iter().chain(rows).try_for_each(change)
     }
 
-    fn fitted(&self, op: &str, value: &Tensor) -> Result<Tensor> {
+    /// Checks that `value` is like this parameter, and gives it the parameter's memory layout.
+    fn conformed(&self, op: &str, value: &Tensor) -> Result<Tensor> {
         let (spec, device) = self.0.value.describe();
         let fits = (value.dtype(), value.shape(), value.device()) == (spec.dtype, spec.shape(), device);
         require!(fits, op, "{value:?} does not fit {self:?}");

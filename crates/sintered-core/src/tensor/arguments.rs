@@ -49,7 +49,7 @@ pub struct Keep<A>(pub A);
 /// A [`Tensor`] or a [`Scalar`], owned or borrowed.
 pub trait Operand: sealed::Operand {}
 
-/// A Rust number, a `bool` or a [`Hyper`](crate::Hyper). It takes the dtype of the tensor beside it.
+/// A Rust number, a `bool` or a [`Hyper`](crate::Hyper). It takes the dtype of the tensor that it is combined with.
 pub trait Scalar: Operand {}
 
 macro_rules! integers {
@@ -120,14 +120,14 @@ pub fn sizes(op: &str, list: &[i64]) -> Result<Dims> {
     list.iter().map(size).collect()
 }
 
-/// Resolves an axis among `count` places. Errors show `shape`.
+/// Turns an axis, which may be negative, into an index below `count`. Errors show `shape`.
 pub(crate) fn axis_among(op: &str, axis: i64, count: usize, shape: &[usize]) -> Result<usize> {
     let count = count as i64;
     require!((-count..count).contains(&axis), op, "axis {axis} is out of range for shape {shape:?}");
     Ok(axis.rem_euclid(count) as usize)
 }
 
-/// Resolves an axis of `shape`.
+/// Turns an axis of `shape`, which may be negative, into an index.
 pub fn existing_axis(op: &str, axis: impl Integer, shape: &[usize]) -> Result<usize> {
     axis_among(op, axis.wide(), shape.len(), shape)
 }

@@ -7,13 +7,11 @@ mod element;
 mod print;
 mod read;
 
+use std::fmt;
 use std::hash::BuildHasher;
 use std::sync::{Arc, OnceLock, Weak};
 
-pub use arguments::Argument;
-pub use arguments::existing_axis;
-pub use arguments::sizes;
-pub use arguments::{Axes, Integer, Keep, Operand, Scalar, Shape};
+pub use arguments::{Argument, Axes, Integer, Keep, Operand, Scalar, Shape, existing_axis, sizes};
 pub(crate) use arguments::{axis_among, axis_index, axis_set, sealed};
 pub use create::Steps;
 pub use element::{Element, Nested};
@@ -39,32 +37,58 @@ use crate::{DType, Device};
 /// ```
 #[derive(Clone)]
 pub struct Tensor {
-    value: Arc<Value>,
-    origin: Option<Edge>,
+    inner: Arc<TensorInner>,
+    /// The output of the autograd node that computed it, like PyTorch's `grad_fn`. `None` if it requires no gradient.
+    grad_edge: Option<Edge>,
 }
 
-struct Value {
+struct TensorInner {
     spec: Spec,
     /// The hash of `spec`, which every op on this tensor needs.
     fingerprint: u64,
     device: Device,
-    data: Data,
+    storage: Storage,
 }
 
-enum Data {
-    /// With the number of elements before the first.
+enum Storage {
+    /// Real memory, and the offset of the tensor's first element in it, counted in elements.
     Memory(Arc<dyn Memory>, usize),
-    /// With the value that it is given if it outlives its trace, and that can be known.
-    Placeholder(Symbol, OnceLock<Arc<Value>>),
+    /// A value in a trace, which has no memory. If the tensor outlives its trace and its elements can be computed, the
+    /// cell is filled with them.
+    Placeholder(Symbol, OnceLock<Arc<TensorInner>>),
 }
 
-/// Keeps a tensor's [address](Tensor::address) from being used again, without keeping its memory.
-pub(crate) struct Identity(Weak<Value>);
+/// Everything about a tensor but its elements: the dtype, the layout and the device.
+#[derive(Clone, PartialEq, Hash)]
+pub(crate) struct TensorMeta {
+    pub spec: Spec,
+    pub device: Device,
+}
 
-impl Identity {
-    /// The tensor, untracked, if anybody still holds it.
+impl TensorMeta {
+    pub fn of(x: &Tensor) -> Self {
+        Self { spec: x.spec().clone(), device: x.device() }
+    }
+
+    pub fn matches(&self, x: &Tensor) -> bool {
+        self.spec == *x.spec() && self.device == x.device()
+    }
+}
+
+impl fmt::Display for TensorMeta {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} on {}", self.spec, self.device)
+    }
+}
+
+/// A weak handle to a tensor. It does not keep the elements alive, but no other tensor can take its
+/// [address](Tensor::address).
+pub(crate) struct WeakTensor(Weak<TensorInner>);
+
+impl WeakTensor {
+    /// The tensor, detached, if anybody still holds it.
     pub fn tensor(&self) -> Option<Tensor> {
-        Some(Tensor { value: self.0.upgrade()?, origin: None })
+        Some(Tensor { inner: self.0.upgrade()?, grad_edge: None })
     }
 }
 
@@ -75,7 +99,7 @@ fn fingerprint(spec: &Spec) -> u64 {
 impl Tensor {
     /// The size of each axis.
     pub fn shape(&self) -> &[usize] {
-        self.value.spec.shape()
+        self.inner.spec.shape()
     }
 
     /// The size of one axis. A negative axis counts from the end.
@@ -86,94 +110,99 @@ impl Tensor {
 
     /// The number of axes.
     pub fn rank(&self) -> usize {
-        self.value.spec.rank()
+        self.inner.spec.rank()
     }
 
     /// The number of elements.
     pub fn numel(&self) -> usize {
-        self.value.spec.numel()
+        self.inner.spec.numel()
     }
 
     /// The type of the elements.
     pub fn dtype(&self) -> DType {
-        self.value.spec.dtype
+        self.inner.spec.dtype
     }
 
     /// Where the elements are.
     pub fn device(&self) -> Device {
-        self.value.device
+        self.inner.device
     }
 
     /// Whether the elements lie in row-major order, without gaps. No result depends on this.
     pub fn is_contiguous(&self) -> bool {
-        self.value.spec.is_contiguous()
+        self.inner.spec.is_contiguous()
     }
 
     /// Whether a backward pass can go through this tensor.
     pub fn requires_grad(&self) -> bool {
-        self.origin.is_some()
+        self.grad_edge.is_some()
     }
 
     /// The same elements, through which no gradient flows.
     pub fn detach(&self) -> Self {
-        self.with_origin(None)
+        self.with_grad_edge(None)
     }
 
-    /// As [`detach`](Self::detach), without another handle.
+    /// As [`detach`](Self::detach), but without cloning the handle, so that the memory can still be reused in place.
     pub(crate) fn into_detached(self) -> Self {
-        Self { value: self.value, origin: None }
+        Self { inner: self.inner, grad_edge: None }
     }
 
     #[doc(hidden)]
     pub fn spec(&self) -> &Spec {
-        &self.value.spec
+        &self.inner.spec
+    }
+
+    /// Whether the two have the same dtype, shape and device. Their strides may differ.
+    pub(crate) fn is_like(&self, other: &Self) -> bool {
+        self.dtype() == other.dtype() && self.shape() == other.shape() && self.device() == other.device()
     }
 
     pub(crate) fn fingerprint(&self) -> u64 {
-        self.value.fingerprint
+        self.inner.fingerprint
     }
 
-    pub(crate) fn origin(&self) -> Option<&Edge> {
-        self.origin.as_ref()
+    pub(crate) fn grad_edge(&self) -> Option<&Edge> {
+        self.grad_edge.as_ref()
     }
 
-    pub(crate) fn with_origin(&self, origin: Option<Edge>) -> Self {
-        Self { value: self.value.clone(), origin }
+    pub(crate) fn with_grad_edge(&self, grad_edge: Option<Edge>) -> Self {
+        Self { inner: self.inner.clone(), grad_edge }
     }
 
-    pub(crate) fn set_origin(&mut self, origin: Edge) {
-        self.origin = Some(origin);
+    pub(crate) fn set_grad_edge(&mut self, grad_edge: Edge) {
+        self.grad_edge = Some(grad_edge);
     }
 
-    /// The same for all clones of a tensor, tracked or not, and different from that of any other that is alive.
+    /// A number that identifies the tensor. Its clones and detached copies share it, and no other live tensor has it.
     #[doc(hidden)]
     pub fn address(&self) -> usize {
-        Arc::as_ptr(&self.value).addr()
+        Arc::as_ptr(&self.inner).addr()
     }
 
-    pub(crate) fn identity(&self) -> Identity {
-        Identity(Arc::downgrade(&self.value))
+    pub(crate) fn downgrade(&self) -> WeakTensor {
+        WeakTensor(Arc::downgrade(&self.inner))
     }
 
-    fn assemble(spec: Spec, device: Device, data: Data) -> Self {
+    fn assemble(spec: Spec, device: Device, storage: Storage) -> Self {
         let fingerprint = fingerprint(&spec);
-        Self { value: Arc::new(Value { spec, fingerprint, device, data }), origin: None }
+        Self { inner: Arc::new(TensorInner { spec, fingerprint, device, storage }), grad_edge: None }
     }
 
-    /// A tensor with arbitrary elements, to be written through [`Tensor::memory_mut`].
+    /// An uninitialised tensor, to be written through [`Tensor::memory_mut`].
     pub(crate) fn allocate(spec: Spec, device: Device) -> Result<Self, Fault> {
         let memory = device.backend().allocate(spec.bytes())?;
-        Ok(Self::assemble(spec, device, Data::Memory(memory, 0)))
+        Ok(Self::assemble(spec, device, Storage::Memory(memory, 0)))
     }
 
-    /// Makes this a contiguous CPU tensor of `shape`, and gives its elements, which are arbitrary. Its memory is kept if
-    /// that is large enough and nobody else can see it.
+    /// Turns this into an uninitialised, contiguous CPU tensor of `shape`, and returns its elements for writing. The
+    /// old memory is reused if it is large enough and not shared.
     pub(crate) fn recycle<T: Element + bytemuck::Pod>(&mut self, shape: &[usize]) -> crate::Result<&mut [T]> {
         let spec = Spec::contiguous(T::DTYPE, shape).in_op("tensor")?;
         let bytes = spec.bytes();
-        self.origin = None;
+        self.grad_edge = None;
         let fits = self.device().is_cpu() && self.memory_mut().is_some_and(|memory| memory.size() >= bytes);
-        match Arc::get_mut(&mut self.value).filter(|_| fits) {
+        match Arc::get_mut(&mut self.inner).filter(|_| fits) {
             Some(value) => (value.fingerprint, value.spec) = (fingerprint(&spec), spec),
             None => *self = Self::allocate(spec, Device::cpu()).in_op("tensor")?,
         }
@@ -181,54 +210,58 @@ impl Tensor {
         Ok(if bytes == 0 { &mut [] } else { bytemuck::cast_slice_mut(&mut memory[..bytes]) })
     }
 
-    /// An untracked tensor on `device` with the same elements in the same layout. It is copied only if it is elsewhere.
+    /// A detached tensor on `device` with the same elements and layout. It is copied only if it is on another device.
     pub(crate) fn transfer(&self, device: Device) -> Result<Self, Fault> {
         if device == self.device() {
             return Ok(self.detach());
         }
         let ((memory, offset), bytes) = (self.memory()?, self.spec().bytes());
         let memory = device.fetch(self.device(), memory, if bytes == 0 { 0 } else { offset }, bytes)?;
-        Ok(Self::assemble(self.spec().clone(), device, Data::Memory(memory, 0)))
+        Ok(Self::assemble(self.spec().clone(), device, Storage::Memory(memory, 0)))
     }
 
     pub(crate) fn placeholder(spec: Spec, device: Device, symbol: Symbol) -> Self {
-        Self::assemble(spec, device, Data::Placeholder(symbol, OnceLock::new()))
+        Self::assemble(spec, device, Storage::Placeholder(symbol, OnceLock::new()))
     }
 
     /// Turns this placeholder, and all its clones, into the tensor `value`, which has the same spec and device.
     pub(crate) fn fill_in(&self, value: &Self) {
         assert!(self.spec() == value.spec() && self.device() == value.device(), "{value:?} is not like {self:?}");
-        if let Data::Placeholder(_, filled) = &self.value.data {
-            filled.get_or_init(|| value.value.clone());
+        if let Storage::Placeholder(_, filled) = &self.inner.storage {
+            filled.get_or_init(|| value.inner.clone());
         }
     }
 
     /// What this tensor stands for in a trace, if it is a placeholder.
     pub(crate) fn symbol(&self) -> Option<Symbol> {
-        match &self.value.data {
-            Data::Placeholder(symbol, filled) if filled.get().is_none() => Some(*symbol),
+        match &self.inner.storage {
+            Storage::Placeholder(symbol, filled) if filled.get().is_none() => Some(*symbol),
             _ => None,
         }
     }
 
     fn shared_memory(&self) -> Result<(&Arc<dyn Memory>, usize), Invalid> {
-        match &self.value.data {
-            Data::Memory(memory, offset) => Ok((memory, *offset)),
-            Data::Placeholder(symbol, filled) => match filled.get().map(|value| &value.data) {
-                Some(Data::Memory(memory, offset)) => Ok((memory, *offset)),
+        match &self.inner.storage {
+            Storage::Memory(memory, offset) => Ok((memory, *offset)),
+            Storage::Placeholder(symbol, filled) => match filled.get().map(|value| &value.storage) {
+                Some(Storage::Memory(memory, offset)) => Ok((memory, *offset)),
                 _ => Err(trace::no_elements(*symbol)),
             },
         }
     }
 
-    /// An untracked view of the same memory, starting `offset` elements after this tensor's first.
+    /// A detached view of the same memory, which starts `offset` elements after this tensor's first.
     #[doc(hidden)]
     pub fn with_layout(&self, layout: Layout, offset: usize) -> Result<Self, Invalid> {
         let (memory, start) = self.shared_memory()?;
-        Ok(Self::assemble(Spec::new(self.dtype(), layout), self.device(), Data::Memory(memory.clone(), start + offset)))
+        Ok(Self::assemble(
+            Spec::new(self.dtype(), layout),
+            self.device(),
+            Storage::Memory(memory.clone(), start + offset),
+        ))
     }
 
-    /// The memory, and the bytes in it before the first element.
+    /// The memory, and the offset of the first element in bytes.
     pub(crate) fn memory(&self) -> Result<(&dyn Memory, usize), Invalid> {
         self.shared_memory().map(|(memory, offset)| (&**memory, offset * self.dtype().size()))
     }
@@ -237,10 +270,10 @@ impl Tensor {
         self.memory().map(|(memory, offset)| InputLocation::Memory(memory, offset))
     }
 
-    /// The memory, if this tensor starts it and nobody else can see it.
+    /// The memory for writing, if nothing else shares it and the tensor starts at its first byte.
     pub(crate) fn memory_mut(&mut self) -> Option<&mut dyn Memory> {
-        match &mut Arc::get_mut(&mut self.value)?.data {
-            Data::Memory(memory, 0) => Arc::get_mut(memory),
+        match &mut Arc::get_mut(&mut self.inner)?.storage {
+            Storage::Memory(memory, 0) => Arc::get_mut(memory),
             _ => None,
         }
     }

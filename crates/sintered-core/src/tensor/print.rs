@@ -7,9 +7,9 @@ use sintered_ir::Number;
 use crate::Tensor;
 
 /// Tensors with more elements than this show only the ends of each long axis.
-const IN_FULL: usize = 1000;
+const MAX_PRINTED_IN_FULL: usize = 1000;
 /// How many entries each end shows.
-const EDGE: usize = 3;
+const EDGE_ITEMS: usize = 3;
 const LINE_WIDTH: usize = 75;
 const DIGITS: usize = 4;
 
@@ -24,15 +24,16 @@ impl fmt::Debug for Tensor {
 /// The elements in nested brackets, with up to four decimals or as many as the format asks for.
 impl fmt::Display for Tensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Some(mut shown) = crate::trace::readable(&self.detach()).ok().filter(|x| x.symbol().is_none()) else {
+        let Some(mut shown) = crate::trace::materialized(&self.detach()).ok().filter(|x| x.symbol().is_none()) else {
             return write!(f, "<a placeholder for {}{:?}>", self.dtype(), self.shape());
         };
         if self.numel() == 0 {
             return f.write_str("[]");
         }
-        let elided: Vec<bool> = self.shape().iter().map(|&size| self.numel() > IN_FULL && size > 2 * EDGE).collect();
+        let elided: Vec<bool> =
+            self.shape().iter().map(|&size| self.numel() > MAX_PRINTED_IN_FULL && size > 2 * EDGE_ITEMS).collect();
         for axis in (0..self.rank()).filter(|&axis| elided[axis]) {
-            let ends = [0, self.shape()[axis] - EDGE].map(|start| shown.narrow(axis, start, EDGE));
+            let ends = [0, self.shape()[axis] - EDGE_ITEMS].map(|start| shown.narrow(axis, start, EDGE_ITEMS));
             shown = crate::trace::suspended(|| Self::cat(&ends, axis));
         }
         let dtype = self.dtype();
@@ -79,7 +80,7 @@ fn write_nested(
     f.write_str("[")?;
     for (index, part) in cells.chunks(cells.len() / size).enumerate() {
         let gap = if index % per_line == 0 { &new_line } else { " " };
-        if elided[axis] && index == EDGE {
+        if elided[axis] && index == EDGE_ITEMS {
             write!(f, "{gap}...")?;
         }
         f.write_str(if index == 0 { "" } else { gap })?;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use sintered_ir::{Number, Spec};
 
-use crate::autograd::{Rule, attach_rule, edges};
+use crate::autograd::{BackwardFn, attach_rule, edges};
 use crate::error::{InOp, OrPanic, require};
 use crate::{Device, Element, Result, Tensor, trace};
 
@@ -19,9 +19,9 @@ impl Tensor {
     pub fn try_item(&self) -> Result<f64> {
         require!(self.numel() == 1, "item", "needs one element, but the shape is {:?}", self.shape());
         let mut bytes = [0; 8];
-        let known = trace::readable(self)?;
-        let (memory, offset) = known.memory().in_op("item")?;
-        known.device().backend().download(memory, offset, &mut bytes[..self.dtype().size()]).in_op("item")?;
+        let materialized = trace::materialized(self)?;
+        let (memory, offset) = materialized.memory().in_op("item")?;
+        materialized.device().backend().download(memory, offset, &mut bytes[..self.dtype().size()]).in_op("item")?;
         Ok(Number::read(self.dtype(), &bytes).to_f64())
     }
 
@@ -35,14 +35,14 @@ impl Tensor {
     pub fn try_to_vec<T: Element>(&self) -> Result<Vec<T>> {
         let (have, want) = (self.dtype(), T::DTYPE);
         require!(have == want, "to_vec", "the tensor holds {have}, not {want}; convert it with `cast`");
-        let host = self.on_host_in_order("to_vec")?;
+        let host = self.to_contiguous_host("to_vec")?;
         Ok(host.as_slice().unwrap_or_default().to_vec())
     }
 
     /// The bytes of the elements, in row-major order and native byte order.
     #[track_caller]
     pub fn to_bytes(&self) -> Vec<u8> {
-        self.on_host_in_order("to_bytes").or_panic().host_bytes().unwrap_or_default().to_vec()
+        self.to_contiguous_host("to_bytes").or_panic().host_bytes().unwrap_or_default().to_vec()
     }
 
     /// The elements without a copy, if the tensor is contiguous, on the CPU and of this type.
@@ -65,27 +65,32 @@ impl Tensor {
         }
         let from = self.device();
         let dense = self.detach().try_conform(&Spec::new(self.dtype(), self.spec().packed())).in_op("to")?;
-        // A compiled function does all its work on one device, so there a move only changes what the tensor is called.
+        // A compiled function does all its work on one device. So in a trace, a move only relabels the tensor's device.
         let recorded = dense.symbol().is_some() || dense.as_number().is_some();
         let moved = match trace::with(|trace| recorded.then(|| trace.moved(&dense, device))).flatten() {
             Some(placeholder) => placeholder.in_op("to")?,
             None => dense.transfer(device).in_op("to")?,
         };
-        let back: Rule = Arc::new(move |g, _, _| Ok(vec![Some(g[0].try_to(from)?)]));
+        let back: BackwardFn = Arc::new(move |g, _, _| Ok(vec![Some(g[0].try_to(from)?)]));
         Ok(attach_rule("to", edges(&[self]), None, [moved].into_iter().collect(), back).swap_remove(0))
     }
 
-    fn on_host_in_order(&self, op: &str) -> Result<Self> {
-        let known = trace::readable(self)?;
-        known.memory().in_op(op)?;
+    fn to_contiguous_host(&self, op: &str) -> Result<Self> {
+        let materialized = trace::materialized(self)?;
+        materialized.memory().in_op(op)?;
         let spec = Spec::contiguous(self.dtype(), self.shape()).in_op(op)?;
-        trace::suspended(|| known.detach().try_conform(&spec)?.try_to(Device::cpu())).in_op(op)
+        trace::suspended(|| materialized.detach().try_conform(&spec)?.try_to(Device::cpu())).in_op(op)
     }
 
     /// The memory from the first element to the last, if it is on the host.
     fn host_span(&self) -> Option<&[u8]> {
-        let (memory, offset) = self.symbol().is_none().then(|| self.memory().ok())??;
-        Some(&memory.host()?[if self.numel() == 0 { 0 } else { offset }..][..self.spec().bytes()])
+        if self.symbol().is_some() {
+            return None;
+        }
+        let (memory, offset) = self.memory().ok()?;
+        // An empty view may start beyond the end of its memory.
+        let offset = if self.numel() == 0 { 0 } else { offset };
+        Some(&memory.host()?[offset..][..self.spec().bytes()])
     }
 
     fn host_bytes(&self) -> Option<&[u8]> {
@@ -103,7 +108,7 @@ impl Tensor {
         Ok(ours?.host_span() == theirs?.host_span())
     }
 
-    /// The value of a tensor on the host whose elements are all one place.
+    /// The value of a tensor on the host that is a single number, or a single number broadcast to a shape.
     pub(crate) fn as_number(&self) -> Option<Number> {
         self.host_span().filter(|_| self.spec().is_uniform()).map(|bytes| Number::read(self.dtype(), bytes))
     }

@@ -1,7 +1,7 @@
-//! Writes captured values into a graph.
+//! Inlines captured values into a graph.
 //!
-//! A trace gives each use of a captured number or tensor an input of its own, so that its graph does not depend on the
-//! values. Those that never change are then made part of the graph.
+//! A trace gives each use of a captured number or tensor its own input, so that its graph and signature do not depend
+//! on the values. When a plan is built, the values that do not change between calls are made part of the graph.
 
 use foldhash::HashMap;
 use sintered_ir::expr::{Builder, Instr};
@@ -9,7 +9,7 @@ use sintered_ir::graph::{Destination, Graph, Operand, ValueId};
 use sintered_ir::op::Map;
 use sintered_ir::{DType, Layout, Number, Spec};
 
-use super::Origin;
+use super::TraceInput;
 
 /// What takes the place of an input.
 #[derive(Clone, Copy)]
@@ -18,13 +18,14 @@ enum Substitute {
     EarlierInput(ValueId),
 }
 
-/// Turns each constant number into a map without inputs, which fusion writes into the expressions that read it, and
-/// leaves one input for each constant tensor. `origins` has one entry for each input, before and after.
-pub(crate) fn inline_constants(graph: &mut Graph, origins: &mut Vec<Origin>) {
+/// Replaces each constant number by a `Map` without inputs, which fusion later inlines into the expressions that read
+/// it. The inputs for all uses of one constant tensor are merged into one. `input_sources` is kept in step with the
+/// graph's inputs.
+pub(crate) fn inline_constants(graph: &mut Graph, input_sources: &mut Vec<TraceInput>) {
     let mut substitutes = graph.table(None);
     let mut first_uses: HashMap<usize, ValueId> = HashMap::default();
-    for (&input, origin) in graph.inputs.iter().zip(&*origins) {
-        let Origin::Constant(x) = origin else { continue };
+    for (&input, source) in graph.inputs.iter().zip(&*input_sources) {
+        let TraceInput::Constant(x) = source else { continue };
         substitutes[input.index()] = match x.as_number() {
             Some(number) => Some(Substitute::Number(number, x.dtype())),
             None => {
@@ -49,6 +50,7 @@ pub(crate) fn inline_constants(graph: &mut Graph, origins: &mut Vec<Origin>) {
     let mut outputs = std::mem::take(&mut graph.outputs);
     outputs.iter_mut().for_each(|output| redirect(graph, &mut output.operand));
 
+    // Removing inputs renumbers the others, to which in-place outputs refer.
     let stays = |position: &usize| substitutes[graph.inputs[*position].index()].is_none();
     let kept: Vec<usize> = (0..graph.inputs.len()).filter(stays).collect();
     for output in &mut outputs {
@@ -58,7 +60,7 @@ pub(crate) fn inline_constants(graph: &mut Graph, origins: &mut Vec<Origin>) {
     }
     graph.outputs = outputs;
     graph.inputs = kept.iter().map(|&position| graph.inputs[position]).collect();
-    *origins = kept.iter().map(|&position| origins[position].clone()).collect();
+    *input_sources = kept.iter().map(|&position| input_sources[position].clone()).collect();
 }
 
 fn push_number(graph: &mut Graph, number: Number, dtype: DType) -> ValueId {

@@ -3,7 +3,7 @@
 use sintered_ir::Spec;
 use sintered_ir::graph::Graph;
 
-use super::{Origin, placeholder, record, with};
+use super::{TraceInput, placeholder, record, with};
 use crate::error::InOp;
 use crate::{Device, Result, Tensor};
 
@@ -45,20 +45,20 @@ pub fn export_graph(
     devices: &[Device],
     f: &mut dyn FnMut(Vec<Tensor>) -> Result<Vec<Tensor>>,
 ) -> Result<ExportedGraph> {
-    let argument = |(index, spec)| placeholder(Origin::Argument(index), spec, devices[index]);
+    let argument = |(index, spec)| placeholder(TraceInput::Argument(index), spec, devices[index]);
     let (mut trace, results) = record(|| {
         with(|trace| trace.verbatim = true);
         f(arguments.iter().enumerate().map(argument).collect())
     });
     trace.finish(&results?).in_op(op)?;
 
-    let changes_state = trace.cells.iter().any(|(&id, cell)| cell.written && trace.is_outside(id));
-    let describe = |origin: &Origin| match origin {
-        Origin::Argument(index) => ExportedInput::Argument(*index),
-        Origin::State(id) => ExportedInput::State { id: *id, value: trace.cells[id].cell.value() },
-        Origin::Constant(tensor) => ExportedInput::Constant(tensor.clone()),
+    let changes_state = trace.cells.iter().any(|(&id, cell)| cell.written && trace.is_external(id));
+    let describe = |origin: &TraceInput| match origin {
+        TraceInput::Argument(index) => ExportedInput::Argument(*index),
+        TraceInput::State(id) => ExportedInput::State { id: *id, value: trace.cells[id].cell.value() },
+        TraceInput::Constant(tensor) => ExportedInput::Constant(tensor.clone()),
         _ => ExportedInput::RandomKey,
     };
-    let inputs = trace.origins.iter().map(describe).collect();
+    let inputs = trace.input_sources.iter().map(describe).collect();
     Ok(ExportedGraph { graph: trace.graph, inputs, device: trace.device, changes_state })
 }

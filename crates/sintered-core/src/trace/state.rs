@@ -1,97 +1,129 @@
-//! How a trace finds the state that a function uses: cells, switches and random streams.
+//! How a trace records the state that its function uses: cells, flags and random generators.
 
 use std::sync::Arc;
 
 use sintered_ir::{DType, Spec};
 
-use super::{Origin, Trace};
-use crate::state::{Cell, Flag};
+use super::{Trace, TraceInput};
+use crate::state::{GuardedFlag, StateCell};
+use crate::tensor::TensorMeta;
 use crate::{Device, Generator, Tensor};
 
-/// A cell as a trace has seen it.
+/// The trace's own copy of a cell.
 #[derive(Clone)]
-pub(crate) struct Touched {
-    pub cell: Arc<Cell>,
-    /// What it held, if it was read before it was written. The inner `None` is an absent gradient.
-    pub found: Option<Option<(Spec, Device)>>,
-    /// What it holds by now.
+pub(crate) struct TracedCell {
+    pub cell: Arc<StateCell>,
+    pub precondition: Precondition,
+    /// What the cell holds at this point of the trace.
     pub current: Option<Tensor>,
     pub written: bool,
 }
 
-/// The random numbers that one call takes from one generator.
-pub(crate) struct Stream {
-    /// `None` for whichever the caller is using.
+/// What a cell must hold at the start of a call for the trace to be valid.
+#[derive(Clone, PartialEq, Hash)]
+pub(crate) enum Precondition {
+    /// Anything, since the function overwrites the cell before it reads it.
+    Anything,
+    /// No value, as for a gradient that has been cleared.
+    Empty,
+    /// A tensor like this.
+    Holds(TensorMeta),
+}
+
+impl Precondition {
+    /// The precondition that results from reading `value` from a cell.
+    pub fn of(value: Option<&Tensor>) -> Self {
+        value.map_or(Self::Empty, |value| Self::Holds(TensorMeta::of(value)))
+    }
+
+    pub fn is_met_by(&self, value: Option<&Tensor>) -> bool {
+        match self {
+            Self::Anything => true,
+            Self::Empty => value.is_none(),
+            Self::Holds(meta) => value.is_some_and(|value| meta.matches(value)),
+        }
+    }
+}
+
+/// The random numbers that each call takes from one generator.
+pub(crate) struct RandomUse {
+    /// `None` stands for whichever generator the caller is using.
     pub generator: Option<Generator>,
+    /// How far each call advances the generator's counter.
     pub blocks: u64,
+    /// A placeholder for the seed, and the counter at the start of the call.
     pub(super) key: Tensor,
 }
 
 impl Trace {
-    /// The cell's value in this trace, if it has been read or written.
-    pub fn current(&mut self, cell: &Cell) -> Option<Option<Tensor>> {
+    /// Counts an access to `cell`, and returns the trace's copy of it if it has been read or written before.
+    pub fn seen_cell(&mut self, cell: &StateCell) -> Option<&TracedCell> {
         self.state_accesses += 1;
-        self.cells.get(&cell.id()).map(|touched| touched.current.clone())
+        self.cells.get(&cell.id())
     }
 
-    /// Notes the first read of a cell that holds `value`. A cell made inside the trace is no input: it is a variable.
-    pub fn discover(&mut self, cell: &Arc<Cell>, value: Option<Tensor>) -> Option<Tensor> {
-        self.found_placeholder |= self.is_outside(cell.id()) && value.as_ref().is_some_and(|x| x.symbol().is_some());
-        let found = value.as_ref().map(|value| (value.spec().clone(), value.device()));
-        let current = match &found {
-            Some((spec, device)) if self.is_outside(cell.id()) => {
-                Some(self.input(Origin::State(cell.id()), spec, *device))
+    /// Records the first read of a cell that really holds `stored`, and returns what the function is to see.
+    ///
+    /// An external cell becomes an input of the graph. A cell that was made inside the trace is just a local variable.
+    pub fn first_read(&mut self, cell: &Arc<StateCell>, stored: Option<Tensor>) -> Option<Tensor> {
+        let precondition = Precondition::of(stored.as_ref());
+        let current = match stored {
+            Some(value) if self.is_external(cell.id()) => {
+                self.found_placeholder |= value.symbol().is_some();
+                Some(self.input(TraceInput::State(cell.id()), value.spec(), value.device()))
             }
-            _ => value,
+            local_or_empty => local_or_empty,
         };
-        self.cells.insert(
-            cell.id(),
-            Touched { cell: cell.clone(), found: Some(found), current: current.clone(), written: false },
-        );
+        let traced = TracedCell { cell: cell.clone(), precondition, current: current.clone(), written: false };
+        self.cells.insert(cell.id(), traced);
         current
     }
 
-    pub fn write(&mut self, cell: &Arc<Cell>, value: Option<Tensor>) {
+    pub fn write(&mut self, cell: &Arc<StateCell>, value: Option<Tensor>) {
         self.state_accesses += 1;
-        let unread = || Touched { cell: cell.clone(), found: None, current: None, written: true };
-        let touched = self.cells.entry(cell.id()).or_insert_with(unread);
-        (touched.current, touched.written) = (value, true);
+        let unread =
+            || TracedCell { cell: cell.clone(), precondition: Precondition::Anything, current: None, written: true };
+        let traced = self.cells.entry(cell.id()).or_insert_with(unread);
+        traced.current = value;
+        traced.written = true;
     }
 
-    pub fn depends_on(&mut self, flag: &Flag, position: bool) {
+    /// Records that the function read `value` from `flag`.
+    pub fn depends_on(&mut self, flag: &GuardedFlag, value: bool) {
+        // A flag is often read several times in a row. Any other duplicate is harmless.
         if self.flags.last().is_none_or(|(last, _)| last.address() != flag.address()) {
-            self.flags.push((flag.clone(), position));
+            self.flags.push((flag.clone(), value));
         }
     }
 
-    /// Whether a generator outlives the call.
-    pub fn is_callers(&self, generator: &Generator) -> bool {
-        self.is_outside(generator.id())
-    }
-
-    /// Sets aside `blocks` of a generator for each call. Gives the stream's key, and how many blocks come before these.
-    /// `None` for a generator that the function makes for itself, which starts afresh on every call.
+    /// Makes each call take `blocks` more blocks of `generator`. It returns the placeholder for the generator's key,
+    /// and how many blocks the call has taken before these.
+    ///
+    /// It returns `None` for a generator that the function made itself, since that starts afresh on every call.
     pub fn reserve(&mut self, generator: &Generator, blocks: u64) -> Option<(Tensor, u64)> {
-        if !self.is_callers(generator) {
+        if !self.is_external(generator.id()) {
             self.made_generator = true;
             return None;
         }
         self.state_accesses += 1;
-        let is_callers_own = match self.serves_one_call() {
-            true => generator.id() == self.generator.id(),
-            // The caller of a later call may be using another.
-            false => crate::random::scope_depth() == self.generator_depth,
+        let is_callers_generator = if self.serves_one_call() {
+            generator.id() == self.generator.id()
+        } else {
+            // A later caller may be using another generator. So what counts is whether the function chose this one.
+            crate::random::scope_depth() == self.generator_depth
         };
-        let generator = (!is_callers_own).then(|| generator.clone());
-        let same =
-            |stream: &Stream| stream.generator.as_ref().map(Generator::id) == generator.as_ref().map(Generator::id);
-        let index = self.streams.iter().position(same).unwrap_or(self.streams.len());
-        if index == self.streams.len() {
-            let key = self.input(Origin::Key(index), &Spec::contiguous(DType::I64, &[2]).ok()?, Device::cpu());
-            self.streams.push(Stream { generator, blocks: 0, key });
+        let generator = (!is_callers_generator).then(|| generator.clone());
+        let id = generator.as_ref().map(Generator::id);
+        let known = self.random_uses.iter().position(|known| known.generator.as_ref().map(Generator::id) == id);
+        let index = known.unwrap_or(self.random_uses.len());
+        if known.is_none() {
+            let key_spec = Spec::contiguous(DType::I64, &[2]).ok()?;
+            let key = self.input(TraceInput::RandomKey(index), &key_spec, Device::cpu());
+            self.random_uses.push(RandomUse { generator, blocks: 0, key });
         }
-        let stream = &mut self.streams[index];
-        stream.blocks += blocks;
-        Some((stream.key.clone(), stream.blocks - blocks))
+        let random_use = &mut self.random_uses[index];
+        let blocks_before = random_use.blocks;
+        random_use.blocks += blocks;
+        Some((random_use.key.clone(), blocks_before))
     }
 }

@@ -1,7 +1,9 @@
-//! Notices state that is used on another thread while a function is traced.
+//! Detects that another thread used state while a function was traced.
 //!
-//! A trace belongs to one thread. If the function hands work to another, that runs eagerly, and the trace sees only its
-//! result, as a constant. Which thread works for which cannot be known, so any such use casts doubt on the trace.
+//! A trace belongs to one thread. If the function hands work to another thread, that work runs eagerly, and the trace
+//! captures its result as a constant. If the work read a parameter, that constant will go stale. There is no way to
+//! tell whether another thread works for the function, so any such access makes `compile` check the function on its
+//! next call.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 

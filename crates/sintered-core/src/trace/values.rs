@@ -1,12 +1,12 @@
-//! Finds the elements of a placeholder by running the ops that lead to it.
+//! Materialises a placeholder: computes its elements by running the ops that lead to it eagerly.
 //!
-//! Any trace can do that for what depends only on constants, such as the zeros that new state starts from. One that
-//! serves a single call has that call's arguments and state too, so it can do it for everything.
+//! Any trace can do that for a value that depends only on constants, such as the zeros that new state starts from. A
+//! trace that serves one call has that call's arguments and state too, so it can do it for any value.
 
 use sintered_ir::graph::{Node, Operand, ValueId};
 use sintered_ir::op::Op;
 
-use super::{Origin, Trace};
+use super::{Dependencies, Trace, TraceInput};
 use crate::context::Context;
 use crate::dispatch::try_apply;
 use crate::error::InOp;
@@ -14,24 +14,25 @@ use crate::{Generator, Result, Tensor, autograd, no_grad};
 
 const OP: &str = "compile";
 
-/// Which inputs of the graph may be read.
+/// Which inputs of the graph have known values.
 #[derive(Clone, Copy, PartialEq)]
-enum Inputs {
+enum AvailableInputs {
     Constants,
     All,
 }
 
-/// `x` with its elements if it is a placeholder of the open trace that is the same on every call, and else `x` itself.
-pub(crate) fn resolved(x: &Tensor) -> Tensor {
-    with_elements(x, |_| Inputs::Constants).unwrap_or_else(|_| x.clone())
+/// A real tensor for `x`, if `x` is a placeholder of the open trace that has the same value on every call. Otherwise
+/// `x`.
+pub(crate) fn materialized_if_constant(x: &Tensor) -> Tensor {
+    materialize(x, |_| AvailableInputs::Constants).unwrap_or_else(|_| x.clone())
 }
 
-/// `x` with its elements if the open trace can know them, and else `x` itself.
-pub(crate) fn readable(x: &Tensor) -> Result<Tensor> {
-    with_elements(x, Trace::inputs_at_hand)
+/// A real tensor for `x`, if `x` is a placeholder whose elements the open trace can compute. Otherwise `x`.
+pub(crate) fn materialized(x: &Tensor) -> Result<Tensor> {
+    materialize(x, Trace::available_inputs)
 }
 
-fn with_elements(x: &Tensor, inputs: fn(&Trace) -> Inputs) -> Result<Tensor> {
+fn materialize(x: &Tensor, inputs: fn(&Trace) -> AvailableInputs) -> Result<Tensor> {
     let Some(symbol) = x.symbol() else { return Ok(x.clone()) };
     let evaluate = |trace: Option<&mut Trace>| {
         let Some(trace) = trace.filter(|trace| trace.id == symbol.trace) else { return Ok(x.clone()) };
@@ -41,22 +42,26 @@ fn with_elements(x: &Tensor, inputs: fn(&Trace) -> Inputs) -> Result<Tensor> {
         trace.evaluate(&[symbol.value])?;
         trace.elements_of(x, symbol.value)
     };
-    Context::with(|context| context.trace.lifted(evaluate))
+    Context::with(|context| context.trace.unset_during(evaluate))
 }
 
 impl Trace {
-    /// Gives their elements to the placeholders that somebody still holds, where those can be known. The trace must be
-    /// closed, and its call must not have run yet.
+    /// Materialises the placeholders that have *escaped*, which means that the function stored them somewhere and they
+    /// are still alive. Those whose elements cannot be computed stay placeholders.
+    ///
+    /// The trace must no longer be open. Its call must not have run yet, since that changes the state that is read
+    /// here.
     pub fn fill_in_escaped(&mut self) -> Result<()> {
+        // The trace's own handles must not count as escapes.
         self.cells.values_mut().for_each(|touched| touched.current = None);
         let is_key = |value: ValueId| {
-            self.streams.iter().any(|stream| stream.key.symbol().is_some_and(|key| key.value == value))
+            self.random_uses.iter().any(|stream| stream.key.symbol().is_some_and(|key| key.value == value))
         };
-        let held = self.issued.drain(..).filter_map(|placeholder| placeholder.tensor());
+        let held = self.placeholders.drain(..).filter_map(|placeholder| placeholder.tensor());
         let mut escaped: Vec<(ValueId, Tensor)> = held.filter_map(|x| Some((x.symbol()?.value, x))).collect();
         escaped.retain(|(value, _)| !is_key(*value));
         if !escaped.is_empty() {
-            let computable = self.computable(self.inputs_at_hand());
+            let computable = self.computable(self.available_inputs());
             escaped.retain(|(value, _)| computable[value.index()]);
             self.evaluate(&escaped.iter().map(|(value, _)| *value).collect::<Vec<_>>())?;
         }
@@ -67,18 +72,21 @@ impl Trace {
         Ok(())
     }
 
-    fn inputs_at_hand(&self) -> Inputs {
-        if self.serves_one_call() { Inputs::All } else { Inputs::Constants }
+    fn available_inputs(&self) -> AvailableInputs {
+        if self.serves_one_call() { AvailableInputs::All } else { AvailableInputs::Constants }
     }
 
-    /// For each value, whether it can be computed from these inputs, and without the other ranks.
-    fn computable(&self, inputs: Inputs) -> Vec<bool> {
+    /// For each value, whether it can be computed from these inputs. A collective op cannot, since it needs the other
+    /// ranks.
+    fn computable(&self, inputs: AvailableInputs) -> Vec<bool> {
         let mut known = self.graph.table(false);
-        for (input, origin) in self.graph.inputs.iter().zip(&self.origins) {
-            known[input.index()] = match origin {
-                Origin::Constant(_) => true,
-                Origin::Argument(_) | Origin::State(_) | Origin::Key(_) => inputs == Inputs::All,
-                Origin::Cotangent(_) | Origin::Saved => false,
+        for (input, source) in self.graph.inputs.iter().zip(&self.input_sources) {
+            known[input.index()] = match source {
+                TraceInput::Constant(_) => true,
+                TraceInput::Argument(_) | TraceInput::State(_) | TraceInput::RandomKey(_) => {
+                    inputs == AvailableInputs::All
+                }
+                TraceInput::Cotangent(_) | TraceInput::Saved => false,
             };
         }
         for node in &self.graph.nodes {
@@ -88,37 +96,29 @@ impl Trace {
         known
     }
 
-    /// Computes these values eagerly. What it finds on the way is kept, so that no op runs twice.
+    /// Computes these values eagerly. All intermediate values are kept in `self.evaluated`, so that no op runs twice.
     fn evaluate(&mut self, wanted: &[ValueId]) -> Result<()> {
-        let mut needed = self.graph.table(false);
-        wanted.iter().for_each(|value| needed[value.index()] = true);
-        let is_missing =
-            |needed: &[bool], value: ValueId| needed[value.index()] && !self.evaluated.contains_key(&value);
-        let mut nodes = Vec::new();
-        for node in self.graph.nodes.iter().rev() {
-            if node.outputs.iter().any(|output| is_missing(&needed, output.value)) {
-                node.inputs.iter().for_each(|input| needed[input.value.index()] = true);
-                nodes.push(node);
+        let dependencies = Dependencies::of(&self.graph, wanted, &|value| self.evaluated.contains_key(&value));
+        for (&input, source) in self.graph.inputs.iter().zip(&self.input_sources) {
+            if dependencies.needs(input) && !self.evaluated.contains_key(&input) {
+                let value = self.input_value(source);
+                self.evaluated.insert(input, value);
             }
         }
-        let inputs = self.graph.inputs.iter().zip(&self.origins).filter(|(input, _)| is_missing(&needed, **input));
-        let inputs: Vec<_> = inputs.map(|(&input, origin)| (input, self.input_value(origin))).collect();
-        self.evaluated.extend(inputs);
-
-        for node in nodes.into_iter().rev() {
+        for node in dependencies.nodes {
             let outputs = autograd::untaped(|| no_grad(|| self.run(node)))?;
             self.evaluated.extend(node.outputs.iter().map(|output| output.value).zip(outputs));
         }
         Ok(())
     }
 
-    fn input_value(&self, origin: &Origin) -> Tensor {
-        match (origin, &self.arguments) {
-            (Origin::Constant(x), _) => x.clone(),
-            (Origin::Argument(index), Some(arguments)) => arguments[*index].detach(),
-            (Origin::State(id), _) => self.cells[id].cell.value(),
-            (Origin::Key(stream), _) => {
-                let generator: &Generator = self.streams[*stream].generator.as_ref().unwrap_or(&self.generator);
+    fn input_value(&self, source: &TraceInput) -> Tensor {
+        match (source, &self.arguments) {
+            (TraceInput::Constant(x), _) => x.clone(),
+            (TraceInput::Argument(index), Some(arguments)) => arguments[*index].detach(),
+            (TraceInput::State(id), _) => self.cells[id].cell.value(),
+            (TraceInput::RandomKey(stream), _) => {
+                let generator: &Generator = self.random_uses[*stream].generator.as_ref().unwrap_or(&self.generator);
                 Tensor::new(generator.position().map(u64::cast_signed))
             }
             _ => unreachable!("only computable values are evaluated"),

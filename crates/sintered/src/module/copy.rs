@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::LazyLock;
 
-use sintered_core::internal::{Master, OrPanic, widened};
+use sintered_core::internal::{MasterWeight, OrPanic, widened};
 
 use super::Stateful;
 use super::held::Held;
@@ -69,7 +69,7 @@ pub(super) fn lerp_from<T: Stateful>(target: &T, source: &T, weight: &dyn Operan
     for (target, source) in pairs("lerp_from", target, source) {
         let blend = |state: &dyn State| {
             let source = source.cast(widened(source.dtype()));
-            Master::of(state).update(state, |state| LERP.update(&[state], &[&source, weight]));
+            MasterWeight::of(state).update(state, |state| LERP.update(&[state], &[&source, weight]));
         };
         match &target {
             Held::Param(param) if source.dtype().is_float() => blend(param),

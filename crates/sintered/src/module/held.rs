@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use sintered_core::internal::{Cell, Saving, read_together, write_together};
+use sintered_core::internal::{Saving, StateCell, read_atomically, write_atomically};
 use sintered_ir::Spec;
 
 use super::{Entry, Stateful, Visitor};
@@ -72,7 +72,7 @@ impl Held {
         }
     }
 
-    fn cell(&self) -> Option<&Arc<Cell>> {
+    fn cell(&self) -> Option<&Arc<StateCell>> {
         match self {
             Self::Param(param) => Some((param as &dyn State).cell()),
             Self::Buffer(buffer) => Some((buffer as &dyn State).cell()),
@@ -85,7 +85,7 @@ impl Held {
     pub fn get_all(all: &[&Self]) -> Vec<Tensor> {
         let cells: Vec<_> = all.iter().filter_map(|held| held.cell()).collect();
         let generators = || all.iter().filter(|held| held.cell().is_none()).map(|held| held.get()).collect::<Vec<_>>();
-        let (values, positions) = read_together(&cells, generators);
+        let (values, positions) = read_atomically(&cells, generators);
         let (mut values, mut positions) = (values.into_iter().flatten(), positions.into_iter());
         all.iter().filter_map(|held| if held.cell().is_some() { values.next() } else { positions.next() }).collect()
     }
@@ -131,7 +131,7 @@ impl Held {
             cells.extend(held.cell());
             contents.push(Some(content));
         }
-        write_together(&cells, contents);
+        write_atomically(&cells, contents);
     }
 
     /// Takes a value of the same shape, in the dtype and on the device that it has now.

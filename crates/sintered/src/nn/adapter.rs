@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use parking_lot::RwLock;
-use sintered_core::internal::Flag;
+use sintered_core::internal::GuardedFlag;
 
 use super::Layer;
 use crate::Stateful;
@@ -15,12 +15,12 @@ pub(super) struct AdapterSlot(RwLock<Occupant>);
 struct Occupant {
     layer: Option<Arc<dyn Layer>>,
     /// Lowered for good when the occupant is replaced, which retires every plan that was traced with it.
-    current: Flag,
+    current: GuardedFlag,
 }
 
 impl Occupant {
     fn new(layer: Option<Arc<dyn Layer>>) -> Self {
-        Self { layer, current: Flag::new("whether a layer's adapter is unchanged", true) }
+        Self { layer, current: GuardedFlag::new("whether a layer's adapter is unchanged", true) }
     }
 }
 

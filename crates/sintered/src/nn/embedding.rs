@@ -42,7 +42,7 @@ impl Table {
 
     fn by_rows(self, sparse_grad: bool) -> Self {
         if sparse_grad {
-            self.weight.allow_row_grad();
+            self.weight.allow_sparse_grad();
         }
         Self { sparse_grad, ..self }
     }
@@ -64,7 +64,7 @@ impl Table {
             }
             None => (flat.clone(), flat, places),
         };
-        let rows = self.weight.rows(&listed, &owners).in_op("embedding").or_panic();
+        let rows = self.weight.lookup_rows(&listed, &owners).in_op("embedding").or_panic();
         look_up(&rows, &places.reshape(ids.shape()), self.padding_idx.map(|_| count)).or_panic()
     }
 }

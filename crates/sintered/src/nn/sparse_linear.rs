@@ -67,7 +67,7 @@ impl SparseLinear {
     #[must_use]
     pub fn sparse_grad(self, sparse_grad: bool) -> Self {
         if sparse_grad {
-            self.weight.allow_row_grad();
+            self.weight.allow_sparse_grad();
         }
         Self { sparse_grad, ..self }
     }

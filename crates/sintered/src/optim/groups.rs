@@ -153,7 +153,7 @@ impl ParamGroups {
                 let (step, grad) = (slot.count(), grad.cast(widened(grad.dtype())));
                 let mut inputs = SmallVec::<[&dyn Operand; 12]>::from_slice(&[&grad, &step, &self.lr, &group.lr_scale]);
                 inputs.extend(group.settings.iter().map(|(_, setting)| setting as &dyn Operand));
-                if let Some(rows) = slot.param.row_grad() {
+                if let Some(rows) = slot.param.sparse_grad() {
                     slot.update_rows(&rows, rule, &inputs[1..], group.bounds());
                 } else {
                     slot.update(|weight| {

@@ -124,7 +124,7 @@ impl LossScaler {
         let (params, scale) = (params.into(), self.scale.tensor());
         super::gradients::multiply(params.clone(), &formula!("unscale", |scale| 1.0 / scale).apply(&[&scale]));
         let finite = grads_are_finite(params);
-        sintered_core::internal::gated(&finite, update);
+        sintered_core::internal::update_only_if(&finite, update);
 
         let adjust = formula!("adjust_scale", |scale, good, finite, growth, backoff, interval| => {
             let good = (good + 1.0).cast(DType::F64);

@@ -1,7 +1,9 @@
 //! What is kept for one parameter between steps: a count, and tensors of the parameter's shape. Those are at least
 //! `f32`, and a narrower parameter is updated through a master weight.
 
-use sintered_core::internal::{Master, OrPanic, Rows, formula, gate, trace, ungated, widened};
+use sintered_core::internal::{
+    MasterWeight, OrPanic, SparseGrad, formula, trace, update_condition, widened, without_update_condition,
+};
 use smallvec::SmallVec;
 
 use crate::module::{Copier, Visitor};
@@ -11,7 +13,7 @@ use crate::{Buffer, DType, Device, Formula, Hyper, Operand, Param, State, Statef
 pub(super) struct Slot {
     pub name: String,
     pub param: Param,
-    pub master: Master,
+    pub master: MasterWeight,
     pub step: Buffer,
     pub state: Vec<(&'static str, Buffer)>,
 }
@@ -45,18 +47,20 @@ impl Slot {
 
     /// Applies `rule` to the rows that have a gradient. Its terms are the states, that gradient and then `inputs`.
     #[track_caller]
-    pub fn update_rows(&self, grad: &Rows, rule: &Formula, inputs: &[&dyn Operand], bounds: Option<&[Hyper; 2]>) {
+    pub fn update_rows(&self, grad: &SparseGrad, rule: &Formula, inputs: &[&dyn Operand], bounds: Option<&[Hyper; 2]>) {
         // Unused places repeat the last row that is used, so that all writes to a row agree. If there is none, they
         // write row 0 as it is.
         let last = (grad.ids.ge(0).sum() - 1).clamp_min(0);
         let places = Tensor::arange(grad.ids.numel()).to(last.device()).minimum(&last);
         let (ids, values) = (grad.ids.index_select(0, &places), grad.values.index_select(0, &places));
         let (live, ids) = (ids.ge(0).unsqueeze(1), ids.clamp_min(0));
-        let live = gate().map_or_else(|| live.clone(), |open| live.logical_and(open));
+        let live = update_condition().map_or_else(|| live.clone(), |open| live.logical_and(open));
 
-        let (weights, master) = (self.param.tensor().detach().index_select(0, &ids), self.master.beside(&self.param));
+        let (weights, master) =
+            (self.param.tensor().detach().index_select(0, &ids), self.master.buffer_for(&self.param));
         let rows_of = |buffer: &Buffer| buffer.tensor().index_select(0, &ids);
-        let weights = master.map_or_else(|| weights.clone(), |master| Master::resolve(&rows_of(master), &weights));
+        let weights =
+            master.map_or_else(|| weights.clone(), |master| MasterWeight::resolve(&rows_of(master), &weights));
         let old: Vec<Tensor> = [weights].into_iter().chain(self.state.iter().map(|(_, x)| rows_of(x))).collect();
         let operands = old.iter().chain([&values]).map(|x| x as &dyn Operand).chain(inputs.iter().copied());
         let mut new = rule.apply_all(&operands.collect::<Vec<_>>());
@@ -64,7 +68,7 @@ impl Slot {
             new[0] = new[0].clamp(min, max);
         }
         let rows = |state: usize| live.where_cond(new[state].cast(old[state].dtype()), &old[state]);
-        ungated(|| {
+        without_update_condition(|| {
             let weights = rows(0);
             master.inspect(|master| master.set_entries(0, &ids, &weights));
             self.param.set_entries(0, &ids, &weights.cast(self.param.dtype()));
@@ -119,7 +123,7 @@ impl Slots {
     pub fn new(params: impl IntoIterator<Item = (String, Param)>, state_names: &[&'static str]) -> Self {
         let slot = |(name, param)| {
             let state = state_names.iter().map(|&name| (name, Buffer::wide_zeros_like(&param))).collect();
-            Slot { name, param, master: Master::default(), step: Buffer::new(Tensor::new(0i64)), state }
+            Slot { name, param, master: MasterWeight::default(), step: Buffer::new(Tensor::new(0i64)), state }
         };
         Self(params.into_iter().map(slot).collect())
     }
@@ -141,7 +145,7 @@ impl Stateful for Slots {
         let slot = |Slot { name, param, master, step, state }: &Slot| Slot {
             name: name.clone(),
             param: param.copy_state(copier),
-            master: Master(master.0.copy_state(copier)),
+            master: MasterWeight(master.0.copy_state(copier)),
             step: step.copy_state(copier),
             state: state.copy_state(copier),
         };

@@ -1,0 +1,63 @@
+//! A graph that has been scheduled and loaded on a device, and how it is run.
+
+use std::time::Instant;
+
+use sintered_ir::backend::{Executable, Observer};
+use sintered_ir::graph::Graph;
+use sintered_ir::op::Op;
+use sintered_ir::plan::Plan;
+use sintered_ir::{Fault, Spec, passes};
+
+use crate::error::InOp;
+use crate::{Device, Result, Tensor, profile};
+
+pub(super) struct LoadedPlan {
+    pub plan: Plan,
+    executable: Box<dyn Executable>,
+    /// For each input that the plan only reads, its position among the inputs that [`LoadedPlan::run`] is given.
+    read_positions: Vec<usize>,
+}
+
+impl LoadedPlan {
+    pub fn new(mut graph: Graph, device: Device) -> Result<Self> {
+        let kept = passes::drop_unused_inputs(&mut graph);
+        let plan = Plan::new(graph, device.backend().costs().arena);
+        let executable = device.backend().load(&plan).in_op("compile")?;
+        Ok(Self { read_positions: plan.read_only_inputs().map(|input| kept[input]).collect(), plan, executable })
+    }
+
+    pub fn output_specs(&self) -> impl Iterator<Item = &Spec> {
+        self.plan.graph.outputs.iter().map(|output| &output.operand.spec)
+    }
+
+    /// Runs the plan or, on a GPU, queues it. An input that is updated in place is `None`, since it is passed as an
+    /// output. Nobody else may hold an output.
+    pub fn run<'a>(&self, inputs: &'a [Option<Tensor>], outputs: impl Iterator<Item = &'a mut Tensor>) -> Result<()> {
+        let nodes = &self.plan.graph.nodes;
+        let mut record_time = |step: usize, began: Instant| {
+            let (node, time) = (&nodes[step], began.elapsed());
+            profile::note(&node.op, &node.input_specs(), &node.output_specs(), began, time);
+        };
+        let observer = profile::is_on().then_some(&mut record_time as Observer);
+        // A missing buffer ends its list early, which the back end reports.
+        let mut inputs = self.read_positions.iter().map_while(|&input| inputs[input].as_ref()?.memory().ok());
+        let mut outputs = outputs.map_while(Tensor::memory_mut);
+        self.name_failed_op(self.executable.run(&mut inputs, &mut outputs, observer))
+    }
+
+    /// Waits for the run that this thread has just queued, and reports whether it failed.
+    pub fn wait(&self) -> Result<()> {
+        self.name_failed_op(self.executable.wait())
+    }
+
+    /// Turns a back end's fault, which may say at which step it happened, into an error that names the op.
+    fn name_failed_op(&self, outcome: Result<(), (Option<usize>, Fault)>) -> Result<()> {
+        let Err((step, fault)) = outcome else { return Ok(()) };
+        let label = match step.map(|step| &self.plan.graph.nodes[step].op) {
+            Some(Op::Gather(_)) => "embedding, index_select or gather".into(),
+            Some(op) => op.label(),
+            None => "compile".into(),
+        };
+        Err(fault).in_op(&label)
+    }
+}
