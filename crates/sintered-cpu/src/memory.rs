@@ -24,9 +24,14 @@ const ALLOWANCE: usize = 16 << 20;
 const SWEEP: Duration = Duration::from_secs(30);
 const CLASSES: usize = 4 * usize::BITS as usize;
 
-#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[derive(Clone, Copy)]
 #[repr(C, align(64))]
 struct Line([u8; LINE]);
+
+// SAFETY: a line is bytes, as many as its alignment, so it has no padding and any bits are valid.
+unsafe impl bytemuck::Zeroable for Line {}
+// SAFETY: as above.
+unsafe impl bytemuck::Pod for Line {}
 
 enum Block {
     Heap(Box<[Line]>),
@@ -94,9 +99,9 @@ impl Cache {
         let used = self.used_bytes + capacity;
         let peak = self.peak_bytes.max(used);
         let room = peak - used + ALLOWANCE.max(peak / 4);
-        self.evict_while(|cache, _| cache.idle_bytes > room);
+        self.evict_while(&|cache, _| cache.idle_bytes > room);
         Block::new(capacity).or_else(|| {
-            self.evict_while(|_, _| true);
+            self.evict_while(&|_, _| true);
             Block::new(capacity)
         })
     }
@@ -114,14 +119,15 @@ impl Cache {
     fn sweep(&mut self) {
         let (time, clock) = *self.last_sweep.get_or_insert_with(|| (Instant::now(), self.clock));
         if time.elapsed() > SWEEP {
-            self.evict_while(|_, since| since <= clock);
+            self.evict_while(&|_, since| since <= clock);
             self.peak_bytes = self.used_bytes + self.idle_bytes;
             self.last_sweep = None;
         }
     }
 
     /// Frees the oldest block for as long as `wanted` says so, given when that block became idle.
-    fn evict_while(&mut self, wanted: impl Fn(&Self, u64) -> bool) {
+    #[inline(never)]
+    fn evict_while(&mut self, wanted: &dyn Fn(&Self, u64) -> bool) {
         while let Some((since, class)) = (0..CLASSES).filter_map(|c| Some((self.idle[c].front()?.since, c))).min()
             && wanted(self, since)
         {
@@ -132,7 +138,7 @@ impl Cache {
 
 /// Gives the blocks that are kept for reuse back to the system.
 pub fn empty_cache() {
-    CACHE.lock().evict_while(|_, _| true);
+    CACHE.lock().evict_while(&|_, _| true);
 }
 
 /// Bytes with arbitrary contents, aligned to 64.
@@ -150,6 +156,7 @@ impl Buffer {
 }
 
 impl Drop for Buffer {
+    #[inline(never)]
     fn drop(&mut self) {
         let (class, capacity) = classify(self.len);
         CACHE.lock().give_back(class, capacity, std::mem::replace(&mut self.block, Block::Heap(Box::default())));

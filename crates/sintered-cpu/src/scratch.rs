@@ -18,7 +18,11 @@ pub(crate) struct Local(Option<Buffer>);
 
 impl Local {
     pub fn new<T>(len: usize) -> Self {
-        let bytes = len * size_of::<T>();
+        Self::of_bytes(len * size_of::<T>())
+    }
+
+    #[inline(never)]
+    fn of_bytes(bytes: usize) -> Self {
         let kept = STACK.with_borrow_mut(Vec::pop).filter(|buffer| buffer.len() >= bytes);
         Self(Some(kept.unwrap_or_else(|| Buffer::new(bytes).expect("no memory is left for a cache-sized block"))))
     }
@@ -30,6 +34,7 @@ impl Local {
 }
 
 impl Drop for Local {
+    #[inline(never)]
     fn drop(&mut self) {
         STACK.with_borrow_mut(|stack| stack.extend(self.0.take()));
     }

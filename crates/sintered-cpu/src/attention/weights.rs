@@ -109,7 +109,7 @@ impl Head<'_> {
     /// Replaces the dot products by their scores, and gives the largest of those and `earlier`.
     #[inline(always)]
     pub fn score<S: Simd>(&self, s: S, row: Row, dots: &mut [f32], earlier: f32) -> f32 {
-        s.reduce(self.scores(s, row, dots).1, |a, b| if a > b { a } else { b }).max(earlier)
+        s.largest(self.scores(s, row, dots).1).max(earlier)
     }
 
     /// Replaces scores by `exp(score - shift)` after dropout, and gives their sum before it.

@@ -91,7 +91,7 @@ fn first_largest<S: Simd>(s: S, row: &[f32], sign: f32) -> usize {
         let v = s.load(vector) * signs;
         (best, nans) = (v.max(best), nans.or(v.ne(v)));
     }
-    let wanted = if nans.any() { f32::NAN } else { sign * s.reduce(best, |a, b| if a > b { a } else { b }) };
+    let wanted = if nans.any() { f32::NAN } else { sign * s.largest(best) };
     let mut start = last;
     for (at, vector) in row.chunks_exact(S::LANES).enumerate() {
         let v = s.load(vector);

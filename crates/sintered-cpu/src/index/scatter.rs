@@ -3,7 +3,7 @@
 //! Each chunk owns a slab of the result, cut along its outermost axis in memory, and applies the values that land there
 //! in their logical order. So there are no atomics, and the result does not depend on the split.
 
-use std::ops::AddAssign;
+use std::ops::Range;
 
 use bytemuck::Pod;
 use half::{bf16, f16};
@@ -49,7 +49,7 @@ pub(crate) fn select<'a>(isa: Isa, op: &'a Scatter, inputs: &'a [Spec], out: &'a
             _ => |k, i, o| k.combine(i, o, |_, new: u64| new),
         },
         (_, DType::F32) if index.shape()[op.axis] > LONG_SUM => |k, i, o| k.add_wide(i, o, f64::from, |x| x as f32),
-        (_, DType::F32) => |k, i, o| k.combine(i, o, |a: f32, b| a + b),
+        (_, DType::F32) => Scattering::add_f32,
         (_, DType::F64) => |k, i, o| k.combine(i, o, |a: f64, b| a + b),
         (_, DType::BF16) => |k, i, o| k.add_wide(i, o, bf16::to_f64, bf16::from_f64),
         (_, DType::F16) => |k, i, o| k.add_wide(i, o, f16::to_f64, f16::from_f64),
@@ -89,95 +89,150 @@ fn prepare(isa: Isa, op: &Scatter, inputs: ScatterInputs<&Spec>, out: &Spec, run
     })
 }
 
+/// One slab of the result during a call.
+#[derive(Clone, Copy)]
+struct Slab<'a, T> {
+    number: usize,
+    /// Only for prefetching.
+    address: *const T,
+    index: &'a [i64],
+}
+
 impl Scattering {
     /// The result, holding `x`.
-    fn start<'a, T: Pod + Send + Sync>(&self, inputs: Inputs<'_>, mut outputs: Outputs<'_, 'a>) -> &'a mut [T] {
+    fn start<'a, T: Pod>(&self, inputs: Inputs<'_>, mut outputs: Outputs<'_, 'a>) -> &'a mut [T] {
         let out = outputs.take::<T>(0);
-        if let Some(x) = ScatterInputs::of(inputs).x.unless_overwritten::<T>() {
-            let [step] = self.initial.steps();
-            for_each_chunk(out, CHUNK, |chunk, out| {
-                self.initial.fill(chunk * CHUNK, out, |[from], line| copy_line(line, &x[from..], step));
-            });
+        if let Some(x) = ScatterInputs::of(inputs).x.unless_overwritten::<u8>() {
+            match const { size_of::<T>() } {
+                1 => self.copy_x::<u8>(x, bytemuck::cast_slice_mut(out)),
+                2 => self.copy_x::<u16>(x, bytemuck::cast_slice_mut(out)),
+                4 => self.copy_x::<u32>(x, bytemuck::cast_slice_mut(out)),
+                _ => self.copy_x::<u64>(x, bytemuck::cast_slice_mut(out)),
+            }
         }
         out
     }
 
-    /// Calls `visit(to, from, len)` for the values that land in a slab: `len` of them from offset `from` go to offset
-    /// `to` of the slab, and both are contiguous. The slab is given by its number and its address.
-    #[inline(always)]
-    fn runs<T>(&self, (slab, out): (usize, *const T), index: &[i64], mut visit: impl FnMut(usize, usize, usize)) {
-        let total = self.walk.len();
-        let points = self.points.map_or(0..total, |points| slab * points..total.min((slab + 1) * points));
-        let (start, size, stride) = (slab * self.slab, self.slab, self.stride);
-        let steps @ [to_step, index_step, from_step] = self.walk.steps();
-        self.walk.lines(
-            points,
-            #[inline(always)]
-            |[to, first, from], len| {
-                let place = |at: usize| {
-                    (to + at * to_step + index[first + at * index_step] as usize * stride).wrapping_sub(start)
-                };
-                if steps == [1, 0, 1] {
-                    fetch_later_row(out.wrapping_add(to).wrapping_sub(start), stride, len, index, first);
-                }
-                // Slabs are cut along the indexed axis only where a line has one index, so a line lies in one slab.
-                if place(0) >= size {
-                } else if steps == [1, 0, 1] {
-                    visit(place(0), from, len);
-                } else {
-                    for at in 0..len {
-                        visit(place(at), from + at * from_step, 1);
-                    }
-                }
-            },
-        );
+    #[inline(never)]
+    fn copy_x<T: Pod + Send + Sync>(&self, x: &[u8], out: &mut [T]) {
+        let (x, [step]) = (bytemuck::cast_slice::<_, T>(x), self.initial.steps());
+        for_each_chunk(out, CHUNK, |chunk, mut out| {
+            self.initial.lines_dyn(chunk * CHUNK..chunk * CHUNK + out.len(), &mut |[from], len| {
+                copy_line(out.split_off_mut(..len).expect("the lines fill the chunk"), &x[from..], step);
+            });
+        });
     }
 
-    fn combine<T: Pod + Send + Sync>(
+    /// The points of the walk that may land in a slab.
+    fn points_of(&self, slab: usize) -> Range<usize> {
+        let total = self.walk.len();
+        self.points.map_or(0..total, |points| slab * points..total.min((slab + 1) * points))
+    }
+
+    /// Calls `visit(to, from, len)` for the values of one line that land in `slab`: `len` of them from offset `from` go
+    /// to offset `to` of the slab, and both are contiguous.
+    #[inline(always)]
+    fn runs_in_line<T>(
         &self,
-        inputs: Inputs<'_>,
-        outputs: Outputs<'_, '_>,
-        combine: impl Fn(T, T) -> T + Sync,
-    ) -> Result<(), Fault> {
+        slab: Slab<'_, T>,
+        [to, first, from]: [usize; 3],
+        len: usize,
+        mut visit: impl FnMut(usize, usize, usize),
+    ) {
+        let (start, stride) = (slab.number * self.slab, self.stride);
+        let steps @ [to_step, index_step, from_step] = self.walk.steps();
+        let is_whole_row = steps == [1, 0, 1];
+        let target =
+            |at: usize| (to + at * to_step + slab.index[first + at * index_step] as usize * stride).wrapping_sub(start);
+        if is_whole_row {
+            fetch_later_row(slab.address.wrapping_add(to).wrapping_sub(start), stride, len, slab.index, first);
+        }
+        // Slabs are cut along the indexed axis only where a line has one index, so a line lies in one slab.
+        if target(0) >= self.slab {
+            return;
+        }
+        if is_whole_row {
+            return visit(target(0), from, len);
+        }
+        for at in 0..len {
+            visit(target(at), from + at * from_step, 1);
+        }
+    }
+
+    /// As [`Scattering::runs_in_line`], for every line.
+    #[inline(always)]
+    fn runs<T: Copy>(&self, slab: Slab<'_, T>, mut visit: impl FnMut(usize, usize, usize)) {
+        let points = self.points_of(slab.number);
+        self.walk.lines_dyn(points, &mut |offsets, len| self.runs_in_line(slab, offsets, len, &mut visit));
+    }
+
+    /// This is the gradient of an embedding, so it alone is compiled for each instruction set, with its loops inlined.
+    fn add_f32(&self, inputs: Inputs<'_>, outputs: Outputs<'_, '_>) -> Result<(), Fault> {
         let ScatterInputs { index, values, .. } = ScatterInputs::of(inputs);
-        let (index, values) = (index.get::<i64>(), values.get::<T>());
-        for_each_chunk(self.start::<T>(inputs, outputs), self.slab, |slab, out| {
+        let (index, values) = (index.get::<i64>(), values.get::<f32>());
+        for_each_chunk(self.start::<f32>(inputs, outputs), self.slab, |number, out| {
+            let slab = Slab { number, address: out.as_ptr(), index };
             with_simd!(self.isa, |s| s.enter(
                 #[inline(always)]
-                || self.runs(
-                    (slab, out.as_ptr()),
-                    index,
+                || self.walk.lines(
+                    self.points_of(number),
                     #[inline(always)]
-                    |to, from, len| {
-                        for (old, &new) in out[to..][..len].iter_mut().zip(&values[from..][..len]) {
-                            *old = combine(*old, new);
-                        }
-                    }
+                    |offsets, len| self.runs_in_line(
+                        slab,
+                        offsets,
+                        len,
+                        #[inline(always)]
+                        |to, from, len| combine_run(&mut out[to..][..len], &values[from..][..len], |a, b| a + b)
+                    )
                 )
             ));
         });
         Ok(())
     }
 
-    /// Adds in a wider type and rounds once. Only the elements that are hit are widened.
-    fn add_wide<T: Pod + Send + Sync, W: Pod + Send + AddAssign>(
+    fn combine<T: Pod + Send + Sync>(
         &self,
         inputs: Inputs<'_>,
         outputs: Outputs<'_, '_>,
-        widen: impl Fn(T) -> W + Sync,
-        narrow: impl Fn(W) -> T + Sync,
+        combine: impl Fn(T, T) -> T + Copy + Sync,
     ) -> Result<(), Fault> {
         let ScatterInputs { index, values, .. } = ScatterInputs::of(inputs);
         let (index, values) = (index.get::<i64>(), values.get::<T>());
-        let mut sums = Workspace::new::<W>(self.initial.len())?;
-        let out = self.start::<T>(inputs, outputs);
-        for_each_chunk_pair((out, self.slab), (sums.slice::<W>(), self.slab), |slab, out, sums| {
-            let slab = (slab, out.as_ptr());
-            self.runs(slab, index, |to, _, len| (to..to + len).for_each(|at| sums[at] = widen(out[at])));
-            self.runs(slab, index, |to, from, len| (0..len).for_each(|at| sums[to + at] += widen(values[from + at])));
-            self.runs(slab, index, |to, _, len| (to..to + len).for_each(|at| out[at] = narrow(sums[at])));
+        for_each_chunk(self.start::<T>(inputs, outputs), self.slab, |number, out| {
+            let slab = Slab { number, address: out.as_ptr(), index };
+            self.runs(slab, |to, from, len| combine_run(&mut out[to..][..len], &values[from..][..len], combine));
         });
         Ok(())
+    }
+
+    /// Adds in `f64` and rounds once. Only the elements that are hit are widened.
+    fn add_wide<T: Pod + Send + Sync>(
+        &self,
+        inputs: Inputs<'_>,
+        outputs: Outputs<'_, '_>,
+        widen: impl Fn(T) -> f64 + Sync,
+        narrow: impl Fn(f64) -> T + Sync,
+    ) -> Result<(), Fault> {
+        let ScatterInputs { index, values, .. } = ScatterInputs::of(inputs);
+        let (index, values) = (index.get::<i64>(), values.get::<T>());
+        let mut sums = Workspace::new::<f64>(self.initial.len())?;
+        let out = self.start::<T>(inputs, outputs);
+        for_each_chunk_pair((out, self.slab), (sums.slice::<f64>(), self.slab), |number, out, sums| {
+            let slab = Slab { number, address: out.as_ptr(), index };
+            self.runs(slab, |to, _, len| combine_run(&mut sums[to..][..len], &out[to..][..len], |_, x| widen(x)));
+            self.runs(slab, |to, from, len| {
+                combine_run(&mut sums[to..][..len], &values[from..][..len], |sum, x| sum + widen(x));
+            });
+            self.runs(slab, |to, _, len| combine_run(&mut out[to..][..len], &sums[to..][..len], |_, x| narrow(x)));
+        });
+        Ok(())
+    }
+}
+
+#[inline(always)]
+fn combine_run<A: Copy, B: Copy>(old: &mut [A], new: &[B], combine: impl Fn(A, B) -> A) {
+    for (old, &new) in old.iter_mut().zip(new) {
+        *old = combine(*old, new);
     }
 }
 

@@ -48,9 +48,6 @@ impl<const N: usize> Walk<N> {
         if points.is_empty() {
             return;
         }
-        let moved = |offsets: [usize; N], strides: [usize; N], by: usize| {
-            std::array::from_fn(|tensor| offsets[tensor].wrapping_add(strides[tensor].wrapping_mul(by)))
-        };
         let (mut rest, mut skipped) = (points.start / self.line.0, points.start % self.line.0);
         let (mut position, mut offsets) = ([0; MAX_RANK], [0; N]);
         for (at, &(size, strides)) in position.iter_mut().zip(&self.outer) {
@@ -72,6 +69,12 @@ impl<const N: usize> Walk<N> {
         }
     }
 
+    /// As [`Walk::lines`], with a call for each line, so that the loops are compiled once for all that use this.
+    #[inline(never)]
+    pub fn lines_dyn(&self, points: Range<usize>, visit: &mut dyn FnMut([usize; N], usize)) {
+        self.lines(points, visit);
+    }
+
     /// As [`Walk::lines`], for the points from `first` on, which `out` holds in order. `visit` gets each line of `out`.
     #[inline(always)]
     pub fn fill<T>(&self, first: usize, mut out: &mut [T], mut visit: impl FnMut([usize; N], &mut [T])) {
@@ -85,4 +88,10 @@ impl<const N: usize> Walk<N> {
             },
         );
     }
+}
+
+/// `offsets` after `by` steps of `strides`. A negative number of steps wraps.
+#[inline(always)]
+fn moved<const N: usize>(offsets: [usize; N], strides: [usize; N], by: usize) -> [usize; N] {
+    std::array::from_fn(|tensor| offsets[tensor].wrapping_add(strides[tensor].wrapping_mul(by)))
 }

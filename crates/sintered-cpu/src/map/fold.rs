@@ -91,6 +91,13 @@ struct Partial {
     count: f64,
 }
 
+impl Partial {
+    #[inline(always)]
+    fn single(value: f64) -> Self {
+        Self { value, spread: 0.0, count: 1.0 }
+    }
+}
+
 impl Folds {
     pub fn new(map: &Map, inputs: usize, outputs: &[Spec], domain: &Layout) -> Self {
         let (order, mut slot_len) = (domain.order(), 0);
@@ -181,7 +188,7 @@ impl Folds {
                 };
                 let partial = |i| Partial { value: other[i], spread: run(1, i), count: run(2, i) };
                 // SAFETY: `totals` holds all of this fold's runs.
-                unsafe { fold.merge(totals.as_mut_ptr(), 1, len, partial) };
+                unsafe { fold.merge::<1>(totals.as_mut_ptr(), len, partial) };
             }
             fold.store(totals, outputs.take(fold.output));
         }
@@ -221,40 +228,50 @@ impl Fold {
         }
     }
 
-    /// Merges `partial(i)` into the total `i · stride` after `to`, for each `i` below `count`.
+    /// Merges `partial(i)` into the total `i · STRIDE` after `to`, for each `i` below `count`.
     ///
     /// # Safety
     /// Those totals, in all their runs, must be valid and used by no other thread.
     #[inline(always)]
-    unsafe fn merge(&self, to: *mut f64, stride: usize, count: usize, partial: impl Fn(usize) -> Partial) {
-        macro_rules! each {
-            (|$total:ident, $part:ident| $body:expr) => {{
-                // SAFETY: the caller promises these totals.
-                let step = |i: usize, $total: *mut f64| unsafe {
-                    let $part = partial(i);
-                    $body
-                };
-                // Spelled twice so that the common stride is vectorised.
-                if stride == 1 {
-                    (0..count).for_each(|i| step(i, to.wrapping_add(i)));
-                } else {
-                    (0..count).for_each(|i| step(i, to.wrapping_add(i * stride)));
+    unsafe fn merge<const STRIDE: usize>(&self, to: *mut f64, count: usize, partial: impl Fn(usize) -> Partial) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if self.integer {
+                for i in 0..count {
+                    let total = to.add(i * STRIDE).cast::<i64>();
+                    let (a, b) = (*total, partial(i).value.to_bits().cast_signed());
+                    *total = match self.reduction {
+                        Reduction::Max => a.max(b),
+                        Reduction::Min => a.min(b),
+                        Reduction::Prod => a.wrapping_mul(b),
+                        Reduction::Sum | Reduction::Mean | Reduction::Variance => a.wrapping_add(b),
+                    }
                 }
-            }};
+            } else if self.reduction == Reduction::Prod {
+                for i in 0..count {
+                    *to.add(i * STRIDE) *= partial(i).value;
+                }
+            } else {
+                self.merge_floats::<STRIDE>(to, count, partial);
+            }
+        }
+    }
+
+    /// As [`Fold::merge`], for just the reductions that run on vectors: those of floats, but for products.
+    #[inline(always)]
+    unsafe fn merge_floats<const STRIDE: usize>(&self, to: *mut f64, count: usize, partial: impl Fn(usize) -> Partial) {
+        macro_rules! each {
+            (|$total:ident, $part:ident| $body:expr) => {
+                for i in 0..count {
+                    let ($total, $part) = (to.wrapping_add(i * STRIDE), partial(i));
+                    // SAFETY: the caller promises these totals.
+                    unsafe { $body }
+                }
+            };
         }
         let len = self.len;
         match self.reduction {
-            reduction if self.integer => each!(|total, part| {
-                let (a, b) = (*total.cast::<i64>(), part.value.to_bits().cast_signed());
-                *total.cast() = match reduction {
-                    Reduction::Max => a.max(b),
-                    Reduction::Min => a.min(b),
-                    Reduction::Prod => a.wrapping_mul(b),
-                    Reduction::Sum | Reduction::Mean | Reduction::Variance => a.wrapping_add(b),
-                }
-            }),
             Reduction::Sum | Reduction::Mean => each!(|total, part| *total += part.value),
-            Reduction::Prod => each!(|total, part| *total *= part.value),
             Reduction::Max => {
                 each!(|total, part| *total = if *total > part.value || (*total).is_nan() { *total } else { part.value })
             }
@@ -268,7 +285,16 @@ impl Fold {
                 *spread += part.spread + gap * (*seen * share) * gap;
                 *seen += part.count;
             }),
+            Reduction::Prod => unreachable!("a product takes the plain path"),
         }
+    }
+
+    /// Whether each column of a tile has a total of its own. The totals lie densely in the order of the loops, so those
+    /// are then neighbours.
+    #[inline(always)]
+    fn keeps_columns(totals: Place) -> bool {
+        assert!(totals.strides[1] <= 1);
+        totals.strides[1] == 1
     }
 
     /// Adds a row of values from the plain evaluator.
@@ -276,14 +302,15 @@ impl Fold {
     /// # Safety
     /// `totals` must be valid for a row of that length, and used by no other thread.
     pub unsafe fn add_row(&self, values: &[f64], totals: Place) {
-        let single = |i: usize| Partial { value: values[i], spread: 0.0, count: 1.0 };
-        let summed = self.is_sum() && totals.strides[1] == 0;
+        let (to, single) = (totals.start.cast::<f64>(), |i: usize| Partial::single(values[i]));
         // SAFETY: the caller's promise.
         unsafe {
-            if summed {
-                self.merge(totals.start.cast(), 0, 1, |_| Partial { value: values.iter().sum(), ..single(0) });
+            if Self::keeps_columns(totals) {
+                self.merge::<1>(to, values.len(), single);
+            } else if self.is_sum() {
+                *to += values.iter().sum::<f64>();
             } else {
-                self.merge(totals.start.cast(), totals.strides[1], values.len(), single);
+                self.merge::<0>(to, values.len(), single);
             }
         }
     }
@@ -325,7 +352,7 @@ impl Fold {
         // SAFETY: the caller's promise.
         unsafe {
             match totals.strides {
-                [0, across] if across != 0 => with_simd!(isa, |s| s.enter(
+                [0, _] if Self::keeps_columns(totals) => with_simd!(isa, |s| s.enter(
                     #[inline(always)]
                     || self.add_columns(s, block, totals)
                 )),
@@ -355,8 +382,8 @@ impl Fold {
                         |line, i| s.read(start.add(line * cell.line + i * S::LANES)),
                     )
                 };
-                for (part, vectors) in parts.iter_mut().zip(vectors) {
-                    for (i, vector) in vectors.into_iter().enumerate() {
+                for (part, vectors) in parts.iter_mut().zip(&vectors) {
+                    for (i, &vector) in vectors.iter().enumerate() {
                         s.store(&mut part[lane + i * S::LANES..], vector);
                     }
                 }
@@ -365,14 +392,16 @@ impl Fold {
             while lane < end {
                 let column = (first + lane) % columns;
                 let run = (end - lane).min(columns - column);
-                let [values, shifts, spreads] = parts.each_ref().map(|part| &part[lane..lane + run]);
+                let values = &parts[0][lane..lane + run];
+                let shifts = &parts[1][lane..lane + run];
+                let spreads = &parts[2][lane..lane + run];
                 let partial = |i: usize| Partial {
                     value: f64::from(values[i]) + f64::from(shifts[i]),
                     spread: spreads[i].into(),
                     count: lines as f64,
                 };
                 // SAFETY: these are the totals of columns within the block.
-                unsafe { self.merge(totals.at([0, column]).start.cast(), totals.strides[1], run, partial) };
+                unsafe { self.merge_floats::<1>(totals.at([0, column]).start.cast(), run, partial) };
                 lane += run;
             }
         }
@@ -426,15 +455,11 @@ impl Fold {
                 unsafe {
                     let values = std::slice::from_raw_parts(cell.start.add(line * cell.line + row * len), piece);
                     let to = totals.at([line * rows_in_line + row, column]).start.cast();
-                    if totals.strides[1] == 0 {
-                        let partial = self.reduce_along(s, values);
-                        self.merge(to, 0, 1, |_| partial);
+                    if Self::keeps_columns(totals) {
+                        self.merge_floats::<1>(to, piece, |i| Partial::single(values[i].into()));
                     } else {
-                        self.merge(to, totals.strides[1], piece, |i| Partial {
-                            value: values[i].into(),
-                            spread: 0.0,
-                            count: 1.0,
-                        });
+                        let partial = self.reduce_along(s, values);
+                        self.merge_floats::<0>(to, 1, |_| partial);
                     }
                 }
             }

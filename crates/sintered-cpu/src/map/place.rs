@@ -61,12 +61,22 @@ pub(super) unsafe fn convert<A: Copy, B: Copy>(
             let (a, b) =
                 (from.start.cast::<A>().add(row * from.strides[0]), to.start.cast::<B>().add(row * to.strides[0]));
             match (from.strides[1], to.strides[1]) {
-                (1, 1) => (0..columns).for_each(|i| b.add(i).write_unaligned(f(a.add(i).read_unaligned()))),
+                (1, 1) => {
+                    for i in 0..columns {
+                        b.add(i).write_unaligned(f(a.add(i).read_unaligned()));
+                    }
+                }
                 (0, 1) => {
                     let value = f(a.read_unaligned());
-                    (0..columns).for_each(|i| b.add(i).write_unaligned(value));
+                    for i in 0..columns {
+                        b.add(i).write_unaligned(value);
+                    }
                 }
-                (p, q) => (0..columns).for_each(|i| b.add(i * q).write_unaligned(f(a.add(i * p).read_unaligned()))),
+                (p, q) => {
+                    for i in 0..columns {
+                        b.add(i * q).write_unaligned(f(a.add(i * p).read_unaligned()));
+                    }
+                }
             }
         }
     }
@@ -97,7 +107,8 @@ unsafe fn copy_words<S: Simd>(s: S, mut from: Place, mut to: Place, mut size: [u
         size.reverse();
     }
     let transposing = from.strides[0] == 1 && from.strides[1] > 1 && to.strides[1] == 1;
-    let [rows, columns] = size.map(|len| if transposing { len - len % S::LANES } else { 0 });
+    let in_squares = |len: usize| if transposing { len - len % S::LANES } else { 0 };
+    let (rows, columns) = (in_squares(size[0]), in_squares(size[1]));
     // SAFETY: the squares, the columns to their right and the rows below them all lie within `size`.
     unsafe {
         for column in (0..columns).step_by(S::LANES) {

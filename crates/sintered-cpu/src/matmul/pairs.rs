@@ -12,7 +12,7 @@ use super::split::chunks_for;
 use crate::pool;
 use crate::product::{Epilogue, Factors, Product};
 use crate::scratch::Workspace;
-use crate::simd::{Isa, Simd};
+use crate::simd::{Isa, Multiplier, Simd};
 
 pub(super) struct Paired {
     isa: Isa,
@@ -61,15 +61,16 @@ impl Factor {
         let total = self.batch * count;
         let mut pairs = Workspace::new::<u32>(total * width)?;
         let lines = total.div_ceil(chunks_for(16.0 * (total * width) as f64));
+        let s = isa.bf16_dots().expect("factors are paired only where the processor multiplies pairs").set();
         pool::for_each_chunk(&mut pairs.slice::<u32>()[..total * width], lines * width, |chunk, to| {
-            with_simd!(isa, |s| s.enter(
+            s.enter(
                 #[inline(always)]
                 || {
                     for (line, to) in (chunk * lines..).zip(to.chunks_exact_mut(width)) {
                         self.fill(&data[self.from.offset(line / count)..], line % count, to);
                     }
-                }
-            ));
+                },
+            );
         });
         Ok(pairs)
     }

@@ -1,5 +1,7 @@
 //! The microkernel: multiplies blocks that are in cache, one register tile at a time.
 
+#![expect(clippy::needless_range_loop, reason = "each tile shape would compile iterators of its own")]
+
 use std::hint::black_box;
 
 use super::view::{Ahead, Matrix, Panels, TILE_ROWS, Target, tile_vectors};
@@ -57,7 +59,8 @@ unsafe fn by_rows<M: Multiplier>(unit: M, block: &Block, ahead: &mut [Ahead]) {
     while done < block.m {
         // Fewer than four rows have too few sums to hide the latency of an FMA, so the last two tiles share theirs.
         let m = match block.m - done {
-            left @ 7..=9 => left.div_ceil(2),
+            left if !M::Set::TUNED && left < TILE_ROWS => 1,
+            left @ 7..=9 if M::Set::TUNED => left.div_ceil(2),
             left => left.min(TILE_ROWS),
         };
         let mut strip = Block { m, left: block.left.at(done, 0), target: block.target.at(done, 0), ..*block };
@@ -84,8 +87,15 @@ fn routine<M: Multiplier>(rows: usize, vectors: usize) -> Routine<M> {
     const fn of_width<M: Multiplier, const V: usize>() -> [Routine<M>; TILE_ROWS] {
         [strip::<M, 1, V>, strip::<M, 2, V>, strip::<M, 3, V>, strip::<M, 4, V>, strip::<M, 5, V>, strip::<M, 6, V>]
     }
+    const fn tallest_or_one<M: Multiplier, const V: usize>() -> [Routine<M>; TILE_ROWS] {
+        let mut routines = [strip::<M, 1, V> as Routine<M>; TILE_ROWS];
+        routines[TILE_ROWS - 1] = strip::<M, TILE_ROWS, V>;
+        routines
+    }
     let table: &[[Routine<M>; TILE_ROWS]] = const {
-        if tile_vectors::<M::Set>() == 2 {
+        if !M::Set::TUNED {
+            &[tallest_or_one::<M, 1>(), tallest_or_one::<M, 2>()]
+        } else if tile_vectors::<M::Set>() == 2 {
             &[of_width::<M, 1>(), of_width::<M, 2>()]
         } else {
             &[of_width::<M, 1>(), of_width::<M, 2>(), of_width::<M, 3>(), of_width::<M, 4>()]
@@ -151,7 +161,9 @@ unsafe fn sums<M: Multiplier, const R: usize, const V: usize>(
         // SAFETY: the caller's rows have `k` elements, and its panel `k` rows of `V` vectors.
         unsafe {
             // The usual strides are constants here, which leaves almost no instructions but loads and FMAs.
-            if R >= 4 && V == tile_vectors::<M::Set>() && block.left.column == 1 && block.right.row == V * M::Set::LANES
+            if const { R >= 4 && V == tile_vectors::<M::Set>() }
+                && block.left.column == 1
+                && block.right.row == V * M::Set::LANES
             {
                 for _ in 0..left / UNROLL {
                     for ahead in 0..UNROLL {
@@ -185,15 +197,15 @@ unsafe fn step<M: Multiplier, const R: usize, const V: usize>(
     panel: *const f32,
 ) {
     let mut right = [unit.set().zero(); V];
-    for (j, right) in right.iter_mut().enumerate() {
+    for j in 0..V {
         // SAFETY: the caller's panel has `V` vectors here.
-        *right = unsafe { unit.set().read(panel.wrapping_add(j * M::Set::LANES)) };
+        right[j] = unsafe { unit.set().read(panel.wrapping_add(j * M::Set::LANES)) };
     }
-    for (sums, row) in sums.iter_mut().zip(rows) {
+    for i in 0..R {
         // SAFETY: the caller's rows have this element.
-        let left = unit.set().splat(unsafe { *row.wrapping_add(at) });
+        let left = unit.set().splat(unsafe { *rows[i].wrapping_add(at) });
         for j in 0..V {
-            sums[j] = unit.multiply_add(left, right[j], sums[j]);
+            sums[i][j] = unit.multiply_add(left, right[j], sums[i][j]);
         }
     }
 }
@@ -207,15 +219,15 @@ unsafe fn store<S: Simd, const R: usize, const V: usize>(s: S, mut sums: [[S::V;
             return store_ragged(s, { sums }.as_flattened(), V, to, last);
         }
         if !to.addend.is_null() {
-            for (i, sums) in sums.iter_mut().enumerate() {
-                for (j, sum) in sums.iter_mut().enumerate() {
-                    *sum = *sum + s.read(to.addend.add(i * to.addend_row + j * S::LANES));
+            for i in 0..R {
+                for j in 0..V {
+                    sums[i][j] = sums[i][j] + s.read(to.addend.add(i * to.addend_row + j * S::LANES));
                 }
             }
         }
-        for (i, sums) in sums.iter().enumerate() {
-            for (j, &sum) in sums.iter().enumerate() {
-                s.write(to.data.add(i * to.row + j * S::LANES), sum);
+        for i in 0..R {
+            for j in 0..V {
+                s.write(to.data.add(i * to.row + j * S::LANES), sums[i][j]);
             }
         }
     }

@@ -71,9 +71,7 @@ fn widen<S: Simd, N: Narrow>(s: S, call: &Call<'_, N>, [inner, columns]: [Range<
                 return;
             }
             for j in (0..columns.len()).step_by(S::LANES) {
-                // Past the end, the last row stands in for the padding.
-                let rows: [_; MAX_LANES] =
-                    std::array::from_fn(|lane| weights.row((columns.start + j + lane).min(columns.end - 1)));
+                let rows = weights.rows::<MAX_LANES>(columns.start + j, columns.end - 1);
                 for i in (0..inner.len()).step_by(S::LANES) {
                     let mut square = [s.zero(); MAX_LANES];
                     for lane in 0..S::LANES {

@@ -16,6 +16,9 @@ const LINE: usize = 64;
 /// Fills `columns` of the result of `x·wᵀ`, as dot products.
 pub(super) fn dots<S: Simd, N: Narrow>(s: S, call: &Call<'_, N>, columns: Range<usize>, out: &mut Output<'_>) {
     const MOST: usize = 4;
+    if !S::TUNED {
+        return (0..call.m).for_each(|row| dot::<S, N, 1>(s, call, row, &columns, out));
+    }
     // Further rows of activations find a few rows of weights still in the first-level cache.
     for columns in steps(columns.clone(), if call.m > MOST { 4 } else { columns.len() }) {
         for rows in steps(0..call.m, MOST) {
@@ -38,7 +41,7 @@ fn dot<S: Simd, N: Narrow, const R: usize>(
         #[inline(always)]
         || {
             let k = call.weights.columns;
-            let xs: [&[f32]; R] = std::array::from_fn(|r| &call.x[(top + r) * k..][..k]);
+            let xs = activation_rows::<R>(call.x, top, k);
             for column in columns.clone() {
                 let (row, mut sums) = (call.weights.row(column), [s.zero(); R]);
                 for block in 0..k / BLOCK {
@@ -58,6 +61,12 @@ fn dot<S: Simd, N: Narrow, const R: usize>(
             }
         },
     );
+}
+
+/// `R` rows of `k` activations, from row `top`.
+#[inline(always)]
+fn activation_rows<const R: usize>(x: &[f32], top: usize, k: usize) -> [&[f32]; R] {
+    std::array::from_fn(|r| &x[(top + r) * k..][..k])
 }
 
 /// A block is summed by itself, so that it needs one scaling, and need not wait for the block before it.
@@ -107,7 +116,7 @@ pub(super) fn sums<S: Simd, N: Narrow>(s: S, call: &Call<'_, N>, columns: Range<
         || {
             for first in (0..call.k).step_by(GROUP) {
                 let count = GROUP.min(call.k - first);
-                let rows: [_; GROUP] = std::array::from_fn(|i| call.weights.row(first + i.min(count - 1)));
+                let rows = call.weights.rows::<GROUP>(first, first + count - 1);
                 for at in columns.clone().step_by(S::LANES) {
                     let mut wide = [s.zero(); GROUP];
                     for i in 0..GROUP {

@@ -65,6 +65,12 @@ impl<'a, N: Narrow> Weights<'a, N> {
             scales: &self.scales[row * blocks..][..blocks],
         }
     }
+
+    /// `COUNT` rows from `first` on. Row `last` stands in for those beyond it.
+    #[inline(always)]
+    pub fn rows<const COUNT: usize>(self, first: usize, last: usize) -> [Row<'a, N>; COUNT] {
+        std::array::from_fn(|at| self.row((first + at).min(last)))
+    }
 }
 
 impl<'a, N: Narrow> Row<'a, N> {

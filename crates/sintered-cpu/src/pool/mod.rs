@@ -5,7 +5,6 @@
 //! that is asleep or descheduled only means that the others do more.
 
 mod disjoint;
-mod pair;
 
 use std::any::Any;
 use std::cell::Cell;
@@ -16,8 +15,7 @@ use std::sync::{LazyLock, OnceLock};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
-pub(crate) use disjoint::{Disjoint, for_each_chunk};
-pub(crate) use pair::for_each_chunk_pair;
+pub(crate) use disjoint::{Disjoint, for_each_chunk, for_each_chunk_pair};
 use parking_lot::Mutex;
 
 use crate::simd::FlushDenormals;

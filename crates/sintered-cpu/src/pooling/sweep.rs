@@ -79,16 +79,18 @@ impl Sweep {
         let pixels = CHUNK.div_ceil(self.channels.max(MAX_LANES) * (self.most_taps + 1));
         let len = pixels * self.channels;
         for_each_chunk_pair((values, len), (places, len), |chunk, values, places| {
-            with_simd!(self.isa, |s| {
-                let first = chunk * pixels;
-                // Four vectors and their places fill half of AVX2's registers.
-                match self.channels / lanes(s) {
-                    0 | 1 => self.pixels::<_, _, 1>(s, rule, first, values, places),
-                    2 | 3 => self.pixels::<_, _, 2>(s, rule, first, values, places),
-                    _ => self.pixels::<_, _, 4>(s, rule, first, values, places),
-                }
-            });
+            with_simd!(self.isa, |s| self.chunk(s, rule, chunk * pixels, values, places));
         });
+    }
+
+    /// Makes the result pixels from `first` on, with as many vectors at a time as the channels fill.
+    fn chunk<S: Simd>(&self, s: S, rule: impl Rule, first: usize, values: &mut [f32], places: &mut [f32]) {
+        // Four vectors and their places fill half of AVX2's registers.
+        match self.channels / S::LANES {
+            4.. if S::TUNED => self.pixels::<_, _, 4>(s, rule, first, values, places),
+            2.. if S::TUNED => self.pixels::<_, _, 2>(s, rule, first, values, places),
+            _ => self.pixels::<_, _, 1>(s, rule, first, values, places),
+        }
     }
 
     /// Makes the result pixels from `first` on, `U` vectors of channels at a time.
@@ -112,7 +114,7 @@ impl Sweep {
                     for (across, x) in columns[x..x + count].iter().zip(x..) {
                         let to = Pixel { y, x, place: y * columns.len() + x };
                         // With constant counts the loops unroll, which makes the usual 2x2 windows twice as fast.
-                        if down.count == R::USUAL_TAPS && across.count == R::USUAL_TAPS {
+                        if S::TUNED && down.count == R::USUAL_TAPS && across.count == R::USUAL_TAPS {
                             let usual = [
                                 WindowSpan { count: R::USUAL_TAPS, ..down },
                                 WindowSpan { count: R::USUAL_TAPS, ..*across },
@@ -176,10 +178,6 @@ impl Image {
             channel = last_block.min(channel + U * S::LANES);
         }
     }
-}
-
-fn lanes<S: Simd>(_: S) -> usize {
-    S::LANES
 }
 
 /// Stores the values (part 0) or the places of a block. A single one may run past the end.

@@ -2,6 +2,7 @@
 
 use std::arch::x86_64::{_mm256_castps_si256 as int, _mm256_castsi256_ps as float, *};
 
+use super::sse2::{F32x4, Sse2};
 use super::{Simd, Splat, intrinsics};
 
 #[derive(Clone, Copy, Debug)]
@@ -90,6 +91,18 @@ impl Simd for Avx2 {
                 _mm_store_ss(at, rest);
             }
         }
+    }
+
+    #[inline(always)]
+    fn sum(self, v: F32x8) -> f32 {
+        // SAFETY: `self` proves AVX2.
+        Sse2.sum(F32x4(unsafe { _mm_add_ps(_mm256_castps256_ps128(v.0), _mm256_extractf128_ps::<1>(v.0)) }))
+    }
+
+    #[inline(always)]
+    fn largest(self, v: F32x8) -> f32 {
+        // SAFETY: `self` proves AVX2.
+        Sse2.largest(F32x4(unsafe { _mm_max_ps(_mm256_castps256_ps128(v.0), _mm256_extractf128_ps::<1>(v.0)) }))
     }
 
     #[inline(always)]

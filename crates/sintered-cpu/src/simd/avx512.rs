@@ -3,6 +3,7 @@
 
 use std::arch::x86_64::{_mm512_castps_si512 as int, _mm512_castsi512_ps as float, _mm512_movm_epi32 as widen, *};
 
+use super::sse2::{F32x4, Sse2};
 use super::{Multiplier, Simd, Splat, intrinsics};
 
 #[derive(Clone, Copy, Debug)]
@@ -113,6 +114,24 @@ impl Simd for Avx512 {
     fn load_i8(self, from: &[i8]) -> F32x16 {
         // SAFETY: `self` proves AVX-512, and the slice has just been cut to the elements that are read.
         F32x16(unsafe { _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(from[..16].as_ptr().cast()))) })
+    }
+
+    #[inline(always)]
+    fn sum(self, v: F32x16) -> f32 {
+        // SAFETY: `self` proves AVX-512.
+        Sse2.sum(F32x4(unsafe {
+            let half = _mm256_add_ps(_mm512_castps512_ps256(v.0), _mm512_extractf32x8_ps::<1>(v.0));
+            _mm_add_ps(_mm256_castps256_ps128(half), _mm256_extractf128_ps::<1>(half))
+        }))
+    }
+
+    #[inline(always)]
+    fn largest(self, v: F32x16) -> f32 {
+        // SAFETY: `self` proves AVX-512.
+        Sse2.largest(F32x4(unsafe {
+            let half = _mm256_max_ps(_mm512_castps512_ps256(v.0), _mm512_extractf32x8_ps::<1>(v.0));
+            _mm_max_ps(_mm256_castps256_ps128(half), _mm256_extractf128_ps::<1>(half))
+        }))
     }
 
     /// Transposes each 4x4 block within its 128-bit quarter, and then the 4x4 arrangement of blocks.

@@ -11,14 +11,12 @@ const ROUNDER: f32 = 12_582_912.0;
 /// `ln 2` in two parts. The first is short, so that its products with exponents are exact.
 const LN_2: [f32; 2] = [0.693_359_4, -2.121_944_4e-4];
 
-/// Horner's rule, highest power first.
-#[inline(always)]
-fn polynomial<S: Splat, const N: usize>(s: S, x: S::V, coefficients: [f32; N]) -> S::V {
-    let mut sum = s.splat(coefficients[0]);
-    for &coefficient in &coefficients[1..] {
-        sum = sum.mul_add(x, s.splat(coefficient));
-    }
-    sum
+/// Horner's rule, highest power first. As a macro it leaves the compiler no loop to unroll in each kernel.
+macro_rules! polynomial {
+    ($s:ident, $x:expr, [$first:expr $(, $coefficient:expr)* $(,)?]) => {{
+        let x = $x;
+        $s.splat($first)$(.mul_add(x, $s.splat($coefficient)))*
+    }};
 }
 
 #[inline(always)]
@@ -58,7 +56,7 @@ fn exp_parts<S: Splat>(s: S, x: S::V) -> (S::V, S::V, S::V) {
     let n = biased - s.splat(ROUNDER + 127.0);
     let r = n.neg_mul_add(s.splat(LN_2[1]), n.neg_mul_add(s.splat(LN_2[0]), x));
     // (eʳ - 1 - r) / r², for |r| ≤ ln 2 / 2.
-    let tail = polynomial(s, r, [1.394_620_5e-3, 8.366_455e-3, 4.166_628_8e-2, 1.666_654_5e-1, 0.5]);
+    let tail = polynomial!(s, r, [1.394_620_5e-3, 8.366_455e-3, 4.166_628_8e-2, 1.666_654_5e-1, 0.5]);
     let positive = s.zero().lt(x);
     (tail.mul_add(r * r, r), biased.int_add(positive).int_to_exponent(), positive)
 }
@@ -87,7 +85,7 @@ pub(crate) fn log<S: Splat>(s: S, x: S::V) -> S::V {
     let (n, f) = (exponent.int_to_float(), x.int_sub(exponent.int_to_exponent()) - s.splat(1.0));
     // (log(1 + f) - f) / f².
     #[rustfmt::skip]
-    let tail = polynomial(s, f, [
+    let tail = polynomial!(s, f, [
         -7.865_377_5e-2, 1.287_917_3e-1, -1.312_531e-1, 1.418_142_5e-1, -1.662_496_9e-1, 2.000_228_2e-1,
         -2.500_079_6e-1, 3.333_331_6e-1, -0.5,
     ]);
@@ -127,13 +125,13 @@ pub(crate) fn erf<S: Splat>(s: S, x: S::V) -> S::V {
     let size = s.splat(4.0).min(abs(s, x));
     // erf(x) / x in x², for x ≤ 1.
     #[rustfmt::skip]
-    let near = size * polynomial(s, size * size, [
+    let near = size * polynomial!(s, size * size, [
         7.889_119e-5, -8.020_841e-4, 5.189_535e-3, -2.685_444_4e-2, 1.128_36e-1, -3.761_262_6e-1,
         std::f32::consts::FRAC_2_SQRT_PI,
     ]);
     // log(1 - erf x), for 1 ≤ x ≤ 4.
     #[rustfmt::skip]
-    let far = s.splat(1.0) - exp(s, polynomial(s, size, [
+    let far = s.splat(1.0) - exp(s, polynomial!(s, size, [
         1.666_810_1e-4, -2.760_601_7e-3, 2.111_347_6e-2, -1.016_401_5e-1, -6.397_821_3e-1, -1.126_132_4, -5.703_815e-4,
     ]));
     signed_as(s, size.lt(s.splat(1.0)).select(near, far), x)
@@ -154,8 +152,8 @@ pub(crate) fn sine<S: Splat>(s: S, x: S::V, quarter_turns: u32) -> S::V {
     }
     // Both in r², for |r| ≤ π/4.
     let square = r * r;
-    let sin = polynomial(s, square, [-1.951_380_8e-4, 8.332_159e-3, -1.666_665_5e-1]).mul_add(square * r, r);
-    let cos = polynomial(s, square, [2.443_225e-5, -1.388_731_6e-3, 4.166_664_6e-2, -0.5, 1.0]);
+    let sin = polynomial!(s, square, [-1.951_380_8e-4, 8.332_159e-3, -1.666_665_5e-1]).mul_add(square * r, r);
+    let cos = polynomial!(s, square, [2.443_225e-5, -1.388_731_6e-3, 4.166_664_6e-2, -0.5, 1.0]);
     let (odd, opposite) = (quadrant.and(s.bits(1)).int_eq(s.bits(1)), quadrant.and(s.bits(2)).int_eq(s.bits(2)));
     odd.select(cos, signed_as(s, sin, r)).xor(opposite.and(s.bits(SIGN)))
 }

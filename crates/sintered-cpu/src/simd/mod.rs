@@ -13,9 +13,12 @@ pub(crate) mod math;
 mod multiplier;
 #[cfg(target_arch = "aarch64")]
 pub(crate) mod neon;
+#[cfg(any(test, not(target_arch = "x86_64")))]
 pub(crate) mod portable;
 mod prefetch;
 pub(crate) mod ragged;
+#[cfg(target_arch = "x86_64")]
+pub(crate) mod sse2;
 
 use std::fmt;
 use std::ops::{Add, Div, Mul, Sub};
@@ -53,6 +56,9 @@ pub(crate) trait Simd: Splat<V: Register> + Send + Sync + 'static {
     const LANES: usize;
     /// How many vectors fit in registers.
     const REGISTERS: usize;
+    /// Whether kernels compile their unrolled variants for this set. The fallback set gets the general ones alone,
+    /// which give the same bits, since few programs run it and every program waits for it to build.
+    const TUNED: bool = true;
 
     /// Runs `f`, which must be `#[inline(always)]`, in a function compiled for this set.
     fn enter<R>(self, f: impl FnOnce() -> R) -> R;
@@ -167,7 +173,7 @@ pub(crate) trait Simd: Splat<V: Register> + Send + Sync + 'static {
         lanes
     }
 
-    /// Combines the lanes pairwise.
+    /// Combines the lanes pairwise: each of the lower half with its partner in the upper half, until one is left.
     #[inline(always)]
     fn reduce(self, v: Self::V, combine: impl Fn(f32, f32) -> f32) -> f32 {
         let mut lanes = self.lanes(v);
@@ -185,6 +191,12 @@ pub(crate) trait Simd: Splat<V: Register> + Send + Sync + 'static {
     #[inline(always)]
     fn sum(self, v: Self::V) -> f32 {
         self.reduce(v, |a, b| a + b)
+    }
+
+    /// The largest of the lanes, none of which may be NaN.
+    #[inline(always)]
+    fn largest(self, v: Self::V) -> f32 {
+        self.reduce(v, |a, b| if a > b { a } else { b })
     }
 }
 
@@ -256,11 +268,17 @@ pub(crate) enum Proof {
     Avx2(avx2::Avx2),
     #[cfg(target_arch = "aarch64")]
     Neon(neon::Neon),
-    Scalar(portable::Portable<4>),
+    Scalar(Fallback),
     /// Has the lanes and registers of AVX-512, so that its tiling is tested on every machine.
     #[cfg(test)]
     Wide(portable::Portable<16>),
 }
+
+/// The set that every processor of the target has.
+#[cfg(target_arch = "x86_64")]
+type Fallback = sse2::Sse2;
+#[cfg(not(target_arch = "x86_64"))]
+type Fallback = portable::Portable<4>;
 
 /// Evaluates `$body` with `$s` bound to the [`Simd`] value of an [`Isa`]. It is compiled once for each set.
 macro_rules! with_simd {
@@ -289,7 +307,7 @@ impl Isa {
             avx2::Avx2::detect().map(Proof::Avx2),
             #[cfg(target_arch = "aarch64")]
             neon::Neon::detect().map(Proof::Neon),
-            Some(Proof::Scalar(portable::Portable)),
+            Some(Proof::Scalar(Fallback {})),
             #[cfg(test)]
             Some(Proof::Wide(portable::Portable)),
         ];
@@ -299,12 +317,20 @@ impl Isa {
     /// The set for rows of this many floats: one with shorter vectors if they hold a row. A masked store of half a
     /// vector takes far longer than a plain one.
     pub(crate) fn for_rows_of(self, floats: usize) -> Self {
-        let holds = |isa: &Self| isa.x86_lanes().is_some_and(|lanes| floats <= lanes && Some(lanes) < self.x86_lanes());
-        Self::available().find(holds).unwrap_or(self)
+        #[cfg(target_arch = "x86_64")]
+        if matches!(self.0, Proof::Avx512(_))
+            && floats <= avx2::Avx2::LANES
+            && let Some(narrower) = avx2::Avx2::detect()
+        {
+            return Self(Proof::Avx2(narrower));
+        }
+        #[cfg(not(target_arch = "x86_64"))]
+        let _ = floats;
+        self
     }
 
-    /// The lanes of a vector, if this is a set of x86-64.
-    pub(crate) fn x86_lanes(self) -> Option<usize> {
+    /// The lanes of a vector, if this is AVX2 or AVX-512.
+    pub(crate) fn avx_lanes(self) -> Option<usize> {
         match self.0 {
             #[cfg(target_arch = "x86_64")]
             Proof::Avx512(_) => Some(avx512::Avx512::LANES),
@@ -319,20 +345,26 @@ impl Isa {
         static CHOSEN: LazyLock<Result<Isa, Invalid>> = LazyLock::new(|| {
             // This runs once, before the first kernel.
             crate::unoptimised::warn();
-            let wanted = std::env::var("SINTERED_ISA").unwrap_or_default();
-            let fits = |isa: &Isa| wanted.trim().is_empty() || wanted.trim().eq_ignore_ascii_case(&isa.to_string());
-            Isa::available().find(fits).ok_or_else(|| {
-                let names: Vec<_> = Isa::available().map(|isa| isa.to_string()).collect();
-                Invalid(format!("SINTERED_ISA is {wanted:?}, but this processor has only: {}", names.join(", ")))
-            })
+            Isa::named(&std::env::var("SINTERED_ISA").unwrap_or_default())
         });
         CHOSEN.clone()
     }
-}
 
-impl fmt::Display for Isa {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self.0 {
+    /// The available set of this name, or the best if the name is blank.
+    fn named(wanted: &str) -> Result<Self, Invalid> {
+        let mut names = String::new();
+        for isa in Self::available() {
+            if wanted.trim().is_empty() || wanted.trim().eq_ignore_ascii_case(isa.name()) {
+                return Ok(isa);
+            }
+            names += if names.is_empty() { "" } else { ", " };
+            names += isa.name();
+        }
+        Err(Invalid(format!("SINTERED_ISA is {wanted:?}, but this processor has only: {names}")))
+    }
+
+    fn name(self) -> &'static str {
+        match self.0 {
             #[cfg(target_arch = "x86_64")]
             Proof::Avx512(_) => "avx512",
             #[cfg(target_arch = "x86_64")]
@@ -342,7 +374,13 @@ impl fmt::Display for Isa {
             Proof::Scalar(_) => "scalar",
             #[cfg(test)]
             Proof::Wide(_) => "portable-16",
-        })
+        }
+    }
+}
+
+impl fmt::Display for Isa {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
     }
 }
 

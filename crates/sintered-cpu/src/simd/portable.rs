@@ -21,8 +21,10 @@ impl<const N: usize> Splat for Portable<N> {
 impl<const N: usize> Simd for Portable<N> {
     const LANES: usize = N;
     const REGISTERS: usize = if N == 16 { 32 } else { 16 };
+    // On AArch64 this is only the fallback. Elsewhere it is the only set, or the one that tests tile like AVX-512.
+    const TUNED: bool = N == 16 || !cfg!(target_arch = "aarch64");
 
-    #[inline]
+    #[inline(never)]
     fn enter<R>(self, f: impl FnOnce() -> R) -> R {
         f()
     }

@@ -24,6 +24,27 @@ fn transposing_and_partial_moves_put_each_lane_in_its_place() {
 }
 
 #[test]
+fn the_lanes_are_summed_in_the_same_order_on_every_set() {
+    fn check<S: Simd>(s: S) {
+        let mut rng = fastrand::Rng::with_seed(0);
+        for _ in 0..100 {
+            let lanes: [f32; MAX_LANES] = std::array::from_fn(|_| (rng.f32() - 0.5) * 2f32.powi(rng.i32(0..20)));
+            let v = s.load(&lanes);
+            assert_eq!(s.sum(v), s.reduce(v, |a, b| a + b));
+            assert_eq!(s.largest(v), s.reduce(v, f32::max));
+        }
+    }
+    Isa::available().for_each(|isa| with_simd!(isa, |s| check(s)));
+}
+
+#[test]
+fn a_set_is_chosen_by_name_and_an_unknown_name_lists_the_choices() {
+    assert_eq!(Isa::named(" Scalar ").unwrap().name(), "scalar");
+    assert_eq!(Isa::named("").unwrap().name(), Isa::available().next().unwrap().name());
+    assert!(Isa::named("mmx").unwrap_err().0.ends_with("scalar, portable-16"));
+}
+
+#[test]
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 fn denormals_are_flushed_only_while_the_guard_lives() {
     use std::hint::black_box;

@@ -52,7 +52,7 @@ fn largest<S: Simd>(s: S, x: &[f32]) -> f32 {
         }
         best = best.max(other);
     }
-    s.reduce(best, |a, b| if a > b { a } else { b })
+    s.largest(best)
 }
 
 /// The largest element, and the logarithm of the sum of `exp(x - largest)`.

@@ -33,13 +33,18 @@ pub(super) fn pays(source: Dense, entries: usize) -> bool {
 }
 
 /// A list, as the places whose ids are all in range.
-#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[derive(Clone, Copy)]
 #[repr(C)]
 pub(super) struct Listed {
     row: usize,
     start: usize,
     len: usize,
 }
+
+// SAFETY: it is three `usize`s in C's layout, so it has no padding and any bits are valid.
+unsafe impl bytemuck::Zeroable for Listed {}
+// SAFETY: as above.
+unsafe impl bytemuck::Pod for Listed {}
 
 /// Fills `order` with the lists from `first` on, each window of them sorted by length. `len` gives the length of a
 /// list's ids up to the first that is out of range.

@@ -41,18 +41,18 @@ fn dots<S: Simd, const N: usize>(s: S, x: &[f32], rows: [&[f32]; N]) -> [f32; N]
     let whole = x.len() - x.len() % (2 * S::LANES);
     for at in (0..whole).step_by(2 * S::LANES) {
         let pair = [s.load(&x[at..]), s.load(&x[at + S::LANES..])];
-        for (sum, row) in sums.iter_mut().zip(rows) {
+        for (sum, row) in sums.iter_mut().zip(&rows) {
             let row = &row[at..][..2 * S::LANES];
             *sum = [pair[0].mul_add(s.load(row), sum[0]), pair[1].mul_add(s.load(&row[S::LANES..]), sum[1])];
         }
     }
     for at in (whole..x.len()).step_by(S::LANES) {
-        for (sum, row) in sums.iter_mut().zip(rows) {
+        for (sum, row) in sums.iter_mut().zip(&rows) {
             sum[0] = ragged::load(s, &x[at..]).mul_add(ragged::load(s, &row[at..]), sum[0]);
         }
     }
     let mut totals = [0.0; N];
-    for (total, [even, odd]) in totals.iter_mut().zip(sums) {
+    for (total, &[even, odd]) in totals.iter_mut().zip(&sums) {
         *total = s.sum(even + odd);
     }
     totals
@@ -64,8 +64,8 @@ impl Dots {
         let used = ids.iter().position(|&id| id as usize >= self.table.rows).unwrap_or(ids.len());
         let row = |id: i32| &table[id as usize * self.table.stride..][..x.len()];
         let (groups, rest) = ids[..used].as_chunks::<TOGETHER>();
-        for (ids, result) in groups.iter().zip(result.as_chunks_mut().0) {
-            *result = dots(s, x, ids.map(row));
+        for (&[a, b, c, d], result) in groups.iter().zip(result.as_chunks_mut().0) {
+            *result = dots(s, x, [row(a), row(b), row(c), row(d)]);
         }
         for (&id, result) in rest.iter().zip(&mut result[used - rest.len()..]) {
             [*result] = dots(s, x, [row(id)]);

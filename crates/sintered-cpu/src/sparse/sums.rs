@@ -58,10 +58,10 @@ impl Sums<'_> {
             columns.start += unsafe {
                 match columns.len() / S::LANES {
                     0 => self.block::<S, 1, true>(s, rows, first, columns.len()),
-                    1 => self.block::<S, 1, false>(s, rows, first, S::LANES),
-                    2..4 => self.block::<S, 2, false>(s, rows, first, 2 * S::LANES),
-                    4..VECTORS => self.block::<S, 4, false>(s, rows, first, 4 * S::LANES),
-                    _ => self.block::<S, VECTORS, false>(s, rows, first, VECTORS * S::LANES),
+                    VECTORS.. => self.block::<S, VECTORS, false>(s, rows, first, VECTORS * S::LANES),
+                    4.. if S::TUNED => self.block::<S, 4, false>(s, rows, first, 4 * S::LANES),
+                    2.. if S::TUNED => self.block::<S, 2, false>(s, rows, first, 2 * S::LANES),
+                    _ => self.block::<S, 1, false>(s, rows, first, S::LANES),
                 }
             };
         }
@@ -110,7 +110,7 @@ impl Sums<'_> {
                                 }
                             }
                         }
-                        for (vector, sum) in sums.into_iter().enumerate() {
+                        for (vector, &sum) in sums.iter().enumerate() {
                             let at = vector * S::LANES;
                             let total = match start {
                                 Start::Zero => sum,

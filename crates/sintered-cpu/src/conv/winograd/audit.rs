@@ -94,7 +94,7 @@ impl<S: Simd, const SIDE: usize> Meter<S, SIDE> {
             (loudest, total) = (energy.max(loudest), total + energy);
         }
         let poison = total * s.zero();
-        let peak = if poison.ne(poison).any() { f32::NAN } else { s.reduce(loudest, |a, b| if a > b { a } else { b }) };
+        let peak = if poison.ne(poison).any() { f32::NAN } else { s.largest(loudest) };
         let (floor, mut suspects) = (s.splat(peak / QUIET), 0);
         for (at, &energy) in energies.iter().enumerate() {
             suspects |= u64::from(!floor.le(energy).any()) << at;

@@ -72,7 +72,7 @@ impl Native {
     /// `None` if the interpreter is to run the program.
     pub fn new(isa: Isa, program: &Program, specs: &[Spec], nest: &Nest, folds: &Folds) -> Option<Self> {
         // macOS ends a signed program that runs code of its own making.
-        let lanes = isa.x86_lanes().filter(|_| cfg!(any(target_os = "linux", windows)))?;
+        let lanes = isa.avx_lanes().filter(|_| cfg!(any(target_os = "linux", windows)))?;
         let role = |&operand: &usize| match (specs[operand].dtype, nest.tile_strides(operand)) {
             (DType::F32, [_, 1]) => Some((operand, Role::Dense)),
             (DType::F32, [_, 0]) if program.reads.contains(&operand) => Some((operand, Role::Row)),

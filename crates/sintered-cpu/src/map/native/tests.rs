@@ -14,7 +14,7 @@ const MARGIN: usize = 20;
 const UNTOUCHED: f32 = 123.0;
 
 fn native_sets() -> Vec<Isa> {
-    Isa::available().filter(|isa| isa.x86_lanes().is_some() && cfg!(any(target_os = "linux", windows))).collect()
+    Isa::available().filter(|isa| isa.avx_lanes().is_some() && cfg!(any(target_os = "linux", windows))).collect()
 }
 
 /// The outputs as the interpreter gives them, and as machine code does.
