@@ -25,6 +25,7 @@ const POINTER: Gpr = Gpr::Rax;
 
 /// The first vector registers serve within one step: three for its scalar arguments, and a spare.
 const SPARE: u8 = 3;
+const MANTISSA_BITS: u8 = 23;
 /// The mask registers.
 const CONDITION: u8 = 1;
 const TAIL_MASK: u8 = 2;
@@ -96,7 +97,7 @@ impl Emitter<'_> {
             self.code.add_to(Memory(STREAMS, None, 16 * stream), POINTER);
         }
         self.code.arithmetic(Arithmetic::Sub, ROWS, 1);
-        self.code.jump(Condition::NotEqual, row);
+        self.code.jump_back(Condition::NotEqual, row);
         self.code.leave();
     }
 
@@ -106,18 +107,18 @@ impl Emitter<'_> {
         for vectors in [self.unroll, 1] {
             let bytes = self.bytes(vectors.into());
             self.code.arithmetic(Arithmetic::Compare, LEFT, bytes);
-            let top = self.code.skip(Condition::Below);
+            let top = self.code.jump_forward(Condition::Below);
             schedule.steps.iter().for_each(|step| self.step(step, Turn::Vectors(vectors)));
             self.code.arithmetic(Arithmetic::Add, DONE, bytes);
             self.code.arithmetic(Arithmetic::Sub, LEFT, bytes);
             self.code.arithmetic(Arithmetic::Compare, LEFT, bytes);
-            self.code.jump(Condition::NotBelow, top);
-            self.code.land(top);
+            self.code.jump_back(Condition::NotBelow, top);
+            self.code.bind_here(top);
         }
         self.code.arithmetic(Arithmetic::Compare, LEFT, 0);
-        let tail = self.code.skip(Condition::Equal);
+        let tail = self.code.jump_forward(Condition::Equal);
         schedule.steps.iter().for_each(|step| self.step(step, Turn::Tail));
-        self.code.land(tail);
+        self.code.bind_here(tail);
     }
 
     /// Adds up the lanes of a running sum, and stores a whole vector of the result.
@@ -217,7 +218,7 @@ impl Emitter<'_> {
                 Turn::Vectors(_) => code.vector(x86::ADD, SPARE, SPARE, Register(a)),
             },
             (Action::Unary(instruction), &[a]) => code.vector(instruction, to, 0, Register(a)),
-            (Action::Shift(way), &[a]) => code.vector(x86::SHIFT.with(23), way, to, Register(a)),
+            (Action::Shift(way), &[a]) => code.shift(way, MANTISSA_BITS, to, a),
             (Action::Compare(how), &[a, b]) if masks => {
                 code.vector(how, CONDITION, a, Register(b));
                 code.vector(x86::MASK_TO_VECTOR, to, 0, Register(CONDITION));

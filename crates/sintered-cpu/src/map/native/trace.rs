@@ -7,7 +7,7 @@ use std::collections::HashMap;
 
 use smallvec::SmallVec;
 
-use super::x86::{self, Instruction};
+use super::x86::{self, Instruction, Shift};
 use super::{Role, Source};
 use crate::map::opcode::{self, Opcode};
 use crate::simd::{Splat, Vector};
@@ -23,8 +23,8 @@ pub(super) enum Action {
     AddToRow(usize),
     Unary(Instruction),
     Binary(Instruction),
-    /// Shifts by a mantissa's bits. The number says which way.
-    Shift(u8),
+    /// Shifts by a mantissa's bits.
+    Shift(Shift),
     MulAdd {
         negated: bool,
     },
@@ -162,22 +162,22 @@ impl Vector for Traced<'_> {
         max(b) => Action::Binary(x86::MAX),
         min(b) => Action::Binary(x86::MIN),
         sqrt() => Action::Unary(x86::SQRT),
-        round() => Action::Unary(x86::ROUND.with(8)),
-        floor() => Action::Unary(x86::ROUND.with(9)),
-        ceil() => Action::Unary(x86::ROUND.with(10)),
-        trunc() => Action::Unary(x86::ROUND.with(11)),
-        eq(b) => Action::Compare(x86::COMPARE.with(0x00)),
-        ne(b) => Action::Compare(x86::COMPARE.with(0x04)),
-        lt(b) => Action::Compare(x86::COMPARE.with(0x11)),
-        le(b) => Action::Compare(x86::COMPARE.with(0x12)),
+        round() => Action::Unary(x86::ROUND),
+        floor() => Action::Unary(x86::FLOOR),
+        ceil() => Action::Unary(x86::CEIL),
+        trunc() => Action::Unary(x86::TRUNC),
+        eq(b) => Action::Compare(x86::EQUAL),
+        ne(b) => Action::Compare(x86::NOT_EQUAL),
+        lt(b) => Action::Compare(x86::LESS),
+        le(b) => Action::Compare(x86::LESS_OR_EQUAL),
         and(b) => Action::Binary(x86::AND),
         or(b) => Action::Binary(x86::OR),
         xor(b) => Action::Binary(x86::XOR),
         int_add(b) => Action::Binary(x86::INT_ADD),
         int_sub(b) => Action::Binary(x86::INT_SUB),
         int_eq(b) => Action::Compare(x86::INT_EQUAL),
-        int_to_exponent() => Action::Shift(6),
-        exponent_to_int() => Action::Shift(4),
+        int_to_exponent() => Action::Shift(Shift::Left),
+        exponent_to_int() => Action::Shift(Shift::RightKeepingSign),
         int_to_float() => Action::Unary(x86::INT_TO_FLOAT),
     }
 

@@ -1,7 +1,13 @@
 //! Encodes the few x86-64 instructions that a map needs. Vector instructions are VEX for 8 lanes and EVEX for 16.
+//!
+//! The formats are those of Intel's Software Developer's Manual, volume 2, chapter 2. The tests decode every form with
+//! `iced-x86`.
+
+#[cfg(test)]
+mod tests;
 
 /// A general-purpose register, by its number.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub(super) enum Gpr {
     Rax = 0,
     Rcx = 1,
@@ -62,14 +68,20 @@ pub(super) const SUB: Instruction = packed_float(0x5C);
 pub(super) const MIN: Instruction = packed_float(0x5D);
 pub(super) const DIV: Instruction = packed_float(0x5E);
 pub(super) const MAX: Instruction = packed_float(0x5F);
-pub(super) const COMPARE: Instruction = packed_float(0xC2);
+pub(super) const EQUAL: Instruction = packed_float(0xC2).with(0x00);
+/// True where either side is NaN, unlike the other comparisons.
+pub(super) const NOT_EQUAL: Instruction = packed_float(0xC2).with(0x04);
+pub(super) const LESS: Instruction = packed_float(0xC2).with(0x11);
+pub(super) const LESS_OR_EQUAL: Instruction = packed_float(0xC2).with(0x12);
 pub(super) const SHUFFLE: Instruction = packed_float(0xC6);
-pub(super) const SHIFT: Instruction = with_66(1, 0x72);
 pub(super) const INT_EQUAL: Instruction = with_66(1, 0x76);
 pub(super) const INT_SUB: Instruction = with_66(1, 0xFA);
 pub(super) const INT_ADD: Instruction = with_66(1, 0xFE);
 pub(super) const BROADCAST: Instruction = with_66(2, 0x18);
-pub(super) const ROUND: Instruction = with_66(3, 0x08);
+pub(super) const ROUND: Instruction = with_66(3, 0x08).with(8);
+pub(super) const FLOOR: Instruction = with_66(3, 0x08).with(9);
+pub(super) const CEIL: Instruction = with_66(3, 0x08).with(10);
+pub(super) const TRUNC: Instruction = with_66(3, 0x08).with(11);
 /// `to = to · second + third` and `to = second · third + to`, and then both with the product negated.
 pub(super) const MUL_ADD: [[Instruction; 2]; 2] =
     [[with_66(2, 0xA8), with_66(2, 0xB8)], [with_66(2, 0xAC), with_66(2, 0xBC)]];
@@ -91,6 +103,13 @@ pub(super) const VECTOR_TO_MASK: Instruction = Instruction { prefix: 2, ..with_6
 pub(super) enum Masking {
     Merging(u8),
     Zeroing(u8),
+}
+
+/// Which way each 32-bit lane is shifted. The number extends the opcode.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum Shift {
+    RightKeepingSign = 4,
+    Left = 6,
 }
 
 /// Arithmetic on a general-purpose register and a number.
@@ -121,7 +140,7 @@ impl Operand {
         match self {
             Self::Register(number) => number >> 3,
             Self::General(register) => register as u8 >> 3,
-            Self::Memory(base, index, _) => index.map_or(0, |index| index as u8 >> 3 << 1) | base as u8 >> 3,
+            Self::Memory(base, index, _) => (index.map_or(0, |index| index as u8 >> 3) << 1) | (base as u8 >> 3),
             Self::Code(_) => 0,
         }
     }
@@ -133,52 +152,85 @@ impl Assembler {
         self.masked(instruction, Masking::Merging(0), first, second, third);
     }
 
+    /// As [`Assembler::vector`], under a mask register. Only 16 lanes have those.
     pub fn masked(&mut self, instruction: Instruction, masking: Masking, first: u8, second: u8, third: Operand) {
+        const VEX: u8 = 0xC4;
+        const EVEX: u8 = 0x62;
+        // In VEX this bit selects 256-bit vectors. In EVEX it is always set, and another selects 512 bits.
+        const VEX_256: u8 = 0b100;
+        const EVEX_512: u8 = 0x40;
+        const ZEROING: u8 = 0x80;
+
+        // ModRM holds three bits of a register's number. The prefix holds the others, and all of `second`, inverted.
         let Instruction { prefix, map, opcode, immediate } = instruction;
-        // Both prefixes hold register bits inverted.
-        let (extensions, source) = (!(first >> 3 << 2 | third.extensions()) << 5, (!second & 15) << 3 | 4 | prefix);
+        let rxb = !((first >> 3 << 2) | third.extensions()) << 5;
+        let vvvv = (!second & 15) << 3;
         if self.lanes == 8 {
-            self.bytes.extend([0xC4, extensions | map, source]);
+            self.emit(&[VEX, rxb | map, vvvv | VEX_256 | prefix, opcode]);
         } else {
+            let (first_bit_4, second_bit_4) = (!first & 16, (!second & 16) >> 1);
             let mask = match masking {
                 Masking::Merging(mask) => mask,
-                Masking::Zeroing(mask) => 0x80 | mask,
+                Masking::Zeroing(mask) => ZEROING | mask,
             };
-            self.bytes.extend([0x62, extensions | !first & 16 | map, source, 0x40 | (!second & 16) >> 1 | mask]);
+            self.emit(&[
+                EVEX,
+                rxb | first_bit_4 | map,
+                vvvv | VEX_256 | prefix,
+                EVEX_512 | second_bit_4 | mask,
+                opcode,
+            ]);
         }
-        self.bytes.push(opcode);
         self.operands(first, third);
-        self.bytes.extend(immediate);
+        self.emit(immediate.as_slice());
     }
 
-    /// Displacements always have 32 bits, since EVEX would scale one of 8.
+    /// Shifts each lane of `from` by `bits` into `to`.
+    pub fn shift(&mut self, shift: Shift, bits: u8, to: u8, from: u8) {
+        self.vector(with_66(1, 0x72).with(bits), shift as u8, to, Operand::Register(from));
+    }
+
+    #[inline(never)]
+    fn emit(&mut self, bytes: &[u8]) {
+        self.bytes.extend_from_slice(bytes);
+    }
+
+    /// Writes the ModRM byte and what follows it. Displacements always have 32 bits, since EVEX would scale one of 8.
     fn operands(&mut self, register: u8, other: Operand) {
+        const DIRECT: u8 = 0xC0;
+        const SIB_AND_DISPLACEMENT: u8 = 0x84;
+        const RIP_RELATIVE: u8 = 0x05;
+        const NO_INDEX: u8 = 4;
+
         let register = (register & 7) << 3;
         match other {
-            Operand::Register(number) => self.bytes.push(0xC0 | register | number & 7),
-            Operand::General(number) => self.bytes.push(0xC0 | register | number as u8 & 7),
+            Operand::Register(number) => self.emit(&[DIRECT | register | (number & 7)]),
+            Operand::General(number) => self.emit(&[DIRECT | register | (number as u8 & 7)]),
             Operand::Memory(base, index, displacement) => {
-                self.bytes.extend([0x84 | register, index.map_or(4, |index| index as u8 & 7) << 3 | base as u8 & 7]);
+                let index = index.map_or(NO_INDEX, |index| index as u8 & 7);
+                self.emit(&[SIB_AND_DISPLACEMENT | register, (index << 3) | (base as u8 & 7)]);
                 self.number(displacement);
             }
             Operand::Code(at) => {
-                self.bytes.push(5 | register);
+                self.emit(&[RIP_RELATIVE | register]);
                 self.distance(at);
             }
         }
     }
 
     fn number(&mut self, number: usize) {
-        self.bytes.extend(i32::try_from(number).expect("a routine is small").to_le_bytes());
+        self.emit(&i32::try_from(number).expect("a routine is small").to_le_bytes());
     }
 
     /// How far `target` is from the end of these four bytes.
     fn distance(&mut self, target: usize) {
-        self.bytes.extend((target.wrapping_sub(self.bytes.len() + 4) as u32).to_le_bytes());
+        self.emit(&(target.wrapping_sub(self.bytes.len() + 4) as u32).to_le_bytes());
     }
 
+    /// An instruction on 64-bit general-purpose registers.
     fn general(&mut self, opcode: u8, register: u8, other: Operand) {
-        self.bytes.extend([0x48 | register >> 3 << 2 | other.extensions(), opcode]);
+        const REX_W: u8 = 0x48;
+        self.emit(&[REX_W | (register >> 3 << 2) | other.extensions(), opcode]);
         self.operands(register, other);
     }
 
@@ -200,29 +252,29 @@ impl Assembler {
     }
 
     /// Jumps back to an earlier byte.
-    pub fn jump(&mut self, condition: Condition, target: usize) {
-        self.bytes.extend([0x0F, condition as u8]);
+    pub fn jump_back(&mut self, condition: Condition, target: usize) {
+        self.emit(&[0x0F, condition as u8]);
         self.distance(target);
     }
 
-    /// Jumps forwards, to where [`Assembler::land`] is called with the result.
-    pub fn skip(&mut self, condition: Condition) -> usize {
-        self.jump(condition, 0);
+    /// Jumps forwards, to where [`Assembler::bind_here`] is called with the result.
+    pub fn jump_forward(&mut self, condition: Condition) -> usize {
+        self.jump_back(condition, 0);
         self.bytes.len()
     }
 
-    pub fn land(&mut self, from: usize) {
+    pub fn bind_here(&mut self, from: usize) {
         let distance = (self.bytes.len() - from) as u32;
         self.bytes[from - 4..from].copy_from_slice(&distance.to_le_bytes());
     }
 
     /// `endbr64`, where an indirect call may land.
     pub fn enter(&mut self) {
-        self.bytes.extend([0xF3, 0x0F, 0x1E, 0xFA]);
+        self.emit(&[0xF3, 0x0F, 0x1E, 0xFA]);
     }
 
     /// `vzeroupper` and `ret`.
     pub fn leave(&mut self) {
-        self.bytes.extend([0xC5, 0xF8, 0x77, 0xC3]);
+        self.emit(&[0xC5, 0xF8, 0x77, 0xC3]);
     }
 }
