@@ -112,6 +112,12 @@ impl<I: Tensors, O: Tensors> Compiled<'_, I, O> {
         self.run(input, true)
     }
 
+    /// As [`call`](Self::call), but gives an error in place of a panic.
+    #[doc(hidden)]
+    pub fn try_call_without_waiting(&self, input: &I) -> Result<O> {
+        self.run(input, false)
+    }
+
     fn run(&self, input: &I, waits_for_errors: bool) -> Result<O> {
         let planned =
             self.run_plan(&|flat| input.flatten(flat), &|arguments| self.flat_call(arguments), waits_for_errors)?;

@@ -1,4 +1,5 @@
-//! One bucket's buffer, and the ops that send it round.
+//! The all-reduce of one bucket of gradients, as two ops: one starts it, and one waits for its sums. In a compiled step
+//! the rest of the backward pass runs between them.
 
 use std::any::Any;
 use std::sync::Arc;
@@ -8,40 +9,44 @@ use sintered_core::internal::{Outputs, try_apply};
 use sintered_ir::Fault;
 use sintered_ir::op::{Carrier, Collective, Dispatch, Exchange, Phase};
 
-use super::link::Pending;
-use super::{Link, Terms};
+use super::communicator::{Communicator, Pending};
+use super::transport::SumBuffer;
 use crate::{DType, Result, Tensor};
 
-/// A bucket's buffer between steps. Every plan that sends the bucket borrows it.
-pub(super) type Spare = Arc<Mutex<Option<Terms>>>;
+/// Keeps a bucket's buffer between steps, so that all plans that send the bucket use the same memory.
+pub(super) type SpareBuffer = Arc<Mutex<Option<SumBuffer>>>;
 
-struct Trip {
-    link: Link,
+/// What the two ops call when they run.
+struct BucketExchange {
+    communicator: Communicator,
     tag: u64,
     dtype: DType,
     len: usize,
-    spare: Spare,
+    spare: SpareBuffer,
     carrier: Option<Carrier>,
-    under_way: Mutex<Option<Pending<Terms>>>,
-    carried: Mutex<Option<Pending<Box<dyn Any + Send>>>>,
+    /// The all-reduce that is in flight, in one of these two.
+    on_host: Mutex<Option<Pending<SumBuffer>>>,
+    on_device: Mutex<Option<Pending<Box<dyn Any + Send>>>>,
 }
 
-fn arrival<T>(under_way: &Mutex<Option<Pending<T>>>) -> Result<T, Fault> {
-    let pending = under_way.lock().take().ok_or_else(|| "a rank can run only one step at a time".to_owned());
-    pending.and_then(Pending::wait).map_err(|refusal| Fault::Other(refusal.into()))
+fn wait_for<T: 'static>(in_flight: &Mutex<Option<Pending<T>>>) -> Result<T, Fault> {
+    let pending = in_flight.lock().take().ok_or_else(|| "a rank can run only one step at a time".to_owned());
+    pending.and_then(Pending::wait).map_err(|error| Fault::Other(error.into()))
 }
 
-impl Exchange for Trip {
+impl Exchange for BucketExchange {
     fn start(&self, fill: &mut dyn FnMut(&mut [u8]) -> Result<(), Fault>) -> Result<(), Fault> {
-        let fits = |terms: &Terms| terms.dtype() == self.dtype && terms.bytes().len() == self.len * self.dtype.size();
-        let mut terms = self.spare.lock().take().filter(fits).unwrap_or_else(|| Terms::zeros(self.dtype, self.len));
-        fill(terms.bytes_mut())?;
-        *self.under_way.lock() = Some(self.link.start_sum(self.tag, terms));
+        let fits =
+            |buffer: &SumBuffer| buffer.dtype() == self.dtype && buffer.bytes().len() == self.len * self.dtype.size();
+        let mut buffer =
+            self.spare.lock().take().filter(fits).unwrap_or_else(|| SumBuffer::zeros(self.dtype, self.len));
+        fill(buffer.bytes_mut())?;
+        *self.on_host.lock() = Some(self.communicator.start_bucket(self.tag, buffer));
         Ok(())
     }
 
     fn wait(&self, read: &mut dyn FnMut(&[u8]) -> Result<(), Fault>) -> Result<(), Fault> {
-        let sums = arrival(&self.under_way)?;
+        let sums = wait_for(&self.on_host)?;
         read(sums.bytes())?;
         *self.spare.lock() = Some(sums);
         Ok(())
@@ -52,45 +57,54 @@ impl Exchange for Trip {
     }
 
     fn start_carried(&self, dispatch: Dispatch) {
-        *self.carried.lock() = Some(self.link.start_carried(self.tag, dispatch));
+        *self.on_device.lock() = Some(self.communicator.start_bucket_on_device(self.tag, dispatch));
     }
 
     fn wait_carried(&self) -> Result<Box<dyn Any + Send>, Fault> {
-        arrival(&self.carried)
+        wait_for(&self.on_device)
     }
 
     fn abandon(&self, cause: &str) {
-        self.link.abandon(cause);
+        self.communicator.abort_step(cause);
     }
 }
 
-/// A sum that has been started.
-pub(super) struct Started {
+/// A bucket whose all-reduce has been started.
+pub(super) struct StartedBucket {
     op: Collective,
+    /// Ops that take this as an input run after the start.
     token: Tensor,
 }
 
-impl Started {
-    /// Starts summing vectors of one dtype, after the bucket `before`.
+impl StartedBucket {
+    /// Starts the all-reduce of `parts`, which are vectors of one dtype. It starts after that of the bucket `before`, so
+    /// that all ranks start their buckets in the same order.
     pub fn new(
-        link: &Link,
+        communicator: &Communicator,
         carrier: Option<&Carrier>,
         tag: u64,
-        spare: &Spare,
+        spare: &SpareBuffer,
         parts: &[Tensor],
         before: Option<&Self>,
     ) -> Result<Self> {
         let (dtype, len) = (parts[0].dtype(), parts.iter().map(Tensor::numel).sum());
-        let (link, carrier, spare) = (link.clone(), carrier.cloned(), spare.clone());
-        let trip =
-            Trip { link, tag, dtype, len, spare, carrier, under_way: Mutex::new(None), carried: Mutex::new(None) };
+        let exchange = BucketExchange {
+            communicator: communicator.clone(),
+            tag,
+            dtype,
+            len,
+            spare: spare.clone(),
+            carrier: carrier.cloned(),
+            on_host: Mutex::new(None),
+            on_device: Mutex::new(None),
+        };
         let specs = parts.iter().map(|part| part.spec().clone()).collect();
-        let op = Collective { exchange: Arc::new(trip), parts: specs, phase: Phase::Start };
+        let op = Collective { exchange: Arc::new(exchange), parts: specs, phase: Phase::Start };
         let inputs: Vec<_> = parts.iter().chain(before.map(|before| &before.token)).collect();
         Ok(Self { token: try_apply("average_gradients", op.clone(), &inputs)?.swap_remove(0), op })
     }
 
-    /// The sums. The wait comes after the start of the bucket `last`.
+    /// Gives the sum of each part. The wait runs after the start of the bucket `last`, so it holds up no other start.
     pub fn wait(&self, last: &Self) -> Result<Outputs> {
         try_apply("average_gradients", Collective { phase: Phase::Wait, ..self.op.clone() }, &[&last.token])
     }

@@ -6,7 +6,7 @@ use std::thread::{self, JoinHandle};
 use parking_lot::Mutex;
 use sintered_core::internal::{require, trace};
 
-use super::{Link, Transport, threads};
+use super::{Communicator, threads};
 use crate::{Generator, Result, Stateful, with_generator};
 
 /// One rank's view of the ranks that train together.
@@ -15,15 +15,15 @@ use crate::{Generator, Result, Stateful, with_generator};
 /// error or panicking, the others' calls fail instead of waiting for it.
 #[derive(Debug)]
 pub struct Group {
-    pub(crate) link: Link,
-    /// The link's thread, if it must have finished before the process may end.
+    pub(crate) communicator: Communicator,
+    /// The communicator's thread, if it must have finished before the process may end.
     thread: Option<JoinHandle<()>>,
 }
 
 impl Group {
     /// A rank on its own, for which every collective is free.
     pub const fn solo() -> Self {
-        Self { link: Link::SOLO, thread: None }
+        Self { communicator: Communicator::SOLO, thread: None }
     }
 
     /// Runs `rank` on `size` threads, each with its own group, and gives their results in the order of the ranks. Each
@@ -36,22 +36,25 @@ impl Group {
     /// If a rank does, once all have ended.
     pub fn in_threads<T: Send>(size: usize, rank: impl Fn(&Self) -> Result<T> + Sync) -> Result<Vec<T>> {
         require!((1..=1024).contains(&size), "Group::in_threads", "there can be 1 to 1024 ranks, not {size}");
-        let seat = |(rank, seat)| Link::start(move || Ok((Box::new(seat) as Box<dyn Transport>, rank, size)));
-        let links: Vec<_> = threads::seats(size).enumerate().map(seat).collect::<Result<_>>()?;
-        let groups: Vec<_> = links.into_iter().map(|(link, _)| Self { link, thread: None }).collect();
-        let (seed, failure) = (Generator::current().next_u64(), Mutex::new(None));
+        let mut communicators = Vec::new();
+        for connect in threads::connectors(size) {
+            communicators.push(Communicator::start(move || Ok(connect()))?.0);
+        }
+        let groups = communicators.into_iter().map(|communicator| Self { communicator, thread: None });
+
+        let (seed, first_error) = (Generator::current().next_u64(), Mutex::new(None));
         let run = |group: Self| {
             let outcome = with_generator(&Generator::new(seed), || rank(&group));
-            // The group is still held, so this comes before the errors that its leaving causes.
-            outcome.map_err(|error| _ = failure.lock().get_or_insert(error)).ok()
+            // The error is noted before the group is dropped, so it comes before the errors that the dropping causes.
+            outcome.map_err(|error| _ = first_error.lock().get_or_insert(error)).ok()
         };
-        let outcomes: Vec<_> = thread::scope(|scope| {
-            let threads: Vec<_> = groups.into_iter().map(|group| scope.spawn(|| run(group))).collect();
+        let joined: Vec<_> = thread::scope(|scope| {
+            let threads: Vec<_> = groups.map(|group| scope.spawn(|| run(group))).collect();
             threads.into_iter().map(|thread| thread.join()).collect()
         });
-        let results = outcomes.into_iter().filter_map(|outcome| outcome.unwrap_or_else(|panic| resume_unwind(panic)));
+        let results = joined.into_iter().filter_map(|outcome| outcome.unwrap_or_else(|panic| resume_unwind(panic)));
         let results = results.collect();
-        failure.into_inner().map_or(Ok(results), Err)
+        first_error.into_inner().map_or(Ok(results), Err)
     }
 
     /// Joins the MPI job that `mpirun` or `srun` started this process in. Without a launcher the job has one rank.
@@ -61,27 +64,37 @@ impl Group {
     /// If MPI has been started before in this process.
     #[cfg(feature = "mpi")]
     pub fn mpi() -> Result<Self> {
-        Link::start(super::mpi::connect).map(|(link, thread)| Self { link, thread: Some(thread) })
+        Communicator::start(super::mpi::connect)
+            .map(|(communicator, thread)| Self { communicator, thread: Some(thread) })
     }
 
     /// This rank's number, counted from 0.
     pub fn rank(&self) -> usize {
-        self.link.rank
+        self.communicator.rank
     }
 
     /// How many ranks there are.
     pub fn size(&self) -> usize {
-        self.link.size
+        self.communicator.size
     }
 
-    /// Replaces each of `values` by its sum over the ranks.
+    /// An all-reduce: replaces each of `values` by its sum over the ranks.
     ///
     /// # Errors
     /// This and every other collective fails if a rank has failed, has left, or is making another call.
     #[track_caller]
+    #[doc(alias = "all_reduce")]
     pub fn sum(&self, values: &mut [f64]) -> Result<()> {
         trace::forbid("Group::sum");
-        self.link.sum(values)
+        self.communicator.all_reduce(values)
+    }
+
+    /// Whether `holds` is true on any rank, such as that it has been asked to stop.
+    #[track_caller]
+    pub fn any(&self, holds: bool) -> Result<bool> {
+        let mut count = [f64::from(holds)];
+        self.sum(&mut count)?;
+        Ok(count[0] > 0.0)
     }
 
     /// Waits until every rank is here.
@@ -94,7 +107,7 @@ impl Group {
     #[track_caller]
     pub fn agree<T>(&self, outcome: Result<T>) -> Result<T> {
         trace::forbid("Group::agree");
-        self.link.agree(outcome)
+        self.communicator.agree(outcome)
     }
 
     /// Gives `state` on every rank the values that it has on rank 0.
@@ -107,14 +120,14 @@ impl Group {
         if self.size() == 1 {
             return Ok(());
         }
-        let values = self.link.broadcast_tensors("broadcast", || state.state_dict())?;
+        let values = self.communicator.broadcast_tensors("broadcast", || state.state_dict())?;
         self.agree(if self.rank() == 0 { Ok(()) } else { state.load_state_dict(values) })
     }
 }
 
 impl Drop for Group {
     fn drop(&mut self) {
-        self.link.leave();
+        self.communicator.leave();
         if let Some(thread) = self.thread.take() {
             let _ = thread.join();
         }

@@ -1,14 +1,16 @@
-//! Averaging gradients over the ranks, bucket by bucket.
+//! Averages gradients over the ranks. They are all-reduced in buckets, so that sending overlaps with the backward pass
+//! (Li et al., 2020, "PyTorch Distributed: Experiences on Accelerating Data Parallel Training").
 
 use std::fmt;
+use std::ops::Range;
 
 use sintered_core::internal::{InOp, OrPanic, formula, trace};
 use sintered_ir::op::Carrier;
 use sintered_ir::{Dims, Spec};
 
-use super::bucket::{Spare, Started};
-use super::link::tag;
-use super::{Group, Link, carrier};
+use super::bucket::{SpareBuffer, StartedBucket};
+use super::communicator::tag;
+use super::{Communicator, Group, nccl};
 use crate::module::Parameters;
 use crate::{DType, Generator, Operand, Param, Result, Stateful, Tensor, no_grad};
 
@@ -18,12 +20,18 @@ const BUCKET_BYTES: usize = 8 << 20;
 
 /// Keeps the copies of a model on all ranks equal, by averaging their gradients. See the [module](super) for its use.
 pub struct DataParallel {
-    link: Link,
+    communicator: Communicator,
+    /// NCCL's communicator, if gradients can go from GPU to GPU.
     carrier: Option<Carrier>,
     /// Last parameter first, which is about the order in which a backward pass finishes them.
     params: Vec<Param>,
-    /// How many of those each bucket has.
-    buckets: Vec<(usize, Spare)>,
+    buckets: Vec<Bucket>,
+}
+
+/// Some consecutive parameters, whose gradients are sent together.
+struct Bucket {
+    params: Range<usize>,
+    buffer: SpareBuffer,
 }
 
 impl DataParallel {
@@ -36,29 +44,28 @@ impl DataParallel {
     pub fn new(group: &Group, model: &(impl Stateful + ?Sized)) -> Result<Self> {
         group.broadcast(model)?;
         Generator::current().branch(group.rank());
-        Self::over(&group.link, Parameters::of(model))
+        Self::over(&group.communicator, Parameters::of(model))
     }
 
-    pub(crate) fn over(link: &Link, params: Parameters) -> Result<Self> {
+    pub(crate) fn over(communicator: &Communicator, params: Parameters) -> Result<Self> {
         let device = params.iter().next().map(|(_, param)| param.device()).unwrap_or_default();
-        let carrier = if link.size > 1 { carrier::find(link, device)? } else { None };
+        let carrier = if communicator.size > 1 { nccl::connect(communicator, device)? } else { None };
         let params = params.into_iter().map(|(_, param)| param).rev().collect();
-        Ok(Self { link: link.clone(), carrier, params, buckets: Vec::new() }.bucket_bytes(BUCKET_BYTES))
+        Ok(Self { communicator: communicator.clone(), carrier, params, buckets: Vec::new() }.bucket_bytes(BUCKET_BYTES))
     }
 
     /// Closes a bucket once it has this many bytes of `f32` gradients; 8 MiB by default. It must be the same on all
     /// ranks. Buckets depend on nothing else but the list of parameters.
     #[must_use]
     pub fn bucket_bytes(mut self, bytes: usize) -> Self {
-        let mut filled = usize::MAX;
         self.buckets.clear();
-        for param in &self.params {
-            if filled >= bytes {
-                self.buckets.push((0, Spare::default()));
-                filled = 0;
-            }
+        let (mut start, mut filled) = (0, 0);
+        for (index, param) in self.params.iter().enumerate() {
             filled += size_of::<f32>() * param.shape().iter().product::<usize>();
-            self.buckets.last_mut().expect("the first parameter opened a bucket").0 += 1;
+            if filled >= bytes || index + 1 == self.params.len() {
+                self.buckets.push(Bucket { params: start..index + 1, buffer: SpareBuffer::default() });
+                (start, filled) = (index + 1, 0);
+            }
         }
         self
     }
@@ -80,67 +87,75 @@ impl DataParallel {
 
     /// As [`average_gradients`](Self::average_gradients), with an error if another rank has failed or left.
     pub fn try_average_gradients(&self, weight: impl Operand) -> Result<()> {
-        if self.link.size == 1 {
+        if self.communicator.size == 1 {
             return Ok(());
         }
         let outcome = no_grad(|| self.average(&weight.argument().into_tensor().detach()));
-        // A plan gives its own step up.
-        outcome.inspect_err(|error| _ = (!trace::is_open()).then(|| self.link.abandon(&error.to_string())))
+        // A compiled step is aborted by its plan, when that runs and fails.
+        if let Err(error) = &outcome
+            && !trace::is_open()
+        {
+            self.communicator.abort_step(&error.to_string());
+        }
+        outcome
     }
 
+    /// Computes `Σ weight·gradient / Σ weight` over the ranks.
     fn average(&self, weight: &Tensor) -> Result<()> {
         let weight = weight.cast(DType::F64).try_reshape(()).in_op("average_gradients")?;
         let grads: Vec<_> = self.params.iter().map(Param::grad).collect();
-        let Some(first) = grads.iter().flatten().next() else { return Ok(()) };
-        let wide = grads.iter().flatten().any(|grad| grad.dtype() == DType::F64);
-        let dtype = if wide { DType::F64 } else { DType::F32 };
-        let forms: Vec<_> =
-            grads.iter().map(|grad| grad.as_ref().map(|grad| (grad.shape(), grad.spec().order()))).collect();
-        let carrier = self.carrier.as_ref().filter(|_| !first.device().is_cpu());
-        let step = tag((dtype, forms, carrier.is_some()));
-
-        // The weights are summed in the first bucket. A stand-in batch counts for nothing, even if it gave NaN.
-        let weigh = formula!("weigh_gradient", |g, weight| weight.eq(0.0).select(0.0, g * weight));
-        let mut parts = vec![weigh.apply(&[&first.new_ones([1]).cast(dtype), &weight])];
-        let (mut started, mut rest) = (Vec::new(), grads.as_slice());
-        for (index, (count, spare)) in self.buckets.iter().enumerate() {
-            for grad in rest.split_off(..*count).into_iter().flatten().flatten() {
-                parts.push(as_stored(&weigh.apply(&[&grad.cast(dtype), &weight]), grad.spec())?);
-            }
-            if !parts.is_empty() {
-                started.push(Started::new(
-                    &self.link,
-                    carrier,
-                    tag((step, index, count)),
-                    spare,
-                    &parts,
-                    started.last(),
-                )?);
-                parts.clear();
-            }
-        }
-
-        let last = &started[started.len() - 1];
+        let started = self.start_buckets(&grads, &weight)?;
+        let Some(last) = started.last() else { return Ok(()) };
         let sums: Vec<_> = started.iter().map(|bucket| bucket.wait(last)).collect::<Result<_>>()?;
+
         let mut sums = sums.into_iter().flatten();
-        let total = sums.next().expect("the weights were summed").cast(DType::F64).reshape(());
-        let share = formula!("mean_gradient", |total| total.eq(0.0).select(0.0, 1.0 / total)).apply(&[&total]);
-        let present = self.params.iter().zip(&grads).filter_map(|(param, grad)| Some((param, grad.as_ref()?.spec())));
-        for ((param, spec), sum) in present.zip(sums) {
-            let mean = formula!("mean_gradient", |sum, share| sum * share).apply(&[&as_before(&sum, spec), &share]);
+        let total_weight = sums.next().expect("the first bucket starts with the weight").cast(DType::F64).reshape(());
+        let scale = formula!("mean_gradient", |total| total.eq(0.0).select(0.0, 1.0 / total)).apply(&[&total_weight]);
+        let with_grads =
+            self.params.iter().zip(&grads).filter_map(|(param, grad)| Some((param, grad.as_ref()?.spec())));
+        for ((param, spec), sum) in with_grads.zip(sums) {
+            let mean = formula!("mean_gradient", |sum, scale| sum * scale).apply(&[&unflatten(&sum, spec), &scale]);
             param.set_grad(mean.cast(spec.dtype));
         }
         Ok(())
     }
+
+    /// Starts the all-reduce of `weight` and of each gradient times `weight`. With no gradient, it starts nothing.
+    fn start_buckets(&self, grads: &[Option<Tensor>], weight: &Tensor) -> Result<Vec<StartedBucket>> {
+        let Some(first) = grads.iter().flatten().next() else { return Ok(Vec::new()) };
+        let has_f64 = grads.iter().flatten().any(|grad| grad.dtype() == DType::F64);
+        let dtype = if has_f64 { DType::F64 } else { DType::F32 };
+        let carrier = self.carrier.as_ref().filter(|_| !first.device().is_cpu());
+        // Ranks whose gradients differ in presence, shape or layout get different tags, and so an error.
+        let layouts: Vec<_> =
+            grads.iter().map(|grad| grad.as_ref().map(|grad| (grad.shape(), grad.spec().order()))).collect();
+        let step_tag = tag((dtype, layouts, carrier.is_some()));
+
+        // A padding batch has a weight of 0, and must count for nothing even if its gradient is NaN.
+        let weigh = formula!("weigh_gradient", |g, weight| weight.eq(0.0).select(0.0, g * weight));
+        let mut parts = vec![weigh.apply(&[&first.new_ones([1]).cast(dtype), weight])];
+        let mut started = Vec::new();
+        for bucket in &self.buckets {
+            for grad in grads[bucket.params.clone()].iter().flatten() {
+                parts.push(flatten_as_stored(&weigh.apply(&[&grad.cast(dtype), weight]), grad.spec())?);
+            }
+            if !parts.is_empty() {
+                let (tag, before) = (tag((step_tag, &bucket.params)), started.last());
+                started.push(StartedBucket::new(&self.communicator, carrier, tag, &bucket.buffer, &parts, before)?);
+                parts.clear();
+            }
+        }
+        Ok(started)
+    }
 }
 
 /// The elements of `x` as a vector, in the order in which a tensor of `spec` stores them. That takes no copy.
-fn as_stored(x: &Tensor, spec: &Spec) -> Result<Tensor> {
+fn flatten_as_stored(x: &Tensor, spec: &Spec) -> Result<Tensor> {
     x.permute(&spec.order()[..]).flatten().try_conform(&Spec::contiguous(x.dtype(), &[x.numel()]).in_op("flatten")?)
 }
 
-/// Undoes [`as_stored`].
-fn as_before(vector: &Tensor, spec: &Spec) -> Tensor {
+/// Undoes [`flatten_as_stored`].
+fn unflatten(vector: &Tensor, spec: &Spec) -> Tensor {
     let order = spec.order();
     let back = sintered_ir::inverse(&order);
     vector.reshape(&order.iter().map(|&axis| spec.shape()[axis]).collect::<Dims>()[..]).permute(&back[..])
@@ -148,7 +163,7 @@ fn as_before(vector: &Tensor, spec: &Spec) -> Tensor {
 
 impl fmt::Debug for DataParallel {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Link { rank, size, .. } = &self.link;
+        let Communicator { rank, size, .. } = &self.communicator;
         let buckets = self.buckets.len();
         f.debug_struct("DataParallel").field("rank", rank).field("size", size).field("buckets", &buckets).finish()
     }

@@ -1,93 +1,110 @@
-//! Ranks that are threads of one process, and read one another's buffers.
+//! The transport for ranks that are threads of one process, and so can read one another's buffers.
 
-use std::ops::AddAssign;
+use std::ops::{AddAssign, Range};
 use std::sync::{Arc, Barrier};
 
 use bytemuck::Pod;
 use parking_lot::RwLock;
 
-use super::{Terms, Transport};
+use super::transport::{Connection, SumBuffer, Transport};
 
-pub(super) struct Seat {
+struct ThreadTransport {
     rank: usize,
-    table: Arc<Table>,
+    shared: Arc<SharedBuffers>,
 }
 
-/// What each rank has laid out. Barriers part the times at which they write from those at which they read.
-struct Table {
+/// The barrier separates the times at which ranks write these from those at which they read, so no lock is contended.
+struct SharedBuffers {
     barrier: Barrier,
+    /// Each rank's words of an all-gather.
     words: Vec<RwLock<[u64; 2]>>,
+    /// The root's bytes of a broadcast.
     bytes: RwLock<Vec<u8>>,
-    terms: Vec<RwLock<Terms>>,
-    /// The sums of the run of elements that each rank adds up.
+    /// Each rank's input to an all-reduce.
+    inputs: Vec<RwLock<SumBuffer>>,
+    /// Each rank's slice of the sums. They are held as `u64`, which is aligned for either float type.
     sums: Vec<RwLock<Vec<u64>>>,
 }
 
-pub(super) fn seats(size: usize) -> impl Iterator<Item = Seat> {
-    let table = Arc::new(Table {
+/// For each of `size` ranks, the function that connects it to the others.
+pub(super) fn connectors(size: usize) -> impl Iterator<Item = impl FnOnce() -> Connection + Send> {
+    let shared = Arc::new(SharedBuffers {
         barrier: Barrier::new(size),
         words: (0..size).map(|_| RwLock::default()).collect(),
         bytes: RwLock::default(),
-        terms: (0..size).map(|_| RwLock::new(Terms::F32(Vec::new()))).collect(),
+        inputs: (0..size).map(|_| RwLock::new(SumBuffer::F32(Vec::new()))).collect(),
         sums: (0..size).map(|_| RwLock::default()).collect(),
     });
-    (0..size).map(move |rank| Seat { rank, table: Arc::clone(&table) })
+    (0..size).map(move |rank| {
+        let transport = ThreadTransport { rank, shared: Arc::clone(&shared) };
+        move || Connection { transport: Box::new(transport), rank, size }
+    })
 }
 
-impl Seat {
-    /// Adds in the order of the ranks, so the result does not depend on timing.
-    fn sum_as<T: Pod + AddAssign>(&self, terms: &mut Terms) {
-        let Table { barrier, terms: laid, sums, .. } = &*self.table;
-        let bytes = terms.bytes().len();
-        let start = |rank: usize| bytes / size_of::<T>() * rank / laid.len() * size_of::<T>();
-        let run = |rank: usize| start(rank)..start(rank + 1);
-        std::mem::swap(terms, &mut *laid[self.rank].write());
+impl ThreadTransport {
+    /// A reduce-scatter and then an all-gather: each rank adds up one slice of all the inputs, and then copies every
+    /// rank's slice.
+    fn all_reduce_as<T: Pod + AddAssign>(&self, buffer: &mut SumBuffer) {
+        let SharedBuffers { barrier, inputs, sums, .. } = &*self.shared;
+        let elements = buffer.bytes().len() / size_of::<T>();
+        let slice_start = |rank: usize| elements * rank / inputs.len() * size_of::<T>();
+        let slice_of = |rank: usize| slice_start(rank)..slice_start(rank + 1);
+
+        // The buffer is lent to the other ranks, and taken back after they have read it.
+        std::mem::swap(buffer, &mut *inputs[self.rank].write());
         barrier.wait();
-        {
-            let (mut words, run) = (sums[self.rank].write(), run(self.rank));
-            let needed = run.len().div_ceil(size_of::<u64>()).max(words.len());
-            words.resize(needed, 0);
-            let own = &mut bytemuck::cast_slice_mut::<u64, u8>(&mut words)[..run.len()];
-            own.copy_from_slice(&laid[0].read().bytes()[run.clone()]);
-            for other in laid[1..].iter().map(RwLock::read) {
-                let other: &[T] = bytemuck::cast_slice(&other.bytes()[run.clone()]);
-                bytemuck::cast_slice_mut::<u8, T>(own).iter_mut().zip(other).for_each(|(sum, &term)| *sum += term);
-            }
-        }
+        self.reduce_slice::<T>(slice_of(self.rank));
         barrier.wait();
-        std::mem::swap(terms, &mut *laid[self.rank].write());
-        // Nobody writes these again before the barrier of the next sum.
+        std::mem::swap(buffer, &mut *inputs[self.rank].write());
+
+        // No rank writes its sums again before the first barrier of the next all-reduce.
         for (rank, words) in sums.iter().enumerate() {
-            terms.bytes_mut()[run(rank)].copy_from_slice(&bytemuck::cast_slice(&words.read())[..run(rank).len()]);
+            let slice = slice_of(rank);
+            buffer.bytes_mut()[slice.clone()].copy_from_slice(&bytemuck::cast_slice(&words.read())[..slice.len()]);
+        }
+    }
+
+    /// Adds up these bytes of all inputs in the order of the ranks, so that the result does not depend on timing.
+    fn reduce_slice<T: Pod + AddAssign>(&self, bytes: Range<usize>) {
+        let inputs = &self.shared.inputs;
+        let mut words = self.shared.sums[self.rank].write();
+        let needed = bytes.len().div_ceil(size_of::<u64>()).max(words.len());
+        words.resize(needed, 0);
+        let sums = &mut bytemuck::cast_slice_mut::<u64, u8>(&mut words)[..bytes.len()];
+        sums.copy_from_slice(&inputs[0].read().bytes()[bytes.clone()]);
+        for input in inputs[1..].iter().map(RwLock::read) {
+            let terms: &[T] = bytemuck::cast_slice(&input.bytes()[bytes.clone()]);
+            bytemuck::cast_slice_mut::<u8, T>(sums).iter_mut().zip(terms).for_each(|(sum, &term)| *sum += term);
         }
     }
 }
 
-impl Transport for Seat {
+impl Transport for ThreadTransport {
     fn all_gather(&mut self, own: [u64; 2]) -> Vec<[u64; 2]> {
-        *self.table.words[self.rank].write() = own;
-        self.table.barrier.wait();
-        let all = self.table.words.iter().map(|words| *words.read()).collect();
-        self.table.barrier.wait();
+        *self.shared.words[self.rank].write() = own;
+        self.shared.barrier.wait();
+        let all = self.shared.words.iter().map(|words| *words.read()).collect();
+        self.shared.barrier.wait();
         all
     }
 
     fn broadcast(&mut self, root: usize, bytes: &mut [u8]) {
         if self.rank == root {
-            *self.table.bytes.write() = bytes.to_vec();
+            *self.shared.bytes.write() = bytes.to_vec();
         }
-        self.table.barrier.wait();
-        bytes.copy_from_slice(&self.table.bytes.read());
-        if self.table.barrier.wait().is_leader() {
-            *self.table.bytes.write() = Vec::new();
+        self.shared.barrier.wait();
+        bytes.copy_from_slice(&self.shared.bytes.read());
+        // The copy may be a whole tensor, so one rank frees it.
+        if self.shared.barrier.wait().is_leader() {
+            *self.shared.bytes.write() = Vec::new();
         }
-        self.table.barrier.wait();
+        self.shared.barrier.wait();
     }
 
-    fn sum(&mut self, terms: &mut Terms) {
-        match terms {
-            Terms::F32(_) => self.sum_as::<f32>(terms),
-            Terms::F64(_) => self.sum_as::<f64>(terms),
+    fn all_reduce(&mut self, buffer: &mut SumBuffer) {
+        match buffer {
+            SumBuffer::F32(_) => self.all_reduce_as::<f32>(buffer),
+            SumBuffer::F64(_) => self.all_reduce_as::<f64>(buffer),
         }
     }
 }

@@ -103,8 +103,9 @@ impl Scheduler {
         self.schedule.lr(step)
     }
 
+    /// Sets the position, and the rate for it.
     #[track_caller]
-    fn go_to(&self, step: usize) {
+    pub(crate) fn go_to(&self, step: usize) {
         self.lr.set(non_negative("a scheduled learning rate", self.schedule.lr(step)));
         self.step.set(step as f64);
     }

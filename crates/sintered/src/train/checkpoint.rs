@@ -1,6 +1,6 @@
 //! One checkpoint: a safetensors file whose metadata holds its version, its step and a checksum of all the rest.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -19,8 +19,12 @@ const CHECKSUM_KEY: &str = "checksum";
 const SETTING: &str = "setting.";
 const RECORD: &str = "record.";
 
-/// The step and the score of the best checkpoint so far.
-pub(super) type Best = Option<(u64, f64)>;
+/// The checkpoint with the best score so far.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Best {
+    pub step: u64,
+    pub score: f64,
+}
 
 /// A checkpoint that has been read and found whole, from which single parts can be loaded.
 ///
@@ -43,7 +47,7 @@ pub(super) type Best = Option<(u64, f64)>;
 pub struct Checkpoint {
     pub(super) path: PathBuf,
     pub(super) step: u64,
-    pub(super) best: Best,
+    pub(super) best: Option<Best>,
     pub(super) settings: BTreeMap<String, String>,
     /// What the library itself recognises the run by, as JSON. Version 1 has none.
     pub(super) records: BTreeMap<String, String>,
@@ -51,9 +55,9 @@ pub struct Checkpoint {
 }
 
 /// Why a checkpoint cannot be read.
-pub(super) enum Unreadable {
+enum Unreadable {
     Damaged(Error),
-    /// It may well be whole, so an older one is no substitute.
+    /// The file may be whole, so falling back to an older one would lose work.
     Refused(Error),
 }
 
@@ -72,9 +76,9 @@ impl Checkpoint {
     /// # Errors
     /// If the folder does not exist or has no checkpoint with a score, or the best one cannot be read.
     pub fn read_best(folder: impl AsRef<Path>) -> Result<Self> {
-        let (folder, trainers) = (folder.as_ref(), folder.as_ref().join(CHECKPOINTS));
-        let is_trainers = trainers.is_dir() && files::steps(folder)?.is_empty();
-        files::with_best(if is_trainers { &trainers } else { folder }, Self::read)
+        let (folder, inner) = (folder.as_ref(), folder.as_ref().join(CHECKPOINTS));
+        let is_trainers_folder = inner.is_dir() && files::steps(folder)?.is_empty();
+        with_best(if is_trainers_folder { &inner } else { folder }, Self::read)
     }
 
     /// The step that it was saved at.
@@ -101,6 +105,18 @@ impl Checkpoint {
         restored.map_err(|faults| Error::file(&self.path, format!("under {name:?}, {faults}")))
     }
 
+    /// The settings, for a front end that migrates the checkpoint.
+    #[doc(hidden)]
+    pub fn settings_mut(&mut self) -> &mut BTreeMap<String, String> {
+        &mut self.settings
+    }
+
+    /// The tensors, for a front end that migrates the checkpoint.
+    #[doc(hidden)]
+    pub fn tensors_mut(&mut self) -> &mut BTreeMap<String, Tensor> {
+        &mut self.tensors
+    }
+
     pub(super) fn record(&self, name: &str) -> Option<&str> {
         self.records.get(name).map(String::as_str)
     }
@@ -110,7 +126,7 @@ impl Checkpoint {
         self.tensors.get(name)?.try_item().ok()
     }
 
-    pub(super) fn try_read(path: &Path) -> Result<Self, Unreadable> {
+    fn try_read(path: &Path) -> Result<Self, Unreadable> {
         let damaged = |cause: &str| Unreadable::Damaged(Error::file(path, cause));
         let mut file = TensorFile::read(path).map_err(|error| match error.downcast_ref().map(io::Error::kind) {
             Some(io::ErrorKind::PermissionDenied) => Unreadable::Refused(error),
@@ -129,7 +145,8 @@ impl Checkpoint {
         }
         let count = |key: &str| metadata.get(key)?.parse().ok();
         let step = count("step").ok_or_else(|| damaged("it has no step"))?;
-        let best = count("best_step").zip(metadata.get("best_score").and_then(|score| score.parse().ok()));
+        let best_score = metadata.get("best_score").and_then(|score| score.parse().ok());
+        let best = count("best_step").zip(best_score).map(|(step, score)| Best { step, score });
         let under = |prefix: &str| {
             by_name(
                 metadata.iter().filter_map(|(key, value)| Some((key.strip_prefix(prefix)?.to_owned(), value.clone()))),
@@ -139,28 +156,67 @@ impl Checkpoint {
     }
 
     pub(super) fn write(self) -> Result<()> {
-        let settings = self.settings.into_iter().map(|(name, value)| (format!("{SETTING}{name}"), value));
-        let records = self.records.into_iter().map(|(name, value)| (format!("{RECORD}{name}"), value));
-        let best = self.best.map(|(step, score)| [("best_step", step.to_string()), ("best_score", score.to_string())]);
-        let own = [(VERSION_KEY, VERSION.to_string()), ("step", self.step.to_string())];
-        let own = own.into_iter().chain(best.into_iter().flatten()).map(|(key, value)| (key.to_owned(), value));
-        let mut file = TensorFile { tensors: self.tensors, metadata: by_name(own.chain(settings).chain(records)) };
+        let mut metadata = BTreeMap::new();
+        metadata.insert(VERSION_KEY.to_owned(), VERSION.to_string());
+        metadata.insert("step".to_owned(), self.step.to_string());
+        if let Some(Best { step, score }) = self.best {
+            metadata.insert("best_step".to_owned(), step.to_string());
+            metadata.insert("best_score".to_owned(), score.to_string());
+        }
+        for (prefix, values) in [(SETTING, self.settings), (RECORD, self.records)] {
+            metadata.extend(values.into_iter().map(|(name, value)| (format!("{prefix}{name}"), value)));
+        }
+        let mut file = TensorFile { tensors: self.tensors, metadata };
         file.metadata.insert(CHECKSUM_KEY.to_owned(), checksum(&file));
         file.write(&self.path)
     }
 }
 
+/// The latest of `steps` whose checkpoint is whole, with what is wrong with each later one.
+pub(super) fn latest_whole(folder: &Path, steps: &BTreeSet<u64>) -> Result<(Checkpoint, Vec<Error>)> {
+    let mut damaged = Vec::new();
+    for &step in steps.iter().rev() {
+        match Checkpoint::try_read(&files::path(folder, step)) {
+            Ok(checkpoint) if checkpoint.step == step => return Ok((checkpoint, damaged)),
+            Ok(other) => damaged.push(Error::file(other.path, format!("it holds step {}", other.step))),
+            Err(Unreadable::Damaged(error)) => damaged.push(error),
+            Err(Unreadable::Refused(error)) => return Err(error),
+        }
+    }
+    let causes: String = damaged.iter().map(|error| format!("\n  {error}")).collect();
+    Err(Error::file(folder, format!("every checkpoint is damaged; remove them to start afresh:{causes}")))
+}
+
+/// Gives `read` the path of the best checkpoint. A run may be saving meanwhile, and remove the file that was about to
+/// be read, so a failure counts only if the folder has not changed.
+pub(super) fn with_best<T>(folder: &Path, read: impl Fn(PathBuf) -> Result<T>) -> Result<T> {
+    loop {
+        let listed = files::steps(folder)?;
+        if listed.is_empty() {
+            let cause = if folder.exists() { "it holds no checkpoint" } else { "it does not exist" };
+            return Err(Error::file(folder, cause));
+        }
+        let unscored = || Error::file(folder, "no checkpoint has been saved with a score yet");
+        let best = latest_whole(folder, &listed).and_then(|(latest, _)| latest.best.ok_or_else(unscored));
+        let outcome = best.and_then(|best| read(files::path(folder, best.step)));
+        if outcome.is_ok() || files::steps(folder)? == listed {
+            return outcome;
+        }
+    }
+}
+
 /// CRC-32C over the metadata and then the tensors, in the order of their names.
 fn checksum(file: &TensorFile) -> String {
-    let sum = file.metadata.iter().fold(0, |sum, (key, value)| with_text(with_text(sum, key), value));
-    format!("{:08x}", file.tensors.iter().fold(sum, |sum, (name, tensor)| with_tensor(sum, name, tensor)))
+    let sum = file.metadata.iter().fold(0, |sum, (key, value)| append_text(append_text(sum, key), value));
+    format!("{:08x}", file.tensors.iter().fold(sum, |sum, (name, tensor)| append_tensor(sum, name, tensor)))
 }
 
-pub(super) fn with_tensor(sum: u32, name: &str, tensor: &Tensor) -> u32 {
-    let form = [name, &tensor.dtype().to_string(), &format!("{:?}", tensor.shape())];
-    crc32c_append(form.into_iter().fold(sum, with_text), &tensor.to_bytes())
+/// Continues the checksum `sum` with a tensor's name, dtype, shape and bytes.
+pub(super) fn append_tensor(sum: u32, name: &str, tensor: &Tensor) -> u32 {
+    let header = [name, &tensor.dtype().to_string(), &format!("{:?}", tensor.shape())];
+    crc32c_append(header.into_iter().fold(sum, append_text), &tensor.to_bytes())
 }
 
-fn with_text(sum: u32, text: &str) -> u32 {
+fn append_text(sum: u32, text: &str) -> u32 {
     crc32c_append(crc32c_append(sum, text.as_bytes()), &[0])
 }

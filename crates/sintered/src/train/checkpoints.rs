@@ -6,19 +6,22 @@ use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use super::checkpoint::{Best, Checkpoint};
+use sintered_core::internal::sorting::by_name;
+
+use super::checkpoint::{Best, Checkpoint, latest_whole, with_best};
 use super::data_fingerprint::{DataFingerprint, for_each_loader};
-use super::{RunState, files, finite, ranks};
-use crate::distributed::{Group, Link};
+use super::rank_state::{self, RANDOM};
+use super::{RunState, files, finite};
+use crate::distributed::{Communicator, Group};
 use crate::module::{Parameters, SavedState};
 use crate::{Error, Generator, Result, Stateful, Tensor};
 
 /// The record that holds a fingerprint of each loader's data, by the loader's name.
 const DATA: &str = "data";
 /// How many differences an error lists.
-const MOST_DIFFERENCES: usize = 12;
-/// The name under which the calling thread's generator is saved.
-const RANDOM: &str = "sintered.random";
+const MAX_DIFFERENCES: usize = 12;
+/// The key under which the format stores the trainer's monitored score.
+pub(super) const MONITOR_SETTING: &str = "the best review";
 
 /// Saves the whole state of a run, so that one that is killed goes on with the bits of an unbroken one.
 ///
@@ -62,15 +65,16 @@ pub struct Checkpoints {
     /// Whether this run has taken the folder. Only rank 0 holds the `lock`, and touches the files.
     locked: bool,
     lock: Option<File>,
-    link: Link,
+    communicator: Communicator,
     keep: usize,
     maximize: bool,
     settings: BTreeMap<String, String>,
     /// The steps that the folder has a checkpoint of.
     steps: BTreeSet<u64>,
     /// Whether those are of an earlier run that has been neither resumed nor cleared.
-    foreign: bool,
-    best: Best,
+    holds_other_run: bool,
+    best: Option<Best>,
+    /// What each checkpoint keeps, as JSON, so that the library can recognise the run.
     records: BTreeMap<String, String>,
     /// On rank 0, the fingerprint of each loader's data.
     data: BTreeMap<String, DataFingerprint>,
@@ -99,6 +103,14 @@ impl Resumed {
     }
 }
 
+/// Why a checkpoint may not be resumed, besides what [`Checkpoints`] find themselves.
+#[derive(Default)]
+pub(super) struct Objections {
+    pub differences: Vec<String>,
+    /// The lines that end a refusal.
+    pub advice: Vec<String>,
+}
+
 impl Checkpoints {
     /// Looks at the folder, which need not exist yet. Nothing is written until it is [locked](Self::lock), so the
     /// [`best`](Self::best) of a run can be found while it goes on, or on a read-only disk.
@@ -115,18 +127,18 @@ impl Checkpoints {
     /// Whatever differs between the ranks, such as random streams, is saved for each. The run can be resumed with
     /// another number of ranks, though then not with the same bits.
     pub fn open_in_group(folder: impl AsRef<Path>, group: &Group) -> Result<Self> {
-        let (folder, link) = (folder.as_ref().to_owned(), group.link.clone());
-        let steps = link.agree((link.rank == 0).then(|| files::steps(&folder)).transpose())?;
-        let steps: BTreeSet<u64> = link.broadcast("list checkpoints", &steps)?;
+        let (folder, communicator) = (folder.as_ref().to_owned(), group.communicator.clone());
+        let steps = communicator.on_rank_0(|| files::steps(&folder))?;
+        let steps: BTreeSet<u64> = communicator.broadcast("list checkpoints", &steps)?;
         Ok(Self {
             folder,
             locked: false,
             lock: None,
-            link,
+            communicator,
             keep: 3,
             maximize: false,
             settings: BTreeMap::new(),
-            foreign: !steps.is_empty(),
+            holds_other_run: !steps.is_empty(),
             steps,
             best: None,
             records: BTreeMap::new(),
@@ -145,13 +157,15 @@ impl Checkpoints {
         if self.locked {
             return Ok(());
         }
-        let take = |own: &Self| {
-            let lock = files::lock(&own.folder).map_err(|cause| Error::file(&own.folder, cause))?;
-            Ok((lock, files::steps(&own.folder)?))
+        let take_folder = || {
+            let lock = files::lock(&self.folder).map_err(|cause| Error::file(&self.folder, cause))?;
+            Ok((lock, files::steps(&self.folder)?))
         };
-        let (lock, steps) = self.on_rank_0(take)?.unzip();
-        self.steps = self.link.broadcast("list checkpoints", &steps)?;
-        (self.locked, self.lock, self.foreign) = (true, lock, !self.steps.is_empty());
+        let (lock, steps) = self.communicator.on_rank_0(take_folder)?.unzip();
+        self.steps = self.communicator.broadcast("list checkpoints", &steps)?;
+        self.locked = true;
+        self.lock = lock;
+        self.holds_other_run = !self.steps.is_empty();
         Ok(())
     }
 
@@ -191,56 +205,71 @@ impl Checkpoints {
     /// error then lists the differences. After an error `state` and the folder are as they were.
     #[track_caller]
     pub fn resume(&mut self, state: &(impl Stateful + ?Sized)) -> Result<Option<Resumed>> {
-        self.resume_unless(&state, &|_| Vec::new(), &|_| Vec::new())
+        self.resume_unless(&state, &|_| Ok(Objections::default()))
     }
 
-    /// As [`resume`](Self::resume), also refusing a checkpoint in which rank 0 finds `differences`.
+    /// As [`resume`](Self::resume), but rank 0 first lets `inspect` migrate the checkpoint and object to it.
     #[track_caller]
     pub(super) fn resume_unless(
         &mut self,
         state: &dyn Stateful,
-        differences: &dyn Fn(&Checkpoint) -> Vec<String>,
-        remedies: &dyn Fn(&Checkpoint) -> Vec<&'static str>,
+        inspect: &dyn Fn(&mut Checkpoint) -> Result<Objections>,
     ) -> Result<Option<Resumed>> {
         self.lock()?;
         if self.steps.is_empty() {
             return self.begin(state).map(|()| None);
         }
-        let (found, damaged) = self.on_rank_0(|own| files::latest_whole(&own.folder, &own.steps))?.unzip();
-        let checkpoint = ranks::hand_out(&self.link, found, RANDOM, |step| self.path(step))?;
+        let (mut objections, mut damaged) = (Objections::default(), Vec::new());
+        let read = self.communicator.on_rank_0(|| {
+            let mut checkpoint;
+            (checkpoint, damaged) = latest_whole(&self.folder, &self.steps)?;
+            objections = inspect(&mut checkpoint)?;
+            Ok(checkpoint)
+        })?;
+        let checkpoint = rank_state::scatter(&self.communicator, read, &self.folder)?;
+        let advice: Vec<String> = self.communicator.broadcast("resume", &objections.advice)?;
+
+        // Everything is checked before anything is loaded, so that a refusal changes nothing and lists all differences.
         let data = checkpoint.record(DATA).and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default();
-        let whole = SavedState::of(&RunState::new().with("", state).with(RANDOM, &Generator::current()));
-        let (path, remedies) = (checkpoint.path.clone(), remedies(&checkpoint));
-        let refusal = |faults: Vec<String>| another_run(&path, faults, &remedies);
-        self.on_rank_0(|own| {
-            let faults = [own.other_settings(&checkpoint), other_data(&data, state), differences(&checkpoint)].concat();
-            if faults.is_empty() {
+        let target = SavedState::of(&RunState::new().with("", state).with(RANDOM, &Generator::current()));
+        self.communicator.on_rank_0(|| {
+            let differences = [self.changed_settings(&checkpoint), other_data(&data, state), objections.differences];
+            let mut differences = differences.concat();
+            if differences.is_empty() {
                 return Ok(());
             }
-            Err(refusal(whole.check(&checkpoint.tensors).err().into_iter().chain(faults).collect()))
+            if let Err(misfits) = target.check(&checkpoint.tensors) {
+                differences.insert(0, misfits);
+            }
+            Err(refusal(&checkpoint.path, differences, &advice))
         })?;
-        let Checkpoint { step, best, records, tensors, .. } = checkpoint;
-        self.link.agree(whole.restore(tensors).map_err(|misfits| refusal(vec![misfits])))?;
+        let Checkpoint { path, step, best, records, tensors, .. } = checkpoint;
+        self.communicator.agree(target.restore(tensors).map_err(|misfits| refusal(&path, vec![misfits], &advice)))?;
         (self.records, self.data) = (records, data);
         self.begin(state)?;
 
-        let damaged = damaged.unwrap_or_default();
         damaged.iter().for_each(|error| eprintln!("warning: {error}; resuming from step {step} instead"));
-        let later = self.steps.split_off(&step).into_iter().skip(1);
-        self.on_rank_0(|own| {
-            later.map(|step| own.path(step)).try_for_each(|path| {
+        self.mark_damaged_after(step)?;
+        (self.best, self.holds_other_run) = (best, false);
+        Ok(Some(Resumed { step, damaged }))
+    }
+
+    /// Renames the checkpoints after `step`, which could not be read, so that they are kept but never tried again.
+    fn mark_damaged_after(&mut self, step: u64) -> Result<()> {
+        self.communicator.on_rank_0(|| {
+            self.steps.iter().filter(|&&later| later > step).try_for_each(|&later| {
+                let path = self.path(later);
                 fs::rename(&path, path.with_extension("safetensors.damaged")).map_err(|cause| Error::file(path, cause))
             })
         })?;
-        self.steps.insert(step);
-        (self.best, self.foreign) = (best, false);
-        Ok(Some(Resumed { step, damaged }))
+        self.steps.retain(|&kept| kept <= step);
+        Ok(())
     }
 
     /// Takes note of `state` as it is before this process's first step.
     pub(super) fn begin(&mut self, state: &dyn Stateful) -> Result<()> {
         self.take_fingerprints(state);
-        self.unbounded = self.link.agree(finite::unbounded(state))?;
+        self.unbounded = self.communicator.agree(finite::unbounded(state))?;
         Ok(())
     }
 
@@ -265,21 +294,25 @@ impl Checkpoints {
 
     fn move_to_earlier(&mut self) -> Result<Option<PathBuf>> {
         self.lock()?;
-        let make = |own: &Self| {
-            let made = (!files::steps(&own.folder)?.is_empty()).then(|| files::make_earlier(&own.folder));
-            made.transpose().map_err(|cause| Error::file(&own.folder, cause))
+        let make_earlier = || {
+            if files::steps(&self.folder)?.is_empty() {
+                return Ok(None);
+            }
+            files::make_earlier(&self.folder).map(Some).map_err(|cause| Error::file(&self.folder, cause))
         };
-        let earlier = self.on_rank_0(make)?.flatten();
+        let earlier = self.communicator.on_rank_0(make_earlier)?.flatten();
         self.move_to(earlier.as_deref()).map(|()| earlier)
     }
 
     /// Moves every checkpoint to a folder, which only rank 0 gives.
     pub(super) fn move_to(&mut self, folder: Option<&Path>) -> Result<()> {
-        self.link.agree(folder.map_or(Ok(()), |to| files::move_all(&self.folder, to)))?;
-        if !self.foreign {
+        self.communicator.agree(folder.map_or(Ok(()), |to| files::move_all(&self.folder, to)))?;
+        if !self.holds_other_run {
             self.data.clear();
         }
-        (self.steps, self.best, self.foreign) = (BTreeSet::new(), None, false);
+        self.steps.clear();
+        self.best = None;
+        self.holds_other_run = false;
         Ok(())
     }
 
@@ -305,7 +338,7 @@ impl Checkpoints {
         self.lock()?;
         let in_folder = |cause: String| Err(Error::file(&self.folder, cause));
         match self.steps.last() {
-            Some(last) if self.foreign => {
+            Some(last) if self.holds_other_run => {
                 return in_folder(format!(
                     "it holds another run, up to step {last}; call `resume` or `set_aside` first"
                 ));
@@ -313,24 +346,24 @@ impl Checkpoints {
             Some(&last) if last > step => return in_folder(format!("step {step} cannot be saved after step {last}")),
             _ => {}
         }
-        self.link.agree(finite::check(&state, &self.unbounded, step))?;
+        self.communicator.agree(finite::check(&state, &self.unbounded, step))?;
         self.take_fingerprints(&state);
         if !self.data.is_empty() {
             self.set_record(DATA, serde_json::to_string(&self.data).map_err(Error::other)?);
         }
-        let beats = |(_, best): (u64, f64)| if self.maximize { score > best } else { score < best };
+        let beats = |best: Best| if self.maximize { score > best.score } else { score < best.score };
         let is_best = !score.is_nan() && self.best.is_none_or(beats);
-        let best = if is_best { Some((step, score)) } else { self.best };
+        let best = if is_best { Some(Best { step, score }) } else { self.best };
         let tensors = RunState::new().with("", &state).with(RANDOM, &Generator::current()).state_dict();
-        let tensors = ranks::gather(&self.link, tensors)?;
-        self.on_rank_0(|own| {
+        let tensors = rank_state::gather(&self.communicator, tensors)?;
+        self.communicator.on_rank_0(|| {
             if !is_best {
-                own.spare_best(step, &state, &tensors)?;
+                self.protect_best(step, &state, &tensors)?;
             }
-            let (settings, records) = (own.settings.clone(), own.records.clone());
-            Checkpoint { path: own.path(step), step, best, settings, records, tensors }.write()?;
+            let (settings, records) = (self.settings.clone(), self.records.clone());
+            Checkpoint { path: self.path(step), step, best, settings, records, tensors }.write()?;
             // The new name must be on the disk before an old file goes. Some systems cannot flush a folder.
-            let _ = File::open(&own.folder).and_then(|folder| folder.sync_all());
+            let _ = File::open(&self.folder).and_then(|folder| folder.sync_all());
             Ok(())
         })?;
         self.steps.insert(step);
@@ -341,9 +374,9 @@ impl Checkpoints {
 
     /// Refuses to write `tensors` over the best checkpoint, unless they have its weights: the parameters of `state`, or
     /// all of it if it has none.
-    fn spare_best(&self, step: u64, state: &dyn Stateful, tensors: &BTreeMap<String, Tensor>) -> Result<()> {
-        let Some((_, score)) = self.best.filter(|&(best, _)| best == step) else { return Ok(()) };
-        // One that is gone or damaged is no loss.
+    fn protect_best(&self, step: u64, state: &dyn Stateful, tensors: &BTreeMap<String, Tensor>) -> Result<()> {
+        let Some(Best { score, .. }) = self.best.filter(|best| best.step == step) else { return Ok(()) };
+        // If the file is gone or damaged, writing over it loses nothing.
         let Ok(best) = Checkpoint::read(self.path(step)) else { return Ok(()) };
         let params = Parameters::of(state);
         let is_weight =
@@ -361,23 +394,28 @@ impl Checkpoints {
 
     /// The file of the latest checkpoint.
     pub fn latest(&self) -> Option<PathBuf> {
-        let listed = self.is_onlooker().then(|| files::steps(&self.folder).unwrap_or_default());
-        listed.as_ref().unwrap_or(&self.steps).last().map(|&step| self.path(step))
+        self.paths().pop()
+    }
+
+    /// The files of all the checkpoints, with the latest last.
+    pub fn paths(&self) -> Vec<PathBuf> {
+        let listed_now = self.is_listing_stale().then(|| files::steps(&self.folder).unwrap_or_default());
+        listed_now.as_ref().unwrap_or(&self.steps).iter().map(|&step| self.path(step)).collect()
     }
 
     /// The file of the checkpoint with the best score. Before a `resume`, this reads the latest checkpoint to find out.
     /// [`Checkpoint::read_best`] reads the file too, or says why there is none.
     pub fn best(&self) -> Option<PathBuf> {
-        if self.foreign || self.is_onlooker() {
+        if self.holds_other_run || self.is_listing_stale() {
             let existing = |path: PathBuf| Ok(fs::metadata(&path).map(|_| path)?);
-            return files::with_best(&self.folder, existing).ok();
+            return with_best(&self.folder, existing).ok();
         }
-        self.best.filter(|(step, _)| self.steps.contains(step)).map(|(step, _)| self.path(step))
+        self.best.filter(|best| self.steps.contains(&best.step)).map(|best| self.path(best.step))
     }
 
     /// Whether another run may have changed the folder since it was listed.
-    fn is_onlooker(&self) -> bool {
-        !self.locked && self.link.size == 1
+    fn is_listing_stale(&self) -> bool {
+        !self.locked && self.communicator.size == 1
     }
 
     /// What the checkpoint that was resumed had under this name, or the next will have.
@@ -396,43 +434,37 @@ impl Checkpoints {
     /// Of the loaders in `state` that have none yet.
     fn take_fingerprints(&mut self, state: &dyn Stateful) {
         for_each_loader(state, &mut |name, data| {
-            if self.link.rank == 0 && !self.data.contains_key(name) {
+            if self.communicator.rank == 0 && !self.data.contains_key(name) {
                 self.data.insert(name.to_owned(), DataFingerprint::of(data));
             }
         });
     }
 
-    fn other_settings(&self, checkpoint: &Checkpoint) -> Vec<String> {
+    fn changed_settings(&self, checkpoint: &Checkpoint) -> Vec<String> {
         let shown = |value: Option<&String>| value.map_or("not set".to_owned(), |value| format!("{value:?}"));
         let names = checkpoint.settings.keys().chain(self.settings.keys());
         let difference = |name: &String| {
             let (was, is) = (checkpoint.settings.get(name), self.settings.get(name));
+            let name = if name == MONITOR_SETTING { "the monitored score" } else { name };
             (was != is).then(|| format!("{name} was {}, but is now {}", shown(was), shown(is)))
         };
-        sintered_core::internal::sorting::by_name(names.map(|name| (name, ())))
-            .into_keys()
-            .filter_map(difference)
-            .collect()
+        by_name(names.map(|name| (name, ()))).into_keys().filter_map(difference).collect()
     }
 
+    /// Removes the checkpoints that are neither among the latest nor the best, and those that `clear` set aside.
     fn prune(&mut self) -> Result<()> {
-        let is_best = |step: u64| self.best.is_some_and(|(best, _)| best == step);
+        let is_best = |step: u64| self.best.is_some_and(|best| best.step == step);
         let steps: Vec<u64> = self.steps.iter().rev().skip(self.keep).copied().filter(|&step| !is_best(step)).collect();
         let cleared = self.cleared.take();
-        self.on_rank_0(|own| {
+        self.communicator.on_rank_0(|| {
             cleared.iter().try_for_each(|path| fs::remove_dir_all(path).map_err(|cause| Error::file(path, cause)))?;
-            steps.iter().map(|&step| own.path(step)).try_for_each(|path| match fs::remove_file(&path) {
+            steps.iter().map(|&step| self.path(step)).try_for_each(|path| match fs::remove_file(&path) {
                 Err(cause) if cause.kind() != io::ErrorKind::NotFound => Err(Error::file(path, cause)),
                 _ => Ok(()),
             })
         })?;
         self.steps.retain(|step| !steps.contains(step));
         Ok(())
-    }
-
-    /// Gives `None` on the other ranks, and its error on all.
-    fn on_rank_0<T>(&self, work: impl FnOnce(&Self) -> Result<T>) -> Result<Option<T>> {
-        self.link.agree((self.link.rank == 0).then(|| work(self)).transpose())
     }
 }
 
@@ -453,11 +485,11 @@ fn other_data(saved: &BTreeMap<String, DataFingerprint>, state: &dyn Stateful) -
     found
 }
 
-fn another_run(path: &Path, mut faults: Vec<String>, remedies: &[&str]) -> Error {
-    if faults.len() > MOST_DIFFERENCES {
-        let more = faults.split_off(MOST_DIFFERENCES).len();
-        faults.push(format!("and {more} more"));
+fn refusal(path: &Path, mut differences: Vec<String>, advice: &[String]) -> Error {
+    if differences.len() > MAX_DIFFERENCES {
+        let more = differences.split_off(MAX_DIFFERENCES).len();
+        differences.push(format!("and {more} more"));
     }
-    let remedies: String = remedies.iter().flat_map(|remedy| ["\n", remedy]).collect();
-    Error::file(path, format!("it is of another run: {}{remedies}", faults.join("; ")))
+    let advice: String = advice.iter().flat_map(|line| ["\n", line]).collect();
+    Error::file(path, format!("it is of another run: {}{advice}", differences.join("; ")))
 }

@@ -6,8 +6,17 @@ use crate::{CrossEntropyLoss, DType, Reduction, Tensor};
 /// The most classes of a [`Confusion`]. Its matrix is added to at every step, and drawn in the report.
 const MAX_CLASSES: usize = 2000;
 
-/// Logits as `[items, classes]`, the items' classes with 0 in place of those left out, and which are not left out.
-fn items(metric: &str, outputs: &Tensor, targets: &Tensor) -> (Tensor, Tensor, Tensor) {
+/// A batch's items in one form, whatever the shapes of the outputs and the targets.
+struct Items {
+    /// `[items, classes]`.
+    logits: Tensor,
+    /// Each item's true class, with 0 for one that is left out.
+    classes: Tensor,
+    /// Whether each item counts, which one with a negative target does not.
+    counted: Tensor,
+}
+
+fn items(metric: &str, outputs: &Tensor, targets: &Tensor) -> Items {
     let count = targets.numel();
     let (logits, classes) = if outputs.numel() == count {
         let logit = outputs.flatten();
@@ -23,7 +32,7 @@ fn items(metric: &str, outputs: &Tensor, targets: &Tensor) -> (Tensor, Tensor, T
         (outputs.reshape((count, outputs.size(-1))), targets.clone())
     };
     let classes = classes.cast(DType::I64).flatten();
-    (logits, classes.maximum(0), classes.ge(0))
+    Items { logits, classes: classes.maximum(0), counted: classes.ge(0) }
 }
 
 fn count(flags: &Tensor) -> Tensor {
@@ -69,7 +78,7 @@ impl Metric for Accuracy {
     }
 
     fn sums(&self, outputs: &Tensor, targets: &Tensor) -> Tensor {
-        let (logits, classes, counted) = items("Accuracy", outputs, targets);
+        let Items { logits, classes, counted } = items("Accuracy", outputs, targets);
         let right = if self.top == 1 {
             logits.argmax(1).eq(&classes)
         } else {
@@ -102,7 +111,7 @@ impl Metric for Perplexity {
     }
 
     fn sums(&self, outputs: &Tensor, targets: &Tensor) -> Tensor {
-        let (logits, classes, counted) = items("Perplexity", outputs, targets);
+        let Items { logits, classes, counted } = items("Perplexity", outputs, targets);
         let losses = CrossEntropyLoss::new().reduction(Reduction::None).forward(&logits, &classes).cast(DType::F32);
         Tensor::stack(&[counted.where_cond(losses, 0.0).sum(), count(&counted)], 0)
     }
@@ -140,7 +149,8 @@ impl Metric for Confusion {
     }
 
     fn sums(&self, outputs: &Tensor, targets: &Tensor) -> Tensor {
-        let ((logits, classes, counted), size) = (items("Confusion", outputs, targets), self.labels.len());
+        let Items { logits, classes, counted } = items("Confusion", outputs, targets);
+        let size = self.labels.len();
         assert!(logits.size(1) == size, "Confusion: there are {size} labels, but {} classes", logits.size(1));
         let (cells, ones) = (classes * size as i64 + logits.argmax(1), counted.cast(DType::F32));
         ones.new_zeros([size * size]).index_add(0, &cells, &ones)

@@ -1,14 +1,13 @@
-//! The files of a folder of checkpoints: their names, the lock, finding a whole one, and moving them aside.
+//! The files of a folder of checkpoints: their names, the lock, and moving them aside.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File, TryLockError};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use super::checkpoint::{Checkpoint, Unreadable};
 use crate::{Error, Result};
 
-/// Where in its folder the trainer keeps them.
+/// The folder of checkpoints inside the trainer's folder.
 pub(super) const CHECKPOINTS: &str = "checkpoints";
 
 pub(super) fn path(folder: &Path, step: u64) -> PathBuf {
@@ -20,7 +19,7 @@ fn file_name(step: u64) -> String {
 }
 
 /// The names in a folder. One that does not exist has none.
-pub(super) fn names(folder: &Path) -> io::Result<Vec<String>> {
+pub(super) fn file_names(folder: &Path) -> io::Result<Vec<String>> {
     match fs::read_dir(if folder.as_os_str().is_empty() { Path::new(".") } else { folder }) {
         Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
         entries => entries?.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect(),
@@ -33,7 +32,7 @@ pub(super) fn steps(folder: &Path) -> Result<BTreeSet<u64>> {
         let step = name.strip_prefix("step-")?.strip_suffix(".safetensors")?.parse().ok()?;
         (file_name(step) == *name).then_some(step)
     };
-    Ok(names(folder).map_err(|cause| Error::file(folder, cause))?.iter().filter_map(step).collect())
+    Ok(file_names(folder).map_err(|cause| Error::file(folder, cause))?.iter().filter_map(step).collect())
 }
 
 /// Makes and locks the folder, and removes what a killed run was writing.
@@ -44,45 +43,10 @@ pub(super) fn lock(folder: &Path) -> io::Result<File> {
         TryLockError::WouldBlock => io::Error::other("another run is using this folder; stop it, or choose another"),
         TryLockError::Error(cause) => cause,
     })?;
-    for name in names(folder)?.iter().filter(|name| name.starts_with(".sintered-")) {
+    for name in file_names(folder)?.iter().filter(|name| name.starts_with(".sintered-")) {
         crate::atomic::remove_if_abandoned(&folder.join(name));
     }
     Ok(lock)
-}
-
-/// The latest of `steps` whose checkpoint is whole, with what is wrong with each later one.
-pub(super) fn latest_whole(folder: &Path, steps: &BTreeSet<u64>) -> Result<(Checkpoint, Vec<Error>)> {
-    let mut damaged = Vec::new();
-    for &step in steps.iter().rev() {
-        match Checkpoint::try_read(&path(folder, step)) {
-            Ok(checkpoint) if checkpoint.step == step => return Ok((checkpoint, damaged)),
-            Ok(other) => damaged.push(Error::file(other.path, format!("it holds step {}", other.step))),
-            Err(Unreadable::Damaged(error)) => damaged.push(error),
-            Err(Unreadable::Refused(error)) => return Err(error),
-        }
-    }
-    let causes: String = damaged.iter().map(|error| format!("\n  {error}")).collect();
-    Err(Error::file(folder, format!("every checkpoint is damaged; remove them to start afresh:{causes}")))
-}
-
-/// Gives `read` the path of the best checkpoint. A run may be saving meanwhile, and remove the file that was about to
-/// be read, so a failure counts only if the folder has not changed.
-pub(super) fn with_best<T>(folder: &Path, read: impl Fn(PathBuf) -> Result<T>) -> Result<T> {
-    loop {
-        let listed = steps(folder)?;
-        if listed.is_empty() {
-            return Err(Error::file(
-                folder,
-                if folder.exists() { "it holds no checkpoint" } else { "it does not exist" },
-            ));
-        }
-        let unscored = || Error::file(folder, "no checkpoint has been saved with a score yet");
-        let best = latest_whole(folder, &listed).and_then(|(latest, _)| latest.best.ok_or_else(unscored));
-        let outcome = best.and_then(|(step, _)| read(path(folder, step)));
-        if outcome.is_ok() || steps(folder)? == listed {
-            return outcome;
-        }
-    }
 }
 
 /// Makes the first of `earlier-1`, `earlier-2` and so on that `folder` lacks.

@@ -9,18 +9,18 @@ use crate::{Buffer, Result, State, Stateful, Tensor, no_grad};
 
 /// Refuses a parameter that is not finite, and a buffer that holds NaN or has grown to infinity.
 ///
-/// Masks hold minus infinity and bounds may start at infinity, so the first is allowed in any buffer, and the second in
-/// one that is as it was made or is named in `unbounded`.
+/// Any buffer may hold minus infinity, as a mask does. Plus infinity is allowed in a buffer that has never been written
+/// or is named in `unbounded`, since a running minimum starts there.
 pub(super) fn check(state: &dyn Stateful, unbounded: &BTreeSet<String>, step: u64) -> Result<()> {
     let refusal = |name: &str| format!("{name:?} is not finite after step {step}, so the run is not saved");
     for (name, value) in parameters(state) {
         require!(all(&value.is_finite())?, "checkpoint", "{}", refusal(&name));
     }
     for (name, buffer) in buffers(state) {
-        let (may_be_infinite, value) = (is_as_made(&buffer) || unbounded.contains(&name), buffer.tensor());
-        let sound = if may_be_infinite { value.le(f64::INFINITY) } else { value.lt(f64::INFINITY) };
+        let (may_be_infinite, value) = (is_unchanged(&buffer) || unbounded.contains(&name), buffer.tensor());
+        let is_allowed = if may_be_infinite { value.le(f64::INFINITY) } else { value.lt(f64::INFINITY) };
         let remedy = "if that is meant, hold it in a `Hyper`, a `Buffer::resizable` or a `Buffer::unsaved`";
-        require!(all(&sound)?, "checkpoint", "{}; {remedy}", refusal(&name));
+        require!(all(&is_allowed)?, "checkpoint", "{}; {remedy}", refusal(&name));
     }
     Ok(())
 }
@@ -29,7 +29,7 @@ pub(super) fn check(state: &dyn Stateful, unbounded: &BTreeSet<String>, step: u6
 pub(super) fn unbounded(state: &dyn Stateful) -> Result<BTreeSet<String>> {
     let mut names = BTreeSet::new();
     for (name, buffer) in buffers(state) {
-        if !is_as_made(&buffer) && !all(&buffer.tensor().ne(f64::INFINITY))? {
+        if !is_unchanged(&buffer) && !all(&buffer.tensor().ne(f64::INFINITY))? {
             names.insert(name);
         }
     }
@@ -49,7 +49,7 @@ fn all(conditions: &Tensor) -> Result<bool> {
     Ok(conditions.all().try_item()? != 0.0)
 }
 
-fn is_as_made(buffer: &Buffer) -> bool {
+fn is_unchanged(buffer: &Buffer) -> bool {
     (buffer as &dyn State).cell().version() == 0
 }
 
@@ -69,7 +69,8 @@ fn buffers(state: &dyn Stateful) -> Vec<(String, Buffer)> {
     Visitor::walk(state, |name, entry| {
         let Entry::Buffer(buffer) = entry else { return };
         let holder = name.rsplit_once('.').map_or("", |(holder, _)| holder);
-        if buffer.saving() == Saving::Plain && buffer.dtype().is_float() && !scores.iter().any(|own| own == holder) {
+        let holds_scores = scores.iter().any(|name| name == holder);
+        if buffer.saving() == Saving::Plain && buffer.dtype().is_float() && !holds_scores {
             found.push((name.to_owned(), buffer.clone()));
         }
     });

@@ -7,6 +7,8 @@ use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime};
 
+use sintered_core::internal::sorting;
+
 use super::report::{REFRESH_SECONDS, Report};
 use super::{ConfusionMatrix, Scores, files, tensorboard};
 use crate::atomic;
@@ -15,7 +17,9 @@ use crate::{Error, Result};
 const CSV: &str = "log.csv";
 const REPORT: &str = "report.html";
 const COLUMNS: [&str; 4] = ["step", "time", "name", "value"];
-const EVENTS: (&str, &str) = ("events.out.tfevents.", ".sintered");
+/// An event file is named by these two, with the time between them.
+const EVENTS_PREFIX: &str = "events.out.tfevents.";
+const EVENTS_SUFFIX: &str = ".sintered";
 
 /// Writes scores to a folder as `log.csv`, as a TensorBoard event file, and as `report.html`: one page with curves, the
 /// confusion matrix and the model's summary, which reloads itself during the run.
@@ -37,9 +41,12 @@ pub struct RunLog {
     folder: PathBuf,
     csv: csv::Writer<File>,
     events: BufWriter<File>,
-    /// The step that the run was resumed at, and the scores that were recorded for it before.
-    recorded: (u64, Vec<String>),
+    /// The step that the run was resumed at.
+    start_step: u64,
+    /// The scores that the file has for that step already, which are not written twice.
+    logged_at_start: Vec<String>,
     report: Report,
+    /// When the report was last written.
     reported: Option<Instant>,
 }
 
@@ -60,29 +67,30 @@ impl RunLog {
         if step == 0 && holds_scores(folder)? {
             move_to(folder, &files::make_earlier(folder)?)?;
         }
-        let (path, mut old) = (folder.join(CSV), read(folder)?);
-        for name in files::names(folder)?.iter().filter(|name| is_event_file(name)) {
+        let (path, old_rows) = (folder.join(CSV), rows_until(folder, step)?);
+        for name in files::file_names(folder)?.iter().filter(|name| is_event_file(name)) {
             fs::remove_file(folder.join(name))?;
         }
 
-        let mut events = BufWriter::new(File::create(folder.join(format!("{}{:.0}{}", EVENTS.0, now(), EVENTS.1)))?);
+        let mut events =
+            BufWriter::new(File::create(folder.join(format!("{EVENTS_PREFIX}{:.0}{EVENTS_SUFFIX}", now())))?);
         tensorboard::write_header(&mut events, now())?;
         let title = folder.file_name().unwrap_or(folder.as_os_str()).to_string_lossy().into_owned();
-        let (mut report, mut recorded) = (Report::new(title), Vec::new());
+        let (mut report, mut logged_at_start) = (Report::new(title), Vec::new());
         atomic::replace(&path, |out| {
             let mut kept = csv::Writer::from_writer(out);
             kept.write_record(COLUMNS)?;
-            // A run that was killed may have left half a row.
-            let rows = old.iter_mut().flat_map(csv::Reader::records).filter_map(|row| Row::parse(&row.ok()?));
-            for row in rows.filter(|row| row.step <= step) {
+            for row in old_rows {
                 row.write(&mut kept, &mut events, &mut report)?;
-                recorded.extend((row.step == step).then_some(row.name));
+                if row.step == step {
+                    logged_at_start.push(row.name);
+                }
             }
             kept.flush()
         })?;
         events.flush()?;
         let csv = csv::Writer::from_writer(File::options().append(true).open(path)?);
-        Ok(Self { folder: folder.into(), csv, events, recorded: (step, recorded), report, reported: None })
+        Ok(Self { folder: folder.into(), csv, events, start_step: step, logged_at_start, report, reported: None })
     }
 
     /// Gives the report a description of the model, such as its [`summary`](crate::Module::summary).
@@ -98,21 +106,28 @@ impl RunLog {
     /// # Errors
     /// If a file cannot be written.
     pub fn record(&mut self, step: u64, scores: &Scores) -> Result<()> {
-        let is_new = |name: &str| step != self.recorded.0 || !self.recorded.1.iter().any(|known| known == name);
-        let (time, mut fresh) = (now(), scores.iter().filter(|(name, _)| is_new(name)));
-        let written = fresh.try_for_each(|(name, value)| {
-            Row { step, time, name: name.into(), value }.write(&mut self.csv, &mut self.events, &mut self.report)
-        });
-        drop(fresh);
-        written
-            .and_then(|()| self.csv.flush())
-            .and_then(|()| self.events.flush())
-            .map_err(|cause| Error::file(&self.folder, cause))?;
+        self.append(step, scores).map_err(|cause| Error::file(&self.folder, cause))?;
         self.show_confusion(scores.confusion());
         if self.reported.is_none_or(|then| then.elapsed() >= Duration::from_secs(REFRESH_SECONDS)) {
             self.write_report()?;
         }
         Ok(())
+    }
+
+    fn append(&mut self, step: u64, scores: &Scores) -> io::Result<()> {
+        let time = now();
+        for (name, value) in scores.iter() {
+            let is_logged = step == self.start_step && self.logged_at_start.iter().any(|logged| logged == name);
+            if !is_logged {
+                Row { step, time, name: name.into(), value }.write(
+                    &mut self.csv,
+                    &mut self.events,
+                    &mut self.report,
+                )?;
+            }
+        }
+        self.csv.flush()?;
+        self.events.flush()
     }
 
     /// Writes the report a last time, with `ending` as its state, so that it stops reloading.
@@ -143,7 +158,7 @@ impl fmt::Debug for RunLog {
 }
 
 /// The folder's CSV file after its header, if it has one.
-fn read(folder: &Path) -> io::Result<Option<csv::Reader<File>>> {
+fn open_csv(folder: &Path) -> io::Result<Option<csv::Reader<File>>> {
     let mut reader = match File::open(folder.join(CSV)) {
         Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(None),
         opened => csv::Reader::from_reader(opened?),
@@ -154,8 +169,53 @@ fn read(folder: &Path) -> io::Result<Option<csv::Reader<File>>> {
     Ok(Some(reader))
 }
 
+/// The rows of the folder's CSV file up to `step`. A run that was killed may have left half a row, which is skipped.
+fn rows_until(folder: &Path, step: u64) -> io::Result<impl Iterator<Item = Row> + use<>> {
+    let records = open_csv(folder)?.into_iter().flat_map(csv::Reader::into_records);
+    Ok(records.filter_map(|record| Row::parse(&record.ok()?)).filter(move |row| row.step <= step))
+}
+
+/// The training loss and the validation loss of a run, each as pairs of a step and a value.
+#[derive(Debug, Default)]
+pub struct History {
+    /// The scores named `loss`.
+    pub training: Vec<(u64, f64)>,
+    /// The scores named `val_loss`.
+    pub validation: Vec<(u64, f64)>,
+}
+
+/// The losses that the log in `folder` has up to `step`. Without a log there are none.
+pub fn read_history(folder: &Path, step: u64) -> Result<History> {
+    let mut history = History::default();
+    for row in rows_until(folder, step).map_err(|cause| Error::file(folder, cause))? {
+        match row.name.as_str() {
+            "loss" => history.training.push((row.step, row.value)),
+            "val_loss" => history.validation.push((row.step, row.value)),
+            _ => {}
+        }
+    }
+    Ok(history)
+}
+
+/// Replaces the log in `folder` by `history`, for a run that was logged in another format until now.
+pub fn write_history(folder: &Path, history: &History) -> Result<()> {
+    let (path, time) = (folder.join(CSV), now());
+    let mut rows = Vec::new();
+    for (name, losses) in [("loss", &history.training), ("val_loss", &history.validation)] {
+        rows.extend(losses.iter().map(|&(step, value)| Row { step, time, name: name.into(), value }));
+    }
+    sorting::sort_by_key(&mut rows, |row| row.step);
+    let written = atomic::replace(&path, |out| {
+        let mut csv = csv::Writer::from_writer(out);
+        csv.write_record(COLUMNS)?;
+        rows.iter().try_for_each(|row| row.write_csv(&mut csv))?;
+        csv.flush()
+    });
+    written.map_err(|cause| Error::file(path, cause))
+}
+
 fn is_event_file(name: &str) -> bool {
-    name.starts_with(EVENTS.0) && name.ends_with(EVENTS.1)
+    name.starts_with(EVENTS_PREFIX) && name.ends_with(EVENTS_SUFFIX)
 }
 
 fn is_log_file(name: &str) -> bool {
@@ -164,9 +224,9 @@ fn is_log_file(name: &str) -> bool {
 
 /// Whether the CSV file has a row or, where there is none, one of a log's other files is left.
 fn holds_scores(folder: &Path) -> io::Result<bool> {
-    match read(folder)? {
+    match open_csv(folder)? {
         Some(mut reader) => Ok(reader.byte_records().next().is_some()),
-        None => Ok(files::names(folder)?.iter().any(|name| is_log_file(name))),
+        None => Ok(files::file_names(folder)?.iter().any(|name| is_log_file(name))),
     }
 }
 
@@ -175,10 +235,13 @@ pub(super) fn has_earlier_run(folder: &Path) -> Result<bool> {
     holds_scores(folder).map_err(|cause| Error::file(folder, cause))
 }
 
-/// Moves a log's files to the folder `to`.
+/// Moves a log's files to the folder `to`, which is made if there are any.
 pub(super) fn move_to(folder: &Path, to: &Path) -> io::Result<()> {
-    let names = files::names(folder)?;
-    names.iter().filter(|name| is_log_file(name)).try_for_each(|name| fs::rename(folder.join(name), to.join(name)))
+    for name in files::file_names(folder)?.iter().filter(|name| is_log_file(name)) {
+        fs::create_dir_all(to)?;
+        fs::rename(folder.join(name), to.join(name))?;
+    }
+    Ok(())
 }
 
 /// Seconds since 1970.
@@ -206,11 +269,20 @@ impl Row {
     }
 
     fn write(&self, csv: &mut csv::Writer<impl Write>, events: &mut dyn Write, report: &mut Report) -> io::Result<()> {
+        self.write_csv(csv)?;
+        report.push(self.step, &self.name, self.value);
+        tensorboard::write_scalar(events, self.time, self.step, &self.name, self.value)
+    }
+
+    fn write_csv(&self, csv: &mut csv::Writer<impl Write>) -> io::Result<()> {
         let Self { step, time, name, value } = self;
         // A spreadsheet would run a cell that starts like a formula.
         let guard = if name.starts_with(['=', '+', '-', '@', '\t', '\r', '\'']) { "'" } else { "" };
-        csv.write_record([step.to_string(), format!("{time:.3}"), format!("{guard}{name}"), format!("{value:?}")])?;
-        report.push(*step, name, *value);
-        tensorboard::write_scalar(events, *time, *step, name, *value)
+        Ok(csv.write_record([
+            step.to_string(),
+            format!("{time:.3}"),
+            format!("{guard}{name}"),
+            format!("{value:?}"),
+        ])?)
     }
 }

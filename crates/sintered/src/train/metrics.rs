@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use sintered_core::internal::formula;
 
-use super::outcome::number;
+use super::outcome::as_f64_scalar;
 use super::{Outcome, Scores};
 use crate::distributed::Group;
 use crate::module::{Detail, Visitor};
@@ -93,9 +93,29 @@ impl Metric for MeanAbsoluteError {
 /// # Ok::<(), sintered::Error>(())
 /// ```
 pub struct Metrics {
-    /// The weighted loss, and the weight.
+    /// The sum of each batch's loss times its weight, and the sum of the weights.
     loss: Buffer,
     others: Vec<(Arc<dyn Metric>, Buffer)>,
+}
+
+/// The sums of some [`Metrics`] on the host: the two of the loss, and then those of each metric.
+pub(super) struct Sums(Vec<f64>);
+
+impl Sums {
+    /// The sums of metrics that have only the loss.
+    pub fn of_loss(weighted_loss: f64, weight: f64) -> Self {
+        Self(vec![weighted_loss, weight])
+    }
+
+    /// The sum of each batch's loss times its weight.
+    pub fn loss(&self) -> f64 {
+        self.0[0]
+    }
+
+    /// The sum of the batches' weights.
+    pub fn weight(&self) -> f64 {
+        self.0[1]
+    }
 }
 
 fn zeros(count: usize) -> Buffer {
@@ -123,8 +143,8 @@ impl Metrics {
     /// If there is a metric and the outcome has no predictions, or they do not suit it.
     #[track_caller]
     pub fn update(&self, outcome: &Outcome, items: impl Operand) {
-        let items = number(&items);
-        let (loss, weight) = (outcome.loss.detach().cast(DType::F64), outcome.counted(&items));
+        let items = as_f64_scalar(&items);
+        let (loss, weight) = (outcome.loss.detach().cast(DType::F64), outcome.batch_weight(&items));
         let weighted = formula!("sum_loss", |loss, weight| => [weight.eq(0.0).select(0.0, loss * weight), weight]);
         let add = formula!("sum_metric", |total, sum, items| total + items.eq(0.0).select(0.0, sum));
         add.update(&[&self.loss], &[&Tensor::stack(&weighted.apply_all(&[&loss, &weight]), 0), &items]);
@@ -163,24 +183,26 @@ impl Metrics {
         Self { loss: zeros(2), others: others.collect() }
     }
 
-    /// All sums over all ranks, with the two of the loss first.
-    pub(super) fn sums(&self, group: &Group) -> Result<Vec<f64>> {
+    /// Reads the sums from the device, and all-reduces them.
+    pub(super) fn sums(&self, group: &Group) -> Result<Sums> {
         let each = self.buffers().map(|sums| sums.tensor().try_to_vec::<f64>());
         let mut sums = each.collect::<Result<Vec<_>>>()?.concat();
-        group.sum(&mut sums).map(|()| sums)
+        group.sum(&mut sums)?;
+        Ok(Sums(sums))
     }
 
     /// Adds [`sums`](Self::sums) to those on the CPU.
-    pub(super) fn add(&self, mut sums: &[f64]) {
+    pub(super) fn add(&self, sums: &Sums) {
+        let mut rest = &sums.0[..];
         for total in self.buffers() {
-            let own = sums.split_off(..total.shape()[0]).expect("the sums are of the same metrics");
+            let own = rest.split_off(..total.shape()[0]).expect("the sums are of the same metrics");
             total.set(total.tensor() + Tensor::from_slice(own, own.len()));
         }
     }
 
-    pub(super) fn score(&self, sums: &[f64]) -> Scores {
-        let (mut scores, mut rest) = (Scores::new(), &sums[2..]);
-        scores.set("loss", sums[0] / sums[1]);
+    pub(super) fn score(&self, sums: &Sums) -> Scores {
+        let (mut scores, mut rest) = (Scores::new(), &sums.0[2..]);
+        scores.set("loss", sums.loss() / sums.weight());
         for (metric, _) in &self.others {
             metric.score(rest.split_off(..metric.sum_count()).expect("the sums are of these metrics"), &mut scores);
         }

@@ -4,32 +4,27 @@
 mod checkpoint;
 mod checkpoints;
 mod classes;
-mod curve;
 mod data_fingerprint;
 mod files;
 mod finite;
-mod fit;
 mod loader;
 mod log;
 mod metrics;
 mod outcome;
+mod plot;
 mod progress;
-mod ranks;
-mod recipe;
+mod rank_state;
 mod report;
-mod run_folder;
 mod run_state;
 mod scores;
+mod series;
 mod signal;
-mod step;
 mod tensorboard;
 mod trainer;
-mod watch;
 
 pub use self::checkpoint::Checkpoint;
 pub use self::checkpoints::{Checkpoints, Resumed};
 pub use self::classes::{Accuracy, Confusion, Perplexity};
-pub use self::fit::{Ending, Fit, Status};
 pub use self::loader::Loader;
 pub use self::log::RunLog;
 pub use self::metrics::{MeanAbsoluteError, Metric, Metrics};
@@ -38,4 +33,13 @@ pub use self::progress::Progress;
 pub use self::run_state::RunState;
 pub use self::scores::{ConfusionMatrix, Scores};
 pub use self::signal::StopSignal;
-pub use self::trainer::Trainer;
+pub use self::trainer::{Ending, Fit, Status, Trainer};
+
+/// What a crate that is built on the trainer needs besides the public items. It may change in any release.
+#[doc(hidden)]
+pub mod frontend {
+    pub use super::log::{History, read_history, write_history};
+    pub use super::plot::plot_losses;
+    pub use super::progress::time_left;
+    pub use super::trainer::{Conventions, Frontend, LossSum, Migration, ScheduleSamples};
+}

@@ -1,5 +1,7 @@
 //! What a model made of one batch.
 
+use sintered_core::internal::formula;
+
 use crate::{DType, Operand, Tensor};
 
 /// A batch's mean loss, and what metrics need. A bare loss converts into one.
@@ -32,13 +34,13 @@ impl Outcome {
     /// Batches count in this proportion in the reported loss, in accumulation and between ranks.
     #[track_caller]
     pub fn weight(self, weight: impl Operand) -> Self {
-        Self { weight: Some(number(&weight)), ..self }
+        Self { weight: Some(as_f64_scalar(&weight)), ..self }
     }
 
-    /// What a batch of `items` counts for, as an `f64` of rank 0.
-    pub(super) fn counted(&self, items: &Tensor) -> Tensor {
-        let real = sintered_core::internal::formula!("weigh_batch", |weight, items| items.eq(0.0).select(0.0, weight));
-        self.weight.as_ref().map_or_else(|| items.clone(), |weight| real.apply(&[weight, items]))
+    /// The weight of a batch of `items` items, as an `f64` of rank 0. A padding batch has no items, and so no weight.
+    pub(super) fn batch_weight(&self, items: &Tensor) -> Tensor {
+        let Some(weight) = &self.weight else { return items.clone() };
+        formula!("weigh_batch", |weight, items| items.eq(0.0).select(0.0, weight)).apply(&[weight, items])
     }
 }
 
@@ -51,6 +53,6 @@ impl From<Tensor> for Outcome {
 
 /// One number as an `f64` of rank 0.
 #[track_caller]
-pub(super) fn number(value: &impl Operand) -> Tensor {
+pub(super) fn as_f64_scalar(value: &impl Operand) -> Tensor {
     value.argument().into_tensor().detach().cast(DType::F64).reshape(())
 }

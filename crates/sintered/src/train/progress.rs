@@ -1,6 +1,6 @@
 //! A progress bar, or plain lines where there is no terminal.
 
-use std::fmt::{self, Display, Write as _};
+use std::fmt::{self, Display};
 use std::io::{self, Write as _};
 use std::time::{Duration, Instant};
 
@@ -8,6 +8,8 @@ use indicatif::{HumanDuration, ProgressBar, ProgressDrawTarget, ProgressState, P
 
 /// Without a terminal, this long passes between lines.
 const LINE_EVERY: Duration = Duration::from_secs(10);
+/// The resolution of a bar that shows a share of the work.
+const SHARE_STEPS: u64 = 1000;
 
 /// Shows the steps done, their rate and the time left: as a bar on standard error if that is a terminal, and else as a
 /// line on standard output every ten seconds. Dropping it removes the bar.
@@ -22,8 +24,8 @@ const LINE_EVERY: Duration = Duration::from_secs(10);
 /// ```
 pub struct Progress {
     bar: ProgressBar,
-    /// When the last line was printed, and at which step.
-    last_line: (Instant, u64),
+    last_line_time: Instant,
+    last_line_step: u64,
 }
 
 impl Progress {
@@ -33,33 +35,51 @@ impl Progress {
             Some(_) => "{bar:20} {pos}/{len}  {rate}  {eta} left  {wide_msg}",
             None => "step {pos}  {rate}  {wide_msg}",
         };
+        Self::with_template(template, done, total)
+    }
+
+    /// A bar for work that has no steps, which [`set_share`](Self::set_share) moves. Without a terminal it shows nothing.
+    #[doc(hidden)]
+    pub fn labelled(label: impl Display) -> Self {
+        let mut progress = Self::with_template("{msg} {wide_bar} {eta} left", 0, Some(SHARE_STEPS));
+        progress.show(label);
+        progress
+    }
+
+    /// Notes that this share of the work is done, from 0 to 1.
+    #[doc(hidden)]
+    pub fn set_share(&self, share: f64) {
+        self.bar.set_position((share * SHARE_STEPS as f64) as u64);
+    }
+
+    fn with_template(template: &str, done: u64, total: Option<u64>) -> Self {
         let speed = |state: &ProgressState, out: &mut dyn fmt::Write| _ = write!(out, "{}", rate(state.per_sec()));
         let style = ProgressStyle::with_template(template).expect("the template is valid").with_key("rate", speed);
         let bar = ProgressBar::with_draw_target(total, ProgressDrawTarget::stderr_with_hz(5));
         let bar = bar.with_style(style).with_position(done);
         bar.reset_eta();
-        Self { bar, last_line: (Instant::now(), done) }
+        Self { bar, last_line_time: Instant::now(), last_line_step: done }
     }
 
     /// Notes that `step` steps are done.
     pub fn advance_to(&mut self, step: u64) {
         self.bar.set_position(step);
-        let (since, then) = self.last_line;
-        if since.elapsed() < LINE_EVERY || step <= then || !self.bar.is_hidden() {
-            return;
+        let is_line_due = self.last_line_time.elapsed() >= LINE_EVERY && step > self.last_line_step;
+        if is_line_due && self.bar.is_hidden() {
+            self.print_progress_line(step);
         }
-        self.last_line = (Instant::now(), step);
-        let speed = (step - then) as f64 / since.elapsed().as_secs_f64();
-        let mut line = format!("step {step}");
-        let _ = match self.bar.length() {
+    }
+
+    fn print_progress_line(&mut self, step: u64) {
+        let speed = (step - self.last_line_step) as f64 / self.last_line_time.elapsed().as_secs_f64();
+        (self.last_line_time, self.last_line_step) = (Instant::now(), step);
+        let (rate, message) = (rate(speed), self.bar.message());
+        self.println(match self.bar.length() {
             Some(total) => {
-                let left =
-                    Duration::try_from_secs_f64(total.saturating_sub(step) as f64 / speed).unwrap_or(Duration::MAX);
-                write!(line, "/{total}  {}  {:#} left", rate(speed), HumanDuration(left))
+                format!("step {step}/{total}  {rate}  {}  {message}", time_left(total.saturating_sub(step), speed))
             }
-            None => write!(line, "  {}", rate(speed)),
-        };
-        self.println(format!("{line}  {}", self.bar.message()));
+            None => format!("step {step}  {rate}  {message}"),
+        });
     }
 
     /// Sets the text that follows the count, such as [`Scores`](super::Scores).
@@ -71,6 +91,17 @@ impl Progress {
     pub fn println(&self, line: impl Display) {
         self.bar.suspend(|| _ = writeln!(io::stdout(), "{}", printable(line)));
     }
+
+    /// Hides the bar while `work` runs, which must not use it.
+    pub(super) fn suspend<T>(&self, work: impl FnOnce() -> T) -> T {
+        self.bar.suspend(work)
+    }
+}
+
+/// How long `steps` more steps will take, such as `3m left`.
+pub fn time_left(steps: u64, steps_a_second: f64) -> String {
+    let time = Duration::try_from_secs_f64(steps as f64 / steps_a_second).unwrap_or(Duration::MAX);
+    format!("{:#} left", HumanDuration(time))
 }
 
 fn rate(steps_a_second: f64) -> String {

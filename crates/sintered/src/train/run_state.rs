@@ -3,7 +3,7 @@
 use std::fmt;
 
 use crate::Stateful;
-use crate::module::{Parameters, Visitor};
+use crate::module::Visitor;
 
 /// Borrows the parts of a run and names each, so that they are saved as one [`Stateful`] value.
 ///
@@ -30,9 +30,9 @@ impl<'a> RunState<'a> {
         self
     }
 
-    /// The parts that hold a parameter.
-    pub(super) fn with_parameters(&self) -> impl Iterator<Item = &(String, &'a dyn Stateful)> {
-        self.0.iter().filter(|(_, part)| !Parameters::of(*part).is_empty())
+    /// Each part with its name.
+    pub(super) fn parts(&self) -> impl Iterator<Item = (&str, &'a dyn Stateful)> {
+        self.0.iter().map(|(name, part)| (name.as_str(), *part))
     }
 }
 

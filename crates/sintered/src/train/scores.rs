@@ -56,14 +56,14 @@ impl Scores {
 impl fmt::Display for Scores {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for (index, (name, value)) in self.iter().enumerate() {
-            write!(f, "{}{name} {}", if index == 0 { "" } else { "  " }, shown(value))?;
+            write!(f, "{}{name} {}", if index == 0 { "" } else { "  " }, four_digits(value))?;
         }
         Ok(())
     }
 }
 
 /// A value to about four digits.
-pub(super) fn shown(value: f64) -> String {
+pub(super) fn four_digits(value: f64) -> String {
     if value == 0.0 || (0.01..1e5).contains(&value.abs()) { format!("{value:.4}") } else { format!("{value:.3e}") }
 }
 

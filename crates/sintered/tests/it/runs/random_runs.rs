@@ -34,7 +34,7 @@ struct Case {
     accumulate: usize,
     epochs: usize,
     steps: Option<usize>,
-    review_every: Option<usize>,
+    validate_every: Option<usize>,
     optimizer: u8,
     scheduled: bool,
     clip_value: Option<f64>,
@@ -83,7 +83,7 @@ impl Case {
             accumulate: if precision == Precision::F32 { rng.usize(1..4) } else { 1 },
             epochs: rng.usize(1..4),
             steps: one_in(rng, 3).then(|| rng.usize(1..9)),
-            review_every: one_in(rng, 3).then(|| rng.usize(1..5)),
+            validate_every: one_in(rng, 3).then(|| rng.usize(1..5)),
             optimizer: rng.u8(..4),
             scheduled: one_in(rng, 2),
             clip_value: one_in(rng, 4).then_some(0.2),
@@ -193,7 +193,7 @@ impl Program {
         }
     }
 
-    fn after_review(&self, score: f64) {
+    fn after_validation(&self, score: f64) {
         self.plateau.iter().for_each(|plateau| _ = plateau.step(score));
     }
 
@@ -213,8 +213,8 @@ impl Program {
 struct Ended {
     /// Why, and after how many steps and epochs.
     ending: (Ending, u64, u64),
-    /// The step and the watched score of each review.
-    reviews: Vec<(u64, f64)>,
+    /// The step and the watched score of each validation.
+    validations: Vec<(u64, f64)>,
     val_loss: Option<f64>,
     model: BTreeMap<String, Tensor>,
 }
@@ -247,7 +247,7 @@ fn by_hand(case: &Case) -> Ended {
     let program = Program::new(case, case.seed + 1);
     let scheduler = case.scheduled.then(|| Scheduler::new(&program.optimizer, case.schedule()));
     let scaler = (case.precision == Precision::F16).then(LossScaler::new);
-    let (mut step, mut epochs, mut sums, mut reviews) = (0, 0, [0.0; 2], Vec::new());
+    let (mut step, mut epochs, mut sums, mut validations) = (0, 0, [0.0; 2], Vec::new());
     let (mut best, mut since_best) = ((f64::INFINITY, BTreeMap::new()), 0);
     let ending = 'run: loop {
         let batches: Vec<Batch> = program.train.iter().map(Result::unwrap).collect();
@@ -260,15 +260,15 @@ fn by_hand(case: &Case) -> Ended {
             program.after_step(case, step as u64);
 
             let finished = Some(step) == case.steps || epochs == case.epochs;
-            if finished || case.review_every.map_or(ends_epoch, |every| step % every == 0) {
+            if finished || case.validate_every.map_or(ends_epoch, |every| step % every == 0) {
                 let [loss, items] = std::mem::take(&mut sums);
                 let score = program.averaged(|| program.validate(case)).unwrap_or(loss / items);
-                reviews.push((step as u64, score));
+                validations.push((step as u64, score));
                 since_best += 1;
                 if score < best.0 {
                     (best, since_best) = ((score, program.averaged(|| program.model.state_dict())), 0);
                 }
-                program.after_review(score);
+                program.after_validation(score);
             }
             if finished || Some(since_best) == case.patience {
                 break 'run if finished { Ending::Finished } else { Ending::StoppedEarly };
@@ -280,11 +280,11 @@ fn by_hand(case: &Case) -> Ended {
         program.model.load_state_dict(best.1).unwrap();
         val_loss = program.validate(case);
     }
-    Ended { ending: (ending, step as u64, epochs as u64), reviews, val_loss, model: program.model.state_dict() }
+    Ended { ending: (ending, step as u64, epochs as u64), validations, val_loss, model: program.model.state_dict() }
 }
 
 fn by_trainer(case: &Case, folder: Option<&Path>) -> sintered::Result<Ended> {
-    let reviews = RefCell::new(Vec::new());
+    let validations = RefCell::new(Vec::new());
     let mut seed = case.seed;
     loop {
         // Only the first seed may matter.
@@ -307,12 +307,12 @@ fn by_trainer(case: &Case, folder: Option<&Path>) -> sintered::Result<Ended> {
             .on_review(|status| {
                 let scores = status.scores().unwrap();
                 let score = scores.get("val_loss").or(scores.get("loss")).unwrap();
-                reviews.borrow_mut().push((status.step(), score));
-                program.after_review(score);
+                validations.borrow_mut().push((status.step(), score));
+                program.after_validation(score);
                 Ok(())
             });
         trainer = case.steps.into_iter().fold(trainer, Trainer::steps);
-        trainer = case.review_every.into_iter().fold(trainer, Trainer::review_every);
+        trainer = case.validate_every.into_iter().fold(trainer, Trainer::review_every);
         trainer = case.patience.into_iter().fold(trainer, Trainer::patience);
         trainer = case.clip_value.into_iter().fold(trainer, Trainer::clip_grad_value);
         trainer = case.clip_norm.into_iter().fold(trainer, Trainer::clip_grad_norm);
@@ -322,7 +322,7 @@ fn by_trainer(case: &Case, folder: Option<&Path>) -> sintered::Result<Ended> {
         let fit = folder.into_iter().fold(trainer, Trainer::folder).fit(&program.train)?;
         if fit.ending() != Ending::Interrupted {
             let (ending, val_loss) = ((fit.ending(), fit.steps(), fit.epochs()), fit.scores().get("val_loss"));
-            return Ok(Ended { ending, reviews: reviews.take(), val_loss, model: program.model.state_dict() });
+            return Ok(Ended { ending, validations: validations.take(), val_loss, model: program.model.state_dict() });
         }
     }
 }
@@ -332,12 +332,12 @@ fn check(case: &Case) -> Result<(), String> {
     let got = by_trainer(case, folder.as_ref().map(|folder| folder.path())).map_err(|error| error.to_string())?;
     let want = by_hand(case);
     let numbers = |ended: &Ended| -> Vec<f64> {
-        let reviews = ended.reviews.iter().flat_map(|&(step, score)| [step as f64, score]);
+        let validations = ended.validations.iter().flat_map(|&(step, score)| [step as f64, score]);
         let weights = ended.model.values().flat_map(|value| value.cast(DType::F64).to_vec::<f64>());
-        reviews.chain(ended.val_loss).chain(weights).collect()
+        validations.chain(ended.val_loss).chain(weights).collect()
     };
     let near = |(got, want): (f64, f64)| (got - want).abs() <= case.tolerance() * want.abs().max(1.0);
-    let same_course = got.ending == want.ending && got.reviews.len() == want.reviews.len();
+    let same_course = got.ending == want.ending && got.validations.len() == want.validations.len();
     if same_course && numbers(&got).into_iter().zip(numbers(&want)).all(near) {
         return Ok(());
     }

@@ -72,7 +72,7 @@ fn half_precision_skips_the_steps_that_overflow() {
     assert!(full.1 == 150.0 && (135.0..150.0).contains(&half.1) && half.0 < full.0 + 0.05, "{full:?} {half:?}");
 }
 
-/// A run with all that has state. It stops after step `stop`, or at the review of step `-stop`.
+/// A run with all that has state. It stops after step `stop`, or at the validation of step `-stop`.
 fn busy_run(folder: &Path, stop: i64) -> Fit {
     let (net, held_out) = (Net::new(0, 0.3), points(11, 4));
     let (opt, ema) = (Lookahead::new(Adam::new(net.parameters(), 0.05)).period(3), Ema::new(net.parameters(), 0.9));
@@ -108,20 +108,20 @@ fn a_run_stopped_at_any_step_ends_with_the_same_files() {
 fn patience_runs_out_and_the_best_model_comes_back() {
     let (folder, net, held_out) = (tempfile::tempdir().unwrap(), Net::new(0, 0.0), points(20, 20));
     let opt = Sgd::new(net.parameters(), 0.0);
-    let mut reviews = Vec::new();
+    let mut validations = Vec::new();
     let fit = (net.trainer(&opt).steps(100).review_every(2).validation(&held_out).patience(3).restore_best(true))
         .schedule(|step| if step < 4 { 0.1 } else { 0.0 })
         .folder(folder.path())
         .keep_last(1)
         .on_step(|status| when(status.step() > 4, || net.head.weight().set(net.head.weight().tensor() * 9.0)))
         .on_review(|status| {
-            reviews.push((status.step(), status.scores().unwrap().clone(), bits(&net)));
+            validations.push((status.step(), status.scores().unwrap().clone(), bits(&net)));
             Ok(())
         })
         .fit(&points(37, 8))
         .unwrap();
-    assert_eq!((fit.ending(), fit.steps(), reviews.len()), (Ending::StoppedEarly, 10, 5));
-    assert!((4, fit.scores().clone(), bits(&net)) == reviews[1]);
+    assert_eq!((fit.ending(), fit.steps(), validations.len()), (Ending::StoppedEarly, 10, 5));
+    assert!((4, fit.scores().clone(), bits(&net)) == validations[1]);
     assert_eq!(
         listing(folder.path().join("checkpoints")),
         ["lock", "step-000000004.safetensors", "step-000000010.safetensors"]
@@ -233,4 +233,33 @@ fn a_loss_that_takes_gradients_is_validated_inside_enable_grad() {
         let after = before * 0.95f64.powi(4);
         assert_near(&[fit.scores().get("val_loss").unwrap(), mean_square()], &[after; 2], 1e-6);
     }
+}
+
+#[test]
+fn callbacks_come_in_the_order_of_the_loop_and_see_the_running_scores() {
+    let (folder, events) = (tempfile::tempdir().unwrap(), std::cell::RefCell::new(Vec::new()));
+    let note = |event: &str, status: &sintered::train::Status<'_>| {
+        let scored = if status.scores().is_some() { " scored" } else { "" };
+        events.borrow_mut().push(format!("{event} {}+{}{scored}", status.step(), status.steps_since_validation()));
+        Ok(())
+    };
+    let (mut running, mut validated) = (Vec::new(), Vec::new());
+    for steps in [3, 4] {
+        let net = Net::new(0, 0.0);
+        let opt = Sgd::new(net.parameters(), 0.1);
+        (net.trainer(&opt).steps(steps).review_every(3).log_every(2).checkpoint_every(2).folder(folder.path()))
+            .on_start(|status| note("start", status))
+            .on_step(|status| note("step", status))
+            .on_review(|status| note("validation", status))
+            .on_checkpoint(|status| note("checkpoint", status))
+            .on_step(|status| status.running_scores().map(|scores| running.push(scores)))
+            .on_review(|status| when(true, || validated.push(status.scores().unwrap().clone())))
+            .fit(&points(37, 8))
+            .unwrap();
+    }
+    let first =
+        "start 0+0, step 1+1, step 2+2 scored, checkpoint 2+2, step 3+3, validation 3+0 scored, checkpoint 3+0 scored";
+    let second = "start 3+0, step 4+1 scored, checkpoint 4+1, validation 4+0 scored, checkpoint 4+0 scored";
+    assert_eq!(events.take().join(", "), format!("{first}, {second}"));
+    assert_eq!(running[2..], validated);
 }

@@ -1,25 +1,53 @@
-//! The trainer's settings.
+//! The [`Trainer`]. This file is its builder; read `training_loop` to see what a run does.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `setup` | gives the ranks the same state, resumes, and starts the loop |
+//! | `training_loop` | chooses between training, validating, saving and ending |
+//! | `epochs`, `train_step` | feed batches to the train step, and do its arithmetic |
+//! | `validator` | scores the model |
+//! | `batch_runner` | compiles either step, and hides the type of the batches from all of the above |
+//! | `run_folder`, `recipe`, `schedule_samples` | keep the checkpoints and the log, and refuse to resume another program's run |
+//! | `console`, `callbacks`, `fit` | tell the user how the run goes and how it ended |
+//! | `counters`, `options`, `frontend` | hold how far the run has come, and its settings |
+
+mod batch_runner;
+mod callbacks;
+mod console;
+mod counters;
+mod epochs;
+mod fit;
+mod frontend;
+mod options;
+mod recipe;
+mod run_folder;
+mod schedule_samples;
+mod setup;
+mod train_step;
+mod training_loop;
+mod validator;
 
 use std::fmt::{self, Display};
 use std::path::PathBuf;
 
-use super::fit::{Fit, Run, Status};
-use super::step::Learner;
-use super::{Loader, Metric, Metrics, Outcome, RunState, Scores};
+use self::batch_runner::{Forward, LoaderAndForward, RunnerFactory};
+pub use self::callbacks::Status;
+use self::callbacks::{Callbacks, Event};
+pub use self::fit::{Ending, Fit};
+pub use self::frontend::{Conventions, Frontend, LossSum, Migration};
+use self::options::Options;
+pub use self::schedule_samples::ScheduleSamples;
+use super::{Loader, Metric, Outcome, Scores};
 use crate::distributed::Group;
 use crate::module::Parameters;
-use crate::optim::{Ema, LossScaler, Optimizer, Schedule, Scheduler};
+use crate::optim::{Ema, Optimizer, Schedule, Scheduler};
 use crate::{Module, Precision, Result, Stateful, Tensors};
-
-static SOLO: Group = Group::solo();
-
-pub(super) type Callback<'a> = Box<dyn FnMut(&Status<'_>) -> Result<()> + 'a>;
 
 /// Runs a training loop: a compiled step, validation, metrics, checkpoints and logs.
 ///
-/// A *step* is one update of the weights. A *review* validates, prints a line, decides whether the model is the best so
-/// far and saves a checkpoint. There is one after each epoch, or [as often as you choose](Self::review_every), and one
-/// at the end.
+/// A *step* is one update of the weights. A *validation* scores the model, prints a line, decides whether the model is
+/// the best so far, and saves a checkpoint. There is one after each epoch or [at an interval](Self::review_every), and
+/// one at the end. Without [validation data](Self::validation), it goes by the training scores.
 ///
 /// ```
 /// use sintered::prelude::*;
@@ -47,31 +75,10 @@ pub(super) type Callback<'a> = Box<dyn FnMut(&Status<'_>) -> Result<()> + 'a>;
 /// ```
 #[must_use = "nothing is trained until `fit` is called"]
 pub struct Trainer<'a, B> {
-    pub(super) learner: Learner<'a, B>,
-    pub(super) validation: Option<&'a dyn Loader<B>>,
-    pub(super) options: Options<'a>,
-    pub(super) on_step: Vec<Callback<'a>>,
-    pub(super) on_review: Vec<Callback<'a>>,
-}
-
-/// The settings that do not depend on the type of the batches.
-pub(super) struct Options<'a> {
-    pub epochs: Option<u64>,
-    pub steps: Option<u64>,
-    pub review_every: Option<u64>,
-    pub log_every: u64,
-    pub checkpoint_every: u64,
-    pub keep_last: usize,
-    pub scheduler: Option<Scheduler>,
-    pub monitor: Option<String>,
-    pub maximize: bool,
-    pub patience: Option<u64>,
-    pub restore_best: bool,
-    pub folder: Option<PathBuf>,
-    pub resume: bool,
-    pub quiet: bool,
-    pub settings: Vec<(String, String)>,
-    pub state: RunState<'a>,
+    forward: Box<Forward<'a, B>>,
+    validation: Option<&'a dyn Loader<B>>,
+    options: Options<'a>,
+    callbacks: Callbacks<'a>,
 }
 
 #[track_caller]
@@ -90,39 +97,12 @@ impl<'a, B: Tensors> Trainer<'a, B> {
         optimizer: &'a dyn Optimizer,
         forward: impl Fn(&B) -> O + Send + Sync + 'a,
     ) -> Self {
-        let learner = Learner {
-            model,
-            optimizer,
+        Self {
             forward: Box::new(move |batch| forward(batch).into()),
-            metrics: Metrics::new(),
-            accumulate: 1,
-            clip_norm: None,
-            clip_value: None,
-            precision: Precision::current(),
-            scaler: LossScaler::new(),
-            ema: None,
-            eager: false,
-            group: &SOLO,
-        };
-        let options = Options {
-            epochs: None,
-            steps: None,
-            review_every: None,
-            log_every: 10,
-            checkpoint_every: 1000,
-            keep_last: 3,
-            scheduler: None,
-            monitor: None,
-            maximize: false,
-            patience: None,
-            restore_best: false,
-            folder: None,
-            resume: true,
-            quiet: false,
-            settings: Vec::new(),
-            state: RunState::new(),
-        };
-        Self { learner, validation: None, options, on_step: Vec::new(), on_review: Vec::new() }
+            validation: None,
+            options: Options::new(model, optimizer),
+            callbacks: Callbacks::default(),
+        }
     }
 
     /// Ends after this many epochs. With neither this nor [`steps`](Self::steps), there is one.
@@ -137,88 +117,93 @@ impl<'a, B: Tensors> Trainer<'a, B> {
         self
     }
 
-    /// Scores these batches at each review, under names that start with `val_`. It is the loader's epoch 0 each time.
+    /// Scores these batches at each validation, under names that start with `val_`. Each time they are the loader's
+    /// epoch 0.
     pub fn validation(mut self, loader: &'a dyn Loader<B>) -> Self {
         self.validation = Some(loader);
         self
     }
 
-    /// Reviews after this many steps, and not after each epoch.
+    /// Sets the validation interval: validates after this many steps, and not after each epoch.
     ///
     /// # Panics
     /// This and the other methods that take a count panic if it is 0.
     #[track_caller]
+    #[doc(alias = "validate_every")]
     pub fn review_every(mut self, steps: usize) -> Self {
-        self.options.review_every = Some(at_least_one("review_every", steps));
+        self.options.validate_every = Some(at_least_one("review_every", steps));
         self
     }
 
     /// Measures training and validation by this metric, beside the loss.
     pub fn metric(mut self, metric: impl Metric + 'static) -> Self {
-        self.learner.metrics = self.learner.metrics.with(metric);
+        self.options.step.metrics = self.options.step.metrics.with(metric);
         self
     }
 
-    /// Takes each step on the gradient of this many batches, as if they were one. An epoch's last step may have fewer.
+    /// Sets gradient accumulation: each step takes the gradient of this many batches, as if they were one. An epoch's
+    /// last step may have fewer.
     #[track_caller]
     pub fn accumulate(mut self, batches: usize) -> Self {
-        self.learner.accumulate = at_least_one("accumulate", batches);
+        self.options.step.accumulate = at_least_one("accumulate", batches);
         self
     }
 
     /// Applies [`clip_grad_norm`](crate::optim::clip_grad_norm) before each update.
     pub fn clip_grad_norm(mut self, max_norm: f64) -> Self {
-        self.learner.clip_norm = Some(max_norm);
+        self.options.step.clip_norm = Some(max_norm);
         self
     }
 
     /// Applies [`clip_grad_value`](crate::optim::clip_grad_value) before each update, and before clipping the norm.
     pub fn clip_grad_value(mut self, limit: f64) -> Self {
-        self.learner.clip_value = Some(limit);
+        self.options.step.clip_value = Some(limit);
         self
     }
 
-    /// Runs the model [`with_precision`](crate::with_precision). `F16` brings a [`LossScaler`].
+    /// Runs the model [`with_precision`](crate::with_precision). `F16` brings a [`LossScaler`](crate::optim::LossScaler).
     pub fn precision(mut self, precision: Precision) -> Self {
-        self.learner.precision = precision;
+        self.options.step.precision = precision;
         self
     }
 
     /// Sets the optimiser's rate by `schedule`, which counts steps.
     #[track_caller]
     pub fn schedule(mut self, schedule: impl Schedule + 'static) -> Self {
-        self.options.scheduler = Some(Scheduler::new(self.learner.optimizer, schedule));
+        self.options.scheduler = Some(Scheduler::new(self.options.step.optimizer, schedule));
         self
     }
 
     /// Updates this average after each step, saves it, and validates with it. The model keeps its own weights, unless
-    /// [`restore_best`](Self::restore_best) gives it the best review's average.
+    /// [`restore_best`](Self::restore_best) gives it the average that scored best.
     pub fn ema(mut self, ema: &'a Ema) -> Self {
-        self.learner.ema = Some(ema);
+        self.options.step.ema = Some(ema);
         self
     }
 
-    /// The best review is the one with the lowest score of this name. By default that is `val_loss`, or else `loss`.
+    /// Monitors the score of this name, and takes the validation with its lowest value for the best. By default the
+    /// monitored score is `val_loss`, or `loss` without validation data.
     pub fn minimize(mut self, score: impl Into<String>) -> Self {
         (self.options.monitor, self.options.maximize) = (Some(score.into()), false);
         self
     }
 
-    /// The best review is the one with the highest score of this name, such as `val_accuracy`.
+    /// Monitors the score of this name, such as `val_accuracy`, and takes its highest value for the best.
     pub fn maximize(mut self, score: impl Into<String>) -> Self {
         (self.options.monitor, self.options.maximize) = (Some(score.into()), true);
         self
     }
 
-    /// Stops early once this many reviews in a row have not beaten the best.
+    /// Turns on early stopping: the run ends once this many validations in a row have not beaten the best.
     #[track_caller]
-    pub fn patience(mut self, reviews: usize) -> Self {
-        self.options.patience = Some(at_least_one("patience", reviews));
+    pub fn patience(mut self, validations: usize) -> Self {
+        self.options.patience = Some(at_least_one("patience", validations));
         self
     }
 
-    /// Whether a run that finishes or stops early leaves the model as it was at the best review. It needs a folder.
-    /// With an [`ema`](Self::ema), that is the average that was scored. Parameters in [`state`](Self::state) come back too.
+    /// Whether a run that finishes or stops early leaves the model as it was at the best validation. It needs a
+    /// folder. With an [`ema`](Self::ema), the model gets the average that was scored. Parameters in
+    /// [`state`](Self::state) are restored too.
     pub fn restore_best(mut self, restore: bool) -> Self {
         self.options.restore_best = restore;
         self
@@ -238,7 +223,7 @@ impl<'a, B: Tensors> Trainer<'a, B> {
         self
     }
 
-    /// Saves after this many steps, besides at each review; 1000 by default.
+    /// Saves after this many steps, besides at each validation; 1000 by default.
     #[track_caller]
     pub fn checkpoint_every(mut self, steps: usize) -> Self {
         self.options.checkpoint_every = at_least_one("checkpoint_every", steps);
@@ -281,26 +266,55 @@ impl<'a, B: Tensors> Trainer<'a, B> {
 
     /// Whether to run each op as it is called, instead of compiling: for debugging, or if the ops differ on most steps.
     pub fn eager(mut self, eager: bool) -> Self {
-        self.learner.eager = eager;
+        self.options.step.eager = eager;
         self
     }
 
     /// Trains together with the other ranks of `group`, which must all do the same. Each loader must be the rank's
     /// [`shard`](crate::data::DataLoader::shard). Only rank 0 prints and writes files.
     pub fn group(mut self, group: &'a Group) -> Self {
-        self.learner.group = group;
+        self.options.step.group = group;
         self
     }
 
-    /// Calls `callback` after each step, on every rank. An error from it ends the run.
+    /// Calls `callback` before the first step of [`fit`](Self::fit), when any saved run has been loaded.
+    ///
+    /// This and the other callbacks run on every rank, and an error from one ends the run.
+    pub fn on_start(mut self, callback: impl FnMut(&Status<'_>) -> Result<()> + 'a) -> Self {
+        self.callbacks.add(Event::Start, Box::new(callback));
+        self
+    }
+
+    /// Calls `callback` after each step.
     pub fn on_step(mut self, callback: impl FnMut(&Status<'_>) -> Result<()> + 'a) -> Self {
-        self.on_step.push(Box::new(callback));
+        self.callbacks.add(Event::Step, Box::new(callback));
         self
     }
 
-    /// Calls `callback` with the scores of each review, on every rank, before the review's checkpoint is saved.
+    /// Calls `callback` with the scores of each validation, before its checkpoint is saved.
+    #[doc(alias = "on_validation")]
     pub fn on_review(mut self, callback: impl FnMut(&Status<'_>) -> Result<()> + 'a) -> Self {
-        self.on_review.push(Box::new(callback));
+        self.callbacks.add(Event::Validation, Box::new(callback));
+        self
+    }
+
+    /// Calls `callback` after each checkpoint has been saved. If that is a validation's, the callback gets its scores.
+    pub fn on_checkpoint(mut self, callback: impl FnMut(&Status<'_>) -> Result<()> + 'a) -> Self {
+        self.callbacks.add(Event::Checkpoint, Box::new(callback));
+        self
+    }
+
+    /// For a crate that is built on the trainer: sets the names and habits in which it differs.
+    #[doc(hidden)]
+    pub fn conventions(mut self, conventions: Conventions) -> Self {
+        self.options.conventions = conventions;
+        self
+    }
+
+    /// For a crate that is built on the trainer: gives it a part in resuming and replacing the run in the folder.
+    #[doc(hidden)]
+    pub fn frontend(mut self, frontend: &'a dyn Frontend) -> Self {
+        self.options.frontend = frontend;
         self
     }
 
@@ -311,8 +325,10 @@ impl<'a, B: Tensors> Trainer<'a, B> {
     /// another run; or if a [signal](super::StopSignal) has already asked the program to stop. The checkpoints from before
     /// stay.
     pub fn fit(&mut self, loader: &dyn Loader<B>) -> Result<Fit> {
-        let group = self.learner.group;
-        Run::fit(self, loader).inspect_err(|error| group.link.give_up(error))
+        let forward = &*self.forward;
+        let validation = self.validation.map(|loader| LoaderAndForward { loader, forward });
+        let validation = validation.as_ref().map(|source| source as &dyn RunnerFactory);
+        setup::fit(&self.options, &mut self.callbacks, &LoaderAndForward { loader, forward }, validation)
     }
 
     /// The loss and the metrics over `loader`'s epoch 0, as validation finds them.
@@ -320,14 +336,14 @@ impl<'a, B: Tensors> Trainer<'a, B> {
     /// # Errors
     /// If a batch, a step or another rank fails.
     pub fn evaluate(&self, loader: &dyn Loader<B>) -> Result<Scores> {
-        let scored = self.learner.join(loader).and_then(|()| self.learner.judge(loader)?.run(&|| false));
-        scored.map(Option::unwrap_or_default).inspect_err(|error| self.learner.group.link.give_up(error))
+        setup::evaluate(&self.options, &LoaderAndForward { loader, forward: &*self.forward })
     }
 }
 
 impl<B> fmt::Debug for Trainer<'_, B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (params, Options { epochs, steps, folder, .. }) = (Parameters::of(self.learner.model), &self.options);
+        let Options { epochs, steps, folder, step, .. } = &self.options;
+        let params = Parameters::of(step.model);
         let mut fields = f.debug_struct("Trainer");
         fields.field("parameters", &params.numel()).field("epochs", epochs).field("steps", steps);
         fields.field("folder", folder).finish_non_exhaustive()

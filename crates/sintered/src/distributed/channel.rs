@@ -1,0 +1,38 @@
+//! A typed channel between threads, over the standard one with the type of its messages erased. The standard channel is
+//! a great deal of code for each type of message, and this way it is compiled only once.
+
+use std::any::Any;
+use std::marker::PhantomData;
+use std::sync::mpsc;
+
+type Message = Box<dyn Any + Send>;
+
+pub(super) struct Sender<T>(mpsc::Sender<Message>, PhantomData<fn(T)>);
+
+pub(super) struct Receiver<T>(mpsc::Receiver<Message>, PhantomData<fn() -> T>);
+
+pub(super) fn channel<T>() -> (Sender<T>, Receiver<T>) {
+    let (sender, receiver) = mpsc::channel();
+    (Sender(sender, PhantomData), Receiver(receiver, PhantomData))
+}
+
+impl<T: Send + 'static> Sender<T> {
+    /// The message is dropped if the receiver is gone.
+    pub fn send(&self, message: T) {
+        let _ = self.0.send(Box::new(message));
+    }
+}
+
+impl<T> Clone for Sender<T> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone(), PhantomData)
+    }
+}
+
+impl<T: 'static> Receiver<T> {
+    /// Waits for the next message. `None` once every sender is gone.
+    pub fn receive(&self) -> Option<T> {
+        let message = self.0.recv().ok()?;
+        Some(*message.downcast().expect("the sender has the same type"))
+    }
+}
