@@ -45,7 +45,6 @@ pub mod formats;
 
 mod any_case;
 mod data;
-mod draft;
 mod error;
 mod existing;
 mod game;

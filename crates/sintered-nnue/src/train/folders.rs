@@ -4,21 +4,24 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use sintered::Result;
+use sintered::atomic::parent;
+use sintered::train::Checkpoints;
 
-use super::Output;
-use super::trainer::Length;
-use crate::error::{InFile, in_file};
+use super::output::Output;
+use super::timeline::Timeline;
+use crate::error::{InFile, ensure, in_file};
 use crate::export::Files;
 
 pub(super) const LOG: &str = "log.txt";
 pub(super) const VALIDATION_LOG: &str = "validation.txt";
 pub(super) const PLOT: &str = "loss.svg";
+/// Only a run of format 1 has this file.
 pub(super) const FINGERPRINTS: &str = "fingerprints.json";
 
 impl Output {
     /// The run's latest checkpoint, if it has one. The run may still be going.
     pub fn latest_checkpoint(&self) -> Option<PathBuf> {
-        checkpoints(&self.run_folder()).max().map(|(_, path)| path)
+        checkpoints(&self.run_folder()).pop()
     }
 
     /// Whether a run would go on from a checkpoint.
@@ -29,25 +32,30 @@ impl Output {
     /// Whether `path` is, or is inside, something whose place a new run from this superbatch on would take.
     pub fn displaces(&self, path: impl AsRef<Path>, first_superbatch: u64) -> bool {
         let Ok(path) = path.as_ref().canonicalize() else { return false };
-        let displaced = [self.exports_from(first_superbatch), self.run_files()].concat();
+        let displaced =
+            [self.exports_from(first_superbatch), checkpoints(&self.run_folder()), self.bullet_files()].concat();
         displaced.iter().flat_map(|place| place.canonicalize()).any(|place| path.starts_with(place))
     }
 
     /// Refuses a run that would write over what is not its own.
-    pub(super) fn check_room(&self, Length { first, last, .. }: Length) -> Result<()> {
+    pub(super) fn check_room(&self, Timeline { first, last, .. }: Timeline) -> Result<()> {
+        let name = &self.name;
+        let is_plain_name = Path::new(name).file_name().is_some_and(|file_name| file_name == &**name);
+        ensure!(is_plain_name, "a run's name must be a plain file name, not {name:?}");
         let other_name = "give this run another name";
         if is_export(&self.run_folder()) {
             return Err(in_file(&self.run_folder(), format!("it is an export, not a run's folder; {other_name}")));
         }
         for (superbatch, folder) in self.numbered_folders() {
-            if (first..=last).contains(&superbatch) && self.is_due(superbatch, last) && is_run(&folder) {
+            let will_export = (first..=last).contains(&superbatch) && self.is_due(superbatch, last);
+            if will_export && is_run(&folder) {
                 let cause = "it is the folder of another run, and this one would export into it";
                 return Err(in_file(&folder, format!("{cause}; {other_name}")));
             }
         }
-        let starts_unasked = !self.restart && !self.resumes();
+        let is_new_without_restart = !self.restart && !self.resumes();
         match self.exports_from(first).first() {
-            Some(export) if starts_unasked => {
+            Some(export) if is_new_without_restart => {
                 let cause = "it is of an earlier run, which has no checkpoint to go on from";
                 let restart = "move the old exports aside with --restart (`Output::restart` in a program)";
                 Err(in_file(export, format!("{cause}; {other_name}, or {restart}")))
@@ -62,14 +70,10 @@ impl Output {
         later.map(|(_, folder)| folder).filter(|folder| is_export(folder)).collect()
     }
 
-    /// What a run has written into its own folder. The latest checkpoint comes last, so that a run which is killed
-    /// while these are moved can still be resumed.
-    pub(super) fn run_files(&self) -> Vec<PathBuf> {
-        let folder = self.run_folder();
-        let mut checkpoints: Vec<_> = checkpoints(&folder).collect();
-        checkpoints.sort();
-        let records = [LOG, VALIDATION_LOG, PLOT, FINGERPRINTS].map(|name| folder.join(name));
-        records.into_iter().filter(|path| path.exists()).chain(checkpoints.into_iter().map(|(_, path)| path)).collect()
+    /// The files in the run's folder that the general trainer does not know of.
+    pub(super) fn bullet_files(&self) -> Vec<PathBuf> {
+        let paths = [LOG, VALIDATION_LOG, PLOT, FINGERPRINTS].map(|name| self.run_folder().join(name));
+        paths.into_iter().filter(|path| path.exists()).collect()
     }
 
     /// Moves `paths` into a new folder `<name>.old-<n>`, in which they have the same layout, and gives that folder.
@@ -78,7 +82,7 @@ impl Output {
         let aside = names.find(|path| path.symlink_metadata().is_err()).expect("not every number is taken");
         for path in paths {
             let destination = aside.join(path.strip_prefix(&self.folder).in_file(path)?);
-            fs::create_dir_all(crate::draft::parent(&destination)).in_file(&aside)?;
+            fs::create_dir_all(parent(&destination)).in_file(&aside)?;
             fs::rename(path, destination).in_file(path)?;
         }
         Ok(aside)
@@ -90,7 +94,7 @@ impl Output {
             let number: u64 = name.strip_prefix(&self.name)?.strip_prefix('-')?.parse().ok()?;
             Some((number, self.export_folder(number)))
         };
-        let mut folders: Vec<_> = names_in(crate::draft::parent(&self.run_folder())).filter_map(number).collect();
+        let mut folders: Vec<_> = names_in(parent(&self.run_folder())).filter_map(number).collect();
         folders.sort();
         folders.dedup();
         folders
@@ -103,19 +107,16 @@ pub(super) fn holds_another_export(folder: &Path, files: &Files) -> bool {
 }
 
 fn is_run(folder: &Path) -> bool {
-    folder.join("lock").exists() || checkpoints(folder).next().is_some()
+    folder.join("lock").exists() || !checkpoints(folder).is_empty()
 }
 
 fn is_export(folder: &Path) -> bool {
     !is_run(folder) && ["optimiser_state", "quantised.bin", "raw.bin"].iter().any(|name| folder.join(name).exists())
 }
 
-/// Each with its step.
-fn checkpoints(folder: &Path) -> impl Iterator<Item = (u64, PathBuf)> {
-    names_in(folder).filter_map(move |name| {
-        let step = name.strip_prefix("step-")?.strip_suffix(".safetensors")?.parse().ok()?;
-        Some((step, folder.join(name)))
-    })
+/// The checkpoints in `folder`, with the latest last. A folder that cannot be listed has none.
+fn checkpoints(folder: &Path) -> Vec<PathBuf> {
+    Checkpoints::open(folder).map(|checkpoints| checkpoints.paths()).unwrap_or_default()
 }
 
 fn names_in(folder: &Path) -> impl Iterator<Item = String> + use<> {

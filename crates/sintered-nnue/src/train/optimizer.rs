@@ -1,4 +1,8 @@
 //! AdamW, RAdam and Ranger with bullet's update rules, and settings for each tensor.
+//!
+//! - AdamW: Loshchilov and Hutter, 2019, "Decoupled Weight Decay Regularization".
+//! - RAdam: Liu et al., 2020, "On the Variance of the Adaptive Learning Rate and Beyond".
+//! - Ranger is RAdam with Lookahead: Zhang et al., 2019, "Lookahead Optimizer: k steps forward, 1 step back".
 
 use serde::{Deserialize, Serialize};
 use sintered::optim::ParamGroups;
@@ -48,6 +52,20 @@ impl Tuning {
         Self { min_weight: Some(-limit), max_weight: Some(limit), ..self }
     }
 
+    fn bullets_defaults(algorithm: Algorithm) -> Self {
+        Self {
+            decay: Some(0.01),
+            beta1: Some(if algorithm == Algorithm::Ranger { 0.99 } else { 0.9 }),
+            beta2: Some(0.999),
+            min_weight: Some(-1.98),
+            max_weight: Some(1.98),
+            lr_scale: Some(1.0),
+            gradient_scale: Some(1.0),
+            alpha: Some(0.5),
+            period: Some(6),
+        }
+    }
+
     /// Each setting's name and value, in the order of the update rule's terms.
     fn settings(&self) -> [(&'static str, Option<f64>); 8] {
         [
@@ -79,7 +97,7 @@ impl Tuning {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Kind {
+enum Algorithm {
     AdamW,
     RAdam,
     Ranger,
@@ -103,7 +121,7 @@ pub struct BulletOptimizer {
     #[module(skip)]
     names: Vec<String>,
     #[module(skip)]
-    kind: Kind,
+    algorithm: Algorithm,
     rule: Formula,
 }
 
@@ -114,25 +132,25 @@ impl BulletOptimizer {
     /// If it has none.
     #[track_caller]
     pub fn adamw(module: &(impl Module + ?Sized)) -> Self {
-        Self::new(module, Kind::AdamW)
+        Self::new(module, Algorithm::AdamW)
     }
 
     /// Rectified Adam. It panics as [`adamw`](Self::adamw) does.
     #[track_caller]
     pub fn radam(module: &(impl Module + ?Sized)) -> Self {
-        Self::new(module, Kind::RAdam)
+        Self::new(module, Algorithm::RAdam)
     }
 
     /// Rectified Adam with lookahead. It panics as [`adamw`](Self::adamw) does.
     #[track_caller]
     pub fn ranger(module: &(impl Module + ?Sized)) -> Self {
-        Self::new(module, Kind::Ranger)
+        Self::new(module, Algorithm::Ranger)
     }
 
     /// Uses the textbook's rule, which is PyTorch's, with the same settings.
     #[must_use]
     pub fn corrected(self, corrected: bool) -> Self {
-        Self { rule: rule(self.kind, corrected), ..self }
+        Self { rule: rule(self.algorithm, corrected), ..self }
     }
 
     /// Changes the settings of one tensor, by [its name](crate::export). It may be called in mid-run.
@@ -151,29 +169,29 @@ impl BulletOptimizer {
     }
 
     #[track_caller]
-    fn new(module: &(impl Module + ?Sized), kind: Kind) -> Self {
+    fn new(module: &(impl Module + ?Sized), algorithm: Algorithm) -> Self {
         let params = named(module);
         assert!(!params.is_empty(), "BulletOptimizer: there are no parameters to optimise");
         let alone = |index: usize| module.parameters().filter(|_, param| param.id() == params[index].param.id());
         let mut groups = ParamGroups::new(alone(0), 0.001).with_state("exp_avg").with_state("exp_avg_sq");
-        if kind == Kind::Ranger {
+        if algorithm == Algorithm::Ranger {
             groups = groups.with_state("slow");
         }
-        let first = [0.01, if kind == Kind::Ranger { 0.99 } else { 0.9 }, 0.999, -1.98, 1.98, 1.0, 0.5, 6.0];
-        let settings = Tuning::default().settings().into_iter().zip(first);
-        let groups = settings.fold(groups, |groups, ((name, _), value)| groups.with_setting(name, value));
-        let groups = (1..params.len()).fold(groups, |groups, index| groups.with_group(alone(index)));
+        for (name, value) in Tuning::bullets_defaults(algorithm).settings() {
+            groups = groups.with_setting(name, value.expect("each setting has a default"));
+        }
+        // Each tensor is a group of its own, so that it can be tuned alone.
+        for index in 1..params.len() {
+            groups = groups.with_group(alone(index));
+        }
 
         let names = params.iter().map(|named| named.name.clone()).collect();
-        let optimizer = Self { groups, names, kind, rule: rule(kind, false) };
-        // The two are added on export, and their sum must fit where one weight would.
-        for layer in params
-            .iter()
-            .filter(|named| named.path.ends_with("factoriser"))
-            .map(|named| &named.name[..named.name.len() - 1])
-        {
-            let halved = |name: &str| matches!(name.strip_prefix(layer), Some("w" | "f"));
-            optimizer.apply(halved, Tuning::default().clip(0.99)).expect("the bounds are in order");
+        let optimizer = Self { groups, names, algorithm, rule: rule(algorithm, false) };
+        // A factoriser is added to its layer's weight on export, and their sum must fit where one weight would.
+        for factoriser in params.iter().filter(|named| named.path.ends_with("factoriser")) {
+            let layer = &factoriser.name[..factoriser.name.len() - 1];
+            let is_summand = |name: &str| matches!(name.strip_prefix(layer), Some("w" | "f"));
+            optimizer.apply(is_summand, Tuning::default().clip(0.99)).expect("the bounds are in order");
         }
         optimizer
     }
@@ -206,7 +224,7 @@ impl Optimizer for BulletOptimizer {
 }
 
 /// The terms are those of [`ParamGroups::update`]. Ranger's slow weights are a third state.
-fn rule(kind: Kind, corrected: bool) -> Formula {
+fn rule(algorithm: Algorithm, corrected: bool) -> Formula {
     Formula::variadic("bullet_optimizer", move |terms| {
         let &[old, m, v, ref slow @ .., g, step, lr, lr_scale, decay, beta1, beta2, min, max, g_scale, alpha, period] =
             terms
@@ -215,15 +233,18 @@ fn rule(kind: Kind, corrected: bool) -> Formula {
         };
         let (lr, g) = (lr * lr_scale, g * g_scale);
         let (m, v) = (beta1 * m + (1.0 - beta1) * g, beta2 * v + (1.0 - beta2) * g * g);
-        let (rate, divisor) = match kind {
-            Kind::AdamW if corrected => {
+        let (rate, divisor) = match algorithm {
+            Algorithm::AdamW if corrected => {
                 let root = (1.0 - beta2.pow(step)).sqrt();
                 (lr * root / (1.0 - beta1.pow(step)), v.sqrt() + EPS * root)
             }
-            Kind::AdamW => (lr, v.sqrt() + EPS),
-            Kind::RAdam | Kind::Ranger => {
-                let (trusted, factor) = rectification(step, beta2);
-                (lr * trusted.select(factor, 1.0) / (1.0 - beta1.pow(step)), trusted.select(v.sqrt() + EPS, 1.0))
+            Algorithm::AdamW => (lr, v.sqrt() + EPS),
+            Algorithm::RAdam | Algorithm::Ranger => {
+                let (is_rectified, factor) = rectification(step, beta2);
+                (
+                    lr * is_rectified.select(factor, 1.0) / (1.0 - beta1.pow(step)),
+                    is_rectified.select(v.sqrt() + EPS, 1.0),
+                )
             }
         };
         let shrink = 1.0 - decay * if corrected { lr } else { rate };
@@ -231,15 +252,17 @@ fn rule(kind: Kind, corrected: bool) -> Formula {
         let Some(&slow) = slow.first() else { return vec![fast, m, v] };
 
         let slow = if corrected { step.eq(1.0).select(old, slow) } else { slow };
-        let (due, met) = (step.remainder(period).eq(0.0), slow + alpha * (fast - slow));
-        vec![due.select(met, fast), m, v, due.select(met, slow)]
+        let (is_sync_step, synced) = (step.remainder(period).eq(0.0), slow + alpha * (fast - slow));
+        vec![is_sync_step.select(synced, fast), m, v, is_sync_step.select(synced, slow)]
     })
 }
 
-/// Whether the second moment is in effect a mean of more than five squares, and RAdam's factor on the step if so.
+/// Whether RAdam's `ρₜ`, the effective number of squares in the second moment, is above 5, and its factor on the step if
+/// so.
 fn rectification<'a>(step: Term<'a>, beta2: Term<'a>) -> (Term<'a>, Term<'a>) {
-    let (filled, longest) = (1.0 - beta2.pow(step), (1.0 + beta2) / (1.0 - beta2));
-    let length = longest - 2.0 * (1.0 - filled) * step / filled;
-    let spread = |length: Term<'a>| (length - 4.0) * (length - 2.0) / length;
-    (length.gt(5.0), (filled * spread(length) / spread(longest)).sqrt())
+    let bias_correction = 1.0 - beta2.pow(step);
+    let rho_limit = (1.0 + beta2) / (1.0 - beta2);
+    let rho = rho_limit - 2.0 * (1.0 - bias_correction) * step / bias_correction;
+    let variance_term = |rho: Term<'a>| (rho - 4.0) * (rho - 2.0) / rho;
+    (rho.gt(5.0), (bias_correction * variance_term(rho) / variance_term(rho_limit)).sqrt())
 }

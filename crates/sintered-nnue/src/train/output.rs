@@ -3,18 +3,15 @@
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
-use sintered::Result;
-use sintered::train::Checkpoints;
+use serde_json::Value;
 
-use super::trainer::Length;
-use crate::error::ensure;
 use crate::export::SaveList;
 
 /// What a [`Trainer`](crate::Trainer) writes, and where.
 ///
 /// | In the folder | Holds |
 /// |---|---|
-/// | `<name>/` | [`Checkpoints`], after each superbatch and on a stop; `log.txt`, `validation.txt`, `loss.svg` and `fingerprints.json` |
+/// | `<name>/` | [checkpoints](sintered::train::Checkpoints), after each superbatch and on a stop; `log.txt`, `validation.txt` and `loss.svg`; and the files of a [`RunLog`](sintered::train::RunLog) |
 /// | `<name>-<n>/` | as bullet's: `optimiser_state/`, `log.txt`, and the files of the save list |
 /// | `<name>.old-<k>/` | the checkpoints, logs and exports whose place a later run took |
 ///
@@ -31,7 +28,7 @@ pub struct Output {
     every: u64,
     pub(super) save_list: Option<SaveList>,
     pub(super) restart: bool,
-    settings: Vec<(String, String)>,
+    pub(super) settings: Vec<(String, String)>,
 }
 
 impl Output {
@@ -53,8 +50,9 @@ impl Output {
         Self { save_list: Some(list), ..self }
     }
 
-    /// Whether to start again, and not go on from an earlier run of this name. Once a step has been taken, its
-    /// checkpoints and logs, and its exports from the first superbatch on, are moved to `<name>.old-<k>/`.
+    /// Whether to start again, and not go on from an earlier run of this name. When the new run first has something
+    /// to write, the earlier one's checkpoints and logs, and its exports from the first superbatch on, are moved to
+    /// `<name>.old-<k>/`.
     #[must_use]
     pub fn restart(self, restart: bool) -> Self {
         Self { restart, ..self }
@@ -65,6 +63,14 @@ impl Output {
     #[must_use]
     pub fn setting(mut self, name: impl Into<String>, value: impl Display) -> Self {
         self.settings.push((name.into(), value.to_string()));
+        self
+    }
+
+    /// Records each value in `settings` as a [`setting`](Self::setting), under its dotted key.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn settings_from_json(mut self, settings: &Value) -> Self {
+        flatten_settings("", settings, &mut self.settings);
         self
     }
 
@@ -82,16 +88,21 @@ impl Output {
     pub(super) fn is_due(&self, superbatch: u64, last: u64) -> bool {
         superbatch >= last || superbatch.is_multiple_of(self.every)
     }
+}
 
-    pub(super) fn open(&self, length: Length) -> Result<Checkpoints> {
-        let name = &self.name;
-        ensure!(
-            Path::new(name).file_name().is_some_and(|last| last == &**name),
-            "a run's name must be a plain file name, not {name:?}"
-        );
-        self.check_room(length)?;
-        let mut checkpoints = Checkpoints::open(self.run_folder())?.keep_last(2);
-        checkpoints.lock()?;
-        Ok(self.settings.iter().fold(checkpoints, |all, (name, value)| all.setting(name, value)))
+/// Adds each value inside `value` to `settings` under its dotted key, so that a refusal to resume names just those that
+/// differ. The tables of a list are numbered from 1.
+pub(super) fn flatten_settings(key: &str, value: &Value, settings: &mut Vec<(String, String)>) {
+    let inner_key = |name: &dyn Display| if key.is_empty() { name.to_string() } else { format!("{key}.{name}") };
+    match value {
+        Value::Null => {}
+        Value::Object(fields) => {
+            fields.iter().for_each(|(name, field)| flatten_settings(&inner_key(name), field, settings))
+        }
+        Value::Array(tables) if tables.iter().any(Value::is_object) => {
+            (1..).zip(tables).for_each(|(number, table)| flatten_settings(&inner_key(&number), table, settings));
+        }
+        Value::String(text) => settings.push((key.into(), text.clone())),
+        _ => settings.push((key.into(), value.to_string())),
     }
 }

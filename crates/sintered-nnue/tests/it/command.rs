@@ -7,7 +7,9 @@ use std::process::Stdio;
 
 use sintered_nnue::formats::Format;
 
-use crate::support::{CONFIG, assert_refused, command, games, listing, output, positions, project, read, run};
+use crate::support::{
+    CONFIG, assert_refused, command, games, listing, logged_losses, output, positions, project, read, run,
+};
 
 #[test]
 fn data_goes_through_every_command() {
@@ -169,6 +171,10 @@ fn a_network_is_trained_evaluated_exported_and_trained_on() {
         ["log.txt", "optimiser_state", "quantised.bin", "quantised.json", "raw.bin"]
     );
     assert!(read(&folder, "checkpoints/net/loss.svg").starts_with(b"<svg"));
+    let report = fs::read_to_string(folder.path().join("checkpoints/net/report.html")).unwrap();
+    assert!(report.contains("finished after step 80") && report.contains("val_loss"));
+    assert!(listing(folder.path().join("checkpoints/net")).iter().any(|name| name.starts_with("events.out.tfevents.")));
+    assert_eq!(logged_losses(folder.path().join("checkpoints/net/log.txt")).0, ["1,32", "1,40", "2,32", "2,40"]);
 
     let fen = "4k3/8/8/8/8/8/4P3/Q3K3 b - - 0 1";
     let score = run(&folder, &format!("eval checkpoints/net-2/quantised.bin {fen}"));

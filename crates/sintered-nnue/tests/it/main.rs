@@ -9,6 +9,7 @@ mod misnamed;
 mod moves;
 mod mutations;
 mod overwriting;
+mod ranks;
 mod resuming;
 mod samples;
 mod support;

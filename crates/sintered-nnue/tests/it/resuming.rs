@@ -1,14 +1,16 @@
-//! A run resumes only with the data, the schedules and the targets that it had.
+//! A run resumes only with the data, the schedules and the targets that it had, and runs of every format resume.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use sintered::train::Checkpoint;
 use sintered_nnue::chess::{KingBuckets, Position};
 use sintered_nnue::formats::Format;
 use sintered_nnue::{Architecture, BulletOptimizer, Curve, Data, Encoder, Output, Status, Target, Trainer};
 use tempfile::TempDir;
 
-use crate::support::{CONFIG, POSITIONS, assert_fails, assert_refused_cleanly, games, project, read, run, tree};
+use crate::support::{CONFIG, POSITIONS, assert_fails, assert_near, assert_refused_cleanly};
+use crate::support::{floats, games, logged_losses, project, read, run, tree};
 
 #[test]
 fn a_file_that_was_reshuffled_in_place_is_refused() {
@@ -79,11 +81,12 @@ fn the_librarys_trainer_names_what_differs_from_the_saved_run() {
     let cases = [
         (Recipe { data: reversed.into(), ..usual() }, "the contents of positions in memory have changed"),
         (Recipe { validation: POSITIONS[16..32].to_vec(), ..usual() }, "the validation positions have changed"),
-        (Recipe { lr: Curve::cosine(0.05, 0.005), ..usual() }, "the learning rate of batch 1 of superbatch 1 was"),
-        (Recipe { lr: usual().lr.warmup(3), ..usual() }, "the learning rate of batch 1 of superbatch 1 was"),
-        (Recipe { wdl: Curve::ramp(0.2, 0.9), ..usual() }, "blend of batch 1 of superbatch 2 was 0.4, but is now 0.9"),
+        (Recipe { lr: Curve::cosine(0.05, 0.005), ..usual() }, "the learning rate at step 0 was"),
+        (Recipe { lr: usual().lr.warmup(3), ..usual() }, "the learning rate at step 0 was"),
+        (Recipe { wdl: Curve::ramp(0.2, 0.9), ..usual() }, "the wdl blend at step 4 was 0.4, but is now 0.9"),
         (Recipe { encoder: usual().encoder.target(Target::Sigmoid { scale: 200.0 }), ..usual() }, "the target was"),
-        (Recipe { network: "hidden = 4\nactivation = 'crelu'", ..usual() }, "network.activation = screlu"),
+        (Recipe { network: "hidden = 4\nactivation = 'crelu'", ..usual() }, "network.activation was \"screlu\""),
+        (Recipe { superbatches: 1, ..usual() }, "it has come to step 8, which is more than the 4 asked for"),
     ];
     for (recipe, cause) in cases {
         assert_fails(recipe.fit(folder.path()), cause);
@@ -111,11 +114,66 @@ fn a_run_without_fingerprints_resumes_and_gains_them() {
     assert_refused_cleanly(&folder, "train net.toml", "the contents of games.vf have changed");
 }
 
+/// A copy of a fixture whose run was stopped in the second of its three superbatches.
+fn stopped_run(fixture: &str) -> TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    fs::create_dir(folder.path().join("net")).unwrap();
+    for (path, bytes) in tree(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(fixture)) {
+        if !path.starts_with("finished") && path != Path::new("net") {
+            fs::write(folder.path().join(path), bytes).unwrap();
+        }
+    }
+    folder
+}
+
+#[test]
+fn a_stopped_run_of_each_format_ends_as_the_first_release_ended_it() {
+    let finished = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/format-1-stopped/finished");
+    for (fixture, devices) in
+        [("format-1-stopped", "cpu"), ("format-1-stopped", "cpu,cpu"), ("format-2-stopped", "cpu")]
+    {
+        let folder = stopped_run(fixture);
+        let history = read(&folder, "net/log.txt");
+        let printed = run(&folder, &format!("train net.toml --device {devices}"));
+        assert!(printed.contains("resuming ./net after batch ") && printed.contains("2/3  loss 0.0493"), "{printed}");
+
+        // Another instruction set rounds differently. A lost moment, rate or position would move weights by far more.
+        assert_near(&floats(&read(&folder, "net-3/raw.bin")), &floats(&read(&finished, "raw.bin")), 1e-6);
+        assert!(read(&folder, "net/log.txt").starts_with(&history));
+        for log in ["log.txt", "validation.txt"] {
+            let (got, want) = (logged_losses(folder.path().join("net").join(log)), logged_losses(finished.join(log)));
+            assert_eq!(got.0, want.0);
+            assert_near(&got.1, &want.1, 1e-6);
+        }
+        let scores = String::from_utf8(read(&folder, "net/log.csv")).unwrap();
+        assert_eq!((scores.matches(",loss,").count(), scores.matches(",val_loss,").count()), (12, 3));
+        assert_eq!(Checkpoint::read_best(folder.path().join("net")).unwrap().step(), 100);
+        assert!(run(&folder, "train net.toml").contains("has done its 3 superbatches"));
+    }
+}
+
+#[test]
+fn a_run_of_format_1_is_still_refused_with_other_settings() {
+    let folder = stopped_run("format-1-stopped");
+    let config = fs::read_to_string(folder.path().join("net.toml")).unwrap();
+    let cases = [
+        ("start = 0.002", "start = 0.003", "the learning rate of batch 1 of superbatch 1 was"),
+        ("batch_size = 512", "batch_size = 256", "the batch size was \"512\""),
+        ("hidden = 2", "hidden = 4", "network.hidden was \"2\""),
+        ("[\"games.vf\"]", "[\"games.vf\", \"games.vf\"]", "the data was"),
+    ];
+    for (old, new, cause) in cases {
+        fs::write(folder.path().join("net.toml"), config.replace(old, new)).unwrap();
+        assert_refused_cleanly(&folder, "train net.toml", cause);
+    }
+}
+
 /// The fixtures' folder, and a copy of the run of format 1 with a second superbatch to do.
 fn first_release_run() -> (PathBuf, TempDir) {
     let (fixtures, folder) =
         (Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures"), tempfile::tempdir().unwrap());
     fs::create_dir(folder.path().join("net")).unwrap();
+    fs::write(folder.path().join("net/lock"), "").unwrap();
     for file in ["games.vf", "net/step-000000050.safetensors"] {
         fs::copy(fixtures.join("format-1").join(file), folder.path().join(file)).unwrap();
     }

@@ -108,6 +108,25 @@ pub fn read(folder: impl AsRef<Path>, file: &str) -> Vec<u8> {
     fs::read(folder.as_ref().join(file)).unwrap()
 }
 
+pub fn floats(bytes: &[u8]) -> Vec<f32> {
+    bytes.as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes)).collect()
+}
+
+/// The `superbatch,batch` and the loss of each line of a log in bullet's format.
+pub fn logged_losses(path: impl AsRef<Path>) -> (Vec<String>, Vec<f32>) {
+    let text = fs::read_to_string(path).unwrap();
+    let lines = text.lines().map(|line| line.rsplit_once(',').unwrap());
+    lines.map(|(moment, loss)| (moment.to_owned(), loss.parse::<f32>().unwrap())).unzip()
+}
+
+#[track_caller]
+pub fn assert_near(got: &[f32], want: &[f32], tolerance: f32) {
+    assert!(got.len() == want.len() && !got.is_empty(), "there are {} values, not {}", got.len(), want.len());
+    for (got, want) in got.iter().zip(want) {
+        assert!((got - want).abs() <= tolerance, "{got} is not {want}");
+    }
+}
+
 /// Every file and folder below `folder`, with the files' contents.
 pub fn tree(folder: impl AsRef<Path>) -> BTreeMap<PathBuf, Vec<u8>> {
     let mut all = BTreeMap::new();

@@ -247,6 +247,20 @@ fn a_later_first_superbatch_enters_the_schedules_and_the_records_there() {
 }
 
 #[test]
+fn a_rate_that_leaves_its_range_in_mid_superbatch_is_an_error_before_it_is_used() {
+    let (net, mut last_batch) = (Net::new(1), 0);
+    let note = |status: &Status| {
+        last_batch = status.batches;
+        ControlFlow::Continue(())
+    };
+    let lr = Curve::new(|time| if time.batch == 5 { -1.0 } else { 0.001 });
+    let optimizer = BulletOptimizer::adamw(&net);
+    let trainer = short(&net, &optimizer, Encoder::new(Chess768)).lr(lr).on_batch(note);
+    assert_fails(trainer.fit(&POSITIONS.clone().into()), "at least 0, but is -1 in superbatch 1");
+    assert!(last_batch <= 5);
+}
+
+#[test]
 fn bad_settings_are_refused_before_any_training() {
     let (net, data) = (Net::new(1), Data::from(POSITIONS.clone()));
     let optimizer = BulletOptimizer::adamw(&net);

@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 use sintered::{Error, Result};
 use sintered_nnue::SelfPlay;
 use sintered_nnue::chess::{KingBuckets, Position};
@@ -12,9 +11,9 @@ use sintered_nnue::export::{Number, Quantisation, SaveList, Saved};
 use sintered_nnue::formats::{Filter, Format};
 use sintered_nnue::{Architecture, BulletOptimizer, ChessNetwork, Data, Encoder, Output, Target, Tuning};
 
-use crate::fail;
 use crate::files::{self, read_toml};
-use crate::schedule::Schedule;
+use crate::report::{fail, say};
+use crate::schedule::ScheduleSection;
 
 pub const EXAMPLE: &str = include_str!("example.toml");
 const DEMO: &str = include_str!("demo.toml");
@@ -27,13 +26,13 @@ pub struct Config {
     output: Option<PathBuf>,
     pub seed: u64,
     pub data: DataSection,
-    validation: Validation,
+    validation: ValidationSection,
     pub network: Architecture,
-    pub training: Training,
-    pub lr: Option<Schedule>,
-    pub wdl: Option<Schedule>,
+    pub training: TrainingSection,
+    pub lr: Option<ScheduleSection>,
+    pub wdl: Option<ScheduleSection>,
     optimizer: OptimizerSection,
-    export: Export,
+    export: ExportSection,
     /// Empty for the built-in config.
     #[serde(skip)]
     path: PathBuf,
@@ -52,14 +51,14 @@ pub struct DataSection {
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-struct Validation {
+struct ValidationSection {
     files: Vec<PathBuf>,
     positions: Option<usize>,
 }
 
 #[derive(Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Training {
+pub struct TrainingSection {
     pub superbatches: u64,
     pub batches_per_superbatch: u64,
     pub batch_size: usize,
@@ -70,7 +69,7 @@ pub struct Training {
     pub first_superbatch: u64,
 }
 
-impl Default for Training {
+impl Default for TrainingSection {
     fn default() -> Self {
         Self {
             superbatches: 40,
@@ -113,7 +112,7 @@ enum OptimizerKind {
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-struct Export {
+struct ExportSection {
     every: Option<u64>,
     qa: Option<u16>,
     qb: Option<u16>,
@@ -133,17 +132,39 @@ struct ListEntry {
     transpose: Option<bool>,
 }
 
+impl ListEntry {
+    fn to_saved(&self, quantisation: &Quantisation, folds_factoriser: bool) -> Result<Saved> {
+        let has_options = self.r#type.is_some() || self.scale.is_some() || self.transpose.is_some();
+        match (&self.tensor, &self.text, &self.bytes) {
+            (Some(name), None, None) => {
+                let mut saved =
+                    Saved::tensor(name).quantise(self.r#type.unwrap_or(Number::F32), self.scale.unwrap_or(1));
+                if folds_factoriser && name == "l0w" {
+                    saved = saved.fold_factoriser();
+                }
+                if self.transpose == Some(true) {
+                    saved = saved.transpose();
+                }
+                Ok(saved.round(quantisation.round).saturate(quantisation.saturate))
+            }
+            (None, Some(text), None) if !has_options => Ok(Saved::bytes(text.clone().into_bytes())),
+            (None, None, Some(bytes)) if !has_options => Ok(Saved::bytes(bytes.clone())),
+            _ => fail("an entry of `list` is `text` alone, `bytes` alone, or a `tensor` with its options"),
+        }
+    }
+}
+
 impl Config {
     /// Without a path, the built-in one.
     pub fn load(path: Option<&Path>) -> Result<Self> {
         let Some(path) = path else { return toml::from_str(DEMO).map_err(Error::other) };
         let config = Self { path: path.into(), ..read_toml(path)? };
-        config.blame("network", config.network.check())?;
+        config.in_section("network", config.network.check())?;
         Ok(config)
     }
 
-    /// Names the file and the section that an error is about.
-    pub fn blame<T>(&self, section: &str, outcome: Result<T>) -> Result<T> {
+    /// Adds the config's path and the name of a section to an error.
+    pub fn in_section<T>(&self, section: &str, outcome: Result<T>) -> Result<T> {
         outcome.or_else(|cause| fail(format!("{}: in [{section}], {cause}", self.path.display())))
     }
 
@@ -159,23 +180,23 @@ impl Config {
     pub fn output(&self) -> Result<Output> {
         let folder = self.resolve(self.output.as_deref().unwrap_or(Path::new("checkpoints")));
         let output = Output::new(folder, self.name()).export_every(self.export.every.unwrap_or(10));
-        let Training { loss_power, win_rate, start_from, .. } = &self.training;
+        let TrainingSection { loss_power, win_rate, start_from, .. } = &self.training;
+        // A resumed run must have the same values for these.
         let fixed = serde_json::json!({
             "data.filter": self.data.filter, "network": self.network, "training.loss_power": loss_power,
             "training.win_rate": win_rate, "training.start_from": start_from, "lr": self.lr, "wdl": self.wdl,
             "optimizer": self.optimizer,
         });
-        let output = output.save_list(self.save_list()?);
-        Ok(settings("", &fixed).into_iter().fold(output, |output, (key, value)| output.setting(key, value)))
+        Ok(output.save_list(self.save_list()?).settings_from_json(&fixed))
     }
 
     /// The positions to train on, and those to validate with.
     pub fn positions(&self) -> Result<(Data<Position>, Vec<Position>)> {
         let mut data = self.training_data()?;
         let validation = match &self.validation {
-            Validation { files, positions } if files.is_empty() => data.hold_out(positions.unwrap_or(0))?,
-            Validation { files, positions } => match self.open(files)?.first(positions.unwrap_or(1_000_000))? {
-                none if none.is_empty() => self.blame("validation", fail("no position passes the filter"))?,
+            ValidationSection { files, positions } if files.is_empty() => data.hold_out(positions.unwrap_or(0))?,
+            ValidationSection { files, positions } => match self.open(files)?.first(positions.unwrap_or(1_000_000))? {
+                none if none.is_empty() => self.in_section("validation", fail("no position passes the filter"))?,
                 some => some,
             },
         };
@@ -187,13 +208,13 @@ impl Config {
         let data = match (files.is_empty(), *generate) {
             (false, None) => self.open(files)?,
             (true, Some(games @ 1..=MAX_GAMES)) => {
-                crate::say(format!("playing {games} games to learn from"));
+                say(format!("playing {games} games to learn from"));
                 SelfPlay::new(games, self.seed).positions(&filter.or(Filter::usual(Format::Viri)))?.into()
             }
             (true, Some(games)) => {
-                self.blame("data", fail(format!("`generate` must be from 1 to {MAX_GAMES}, not {games}")))?
+                self.in_section("data", fail(format!("`generate` must be from 1 to {MAX_GAMES}, not {games}")))?
             }
-            _ => self.blame("data", fail("give one of `files` and `generate`"))?,
+            _ => self.in_section("data", fail("give one of `files` and `generate`"))?,
         };
         Ok(if let Some(positions) = *shuffle_buffer { data.shuffle_buffer(positions) } else { data })
     }
@@ -204,7 +225,7 @@ impl Config {
     }
 
     fn open(&self, paths: &[PathBuf]) -> Result<Data<Position>> {
-        let format = self.blame("data", self.data.format.as_deref().map(str::parse).transpose())?;
+        let format = self.in_section("data", self.data.format.as_deref().map(str::parse).transpose())?;
         let paths: Vec<_> = paths.iter().map(|path| self.resolve(path)).collect();
         files::open_data(files::list(&paths, format, "`format` in [data]")?, self.data.filter)
     }
@@ -216,7 +237,7 @@ impl Config {
             Some(WinRate { offset, scale }) if scale > 0.0 && (offset + scale).is_finite() => {
                 Ok(encoder.target(Target::WinRate { offset, scale }))
             }
-            Some(_) => self.blame("training", fail("`win_rate` needs a finite `offset` and a `scale` above 0")),
+            Some(_) => self.in_section("training", fail("`win_rate` needs a finite `offset` and a `scale` above 0")),
         }
     }
 
@@ -227,51 +248,26 @@ impl Config {
             OptimizerKind::RAdam => BulletOptimizer::radam(network),
             OptimizerKind::Ranger => BulletOptimizer::ranger(network),
         };
-        self.blame("optimizer.settings", optimizer.tune_all(*settings))?;
+        self.in_section("optimizer.settings", optimizer.tune_all(*settings))?;
         for (name, tuning) in tensors {
-            self.blame(&format!("optimizer.tensors.{name}"), optimizer.tune(name, *tuning))?;
+            self.in_section(&format!("optimizer.tensors.{name}"), optimizer.tune(name, *tuning))?;
         }
         Ok(optimizer.corrected(*corrected))
     }
 
     pub fn save_list(&self) -> Result<SaveList> {
-        let Export { qa, qb, round, saturate, ref list, .. } = self.export;
+        let ExportSection { qa, qb, round, saturate, ref list, .. } = self.export;
         let mut usual = Quantisation::default();
         (usual.qa, usual.qb) = (qa.unwrap_or(usual.qa), qb.unwrap_or(usual.qb));
         (usual.round, usual.saturate) = (round.unwrap_or(usual.round), saturate);
         if list.is_empty() {
             return Ok(usual.save_list(&self.network));
         }
-        let fold = self.network.factoriser && list.iter().all(|entry| entry.tensor.as_deref() != Some("l0f"));
-        let entry = |entry: &ListEntry| match entry {
-            ListEntry { text: None, bytes: None, tensor: Some(name), r#type, scale, transpose } => {
-                let saved = Saved::tensor(name).quantise(r#type.unwrap_or(Number::F32), scale.unwrap_or(1));
-                let saved = if fold && name == "l0w" { saved.fold_factoriser() } else { saved };
-                let saved = if *transpose == Some(true) { saved.transpose() } else { saved };
-                Ok(saved.round(usual.round).saturate(saturate))
-            }
-            ListEntry { text, bytes, tensor: None, r#type: None, scale: None, transpose: None }
-                if text.is_some() != bytes.is_some() =>
-            {
-                Ok(Saved::bytes(text.clone().map(String::into_bytes).or(bytes.clone()).unwrap_or_default()))
-            }
-            _ => fail("an entry of `list` is `text` alone, `bytes` alone, or a `tensor` with its options"),
-        };
-        let entries: Vec<_> = self.blame("export", list.iter().map(entry).collect())?;
+        // The factoriser is folded into the first layer, unless the list saves it as a tensor of its own.
+        let folds_factoriser =
+            self.network.factoriser && list.iter().all(|entry| entry.tensor.as_deref() != Some("l0f"));
+        let entry = |entry: &ListEntry| entry.to_saved(&usual, folds_factoriser);
+        let entries: Vec<_> = self.in_section("export", list.iter().map(entry).collect())?;
         Ok(SaveList::new(entries).describing(&self.network))
-    }
-}
-
-/// Each value under its dotted key, so that a refusal to resume names just those that differ.
-fn settings(key: &str, value: &Value) -> Vec<(String, String)> {
-    let inside = |name: &dyn std::fmt::Display, part| settings(format!("{key}.{name}").trim_start_matches('.'), part);
-    match value {
-        Value::Null => Vec::new(),
-        Value::Object(fields) => fields.iter().flat_map(|(name, field)| inside(name, field)).collect(),
-        Value::Array(stages) if stages.iter().any(Value::is_object) => {
-            (1..).zip(stages).flat_map(|(number, stage)| inside(&number, stage)).collect()
-        }
-        Value::String(text) => vec![(key.into(), text.clone())],
-        _ => vec![(key.into(), value.to_string())],
     }
 }

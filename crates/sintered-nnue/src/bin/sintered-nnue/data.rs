@@ -12,26 +12,26 @@ use sintered_nnue::formats::{Entry, Filter, Format, Mixer, Reader, Writer};
 use sintered_nnue::{Encoder, Loader};
 
 use crate::config::Config;
-use crate::files::{self, Pass, in_file, read_toml};
+use crate::files::{self, read_toml, read_with_progress};
+use crate::report::{StoppableProgress, Stopped, fail, in_file, say};
 use crate::stats::Stats;
-use crate::{fail, say};
 
 #[derive(Subcommand)]
 pub enum Command {
     /// Count positions, results, scores and buckets, over all the files together
     Stats {
         #[command(flatten)]
-        inputs: Inputs,
+        inputs: InputFiles,
         /// Count for the king buckets, output buckets and filter of this training config
         #[arg(long)]
         config: Option<PathBuf>,
     },
     /// Check every position and every move, and name the place of the first fault
-    Validate(Inputs),
+    Validate(InputFiles),
     /// Print the first positions as `FEN | score | result`, from White's side
     Head {
         #[command(flatten)]
-        inputs: Inputs,
+        inputs: InputFiles,
         /// How many to print
         #[arg(short = 'n', long, default_value_t = 10)]
         count: u64,
@@ -71,7 +71,7 @@ pub enum Command {
     /// Measure how fast the loader reads, filters, shuffles and encodes, without training
     Throughput {
         #[command(flatten)]
-        inputs: Inputs,
+        inputs: InputFiles,
         /// Threads that make batches
         #[arg(long, default_value_t = 1)]
         workers: usize,
@@ -82,7 +82,7 @@ pub enum Command {
 }
 
 #[derive(Args)]
-pub struct Inputs {
+pub struct InputFiles {
     /// Files, or folders of them: .bf (bulletformat), .mf (marlinformat), .txt, .vf (viriformat) or .binpack
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
@@ -92,9 +92,9 @@ pub struct Inputs {
 }
 
 #[derive(Args)]
-pub struct Copying {
+pub struct InputsAndOutput {
     #[command(flatten)]
-    inputs: Inputs,
+    inputs: InputFiles,
     /// The file to write. Without this, the last FILE is the output, and must be new
     #[arg(short, long)]
     output: Option<PathBuf>,
@@ -106,7 +106,7 @@ pub struct Copying {
 #[derive(Args)]
 pub struct Mix {
     #[command(flatten)]
-    copying: Copying,
+    paths: InputsAndOutput,
     /// The same seed gives the same order
     #[arg(long, default_value_t = 0)]
     seed: u64,
@@ -115,7 +115,7 @@ pub struct Mix {
 #[derive(Args)]
 pub struct Convert {
     #[command(flatten)]
-    copying: Copying,
+    paths: InputsAndOutput,
     /// The output's format, whatever its extension
     #[arg(long, value_name = "FORMAT")]
     to: Option<Format>,
@@ -141,26 +141,26 @@ impl Command {
             Self::Interleave(mix) => mix.run(|mixer, output| mixer.interleave(output)),
             Self::Generate { output, format, games, seed, force } => {
                 let mut writer = writer(&output, files::format_of(&output, format, "--format")?, force)?;
-                let (pass, mut count) = (Pass::begin("playing")?, 0);
+                let (progress, mut count) = (StoppableProgress::new("playing")?, 0);
                 SelfPlay::new(games, seed).for_each(|entry| {
                     count += 1;
-                    pass.at(count as f64 / 100.0 / games as f64).and_then(|()| writer.write(entry))
+                    progress.update(count as f64 / 100.0 / games as f64).and_then(|()| writer.write(entry))
                 })?;
-                drop(pass);
-                writer.finish().map(|()| wrote(count, &output))
+                drop(progress);
+                writer.finish().map(|()| say_written(count, &output))
             }
             Self::Throughput { inputs, workers, seconds } => throughput(&inputs, workers, seconds, out),
         }
     }
 }
 
-impl Inputs {
+impl InputFiles {
     fn list(&self) -> Result<Vec<(PathBuf, Format)>> {
         files::list(&self.files, self.format, "--format")
     }
 }
 
-impl Copying {
+impl InputsAndOutput {
     fn resolve(mut self) -> Result<(Vec<(PathBuf, Format)>, PathBuf)> {
         let output = match (self.output, &self.inputs.files[..]) {
             (Some(output), _) => output,
@@ -181,18 +181,18 @@ fn writer(path: &Path, format: Format, force: bool) -> Result<Writer> {
     if force { Writer::overwrite(path, format) } else { Writer::create(path, format) }
 }
 
-fn wrote(positions: u64, output: &Path) {
+fn say_written(positions: u64, output: &Path) {
     say(format!("wrote {positions} positions to {}", output.display()));
 }
 
-fn stats(inputs: &Inputs, config: Option<PathBuf>, out: &mut impl Write) -> Result<()> {
+fn stats(inputs: &InputFiles, config: Option<PathBuf>, out: &mut impl Write) -> Result<()> {
     let config = config.map(|path| Config::load(Some(&path))).transpose()?;
     let material = MaterialBuckets::new(config.as_ref().map_or(8, |config| config.network.output_buckets))?;
     let mut stats = Stats::new(material, config.as_ref().map(|config| config.network.inputs()).transpose()?);
     for (path, format) in inputs.list()? {
         let filter =
             config.as_ref().map_or_else(Filter::default, |config| config.data.filter).or(Filter::usual(format));
-        Pass::over(&path, format, |reader| {
+        read_with_progress(&path, format, |reader| {
             let more = reader.read(|entry| stats.add(entry, filter.keeps(entry)))?;
             if format.has_moves() {
                 *stats.games.get_or_insert(0) += u64::from(more);
@@ -204,13 +204,14 @@ fn stats(inputs: &Inputs, config: Option<PathBuf>, out: &mut impl Write) -> Resu
 }
 
 /// Checks every file, even after one has failed.
-fn validate(inputs: &Inputs) -> Result<()> {
+fn validate(inputs: &InputFiles) -> Result<()> {
     let mut faults = Vec::new();
     for (path, format) in inputs.list()? {
         let mut outcomes = [0u64; 3];
-        let checked = Pass::over(&path, format, |reader| reader.read(|entry| outcomes[entry.outcome() as usize] += 1));
+        let checked =
+            read_with_progress(&path, format, |reader| reader.read(|entry| outcomes[entry.outcome() as usize] += 1));
         match (checked, outcomes.iter().sum::<u64>()) {
-            (Err(error), _) if error.downcast_ref::<files::Stopped>().is_some() => return Err(error),
+            (Err(error), _) if error.downcast_ref::<Stopped>().is_some() => return Err(error),
             (Err(error), _) => faults.push(error.to_string()),
             (Ok(()), 0) => faults.push(in_file(&path, "it has no positions").to_string()),
             (Ok(()), count) => {
@@ -234,7 +235,7 @@ fn try_read(reader: &mut Reader, mut visit: impl FnMut(&Entry<'_>) -> Result<()>
     visited.and(more)
 }
 
-fn head(inputs: &Inputs, mut left: u64, moves: bool, out: &mut impl Write) -> Result<()> {
+fn head(inputs: &InputFiles, mut left: u64, moves: bool, out: &mut impl Write) -> Result<()> {
     for (path, format) in inputs.list()? {
         let (mut reader, mut more) = (Reader::open(path, format)?, true);
         while more && left > 0 {
@@ -251,8 +252,8 @@ fn head(inputs: &Inputs, mut left: u64, moves: bool, out: &mut impl Write) -> Re
 
 impl Convert {
     fn run(self) -> Result<()> {
-        let force = self.copying.force;
-        let (inputs, output) = self.copying.resolve()?;
+        let force = self.paths.force;
+        let (inputs, output) = self.paths.resolve()?;
         let to = files::format_of(&output, self.to, "--to")?;
         let rules = self.filter.map(|path| path.map_or(Ok(Filter::default()), |path| read_toml(&path))).transpose()?;
         for (path, format) in &inputs {
@@ -266,7 +267,7 @@ impl Convert {
         let (mut writer, mut seen, mut written) = (writer(&output, to, force)?, 0, 0);
         for (path, format) in inputs {
             let filter = rules.map(|rules| rules.or(Filter::usual(format)));
-            Pass::over(&path, format, |reader| {
+            read_with_progress(&path, format, |reader| {
                 let more = try_read(reader, |entry| {
                     if filter.is_none_or(|filter| filter.keeps(entry)) {
                         if wanted.contains(&seen) {
@@ -280,14 +281,14 @@ impl Convert {
                 Ok(more && seen < wanted.end)
             })?;
         }
-        writer.finish().map(|()| wrote(written, &output))
+        writer.finish().map(|()| say_written(written, &output))
     }
 }
 
 impl Mix {
     fn run(self, mix: impl FnOnce(Mixer<'_>, &PathBuf) -> Result<u64>) -> Result<()> {
-        let force = self.copying.force;
-        let (inputs, output) = self.copying.resolve()?;
+        let force = self.paths.force;
+        let (inputs, output) = self.paths.resolve()?;
         let format = inputs[0].1;
         let written = Format::of(&output).ok().map(|format| (output.clone(), format));
         if let Some((path, other)) = inputs.iter().chain(&written).find(|(_, other)| *other != format) {
@@ -296,15 +297,16 @@ impl Mix {
                 format!("it is {other}, but the first file is {format}; use `data convert` for that"),
             ));
         }
-        let (paths, pass) = (Vec::from_iter(inputs.iter().map(|(path, _)| path)), Pass::begin(output.display())?);
+        let (paths, progress) =
+            (Vec::from_iter(inputs.iter().map(|(path, _)| path)), StoppableProgress::new(output.display())?);
         let mixer = Mixer::open(&paths, format, self.seed)?.overwrite(force);
-        let positions = mix(mixer.on_progress(move |share| pass.at(share)), &output)?;
-        wrote(positions, &output);
+        let positions = mix(mixer.on_progress(move |share| progress.update(share)), &output)?;
+        say_written(positions, &output);
         Ok(())
     }
 }
 
-fn throughput(inputs: &Inputs, workers: usize, seconds: u16, out: &mut impl Write) -> Result<()> {
+fn throughput(inputs: &InputFiles, workers: usize, seconds: u16, out: &mut impl Write) -> Result<()> {
     const BATCH: usize = 16_384;
     let data = files::open_data(inputs.list()?, Filter::default())?;
     let mut loader = Loader::new(data, Encoder::new(Chess768), BATCH).workers(workers);

@@ -1,23 +1,20 @@
-//! The files that the user names: finding their formats, reading TOML, and the bar for a long pass over them.
+//! The files that the user names: reading TOML, listing files of positions with their formats, and reading those.
 
-use std::fmt::{self, Display};
 use std::fs::{self, File};
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::de::DeserializeOwned;
-use sintered::train::StopSignal;
 use sintered::{Error, Result};
 use sintered_nnue::Data;
 use sintered_nnue::chess::Position;
 use sintered_nnue::formats::{Filter, Format, Reader};
 
-const MAX_TOML: u64 = 1 << 20;
+use crate::report::{StoppableProgress, in_file};
 
-pub fn in_file(path: &Path, cause: impl Display) -> Error {
-    Error::other(format!("{}: {cause}", path.display()))
-}
+const MAX_TOML: u64 = 1 << 20;
+/// The progress bar moves, and Ctrl-C is noticed, after this many bytes of a file.
+const BYTES_PER_UPDATE: u64 = 1 << 20;
 
 pub fn read_toml<T: DeserializeOwned>(path: &Path) -> Result<T> {
     let mut bytes = Vec::new();
@@ -66,48 +63,21 @@ pub fn open_data(files: Vec<(PathBuf, Format)>, rules: Filter) -> Result<Data<Po
     })
 }
 
-/// The error that ends the command after Ctrl-C or SIGTERM, once it has tidied up.
-#[derive(Debug)]
-pub struct Stopped;
-
-impl Display for Stopped {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("stopped")
-    }
-}
-
-impl std::error::Error for Stopped {}
-
-/// A progress bar. While it lives, Ctrl-C gives an error, so that a half-written file is removed.
-pub struct Pass {
-    bar: ProgressBar,
-    signal: StopSignal,
-}
-
-impl Pass {
-    const STEPS: u64 = 1000;
-
-    pub fn begin(label: impl Display) -> Result<Self> {
-        let style = ProgressStyle::with_template("{msg} {wide_bar} {eta} left").expect("a valid template");
-        let bar = ProgressBar::new(Self::STEPS).with_style(style).with_message(label.to_string());
-        Ok(Self { bar: bar.with_finish(ProgressFinish::AndClear), signal: StopSignal::catch()? })
-    }
-
-    pub fn at(&self, share: f64) -> Result<()> {
-        self.bar.set_position((share * Self::STEPS as f64) as u64);
-        if self.signal.requested() { Err(Error::other(Stopped)) } else { Ok(()) }
-    }
-
-    /// Calls `step` with a file's reader until it gives `false`.
-    pub fn over(path: &Path, format: Format, mut step: impl FnMut(&mut Reader) -> Result<bool>) -> Result<()> {
-        let (mut reader, pass, mut shown) = (Reader::open(path, format)?, Self::begin(path.display())?, 0);
-        while step(&mut reader)? {
-            if reader.offset() - shown > 1 << 20 {
-                shown = reader.offset();
-                pass.at(reader.size().map_or(0.0, |size| shown as f64 / size as f64))?;
-            }
+/// Calls `read_some` with a file's reader until it gives `false`, and shows a progress bar meanwhile.
+pub fn read_with_progress(
+    path: &Path,
+    format: Format,
+    mut read_some: impl FnMut(&mut Reader) -> Result<bool>,
+) -> Result<()> {
+    let mut reader = Reader::open(path, format)?;
+    let progress = StoppableProgress::new(path.display())?;
+    let mut shown_offset = 0;
+    while read_some(&mut reader)? {
+        if reader.offset() - shown_offset > BYTES_PER_UPDATE {
+            shown_offset = reader.offset();
+            progress.update(reader.size().map_or(0.0, |size| shown_offset as f64 / size as f64))?;
         }
-        // What fed a pipe may have ended on the same Ctrl-C.
-        pass.at(1.0)
     }
+    // A pipe also ends when Ctrl-C stops the program that feeds it, and that must not pass for the end of the data.
+    progress.update(1.0)
 }

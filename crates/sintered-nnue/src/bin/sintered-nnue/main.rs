@@ -6,6 +6,7 @@ mod config;
 mod data;
 mod files;
 mod network;
+mod report;
 mod schedule;
 mod stats;
 mod train;
@@ -14,7 +15,7 @@ use std::io::{self, ErrorKind, Write};
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use sintered::{Error, Result};
+use sintered::Error;
 
 /// Trains NNUE networks for chess engines, with bullet's data formats, recipes and output files.
 #[derive(Parser)]
@@ -66,19 +67,10 @@ fn main() -> ExitCode {
         Ok(()) => ExitCode::SUCCESS,
         // Whatever was reading has seen enough.
         Err(error) if error.downcast_ref().map(io::Error::kind) == Some(ErrorKind::BrokenPipe) => ExitCode::SUCCESS,
-        Err(error) if error.downcast_ref::<files::Stopped>().is_some() => ExitCode::from(130),
+        Err(error) if error.downcast_ref::<report::Stopped>().is_some() => ExitCode::from(130),
         Err(error) => {
             let _ = writeln!(io::stderr(), "error: {error}");
             ExitCode::FAILURE
         }
     }
-}
-
-/// Prints a line about work that should go on even if nobody reads it.
-fn say(line: impl std::fmt::Display) {
-    let _ = writeln!(io::stdout(), "{line}");
-}
-
-fn fail<T>(message: impl Into<String>) -> Result<T> {
-    Err(Error::other(message.into()))
 }

@@ -14,8 +14,7 @@ use sintered_nnue::formats::{Filter, Format};
 use sintered_nnue::{Architecture, BulletOptimizer, ChessNetwork, GameResult};
 
 use crate::config::Config;
-use crate::files::in_file;
-use crate::{fail, say};
+use crate::report::{fail, in_file, say};
 
 /// How many positions the error of quantising is measured on.
 pub const REPORT_POSITIONS: usize = 10_000;
@@ -42,7 +41,7 @@ impl Eval {
         let encoder = integers.architecture().encoder()?;
         let mut print = |line: &str| -> Result<()> {
             let fen = line.trim_start_matches('\u{feff}').trim();
-            let position = position(fen)?;
+            let position = parse_position(fen)?;
             let score = integers.evaluate(&position).or_else(|cause| fail(format!("{fen}: {cause}")))?;
             let Some(float) = &float else { return Ok(writeln!(out, "{score}")?) };
             let exact = encoder.evaluate(float, &[position])?.item() * f64::from(integers.architecture().scale);
@@ -83,7 +82,7 @@ impl Eval {
 }
 
 /// From `startpos`, a FEN, or a line of the text format.
-fn position(line: &str) -> Result<Position> {
+fn parse_position(line: &str) -> Result<Position> {
     line.parse().or_else(|_| {
         let fen = line.split('|').next().unwrap_or(line).trim().trim_matches('"');
         let board: Board = if fen == "startpos" { START } else { fen }.parse()?;
@@ -114,8 +113,11 @@ impl Export {
         let run = output.run_folder();
         let none = || in_file(&run, "there is no checkpoint here; train first, or name the weights with --from");
         let from = self.from.or_else(|| output.latest_checkpoint()).ok_or_else(none)?;
-        let trained =
-            if is_checkpoint(&from) { recorded(&config, &Checkpoint::read(&from)?) } else { trained_as(&from)? };
+        let trained = if is_checkpoint(&from) {
+            recorded_network(&config, &Checkpoint::read(&from)?)
+        } else {
+            trained_as(&from)?
+        };
         if let Some(Err(cause)) = trained.map(|trained| config.network.check_trained_as(&trained)) {
             return Err(in_file(&from, format!("{cause}; export it with the config that trained it")));
         }
@@ -129,7 +131,7 @@ impl Export {
         let weights = Weights::of(&network);
         if self.force { list.overwrite(&weights, &folder) } else { list.write(&weights, &folder) }?;
         say(format!("exported {} to {}\n{}", from.display(), folder.display(), list.layout(&weights)?));
-        report(&folder, &network, &sample)
+        report_quantisation_error(&folder, &network, &sample)
     }
 }
 
@@ -138,7 +140,7 @@ fn is_checkpoint(path: &Path) -> bool {
 }
 
 /// The network in a checkpoint's settings. What they leave out is taken from the config.
-fn recorded(config: &Config, checkpoint: &Checkpoint) -> Option<Architecture> {
+fn recorded_network(config: &Config, checkpoint: &Checkpoint) -> Option<Architecture> {
     let mut network = json!(config.network);
     for (key, value) in network.as_object_mut()? {
         if let Some(text) = checkpoint.setting(&format!("network.{key}")) {
@@ -152,7 +154,9 @@ fn recorded(config: &Config, checkpoint: &Checkpoint) -> Option<Architecture> {
 pub fn load(config: &Config, path: &Path, network: &ChessNetwork, optimizer: Option<&BulletOptimizer>) -> Result<()> {
     if is_checkpoint(path) {
         let checkpoint = Checkpoint::read(path)?;
-        if let Some(Err(cause)) = recorded(config, &checkpoint).map(|trained| config.network.check_can_load(&trained)) {
+        if let Some(Err(cause)) =
+            recorded_network(config, &checkpoint).map(|trained| config.network.check_can_load(&trained))
+        {
             return Err(in_file(path, format!("{cause}; make them agree")));
         }
         checkpoint.load("network", network)
@@ -165,7 +169,7 @@ pub fn load(config: &Config, path: &Path, network: &ChessNetwork, optimizer: Opt
 }
 
 /// Reads an export back, and says how far it is from the float network.
-pub fn report(folder: &Path, network: &ChessNetwork, positions: &[Position]) -> Result<()> {
+pub fn report_quantisation_error(folder: &Path, network: &ChessNetwork, positions: &[Position]) -> Result<()> {
     match IntegerNetwork::load(folder) {
         Ok(integers) => say(format!("error of quantising: {}", integers.compare(network, positions)?)),
         // A save list may well be one that only its own engine can evaluate.

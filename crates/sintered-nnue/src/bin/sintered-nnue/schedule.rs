@@ -8,16 +8,16 @@ use serde::{Deserialize, Deserializer, Serialize};
 use sintered::Result;
 use sintered_nnue::Curve;
 
-use crate::fail;
+use crate::report::fail;
 
 #[derive(Serialize)]
-pub struct Schedule(Vec<Stage>);
+pub struct ScheduleSection(Vec<Stage>);
 
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct Stage {
     #[serde(deserialize_with = "sintered_nnue::any_case")]
-    schedule: Kind,
+    schedule: CurveKind,
     value: Option<f64>,
     start: Option<f64>,
     end: Option<f64>,
@@ -31,7 +31,7 @@ struct Stage {
 
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-enum Kind {
+enum CurveKind {
     #[default]
     Constant,
     Step,
@@ -42,35 +42,39 @@ enum Kind {
 }
 
 /// What `linear` means, which in bullet differs between the rate and the blend.
-pub type Line = fn(f64, f64) -> Curve;
+pub type LinearCurve = fn(f64, f64) -> Curve;
 
-impl Schedule {
-    pub fn curve(&self, line: Line) -> Result<Curve> {
+impl ScheduleSection {
+    pub fn curve(&self, linear: LinearCurve) -> Result<Curve> {
         let Some((last, earlier)) = self.0.split_last() else { return fail("the list of schedules is empty") };
-        earlier.iter().try_rfold(last.curve(line)?, |rest, stage| match stage.superbatches {
-            Some(superbatches) => Ok(stage.curve(line)?.then(superbatches, rest)),
+        earlier.iter().try_rfold(last.curve(linear)?, |rest, stage| match stage.superbatches {
+            Some(superbatches) => Ok(stage.curve(linear)?.then(superbatches, rest)),
             None => fail("each schedule of a sequence but the last needs `superbatches`"),
         })
     }
 }
 
 impl Stage {
-    fn curve(&self, line: Line) -> Result<Curve> {
+    fn curve(&self, linear: LinearCurve) -> Result<Curve> {
         let Self { schedule, value, start, end, gamma, every, after, superbatches, warmup, straight_warmup } = *self;
         let curve = match (schedule, value, start, end, gamma, every, after) {
-            (Kind::Constant, Some(value), None, None, None, None, None) => Curve::constant(value),
-            (Kind::Step, None, Some(start), None, Some(gamma), Some(every @ 1..), None) => {
+            (CurveKind::Constant, Some(value), None, None, None, None, None) => Curve::constant(value),
+            (CurveKind::Step, None, Some(start), None, Some(gamma), Some(every @ 1..), None) => {
                 Curve::step(start, gamma, every)
             }
-            (Kind::Drop, None, Some(start), None, Some(gamma), None, Some(after)) => Curve::drop(start, gamma, after),
-            (Kind::Linear, None, Some(start), Some(end), None, None, None) => line(start, end),
-            (Kind::Cosine, None, Some(start), Some(end), None, None, None) => Curve::cosine(start, end),
-            (Kind::Exponential, None, Some(start), Some(end), None, None, None) => Curve::exponential(start, end),
-            (Kind::Constant, ..) => return fail("a constant schedule takes just `value`; for another, set `schedule`"),
-            (Kind::Step, ..) => {
+            (CurveKind::Drop, None, Some(start), None, Some(gamma), None, Some(after)) => {
+                Curve::drop(start, gamma, after)
+            }
+            (CurveKind::Linear, None, Some(start), Some(end), None, None, None) => linear(start, end),
+            (CurveKind::Cosine, None, Some(start), Some(end), None, None, None) => Curve::cosine(start, end),
+            (CurveKind::Exponential, None, Some(start), Some(end), None, None, None) => Curve::exponential(start, end),
+            (CurveKind::Constant, ..) => {
+                return fail("a constant schedule takes just `value`; for another, set `schedule`");
+            }
+            (CurveKind::Step, ..) => {
                 return fail("a step schedule takes just `start`, `gamma`, and an `every` of at least 1");
             }
-            (Kind::Drop, ..) => return fail("a drop schedule takes just `start`, `gamma` and `after`"),
+            (CurveKind::Drop, ..) => return fail("a drop schedule takes just `start`, `gamma` and `after`"),
             _ => return fail("a linear, cosine or exponential schedule takes just `start` and `end`"),
         };
         let curve = match superbatches {
@@ -88,15 +92,15 @@ impl Stage {
 }
 
 /// An untagged enum would read the same, but would not name an unknown key.
-impl<'de> Deserialize<'de> for Schedule {
+impl<'de> Deserialize<'de> for ScheduleSection {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_any(Stages).map(Self)
+        deserializer.deserialize_any(StagesVisitor).map(Self)
     }
 }
 
-struct Stages;
+struct StagesVisitor;
 
-impl<'de> Visitor<'de> for Stages {
+impl<'de> Visitor<'de> for StagesVisitor {
     type Value = Vec<Stage>;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
