@@ -68,7 +68,7 @@ fn select<'a>(isa: Isa, op: &'a Op, inputs: &'a [Spec], outputs: &'a [Spec]) -> 
         Op::Fused(op) => fused::select(isa, op, inputs, outputs),
         Op::Tiled(op) => tiled::select(isa, op, inputs),
         Op::View(_) | Op::Barrier(_) => Err(NoKernel("it computes nothing")),
-        Op::Spread(_) => Err(NoKernel("the CPU does not fuse a map with a sparse gradient")),
+        Op::FusedSparseGrad(_) => Err(NoKernel("the CPU does not fuse a map with a sparse gradient")),
     }
 }
 

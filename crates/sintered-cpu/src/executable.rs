@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use sintered_ir::backend::{Executable, Memory, Observer};
 use sintered_ir::graph::{Node, Operand};
-use sintered_ir::plan::{Place, Plan};
+use sintered_ir::plan::{Location, Plan};
 use sintered_ir::{Fault, Invalid, ensure};
 
 use crate::backend::build;
@@ -89,11 +89,11 @@ impl Steps {
     /// Finds a node's operands, and checks all that makes it sound to borrow them together.
     fn bind(&self, plan: &Plan, node: &Node, kernel: Option<Arc<dyn Kernel>>) -> Result<Step, Invalid> {
         let span = |operand: &Operand| {
-            let (buffer, start) = match plan.places.get(operand.value.index()) {
+            let (buffer, start) = match plan.locations.get(operand.value.index()) {
                 _ if operand.spec.numel() == 0 => return Ok(Span { buffer: 0, bytes: 0..0 }),
-                Some(&Some(Place::Arena(start))) => (0, start),
-                Some(&Some(Place::Input(input))) => (input.saturating_add(1), 0),
-                Some(&Some(Place::Output(output))) => (output.saturating_add(self.first_output), 0),
+                Some(&Some(Location::Arena(start))) => (0, start),
+                Some(&Some(Location::Input(input))) => (input.saturating_add(1), 0),
+                Some(&Some(Location::Output(output))) => (output.saturating_add(self.first_output), 0),
                 _ => return Err(Invalid(format!("{operand:?} has no place"))),
             };
             let start = operand.offset.saturating_mul(operand.spec.dtype.size()).saturating_add(start);

@@ -1,7 +1,7 @@
 //! The kernel of the [`Tiled`] op, which runs a plan on each tile of a batch.
 //!
-//! The tiles are divided into tasks, and the pool's threads share the tasks. One thread runs the tiles of a task in turn
-//! and reuses one arena for them, which therefore stays in that core's cache. Each task has its own copy of the
+//! The tiles are divided into tasks, and the pool's threads share the tasks. One thread runs the tiles of a task in
+//! turn and reuses one arena for them, which therefore stays in that core's cache. Each task has its own copy of the
 //! accumulators. The copies are added in an order that depends only on their number, so threads never change a result.
 
 use std::ops::Range;
@@ -110,7 +110,8 @@ impl Kernel for TiledLoop {
 }
 
 impl TiledLoop {
-    /// Runs the tiles of a task in order, up to the first that fails, and gives the task's accumulators if there are any.
+    /// Runs the tiles of a task in order, up to the first that fails, and gives the task's accumulators if there are
+    /// any.
     ///
     /// # Safety
     /// No other call may have the same task and outputs.

@@ -1,6 +1,6 @@
 //! The derivative of a map: another map, found symbolically, whose outputs are summed over broadcast axes.
 
-use sintered_ir::expr::{Adjoint, Gradient, Needs};
+use sintered_ir::expr::{Adjoint, AdjointInput, Gradient};
 use sintered_ir::op::{Fold, Map, Reduction};
 use sintered_ir::{AxisSet, Layout};
 use smallvec::SmallVec;
@@ -29,10 +29,10 @@ pub(super) fn into_array<const N: usize>(results: impl IntoIterator<Item = Tenso
 impl Rules for Map {
     fn saves(&self, wanted: &[bool]) -> Option<Saves> {
         let all = bit_mask(self.folds.iter().map(|_| true));
-        let mut saves = adjoint(self, all, wanted).needs.iter().fold(Saves::NOTHING, |saves, need| match *need {
-            Needs::Input(index) => saves.input(index),
-            Needs::Output(index) => saves.output(index),
-            Needs::Cotangent(_) => saves,
+        let mut saves = adjoint(self, all, wanted).inputs.iter().fold(Saves::NOTHING, |saves, need| match *need {
+            AdjointInput::Input(index) => saves.input(index),
+            AdjointInput::Output(index) => saves.output(index),
+            AdjointInput::Cotangent(_) => saves,
         });
         for (index, fold) in self.folds.iter().enumerate() {
             if fold.is_some_and(|fold| !matches!(fold.reduction, Reduction::Sum | Reduction::Mean)) {
@@ -59,11 +59,11 @@ impl Rules for Map {
             return gradients;
         }
 
-        let mut operands: SmallVec<[Tensor; 8]> = (adjoint.needs.iter())
+        let mut operands: SmallVec<[Tensor; 8]> = (adjoint.inputs.iter())
             .map(|need| match *need {
-                Needs::Input(index) => step.input(index).clone(),
-                Needs::Output(index) => step.output(index).clone(),
-                Needs::Cotangent(index) => cotangents[index].clone(),
+                AdjointInput::Input(index) => step.input(index).clone(),
+                AdjointInput::Output(index) => step.output(index).clone(),
+                AdjointInput::Cotangent(index) => cotangents[index].clone(),
             })
             .collect();
         drop(cotangents);

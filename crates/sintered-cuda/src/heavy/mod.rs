@@ -45,7 +45,7 @@ pub fn select(recipe: &mut Recipe, op: &Op, inputs: &[Array], outputs: &[Array])
         Op::SparseMatmul(op) => sparse::matmul(recipe, op.0, inputs, &outputs[0]),
         Op::SparseMatmulGrad(op) => sparse::gradient(recipe, op.sparsity, inputs, &outputs[0]),
         Op::Fused(op) => sparse::matmul_and_map(recipe, op, inputs, outputs),
-        Op::Spread(op) => sparse::map_and_gradient(recipe, op, inputs, outputs),
+        Op::FusedSparseGrad(op) => sparse::map_and_gradient(recipe, op, inputs, outputs),
         Op::SparseDots(op) => sparse::dots(recipe, op.0, inputs, &outputs[0]),
         _ => None,
     }

@@ -1,6 +1,6 @@
 //! The products with a sparse matrix. `sparse.cuh` has the structs that are filled here.
 
-use sintered_ir::op::{Fused, Map, Op, SparseMatrix, Sparsity, Spread};
+use sintered_ir::op::{Fused, FusedSparseGrad, Map, Op, SparseMatrix, Sparsity};
 use sintered_ir::{DType, Layout, Number};
 
 use super::source;
@@ -114,7 +114,7 @@ pub fn matmul_and_map(recipe: &mut Recipe, op: &Fused, inputs: &[Array], outputs
 }
 
 /// A map and the table's gradient in one kernel, unless the sums must be in order.
-pub fn map_and_gradient(recipe: &mut Recipe, op: &Spread, inputs: &[Array], outputs: &[Array]) -> Option<()> {
+pub fn map_and_gradient(recipe: &mut Recipe, op: &FusedSparseGrad, inputs: &[Array], outputs: &[Array]) -> Option<()> {
     let ((own, parts), sums) = (inputs.split_at(op.map.expr.inputs().len()), &outputs[op.output]);
     let ([written, read], mut outputs) = (&*op.gradient, outputs.to_vec());
     (sums.dtype == DType::F32).then_some(())?;

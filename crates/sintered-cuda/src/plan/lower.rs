@@ -8,7 +8,7 @@ use std::ops::Range;
 use sintered_ir::backend::Backend;
 use sintered_ir::graph::{Destination, Node, Operand};
 use sintered_ir::op::{Op, Phase};
-use sintered_ir::plan::{Place, Plan};
+use sintered_ir::plan::{Location, Plan};
 use sintered_ir::{Invalid, ensure};
 
 use super::stops::Stop;
@@ -136,13 +136,13 @@ impl Places<'_> {
     /// Where an operand is, checked against the size of its buffer.
     fn find(&self, operand: &Operand, written: bool) -> Result<(Array, Touch), Invalid> {
         let first_output = self.sizes.len() - self.plan.graph.outputs.len();
-        let (buffer, start) = match self.plan.places.get(operand.value.index()) {
+        let (buffer, start) = match self.plan.locations.get(operand.value.index()) {
             _ if operand.spec.numel() == 0 => {
                 return Ok((Array { ptr: Ptr::NULL, spec: operand.spec.clone() }, Touch(0, 0..0, false)));
             }
-            Some(&Some(Place::Arena(start))) => (0, start),
-            Some(&Some(Place::Input(input))) if !written => (input.saturating_add(1), 0),
-            Some(&Some(Place::Output(output))) => (output.saturating_add(first_output), 0),
+            Some(&Some(Location::Arena(start))) => (0, start),
+            Some(&Some(Location::Input(input))) if !written => (input.saturating_add(1), 0),
+            Some(&Some(Location::Output(output))) => (output.saturating_add(first_output), 0),
             _ => return Err(Invalid(format!("{operand:?} has no place"))),
         };
         let start = operand.offset.saturating_mul(operand.spec.dtype.size()).saturating_add(start);
@@ -154,8 +154,8 @@ impl Places<'_> {
     }
 
     fn writes_state(&self, node: &Node) -> bool {
-        node.outputs.iter().any(|output| match self.plan.places.get(output.value.index()) {
-            Some(&Some(Place::Output(output))) => {
+        node.outputs.iter().any(|output| match self.plan.locations.get(output.value.index()) {
+            Some(&Some(Location::Output(output))) => {
                 self.plan.graph.outputs.get(output).is_some_and(|output| output.destination != Destination::Fresh)
             }
             _ => false,

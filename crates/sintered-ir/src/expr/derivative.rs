@@ -15,7 +15,7 @@ use crate::{DType, Kind};
 
 /// Where one input of an [`Adjoint`]'s expression comes from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Needs {
+pub enum AdjointInput {
     /// This input of the original expression.
     Input(usize),
     /// This output of it.
@@ -42,7 +42,7 @@ pub struct Adjoint {
     /// Computes the gradients that need computing.
     pub expr: Expr,
     /// What to pass as each input of `expr`. Nothing else has to be kept for the backward pass.
-    pub needs: Vec<Needs>,
+    pub inputs: Vec<AdjointInput>,
     /// One entry for each input of the original expression.
     pub gradients: Vec<Gradient>,
 }
@@ -63,8 +63,9 @@ impl Expr {
     /// The most inputs, and the most outputs, that an expression can have and still be differentiated.
     pub const MAX_DIFFERENTIABLE: usize = 64;
 
-    /// The derivative of the outputs whose bit is set in `used`, with respect to the inputs whose bit is set in `wanted`.
-    /// It may read the outputs whose bit is set in `stored`, and recomputes whatever else it needs. Results are cached.
+    /// The derivative of the outputs whose bit is set in `used`, with respect to the inputs whose bit is set in
+    /// `wanted`. It may read the outputs whose bit is set in `stored`, and recomputes whatever else it needs. Results
+    /// are cached.
     pub fn adjoint(&self, used: u64, wanted: u64, stored: u64) -> Arc<Adjoint> {
         let request = Request { used_outputs: used, wanted_inputs: wanted, stored_outputs: stored };
         let mut known = self.0.adjoints.lock().unwrap_or_else(PoisonError::into_inner);
@@ -79,12 +80,12 @@ impl Expr {
 
 fn differentiate(expr: &Expr, request: Request) -> Adjoint {
     let recorder = Recorder::default();
-    let mut inputs = AdjointInputs { recorder: &recorder, needs: Vec::new() };
+    let mut list = InputList { recorder: &recorder, inputs: Vec::new() };
     let mut cotangents = Vec::new();
     for (index, &(_, dtype)) in expr.outputs().iter().enumerate() {
-        cotangents.push(inputs.add(Needs::Cotangent(index), dtype));
+        cotangents.push(list.add(AdjointInput::Cotangent(index), dtype));
     }
-    let values = forward_values(expr, request.stored_outputs, &mut inputs);
+    let values = forward_values(expr, request.stored_outputs, &mut list);
 
     // The reverse sweep. The gradient of a value is complete once all later instructions have added their parts.
     let mut sums: Vec<Option<Term>> = vec![None; values.len()];
@@ -120,19 +121,19 @@ fn differentiate(expr: &Expr, request: Request) -> Adjoint {
     }
 
     let (adjoint, kept_inputs) = recorder.builder.take().finish_pruned(&computed);
-    let needs = kept_inputs.iter().map(|&input| inputs.needs[input]).collect();
-    Adjoint { request, expr: adjoint, needs, gradients }
+    let inputs = kept_inputs.iter().map(|&input| list.inputs[input]).collect();
+    Adjoint { request, expr: adjoint, inputs, gradients }
 }
 
 /// Every input that the adjoint might read. Those that it does not are dropped at the end.
-struct AdjointInputs<'a> {
+struct InputList<'a> {
     recorder: &'a Recorder,
-    needs: Vec<Needs>,
+    inputs: Vec<AdjointInput>,
 }
 
-impl<'a> AdjointInputs<'a> {
-    fn add(&mut self, need: Needs, dtype: DType) -> Term<'a> {
-        self.needs.push(need);
+impl<'a> InputList<'a> {
+    fn add(&mut self, input: AdjointInput, dtype: DType) -> Term<'a> {
+        self.inputs.push(input);
         let var = self.recorder.builder.borrow_mut().input(dtype);
         self.recorder.term(var)
     }
@@ -140,14 +141,14 @@ impl<'a> AdjointInputs<'a> {
 
 /// The value of each instruction of `expr` inside the adjoint: read if it is an input or a stored output, and otherwise
 /// computed again.
-fn forward_values<'a>(expr: &Expr, stored_outputs: u64, inputs: &mut AdjointInputs<'a>) -> Vec<Term<'a>> {
-    let (recorder, outputs) = (inputs.recorder, expr.outputs());
+fn forward_values<'a>(expr: &Expr, stored_outputs: u64, list: &mut InputList<'a>) -> Vec<Term<'a>> {
+    let (recorder, outputs) = (list.recorder, expr.outputs());
     let mut values: Vec<Term> = Vec::new();
     for (var, instr) in expr.vars() {
         let stored = (0..outputs.len()).find(|&output| outputs[output].0 == var && contains(stored_outputs, output));
         values.push(match (instr, stored) {
-            (Instr::Input(input), _) => inputs.add(Needs::Input(input), expr.inputs()[input]),
-            (_, Some(output)) => inputs.add(Needs::Output(output), outputs[output].1),
+            (Instr::Input(input), _) => list.add(AdjointInput::Input(input), expr.inputs()[input]),
+            (_, Some(output)) => list.add(AdjointInput::Output(output), outputs[output].1),
             (_, None) => {
                 let var = recorder.builder.borrow_mut().push(instr.with_operands(|var| values[var.index()].var()));
                 recorder.term(var)
@@ -192,12 +193,12 @@ mod tests {
         let eval =
             |expr: &Expr, at: &[f64]| expr.eval(&at.iter().map(|&x| Number::F64(x)).collect::<Vec<_>>()).unwrap();
         let adjoint = expr.adjoint(1, u64::MAX, 1);
-        let fetch = |need: &Needs| match *need {
-            Needs::Input(index) => at[index],
-            Needs::Output(_) => eval(expr, at)[0].to_f64(),
-            Needs::Cotangent(_) => 1.5,
+        let fetch = |input: &AdjointInput| match *input {
+            AdjointInput::Input(index) => at[index],
+            AdjointInput::Output(_) => eval(expr, at)[0].to_f64(),
+            AdjointInput::Cotangent(_) => 1.5,
         };
-        let computed = eval(&adjoint.expr, &adjoint.needs.iter().map(fetch).collect::<Vec<_>>());
+        let computed = eval(&adjoint.expr, &adjoint.inputs.iter().map(fetch).collect::<Vec<_>>());
         for (index, gradient) in adjoint.gradients.iter().enumerate() {
             let moved = |by: f64| {
                 let mut at = at.to_vec();
@@ -236,8 +237,8 @@ mod tests {
     fn an_adjoint_asks_only_for_what_it_reads() {
         let x = TermType { dtype: DType::F32, scalar: false };
         let relu = write(&[x], |x| vec![x[0].relu()]).unwrap().adjoint(1, 1, 1);
-        assert_eq!(relu.needs, [Needs::Cotangent(0), Needs::Output(0)]);
+        assert_eq!(relu.inputs, [AdjointInput::Cotangent(0), AdjointInput::Output(0)]);
         let sum = write(&[x, x], |x| vec![x[0] + x[1]]).unwrap().adjoint(1, 3, 1);
-        assert_eq!((sum.needs.len(), &sum.gradients[..]), (0, &[Gradient::Cotangent(0); 2][..]));
+        assert_eq!((sum.inputs.len(), &sum.gradients[..]), (0, &[Gradient::Cotangent(0); 2][..]));
     }
 }

@@ -1,7 +1,8 @@
 //! Scalar expressions: what a map computes for each element.
 //!
 //! An [`Expr`] is straight-line code in static single assignment form: a list of instructions, each of which reads only
-//! earlier ones. It has any number of inputs and outputs. Map fusion merges expressions, and each back end compiles them.
+//! earlier ones. It has any number of inputs and outputs. Map fusion merges expressions, and each back end compiles
+//! them.
 //!
 //! | Module | Owns |
 //! |---|---|
@@ -20,7 +21,7 @@ use std::hash::{BuildHasher, Hash, Hasher};
 use std::sync::{Arc, Mutex};
 
 pub use builder::Builder;
-pub use derivative::{Adjoint, Gradient, Needs};
+pub use derivative::{Adjoint, AdjointInput, Gradient};
 pub use functions::{Binary, Unary};
 pub use term::{IntoTerm, Term, TermType, write};
 
@@ -172,8 +173,8 @@ impl Expr {
         &self.0.code.outputs
     }
 
-    /// Roughly how many simple instructions one element takes, if a division, a square root or a transcendental function
-    /// counts as `slow_cost` of them.
+    /// Roughly how many simple instructions one element takes, if a division, a square root or a transcendental
+    /// function counts as `slow_cost` of them.
     pub(crate) fn cost(&self, slow_cost: usize) -> usize {
         let cost = |instr: &Instr| match *instr {
             Instr::Input(_) | Instr::Const(_) => 0,

@@ -205,8 +205,8 @@ impl<'a> Term<'a> {
 
     /// `yes` where this `bool` term is true, else `no`.
     ///
-    /// Both sides are evaluated, and the side not chosen gets a gradient of 0. If its derivative there is infinite, that
-    /// gives NaN, so select its argument into a safe range too.
+    /// Both sides are evaluated, and the side not chosen gets a gradient of 0. If its derivative there is infinite,
+    /// that gives NaN, so select its argument into a safe range too.
     pub fn select(self, yes: impl IntoTerm<'a>, no: impl IntoTerm<'a>) -> Self {
         let float = self.recorder.push(Instr::Const(Number::F64(0.0)), TermType { dtype: DType::F64, scalar: true });
         let (yes, no) = yes.into_term(float).unify(no.into_term(float));

@@ -13,7 +13,7 @@ impl Op {
                 Some(map) => format!("{}+{}", self.name(), map.name()),
                 None => self.name().into(),
             },
-            Self::Spread(fused) => format!("{}+{}", fused.map.name(), self.name()),
+            Self::FusedSparseGrad(fused) => format!("{}+{}", fused.map.name(), self.name()),
             Self::Tiled(tiled) => {
                 let mut labels = String::new();
                 for node in &tiled.body.graph.nodes {

@@ -1,14 +1,14 @@
-//! Ops that only the passes make: a product with what follows it, and packed weights.
+//! Ops that only the passes make: packed weights, and products that are fused with a map.
 
-use super::{Map, Op, Primitive, exactly};
+use super::{Map, Op, Primitive, SparseMatmulGrad, exactly};
 use crate::{DType, Invalid, Spec, ensure};
 
-/// The form in which a back end likes the second factor of a product.
+/// The form in which a back end's kernel wants the second factor of a product.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Packing {
     /// Its length as `f32` elements.
     pub len: usize,
-    /// Products with equal packings, for second factors of equal specs, can use each other's.
+    /// Identifies the arrangement. Two products with equal packings can share one packed copy of a factor.
     pub format: u64,
 }
 
@@ -36,12 +36,17 @@ impl Primitive for Pack {
     }
 }
 
-/// A matmul, convolution or sparse product, with packed weights, or a map that runs on each part of the result while it
-/// is in cache.
+/// A matmul, convolution or sparse product that has a packed second factor, an epilogue, or both. An epilogue is a map
+/// that runs on each block of the product while that is in cache.
 ///
-/// The inputs are the product's, then the packed second factor, then the epilogue's but for its first, which is the
-/// product's result. The outputs are the epilogue's. The product is accumulated in the first, so that is laid out
-/// alike.
+/// The inputs are, in order:
+///
+/// 1. those of the product;
+/// 2. the packed second factor, if there is one;
+/// 3. those of the epilogue, except its first, which is the product's result.
+///
+/// The outputs are the epilogue's, if there is one. The kernel accumulates the product in the first, so that must have
+/// the product's dtype and layout.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Fused {
     /// The product.
@@ -99,5 +104,52 @@ impl Primitive for Fused {
 
     fn flops(&self, inputs: &[Spec], outputs: &[Spec]) -> f64 {
         self.product.flops(&inputs[..self.factors], &outputs[..1])
+    }
+}
+
+/// A [`SparseMatmulGrad`], together with the map that computes its input `gradient`, which is therefore never stored.
+///
+/// The inputs are the map's, and then the tensors of the sparse matrix. The outputs are the map's, with the gradient of
+/// the table in the place of `gradient`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct FusedSparseGrad {
+    /// What computes `gradient`.
+    pub map: Map,
+    /// Which of its outputs that is.
+    pub output: usize,
+    /// The memory that `gradient` would have: first as the map writes it, and then as the product reads it.
+    pub gradient: Box<[Spec; 2]>,
+    /// The product, without a sum to add to.
+    pub product: SparseMatmulGrad,
+}
+
+impl Primitive for FusedSparseGrad {
+    fn name(&self) -> &'static str {
+        self.product.name()
+    }
+
+    fn infer(&self, inputs: &[Spec]) -> Result<Vec<Spec>, Invalid> {
+        let (map_inputs, sparse) = inputs.split_at(self.map.expr.inputs().len().min(inputs.len()));
+        let mut outputs = self.map.infer(map_inputs)?;
+        let [written, read] = &*self.gradient;
+        ensure!(!self.map.can_fail(), "the map must not be able to fail");
+        ensure!(self.map.folds.get(self.output) == Some(&None), "the map does not store output {}", self.output);
+        let stored = &outputs[self.output];
+        let is_written = stored.dtype == written.dtype && stored.shape() == written.shape() && written.is_dense();
+        let is_read_whole = read.dtype == written.dtype && read.numel() == written.numel() && read.is_contiguous();
+        ensure!(is_written && is_read_whole, "the map does not make the gradient {read}");
+
+        let mut product_inputs = vec![read.clone()];
+        product_inputs.extend_from_slice(sparse);
+        ensure!(
+            product_inputs.len() == self.product.sum_position(),
+            "the sparse matrix has the wrong number of tensors"
+        );
+        outputs[self.output] = self.product.infer(&product_inputs)?.swap_remove(0);
+        Ok(outputs)
+    }
+
+    fn writes_any_layout(&self, output: usize) -> bool {
+        output != self.output
     }
 }

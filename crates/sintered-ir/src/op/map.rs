@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use super::{Cut, Join, Primitive, mixed_dtypes};
+use super::{Cut, Join, Primitive, check_float, mixed_dtypes};
 use crate::expr::Expr;
 use crate::{AxisSet, DType, Dims, Invalid, Layout, Spec, broadcast_shapes, ensure};
 
@@ -95,7 +95,7 @@ impl Fold {
         ensure!(axes.iter().all(|axis| axis < shape.len()), "axes {axes:?} are out of range for shape {shape:?}");
         match reduction {
             Reduction::Mean | Reduction::Variance => {
-                ensure!(dtype.is_float(), "needs a float tensor, not {dtype}; convert it with `cast`");
+                check_float(dtype)?;
             }
             Reduction::Max | Reduction::Min => {
                 ensure!(axes.count(shape) > 0, "axes {axes:?} of shape {shape:?} hold no elements to choose from");

@@ -30,7 +30,7 @@ pub use attention::{
 };
 pub use collective::{Carrier, Collective, Dispatch, Exchange, Phase};
 pub use custom::{Barrier, Custom, CustomKernel};
-pub use fused::{Fused, Pack, Packing};
+pub use fused::{Fused, FusedSparseGrad, Pack, Packing};
 pub use index::{ArgReduce, Combine, Gather, GatherInputs, Scatter, ScatterInputs};
 pub use map::{Fold, Map, Reduction};
 pub use movement::{Concat, Pad, View};
@@ -53,7 +53,7 @@ pub use rows::{
 pub use sequence::{ArgSort, Check, CheckInputs, Scan};
 pub use sparse::{
     SparseDots, SparseDotsInputs, SparseMatmul, SparseMatmulGrad, SparseMatmulGradInputs, SparseMatmulInputs,
-    SparseMatrix, Sparsity, Spread, has_contiguous_rows,
+    SparseMatrix, Sparsity, has_contiguous_rows,
 };
 pub use tiled::Tiled;
 
@@ -83,7 +83,7 @@ pub trait Primitive: fmt::Debug {
         false
     }
 
-    /// The ways in which the op can be run on pieces of its inputs, best first.
+    /// The ways in which the op can be run on one tile of its inputs at a time, best first, for the tiling pass.
     fn cuts(&self, _inputs: &[Spec]) -> Vec<Cut> {
         Vec::new()
     }
@@ -99,19 +99,19 @@ pub trait Primitive: fmt::Debug {
     }
 }
 
-/// A way to run an op piece by piece.
+/// A way to run an op tile by tile. A matmul, for instance, can be cut along its rows or along its inner axis.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Cut {
-    /// For each input, the axis that is cut, or `None` if each piece needs all of it.
+    /// For each input, the axis that is cut, or `None` if each tile needs all of it.
     pub inputs: Vec<Option<usize>>,
-    /// For each output, how the pieces' results make the whole.
+    /// For each output, how the tiles' results make the whole.
     pub outputs: Vec<Join>,
 }
 
-/// How the results for the pieces of a [`Cut`] make one output.
+/// How the results for the tiles of a [`Cut`] make one output.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Join {
-    /// They are its pieces along this axis.
+    /// They are its parts along this axis.
     Along(usize),
     /// Each has its whole shape, and they are reduced.
     Reduce(Reduction),
@@ -132,7 +132,9 @@ impl Cut {
 
     /// Cuts these axes of the two factors of a product. Any bias is shared.
     fn product(inputs: usize, factors: [Option<usize>; 2], join: Join) -> Self {
-        Self { inputs: factors.into_iter().chain([None]).take(inputs).collect(), outputs: vec![join] }
+        let mut axes = factors.to_vec();
+        axes.resize(inputs, None);
+        Self { inputs: axes, outputs: vec![join] }
     }
 }
 
@@ -151,7 +153,7 @@ macro_rules! with_primitives {
             MaxPool, MaxPoolGrad, AvgPool, AvgPoolGrad,
             Softmax, SoftmaxGrad, CrossEntropy, CrossEntropyGrad, Norm, NormGrad,
             Collective,
-            Custom, Barrier, Pack, Fused, Spread, Tiled
+            Custom, Barrier, Pack, Fused, FusedSparseGrad, Tiled
         }
     };
 }
@@ -159,9 +161,17 @@ macro_rules! with_primitives {
 macro_rules! declare_op {
     ($($name:ident),*) => {
         /// Any primitive. It dereferences to its [`Primitive`] facts.
-        #[derive(Clone, Debug, PartialEq, Eq, Hash)]
+        #[derive(Debug, PartialEq, Eq, Hash)]
         pub enum Op {
             $(#[doc = concat!("See [`", stringify!($name), "`].")] $name($name)),*
+        }
+
+        // The derived form is several kilobytes of code, and would be compiled again for each module that uses it.
+        impl Clone for Op {
+            #[inline(never)]
+            fn clone(&self) -> Self {
+                match self { $(Self::$name(op) => Self::$name(op.clone())),* }
+            }
         }
 
         impl std::ops::Deref for Op {
@@ -191,17 +201,13 @@ impl Op {
     /// Checks that the op takes these inputs and can write these outputs.
     pub fn check(&self, inputs: &[Spec], outputs: &[Spec]) -> Result<(), Invalid> {
         let inferred = self.infer(inputs)?;
-        let fits = |(output, (want, got)): (usize, (&Spec, &Spec))| {
-            want == got
-                || (self.writes_any_layout(output)
-                    && (want.dtype, want.shape()) == (got.dtype, got.shape())
-                    && got.is_disjoint())
+        let fits = |output: usize| {
+            let (want, got) = (&inferred[output], &outputs[output]);
+            let differs_only_in_strides = want.dtype == got.dtype && want.shape() == got.shape();
+            want == got || (self.writes_any_layout(output) && differs_only_in_strides && got.is_disjoint())
         };
-        ensure!(
-            inferred.len() == outputs.len() && inferred.iter().zip(outputs).enumerate().all(fits),
-            "{} writes {inferred:?}, not {outputs:?}",
-            self.name()
-        );
+        let all_fit = inferred.len() == outputs.len() && (0..outputs.len()).all(fits);
+        ensure!(all_fit, "{} writes {inferred:?}, not {outputs:?}", self.name());
         Ok(())
     }
 }
@@ -213,14 +219,26 @@ fn exactly<const N: usize>(inputs: &[Spec]) -> Result<&[Spec; N], Invalid> {
 
 /// The dtype that all of `specs` have.
 fn common_dtype<'a>(specs: impl IntoIterator<Item = &'a Spec>) -> Result<DType, Invalid> {
-    let mut dtypes = specs.into_iter().map(|spec| spec.dtype);
-    let first = dtypes.next().ok_or_else(|| Invalid("needs at least one tensor".into()))?;
-    dtypes.find(|&dtype| dtype != first).map_or(Ok(first), |other| Err(mixed_dtypes(first, other)))
+    // Each caller has another type of list, so the work is in a function that is compiled only once.
+    #[inline(never)]
+    fn inner(specs: &mut dyn Iterator<Item = &Spec>) -> Result<DType, Invalid> {
+        let dtype = specs.next().ok_or_else(|| Invalid("needs at least one tensor".into()))?.dtype;
+        for other in specs {
+            if other.dtype != dtype {
+                return Err(mixed_dtypes(dtype, other.dtype));
+            }
+        }
+        Ok(dtype)
+    }
+    inner(&mut specs.into_iter())
 }
 
 /// The float dtype that all of `specs` have.
 fn common_float<'a>(specs: impl IntoIterator<Item = &'a Spec>) -> Result<DType, Invalid> {
-    let dtype = common_dtype(specs)?;
+    check_float(common_dtype(specs)?)
+}
+
+fn check_float(dtype: DType) -> Result<DType, Invalid> {
     ensure!(dtype.is_float(), "needs a float tensor, not {dtype}; convert it with `cast`");
     Ok(dtype)
 }

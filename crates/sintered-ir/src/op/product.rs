@@ -59,9 +59,12 @@ impl Primitive for Matmul {
         if first.rank() > 2 {
             return vec![Cut::product(inputs.len(), [Some(0); 2], Join::Along(0))];
         }
-        let rows = Cut::product(inputs.len(), [Some(0), None], Join::Along(0));
-        let inner = bias.is_none().then(|| Cut::product(2, [Some(1), Some(0)], Join::Reduce(Reduction::Sum)));
-        [rows].into_iter().chain(inner).collect()
+        let mut cuts = vec![Cut::product(inputs.len(), [Some(0), None], Join::Along(0))];
+        // Along the inner axis, each tile would add the bias again.
+        if bias.is_none() {
+            cuts.push(Cut::product(2, [Some(1), Some(0)], Join::Reduce(Reduction::Sum)));
+        }
+        cuts
     }
 }
 

@@ -3,7 +3,7 @@
 //! Each takes its dense matrices first, whose rows must be contiguous, and then the [`SparseMatrix`].
 
 use super::operands::{check_count, next};
-use super::{Cut, Join, Map, Operands, Primitive, Reduction, common_float};
+use super::{Cut, Join, Operands, Primitive, Reduction, common_float};
 use crate::{DType, Invalid, Spec, ensure};
 
 /// Which of the optional tensors of a [`SparseMatrix`] there are.
@@ -95,14 +95,19 @@ impl Sparsity {
 
     /// How many tensors hold the matrix.
     fn tensors(self) -> usize {
-        self.matrix(0..).in_order().count()
+        1 + usize::from(self.ragged) + usize::from(self.valued)
     }
 
     /// Cuts padded rows, and the dense matrices that have an axis in `dense`.
     fn cuts(self, inputs: &[Spec], dense: &[Option<usize>], join: Join) -> Vec<Cut> {
-        let cut = dense.iter().copied().chain([Some(0)]).chain(self.valued.then_some(Some(0)));
-        let cut = Cut { inputs: cut.chain([None]).take(inputs.len()).collect(), outputs: vec![join] };
-        if self.ragged { Vec::new() } else { vec![cut] }
+        if self.ragged {
+            return Vec::new();
+        }
+        // The ids and the values follow the dense matrices. The tiles share a bias, which comes last.
+        let mut axes = dense.to_vec();
+        axes.resize(dense.len() + self.tensors(), Some(0));
+        axes.resize(inputs.len(), None);
+        vec![Cut { inputs: axes, outputs: vec![join] }]
     }
 }
 
@@ -284,48 +289,5 @@ impl Primitive for SparseDots {
 
     fn cuts(&self, inputs: &[Spec]) -> Vec<Cut> {
         self.0.cuts(inputs, &[Some(0), None], Join::Along(0))
-    }
-}
-
-/// A map, one of whose outputs is not stored but is the `g` of a [`SparseMatmulGrad`]. Only the passes make it.
-///
-/// The inputs are the map's and then the parts of `S`. The outputs are the map's, with the table's gradient in the place
-/// of `g`.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Spread {
-    /// What makes `g`.
-    pub map: Map,
-    /// Which of its outputs that is.
-    pub output: usize,
-    /// The memory that `g` would have, as the map writes it and as the product reads it.
-    pub gradient: Box<[Spec; 2]>,
-    /// The product, without a sum to add to.
-    pub product: SparseMatmulGrad,
-}
-
-impl Primitive for Spread {
-    fn name(&self) -> &'static str {
-        self.product.name()
-    }
-
-    fn infer(&self, inputs: &[Spec]) -> Result<Vec<Spec>, Invalid> {
-        let (own, parts) = inputs.split_at(self.map.expr.inputs().len().min(inputs.len()));
-        let (mut outputs, [written, read]) = (self.map.infer(own)?, &*self.gradient);
-        let stored = outputs.get(self.output).filter(|_| self.map.folds[self.output].is_none());
-        ensure!(
-            stored.is_some_and(|stored| (stored.dtype, stored.shape()) == (written.dtype, written.shape()))
-                && (written.dtype, written.numel()) == (read.dtype, read.numel())
-                && written.is_dense()
-                && read.is_contiguous()
-                && parts.len() + 1 == self.product.sum_position()
-                && !self.map.can_fail(),
-            "the map does not make the gradient {read}"
-        );
-        outputs[self.output] = self.product.infer(&[std::slice::from_ref(read), parts].concat())?.swap_remove(0);
-        Ok(outputs)
-    }
-
-    fn writes_any_layout(&self, output: usize) -> bool {
-        output != self.output
     }
 }

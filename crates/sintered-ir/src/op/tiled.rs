@@ -1,6 +1,7 @@
 //! The loop that the tiling pass makes of a chain of ops.
 //!
-//! Its body is a plan, so ops, graphs and plans are defined in terms of each other. This op is the only reason for that.
+//! Its body is a plan, so ops, graphs and plans are defined in terms of each other. This op is the only reason for
+//! that.
 
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
@@ -14,8 +15,8 @@ use crate::{Invalid, Spec, ensure};
 /// The inputs are those of the plan that no output replaces. There is one output for each of the plan's, as a vector:
 ///
 /// - Most outputs hold what the plan wrote for the first tile, then what it wrote for the second, and so on.
-/// - An output of the plan that replaces an input is an *accumulator*. Each task has a copy of it, which starts as zeros
-///   and passes through that task's tiles in order. The output is the sum of all the copies.
+/// - An output of the plan that replaces an input is an *accumulator*. Each task has a copy of it, which starts as
+///   zeros and passes through that task's tiles in order. The output is the sum of all the copies.
 #[derive(Clone, Debug)]
 pub struct Tiled {
     /// What runs on one tile.

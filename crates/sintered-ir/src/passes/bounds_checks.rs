@@ -5,9 +5,9 @@
 //! d = scatter(zeros, ids, g)    (can fail)    =>    d = scatter(zeros, ids, g)
 //! ```
 //!
-//! Indices are in range if an earlier node has checked them against the same size, or if an `argmax` or a sort found them
-//! along an axis that is no longer. Kernels still check them. What changes is the schedule, since every write to state
-//! waits for the last node that can fail. So the gradient of an embedding does not hold back the updates of other
+//! Indices are in range if an earlier node has checked them against the same size, or if an `argmax` or a sort found
+//! them along an axis that is no longer. Kernels still check them. What changes is the schedule, since every write to
+//! state waits for the last node that can fail. So the gradient of an embedding does not hold back the updates of other
 //! weights, and a scatter into a KV cache can run in place even if a token is sampled after it. It is bit-exact.
 
 use foldhash::HashSet;

@@ -6,8 +6,8 @@
 //! return b                                     return b
 //! ```
 //!
-//! Liveness is found in one sweep from the last node to the first. A node that can fail always stays, so that a compiled
-//! call reports the errors that an eager one would. It is bit-exact.
+//! Liveness is found in one sweep from the last node to the first. A node that can fail always stays, so that a
+//! compiled call reports the errors that an eager one would. It is bit-exact.
 
 use super::loop_nest::LoopNest;
 use crate::graph::{Destination, Graph, any_marked, mark};

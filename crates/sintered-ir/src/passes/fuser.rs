@@ -1,8 +1,8 @@
 //! The walk behind the fusion passes: it rebuilds a graph node by node, and lets a pass merge the current node with one
 //! that it has placed earlier.
 //!
-//! The nodes between the two are the difficulty. Here `c` cannot merge with its producer `a`, because `b` must run after
-//! the one and before the other:
+//! The nodes between the two are the difficulty. Here `c` cannot merge with its producer `a`, because `b` must run
+//! after the one and before the other:
 //!
 //! ```text
 //! a = map(x)

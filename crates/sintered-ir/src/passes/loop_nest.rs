@@ -162,8 +162,8 @@ impl LoopNest {
         })
     }
 
-    /// How many multiplications behind `output` feed nothing but one addition or subtraction. A kernel may contract each
-    /// such pair into a fused multiply-add, which rounds once, so this count affects the last bit of the output.
+    /// How many multiplications behind `output` feed nothing but one addition or subtraction. A kernel may contract
+    /// each such pair into a fused multiply-add, which rounds once, so this count affects the last bit of the output.
     pub fn multiply_add_count(&self, output: ValueId) -> usize {
         let expr = &self.expr;
         let (mut uses, mut feeds_output) = (vec![0usize; expr.instrs().len()], vec![false; expr.instrs().len()]);
@@ -191,8 +191,8 @@ impl LoopNest {
         count
     }
 
-    /// Whether each iteration needs arithmetic in `f64` or `i64`. Kernels are tuned for `f32` and far slower at those, so
-    /// a nest that needs them would slow down any `f32` work that is merged with it.
+    /// Whether each iteration needs arithmetic in `f64` or `i64`. Kernels are tuned for `f32` and far slower at those,
+    /// so a nest that needs them would slow down any `f32` work that is merged with it.
     pub fn needs_64_bits(&self) -> bool {
         let expr = &self.expr;
         let is_64_bits = |var: Var| matches!(expr.kind(var), Kind::F64 | Kind::I64);

@@ -23,8 +23,8 @@
 //! s = map { sum(b) }
 //! ```
 //!
-//! **3. Merge with a sibling** (horizontal fusion). An earlier map that only reduces a large value joins a consumer that
-//! reads the same value, so that it is read once.
+//! **3. Merge with a sibling** (horizontal fusion). An earlier map that only reduces a large value joins a consumer
+//! that reads the same value, so that it is read once.
 //!
 //! ```text
 //! s = map { sum(g) }            =>       s, d = map { sum(g), g * y }
@@ -127,7 +127,8 @@ impl Candidate<'_> {
         }
 
         // Recomputing pays if the consumer reads a large source of `input` anyway. It also pays if the consumer is a
-        // reduction and the last reader of an uncached `input`, which can then die earlier, while the source stays alive.
+        // reduction and the last reader of an uncached `input`, which can then die earlier, while the source stays
+        // alive.
         let is_large = |operand: &Operand| operand.span() * costs.negligible_read_ratio > input.span();
         let frees_input = self.consumer.only_reduces()
             && !fuser.is_used_later(input.value)
@@ -210,7 +211,8 @@ impl Candidate<'_> {
         self.is_within_limits(&merged).then_some(Rewritten::MergedWithSibling { merged, position: placed.position })
     }
 
-    /// Reshapes the consumer to the loops of the map that stores `input`, or else that map to the loops of the consumer.
+    /// Reshapes the consumer to the loops of the map that stores `input`, or else that map to the loops of the
+    /// consumer.
     fn align_with(&self, producer: Placed<'_>, input: &Operand) -> Option<Aligned> {
         let output = producer.node.output_index(input.value)?;
         let producer = LoopNest::of(producer.node)?;

@@ -52,8 +52,8 @@ pub struct Optimised {
     pub main: Graph,
 }
 
-/// Runs the back end's passes on a traced graph. `stable` says which of its inputs rarely change, such as the weights in
-/// inference.
+/// Runs the back end's passes on a traced graph. `stable` says which of its inputs rarely change, such as the weights
+/// in inference.
 ///
 /// It fails if the environment asks to dump a pass, or to switch one off, and that cannot be done.
 pub fn optimise(graph: Graph, backend: &dyn Backend, stable: &[bool]) -> Result<Optimised, Invalid> {

@@ -1,9 +1,9 @@
 //! Packs a weight once for all the products that use it.
 //!
 //! A matmul or a convolution copies its second factor into the order that its inner loop reads, which is called packing
-//! (Goto and van de Geijn, 2008, "Anatomy of High-Performance Matrix Multiplication"). This pass makes that a node of its
-//! own where several products share the factor, or where the factor is a stable input, so that the node can be hoisted
-//! out of the call. It is bit-exact.
+//! (Goto and van de Geijn, 2008, "Anatomy of High-Performance Matrix Multiplication"). This pass makes that a node of
+//! its own where several products share the factor, or where the factor is a stable input, so that the node can be
+//! hoisted out of the call. It is bit-exact.
 //!
 //! ```text
 //! a = matmul(x, w)                p = pack(w)
@@ -15,11 +15,8 @@ use foldhash::HashMap;
 
 use crate::backend::Backend;
 use crate::graph::{Graph, Node, Operand};
-use crate::op::{Fused, Pack, Packing};
+use crate::op::{Fused, Pack, Packing, ProductInputs};
 use crate::{DType, Spec};
-
-/// The position of the second factor among the inputs of a product.
-pub(super) const WEIGHT: usize = 1;
 
 /// One way of packing one weight.
 struct PackedWeight {
@@ -37,7 +34,7 @@ pub(super) fn pack_weights(mut graph: Graph, backend: &dyn Backend, stable: &[bo
     let mut wanted: Vec<Option<usize>> = vec![None; graph.nodes.len()];
     for (position, node) in graph.nodes.iter().enumerate() {
         let Some(packing) = packing_for(node, backend) else { continue };
-        let index = *indices.entry((&node.inputs[WEIGHT], packing)).or_insert(weights.len());
+        let index = *indices.entry((weight(node), packing)).or_insert(weights.len());
         if index == weights.len() {
             weights.push(PackedWeight { packing, users: 0, copy: None });
         }
@@ -48,15 +45,20 @@ pub(super) fn pack_weights(mut graph: Graph, backend: &dyn Backend, stable: &[bo
     let is_stable = graph.input_flags(stable);
     for (position, mut node) in std::mem::take(&mut graph.nodes).into_iter().enumerate() {
         if let Some(index) = wanted[position]
-            && (weights[index].users > 1 || is_stable[node.inputs[WEIGHT].value])
+            && (weights[index].users > 1 || is_stable[weight(&node).value])
         {
             let PackedWeight { packing, copy, .. } = &mut weights[index];
-            let copy = copy.get_or_insert_with(|| push_pack(&mut graph, &node, &node.inputs[WEIGHT], *packing));
+            let copy = copy.get_or_insert_with(|| push_pack(&mut graph, &node, weight(&node), *packing));
             node = with_packed_weight(node, copy.clone());
         }
         graph.nodes.push(node);
     }
     graph
+}
+
+/// The second factor of a product.
+pub(super) fn weight(product: &Node) -> &Operand {
+    ProductInputs::of(&product.inputs).second
 }
 
 /// How the back end would pack the second factor of this node, if it is a matmul or a convolution.

@@ -9,10 +9,10 @@
 //!                                          dx = map(x, ..)
 //! ```
 //!
-//! The pass finds the node at which most memory is live, which in a training step is near the loss. It drops each result
-//! of a map or a norm that only waits there, if what it is computed from stays alive anyway. That is the strategy of
-//! dropping the results of cheap ops in Chen, Xu, Zhang and Guestrin (2016, "Training Deep Nets with Sublinear Memory
-//! Cost"). It is bit-exact.
+//! The pass finds the node at which most memory is live, which in a training step is near the loss. It drops each
+//! result of a map or a norm that only waits there, if what it is computed from stays alive anyway. That is the
+//! strategy of dropping the results of cheap ops in Chen, Xu, Zhang and Guestrin (2016, "Training Deep Nets with
+//! Sublinear Memory Cost"). It is bit-exact.
 
 use super::loop_nest::LoopNest;
 use crate::graph::{Graph, Node, Operand, ValueId};
@@ -44,8 +44,8 @@ pub(super) fn rematerialise(mut graph: Graph, costs: &Costs) -> Graph {
     graph
 }
 
-/// Appends a copy of the node at `producer` that writes new values, and gives the copy of `value`. Dead code elimination
-/// drops the other outputs.
+/// Appends a copy of the node at `producer` that writes new values, and gives the copy of `value`. Dead code
+/// elimination drops the other outputs.
 fn compute_again(graph: &mut Graph, producer: usize, value: ValueId) -> ValueId {
     let mut node = graph.nodes[producer].clone();
     let index = node.output_index(value).expect("it is the producer");

@@ -11,7 +11,7 @@
 use super::fuser::{self, Fuser};
 use super::target::Target;
 use crate::graph::{Destination, Graph, Node};
-use crate::op::{Op, Spread};
+use crate::op::{FusedSparseGrad, Op};
 
 pub(super) fn fuse_sparse_gradients(graph: Graph, target: &Target<'_>) -> Graph {
     let is_state = graph.output_flags(Destination::is_state);
@@ -38,7 +38,7 @@ fn with_its_map(fuser: &Fuser, node: &Node, is_state: &[bool]) -> Option<(usize,
     }
 
     let gradient = Box::new([producer.outputs[output].spec.clone(), g.spec.clone()]);
-    let op = Spread { map: map.clone(), output, gradient, product: product.clone() };
+    let op = FusedSparseGrad { map: map.clone(), output, gradient, product: product.clone() };
     let (mut inputs, mut outputs) = (producer.inputs.clone(), producer.outputs.clone());
     inputs.extend_from_slice(sparse);
     outputs[output] = node.outputs[0].clone();

@@ -8,20 +8,20 @@
 //! y = matmul(h: [m, k], v: [k, 1])                y = map { sum(h * vᵀ) along each row }
 //! ```
 //!
-//! A matrix-vector product is lowered only if a map writes the matrix. The terms of a sum may be grouped differently, and
-//! a zero may change its sign.
+//! A matrix-vector product is lowered only if a map writes the matrix. The terms of a sum may be grouped differently,
+//! and a zero may change its sign.
 
 use super::rewriter::{Rewriter, rewrite};
 use crate::expr::{Binary, Expr};
 use crate::graph::{Graph, Node, Operand};
-use crate::op::{Fold, Map, Op, Precision, Reduction};
+use crate::op::{Fold, Map, Op, Precision, ProductInputs, Reduction};
 use crate::pipeline::Costs;
 use crate::{AxisSet, DType};
 
 pub(super) fn lower_vector_products(graph: Graph, costs: &Costs) -> Graph {
     rewrite(graph, &mut |rewriter, node| {
         let Some((product, factors)) = as_map(rewriter, &node, costs) else { return rewriter.keep(node) };
-        let lowered = match node.inputs.get(2) {
+        let lowered = match ProductInputs::of(&node.inputs).bias {
             None => Node::new(product, factors, node.outputs),
             Some(bias) => {
                 let unbiased = rewriter.push(product.into(), factors, &node.outputs[0].spec);

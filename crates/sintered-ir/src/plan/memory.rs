@@ -12,7 +12,7 @@
 //! d = matmul(c, w3)     d takes the gap at 0..1024
 //! ```
 
-use super::{Place, Plan};
+use super::{Location, Plan};
 use crate::graph::{Destination, Graph, ValueId};
 
 /// How values are spaced in an arena.
@@ -35,7 +35,7 @@ impl ArenaLayout {
 }
 
 pub(super) fn plan_memory(graph: Graph, layout: ArenaLayout) -> Plan {
-    let mut places = inputs_and_outputs(&graph);
+    let mut locations = inputs_and_outputs(&graph);
     let last_readers = graph.last_readers();
     let mut arena = Arena::default();
     // For each value that has a block of the arena to free or to pass on, where that block starts.
@@ -43,7 +43,7 @@ pub(super) fn plan_memory(graph: Graph, layout: ArenaLayout) -> Plan {
     for (position, node) in graph.nodes.iter().enumerate() {
         let dies_here = |value: ValueId| last_readers[value] <= Some(position);
         for (index, output) in node.outputs.iter().enumerate() {
-            if places[output.value].is_some() {
+            if locations[output.value].is_some() {
                 continue;
             }
             let bytes = graph.bytes(output.value);
@@ -56,7 +56,7 @@ pub(super) fn plan_memory(graph: Graph, layout: ArenaLayout) -> Plan {
                 None => Some(arena.allocate(layout.block_len(bytes))),
             };
             blocks[output.value] = block;
-            places[output.value] = Some(Place::Arena(block.unwrap_or(0)));
+            locations[output.value] = Some(Location::Arena(block.unwrap_or(0)));
         }
         for operand in node.operands() {
             if dies_here(operand.value)
@@ -66,26 +66,26 @@ pub(super) fn plan_memory(graph: Graph, layout: ArenaLayout) -> Plan {
             }
         }
     }
-    Plan { graph, places, arena_bytes: arena.end }
+    Plan { graph, locations, arena_bytes: arena.end }
 }
 
 /// Where the graph's inputs and outputs lie. An input that is updated in place lies in the output that replaces it.
-fn inputs_and_outputs(graph: &Graph) -> Vec<Option<Place>> {
-    let mut places = graph.table(None);
+fn inputs_and_outputs(graph: &Graph) -> Vec<Option<Location>> {
+    let mut locations = graph.table(None);
     for (index, output) in graph.outputs.iter().enumerate() {
-        places[output.operand.value] = Some(Place::Output(index));
+        locations[output.operand.value] = Some(Location::Output(index));
         if let Destination::Replaces(input) = output.destination {
-            places[graph.inputs[input]] = Some(Place::Output(index));
+            locations[graph.inputs[input]] = Some(Location::Output(index));
         }
     }
     let mut read_only_count = 0;
     for &input in &graph.inputs {
-        if places[input].is_none() {
-            places[input] = Some(Place::Input(read_only_count));
+        if locations[input].is_none() {
+            locations[input] = Some(Location::Input(read_only_count));
             read_only_count += 1;
         }
     }
-    places
+    locations
 }
 
 /// Free bytes between two blocks.
@@ -105,7 +105,8 @@ struct Arena {
 }
 
 impl Arena {
-    /// Gives the start of a new block. If no gap is large enough, the arena grows, from its last gap if that is at its end.
+    /// Gives the start of a new block. If no gap is large enough, the arena grows, from its last gap if that is at its
+    /// end.
     fn allocate(&mut self, len: usize) -> usize {
         let best_fit = self.gaps_by_len.get(self.index_by_len(Gap { start: 0, len }));
         let at_end = self.gaps_by_start.last().filter(|gap| gap.start + gap.len == self.end);

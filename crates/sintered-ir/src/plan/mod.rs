@@ -14,7 +14,7 @@ use crate::graph::Graph;
 
 /// Where a value lies while a plan runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Place {
+pub enum Location {
     /// In the input with this index, counting only those that no output replaces. It is never written.
     Input(usize),
     /// In the output with this index.
@@ -29,7 +29,7 @@ pub struct Plan {
     /// The nodes, in the order in which they run.
     pub graph: Graph,
     /// For each value that the graph uses, where it lies.
-    pub places: Vec<Option<Place>>,
+    pub locations: Vec<Option<Location>>,
     /// The size of the arena, the one block of memory that holds all intermediate values.
     pub arena_bytes: usize,
 }
@@ -48,7 +48,8 @@ impl Plan {
 
     /// The graph's inputs that no output replaces, by their index among all inputs.
     pub fn read_only_inputs(&self) -> impl Iterator<Item = usize> {
-        let is_read_only = |&index: &usize| matches!(self.places[self.graph.inputs[index]], Some(Place::Input(_)));
+        let is_read_only =
+            |&index: &usize| matches!(self.locations[self.graph.inputs[index]], Some(Location::Input(_)));
         (0..self.graph.inputs.len()).filter(is_read_only)
     }
 }

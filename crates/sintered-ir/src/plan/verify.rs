@@ -1,6 +1,6 @@
 //! Checks that a plan is safe to run. Debug builds do so for every plan.
 
-use super::{Place, Plan};
+use super::{Location, Plan};
 use crate::graph::ValueId;
 use crate::{Invalid, ensure};
 
@@ -26,7 +26,7 @@ impl Plan {
         graph.verify()?;
         let last_readers = graph.last_readers();
         let mut live = graph.inputs.clone();
-        live.retain(|&input| matches!(self.places[input], Some(Place::Output(_))));
+        live.retain(|&input| matches!(self.locations[input], Some(Location::Output(_))));
         let mut state_changed = false;
         for (position, node) in graph.nodes.iter().enumerate() {
             live.retain(|&value| last_readers[value] >= Some(position));
@@ -55,10 +55,10 @@ impl Plan {
 
     fn extent(&self, value: ValueId) -> Extent {
         let bytes = self.graph.bytes(value);
-        match self.places[value] {
-            Some(Place::Arena(start)) => Extent { output: None, start, end: start + bytes },
-            Some(Place::Output(output)) => Extent { output: Some(output), start: 0, end: bytes },
-            Some(Place::Input(_)) | None => Extent { output: None, start: 0, end: 0 },
+        match self.locations[value] {
+            Some(Location::Arena(start)) => Extent { output: None, start, end: start + bytes },
+            Some(Location::Output(output)) => Extent { output: Some(output), start: 0, end: bytes },
+            Some(Location::Input(_)) | None => Extent { output: None, start: 0, end: 0 },
         }
     }
 }

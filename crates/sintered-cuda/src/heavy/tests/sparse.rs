@@ -106,7 +106,7 @@ fn a_product_that_is_fused_with_a_map_gives_what_the_two_do() {
         let gradient = Box::new([want[0].spec.clone(), want[0].spec.clone()]);
         want[0] = on_host(product.clone().into(), [&want[0]].into_iter().chain(parts).collect()).remove(0);
         compare(
-            Spread { map, output: 0, gradient, product }.into(),
+            FusedSparseGrad { map, output: 0, gradient, product }.into(),
             [g, &other].into_iter().chain(parts).collect(),
             want,
         );

@@ -1,7 +1,7 @@
 //! Batches the gradients of a table: `S₁ᵀ·g₁ + … + Sₙᵀ·gₙ` becomes `interleave(S₁, …, Sₙ)ᵀ·interleave(g₁, …, gₙ)`.
 //!
-//! The backward pass adds these terms two at a time, so the sum is a tree of maps. The root of each tree is replaced, and
-//! dead code elimination drops the rest of it.
+//! The backward pass adds these terms two at a time, so the sum is a tree of maps. The root of each tree is replaced,
+//! and dead code elimination drops the rest of it.
 
 use std::cmp::Reverse;
 

@@ -5,7 +5,7 @@ use crate::op::Concat;
 use crate::{Layout, Spec};
 
 /// The position of the ids among the inputs of a sparse product, and of its gradient.
-pub(super) const IDS: usize = 1;
+const IDS: usize = 1;
 
 /// Whether the rows of this sparse op can be interleaved with those of others.
 pub(super) fn can_interleave(node: &Node) -> bool {

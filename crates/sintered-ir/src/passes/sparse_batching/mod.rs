@@ -1,8 +1,8 @@
 //! Batches the sparse products that share a table, as when several views of each sample go through one sparse layer.
 //!
-//! Any number of them become one product, whose rows are those of the views *interleaved*: row 0 of each view, then row 1
-//! of each, and so on. The table is then brought into cache once for all views. Read as a matrix with one row for each
-//! sample, the result has the views side by side, so concatenating them copies nothing.
+//! Any number of them become one product, whose rows are those of the views *interleaved*: row 0 of each view, then row
+//! 1 of each, and so on. The table is then brought into cache once for all views. Read as a matrix with one row for
+//! each sample, the result has the views side by side, so concatenating them copies nothing.
 //!
 //! ```text
 //! a = sparse_matmul(table, ids_a)                 ids = interleave(ids_a, ids_b, ids_c)
@@ -11,9 +11,9 @@
 //! y = map(a, b, c)
 //! ```
 //!
-//! That is the first of three steps, in `products`. The other two do the same for the backward pass: `gradients` for the
-//! gradient of the table, and `column_reductions` for that of the bias. The forward pass is bit-exact, but the terms of
-//! the gradients are grouped differently.
+//! That is the first of three steps, in `products`. The other two do the same for the backward pass: `gradients` for
+//! the gradient of the table, and `column_reductions` for that of the bias. The forward pass is bit-exact, but the
+//! terms of the gradients are grouped differently.
 
 mod column_reductions;
 mod gradients;

@@ -1,9 +1,9 @@
 //! Batches the forward products: `S₁·T + b, …, Sₙ·T + b` become the column blocks of `interleave(S₁, …, Sₙ)·T + b`.
 
-use super::interleave::{IDS, are_alike, can_interleave, interleave};
+use super::interleave::{are_alike, can_interleave, interleave};
 use crate::Layout;
 use crate::graph::{Graph, Node, Operand, ValueId};
-use crate::op::{Op, SparseMatmul};
+use crate::op::{Op, ProductInputs, SparseMatmulInputs};
 
 /// Where the result of one product lies in the result of its batch.
 #[derive(Clone, Copy)]
@@ -16,9 +16,10 @@ struct ColumnBlock {
 
 pub(super) fn batch_products(mut graph: Graph) -> Graph {
     let batches = find_batches(&graph);
+    let mut batches = batches.iter().peekable();
     let mut blocks: Vec<Option<ColumnBlock>> = graph.table(None);
     for (position, mut node) in std::mem::take(&mut graph.nodes).into_iter().enumerate() {
-        if let Some(batch) = batches.iter().find(|batch| batch.position == position) {
+        if let Some(batch) = batches.next_if(|batch| batch.position == position) {
             let value = push_batched(&mut graph, &batch.products);
             for (index, product) in batch.products.iter().enumerate() {
                 blocks[product.outputs[0].value] =
@@ -44,17 +45,19 @@ pub(super) fn batch_products(mut graph: Graph) -> Graph {
 /// Adds the one product that does the work of all these, and gives its result.
 fn push_batched(graph: &mut Graph, products: &[Node]) -> ValueId {
     let mut batched = products[0].clone();
-    for input in IDS..bias_position(&batched) {
-        batched.inputs[input] = interleave(graph, products, input);
+    let sparse = input_positions(&batched).sparse;
+    batched.inputs[sparse.ids] = interleave(graph, products, sparse.ids);
+    if let Some(values) = sparse.values {
+        batched.inputs[values] = interleave(graph, products, values);
     }
     let result = batched.op.infer(&batched.input_specs()).expect("each of the products fitted");
     graph.push_single(batched.op, batched.inputs, &result[0]).value
 }
 
-/// Where the optional bias stands among the inputs of a product with padded rows: after the ids and any values.
-fn bias_position(product: &Node) -> usize {
-    let has_values = matches!(product.op, Op::SparseMatmul(SparseMatmul(sparsity)) if sparsity.valued);
-    IDS + 1 + usize::from(has_values)
+/// Where each input stands in the list of a sparse product.
+fn input_positions(product: &Node) -> SparseMatmulInputs<usize> {
+    let Op::SparseMatmul(op) = &product.op else { unreachable!("only sparse products are batched") };
+    op.inputs(0..product.inputs.len())
 }
 
 /// Products that can run as one.
@@ -66,7 +69,7 @@ struct Batch {
     is_open: bool,
 }
 
-/// The batches of two or more products.
+/// The batches of two or more products, in the order in which they run.
 fn find_batches(graph: &Graph) -> Vec<Batch> {
     let (writers, is_movable) = (graph.writers(), movable_results(graph));
     let mut batches: Vec<Batch> = Vec::new();
@@ -76,8 +79,8 @@ fn find_batches(graph: &Graph) -> Vec<Batch> {
                 let accepts = |batch: &&mut Batch| {
                     let first = &batch.products[0];
                     batch.is_open
-                        && shares_weights(first, node)
                         && are_alike(first, node, batch.products.len() + 1)
+                        && shares_weights(first, node)
                         && node.inputs.iter().all(|input| writers[input.value] < Some(batch.position))
                 };
                 match batches.iter_mut().rfind(accepts) {
@@ -100,9 +103,10 @@ fn find_batches(graph: &Graph) -> Vec<Batch> {
     batches
 }
 
-/// Whether two products have the same table and the same bias.
+/// Whether two products that are alike have the same table and the same bias.
 fn shares_weights(a: &Node, b: &Node) -> bool {
-    a.inputs[0] == b.inputs[0] && a.inputs.get(bias_position(a)) == b.inputs.get(bias_position(b))
+    let SparseMatmulInputs { table, bias, .. } = input_positions(a);
+    a.inputs[table] == b.inputs[table] && bias.is_none_or(|bias| a.inputs[bias] == b.inputs[bias])
 }
 
 /// For each value, whether it is the result of a sparse product that all its readers could read with wider rows.
@@ -113,7 +117,7 @@ fn movable_results(graph: &Graph) -> Vec<bool> {
             let takes_any_strides = match node.op {
                 Op::Map(_) | Op::Concat(_) => true,
                 // The factors may be strided, but not the bias.
-                Op::Matmul(_) => index < 2,
+                Op::Matmul(_) => Some(index) != ProductInputs::positions().bias,
                 _ => false,
             };
             if is_movable[input.value] {

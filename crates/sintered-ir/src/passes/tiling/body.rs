@@ -8,10 +8,10 @@ use std::sync::Arc;
 use super::member::{Member, OutputMode};
 use super::tile_count::TileCount;
 use crate::graph::{Destination, Graph, Node, Operand, Output, ValueId};
-use crate::op::{Map, Op, Reduction};
+use crate::op::{Map, Op, ProductInputs, Reduction};
 use crate::passes::dead_code::eliminate_dead_code;
 use crate::passes::epilogues::fuse_epilogues;
-use crate::passes::packing::{self, WEIGHT};
+use crate::passes::packing;
 use crate::passes::target::Target;
 use crate::pipeline::Pass;
 use crate::plan::Plan;
@@ -68,9 +68,9 @@ impl Loop<'_> {
             // A weight that all tiles share is packed once, before the loop.
             if self.target.runs(Pass::PackWeights)
                 && let Some(packing) = packing::packing_for(&node, self.target.backend)
-                && member.cut.inputs[WEIGHT].is_none()
+                && ProductInputs::of(&member.cut.inputs).second.is_none()
             {
-                let packed = packing::push_pack(outer, &node, &member.node.inputs[WEIGHT], packing);
+                let packed = packing::push_pack(outer, &node, packing::weight(&member.node), packing);
                 node = packing::with_packed_weight(node, self.read_live_in(&mut body, &packed, None));
             }
             body.graph.nodes.push(node);

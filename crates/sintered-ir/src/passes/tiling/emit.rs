@@ -1,5 +1,5 @@
-//! Replaces a chain in the outer graph. In order, it adds the nodes that pack shared weights, one [`Tiled`] node, and the
-//! nodes that reduce the tiles' partial results.
+//! Replaces a chain in the outer graph. In order, it adds the nodes that pack shared weights, one [`Tiled`] node, and
+//! the nodes that reduce the tiles' partial results.
 
 use super::body::{LiveIn, LiveOut, Loop};
 use super::member::{Member, OutputMode};
@@ -106,8 +106,9 @@ fn tiled_op(outer: &mut Graph, tiled: &mut Loop<'_>, costs: &TilingCosts) -> Opt
     })
 }
 
-/// Into how many tasks the tiles are divided. Threads share the tasks, so more is better, but each task has its own copy
-/// of the accumulators to clear and to merge. The count never depends on the number of threads, so results do not either.
+/// Into how many tasks the tiles are divided. Threads share the tasks, so more is better, but each task has its own
+/// copy of the accumulators to clear and to merge. The count never depends on the number of threads, so results do not
+/// either.
 fn task_count(tiled: &Loop<'_>, costs: &TilingCosts) -> usize {
     let mut accumulator_bytes = 0;
     for live_out in &tiled.live_outs {

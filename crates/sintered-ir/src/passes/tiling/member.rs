@@ -88,8 +88,8 @@ pub(super) fn largest_operand_bytes(node: &Node) -> usize {
     largest
 }
 
-/// Whether `axis` of a view steps evenly through the whole of a value with this many elements. The rows of each tile then
-/// lie in one contiguous part of that value, and the parts follow each other in order.
+/// Whether `axis` of a view steps evenly through the whole of a value with this many elements. The rows of each tile
+/// then lie in one contiguous part of that value, and the parts follow each other in order.
 pub(super) fn is_outermost(view: &Layout, axis: usize, elements: usize) -> bool {
     view.shape()[axis] * view.strides()[axis] == elements
 }

@@ -1,5 +1,5 @@
-//! Loop tiling: runs a chain of ops on one tile of the batch at a time, so that what passes between them stays in cache.
-//! A value that nothing outside the chain reads then never takes more memory than one tile of it.
+//! Loop tiling: runs a chain of ops on one tile of the batch at a time, so that what passes between them stays in
+//! cache. A value that nothing outside the chain reads then never takes more memory than one tile of it.
 //!
 //! ```text
 //! h: [16384, 256] = matmul(x, w1)               y, sums = tiled(x, w1, w2), for each of 64 tiles:
@@ -9,17 +9,18 @@
 //!                                               s = map { sum(sums) }
 //! ```
 //!
-//! This is tiling (Wolf and Lam, 1991, "A Data Locality Optimizing Algorithm") of the outermost loop of each op, followed
-//! by fusion of those loops. Map fusion cannot do it, since these ops are not all maps. The terms of a sum over the batch
-//! are grouped differently, in an order that depends on shapes alone.
+//! This is tiling (Wolf and Lam, 1991, "A Data Locality Optimizing Algorithm") of the outermost loop of each op,
+//! followed by fusion of those loops. Map fusion cannot do it, since these ops are not all maps. The terms of a sum
+//! over the batch are grouped differently, in an order that depends on shapes alone.
 //!
 //! # Terms
 //!
-//! - A [`Cut`](crate::op::Cut) is one way to run an op on tiles. An operand is *cut* if each tile has its own rows of it,
-//!   as of `x` above, and *shared* if every tile reads all of it, as of `w1`, or adds to all of it.
+//! - A [`Cut`](crate::op::Cut) is one way to run an op on tiles. An operand is *cut* if each tile has its own rows of
+//!   it, as of `x` above, and *shared* if every tile reads all of it, as of `w1`, or adds to all of it.
 //! - A *chain* is the ops that will run in one loop. They are its *members*.
-//! - The back end *requests* a size of tile for each op, and a chain uses the largest request among its members. Most ops
-//!   want tiles that fit the cache. An op with a high cost for each call wants fewer, larger ones, which are *coarse*.
+//! - The back end *requests* a size of tile for each op, and a chain uses the largest request among its members. Most
+//!   ops want tiles that fit the cache. An op with a high cost for each call wants fewer, larger ones, which are
+//!   *coarse*.
 //!
 //! # Steps
 //!
@@ -125,7 +126,8 @@ impl Tiler<'_> {
         (reads_chain || runs_alongside) && self.chain.has_inputs_in_each_tile(&self.graph, candidate)
     }
 
-    /// Adds the open chain to the graph, as a loop if that pays and as it was otherwise, and leaves an empty chain open.
+    /// Adds the open chain to the graph, as a loop if that pays and as it was otherwise, and leaves an empty chain
+    /// open.
     fn finish_chain(&mut self) {
         let tile_count = tile_count::choose(&self.chain, self.costs);
         let (members, mut deferred) = self.chain.take_nodes();

@@ -9,8 +9,8 @@ use crate::pipeline::TilingCosts;
 /// How the batch is divided.
 ///
 /// Members may count their rows differently. One may have a row for each of 64 images, and the next a row for each of
-/// their pixels. So the batch is measured in *units*, as many as the greatest common divisor of those counts. Here a unit
-/// is one image. A whole number of units is a whole number of rows for every member.
+/// their pixels. So the batch is measured in *units*, as many as the greatest common divisor of those counts. Here a
+/// unit is one image. A whole number of units is a whole number of rows for every member.
 #[derive(Clone, Copy)]
 pub(super) struct TileCount {
     /// In the whole batch.
@@ -52,8 +52,8 @@ pub(super) fn choose(chain: &Chain, costs: &TilingCosts) -> Option<TileCount> {
     if requested_tiles == 1 {
         return None;
     }
-    // There may be too few rows for that many tiles. Oversized tiles still beat none, but not if they are very few, or if
-    // each overflows the cache several times.
+    // There may be too few rows for that many tiles. Oversized tiles still beat none, but not if they are very few, or
+    // if each overflows the cache several times.
     let is_oversized = max_tiles < requested_tiles;
     let fewest_oversized_tiles = costs.min_oversized_tiles.max(requested_tiles / costs.max_oversize_ratio);
     if is_oversized && max_tiles < fewest_oversized_tiles {

@@ -133,10 +133,12 @@ impl Model {
         })
     }
 
-    /// A matrix like `x`, from one or two sparse views of its rows.
+    /// A matrix like `x`, from up to four sparse views of its rows.
     fn lookups(&self, rng: &mut Rng, x: &Tensor) -> Option<Tensor> {
         let ([rows, columns], features) = ([x.size(0), x.size(1)], rng.usize(1..40));
-        let (views, nnz, valued) = (2 - columns % 2, rng.usize(..=columns.min(4)), rng.bool());
+        let mut divisors = (1..=4).rev().filter(|&views| columns.is_multiple_of(views));
+        let views = divisors.nth(features % 2).unwrap_or(1);
+        let (nnz, valued) = (rng.usize(..=columns.min(4)), rng.bool());
         let table = self.weight(&[features, columns / views])?;
         let view = |_| {
             let lists = (0..rows).map(|_| (0..rng.usize(..=nnz)).map(|_| rng.usize(..features)).collect::<Vec<_>>());

@@ -129,7 +129,8 @@ fn two_ranks(device: Device) {
     Group::in_threads(2, rank).unwrap();
 }
 
-/// For each optional pass but the `absent` ones, checks that it changes its program, and that results stay right without it.
+/// For each optional pass but the `absent` ones, checks that it changes its program, and that results stay right
+/// without it.
 pub fn check_each_pass(device: Device, absent: &[&str], graphs: u64) {
     if let Ok(part) = std::env::var(PART) {
         manual_seed(0);
