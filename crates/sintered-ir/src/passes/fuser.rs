@@ -24,8 +24,8 @@ pub(super) struct Fuser {
     placed: Vec<Option<Node>>,
     /// For each value, the position of its producer.
     producers: Vec<Option<usize>>,
-    /// For each value, the position of the consumer that was placed most recently.
-    last_consumers: Vec<Option<usize>>,
+    /// For each value, the position of the reader that was placed most recently.
+    last_readers: Vec<Option<usize>>,
     /// For each value, how many operands of placed nodes read it.
     earlier_uses: Vec<usize>,
     /// For each value, how many operands read it after the current node, the graph's outputs among them.
@@ -45,7 +45,7 @@ pub(super) fn fuse(mut graph: Graph, visit: &dyn Fn(&mut Fuser, Node)) -> Graph 
     let mut fuser = Fuser {
         placed: Vec::new(),
         producers: graph.table(None),
-        last_consumers: graph.table(None),
+        last_readers: graph.table(None),
         earlier_uses: graph.table(0),
         later_uses,
         graph,
@@ -69,8 +69,8 @@ impl Fuser {
     }
 
     /// The node placed most recently among those that read `value`, unless it has been removed since.
-    pub fn last_consumer(&self, value: ValueId) -> Option<Placed<'_>> {
-        self.node_at(self.last_consumers[value]?)
+    pub fn last_reader(&self, value: ValueId) -> Option<Placed<'_>> {
+        self.node_at(self.last_readers[value]?)
     }
 
     fn node_at(&self, position: usize) -> Option<Placed<'_>> {
@@ -78,7 +78,7 @@ impl Fuser {
     }
 
     /// Whether a placed node reads an output of `node`. The current node does not count.
-    pub fn has_placed_consumers(&self, node: &Node) -> bool {
+    pub fn has_earlier_readers(&self, node: &Node) -> bool {
         node.outputs.iter().any(|output| self.earlier_uses[output.value] > 0)
     }
 
@@ -94,7 +94,7 @@ impl Fuser {
 
     /// Whether the current node, which has these inputs, can become one node with `producer`, which writes one of them.
     pub fn can_merge(&self, producer: Placed<'_>, inputs: &[Operand]) -> bool {
-        let producer_can_move_down = !self.has_placed_consumers(producer.node);
+        let producer_can_move_down = !self.has_earlier_readers(producer.node);
         let consumer_can_move_up = self.last_written_at(inputs) == Some(producer.position);
         producer_can_move_down || consumer_can_move_up
     }
@@ -138,7 +138,7 @@ impl Fuser {
         };
         for input in &node.inputs {
             self.earlier_uses[input.value] += 1;
-            self.last_consumers[input.value] = Some(position);
+            self.last_readers[input.value] = Some(position);
         }
         for output in &node.outputs {
             self.producers[output.value] = Some(position);

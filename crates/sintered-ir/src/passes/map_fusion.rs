@@ -3,7 +3,8 @@
 //! This is greedy loop fusion (Kennedy and McKinley, 1993, "Maximizing Loop Parallelism and Improving Data Locality via
 //! Loop Fusion and Distribution"). The nodes are visited in order. The map being visited is the *consumer*, and a map
 //! that writes one of its inputs is a *producer*. Three rewrites are tried on the consumer, in this order and again
-//! after each success, until none applies.
+//! after each success, until none applies. [`Fuser`] keeps the nodes that have been visited, and knows which merges
+//! keep the graph in order. [`LoopNest`] does the merging itself.
 //!
 //! **1. Recompute an input.** The consumer gets a copy of a cheap producer's instructions, and so reads less. The
 //! producer stays for its other readers.
@@ -15,7 +16,8 @@
 //! ```
 //!
 //! **2. Merge with a producer** (vertical fusion). Both become one map. It stores the producer's results only if some
-//! other node reads them.
+//! other node reads them. If such a reader stands between the two, the merged map must run where the producer did, and
+//! is not rewritten any further.
 //!
 //! ```text
 //! a = map { exp(x) }
@@ -55,23 +57,23 @@ enum Rewritten {
     /// It computes one of its inputs itself.
     Recomputed(LoopNest),
     /// It also does the work of the producer at `position`, which must be removed.
-    MergedWithProducer { merged: LoopNest, position: usize, has_placed_consumers: bool },
+    MergedWithProducer { merged: LoopNest, position: usize, has_earlier_readers: bool },
     /// It also does the work of the sibling at `position`, which must be removed.
     MergedWithSibling { merged: LoopNest, position: usize },
 }
 
 /// Rewrites `consumer` for as long as that is possible, and then adds it to the graph.
 fn fuse_and_place(fuser: &mut Fuser, mut consumer: LoopNest, costs: &FusionCosts) {
-    // The result takes the position of the last producer that it replaces, if its inputs exist by then. That ends their
-    // lives as early as before.
+    // The result takes the position of the last producer that it replaces, if its inputs exist by then. The inputs of
+    // that producer then need to be kept no longer than before.
     let mut preferred_position = None;
-    while let Some(rewritten) = (Candidate { fuser, consumer: &consumer, costs }).first_rewrite() {
+    while let Some(rewritten) = (RewriteSearch { fuser, consumer: &consumer, costs }).first_rewrite() {
         match rewritten {
             Rewritten::Recomputed(nest) => consumer = nest,
-            Rewritten::MergedWithProducer { merged, position, has_placed_consumers } => {
-                if has_placed_consumers {
-                    // Those nodes need the result at this very position. So the rewriting stops here: another merge
-                    // could add an input that is written later.
+            Rewritten::MergedWithProducer { merged, position, has_earlier_readers } => {
+                if has_earlier_readers {
+                    // Readers of the producer stand before the consumer, and need the result at this very position. So
+                    // the rewriting stops here: another merge could add an input that is written later.
                     return fuser.replace(position, merged.into_node());
                 }
                 fuser.remove(position);
@@ -88,7 +90,7 @@ fn fuse_and_place(fuser: &mut Fuser, mut consumer: LoopNest, costs: &FusionCosts
 }
 
 /// A consumer, with what it takes to decide on the rewrites. Deciding changes nothing in the graph.
-struct Candidate<'a> {
+struct RewriteSearch<'a> {
     fuser: &'a Fuser,
     consumer: &'a LoopNest,
     costs: &'a FusionCosts,
@@ -101,7 +103,7 @@ struct Aligned {
     consumer: LoopNest,
 }
 
-impl Candidate<'_> {
+impl RewriteSearch<'_> {
     /// Tries each rewrite on each input, and gives the first that is both legal and worthwhile.
     fn first_rewrite(&self) -> Option<Rewritten> {
         for rewrite in [Self::recompute_input, Self::merge_with_producer, Self::merge_with_sibling] {
@@ -122,13 +124,13 @@ impl Candidate<'_> {
             return self.inline_constant(producer, input);
         }
         // Without other readers so far, the producer is better merged. A single number costs nothing to read.
-        if !fuser.has_placed_consumers(producer.node) || input.numel() == 1 {
+        if !fuser.has_earlier_readers(producer.node) || input.numel() == 1 {
             return None;
         }
 
-        // Recomputing pays if the consumer reads a large source of `input` anyway. It also pays if the consumer is a
-        // reduction and the last reader of an uncached `input`, which can then die earlier, while the source stays
-        // alive.
+        // The producer's inputs are the sources of `input`. Recomputing pays if the consumer reads a large one anyway.
+        // It also pays if the consumer is a reduction and the last reader of an uncached `input`, which can then die
+        // earlier, while the source stays alive.
         let is_large = |operand: &Operand| operand.span() * costs.negligible_read_ratio > input.span();
         let frees_input = self.consumer.only_reduces()
             && !fuser.is_used_later(input.value)
@@ -187,8 +189,8 @@ impl Candidate<'_> {
         if reads_own_output || !self.is_within_limits(&merged) {
             return None;
         }
-        let has_placed_consumers = fuser.has_placed_consumers(placed.node);
-        Some(Rewritten::MergedWithProducer { merged, position: placed.position, has_placed_consumers })
+        let has_earlier_readers = fuser.has_earlier_readers(placed.node);
+        Some(Rewritten::MergedWithProducer { merged, position: placed.position, has_earlier_readers })
     }
 
     /// Rewrite 3. The sibling is the last map before the consumer that reads the value of `input`.
@@ -196,9 +198,9 @@ impl Candidate<'_> {
         if input.bytes() < self.costs.min_uncached_bytes {
             return None;
         }
-        let placed = self.fuser.last_consumer(input.value)?;
+        let placed = self.fuser.last_reader(input.value)?;
         // The sibling moves to the consumer, so nothing up to there may need its results.
-        if self.fuser.has_placed_consumers(placed.node) || placed.node.writes_any(&self.consumer.inputs) {
+        if self.fuser.has_earlier_readers(placed.node) || placed.node.writes_any(&self.consumer.inputs) {
             return None;
         }
         let sibling = LoopNest::of(placed.node)?;
