@@ -4,8 +4,9 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use super::destination::follow_links;
-use super::{Draft, parent, temporary};
+use crate::draft::Draft;
+use crate::target_file::{follow_links, parent};
+use crate::temporary;
 
 /// Why [`write_folder`] failed.
 #[derive(Debug)]
@@ -22,13 +23,17 @@ type Result<T> = std::result::Result<T, FolderError>;
 /// appears whole, and in one that exists, other files stay.
 pub fn write_folder(folder: &Path, files: &[(impl AsRef<Path>, impl AsRef<[u8]>)]) -> Result<()> {
     let files: Vec<_> = files.iter().map(|(name, bytes)| (name.as_ref(), bytes.as_ref())).collect();
+    write_files(folder, &files)
+}
+
+fn write_files(folder: &Path, files: &[(&Path, &[u8])]) -> Result<()> {
     if folder.is_dir() {
-        return replace_all(folder, &files);
+        return replace_all(folder, files);
     }
     let in_folder = |cause: io::Error| FolderError { path: folder.into(), cause };
     let destination = follow_links(folder).map_err(in_folder)?;
-    let staging = Staging::new(parent(&destination)).map_err(in_folder)?;
-    replace_all(&staging.path, &files)?;
+    let staging = StagingFolder::new(parent(&destination)).map_err(in_folder)?;
+    replace_all(&staging.path, files)?;
     fs::rename(&staging.path, destination).map_err(in_folder)
 }
 
@@ -36,9 +41,15 @@ fn replace_all(folder: &Path, files: &[(&Path, &[u8])]) -> Result<()> {
     let mut drafts = Vec::new();
     for (name, bytes) in files {
         let path = folder.join(name);
-        drafts.push((synced_draft(&path, bytes).map_err(|cause| FolderError { path: path.clone(), cause })?, path));
+        match synced_draft(&path, bytes) {
+            Ok(draft) => drafts.push((draft, path)),
+            Err(cause) => return Err(FolderError { path, cause }),
+        }
     }
-    drafts.into_iter().try_for_each(|(draft, path)| draft.finish().map_err(|cause| FolderError { path, cause }))
+    for (draft, path) in drafts {
+        draft.finish().map_err(|cause| FolderError { path, cause })?;
+    }
+    Ok(())
 }
 
 fn synced_draft(path: &Path, bytes: &[u8]) -> io::Result<Draft> {
@@ -50,12 +61,12 @@ fn synced_draft(path: &Path, bytes: &[u8]) -> io::Result<Draft> {
 
 /// A temporary folder. Not every system can lock a folder, so a file beside it shows that its writer is alive.
 #[derive(Debug)]
-pub struct Staging {
+pub struct StagingFolder {
     path: PathBuf,
     _lock: tempfile::NamedTempFile,
 }
 
-impl Staging {
+impl StagingFolder {
     /// Makes an empty folder inside `home`. Dropping it removes whatever is still there.
     pub fn new(home: &Path) -> io::Result<Self> {
         fs::create_dir_all(home)?;
@@ -70,7 +81,7 @@ impl Staging {
     }
 }
 
-impl Drop for Staging {
+impl Drop for StagingFolder {
     fn drop(&mut self) {
         let _ = fs::remove_dir_all(&self.path);
     }
@@ -83,7 +94,7 @@ mod tests {
     #[test]
     fn a_staging_folder_goes_only_once_its_writer_has_gone() {
         let home = tempfile::tempdir().unwrap();
-        let live = Staging::new(home.path()).unwrap();
+        let live = StagingFolder::new(home.path()).unwrap();
         let killed = home.path().join(".sintered-killed.tmp");
         fs::write(&killed, "").unwrap();
         fs::create_dir_all(temporary::staging_folder(&killed).join("inner")).unwrap();

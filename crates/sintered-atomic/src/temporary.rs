@@ -14,8 +14,8 @@ use tempfile::NamedTempFile;
 const PREFIX: &str = ".sintered-";
 const SUFFIX: &str = ".tmp";
 
-/// Listing a folder at every write would make filling it take quadratic time. So after a listing, one write goes without
-/// for each this many entries.
+/// Listing a folder at every write would make filling it take quadratic time. So after a listing of `n` entries,
+/// the next `n / ENTRIES_PER_WRITE` writes go without one.
 const ENTRIES_PER_WRITE: usize = 256;
 
 /// How many more writes to each large folder go without a listing.
@@ -23,7 +23,7 @@ static WRITES_TO_SKIP: Mutex<BTreeMap<PathBuf, usize>> = Mutex::new(BTreeMap::ne
 
 /// Makes a locked file in `folder`, which is removed when it is dropped.
 pub(super) fn create(folder: &Path, options: &OpenOptions) -> io::Result<NamedTempFile> {
-    sweep(folder);
+    remove_abandoned_files(folder);
     loop {
         let made = tempfile::Builder::new().prefix(PREFIX).suffix(SUFFIX).make_in(folder, |path| options.open(path));
         let file = made.map_err(|cause| match cause.kind() {
@@ -32,9 +32,9 @@ pub(super) fn create(folder: &Path, options: &OpenOptions) -> io::Result<NamedTe
             }
             _ => cause,
         })?;
-        // Until it is locked, another writer's sweep can take the file for abandoned.
-        let was_swept = file.as_file().lock().is_ok() && !file.path().try_exists()?;
-        if !was_swept {
+        // Until it is locked, another writer can take the file for abandoned and remove it.
+        let was_removed = file.as_file().lock().is_ok() && !file.path().try_exists()?;
+        if !was_removed {
             return Ok(file);
         }
     }
@@ -58,7 +58,7 @@ pub fn remove_if_abandoned(path: &Path) {
     }
 }
 
-fn sweep(folder: &Path) {
+fn remove_abandoned_files(folder: &Path) {
     if let Some(to_skip @ 1..) = WRITES_TO_SKIP.lock().get_mut(folder) {
         *to_skip -= 1;
         return;

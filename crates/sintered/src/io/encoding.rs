@@ -1,14 +1,15 @@
-//! How files spell one element, and the conversion to and from a tensor's bytes.
+//! How a file stores one element, and the conversion to and from a tensor's bytes.
 
 use std::io::{self, Read, Write};
 
+use super::error::invalid;
 use super::float8::Float8;
-use super::invalid;
-use crate::{DType, Tensor};
+use crate::{DType, Result, Tensor};
 
-/// A type of element. Integers that no tensor can hold become the next wider dtype, and such floats `f32`.
+/// The type of an element in a file. Integers that no tensor can hold become the next wider dtype, and such floats `f32`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Scalar {
+pub(super) enum ElementType {
+    /// A type that tensors have too.
     Plain(DType),
     I8,
     I16,
@@ -18,7 +19,7 @@ pub(super) enum Scalar {
     F8(Float8),
 }
 
-impl Scalar {
+impl ElementType {
     /// Bytes for one element in the file.
     pub fn size(self) -> usize {
         match self {
@@ -30,6 +31,7 @@ impl Scalar {
         }
     }
 
+    /// The dtype that it is read as.
     pub fn dtype(self) -> DType {
         match self {
             Self::Plain(dtype) => dtype,
@@ -43,41 +45,64 @@ impl Scalar {
 /// A type of element, and the order of its bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Encoding {
-    pub scalar: Scalar,
+    pub element: ElementType,
     pub big_endian: bool,
 }
 
 impl Encoding {
-    pub fn little(scalar: Scalar) -> Self {
-        Self { scalar, big_endian: false }
+    pub fn little_endian(element: ElementType) -> Self {
+        Self { element, big_endian: false }
     }
 
-    /// Fills `out` with elements of the scalar's dtype.
-    pub fn decode(self, from: &mut dyn Read, out: &mut [u8]) -> io::Result<()> {
-        let size = self.scalar.size();
-        let stored = out.len() / self.scalar.dtype().size() * size;
-        from.read_exact(&mut out[..stored])?;
+    /// Reads a tensor of `shape` whose elements are in row-major order.
+    pub fn read_tensor(self, from: &mut dyn Read, shape: &[usize]) -> Result<Tensor> {
+        Tensor::from_fill_bytes(self.element.dtype(), shape, |out| Ok(self.decode(from, out)?))
+    }
+
+    /// Fills `out` with elements. They are read into its start, and widened in place if the dtype is wider.
+    fn decode(self, from: &mut dyn Read, out: &mut [u8]) -> io::Result<()> {
+        let stored_len = out.len() / self.element.dtype().size() * self.element.size();
+        from.read_exact(&mut out[..stored_len])?;
         if self.big_endian != cfg!(target_endian = "big") {
-            out[..stored].chunks_exact_mut(size).for_each(<[u8]>::reverse);
+            swap_byte_order(&mut out[..stored_len], self.element.size());
         }
-        match self.scalar {
-            Scalar::Plain(_) => {}
-            Scalar::I8 => widen(out, |bytes| i32::from(i8::from_ne_bytes(bytes)).to_ne_bytes()),
-            Scalar::I16 => widen(out, |bytes| i32::from(i16::from_ne_bytes(bytes)).to_ne_bytes()),
-            Scalar::U16 => widen(out, |bytes| i32::from(u16::from_ne_bytes(bytes)).to_ne_bytes()),
-            Scalar::U32 => widen(out, |bytes| i64::from(u32::from_ne_bytes(bytes)).to_ne_bytes()),
-            Scalar::F8(kind) => {
+        match self.element {
+            ElementType::Plain(_) => {}
+            ElementType::I8 => widen(out, |bytes| i32::from(i8::from_ne_bytes(bytes)).to_ne_bytes()),
+            ElementType::I16 => widen(out, |bytes| i32::from(i16::from_ne_bytes(bytes)).to_ne_bytes()),
+            ElementType::U16 => widen(out, |bytes| i32::from(u16::from_ne_bytes(bytes)).to_ne_bytes()),
+            ElementType::U32 => widen(out, |bytes| i64::from(u32::from_ne_bytes(bytes)).to_ne_bytes()),
+            ElementType::F8(kind) => {
                 let values = kind.values();
                 widen(out, |[byte]| values[usize::from(byte)].to_ne_bytes());
             }
-            Scalar::U64 => {
-                let mut values = out.as_chunks().0.iter().map(|&bytes| u64::from_ne_bytes(bytes));
-                if let Some(value) = values.find(|&value| i64::try_from(value).is_err()) {
-                    return Err(invalid(format!("{value} does not fit in i64")));
+            ElementType::U64 => {
+                for &bytes in out.as_chunks().0 {
+                    let value = u64::from_ne_bytes(bytes);
+                    if i64::try_from(value).is_err() {
+                        return Err(invalid(format!("{value} does not fit in i64")));
+                    }
                 }
             }
         }
         Ok(())
+    }
+}
+
+/// Reverses the bytes of each element of `size` bytes.
+fn swap_byte_order(bytes: &mut [u8], size: usize) {
+    // With a constant size, each reversal is one instruction.
+    fn reverse_each<const SIZE: usize>(bytes: &mut [u8]) {
+        for element in bytes.as_chunks_mut::<SIZE>().0 {
+            element.reverse();
+        }
+    }
+    match size {
+        1 => {}
+        2 => reverse_each::<2>(bytes),
+        4 => reverse_each::<4>(bytes),
+        8 => reverse_each::<8>(bytes),
+        _ => unreachable!("no element has {size} bytes"),
     }
 }
 
@@ -98,7 +123,7 @@ pub(super) fn byte_len(tensor: &Tensor) -> usize {
 pub(super) fn encode(tensor: &Tensor, out: &mut dyn Write) -> io::Result<()> {
     let mut bytes = tensor.to_bytes();
     if cfg!(target_endian = "big") {
-        bytes.chunks_exact_mut(tensor.dtype().size()).for_each(<[u8]>::reverse);
+        swap_byte_order(&mut bytes, tensor.dtype().size());
     }
     out.write_all(&bytes)
 }

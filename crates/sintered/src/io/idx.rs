@@ -6,11 +6,15 @@ use std::path::Path;
 
 use flate2::bufread::MultiGzDecoder;
 
-use super::invalid;
-use crate::{Element, Error, Result, Tensor};
+use super::encoding::{ElementType, Encoding};
+use super::error::invalid;
+use super::input::read_up_to;
+use super::stored_tensor::wrong_length;
+use crate::{DType, Error, Result, Tensor};
 
 /// The most bytes of values that a file may hold, unpacked. The 8.1 million images of MNIST8M take 6.4 GB.
 const MAX_BYTES: u64 = 16 << 30;
+const GZIP_MAGIC: &[u8] = &[0x1f, 0x8b];
 
 /// Reads an IDX file, plain or gzipped, such as those of MNIST and Fashion-MNIST.
 ///
@@ -20,7 +24,7 @@ const MAX_BYTES: u64 = 16 << 30;
 /// If the file is missing or damaged, holds fewer or more values than its header says, or more than 16 GiB of them.
 pub fn read_idx(path: impl AsRef<Path>) -> Result<Tensor> {
     let path = path.as_ref();
-    File::open(path).and_then(|file| unpack(BufReader::new(file))).map_err(|cause| Error::file(path, cause))
+    File::open(path).and_then(|mut file| unpack(&mut file)).map_err(|cause| Error::file(path, cause))
 }
 
 /// [`read_idx`] for a file that is already in memory.
@@ -33,66 +37,58 @@ pub fn read_idx(path: impl AsRef<Path>) -> Result<Tensor> {
 ///
 /// # Errors
 /// As for `read_idx`.
-pub fn parse_idx(bytes: &[u8]) -> Result<Tensor> {
-    unpack(bytes).map_err(|cause| Error::invalid("parse_idx", cause.to_string()))
+pub fn parse_idx(mut bytes: &[u8]) -> Result<Tensor> {
+    unpack(&mut bytes).map_err(|cause| Error::invalid("parse_idx", cause.to_string()))
 }
 
 /// Browsers unpack downloads and keep their names, so the contents say whether a file is gzipped.
-fn unpack(mut source: impl BufRead) -> io::Result<Tensor> {
-    let gzipped = source.fill_buf()?.starts_with(&[0x1f, 0x8b]);
-    let tensor = if gzipped { decode(&mut MultiGzDecoder::new(source)) } else { decode(&mut source) };
+fn unpack(file: &mut dyn Read) -> io::Result<Tensor> {
+    let mut reader = BufReader::new(file);
+    let is_gzipped = reader.fill_buf()?.starts_with(GZIP_MAGIC);
+    let tensor = if is_gzipped { decode(&mut MultiGzDecoder::new(reader)) } else { decode(&mut reader) };
     tensor.map_err(|cause| match cause.kind() {
         io::ErrorKind::UnexpectedEof => invalid("it is cut short".to_owned()),
         _ => cause,
     })
 }
 
-fn decode(source: &mut dyn Read) -> io::Result<Tensor> {
-    match word(source)? {
-        [0, 0, 0x08, rank] => array(source, rank, u8::from_be_bytes),
-        [0, 0, 0x09, rank] => array(source, rank, |bytes| i32::from(i8::from_be_bytes(bytes))),
-        [0, 0, 0x0B, rank] => array(source, rank, |bytes| i32::from(i16::from_be_bytes(bytes))),
-        [0, 0, 0x0C, rank] => array(source, rank, i32::from_be_bytes),
-        [0, 0, 0x0D, rank] => array(source, rank, f32::from_be_bytes),
-        [0, 0, 0x0E, rank] => array(source, rank, f64::from_be_bytes),
-        start => Err(invalid(format!("it is not an IDX file: it starts with \"{}\"", start.escape_ascii()))),
+fn decode(reader: &mut dyn Read) -> io::Result<Tensor> {
+    let start = four_bytes(reader)?;
+    let element = match start {
+        [0, 0, 0x08, _] => ElementType::Plain(DType::U8),
+        [0, 0, 0x09, _] => ElementType::I8,
+        [0, 0, 0x0B, _] => ElementType::I16,
+        [0, 0, 0x0C, _] => ElementType::Plain(DType::I32),
+        [0, 0, 0x0D, _] => ElementType::Plain(DType::F32),
+        [0, 0, 0x0E, _] => ElementType::Plain(DType::F64),
+        _ => return Err(invalid(format!("it is not an IDX file: it starts with \"{}\"", start.escape_ascii()))),
+    };
+    let [.., rank] = start;
+    let mut shape = Vec::new();
+    let mut needed = element.size() as u64;
+    for _ in 0..rank {
+        let size = u32::from_be_bytes(four_bytes(reader)?);
+        shape.push(size as usize);
+        needed = needed.saturating_mul(size.into());
     }
-}
-
-/// Reads the sizes, and then values of `N` bytes each.
-fn array<T: Element, const N: usize>(
-    source: &mut dyn Read,
-    rank: u8,
-    value: impl Fn([u8; N]) -> T,
-) -> io::Result<Tensor> {
-    let shape: Vec<_> = (0..rank).map(|_| Ok(u32::from_be_bytes(word(source)?) as usize)).collect::<io::Result<_>>()?;
-    let needed = shape.iter().fold(N as u64, |bytes, &size| bytes.saturating_mul(size as u64));
     if needed > MAX_BYTES {
         return Err(invalid(format!("its header gives the shape {shape:?}, which is above the limit of 16 GiB")));
     }
 
-    // The buffer grows as bytes arrive. Asking for one too many finds trailing data, and makes gzip check its sum.
-    let mut bytes = Vec::new();
-    source.take(needed + 1).read_to_end(&mut bytes)?;
-    match bytes.len() as u64 {
-        found if found < needed => {
-            return Err(invalid(format!(
-                "it is cut short: the shape {shape:?} needs {needed} bytes, but {found} follow"
-            )));
-        }
-        found if found > needed => {
-            return Err(invalid(format!("it is too long: the shape {shape:?} needs {needed} bytes, but more follow")));
-        }
-        _ => {}
+    // Asking for one byte too many finds trailing data, and makes gzip check its checksum.
+    let bytes = read_up_to(reader, needed + 1)?;
+    let found = bytes.len() as u64;
+    if found < needed {
+        return Err(wrong_length(&shape, needed, found));
     }
-    let fill = |values: &mut [T]| {
-        values.iter_mut().zip(bytes.as_chunks().0).for_each(|(slot, &bytes)| *slot = value(bytes));
-        Ok(())
-    };
-    Tensor::from_fill(shape.as_slice(), fill).map_err(io::Error::other)
+    if found > needed {
+        return Err(invalid(format!("it is too long: the shape {shape:?} needs {needed} bytes, but more follow")));
+    }
+    Encoding { element, big_endian: true }.read_tensor(&mut bytes.as_slice(), &shape).map_err(io::Error::other)
 }
 
-fn word(source: &mut dyn Read) -> io::Result<[u8; 4]> {
-    let mut word = [0; 4];
-    source.read_exact(&mut word).map(|()| word)
+fn four_bytes(reader: &mut dyn Read) -> io::Result<[u8; 4]> {
+    let mut bytes = [0; 4];
+    reader.read_exact(&mut bytes)?;
+    Ok(bytes)
 }

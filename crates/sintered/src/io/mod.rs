@@ -4,41 +4,40 @@
 //! Every error names the file and the cause. Nothing is allocated on a header's word alone, and a write replaces its
 //! file whole or not at all.
 
-mod bytes;
+// The modules are grouped in layers, from the lowest up. None uses a later group.
+
+// Bytes in and out.
+mod error;
+mod input;
+pub(crate) mod protobuf;
+
+// Elements and tensors as files store them.
 mod encoding;
-mod fastnn;
 mod float8;
-mod folder;
-mod format;
+mod stored_tensor;
+
+// Files of named tensors.
+mod formats;
+mod model_folder;
+mod version;
+
+// What users call.
 mod idx;
-mod npy;
+mod npy_file;
 mod onnx;
-mod open_file;
-mod pending;
-mod pytorch;
-mod region;
-mod safetensors;
-mod shards;
-mod source;
-mod stored;
 mod tensor_file;
 pub(crate) mod tokens;
 mod weights;
 
-use std::collections::BTreeMap;
 use std::path::Path;
 
 pub use self::idx::{parse_idx, read_idx};
-pub use self::npy::{read_npy, write_npy};
+pub use self::npy_file::{read_npy, write_npy};
 pub use self::onnx::OnnxExport;
 pub use self::tensor_file::TensorFile;
 pub use self::tokens::{TokenFormat, write_tokens};
 pub use self::weights::Weights;
 use crate::{Result, Stateful};
-
-/// The metadata key for the version of the names and meanings in a file from [`save`], and the present version.
-const VERSION_KEY: &str = "sintered_format";
-const VERSION: u32 = 1;
 
 /// Saves a module, an optimiser or any other [`Stateful`] value under PyTorch's names: as safetensors, unless the file's
 /// name asks for [another format](TensorFile::write).
@@ -77,10 +76,7 @@ pub fn save_sharded(state: &(impl Stateful + ?Sized), index: impl AsRef<Path>, m
 
 #[track_caller]
 fn contents(state: &(impl Stateful + ?Sized)) -> TensorFile {
-    // Hugging Face's libraries look for `format` to learn that the layouts are PyTorch's.
-    let metadata = [("format", "pt".to_owned()), (VERSION_KEY, VERSION.to_string())];
-    let metadata = metadata.into_iter().map(|(key, value)| (key.to_owned(), value)).collect();
-    TensorFile { tensors: state.state_dict(), metadata }
+    TensorFile { tensors: state.state_dict(), metadata: version::current_metadata() }
 }
 
 /// Loads a file from [`save`], or anything else that [`Weights::open`] takes, into `state`.
@@ -95,23 +91,4 @@ fn contents(state: &(impl Stateful + ?Sized)) -> TensorFile {
 #[track_caller]
 pub fn load(state: &(impl Stateful + ?Sized), path: impl AsRef<Path>) -> Result<()> {
     Weights::open_to_read_now(path.as_ref())?.load_into(state)
-}
-
-fn check_version(metadata: &BTreeMap<String, String>) -> Result<(), String> {
-    match metadata.get(VERSION_KEY) {
-        Some(version) if !version.parse().is_ok_and(|version: u32| version <= VERSION) => {
-            Err(format!("its format is version {version:?}, but this Sintered reads up to {VERSION}; use a newer one"))
-        }
-        _ => Ok(()),
-    }
-}
-
-/// The cause for a file that breaks its format.
-fn invalid(message: String) -> std::io::Error {
-    std::io::Error::new(std::io::ErrorKind::InvalidData, message)
-}
-
-/// The cause for a value that is well formed, but that no tensor can hold. The rest of its file is still read.
-fn unsupported(message: String) -> std::io::Error {
-    std::io::Error::new(std::io::ErrorKind::Unsupported, message)
 }

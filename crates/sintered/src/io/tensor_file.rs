@@ -1,11 +1,13 @@
 //! A file of tensors held whole in memory, and writing one.
 
 use std::collections::BTreeMap;
+use std::io::{self, Write};
 use std::path::Path;
 
-use super::{Weights, folder, npy, pytorch, safetensors, shards};
-use crate::atomic;
-use crate::{Error, Result, Tensor};
+use super::formats::{npy, pytorch, safetensors, shards};
+use super::model_folder;
+use super::weights::Weights;
+use crate::{Error, Result, Tensor, atomic};
 
 /// The whole contents of a file: named tensors, and text about them.
 ///
@@ -53,17 +55,24 @@ impl TensorFile {
     /// # Errors
     /// If it cannot be written, is read-only, or is not a plain file. What was at `path` before is then still there.
     pub fn write(&self, path: impl AsRef<Path>) -> Result<()> {
-        let ending = path.as_ref().extension().unwrap_or_default().to_ascii_lowercase();
-        let written = atomic::replace(path.as_ref(), |out| match ending.to_str() {
+        self.write_to(path.as_ref())
+    }
+
+    fn write_to(&self, path: &Path) -> Result<()> {
+        atomic::replace(path, |out| self.write_in_format_of(path, out)).map_err(|cause| Error::file(path, cause))?;
+        self.rename_superseded(path)
+    }
+
+    fn write_in_format_of(&self, path: &Path, out: &mut dyn Write) -> io::Result<()> {
+        let ending = path.extension().unwrap_or_default().to_ascii_lowercase();
+        match ending.to_str() {
             Some("pt" | "pth" | "bin") => pytorch::write(&self.tensors, out),
             Some("npz") => npy::write_archive(&self.tensors, out),
             Some("npy" | "fdl" | "onnx") => {
-                Err(std::io::Error::other("named tensors are written as .safetensors, .pt or .npz"))
+                Err(io::Error::other("named tensors are written as .safetensors, .pt or .npz"))
             }
             _ => safetensors::write(&self.tensors, &self.metadata, out),
-        });
-        written.map_err(|cause| Error::file(&path, cause))?;
-        folder::set_aside_rivals(path.as_ref(), |other| self.is_saved_at(other))
+        }
     }
 
     /// Writes an index, whose name ends in `.safetensors.index.json`, and beside it safetensors files with at most
@@ -75,17 +84,36 @@ impl TensorFile {
     /// # Errors
     /// If a file cannot be written. The earlier index and its shards are then still there.
     pub fn write_sharded(&self, index: impl AsRef<Path>, max_shard_bytes: usize) -> Result<()> {
-        shards::write(self, index.as_ref(), max_shard_bytes)?;
-        folder::set_aside_rivals(index.as_ref(), |other| self.is_saved_at(other))
+        shards::write(&self.tensors, &self.metadata, index.as_ref(), max_shard_bytes)?;
+        self.rename_superseded(index.as_ref())
+    }
+
+    fn rename_superseded(&self, saved: &Path) -> Result<()> {
+        model_folder::rename_superseded(saved, &|other| self.is_saved_at(other))
     }
 
     /// Whether the file at `path` holds these tensors and no others.
     fn is_saved_at(&self, path: &Path) -> bool {
         let Ok(saved) = Weights::open_to_read_now(path) else { return false };
         let is_saved = |(name, ours): (&String, &Tensor)| {
-            let same_form = saved.dtype(name) == Some(ours.dtype()) && saved.shape(name) == Some(ours.shape());
-            same_form && saved.read(name).is_ok_and(|theirs| theirs.to_bytes() == ours.to_bytes())
+            let is_alike = saved.dtype(name) == Some(ours.dtype()) && saved.shape(name) == Some(ours.shape());
+            is_alike && saved.read(name).is_ok_and(|theirs| theirs.to_bytes() == ours.to_bytes())
         };
         saved.names().count() == self.tensors.len() && self.tensors.iter().all(is_saved)
+    }
+}
+
+impl Weights {
+    /// Reads every tensor onto the CPU.
+    ///
+    /// # Errors
+    /// If one cannot be read.
+    pub fn read_all(&self) -> Result<TensorFile> {
+        self.check_builder_errors()?;
+        let mut tensors = BTreeMap::new();
+        for name in self.names() {
+            tensors.insert(name.to_owned(), self.read(name)?);
+        }
+        Ok(TensorFile { tensors, metadata: self.metadata().clone() })
     }
 }

@@ -2,42 +2,45 @@
 
 use std::io::{self, Write};
 
+use crate::io::protobuf::ProtoWriter;
+
+// The numbers of the fields in TensorBoard's `event.proto` and `summary.proto`.
+const EVENT_WALL_TIME: u32 = 1;
+const EVENT_STEP: u32 = 2;
+const EVENT_FILE_VERSION: u32 = 3;
+const EVENT_SUMMARY: u32 = 5;
+const SUMMARY_VALUE: u32 = 1;
+const VALUE_TAG: u32 = 1;
+const VALUE_SIMPLE_VALUE: u32 = 2;
+
 /// The record that every file starts with.
 pub(super) fn write_header(out: &mut dyn Write, time: f64) -> io::Result<()> {
-    write_event(out, time, 0, &delimited(3, b"brain.Event:2"))
+    write_record(out, event(time, 0).string(EVENT_FILE_VERSION, "brain.Event:2").bytes())
 }
 
 pub(super) fn write_scalar(out: &mut dyn Write, time: f64, step: u64, name: &str, value: f64) -> io::Result<()> {
-    let value = [&delimited(1, name.as_bytes())[..], &[2 << 3 | FIXED_32], &(value as f32).to_le_bytes()].concat();
-    write_event(out, time, step, &delimited(5, &delimited(1, &value)))
+    let mut summary = ProtoWriter::default();
+    let mut named_value = ProtoWriter::default();
+    named_value.string(VALUE_TAG, name).float(VALUE_SIMPLE_VALUE, value as f32);
+    summary.message(SUMMARY_VALUE, &named_value);
+    write_record(out, event(time, step).message(EVENT_SUMMARY, &summary).bytes())
 }
 
-const VARINT: u8 = 0;
-const FIXED_64: u8 = 1;
-const DELIMITED: u8 = 2;
-const FIXED_32: u8 = 5;
+/// The fields that every event has.
+fn event(time: f64, step: u64) -> ProtoWriter {
+    let mut event = ProtoWriter::default();
+    event.double(EVENT_WALL_TIME, time).int(EVENT_STEP, step as i64);
+    event
+}
 
-fn write_event(out: &mut dyn Write, time: f64, step: u64, what: &[u8]) -> io::Result<()> {
-    let event = [&[1 << 3 | FIXED_64][..], &time.to_le_bytes(), &[2 << 3 | VARINT], &varint(step), what].concat();
-    for part in [&(event.len() as u64).to_le_bytes()[..], &event] {
+/// A record in the TFRecord format: the length of `contents` and then those, each followed by a masked CRC-32C.
+fn write_record(out: &mut dyn Write, contents: &[u8]) -> io::Result<()> {
+    for part in [&(contents.len() as u64).to_le_bytes()[..], contents] {
+        let masked_crc = crc32c::crc32c(part).rotate_right(15).wrapping_add(0xa282_ead8);
         out.write_all(part)?;
-        out.write_all(&crc32c::crc32c(part).rotate_right(15).wrapping_add(0xa282_ead8).to_le_bytes())?;
+        out.write_all(&masked_crc.to_le_bytes())?;
     }
     Ok(())
-}
-
-fn delimited(field: u8, bytes: &[u8]) -> Vec<u8> {
-    [&[field << 3 | DELIMITED][..], &varint(bytes.len() as u64), bytes].concat()
-}
-
-fn varint(mut number: u64) -> Vec<u8> {
-    let mut bytes = Vec::new();
-    while number >= 0x80 {
-        bytes.push(number as u8 | 0x80);
-        number >>= 7;
-    }
-    bytes.push(number as u8);
-    bytes
 }
 
 #[cfg(test)]

@@ -2,29 +2,91 @@
 
 use std::fs;
 
+use prost::Message;
 use sintered::io::OnnxExport;
 use sintered::prelude::*;
 
-/// The fields with this number in a Protocol Buffers message that have a length.
-fn fields(mut message: &[u8], wanted: u64) -> Vec<&[u8]> {
-    let varint = |bytes: &mut &[u8]| {
-        let digits = bytes.split_off(..=bytes.iter().position(|&byte| byte < 0x80).unwrap()).unwrap();
-        digits.iter().rev().fold(0, |value, &digit| value << 7 | u64::from(digit & 0x7f))
-    };
-    let mut found = Vec::new();
-    while !message.is_empty() {
-        let (key, number) = (varint(&mut message), varint(&mut message));
-        if key & 7 == 2 {
-            found.extend(message.split_off(..number as usize).filter(|_| key >> 3 == wanted));
-        }
-    }
-    found
-}
+use self::proto::{GraphProto, ModelProto, NodeProto, ValueInfoProto};
 
-/// The strings at the end of a path of field numbers.
-fn texts(message: &[u8], path: &[u64]) -> Vec<String> {
-    let Some((&field, rest)) = path.split_first() else { return vec![String::from_utf8(message.into()).unwrap()] };
-    fields(message, field).into_iter().flat_map(|inner| texts(inner, rest)).collect()
+/// The parts of `onnx.proto` that the tests read.
+mod proto {
+    use prost::Message;
+
+    #[derive(PartialEq, Message)]
+    pub struct ModelProto {
+        #[prost(message, required, tag = "7")]
+        pub graph: GraphProto,
+    }
+
+    #[derive(PartialEq, Message)]
+    pub struct GraphProto {
+        #[prost(message, repeated, tag = "1")]
+        pub nodes: Vec<NodeProto>,
+        #[prost(message, repeated, tag = "5")]
+        pub initializers: Vec<TensorProto>,
+        #[prost(message, repeated, tag = "11")]
+        pub inputs: Vec<ValueInfoProto>,
+        #[prost(message, repeated, tag = "12")]
+        pub outputs: Vec<ValueInfoProto>,
+    }
+
+    #[derive(PartialEq, Message)]
+    pub struct NodeProto {
+        #[prost(string, repeated, tag = "1")]
+        pub inputs: Vec<String>,
+        #[prost(string, tag = "3")]
+        pub name: String,
+        #[prost(string, tag = "4")]
+        pub op_type: String,
+        #[prost(message, repeated, tag = "5")]
+        pub attributes: Vec<AttributeProto>,
+    }
+
+    #[derive(PartialEq, Message)]
+    pub struct AttributeProto {
+        #[prost(int64, tag = "3")]
+        pub int: i64,
+    }
+
+    #[derive(PartialEq, Message)]
+    pub struct TensorProto {
+        #[prost(string, tag = "8")]
+        pub name: String,
+        #[prost(bytes = "vec", tag = "9")]
+        pub raw_data: Vec<u8>,
+    }
+
+    #[derive(PartialEq, Message)]
+    pub struct ValueInfoProto {
+        #[prost(string, tag = "1")]
+        pub name: String,
+        #[prost(message, required, tag = "2")]
+        pub value_type: TypeProto,
+    }
+
+    #[derive(PartialEq, Message)]
+    pub struct TypeProto {
+        #[prost(message, required, tag = "1")]
+        pub tensor: TensorTypeProto,
+    }
+
+    #[derive(PartialEq, Message)]
+    pub struct TensorTypeProto {
+        #[prost(message, required, tag = "2")]
+        pub shape: ShapeProto,
+    }
+
+    #[derive(PartialEq, Message)]
+    pub struct ShapeProto {
+        #[prost(message, repeated, tag = "1")]
+        pub dimensions: Vec<DimensionProto>,
+    }
+
+    #[derive(PartialEq, Message)]
+    pub struct DimensionProto {
+        #[prost(string, optional, tag = "2")]
+        pub name: Option<String>,
+    }
 }
 
 fn export(export: OnnxExport, f: impl Fn(&Tensor) -> Tensor, shape: &[usize]) -> sintered::Result<Vec<u8>> {
@@ -32,6 +94,24 @@ fn export(export: OnnxExport, f: impl Fn(&Tensor) -> Tensor, shape: &[usize]) ->
     let written = export.write(f, &Tensor::zeros(shape), folder.path().join("model.onnx"));
     assert_eq!(fs::read_dir(folder.path()).unwrap().count(), usize::from(written.is_ok()));
     written.map(|()| fs::read(folder.path().join("model.onnx")).unwrap())
+}
+
+fn graph_in(file: &[u8]) -> GraphProto {
+    ModelProto::decode(file).unwrap().graph
+}
+
+fn nodes_of(file: &[u8], op: &str) -> Vec<NodeProto> {
+    graph_in(file).nodes.into_iter().filter(|node| node.op_type == op).collect()
+}
+
+/// The name of each input or output, with the names of its free axes.
+fn names_and_free_axes(values: &[ValueInfoProto]) -> Vec<String> {
+    let describe = |value: &ValueInfoProto| {
+        let dimensions = &value.value_type.tensor.shape.dimensions;
+        let free_axes: Vec<_> = dimensions.iter().filter_map(|dimension| dimension.name.as_deref()).collect();
+        format!("{}({})", value.name, free_axes.join(", "))
+    };
+    values.iter().map(describe).collect()
 }
 
 #[test]
@@ -46,13 +126,13 @@ fn layers_become_onnxs_own_ops_with_named_weights_and_free_axes() {
     let options = || OnnxExport::new().output("scores").weight_names(&image);
     let file = export(options(), model, &[1, 1, 8, 8]).unwrap();
 
-    let ops = texts(&file, &[7, 1, 4]);
     for op in ["Conv", "BatchNormalization", "MaxPool", "LSTM", "GRU", "LayerNormalization", "MatMul", "Softmax"] {
-        assert_eq!(ops.iter().filter(|found| *found == op).count(), 1, "{op} in {ops:?}");
+        assert_eq!(nodes_of(&file, op).len(), 1, "nodes of {op}");
     }
-    assert!(texts(&file, &[7, 5, 8]).contains(&"1.running_var".into()));
-    assert_eq!([11, 12].map(|side| texts(&file, &[7, side, 1])), [["input"], ["scores"]]);
-    assert_eq!([11, 12].map(|side| texts(&file, &[7, side, 2, 1, 2, 1, 2])), [["batch"], ["batch"]]);
+    let graph = graph_in(&file);
+    assert!(graph.initializers.iter().any(|tensor| tensor.name == "1.running_var"));
+    assert_eq!(names_and_free_axes(&graph.inputs), ["input(batch)"]);
+    assert_eq!(names_and_free_axes(&graph.outputs), ["scores(batch)"]);
     assert_eq!(export(options(), model, &[1, 1, 8, 8]).unwrap(), file);
 }
 
@@ -103,29 +183,24 @@ fn sequences() -> OnnxExport {
     OnnxExport::new().input("x", &["batch", "length"])
 }
 
-fn count(file: &[u8], op: &str) -> usize {
-    texts(file, &[7, 1, 4]).iter().filter(|found| *found == op).count()
-}
-
-/// The bytes of the constant that is an input of the only node of this op.
-fn constant_input<'a>(file: &'a [u8], op: &str, input: usize) -> Option<&'a [u8]> {
-    assert_eq!(count(file, op), 1, "nodes of {op}");
-    let graph = fields(file, 7)[0];
-    let name = fields(fields(graph, 1).into_iter().find(|node| texts(node, &[4]) == [op])?, 1)[input];
-    fields(graph, 5).into_iter().find(|tensor| fields(tensor, 8) == [name]).map(|tensor| fields(tensor, 9)[0])
+/// The bytes of the constant that is the end of the model's only slice.
+fn slice_end(file: &[u8]) -> Vec<u8> {
+    let [slice] = &nodes_of(file, "Slice")[..] else { panic!("there should be one slice") };
+    let constant = graph_in(file).initializers.into_iter().find(|tensor| tensor.name == slice.inputs[2]);
+    constant.expect("the end should be a constant").raw_data
 }
 
 #[test]
 fn a_slice_that_takes_all_of_the_example_keeps_its_end() {
     let file = export(sequences(), |x| x.slice((.., ..8)).sum_axis(1), &[1, 6]).unwrap();
-    assert_eq!(constant_input(&file, "Slice", 2), Some(&8i64.to_le_bytes()[..]));
+    assert_eq!(slice_end(&file), 8i64.to_le_bytes());
 }
 
 #[test]
 fn a_cap_on_a_length_is_found_however_far_beyond_the_example() {
     for cap in [32, 777, 1_234_567] {
         let file = export(sequences(), |x| x.narrow(1, 0, x.size(1).min(cap)), &[1, 16]).unwrap();
-        assert_eq!(constant_input(&file, "Slice", 2), Some(&(cap as i64).to_le_bytes()[..]));
+        assert_eq!(slice_end(&file), (cap as i64).to_le_bytes());
     }
 }
 
@@ -133,10 +208,8 @@ fn a_cap_on_a_length_is_found_however_far_beyond_the_example() {
 fn a_cast_to_a_narrow_float_and_back_rounds() {
     for dtype in [DType::BF16, DType::F16] {
         let file = export(OnnxExport::new(), |x| x.cast(dtype).cast(DType::F32), &[2]).unwrap();
-        let graph = fields(&file, 7)[0];
-        let casts = fields(graph, 1).into_iter().filter(|node| texts(node, &[4]) == ["Cast"]);
-        // The attribute `to` starts with its name, and then has ONNX's number for the dtype.
-        let targets: Vec<u8> = casts.map(|node| fields(node, 5)[0][5]).collect();
+        // A cast's one attribute is ONNX's number for the dtype.
+        let targets: Vec<_> = nodes_of(&file, "Cast").iter().map(|cast| cast.attributes[0].int).collect();
         assert_eq!(targets[..2.min(targets.len())], [if dtype == DType::BF16 { 16 } else { 10 }, 1]);
     }
 }
@@ -166,8 +239,8 @@ fn a_branch_on_a_size_is_refused_wherever_it_lies() {
 
 /// What the model says when a free axis has a size that it does not take.
 fn size_checks(file: &[u8]) -> Vec<String> {
-    let names = texts(file, &[7, 1, 3]);
-    names.iter().filter_map(|name| Some(name.strip_prefix("the axis ")?.split_once(" (")?.0.to_owned())).collect()
+    let message = |node: &NodeProto| Some(node.name.strip_prefix("the axis ")?.split_once(" (")?.0.to_owned());
+    graph_in(file).nodes.iter().filter_map(message).collect()
 }
 
 #[test]
@@ -183,7 +256,7 @@ fn a_model_takes_the_sizes_that_its_function_takes() {
 fn sizes_keeps_a_model_to_one_side_of_a_branch() {
     let f = |x: &Tensor| if (2..=300).contains(&x.size(1)) { x.sin() } else { x.exp() };
     let file = export(sequences().sizes("length", 2..301), f, &[4, 16]).unwrap();
-    assert_eq!((count(&file, "Sin"), count(&file, "Exp")), (1, 0));
+    assert_eq!((nodes_of(&file, "Sin").len(), nodes_of(&file, "Exp").len()), (1, 0));
     assert_eq!(size_checks(&file)[1], "length must have a size from 2 to 300");
 
     let message = export(sequences().sizes("length", 2..), f, &[4, 16]).unwrap_err().to_string();

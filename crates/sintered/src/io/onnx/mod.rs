@@ -1,43 +1,41 @@
 //! Exporting an inference function as an ONNX model.
 //!
-//! Shapes are plain integers in a trace. So the function is traced at many sizes of its free axes (`probe`), and each
-//! trace is turned into ONNX nodes (`lower`). Those are lined up (`align`) and merged into one graph (`merge`), which
-//! computes the integers in which they differ (`fit`).
+//! 1. `lower` traces the function at one set of shapes, and turns the trace into ONNX nodes (`graph`, `scalar`).
+//! 2. `free_axes` has that done at many sizes of the free axes, and infers one graph that is right at all of them. Its
+//!    comment explains how.
+//! 3. `encode` names the graph's values, and writes it as Protocol Buffers.
+//!
+//! This module holds the settings, checks them against the example, and declares the model's inputs and outputs.
 
-mod align;
-mod fit;
+mod encode;
+mod error;
+mod free_axes;
 mod graph;
-mod heavy;
+mod invariants;
 mod lower;
-mod map;
-mod merge;
-mod probe;
-mod proto;
-mod quiet;
-mod reduce;
+mod panics;
 mod scalar;
+mod signature;
 
-use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ops::{Bound, RangeBounds};
 use std::path::Path;
 
-use sintered_core::internal::{InOp, require, trace};
-use sintered_ir::{Dims, MAX_ELEMENTS, Spec};
+use foldhash::{HashMap, HashSet};
+use sintered_core::internal::{require, trace};
+use sintered_ir::{Dims, MAX_ELEMENTS};
 
-use self::graph::{Facts, Graph, Wire};
-use self::lower::Value;
-use self::probe::{Free, Model, OnPanic};
-use self::proto::{Axis, Signature};
-use crate::atomic;
+use self::encode::EncodedModel;
+use self::error::OP;
+use self::free_axes::{FreeAxis, SizeRange, TraceSet};
+use self::lower::FlatFunction;
+use self::signature::{Dimension, TensorSignature};
 use crate::container::Flat;
-use crate::{Error, Module, Precision, Result, Tensor, Tensors, evaluating, no_grad, with_precision};
+use crate::{Error, Module, Precision, Result, Tensor, Tensors, atomic, evaluating, no_grad, with_precision};
 
-const OP: &str = "ONNX export";
 /// The number of traces doubles with each.
 const MAX_FREE_AXES: usize = 6;
 /// The greatest size of a free axis by default. What a function does on the host for each entry is still quick there.
-const DEFAULT_LONGEST: usize = 1 << 24;
-const REMEDY: &str = "leave that axis fixed, or limit it with `sizes`";
+const DEFAULT_MAX_SIZE: usize = 1 << 24;
 
 /// Writes an inference function as an ONNX model (opset 18), with the present values of its weights.
 ///
@@ -64,12 +62,24 @@ const REMEDY: &str = "leave that axis fixed, or limit it with `sizes`";
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct OnnxExport {
-    inputs: Vec<(String, Vec<String>)>,
-    outputs: Vec<String>,
-    trials: BTreeMap<String, [usize; 3]>,
-    /// The least size of an axis, and the greatest if one is given.
-    ranges: BTreeMap<String, (usize, Option<usize>)>,
-    weights: HashMap<u64, String>,
+    input_names: Vec<String>,
+    /// For each input, the names of its leading axes.
+    axis_names: Vec<Vec<String>>,
+    output_names: Vec<String>,
+    axis_settings: Vec<AxisSettings>,
+    /// By the id of the parameter or buffer.
+    weight_names: HashMap<u64, String>,
+}
+
+/// What the caller has set for one free axis.
+#[derive(Clone, Debug, Default)]
+struct AxisSettings {
+    name: String,
+    /// From `trace_at`.
+    first_sizes: Option<[usize; 3]>,
+    /// From `sizes`, which sets the least size even if its range has no start.
+    least: Option<usize>,
+    most: Option<usize>,
 }
 
 impl OnnxExport {
@@ -83,13 +93,14 @@ impl OnnxExport {
     /// An axis with a name is free, and axes of one name have one size. Those named `""`, and all after the last name,
     /// keep the example's size.
     pub fn input(mut self, name: &str, axes: &[&str]) -> Self {
-        self.inputs.push((name.into(), axes.iter().map(|&axis| axis.into()).collect()));
+        self.input_names.push(name.into());
+        self.axis_names.push(axes.iter().map(|&axis| axis.into()).collect());
         self
     }
 
     /// Names the next tensor of the function's result. Call it for all of them or for none.
     pub fn output(mut self, name: &str) -> Self {
-        self.outputs.push(name.into());
+        self.output_names.push(name.into());
         self
     }
 
@@ -108,21 +119,22 @@ impl OnnxExport {
             Bound::Excluded(&end) => Some(end.saturating_sub(1)),
             Bound::Unbounded => None,
         };
-        self.ranges.insert(axis.into(), (least, most));
+        let settings = self.settings_of(axis);
+        (settings.least, settings.most) = (Some(least), most);
         self
     }
 
     /// Chooses the three sizes at which a free axis is traced first, for a function that does not take every size, such
     /// as one that cuts images into patches. By default they are 2, 3 and 5, or a little below an example's 6 or more.
     pub fn trace_at(mut self, axis: &str, sizes: [usize; 3]) -> Self {
-        self.trials.insert(axis.into(), sizes);
+        self.settings_of(axis).first_sizes = Some(sizes);
         self
     }
 
     /// Gives the weights of `module` their names in the file. Otherwise they are numbered.
     pub fn weight_names(mut self, module: &(impl Module + ?Sized)) -> Self {
-        self.weights.extend(module.named_parameters().into_iter().map(|(name, param)| (param.id(), name)));
-        self.weights.extend(module.named_buffers().into_iter().map(|(name, buffer)| (buffer.id(), name)));
+        self.weight_names.extend(module.named_parameters().into_iter().map(|(name, param)| (param.id(), name)));
+        self.weight_names.extend(module.named_buffers().into_iter().map(|(name, buffer)| (buffer.id(), name)));
         self
     }
 
@@ -130,7 +142,8 @@ impl OnnxExport {
     ///
     /// # Errors
     /// If `f` uses an op that ONNX lacks, which the error names; if it changes state; if it runs other ops for other
-    /// sizes of a free axis, or computes a number from them that has no plain formula; if the model takes 2 GiB or more; or if the file cannot be written.
+    /// sizes of a free axis, or computes a number from them that has no plain formula; if the model takes 2 GiB
+    /// or more; or if the file cannot be written.
     ///
     /// # Panics
     /// If `f` does at the first sizes: when it reads a traced value on the host, or does not take the sizes of
@@ -155,154 +168,181 @@ impl OnnxExport {
         })
     }
 
-    fn export(&self, f: &dyn Fn(Vec<Tensor>) -> Vec<Tensor>, example: &[Tensor], path: &Path) -> Result<()> {
-        let inputs = self.input_signatures(example)?;
-        let free = self.free_axes(&inputs, example)?;
-        let tracer = |sizes: &[usize], facts, on_panic| {
-            let shapes = inputs.iter().map(|input| shape_at(input, &free, sizes));
-            trace_once(f, example, shapes.collect(), facts, on_panic)
-        };
-        let model = probe::model(&tracer, &free)?;
-        let outputs = self.output_signatures(&model, &free)?;
+    fn settings_of(&mut self, axis: &str) -> &mut AxisSettings {
+        let position = self.axis_settings.iter().position(|settings| settings.name == axis).unwrap_or_else(|| {
+            self.axis_settings.push(AxisSettings { name: axis.into(), ..AxisSettings::default() });
+            self.axis_settings.len() - 1
+        });
+        &mut self.axis_settings[position]
+    }
 
-        let mut names = HashSet::from([""]);
-        let repeated = inputs.iter().chain(&outputs).find(|signature| !names.insert(&signature.name));
-        require!(repeated.is_none(), OP, "every input and output needs a name of its own");
-        let model = proto::model(&model.graph, &inputs, &outputs, &self.weights);
+    fn export(&self, f: FlatFunction<'_>, example: &[Tensor], path: &Path) -> Result<()> {
+        let inputs = self.input_signatures(example)?;
+        let free_axes = self.free_axes(&inputs, example)?;
+        let tracer = |point: &[usize], invariants, on_panic| {
+            lower::trace_and_lower(f, example, input_shapes_at(&inputs, &free_axes, point), invariants, on_panic)
+        };
+        let (graph, traces) = free_axes::infer_graph(&tracer, &free_axes)?;
+        let outputs = self.output_signatures(&traces)?;
+        require!(have_distinct_names(&inputs, &outputs), OP, "every input and output needs a name of its own");
+
+        let model = EncodedModel::new(&graph, &inputs, &outputs, &self.weight_names);
         require!(model.len() < 1 << 31, OP, "the model takes {} bytes, but the format holds under 2 GiB", model.len());
         atomic::replace(path, |out| model.write(out)).map_err(|cause| Error::file(path, cause))
     }
 
-    fn input_signatures(&self, example: &[Tensor]) -> Result<Vec<Signature>> {
-        let given: Vec<_> = self.inputs.iter().map(|input| input.0.clone()).collect();
-        let signature = |(index, (name, x)): (usize, (String, &Tensor))| {
-            let batch = ["batch".to_owned()];
-            let named = self.inputs.get(index).map_or(&batch[..x.rank().min(1)], |input| &input.1);
-            require!(named.len() <= x.rank(), OP, "{name:?} has shape {:?}, but its axes are {named:?}", x.shape());
-            let axis = |(axis, &size): (usize, &usize)| match named.get(axis) {
-                Some(name) if !name.is_empty() => Axis::Named(name.clone()),
-                _ => Axis::Fixed(size),
-            };
-            Ok(Signature { name, dtype: x.dtype(), axes: x.shape().iter().enumerate().map(axis).collect() })
-        };
-        names_for("input", &given, example.len())?.into_iter().zip(example).enumerate().map(signature).collect()
+    fn input_signatures(&self, example: &[Tensor]) -> Result<Vec<TensorSignature>> {
+        let names = names_or_defaults("input", &self.input_names, example.len())?;
+        let default_axes = ["batch".to_owned()];
+        let mut signatures = Vec::new();
+        for (index, x) in example.iter().enumerate() {
+            let name = names[index].clone();
+            let axes = self.axis_names.get(index).map_or(&default_axes[..x.rank().min(1)], Vec::as_slice);
+            require!(axes.len() <= x.rank(), OP, "{name:?} has shape {:?}, but its axes are {axes:?}", x.shape());
+            let mut shape = Vec::new();
+            for (axis, &size) in x.shape().iter().enumerate() {
+                shape.push(match axes.get(axis) {
+                    Some(axis_name) if !axis_name.is_empty() => Dimension::Named(axis_name.clone()),
+                    _ => Dimension::Fixed(size),
+                });
+            }
+            signatures.push(TensorSignature { name, dtype: x.dtype(), shape });
+        }
+        Ok(signatures)
     }
 
-    fn free_axes(&self, inputs: &[Signature], example: &[Tensor]) -> Result<Vec<Free>> {
-        let mut free: Vec<Free> = Vec::new();
+    /// One for each name among the axes of `inputs`, in the order in which they first appear.
+    fn free_axes(&self, inputs: &[TensorSignature], example: &[Tensor]) -> Result<Vec<FreeAxis>> {
+        let mut axes = Vec::new();
         for (input, signature) in inputs.iter().enumerate() {
-            for (axis, kind) in signature.axes.iter().enumerate() {
-                if let Axis::Named(name) = kind
-                    && free.iter().all(|known| known.name != *name)
+            for (axis_of_input, dimension) in signature.shape.iter().enumerate() {
+                if let Dimension::Named(name) = dimension
+                    && position_of(&axes, name).is_none()
                 {
-                    free.push(self.free_axis(name, input, axis, example[input].shape()[axis])?);
+                    let example_size = example[input].shape()[axis_of_input];
+                    let (first_sizes, wanted) = self.sizes_to_trace(name, example_size)?;
+                    axes.push(FreeAxis { name: name.clone(), input, axis_of_input, example_size, first_sizes, wanted });
                 }
             }
         }
-        require!(free.len() <= MAX_FREE_AXES, OP, "at most {MAX_FREE_AXES} axes may be free, not {}", free.len());
-        let settings = self.trials.keys().map(|name| ("trace_at", name));
-        for (setting, name) in settings.chain(self.ranges.keys().map(|name| ("sizes", name))) {
-            require!(
-                free.iter().any(|free| free.name == *name),
-                OP,
-                "`{setting}` names {name:?}, which is no free axis"
-            );
+        require!(axes.len() <= MAX_FREE_AXES, OP, "at most {MAX_FREE_AXES} axes may be free, not {}", axes.len());
+        for AxisSettings { name, first_sizes, .. } in &self.axis_settings {
+            let setting = if first_sizes.is_some() { "trace_at" } else { "sizes" };
+            require!(position_of(&axes, name).is_some(), OP, "`{setting}` names {name:?}, which is no free axis");
         }
-        Ok(free)
+        Ok(axes)
     }
 
-    fn free_axis(&self, name: &str, input: usize, axis: usize, example: usize) -> Result<Free> {
-        let given = self.ranges.get(name).copied();
+    /// The sizes at which a free axis is traced first, and the range for which the model is to be right.
+    fn sizes_to_trace(&self, name: &str, example_size: usize) -> Result<([usize; 3], SizeRange)> {
+        let defaults = AxisSettings::default();
+        let settings = self.axis_settings.iter().find(|settings| settings.name == name).unwrap_or(&defaults);
         require!(
-            given.is_some() || cfg!(panic = "unwind"),
+            settings.least.is_some() || cfg!(panic = "unwind"),
             OP,
             "this program ends at a panic, so the sizes of {name:?} that the function takes cannot be found by trying; \
              give them with `sizes`"
         );
-        let (least, most) = given.unwrap_or((0, None));
-        let range = least..=most.unwrap_or(DEFAULT_LONGEST.max(example)).min(MAX_ELEMENTS);
-        let is_within = |sizes: &[usize; 3]| sizes.iter().all(|size| range.contains(size));
-        let usual = Some(Free::near(example)).filter(is_within);
-        let smallest = [0, 1, 2].map(|more| least.max(2).saturating_add(more));
-        let trials @ [a, b, c] = self.trials.get(name).copied().or(usual).unwrap_or(smallest);
-        let usable = a != b && b != c && a != c && a.min(b).min(c) > 1;
-        require!(usable, OP, "the sizes for {name:?} must differ and be above 1, not {trials:?}");
+        let most = settings.most.unwrap_or(DEFAULT_MAX_SIZE.max(example_size)).min(MAX_ELEMENTS);
+        let wanted = SizeRange { least: settings.least.unwrap_or(0), most };
+
+        let first_sizes = settings.first_sizes.unwrap_or_else(|| default_first_sizes(example_size, wanted));
+        let [a, b, c] = first_sizes;
+        let are_distinct = a != b && b != c && a != c;
+        let are_above_one = a.min(b).min(c) > 1;
         require!(
-            is_within(&trials),
+            are_distinct && are_above_one,
             OP,
-            "{name:?} is first traced at {trials:?}, so its `sizes`, {range:?}, must hold those"
+            "the sizes for {name:?} must differ and be above 1, not {first_sizes:?}"
         );
-        Ok(Free { name: name.into(), input, axis, example, trials, range })
+        require!(
+            wanted.contains_all(&first_sizes),
+            OP,
+            "{name:?} is first traced at {first_sizes:?}, so its `sizes`, {wanted}, must hold those"
+        );
+        Ok((first_sizes, wanted))
     }
 
-    fn output_signatures(&self, Model { traces, points, .. }: &Model, free: &[Free]) -> Result<Vec<Signature>> {
-        let outputs = &traces[0].outputs;
+    fn output_signatures(&self, traces: &TraceSet<'_>) -> Result<Vec<TensorSignature>> {
+        let outputs = &traces.graphs[0].outputs;
         require!(!outputs.is_empty(), OP, "the function returns no tensor");
-        let signature = |(index, name): (usize, String)| {
-            let axis = |(axis, &first): (usize, &usize)| {
-                let sizes = || traces.iter().map(|graph| graph.outputs[index].2.get(axis).copied());
-                match (0..free.len()).find(|&free| sizes().eq(points.iter().map(|point| Some(point[free])))) {
-                    Some(same) => Axis::Named(free[same].name.clone()),
-                    None if sizes().all(|size| size == Some(first)) => Axis::Fixed(first),
-                    None => Axis::Named(format!("{name}_{axis}")),
-                }
-            };
-            Signature { axes: outputs[index].2.iter().enumerate().map(axis).collect(), dtype: outputs[index].1, name }
-        };
-        Ok(names_for("output", &self.outputs, outputs.len())?.into_iter().enumerate().map(signature).collect())
+        let names = names_or_defaults("output", &self.output_names, outputs.len())?;
+        let mut signatures = Vec::new();
+        for (index, output) in outputs.iter().enumerate() {
+            let name = names[index].clone();
+            let mut shape = Vec::new();
+            for axis in 0..output.shape.len() {
+                shape.push(output_dimension(traces, index, axis, &name));
+            }
+            signatures.push(TensorSignature { name, dtype: output.dtype, shape });
+        }
+        Ok(signatures)
     }
 }
 
-/// The names that were given, or else `input`, or `input_0`, `input_1` and so on.
-fn names_for(role: &str, given: &[String], count: usize) -> Result<Vec<String>> {
+/// Sizes a little below the example's if there is room, since a model may have no positions beyond it. If those are not
+/// wanted, the smallest that are.
+fn default_first_sizes(example: usize, wanted: SizeRange) -> [usize; 3] {
+    let near_example = if example < 6 { [2, 3, 5] } else { [example - 2, example - 1, example - (example / 3).max(4)] };
+    if wanted.contains_all(&near_example) {
+        return near_example;
+    }
+    let smallest = wanted.least.max(2);
+    [smallest, smallest.saturating_add(1), smallest.saturating_add(2)]
+}
+
+/// The names that were given, or else `input`, or `input_0`, `input_1` and so on. `role` is "input" or "output".
+fn names_or_defaults(role: &str, given: &[String], count: usize) -> Result<Vec<String>> {
+    let mut names = given.to_vec();
     if given.is_empty() {
-        return Ok((0..count).map(|index| if count == 1 { role.into() } else { format!("{role}_{index}") }).collect());
+        for index in 0..count {
+            names.push(if count == 1 { role.into() } else { format!("{role}_{index}") });
+        }
     }
-    require!(given.len() == count, OP, "the function has {count} {role} tensors, but the names are {given:?}");
-    Ok(given.into())
+    require!(names.len() == count, OP, "the function has {count} {role} tensors, but the names are {given:?}");
+    Ok(names)
 }
 
-/// The shape of an input when the free axes have `sizes`.
-fn shape_at(input: &Signature, free: &[Free], sizes: &[usize]) -> Dims {
-    let size = |axis: &Axis| match axis {
-        Axis::Fixed(size) => *size,
-        Axis::Named(name) => sizes[free.iter().position(|free| free.name == *name).expect("every name is a free axis")],
-    };
-    input.axes.iter().map(size).collect()
+/// To ONNX, an empty name means that a value is left out, so that is not allowed either.
+fn have_distinct_names(inputs: &[TensorSignature], outputs: &[TensorSignature]) -> bool {
+    let mut names = HashSet::default();
+    let mut is_new = |signature: &TensorSignature| !signature.name.is_empty() && names.insert(signature.name.clone());
+    inputs.iter().all(&mut is_new) && outputs.iter().all(&mut is_new)
 }
 
-/// The nodes of `f` for arguments like `example` with these shapes, or `None` if it does not take them.
-fn trace_once(
-    f: &dyn Fn(Vec<Tensor>) -> Vec<Tensor>,
-    example: &[Tensor],
-    shapes: Vec<Dims>,
-    facts: Facts,
-    on_panic: OnPanic,
-) -> Result<Option<Graph>> {
-    let specs = example.iter().zip(&shapes).map(|(x, shape)| Spec::contiguous(x.dtype(), shape));
-    let specs = match specs.collect::<Result<Vec<_>, _>>() {
-        Err(_) if on_panic == OnPanic::Skip => return Ok(None),
-        specs => specs.in_op(OP)?,
-    };
-    let mut graph = Graph { origin: "input", inputs: shapes, facts, ..Graph::default() };
-    let leaf = |(index, spec)| Value::leaf(&mut graph, &Wire::Input(index), spec);
-    let values: Vec<_> = specs.iter().enumerate().map(leaf).collect();
-    let devices: Vec<_> = example.iter().map(Tensor::device).collect();
-    let mut panicked = false;
-    let call = |arguments| {
-        let results = if on_panic == OnPanic::Skip { quiet::attempt(|| f(arguments)) } else { Some(f(arguments)) };
-        panicked = results.is_none();
-        results.ok_or_else(|| Error::invalid(OP, "the function panicked"))
-    };
-    let results = lower::function(&mut graph, &specs, &devices, &values, call);
-    if panicked || (graph.is_out_of_reach && on_panic == OnPanic::Skip) {
-        return Ok(None);
+fn position_of(axes: &[FreeAxis], name: &str) -> Option<usize> {
+    axes.iter().position(|axis| axis.name == name)
+}
+
+/// The shapes of the inputs when the free axes have the sizes in `point`.
+fn input_shapes_at(inputs: &[TensorSignature], axes: &[FreeAxis], point: &[usize]) -> Vec<Dims> {
+    let mut shapes = Vec::new();
+    for input in inputs {
+        let mut shape = Dims::new();
+        for dimension in &input.shape {
+            shape.push(match dimension {
+                Dimension::Fixed(size) => *size,
+                Dimension::Named(name) => point[position_of(axes, name).expect("every name is a free axis")],
+            });
+        }
+        shapes.push(shape);
     }
-    graph.origin = "output";
-    for (value, dtype) in results? {
-        let wire = value.whole(&mut graph);
-        let wire = graph.cast(&wire, value.dtype, dtype);
-        graph.outputs.push((wire, dtype, value.shape));
+    shapes
+}
+
+/// An axis of an output is named after the free axis whose size it has in every trace. Otherwise it is fixed if it has one
+/// size in all, and gets a name of its own if not.
+fn output_dimension(traces: &TraceSet<'_>, output: usize, axis: usize, output_name: &str) -> Dimension {
+    let size_in = |trace: usize| traces.graphs[trace].outputs[output].shape[axis];
+    let is_always = |size: &dyn Fn(usize) -> usize| (0..traces.graphs.len()).all(|trace| size_in(trace) == size(trace));
+    for (index, free) in traces.axes.iter().enumerate() {
+        if is_always(&|trace| traces.points[trace][index]) {
+            return Dimension::Named(free.name.clone());
+        }
     }
-    Ok(Some(graph))
+    if is_always(&|_| size_in(0)) {
+        Dimension::Fixed(size_in(0))
+    } else {
+        Dimension::Named(format!("{output_name}_{axis}"))
+    }
 }

@@ -1,27 +1,37 @@
-//! The scalar functions and casts.
+//! The scalar functions and casts as ONNX nodes.
 //!
-//! Where ONNX has no op for one, or its op means something else at the edges, or ONNX Runtime's is inaccurate there, the
-//! function is written out as terms. In those, each instruction stands for ONNX's own op: see [`plain`].
+//! Most are one ONNX op. A function is written out as terms instead if ONNX has no op for it, if its op means something
+//! else at the edges, or if ONNX Runtime's is inaccurate there. In those terms each instruction stands for ONNX's own op,
+//! with ONNX's meaning: see [`native_op`].
 
 use std::f64::consts::FRAC_2_SQRT_PI;
 
+use sintered_ir::Kind;
 use sintered_ir::expr::{self, Binary, Instr, Term, TermType, Unary};
 
-use super::graph::{Attribute, Graph, Wire};
-use super::lower::wide;
+use super::graph::{Attribute, OnnxGraph, OnnxValue};
 use crate::DType;
 
-/// A wire, and the dtype that is on it.
-pub(super) type Typed<'a> = (&'a Wire, DType);
+/// A value and its dtype.
+pub(super) type TypedValue<'a> = (&'a OnnxValue, DType);
 
 /// 2⁶³, which as a constant beside integers becomes the largest of them.
 const BEYOND_I64: f64 = -(i64::MIN as f64);
 
+/// A function written out as terms, whose argument has a term for each operand.
+type TermFn = for<'a> fn(&[Term<'a>]) -> Term<'a>;
+
+/// The dtype in which the model holds values of `dtype`: `f32`, `f64`, `i64` or `bool`. Runtimes lack most kernels for the
+/// others.
+pub(super) fn computing_dtype(dtype: DType) -> DType {
+    Kind::of(dtype).dtype()
+}
+
 /// The nodes for an instruction other than an input, with Sintered's meaning.
-pub(super) fn lower(graph: &mut Graph, instr: Instr, operands: &[Typed<'_>]) -> Wire {
+pub(super) fn lower(graph: &mut OnnxGraph, instr: Instr, operands: &[TypedValue<'_>]) -> OnnxValue {
     let dtype = operands.first().map(|operand| operand.1);
     let is_float = dtype.is_some_and(DType::is_float);
-    let body: for<'a> fn(&[Term<'a>]) -> Term<'a> = match instr {
+    let body: TermFn = match instr {
         Instr::Cast(_, to) => return convert(graph, operands[0].0, operands[0].1, to),
         Instr::Unary(Unary::Sign, _) if is_float => {
             |x| x[0].gt(0.0).cast(x[0].dtype()) - x[0].lt(0.0).cast(x[0].dtype())
@@ -39,54 +49,59 @@ pub(super) fn lower(graph: &mut Graph, instr: Instr, operands: &[Typed<'_>]) -> 
         Instr::Binary(Binary::DivFloor, ..) => |x| floor_divide_integers(x[0], x[1]),
         Instr::Binary(Binary::Div, ..) if !is_float => |x| divide_integers(x[0], x[1]),
         Instr::Binary(Binary::Pow, ..) if !is_float => |x| power_of_integers(x[0], x[1]),
-        _ => return plain(graph, instr, operands),
+        _ => return native_op(graph, instr, operands),
     };
-    written_out(graph, operands, body)
+    emit_terms(graph, operands, body)
 }
 
-/// The value that storing `x` as `to` gives, in the dtype of that one's kind: floats round, and integers wrap.
-pub(super) fn convert(graph: &mut Graph, x: &Wire, from: DType, to: DType) -> Wire {
+/// The value that storing `x` as `to` gives, in the computing dtype of `to`: floats round, and integers wrap.
+pub(super) fn convert(graph: &mut OnnxGraph, x: &OnnxValue, from: DType, to: DType) -> OnnxValue {
     let x = if from.is_float() && to.is_integer() {
-        written_out(graph, &[(x, from)], |x| saturated(x[0]))
+        emit_terms(graph, &[(x, from)], |x| saturated(x[0]))
     } else {
-        graph.cast(x, from, wide(to))
+        graph.cast(x, from, computing_dtype(to))
     };
-    let narrow = graph.cast(&x, wide(to), to);
-    graph.cast(&narrow, to, wide(to))
+    let narrow = graph.cast(&x, computing_dtype(to), to);
+    graph.cast(&narrow, to, computing_dtype(to))
 }
 
-/// ONNX counts a negative index from the end. For us it is out of range, so it is made so there too.
-pub(super) fn unwrapped_index(graph: &mut Graph, index: &Wire) -> Wire {
-    if let Wire::Tensor(constant, _) = index
-        && constant.to_vec::<i64>().iter().all(|&place| place >= 0)
+/// ONNX counts a negative index from the end, but for us it is out of range. This replaces each by one that is too large.
+pub(super) fn without_negative_indexing(graph: &mut OnnxGraph, indices: &OnnxValue) -> OnnxValue {
+    if let OnnxValue::Tensor { tensor, .. } = indices
+        && tensor.to_vec::<i64>().iter().all(|&index| index >= 0)
     {
-        return index.clone();
+        return indices.clone();
     }
-    written_out(graph, &[(index, DType::I64)], |index| index[0].lt(0.0).select(BEYOND_I64, index[0]))
+    emit_terms(graph, &[(indices, DType::I64)], |index| index[0].lt(0.0).select(BEYOND_I64, index[0]))
 }
 
-/// The nodes for terms whose instructions stand for ONNX's own ops.
-pub(super) fn written_out(
-    graph: &mut Graph,
-    operands: &[Typed<'_>],
-    body: for<'a> fn(&[Term<'a>]) -> Term<'a>,
-) -> Wire {
-    let types: Vec<_> = operands.iter().map(|&(_, dtype)| TermType { dtype, scalar: false }).collect();
-    let expr = expr::write(&types, |terms| vec![body(terms)]).expect("the terms suit their operands");
-    let mut wires: Vec<Wire> = Vec::new();
-    for (_, instr) in expr.vars() {
-        let read: Vec<_> = instr.operands().map(|var| (&wires[var.index()], expr.kind(var).dtype())).collect();
-        let wire = if let Instr::Input(input) = instr { operands[input].0.clone() } else { plain(graph, instr, &read) };
-        wires.push(wire);
+/// Adds a node for each instruction of `body`, with ONNX's meaning, and gives the result.
+pub(super) fn emit_terms(graph: &mut OnnxGraph, operands: &[TypedValue<'_>], body: TermFn) -> OnnxValue {
+    let mut types = Vec::new();
+    for &(_, dtype) in operands {
+        types.push(TermType { dtype, scalar: false });
     }
-    wires.swap_remove(expr.outputs()[0].0.index())
+    let expr = expr::write(&types, |terms| vec![body(terms)]).expect("the terms suit their operands");
+    let mut values: Vec<OnnxValue> = Vec::new();
+    for (_, instr) in expr.vars() {
+        let mut instr_operands = Vec::new();
+        for var in instr.operands() {
+            instr_operands.push((&values[var.index()], expr.kind(var).dtype()));
+        }
+        values.push(match instr {
+            Instr::Input(input) => operands[input].0.clone(),
+            _ => native_op(graph, instr, &instr_operands),
+        });
+    }
+    let (result, _) = expr.outputs()[0];
+    values[result.index()].clone()
 }
 
 /// ONNX's own op for an instruction. Its remainder of floats has the sign of the dividend, and a cast is undefined for
 /// a float that no integer holds.
-fn plain(graph: &mut Graph, instr: Instr, operands: &[Typed<'_>]) -> Wire {
+fn native_op(graph: &mut OnnxGraph, instr: Instr, operands: &[TypedValue<'_>]) -> OnnxValue {
     match (instr, operands) {
-        (Instr::Const(number), _) => Wire::Number(number),
+        (Instr::Const(number), _) => OnnxValue::Scalar(number),
         (Instr::Cast(_, to), &[(x, from)]) => graph.cast(x, from, to),
         (Instr::Unary(function, _), &[(x, dtype)]) => match unary_name(function, dtype) {
             Some(name) => graph.op(name, &[x]),
@@ -94,10 +109,11 @@ fn plain(graph: &mut Graph, instr: Instr, operands: &[Typed<'_>]) -> Wire {
         },
         (Instr::Binary(function, ..), &[(a, dtype), (b, _)]) => binary(graph, function, a, b, dtype),
         (Instr::Select(..), &[(condition, _), (a, dtype), (b, _)]) => {
-            let between = if dtype == DType::Bool { DType::I32 } else { dtype };
-            let [a, b] = [a, b].map(|x| graph.cast(x, dtype, between));
+            // The runtime has no `Where` that chooses among `bool`s.
+            let where_dtype = if dtype == DType::Bool { DType::I32 } else { dtype };
+            let (a, b) = (graph.cast(a, dtype, where_dtype), graph.cast(b, dtype, where_dtype));
             let chosen = graph.op("Where", &[condition, &a, &b]);
-            graph.cast(&chosen, between, dtype)
+            graph.cast(&chosen, where_dtype, dtype)
         }
         _ => unreachable!("{instr:?} does not have {} operands", operands.len()),
     }
@@ -126,19 +142,20 @@ fn unary_name(function: Unary, dtype: DType) -> Option<&'static str> {
     })
 }
 
-pub(super) fn binary(graph: &mut Graph, function: Binary, a: &Wire, b: &Wire, dtype: DType) -> Wire {
+/// ONNX's own op for a function of two values of `dtype`.
+pub(super) fn binary(graph: &mut OnnxGraph, function: Binary, a: &OnnxValue, b: &OnnxValue, dtype: DType) -> OnnxValue {
     let name = match (function, dtype) {
         (Binary::Add | Binary::Max, DType::Bool) => "Or",
         (Binary::Mul | Binary::Min, DType::Bool) => "And",
         (Binary::Lt | Binary::Le, DType::Bool) => {
-            let [a, b] = [a, b].map(|x| graph.cast(x, dtype, DType::I64));
+            let (a, b) = (graph.cast(a, dtype, DType::I64), graph.cast(b, dtype, DType::I64));
             return binary(graph, function, &a, &b, DType::I64);
         }
         (Binary::Ne, _) => {
             let equal = graph.op("Equal", &[a, b]);
             return graph.op("Not", &[&equal]);
         }
-        (Binary::Rem, _) => return graph.with("Mod", &[a, b], vec![("fmod", Attribute::int(dtype.is_float()))]),
+        (Binary::Rem, _) => return graph.op_with("Mod", &[a, b], &[("fmod", Attribute::int(dtype.is_float()))]),
         (Binary::Add, _) => "Add",
         (Binary::Sub, _) => "Sub",
         (Binary::Mul, _) => "Mul",
@@ -172,24 +189,27 @@ fn log1p(x: Term<'_>) -> Term<'_> {
 fn erf(x: Term<'_>) -> Term<'_> {
     let square = x * x;
     let factor = |n: i32| square * (2.0 / f64::from(2 * n + 1));
-    let series = (1..100).rev().fold(factor(100) + 1.0, |sum, n| sum * factor(n) + 1.0);
+    let mut series = factor(100) + 1.0;
+    for n in (1..100).rev() {
+        series = series * factor(n) + 1.0;
+    }
     x.abs().ge(6.0).select(x.sign(), x * FRAC_2_SQRT_PI * (-square).exp() * series)
 }
 
 /// Whether ONNX's remainder of floats, `rest`, lacks the sign of the divisor.
-fn opposes<'a>(rest: Term<'a>, divisor: Term<'a>) -> Term<'a> {
+fn has_other_sign<'a>(rest: Term<'a>, divisor: Term<'a>) -> Term<'a> {
     (rest * divisor.sign()).lt(0.0)
 }
 
 fn remainder<'a>(a: Term<'a>, b: Term<'a>) -> Term<'a> {
     let rest = a.remainder(b);
-    opposes(rest, b).select(rest + b, rest)
+    has_other_sign(rest, b).select(rest + b, rest)
 }
 
 /// Works from the exact remainder, since `a / b` itself may round up to an integer.
 fn floor_divide<'a>(a: Term<'a>, b: Term<'a>) -> Term<'a> {
     let rest = a.remainder(b);
-    b.eq(0.0).select(a / b, ((a - rest) / b).round() - opposes(rest, b).cast(a.dtype()))
+    b.eq(0.0).select(a / b, ((a - rest) / b).round() - has_other_sign(rest, b).cast(a.dtype()))
 }
 
 /// 1 in place of -1. Dividing the least integer by -1 ends the process of the runtime.
