@@ -14,6 +14,9 @@ use super::settings::{Callbacks, Rates, Settings, is_valid_lr};
 use super::status::Status;
 use super::timeline::Moment;
 use crate::PositionBatch;
+use crate::error::ensure;
+
+const RESTART_ADVICE: &str = "Restart the run, or give this one another name.";
 
 pub(super) fn fit(
     settings: &Settings<'_>,
@@ -73,7 +76,7 @@ fn conventions(settings: &Settings<'_>) -> Conventions {
         queues_steps: true,
         schedule_stretches: true,
         saves_when_data_fails: true,
-        restart_advice: "Restart the run, or give this one another name.",
+        restart_advice: RESTART_ADVICE,
     }
 }
 
@@ -106,8 +109,15 @@ impl<'r, 'a> Observer<'r, 'a> {
     }
 
     fn start(&mut self, run: &general::Status<'_>) -> Result<()> {
+        let timeline = self.settings.timeline;
+        ensure!(
+            run.step() >= timeline.first_step(),
+            "the saved run has only come to superbatch {}, so it cannot go on with superbatch {}\n{RESTART_ADVICE}",
+            timeline.moment(run.step()).superbatch,
+            timeline.first
+        );
         self.settings.rates(run.step())?;
-        if run.step() > self.settings.timeline.first_step() {
+        if run.step() > timeline.first_step() {
             self.note_step(run.step())?;
         }
         if let Some(files) = self.files.filter(|files| files.is_resumed) {
@@ -122,7 +132,7 @@ impl<'r, 'a> Observer<'r, 'a> {
         self.status.validation_loss = history.validation.last().map(|&(_, loss)| loss);
 
         let timeline = self.settings.timeline;
-        let Moment { superbatch, batches } = timeline.moment(run.step());
+        let Status { superbatch, batches, .. } = self.status;
         let has_superbatch_ended = batches == timeline.batches && run.steps_since_validation() == 0;
         let folder = files.run_folder();
         self.settings.println(if has_superbatch_ended && superbatch == timeline.last {

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use sintered::train::Checkpoint;
 use sintered::train::frontend::{Frontend, History, Migration, plot_losses, read_history};
-use sintered::{Error, Result, atomic};
+use sintered::{Error, Result, Tensor, atomic};
 
 use super::bullet_logs;
 use super::folders::{LOG, PLOT, VALIDATION_LOG, holds_another_export};
@@ -180,6 +180,10 @@ impl Frontend for RunFiles<'_> {
     }
 
     fn migrate(&self, checkpoint: &mut Checkpoint) -> Result<Option<Migration>> {
+        // Every rank reads all the data, so its position means the same with any number of ranks.
+        if let Some(shards) = checkpoint.tensors_mut().get_mut("loader.shards") {
+            *shards = Tensor::new(self.settings.group.size() as i64);
+        }
         let program = Program {
             settings: self.settings,
             data: &self.checksums,

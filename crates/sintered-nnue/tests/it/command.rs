@@ -207,6 +207,8 @@ fn a_network_is_trained_evaluated_exported_and_trained_on() {
     let write = |text: String| fs::write(folder.path().join("net.toml"), text).unwrap();
     write(CONFIG.replace("superbatches = 2", "superbatches = 3"));
     assert!(run(&folder, "train net.toml").contains("resuming checkpoints/net after batch 40 of superbatch 2"));
+    write(CONFIG.replace("superbatches = 2", "superbatches = 6, first_superbatch = 5"));
+    assert_refused(&folder, "train net.toml", "has only come to superbatch 3, so it cannot go on with superbatch 5");
     write(format!("{CONFIG}optimizer.kind = 'ranger'"));
     assert_refused(&folder, "train net.toml", "optimizer.kind was \"adamw\", but is now \"ranger\"");
     write(format!("{CONFIG}network.activation = 'crelu'"));

@@ -129,9 +129,8 @@ fn stopped_run(fixture: &str) -> TempDir {
 #[test]
 fn a_stopped_run_of_each_format_ends_as_the_first_release_ended_it() {
     let finished = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/format-1-stopped/finished");
-    for (fixture, devices) in
-        [("format-1-stopped", "cpu"), ("format-1-stopped", "cpu,cpu"), ("format-2-stopped", "cpu")]
-    {
+    let cases = [("format-1-stopped", "cpu"), ("format-1-stopped", "cpu,cpu"), ("format-2-stopped", "cpu")];
+    for (fixture, devices) in cases {
         let folder = stopped_run(fixture);
         let history = read(&folder, "net/log.txt");
         let printed = run(&folder, &format!("train net.toml --device {devices}"));
@@ -150,6 +149,14 @@ fn a_stopped_run_of_each_format_ends_as_the_first_release_ended_it() {
         assert_eq!(Checkpoint::read_best(folder.path().join("net")).unwrap().step(), 100);
         assert!(run(&folder, "train net.toml").contains("has done its 3 superbatches"));
     }
+}
+
+#[test]
+fn a_run_resumes_with_another_number_of_ranks() {
+    let folder = stopped_run("format-2-stopped");
+    run(&folder, "train net.toml --device cpu,cpu,cpu");
+    let finished = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/format-1-stopped/finished");
+    assert_near(&floats(&read(&folder, "net-3/raw.bin")), &floats(&read(&finished, "raw.bin")), 1e-6);
 }
 
 #[test]

@@ -61,8 +61,8 @@ pub trait Frontend {
         Ok(Vec::new())
     }
 
-    /// If the front end wrote `checkpoint` without the trainer, this gives it the tensors and settings that the front
-    /// end uses today, and the trainer adds its own. Only the copy in memory changes.
+    /// Gives `checkpoint` the tensors and settings that the front end uses today. Only the copy in memory changes. If
+    /// the front end wrote it without the trainer, the result tells the trainer how to add its own.
     fn migrate(&self, _checkpoint: &mut Checkpoint) -> Result<Option<Migration>> {
         Ok(None)
     }
