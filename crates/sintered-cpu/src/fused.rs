@@ -57,7 +57,7 @@ impl Kernel for FusedProduct {
     }
 }
 
-/// An optimiser's update of a large weight streams several arrays, which is slower panel by panel than in a pass of its
+/// An optimiser's update of a large weight streams several arrays, which is slower block by block than in a pass of its
 /// own. That is made up for if they come from memory, and a matmul takes about as long as fetching them. On a Zen 4 a
 /// step with a weight of 16 MB gains 8% at depths of 16 and 64; others lose 15% at a depth of 5, and 2% at 128.
 fn hides_an_update(op: &Fused, inputs: &[Spec], result: &Spec) -> bool {

@@ -24,6 +24,7 @@ mod movement;
 mod narrow;
 mod norm;
 mod pages;
+mod partition;
 mod pipeline;
 mod pool;
 mod pooling;

@@ -1,5 +1,5 @@
-//! What the `f32` matmul and convolution kernels share: a result that is finished panel by panel, so that a map can
-//! follow while each panel is in cache, and weights that can be packed once for many calls.
+//! What the `f32` matmul and convolution kernels share: a result that is finished block by block, so that a map can
+//! follow while each block is in cache, and weights that can be packed once for many calls.
 
 use std::ops::Range;
 
@@ -35,8 +35,8 @@ impl<'a> Factors<'a> {
 ///
 /// The result counts as a row-major matrix whose columns are its innermost axis in memory: `[batch · m, n]` for matmul,
 /// `[n · h · w, channels]` for images and `[kh · kw · in, out]` for filters.
-pub(crate) struct Panel {
-    /// Below [`Product::slots`]. The panels of one slot come from one thread at a time, in an order fixed by the
+pub(crate) struct FinishedBlock {
+    /// Below [`Product::slots`]. The blocks of one slot come from one thread at a time, in an order fixed by the
     /// shapes, so a sum kept for each slot needs no lock and does not depend on the thread count.
     pub slot: usize,
     pub rows: Range<usize>,
@@ -46,16 +46,16 @@ pub(crate) struct Panel {
     pub data: *mut f32,
 }
 
-/// Called on panels that cover the result exactly once. Panels should hold thousands of elements, and be as wide as
+/// Called on blocks that cover the result exactly once. Blocks should hold thousands of elements, and be as wide as
 /// the blocking allows.
-pub(crate) type Epilogue<'a> = &'a (dyn Fn(Panel) + Sync);
+pub(crate) type Epilogue<'a> = &'a (dyn Fn(FinishedBlock) + Sync);
 
 /// A matmul, a convolution or one of its gradients, made ready for fixed shapes and strides.
 pub(crate) trait Product: Send + Sync {
     /// Writes all of `result`, which is not empty.
     fn run(&self, factors: Factors<'_>, result: &mut [f32], epilogue: Option<Epilogue<'_>>) -> Result<(), Fault>;
 
-    /// How many slots the panels fall into. It should be dozens at most, since each has its own partial sums.
+    /// How many slots the blocks fall into. It should be dozens at most, since each has its own partial sums.
     fn slots(&self) -> usize;
 
     /// `None` if packing ahead of time would gain nothing.

@@ -8,10 +8,11 @@ use sintered_ir::Fault;
 use sintered_ir::op::{AttentionGrad, AttentionGradOutputs};
 
 use super::weights::Row;
-use super::{Head, Problem, STRIP, Strides, blocks, output_ahead, output_row};
+use super::{Head, Problem, STRIP, Strides, blocks, output_row};
 use crate::kernel::{Inputs, Kernel, Outputs};
 use crate::matmul::dots;
-use crate::matmul::view::{Ahead, Matrix, Panels, Target, spread};
+use crate::matmul::prefetch::PrefetchRegion;
+use crate::matmul::view::{MatrixView, Panels, ResultView, odd_line_stride};
 use crate::pool::Disjoint;
 use crate::scratch::Local;
 use crate::simd::Simd;
@@ -33,10 +34,10 @@ pub(super) struct Backward {
 /// A head, with what only the gradient has.
 struct Pass<'a> {
     head: Head<'a>,
-    g: Matrix,
-    result: Matrix,
+    g: MatrixView,
+    result: MatrixView,
     statistics: &'a [[f32; 2]],
-    slopes: [Target; 3],
+    slopes: [ResultView; 3],
 }
 
 /// A block of keys, packed for the three products that it is the second factor of.
@@ -68,12 +69,12 @@ impl Kernel for Backward {
         };
         Problem::for_each(p.batch * groups, work, |task| {
             // A thread usually goes on to the next task. If each is one block, fetching is a large share of its time.
-            let mut ahead = [Ahead::NOTHING; 5];
+            let mut ahead = [PrefetchRegion::NOTHING; 5];
             if (STRIP..=SIDE).contains(&p.keys) && p.queries <= SIDE && task + 1 < p.batch * groups {
                 let Pass { head, slopes: [dq, dk, dv], .. } = pass(task + 1, 0);
                 let outputs = [(dq, p.queries, p.depth), (dk, p.keys, p.depth), (dv, p.keys, p.width)];
                 let ([dq, dk, dv], [k, v]) =
-                    (outputs.map(|(x, rows, len)| output_ahead(x, rows, len)), p.first_keys(&head, SIDE));
+                    (outputs.map(|(x, rows, len)| PrefetchRegion::result(x, rows, len)), p.first_keys(&head, SIDE));
                 ahead = [dq, dk, dv, k, v].map(|ahead| ahead.over(2 * p.sharing * p.keys.div_ceil(STRIP)));
             }
             // SAFETY: the views are those of the checked specs, and each task has its own heads of all three outputs.
@@ -86,7 +87,7 @@ impl Kernel for Backward {
 impl Backward {
     /// # Safety
     /// `pass` must give valid views for each head of one group, whose gradients nothing else may use.
-    unsafe fn group<'a>(&self, pass: &dyn Fn(usize) -> Pass<'a>, ahead: &mut [Ahead]) {
+    unsafe fn group<'a>(&self, pass: &dyn Fn(usize) -> Pass<'a>, ahead: &mut [PrefetchRegion]) {
         let (p, Pass { head, slopes, .. }) = (&self.problem, pass(0));
         let features = p.depth.max(p.width);
         let len = p.packed_len(SIDE, features).max(p.packed_len(features, SIDE));
@@ -119,8 +120,8 @@ impl Backward {
     ///
     /// # Safety
     /// As [`Backward::group`], and the ranges must lie in the head.
-    unsafe fn block(&self, pass: &Pass<'_>, queries: Range<usize>, keys: &Keys, ahead: &mut [Ahead]) {
-        let (p, head, stride) = (&self.problem, &pass.head, spread(SIDE));
+    unsafe fn block(&self, pass: &Pass<'_>, queries: Range<usize>, keys: &Keys, ahead: &mut [PrefetchRegion]) {
+        let (p, head, stride) = (&self.problem, &pass.head, odd_line_stride(SIDE));
         let (square, pack_len) = (SIDE * stride, p.packed_len(SIDE, p.depth.max(p.width)));
         let mut scratch = Local::new::<f32>(2 * square + pack_len);
         let (weights, rest) = scratch.slice::<f32>(2 * square + pack_len).split_at_mut(square);
@@ -131,9 +132,16 @@ impl Backward {
                 let (seen, start) = (head.seen(strip.end - 1, &keys.range), (strip.start - queries.start) * stride);
                 let (weights, slopes) = (&mut weights[start..], &mut slopes[start..]);
                 let (q, g, rows) = (head.q.at(strip.start, 0), pass.g.at(strip.start, 0), strip.len());
-                let [scores, products] = [&mut *weights, &mut *slopes].map(|to| Target::new(to.as_mut_ptr(), stride));
-                let result = Ahead::block(pass.result.at(strip.start, 0), rows, p.width);
-                p.multiply([rows, p.depth, seen], q, keys.k_transposed, scores, &mut [Ahead::block(g, rows, p.width)]);
+                let [scores, products] =
+                    [&mut *weights, &mut *slopes].map(|to| ResultView::new(to.as_mut_ptr(), stride));
+                let result = PrefetchRegion::block(pass.result.at(strip.start, 0), rows, p.width);
+                p.multiply(
+                    [rows, p.depth, seen],
+                    q,
+                    keys.k_transposed,
+                    scores,
+                    &mut [PrefetchRegion::block(g, rows, p.width)],
+                );
                 let packed_rows = p.first_unpacked_query().saturating_sub(strip.start);
                 if packed_rows < rows {
                     let (sizes, k) = ([rows - packed_rows, p.depth, seen], head.k.at(keys.range.start, 0).transposed());
@@ -141,8 +149,8 @@ impl Backward {
                 }
                 p.multiply([rows, p.width, seen], g, keys.v_transposed, products, &mut [result]);
                 with_simd!(p.isa, |s| self.differentiate(s, pass, (&strip, &keys.range), [weights, slopes]));
-                let next = Ahead::block(head.q.at(strip.end, 0), STRIP.min(p.queries - strip.end), p.depth);
-                let slopes = Matrix::row_major(slopes.as_ptr(), stride);
+                let next = PrefetchRegion::block(head.q.at(strip.end, 0), STRIP.min(p.queries - strip.end), p.depth);
+                let slopes = MatrixView::row_major(slopes.as_ptr(), stride);
                 p.multiply([rows, seen, p.depth], slopes, keys.k, pass.slopes[0].at(strip.start, 0), &mut [next]);
             }
             let seen = head.seen(queries.end - 1, &keys.range);
@@ -153,7 +161,7 @@ impl Backward {
                 for strip in blocks(0..seen, STRIP) {
                     let first_key = keys.range.start + strip.start;
                     let skipped = head.first_seeing(first_key).saturating_sub(queries.start);
-                    let left = Matrix::row_major(left.as_ptr(), stride).at(skipped, strip.start).transposed();
+                    let left = MatrixView::row_major(left.as_ptr(), stride).at(skipped, strip.start).transposed();
                     let right = Panels { data: right.data.wrapping_add(skipped * right.row), ..right };
                     let sizes = [strip.len(), queries.len() - skipped, features];
                     p.multiply(sizes, left, right, target.at(first_key, 0), ahead);
@@ -173,7 +181,7 @@ impl Backward {
         (strip, keys): (&Range<usize>, &Range<usize>),
         [weights, slopes]: [&mut [f32]; 2],
     ) {
-        let (stride, width) = (spread(SIDE), self.problem.width);
+        let (stride, width) = (odd_line_stride(SIDE), self.problem.width);
         s.enter(
             #[inline(always)]
             || {

@@ -7,10 +7,11 @@ use sintered_ir::Fault;
 use sintered_ir::op::AttentionOutputs;
 
 use super::weights::Row;
-use super::{FEW, Head, MAX_KEYS, Problem, SPAN, STRIP, Strides, blocks, output_ahead, output_row};
+use super::{FEW, Head, MAX_KEYS, Problem, SPAN, STRIP, Strides, blocks, output_row};
 use crate::kernel::{Inputs, Kernel, Outputs};
 use crate::matmul::dots;
-use crate::matmul::view::{Ahead, Matrix, Panels, Target, spread, widths};
+use crate::matmul::prefetch::PrefetchRegion;
+use crate::matmul::view::{MatrixView, Panels, ResultView, odd_line_stride, tile_width};
 use crate::pool::Disjoint;
 use crate::scratch::Local;
 use crate::simd::Simd;
@@ -37,12 +38,12 @@ impl Kernel for Forward {
         Problem::for_each(tasks, work, |task| {
             let (head, span, result) = find(task);
             // A thread usually goes on to the next task, whose short rows the processor would not fetch by itself.
-            let mut ahead = [Ahead::NOTHING; 4];
+            let mut ahead = [PrefetchRegion::NOTHING; 4];
             if span.len() > STRIP && task + 1 < tasks {
                 let (next, rows, result) = find(task + 1);
                 let [k, v] = p.first_keys(&next, MAX_KEYS);
-                let q = Ahead::block(next.q.at(rows.start, 0), rows.len(), p.depth);
-                ahead = [output_ahead(result.at(rows.start, 0), rows.len(), p.width), k, v, q];
+                let q = PrefetchRegion::block(next.q.at(rows.start, 0), rows.len(), p.depth);
+                ahead = [PrefetchRegion::result(result.at(rows.start, 0), rows.len(), p.width), k, v, q];
             }
             // SAFETY: the views are those of the checked specs, and each task has its own rows of both outputs.
             unsafe {
@@ -61,12 +62,12 @@ impl Forward {
         &self,
         head: &Head<'_>,
         span: Range<usize>,
-        result: Target,
+        result: ResultView,
         statistics: &mut [[f32; 2]],
-        ahead: [Ahead; 4],
+        ahead: [PrefetchRegion; 4],
     ) {
-        let (p, stride) = (&self.problem, spread(MAX_KEYS));
-        let (depth, width, (lanes, tile_width)) = (p.depth, p.width, widths(p.isa));
+        let (p, stride) = (&self.problem, odd_line_stride(MAX_KEYS));
+        let (depth, width) = (p.depth, p.width);
         let lens = [p.packed_len(depth, MAX_KEYS), p.packed_len(MAX_KEYS, width), STRIP * stride];
         let mut scratch = lens.map(Local::new::<f32>);
         let [key_block, value_block, scores] = &mut scratch;
@@ -85,20 +86,20 @@ impl Forward {
                 let (k, v) = (head.k.at(keys.start, 0).transposed(), head.v.at(keys.start, 0));
                 let packed_keys =
                     (span.start < p.first_unpacked_query()).then(|| p.pack(k, [depth, keys.len()], key_block));
-                let values = match few && v.column == 1 && width.is_multiple_of(lanes) {
-                    true => Panels::row_major(v.data, v.row, tile_width),
+                let values = match few && v.column == 1 && width.is_multiple_of(p.isa.lanes()) {
+                    true => Panels::row_major(v.data, v.row, tile_width(p.isa)),
                     false => p.pack(v, [keys.len(), width], value_block),
                 };
                 for strip in blocks(span.start.max(head.first_seeing(keys.start))..span.end, STRIP) {
                     let (q, seen) = (head.q.at(strip.start, 0), head.seen(strip.end - 1, &keys));
-                    let (sizes, target) = ([strip.len(), depth, seen], Target::new(scores.as_mut_ptr(), stride));
+                    let (sizes, target) = ([strip.len(), depth, seen], ResultView::new(scores.as_mut_ptr(), stride));
                     match packed_keys {
                         Some(packed) => p.multiply(sizes, q, packed, target, ahead),
                         None => dots::multiply(p.isa, sizes, q, k, target),
                     }
                     let statistics = &mut statistics[strip.start - span.start..][..strip.len()];
                     with_simd!(p.isa, |s| self.weigh(s, head, (&strip, &keys), scores, statistics, result));
-                    let weights = Matrix::row_major(scores.as_ptr(), stride);
+                    let weights = MatrixView::row_major(scores.as_ptr(), stride);
                     p.multiply([strip.len(), seen, width], weights, values, result.at(strip.start, 0), ahead);
                 }
             }
@@ -117,9 +118,9 @@ impl Forward {
         (strip, keys): (&Range<usize>, &Range<usize>),
         scores: &mut [f32],
         statistics: &mut [[f32; 2]],
-        result: Target,
+        result: ResultView,
     ) {
-        let (stride, widest) = (spread(MAX_KEYS), head.seen(strip.end - 1, keys));
+        let (stride, widest) = (odd_line_stride(MAX_KEYS), head.seen(strip.end - 1, keys));
         let row = |query| Row { query, first_key: keys.start, seen: head.seen(query, keys) };
         s.enter(
             #[inline(always)]
@@ -150,7 +151,7 @@ impl Forward {
     ///
     /// # Safety
     /// As [`Forward::attend`].
-    unsafe fn finish<S: Simd>(&self, s: S, span: Range<usize>, statistics: &mut [[f32; 2]], result: Target) {
+    unsafe fn finish<S: Simd>(&self, s: S, span: Range<usize>, statistics: &mut [[f32; 2]], result: ResultView) {
         s.enter(
             #[inline(always)]
             || {

@@ -1,7 +1,7 @@
 //! `f32` attention and its gradient, a block of scores at a time. No more of the score matrix ever exists, and blocks
 //! that a causal mask or a key length hides are skipped. This is the method of FlashAttention (Dao and others).
 //!
-//! The products are [`crate::matmul`]'s microkernels, and [`weights`] turns each row of scores into weights.
+//! The products are [`crate::matmul`]'s micro-kernels, and [`weights`] turns each row of scores into weights.
 
 mod backward;
 mod forward;
@@ -18,9 +18,10 @@ use sintered_ir::op::{
 use sintered_ir::{DType, Spec};
 
 use crate::kernel::{Input, Selection, accept, require_elements, require_f32};
+use crate::matmul::microkernel::{self, BlockProduct};
 use crate::matmul::pack::pack;
-use crate::matmul::tile::{self, Block};
-use crate::matmul::view::{Ahead, Matrix, Panels, Target, widths};
+use crate::matmul::prefetch::PrefetchRegion;
+use crate::matmul::view::{MatrixView, Panels, ResultView, tile_width};
 use crate::pool;
 use crate::simd::Isa;
 
@@ -91,13 +92,13 @@ impl Strides {
         batch * self.0[0] + head * self.0[1] + row * self.0[2]
     }
 
-    fn matrix(self, data: &[f32], batch: usize, head: usize) -> Matrix {
-        Matrix { data: data.as_ptr().wrapping_add(self.offset(batch, head, 0)), row: self.0[2], column: self.0[3] }
+    fn matrix(self, data: &[f32], batch: usize, head: usize) -> MatrixView {
+        MatrixView { data: data.as_ptr().wrapping_add(self.offset(batch, head, 0)), row: self.0[2], column: self.0[3] }
     }
 
     /// A head of an output, whose products add to what it holds.
-    fn target(self, data: *mut f32, batch: usize, head: usize) -> Target {
-        Target::new(data.wrapping_add(self.offset(batch, head, 0)), self.0[2]).accumulating(true)
+    fn target(self, data: *mut f32, batch: usize, head: usize) -> ResultView {
+        ResultView::new(data.wrapping_add(self.offset(batch, head, 0)), self.0[2]).accumulating(true)
     }
 }
 
@@ -195,22 +196,22 @@ impl Problem {
     }
 
     /// What a task reads first of the keys and the values.
-    fn first_keys(&self, head: &Head<'_>, block: usize) -> [Ahead; 2] {
+    fn first_keys(&self, head: &Head<'_>, block: usize) -> [PrefetchRegion; 2] {
         [(head.k, self.depth), (head.v, self.width)]
-            .map(|(x, features)| Ahead::block(x, head.keys.min(block), features))
+            .map(|(x, features)| PrefetchRegion::block(x, head.keys.min(block), features))
     }
 
     /// The floats that [`Problem::pack`] needs.
     fn packed_len(&self, rows: usize, columns: usize) -> usize {
-        rows * columns.next_multiple_of(widths(self.isa).1)
+        rows * columns.next_multiple_of(tile_width(self.isa))
     }
 
     /// Copies a block into `to` as the second factor of a product.
     ///
     /// # Safety
     /// `from` must be valid at this size.
-    unsafe fn pack(&self, from: Matrix, [rows, columns]: [usize; 2], to: &mut [f32]) -> Panels {
-        let to = Panels::packed(to[..self.packed_len(rows, columns)].as_mut_ptr(), rows, widths(self.isa).1);
+    unsafe fn pack(&self, from: MatrixView, [rows, columns]: [usize; 2], to: &mut [f32]) -> Panels {
+        let to = Panels::packed(to[..self.packed_len(rows, columns)].as_mut_ptr(), rows, tile_width(self.isa));
         // SAFETY: the caller's promise, and `to` has just been cut to the padded size.
         unsafe { pack(self.isa, from, rows, columns, to) };
         to
@@ -218,17 +219,24 @@ impl Problem {
 
     /// # Safety
     /// The views must be valid for an `m` by `k` and a `k` by `n` factor, and nothing else may use the target.
-    unsafe fn multiply(&self, [m, k, n]: [usize; 3], left: Matrix, right: Panels, target: Target, ahead: &mut [Ahead]) {
+    unsafe fn multiply(
+        &self,
+        [m, k, n]: [usize; 3],
+        left: MatrixView,
+        right: Panels,
+        target: ResultView,
+        ahead: &mut [PrefetchRegion],
+    ) {
         // SAFETY: the caller's promise.
-        unsafe { tile::multiply(self.isa, &Block { m, k, n, left, right, target }, ahead) }
+        unsafe { microkernel::multiply(self.isa, &BlockProduct { m, k, n, left, right, target }, ahead) }
     }
 }
 
 /// One head of one sample.
 struct Head<'a> {
-    q: Matrix,
-    k: Matrix,
-    v: Matrix,
+    q: MatrixView,
+    k: MatrixView,
+    v: MatrixView,
     /// How many keys are in use.
     keys: usize,
     /// The index of its first query among those of all heads.
@@ -258,16 +266,12 @@ fn blocks(range: Range<usize>, len: usize) -> impl Iterator<Item = Range<usize>>
     range.clone().step_by(len).map(move |start| start..range.end.min(start + len))
 }
 
-fn output_ahead(target: Target, rows: usize, len: usize) -> Ahead {
-    Ahead::block(Matrix::row_major(target.data, target.row), rows, len)
-}
-
 /// The first `len` elements of a row of an output.
 ///
 /// # Safety
 /// They must lie in the output, and nothing else may use them while the result lives.
 #[inline(always)]
-unsafe fn output_row<'a>(target: Target, row: usize, len: usize) -> &'a mut [f32] {
+unsafe fn output_row<'a>(target: ResultView, row: usize, len: usize) -> &'a mut [f32] {
     // SAFETY: the caller's promise.
     unsafe { std::slice::from_raw_parts_mut(target.at(row, 0).data, len) }
 }

@@ -7,7 +7,8 @@ use sintered_ir::Fault;
 
 use super::Form;
 use super::geometry::{Axis, Geometry};
-use crate::matmul::split::{Cut, Parts, chunks_for, share};
+use crate::matmul::split::SplitK;
+use crate::partition::{AxisSplit, chunks_for, tasks_of_chunk};
 use crate::product::{Epilogue, Factors, Product};
 use crate::simd::{Isa, Simd, Vector};
 
@@ -20,7 +21,7 @@ pub(super) struct Depthwise {
     g: Geometry,
     /// A task is one piece of one row of the images that are written or, for the weight gradient, of the gradient.
     height: usize,
-    pieces: Cut,
+    pieces: AxisSplit,
     /// What the pixels of a row read, sorted by their distance modulo `period`.
     spans: Vec<Span>,
     period: usize,
@@ -86,15 +87,15 @@ impl Depthwise {
                 _ => spans.push(Span { first, count: 1, reach }),
             }
         }
-        let pieces = Cut::up_to(width, (PIECE / g.groups).max(16), 1);
+        let pieces = AxisSplit::by_len(width, (PIECE / g.groups).max(16), 1);
         let chunks = chunks_for(4.0 * g.work()).min(g.batch * height * pieces.count).max(1);
         Self { isa, form, g, height, pieces, spans, period, chunks }
     }
 
-    fn parts(&self) -> Parts {
+    fn parts(&self) -> SplitK {
         match self.form {
-            Form::WeightGradient => Parts { count: self.chunks, rows: self.g.taps(), width: self.g.groups },
-            _ => Parts { count: 1, rows: self.g.batch * self.height * self.pieces.len, width: self.g.groups },
+            Form::WeightGradient => SplitK { partials: self.chunks, rows: self.g.taps(), width: self.g.groups },
+            _ => SplitK { partials: 1, rows: self.g.batch * self.height * self.pieces.len, width: self.g.groups },
         }
     }
 
@@ -232,8 +233,8 @@ impl Product for Depthwise {
         };
         assert!([factors.first.len(), factors.second.len()] == lens);
         assert!(factors.bias.is_none_or(|bias| bias.len() == parts.width));
-        parts.run(self.chunks, result, epilogue, &|chunk, result, finisher| {
-            let tasks = share(self.g.batch * self.height * self.pieces.count, self.chunks, chunk);
+        parts.run(self.chunks, result, epilogue, &|chunk, result, feed| {
+            let tasks = tasks_of_chunk(self.g.batch * self.height * self.pieces.count, self.chunks, chunk);
             let tasks = tasks.map(|task| (task / self.pieces.count, self.pieces.piece(task % self.pieces.count)));
             if self.form == Form::WeightGradient {
                 // SAFETY: each chunk has its own part.
@@ -241,12 +242,12 @@ impl Product for Depthwise {
                 part.fill(0.0);
                 // SAFETY: the lengths were checked.
                 tasks.for_each(|(row, piece)| unsafe { self.add_row(factors, row, &piece, part.as_mut_ptr()) });
-                return finisher.finish(0..parts.rows, 0..parts.width);
+                return feed.push(0..parts.rows, 0..parts.width);
             }
             for (row, piece) in tasks {
                 // SAFETY: the lengths were checked, and each task has its own pixels.
                 unsafe { self.write_row(factors, row, &piece, result.as_ptr()) };
-                finisher.finish(row * self.pieces.len + piece.start..row * self.pieces.len + piece.end, 0..parts.width);
+                feed.push(row * self.pieces.len + piece.start..row * self.pieces.len + piece.end, 0..parts.width);
             }
         })
     }

@@ -7,8 +7,8 @@ use sintered_ir::Fault;
 
 use super::geometry::Geometry;
 use super::{Form, direct};
-use crate::matmul::split::{Parts, chunks_for, share};
-use crate::matmul::view::widths;
+use crate::matmul::split::SplitK;
+use crate::partition::{chunks_for, tasks_of_chunk};
 use crate::pool;
 use crate::product::{Epilogue, Factors, Product};
 use crate::scratch::Workspace;
@@ -28,7 +28,7 @@ impl Merged {
     /// `None` if the groups are wide enough, or no number of them near a vector divides their count.
     pub fn new(isa: Isa, form: Form, g: Geometry) -> Option<Self> {
         let written = if form == Form::InputGradient { g.inputs } else { g.outputs };
-        let wanted = widths(isa).0.max(8) / written;
+        let wanted = isa.lanes().max(8) / written;
         let factor = (wanted..=2 * wanted)
             .chain((0..wanted).rev())
             .find(|&factor| factor > 1 && g.groups.is_multiple_of(factor));
@@ -52,7 +52,7 @@ fn all_finite(values: &[f32]) -> bool {
     let (chunks, finite) = (chunks_for(4.0 * values.len() as f64), AtomicBool::new(true));
     pool::run(chunks, |chunk| {
         // Without an early exit, the loop becomes vector code.
-        let own = values[share(values.len(), chunks, chunk)].iter().fold(true, |all, x| all & x.is_finite());
+        let own = values[tasks_of_chunk(values.len(), chunks, chunk)].iter().fold(true, |all, x| all & x.is_finite());
         finite.fetch_and(own, Relaxed);
     });
     finite.into_inner()
@@ -66,8 +66,8 @@ impl Product for Merged {
         if self.form == Form::WeightGradient {
             self.merged.run(factors, wide, None)?;
             self.runs().for_each(|(to, from)| result[to..][..run].copy_from_slice(&wide[from..][..run]));
-            let parts = Parts { count: 1, rows: self.g.taps() * self.g.inputs, width: self.g.output_channels() };
-            return parts.run(1, result, epilogue, &|_, _, finisher| finisher.finish(0..parts.rows, 0..parts.width));
+            let parts = SplitK { partials: 1, rows: self.g.taps() * self.g.inputs, width: self.g.output_channels() };
+            return parts.run(1, result, epilogue, &|_, _, feed| feed.push(0..parts.rows, 0..parts.width));
         }
         if !all_finite(factors.first) {
             return self.separate.run(factors, result, epilogue);

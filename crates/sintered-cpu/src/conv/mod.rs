@@ -22,8 +22,8 @@ use sintered_ir::backend::NoKernel;
 use sintered_ir::op::{Conv, ConvArrays, ConvDirection as Form, ProductInputs};
 use turned::Turned;
 
-use crate::matmul::Empty;
-use crate::matmul::blocked::Blocked;
+use crate::matmul::EmptyProduct;
+use crate::matmul::blocked::BlockedMatmul;
 use crate::product::{PlanProduct, Product, require_unrounded_f32};
 use crate::simd::Isa;
 
@@ -37,7 +37,7 @@ pub(crate) fn select<'a>(
     require_unrounded_f32(conv.precision, inputs)?;
     Ok(Box::new(move |output| {
         if output.numel() == 0 {
-            return Box::new(Empty);
+            return Box::new(EmptyProduct);
         }
         let ConvArrays { images, filters, result } = form.arrays(ProductInputs::of(inputs), output);
         prepare(isa, form, Geometry::new(conv, images.shape(), filters.shape(), result.shape()))
@@ -63,5 +63,5 @@ fn direct(isa: Isa, form: Form, g: Geometry) -> Box<dyn Product> {
             None => return Box::new(Scatter::new(isa, g)),
         },
     };
-    Box::new(Blocked::new(isa, problem))
+    Box::new(BlockedMatmul::new(isa, problem))
 }

@@ -7,39 +7,47 @@ use std::ops::Range;
 use smallvec::smallvec;
 
 use super::geometry::Geometry;
-use crate::matmul::problem::{Gather, Left, Placement, Problem, Strided};
+use crate::matmul::problem::{ImplicitMatrix, LeftFactor, MatmulProblem, Placement, StridedBatch};
 use crate::simd::{Isa, Simd};
 
 /// `patches · filters`.
-pub(super) fn forward(isa: Isa, g: Geometry) -> Problem {
+pub(super) fn forward(isa: Isa, g: Geometry) -> MatmulProblem {
     let left = match g.is_pointwise() {
-        true => Left::Strided(by_group(g.groups, g.inputs)),
-        false => Left::Gathered(Box::new(Patches { isa, g })),
+        true => LeftFactor::Strided(by_group(g.groups, g.inputs)),
+        false => LeftFactor::Gathered(Box::new(Patches { isa, g })),
     };
     let (m, k, right) = (g.output_pixels(), g.taps() * g.inputs, by_group(g.groups, g.outputs));
-    Problem { placement: Placement::SideBySide, ..Problem::stacked([g.groups, m, k, g.outputs], left, right) }
+    MatmulProblem {
+        placement: Placement::SideBySide,
+        ..MatmulProblem::stacked([g.groups, m, k, g.outputs], left, right)
+    }
 }
 
 /// `patchesᵀ · gradient`.
-pub(super) fn weight_gradient(isa: Isa, g: Geometry) -> Problem {
-    let Problem { m, k, left, .. } = forward(isa, g);
+pub(super) fn weight_gradient(isa: Isa, g: Geometry) -> MatmulProblem {
+    let MatmulProblem { m, k, left, .. } = forward(isa, g);
     let left = match left {
-        Left::Strided(left) => Left::Strided(left.transposed()),
-        Left::Gathered(patches) | Left::GatheredTransposed(patches) => Left::GatheredTransposed(patches),
+        LeftFactor::Strided(left) => LeftFactor::Strided(left.transposed()),
+        LeftFactor::Gathered(patches) | LeftFactor::GatheredTransposed(patches) => {
+            LeftFactor::GatheredTransposed(patches)
+        }
     };
-    Problem { m: k, k: m, left, swapped: true, ..forward(isa, g) }
+    MatmulProblem { m: k, k: m, left, swapped: true, ..forward(isa, g) }
 }
 
 /// `gradient · filtersᵀ`, which is the whole input gradient of a pointwise convolution.
-pub(super) fn pointwise_input_gradient(g: Geometry) -> Problem {
+pub(super) fn pointwise_input_gradient(g: Geometry) -> MatmulProblem {
     let left = by_group(g.groups, g.outputs);
     let (m, k, n, right) = (g.output_pixels(), g.outputs, g.inputs, left.clone().transposed());
-    Problem { placement: Placement::SideBySide, ..Problem::stacked([g.groups, m, k, n], Left::Strided(left), right) }
+    MatmulProblem {
+        placement: Placement::SideBySide,
+        ..MatmulProblem::stacked([g.groups, m, k, n], LeftFactor::Strided(left), right)
+    }
 }
 
 /// Row-major matrices of `channels` columns, side by side.
-fn by_group(groups: usize, channels: usize) -> Strided {
-    Strided { batch: smallvec![(groups, channels)], row: groups * channels, column: 1 }
+fn by_group(groups: usize, channels: usize) -> StridedBatch {
+    StridedBatch { batch: smallvec![(groups, channels)], row: groups * channels, column: 1 }
 }
 
 struct Patches {
@@ -57,7 +65,7 @@ struct Windows<'a> {
     len: usize,
 }
 
-impl Gather for Patches {
+impl ImplicitMatrix for Patches {
     fn gather(&self, from: &[f32], group: usize, block: [Range<usize>; 2], to: &mut [f32], stride: usize) {
         with_simd!(self.isa, |s| s.enter(
             #[inline(always)]

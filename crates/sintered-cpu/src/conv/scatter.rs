@@ -7,10 +7,12 @@ use std::ops::Range;
 use sintered_ir::Fault;
 
 use super::geometry::Geometry;
-use crate::matmul::pack::{Format, pack};
-use crate::matmul::split::{Cut, Parts, chunks_for, share, steps};
-use crate::matmul::tile::{Block, multiply};
-use crate::matmul::view::{Ahead, LINE, Matrix, Panels, TILE_ROWS, Target, spread, widths};
+use crate::matmul::microkernel::{BlockProduct, multiply};
+use crate::matmul::pack::{PackedFormat, pack};
+use crate::matmul::prefetch::PrefetchRegion;
+use crate::matmul::split::SplitK;
+use crate::matmul::view::{LINE, MatrixView, Panels, ResultView, TILE_ROWS, odd_line_stride, tile_width};
+use crate::partition::{AxisSplit, chunks_for, subranges, tasks_of_chunk};
 use crate::pool;
 use crate::product::{Epilogue, Factors, Packing, Product};
 use crate::scratch::Local;
@@ -28,12 +30,12 @@ pub(super) struct Scatter {
     isa: Isa,
     g: Geometry,
     /// A task is a band of images or of one image's rows, for some channels of one group.
-    images: Cut,
-    rows: Cut,
-    channels: Cut,
+    images: AxisSplit,
+    rows: AxisSplit,
+    channels: AxisSplit,
     /// The taps that are multiplied together. There are several only if a task has all the channels.
-    taps: Cut,
-    depth: Cut,
+    taps: AxisSplit,
+    depth: AxisSplit,
     tasks: usize,
     chunks: usize,
 }
@@ -51,15 +53,15 @@ impl Scatter {
     pub fn new(isa: Isa, g: Geometry) -> Self {
         // Bands are made of rows, so a single row is stood on end. That moves nothing in memory.
         let g = if g.y.input == 1 && g.y.is_pointwise() { Geometry { y: g.x, x: g.y, ..g } } else { g };
-        let channels = Cut::up_to(g.inputs, COLUMNS, LINE);
-        let taps = Cut::up_to(g.taps(), if channels.count == 1 { COLUMNS / g.inputs } else { 1 }, 1);
+        let channels = AxisSplit::by_len(g.inputs, COLUMNS, LINE);
+        let taps = AxisSplit::by_len(g.taps(), if channels.count == 1 { COLUMNS / g.inputs } else { 1 }, 1);
         let wanted = chunks_for(g.work() + 4.0 * g.lens()[0] as f64);
         let others = g.groups * channels.count;
         let band = (g.output_pixels() * others / wanted.min(16)).clamp(BAND / 4, BAND);
-        let images = Cut::up_to(g.batch, band / (g.y.output * g.x.output), 1);
-        let height = band.div_ceil(g.x.output).max(if taps.step > g.x.taps { 4 * g.y.taps } else { 1 });
-        let rows = Cut::up_to(g.y.input, if images.step > 1 { g.y.input } else { height * g.y.stride }, 1);
-        let (depth, tasks) = (Cut::up_to(g.outputs, DEPTH, LINE), images.count * rows.count * others);
+        let images = AxisSplit::by_len(g.batch, band / (g.y.output * g.x.output), 1);
+        let height = band.div_ceil(g.x.output).max(if taps.piece_len > g.x.taps { 4 * g.y.taps } else { 1 });
+        let rows = AxisSplit::by_len(g.y.input, if images.piece_len > 1 { g.y.input } else { height * g.y.stride }, 1);
+        let (depth, tasks) = (AxisSplit::by_len(g.outputs, DEPTH, LINE), images.count * rows.count * others);
         Self { isa, g, images, rows, channels, taps, depth, tasks, chunks: wanted.min(tasks) }
     }
 
@@ -78,7 +80,7 @@ impl Scatter {
     }
 
     fn block_len(&self) -> usize {
-        self.depth.step * (self.taps.step * self.channels.step).next_multiple_of(widths(self.isa).1)
+        self.depth.piece_len * (self.taps.piece_len * self.channels.piece_len).next_multiple_of(tile_width(self.isa))
     }
 
     /// The packed length of the blocks for one piece of one group's channels.
@@ -87,9 +89,9 @@ impl Scatter {
     }
 
     /// A block, with its rows and columns.
-    fn block(&self, filters: &[f32], column: usize, [taps, depth]: &[Range<usize>; 2]) -> (Matrix, usize, usize) {
+    fn block(&self, filters: &[f32], column: usize, [taps, depth]: &[Range<usize>; 2]) -> (MatrixView, usize, usize) {
         let (g, channels) = (&self.g, self.channels.piece(column % self.channels.count));
-        let filters = Matrix::row_major(filters.as_ptr(), g.output_channels()).transposed();
+        let filters = MatrixView::row_major(filters.as_ptr(), g.output_channels()).transposed();
         let first = column / self.channels.count * g.outputs + depth.start;
         (filters.at(first, taps.start * g.inputs + channels.start), depth.len(), taps.len() * channels.len())
     }
@@ -105,9 +107,9 @@ impl Scatter {
     /// # Safety
     /// The factors must have the geometry's lengths, and `result` too, with the band left to this call.
     unsafe fn fill(&self, factors: Factors<'_>, band: &Band, scratch: &mut [f32], result: *mut f32) {
-        let (isa, g, width) = (self.isa, &self.g, widths(self.isa).1);
-        let (sent, panels) = scratch.split_at_mut(STRIP * spread(COLUMNS));
-        let gradient = Matrix::row_major(factors.first.as_ptr(), g.output_channels())
+        let (isa, g, width) = (self.isa, &self.g, tile_width(self.isa));
+        let (sent, panels) = scratch.split_at_mut(STRIP * odd_line_stride(COLUMNS));
+        let gradient = MatrixView::row_major(factors.first.as_ptr(), g.output_channels())
             .at(0, band.column / self.channels.count * g.outputs);
         let stored = |packed: &[f32], at: usize| {
             packed.as_ptr().wrapping_add(band.column * self.column_len() + at * self.block_len())
@@ -126,21 +128,23 @@ impl Scatter {
                 unsafe { pack(isa, filters, k, n, right) };
             }
             let next = match (blocks.peek(), factors.packed) {
-                (Some(_), Some(packed)) => Ahead::slice(stored(packed, at + 1), self.block_len()),
+                (Some(_), Some(packed)) => PrefetchRegion::slice(stored(packed, at + 1), self.block_len()),
                 (Some((_, block)), None) => {
                     let (filters, k, n) = self.block(factors.second, band.column, block);
-                    Ahead::block(filters, k, n)
+                    PrefetchRegion::block(filters, k, n)
                 }
-                (None, _) => Ahead::NOTHING,
+                (None, _) => PrefetchRegion::NOTHING,
             };
-            let strip = Cut::up_to(senders.len(), STRIP, TILE_ROWS);
+            let strip = AxisSplit::by_len(senders.len(), STRIP, TILE_ROWS);
             let mut ahead = [next.over(strip.count)];
-            for pixels in steps(senders, strip.step) {
-                let (left, target) =
-                    (gradient.at(pixels.start, depth.start), Target::new(sent.as_mut_ptr(), spread(COLUMNS)));
+            for pixels in subranges(senders, strip.piece_len) {
+                let (left, target) = (
+                    gradient.at(pixels.start, depth.start),
+                    ResultView::new(sent.as_mut_ptr(), odd_line_stride(COLUMNS)),
+                );
                 // SAFETY: the pixels lie in the gradient, `sent` holds a strip, and `add` keeps to the band.
                 unsafe {
-                    multiply(isa, &Block { m: pixels.len(), k, n, left, right, target }, &mut ahead);
+                    multiply(isa, &BlockProduct { m: pixels.len(), k, n, left, right, target }, &mut ahead);
                     with_simd!(isa, |s| s.enter(
                         #[inline(always)]
                         || add(s, g, band, [pixels, taps.clone()], sent, result)
@@ -166,7 +170,7 @@ unsafe fn add<S: Simd>(s: S, g: &Geometry, band: &Band, [pixels, taps]: [Range<u
             if band.rows.contains(&row) {
                 for pixel in (start + inside.start).max(pixels.start)..(start + inside.end).min(pixels.end) {
                     let place = (image * g.y.input + row) * g.x.input + g.x.source(pixel - start, tap_x) as usize;
-                    let from = sent[(pixel - pixels.start) * spread(COLUMNS)..][..len].as_ptr();
+                    let from = sent[(pixel - pixels.start) * odd_line_stride(COLUMNS)..][..len].as_ptr();
                     // SAFETY: the pixel and these channels lie in the caller's band.
                     unsafe {
                         let (to, whole) = (to.add(place * channels), len - len % S::LANES);
@@ -194,27 +198,27 @@ impl Product for Scatter {
         let (g, [_, filters, gradient]) = (&self.g, self.g.lens());
         assert!(factors.first.len() == gradient && factors.second.len() == filters);
         assert!(factors.packed.is_none_or(|packed| self.packing().is_some_and(|packing| packing.len == packed.len())));
-        let (width, len) = (g.input_channels(), STRIP * spread(COLUMNS) + self.block_len());
-        Parts { count: 1, rows: g.input_pixels(), width }.run(
+        let (width, len) = (g.input_channels(), STRIP * odd_line_stride(COLUMNS) + self.block_len());
+        SplitK { partials: 1, rows: g.input_pixels(), width }.run(
             self.chunks,
             result,
             epilogue,
-            &|chunk, result, finisher| {
+            &|chunk, result, feed| {
                 let mut scratch = Local::new::<f32>(len);
-                for band in share(self.tasks, self.chunks, chunk).map(|task| self.band(task)) {
+                for band in tasks_of_chunk(self.tasks, self.chunks, chunk).map(|task| self.band(task)) {
                     let pixel = |image: usize, row: usize| (image * g.y.input + row) * g.x.input;
                     let pixels = pixel(band.images.start, band.rows.start)..pixel(band.images.end - 1, band.rows.end);
                     let columns = band.channels.clone();
                     // SAFETY: the lengths were checked, and no two tasks have the same channels of the same pixel.
                     unsafe {
-                        for run in steps(pixels.clone(), if columns.len() == width { pixels.len() } else { 1 }) {
+                        for run in subranges(pixels.clone(), if columns.len() == width { pixels.len() } else { 1 }) {
                             result
                                 .slice(run.start * width + columns.start..(run.end - 1) * width + columns.end)
                                 .fill(0.0);
                         }
                         self.fill(factors, &band, scratch.slice(len), result.as_ptr());
                     }
-                    finisher.finish(pixels, columns);
+                    feed.push(pixels, columns);
                 }
             },
         )
@@ -226,7 +230,7 @@ impl Product for Scatter {
 
     fn packing(&self) -> Option<Packing> {
         let len = self.g.groups * self.channels.count * self.column_len();
-        let format = Format::Scatter.tag([widths(self.isa).1, self.g.groups]);
+        let format = PackedFormat::Scatter.tag(&[tile_width(self.isa), self.g.groups]);
         // Panels of very narrow groups would be mostly padding.
         (1..=4 * self.g.lens()[1]).contains(&len).then_some(Packing { len, format })
     }
@@ -237,7 +241,7 @@ impl Product for Scatter {
             for (block, to) in self.blocks().zip(packed.chunks_exact_mut(self.block_len())) {
                 let (filters, k, n) = self.block(second, column, &block);
                 // SAFETY: the block lies in the filters, and `to` holds the largest one.
-                unsafe { pack(self.isa, filters, k, n, Panels::packed(to.as_mut_ptr(), k, widths(self.isa).1)) };
+                unsafe { pack(self.isa, filters, k, n, Panels::packed(to.as_mut_ptr(), k, tile_width(self.isa))) };
             }
         });
     }

@@ -5,22 +5,21 @@ use sintered_ir::Fault;
 
 use super::geometry::{Axis, Geometry};
 use super::patches;
-use crate::matmul::blocked::Blocked;
-use crate::matmul::view::widths;
+use crate::matmul::blocked::BlockedMatmul;
 use crate::product::{Epilogue, Factors, Product};
 use crate::scratch::Workspace;
 use crate::simd::Isa;
 
 pub(super) struct Turned {
     g: Geometry,
-    forward: Blocked,
+    forward: BlockedMatmul,
 }
 
 impl Turned {
     /// `None` if it does not apply, or scattering is faster.
     pub fn new(isa: Isa, g: Geometry) -> Option<Self> {
         // The limits are where the two methods cross on a Zen 3.
-        let narrow = g.outputs <= 32 || (g.outputs <= 96 && g.inputs < 64 && !g.inputs.is_multiple_of(widths(isa).0));
+        let narrow = g.outputs <= 32 || (g.outputs <= 96 && g.inputs < 64 && !g.inputs.is_multiple_of(isa.lanes()));
         let turn = |axis: Axis| {
             let padding = (axis.dilation * (axis.taps - 1)).checked_sub(axis.padding)?;
             (axis.stride == 1).then_some(Axis { input: axis.output, output: axis.input, padding, ..axis })
@@ -28,7 +27,7 @@ impl Turned {
         let turned = Geometry { y: turn(g.y)?, x: turn(g.x)?, inputs: g.outputs, outputs: g.inputs, ..g };
         // The filters are turned on one thread, which needs many pixels to hide it.
         (narrow && g.input_pixels() >= 256)
-            .then(|| Self { g, forward: Blocked::new(isa, patches::forward(isa, turned)) })
+            .then(|| Self { g, forward: BlockedMatmul::new(isa, patches::forward(isa, turned)) })
     }
 }
 

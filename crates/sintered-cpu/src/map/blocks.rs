@@ -160,7 +160,7 @@ impl Feeder<'_> {
                             if program.streamed[operand]
                                 && !streams.iter().any(|stream| stream.cell.start == cell.start)
                             {
-                                // Where lines lie apart, as in a panel of a product, what comes later is in the lines
+                                // Where lines lie apart, as in a block of a product, what comes later is in the lines
                                 // below.
                                 let ahead = if cell.line > width && (width < AHEAD || shape.lines > 1) {
                                     AHEAD.div_ceil(width) * cell.line

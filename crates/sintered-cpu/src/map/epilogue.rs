@@ -1,4 +1,4 @@
-//! A map run on the panels of a product, as the product's kernel finishes them.
+//! A map run on the blocks of a product, as the product's kernel finishes them.
 
 use sintered_ir::backend::NoKernel;
 use sintered_ir::op::Map;
@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 use super::{Mapper, Run};
 use crate::kernel::{Input, Inputs, Outputs};
 use crate::memory::STREAMED;
-use crate::product::{Factors, Panel, Product};
+use crate::product::{Factors, FinishedBlock, Product};
 use crate::simd::Isa;
 
 pub(crate) struct Epilogue {
@@ -19,7 +19,7 @@ pub(crate) struct Epilogue {
 }
 
 impl Epilogue {
-    /// Whether the map can run on panels. Its first input and its first output are the product's result, a matrix of this
+    /// Whether the map can run on blocks. Its first input and its first output are the product's result, a matrix of this
     /// many columns. `slots` gives the product's [`Product::slots`], which matter only if the map has reductions.
     pub fn check(
         map: &Map,
@@ -60,7 +60,7 @@ impl Epilogue {
         let inputs: SmallVec<[Input; 32]> = [Input::Output(0)].into_iter().chain(others.iter().copied()).collect();
         let (first_output, nest) = (inputs.len(), &self.mapper.nest);
         self.mapper.run(Inputs(&inputs), outputs, self.slots, |run| {
-            let finish = |Panel { slot, rows, columns, data }: Panel| {
+            let finish = |FinishedBlock { slot, rows, columns, data }: FinishedBlock| {
                 assert!(slot < self.slots && columns.end <= nest.columns().size);
                 // The result is reached through the product's own pointer, since that has it borrowed.
                 let mut starts = SmallVec::<[*mut u8; 32]>::from_slice(run.starts);
@@ -69,7 +69,7 @@ impl Epilogue {
                 let (run, height) = (Run { starts: &starts, ..*run }, nest.rows().size);
                 for outer in rows.start / height..rows.end.div_ceil(height) {
                     let rows = rows.start.saturating_sub(outer * height)..(rows.end - outer * height).min(height);
-                    // SAFETY: panels lie within the result and do not overlap, and a slot is on one thread at a time.
+                    // SAFETY: blocks lie within the result and do not overlap, and a slot is on one thread at a time.
                     unsafe { run.tile(slot, outer, rows, columns.clone()) };
                 }
             };

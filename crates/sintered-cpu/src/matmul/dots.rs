@@ -1,6 +1,6 @@
-//! The microkernel for results too thin to fill a register tile: dot products, with vectors along the summed axis.
+//! The micro-kernel for results too thin to fill a register tile: dot products, with vectors along the summed axis.
 
-use super::view::{Matrix, Target};
+use super::view::{MatrixView, ResultView};
 use crate::simd::{Isa, Simd, Vector, prefetch};
 
 /// How many vectors of the larger factor are read at once.
@@ -10,7 +10,13 @@ const STREAMS: usize = 4;
 ///
 /// # Safety
 /// The views must be valid at those sizes, and nothing else may use the target.
-pub(crate) unsafe fn multiply(isa: Isa, [m, k, n]: [usize; 3], left: Matrix, right: Matrix, target: Target) {
+pub(crate) unsafe fn multiply(
+    isa: Isa,
+    [m, k, n]: [usize; 3],
+    left: MatrixView,
+    right: MatrixView,
+    target: ResultView,
+) {
     let (right, tall) = (right.transposed(), m >= n);
     let (long, short, many, few) = if tall { (left, right, m, n) } else { (right, left, n, m) };
     // Each stream has a run of neighbouring vectors, which is one run of memory if they are short.
@@ -45,7 +51,7 @@ unsafe fn dots<S: Simd, const N: usize>(
     s: S,
     k: usize,
     long: [*const f32; STREAMS],
-    short: Matrix,
+    short: MatrixView,
     next: [*const f32; 2],
 ) -> [[f32; STREAMS]; 3] {
     s.enter(
@@ -81,7 +87,7 @@ unsafe fn step<S: Simd, const N: usize>(
     s: S,
     sums: &mut [[S::V; STREAMS]; N],
     long: [*const f32; STREAMS],
-    short: Matrix,
+    short: MatrixView,
     at: usize,
     len: usize,
 ) {

@@ -1,25 +1,34 @@
-//! Matrix multiplication, and the pieces of it that convolution is built from.
+//! Matrix multiplication, and the pieces of it that convolution, attention and recurrence are built from.
 //!
-//! Only the microkernels ([`tile`], [`dots`]) and [`pack`] are compiled for each instruction set. [`plan`] decides how
-//! a [`problem`] is cut up, [`blocked`] carries that out, and [`split`] shares it among threads.
+//! | Module | Owns |
+//! |---|---|
+//! | [`problem`] | what is multiplied: sizes, strides, and where the factors come from |
+//! | [`plan`] | the planner, which sizes the loops. Its note draws them, so start there. |
+//! | [`blocked`] | running those loops |
+//! | [`split`], [`epilogue_feed`] | running the chunks on threads, split-K, and handing finished blocks to a fused map |
+//! | [`pack`], [`microkernel`], [`dots`] | the inner routines, which are compiled for each instruction set |
+//! | [`view`], [`prefetch`] | the unchecked views that those take |
+//! | [`pairs`], [`plain`] | `bf16` dot-product instructions, and `f64` and `i64` |
 
 pub(crate) mod blocked;
 pub(crate) mod dots;
+pub(crate) mod epilogue_feed;
+pub(crate) mod microkernel;
 pub(crate) mod pack;
 mod pairs;
 mod plain;
 mod plan;
+pub(crate) mod prefetch;
 pub(crate) mod problem;
 pub(crate) mod split;
 #[cfg(test)]
 pub(crate) mod tests;
-pub(crate) mod tile;
 pub(crate) mod view;
 
-use blocked::Blocked;
-use pairs::Paired;
+use blocked::BlockedMatmul;
+use pairs::Bf16Matmul;
 pub(crate) use plain::{is_plain, plain};
-use problem::{Left, Placement, Problem, Strided};
+use problem::{LeftFactor, MatmulProblem, Placement, StridedBatch};
 use sintered_ir::backend::NoKernel;
 use sintered_ir::op::{Matmul, Precision, ProductInputs};
 use sintered_ir::{DType, Fault, Spec};
@@ -43,11 +52,11 @@ fn sizes(a: &Spec, b: &Spec) -> [usize; 3] {
 /// With `pairs`, the processor multiplies pairs of `bf16`.
 fn prepare(isa: Isa, pairs: bool, inputs: ProductInputs<&Spec>, result: &Spec) -> Box<dyn Product> {
     if result.numel() == 0 {
-        return Box::new(Empty);
+        return Box::new(EmptyProduct);
     }
     let ProductInputs { first: a, second: b, bias } = inputs;
     let [mut m, k, n] = sizes(a, b);
-    let (mut left, mut right) = (Strided::of(a), Strided::of(b));
+    let (mut left, mut right) = (StridedBatch::of(a), StridedBatch::of(b));
     // Matrices that follow each other and share their second factor are one taller matrix.
     while let (Some(&(len, stride)), Some((_, 0))) = (left.batch.last(), right.batch.last())
         && (m == 1 || stride == m * left.row)
@@ -58,22 +67,26 @@ fn prepare(isa: Isa, pairs: bool, inputs: ProductInputs<&Spec>, result: &Spec) -
     }
     let batch = result.numel() / (m * n);
     if pairs && k > 0 {
-        return Box::new(Paired::new(isa, [batch, m, k, n], left, right));
+        return Box::new(Bf16Matmul::new(isa, [batch, m, k, n], left, right));
     }
     // A column-major matrix times a vector fills whole vectors only as the transposed product.
     let problem = if n == 1 && m > 1 && left.row == 1 && bias.is_none() {
-        let (left, right) = (Left::Strided(right.transposed()), left.transposed());
-        Problem { placement: Placement::Column, swapped: true, ..Problem::stacked([batch, 1, k, m], left, right) }
+        let (left, right) = (LeftFactor::Strided(right.transposed()), left.transposed());
+        MatmulProblem {
+            placement: Placement::Column,
+            swapped: true,
+            ..MatmulProblem::stacked([batch, 1, k, m], left, right)
+        }
     } else {
-        Problem::stacked([batch, m, k, n], Left::Strided(left), right)
+        MatmulProblem::stacked([batch, m, k, n], LeftFactor::Strided(left), right)
     };
-    Box::new(Blocked::new(isa, problem))
+    Box::new(BlockedMatmul::new(isa, problem))
 }
 
 /// A product whose result has no elements.
-pub(crate) struct Empty;
+pub(crate) struct EmptyProduct;
 
-impl Product for Empty {
+impl Product for EmptyProduct {
     fn run(&self, _: Factors<'_>, _: &mut [f32], _: Option<Epilogue<'_>>) -> Result<(), Fault> {
         Ok(())
     }

@@ -1,22 +1,22 @@
-//! Copies a block of any strides into the form that the microkernels read.
+//! Packing: copies a block of any strides into the panels that the micro-kernel reads in order.
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
-use super::view::{Matrix, Panels, tile_vectors};
+use super::view::{MatrixView, Panels, tile_vectors};
 use crate::simd::{Isa, MAX_LANES, Simd};
 
 /// The families of packed forms.
 #[derive(Clone, Copy, Hash)]
-pub(crate) enum Format {
+pub(crate) enum PackedFormat {
     Panels,
     Scatter,
     Winograd,
 }
 
-impl Format {
+impl PackedFormat {
     /// The [`crate::product::Packing::format`] of the member that these numbers describe.
-    pub fn tag<const N: usize>(self, numbers: [usize; N]) -> u64 {
-        BuildHasherDefault::<DefaultHasher>::default().hash_one((self, &numbers[..]))
+    pub fn tag(self, numbers: &[usize]) -> u64 {
+        BuildHasherDefault::<DefaultHasher>::default().hash_one((self, numbers))
     }
 }
 
@@ -24,24 +24,24 @@ impl Format {
 ///
 /// # Safety
 /// `from` must be valid for reading at that size, and `to` for writing at the padded size.
-pub(crate) unsafe fn pack(isa: Isa, from: Matrix, rows: usize, columns: usize, to: Panels) {
+pub(crate) unsafe fn pack(isa: Isa, from: MatrixView, rows: usize, columns: usize, to: Panels) {
     // SAFETY: the caller's promise.
     with_simd!(isa, |s| unsafe {
         match from {
-            Matrix { column: 1, .. } => copy(s, from, rows, columns, to),
-            Matrix { row: 1, .. } => transpose(s, from, rows, columns, to),
-            _ => pick(s, from, rows, columns, to),
+            MatrixView { column: 1, .. } => copy(s, from, rows, columns, to),
+            MatrixView { row: 1, .. } => transpose(s, from, rows, columns, to),
+            _ => copy_strided(s, from, rows, columns, to),
         }
     })
 }
 
 #[inline(always)]
-fn place<S: Simd>(to: Panels, i: usize, j: usize) -> *mut f32 {
+fn address<S: Simd>(to: Panels, i: usize, j: usize) -> *mut f32 {
     let width = S::LANES * tile_vectors::<S>();
     to.data.wrapping_add(j / width * to.panel + i * to.row + j % width).cast_mut()
 }
 
-unsafe fn copy<S: Simd>(s: S, from: Matrix, rows: usize, columns: usize, to: Panels) {
+unsafe fn copy<S: Simd>(s: S, from: MatrixView, rows: usize, columns: usize, to: Panels) {
     /// The rows of a group fill neighbouring lines of each panel, and are few enough to be prefetched as streams.
     const GROUP: usize = 8;
     let width = S::LANES * tile_vectors::<S>();
@@ -53,7 +53,7 @@ unsafe fn copy<S: Simd>(s: S, from: Matrix, rows: usize, columns: usize, to: Pan
                 for panel in 0..columns / width {
                     for i in group.clone() {
                         let (from, to) =
-                            (from.at(i, 0).data.wrapping_add(panel * width), place::<S>(to, i, panel * width));
+                            (from.at(i, 0).data.wrapping_add(panel * width), address::<S>(to, i, panel * width));
                         for j in 0..tile_vectors::<S>() {
                             // SAFETY: the vector lies in the block.
                             unsafe { s.write(to.add(j * S::LANES), s.read(from.add(j * S::LANES))) };
@@ -63,7 +63,7 @@ unsafe fn copy<S: Simd>(s: S, from: Matrix, rows: usize, columns: usize, to: Pan
                 for j in (columns - columns % width..columns).step_by(S::LANES) {
                     for i in group.clone() {
                         // SAFETY: only elements of the block are read, and `to` is padded.
-                        unsafe { s.write(place::<S>(to, i, j), s.read_up_to(from.at(i, j).data, columns - j)) };
+                        unsafe { s.write(address::<S>(to, i, j), s.read_up_to(from.at(i, j).data, columns - j)) };
                     }
                 }
             }
@@ -71,7 +71,7 @@ unsafe fn copy<S: Simd>(s: S, from: Matrix, rows: usize, columns: usize, to: Pan
     );
 }
 
-unsafe fn transpose<S: Simd>(s: S, from: Matrix, rows: usize, columns: usize, to: Panels) {
+unsafe fn transpose<S: Simd>(s: S, from: MatrixView, rows: usize, columns: usize, to: Panels) {
     s.enter(
         #[inline(always)]
         || {
@@ -81,10 +81,10 @@ unsafe fn transpose<S: Simd>(s: S, from: Matrix, rows: usize, columns: usize, to
                 unsafe {
                     for i in 0..whole {
                         let i = i * S::LANES;
-                        square(s, from.at(i, j), S::LANES, S::LANES, place::<S>(to, i, j), to.row);
+                        transpose_square(s, from.at(i, j), S::LANES, S::LANES, address::<S>(to, i, j), to.row);
                     }
                     for i in (whole * S::LANES..rows).step_by(S::LANES) {
-                        square(s, from.at(i, j), rows - i, columns - j, place::<S>(to, i, j), to.row);
+                        transpose_square(s, from.at(i, j), rows - i, columns - j, address::<S>(to, i, j), to.row);
                     }
                 }
             }
@@ -93,7 +93,7 @@ unsafe fn transpose<S: Simd>(s: S, from: Matrix, rows: usize, columns: usize, to
 }
 
 #[inline(always)]
-unsafe fn square<S: Simd>(s: S, from: Matrix, rows: usize, columns: usize, to: *mut f32, stride: usize) {
+unsafe fn transpose_square<S: Simd>(s: S, from: MatrixView, rows: usize, columns: usize, to: *mut f32, stride: usize) {
     let mut vectors = [s.zero(); MAX_LANES];
     for (j, vector) in vectors[..S::LANES].iter_mut().enumerate() {
         if j < columns {
@@ -110,11 +110,11 @@ unsafe fn square<S: Simd>(s: S, from: Matrix, rows: usize, columns: usize, to: *
     }
 }
 
-unsafe fn pick<S: Simd>(_: S, from: Matrix, rows: usize, columns: usize, to: Panels) {
+unsafe fn copy_strided<S: Simd>(_: S, from: MatrixView, rows: usize, columns: usize, to: Panels) {
     for i in 0..rows {
         for j in 0..columns.next_multiple_of(S::LANES) {
             // SAFETY: only elements of the block are read, and `to` is padded.
-            unsafe { *place::<S>(to, i, j) = if j < columns { *from.at(i, j).data } else { 0.0 } };
+            unsafe { *address::<S>(to, i, j) = if j < columns { *from.at(i, j).data } else { 0.0 } };
         }
     }
 }

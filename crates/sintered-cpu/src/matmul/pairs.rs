@@ -1,28 +1,28 @@
 //! Matmul on factors rounded to `bf16`, for processors that multiply two such pairs and add both in one instruction.
 //!
 //! Two neighbours along the summed axis take the room of one `f32`. So once both factors are paired, the blocked driver
-//! moves them as it does any others, over half the depth, and only the microkernel's instruction differs.
+//! moves them as it does any others, over half the depth, and only the micro-kernel's instruction differs.
 
 use sintered_ir::Fault;
 use smallvec::smallvec;
 
-use super::blocked::Blocked;
-use super::problem::{Left, Problem, Strided};
-use super::split::chunks_for;
+use super::blocked::BlockedMatmul;
+use super::problem::{LeftFactor, MatmulProblem, StridedBatch};
+use crate::partition::chunks_for;
 use crate::pool;
 use crate::product::{Epilogue, Factors, Product};
 use crate::scratch::Workspace;
 use crate::simd::{Isa, Multiplier, Simd};
 
-pub(super) struct Paired {
+pub(super) struct Bf16Matmul {
     isa: Isa,
-    factors: [Factor; 2],
-    product: Blocked,
+    factors: [PairedFactor; 2],
+    product: BlockedMatmul,
 }
 
 /// `batch` matrices of `len` rows by `depth`, and how their pairs are laid out.
-struct Factor {
-    from: Strided,
+struct PairedFactor {
+    from: StridedBatch,
     batch: usize,
     len: usize,
     depth: usize,
@@ -30,30 +30,31 @@ struct Factor {
     by_rows: bool,
 }
 
-impl Paired {
+impl Bf16Matmul {
     /// For `batch` products of `m` by `k` and `k` by `n` matrices, where `k` is not 0.
-    pub fn new(isa: Isa, [batch, m, k, n]: [usize; 4], left: Strided, right: Strided) -> Self {
+    pub fn new(isa: Isa, [batch, m, k, n]: [usize; 4], left: StridedBatch, right: StridedBatch) -> Self {
         let factors = [(left, m), (right.transposed(), n)].map(|(from, len)| {
             let by_rows = from.column == 1 || from.row != 1;
-            Factor { from, batch, len, depth: k, by_rows }
+            PairedFactor { from, batch, len, depth: k, by_rows }
         });
-        let (left, right) = (Left::Strided(factors[0].pairs()), factors[1].pairs().transposed());
-        let problem = Problem { pairs: true, ..Problem::stacked([batch, m, k.div_ceil(2), n], left, right) };
-        Self { isa, factors, product: Blocked::new(isa, problem) }
+        let (left, right) = (LeftFactor::Strided(factors[0].pairs()), factors[1].pairs().transposed());
+        let problem =
+            MatmulProblem { bf16_pairs: true, ..MatmulProblem::stacked([batch, m, k.div_ceil(2), n], left, right) };
+        Self { isa, factors, product: BlockedMatmul::new(isa, problem) }
     }
 }
 
-impl Factor {
+impl PairedFactor {
     /// The contiguous runs of pairs in one matrix: how many, and how long.
     fn lines(&self) -> (usize, usize) {
         let pairs = self.depth.div_ceil(2);
         if self.by_rows { (self.len, pairs) } else { (pairs, self.len) }
     }
 
-    fn pairs(&self) -> Strided {
+    fn pairs(&self) -> StridedBatch {
         let (count, width) = self.lines();
         let (row, column) = if self.by_rows { (width, 1) } else { (1, width) };
-        Strided { batch: smallvec![(self.batch, count * width)], row, column }
+        StridedBatch { batch: smallvec![(self.batch, count * width)], row, column }
     }
 
     fn pair_up(&self, isa: Isa, data: &[f32]) -> Result<Workspace, Fault> {
@@ -78,7 +79,7 @@ impl Factor {
     /// An odd depth ends in half a pair, whose other half is 0.
     #[inline(always)]
     fn fill(&self, matrix: &[f32], line: usize, to: &mut [u32]) {
-        let Strided { row, column, .. } = self.from;
+        let StridedBatch { row, column, .. } = self.from;
         if !self.by_rows {
             let first = &matrix[2 * line * column..][..self.len];
             if 2 * line + 1 < self.depth {
@@ -105,7 +106,7 @@ fn pair(low: f32, high: f32) -> u32 {
     round(low) | round(high) << 16
 }
 
-impl Product for Paired {
+impl Product for Bf16Matmul {
     fn run(&self, factors: Factors<'_>, result: &mut [f32], epilogue: Option<Epilogue<'_>>) -> Result<(), Fault> {
         let mut first = self.factors[0].pair_up(self.isa, factors.first)?;
         let mut second = self.factors[1].pair_up(self.isa, factors.second)?;

@@ -4,9 +4,9 @@ use bytemuck::Pod;
 use sintered_ir::op::{Matmul, Precision, ProductInputs};
 use sintered_ir::{DType, Fault, Spec};
 
-use super::problem::Strided;
-use super::split::{chunks_for, steps};
+use super::problem::StridedBatch;
 use crate::kernel::{Input, Inputs, Kernel, Outputs};
+use crate::partition::{chunks_for, subranges};
 use crate::pool;
 
 /// Whether a matmul is all `f64` or all `i64`, and so is for [`plain`].
@@ -18,19 +18,19 @@ pub(crate) fn is_plain(op: &Matmul, inputs: &[Spec]) -> bool {
 pub(crate) fn plain(inputs: &[Spec]) -> Box<dyn Kernel> {
     let ProductInputs { first: a, second: b, .. } = ProductInputs::of(inputs);
     let [m, k, n] = super::sizes(a, b);
-    Box::new(Plain { dtype: a.dtype, m, k, n, left: Strided::of(a), right: Strided::of(b) })
+    Box::new(PlainMatmul { dtype: a.dtype, m, k, n, left: StridedBatch::of(a), right: StridedBatch::of(b) })
 }
 
-struct Plain {
+struct PlainMatmul {
     dtype: DType,
     m: usize,
     k: usize,
     n: usize,
-    left: Strided,
-    right: Strided,
+    left: StridedBatch,
+    right: StridedBatch,
 }
 
-impl Plain {
+impl PlainMatmul {
     fn multiply<T: Pod + Send + Sync>(
         &self,
         inputs: Inputs<'_>,
@@ -51,7 +51,8 @@ impl Plain {
                     Some(bias) => result.copy_from_slice(bias),
                     None => result.fill(T::zeroed()),
                 }
-                for (depth, columns) in steps(0..k, BLOCK).flat_map(|d| steps(0..n, BLOCK).map(move |c| (d.clone(), c)))
+                for (depth, columns) in
+                    subranges(0..k, BLOCK).flat_map(|d| subranges(0..n, BLOCK).map(move |c| (d.clone(), c)))
                 {
                     let mut sums = [T::zeroed(); BLOCK];
                     for p in depth {
@@ -67,7 +68,7 @@ impl Plain {
     }
 }
 
-impl Kernel for Plain {
+impl Kernel for PlainMatmul {
     fn run(&self, inputs: Inputs<'_>, mut outputs: Outputs<'_, '_>) -> Result<(), Fault> {
         match self.dtype {
             DType::F64 => self.multiply::<f64>(inputs, outputs.take(0), |a, b| a + b, |a, b| a * b),

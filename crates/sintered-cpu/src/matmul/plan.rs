@@ -1,194 +1,476 @@
-//! Chooses, from shapes and strides, how each factor is read and how a product is cut into blocks and tasks.
+//! The matmul planner. It decides how `result[m, n] = left[m, k] · right[k, n]` is cut up for the caches and the threads,
+//! once, when the kernel is prepared. [`super::blocked`] then follows the plan on every call.
+//!
+//! # The loops that a plan sizes
+//!
+//! They are those of Goto and van de Geijn (2008, "Anatomy of High-Performance Matrix Multiplication"), with the roles
+//! of the two factors exchanged, since results here are row-major. The fields of [`MatmulPlan`] are named on the right.
+//!
+//! ```text
+//! for each task, in parallel:                            row_split, column_split, k_split
+//!     for each block along the task's piece of k:        block_depth
+//!         pack right[block, task's columns]              right_access       stays in the L2 cache
+//!         for each strip of the task's rows:             strip_rows
+//!             copy left[strip, block] if need be         copy_left
+//!             for each 6 rows of the strip:                                 stay in the L1 cache
+//!                 for each panel of the packed block:
+//!                     micro-kernel: add to one register tile of the result  stays in registers
+//!
+//!            left                  right                   result
+//!       ┌───┬─────┬───┐      ┌────┬───────┬────┐     ┌────┬───────┬────┐
+//!       │   │     │   │      ├────┼─┬─┬─┬─┼────┤     │    │       │    │
+//! strip ├───┼─────┼───┤  ·   │    │▒│▒│▒│▒│    │  =  ├────┼───────┼────┤
+//!       │   │▒▒▒▒▒│   │      ├────┼─┴─┴─┴─┼────┤     │    │▒▒▒▒▒▒▒│    │
+//!       └───┴─────┴───┘      └────┴───────┴────┘     └────┴───────┴────┘
+//!            block            one block, in panels      task's columns
+//! ```
+//!
+//! A *task* is one piece of the rows, one of the columns and one of `k`, in one matrix of the batch. *Packing* copies a
+//! block of the right factor into *panels*, each as wide as a *register tile* (6 rows by 2 or 4 vectors), which the
+//! micro-kernel then reads in order. Each task packs for itself, so tasks share nothing and never wait for each other.
+//!
+//! # The three decisions
+//!
+//! 1. [`FactorAccess::choose`] picks the micro-kernel, whether each factor is read in place or copied, and the depth of
+//!    a block. These are rules on shapes and strides.
+//! 2. [`split_into_tasks`] cuts the three axes until there are enough tasks, or until [`SplitCosts`] says that one more
+//!    cut would repeat too much work.
+//! 3. [`strip_rows`] sizes the strips within a task.
+//!
+//! The number of threads is never consulted. It would change the order of the sums, and so the bits of the result.
+//!
+//! # An example
+//!
+//! Row-major `[512, 1024] · [1024, 1024]` on AVX2 has its right factor packed, in blocks 256 deep. At most 256 columns
+//! of such a block fit the L2 cache, which makes 4 tasks. The cheapest axis is then halved twice, first the columns and
+//! then the rows. That gives 16 tasks of up to 258 rows by 128 columns, in strips of 48 rows. A further cut would add
+//! 1.6% to the work, which is more than so many tasks justify.
 
-use super::problem::{Left, Problem};
-use super::split::{Cut, MAX_CHUNKS, chunks_for};
-use super::view::{LINE, TILE_ROWS, spread, widths};
-use crate::simd::Isa;
+use super::problem::{LeftFactor, MatmulProblem};
+use super::view::{LINE, TILE_ROWS};
+use crate::partition::{AxisSplit, MAX_CHUNKS, chunks_for};
 
-/// Elements of a factor that stay in a 32 KB L1 cache whatever their strides.
-const IN_L1: usize = 6144;
-/// The depth of a block: six rows of the first factor take 6 KB of L1.
-const DEPTH: usize = 256;
-/// Elements of a packed block of the second factor: half of the 512 KB L2 cache of a Zen 3 core.
-const IN_L2: usize = 64 << 10;
-/// Elements of a strip of the first factor.
-const STRIP: usize = 12 << 10;
-/// Up to this many rows or columns, the other factor is used too little to be worth packing.
+/// The floats that may be spanned by a block and still stay in a 32 KB L1 cache.
+const L1_FLOATS: usize = 6 << 10;
+/// The floats of a packed block of the right factor: half of the 512 KB L2 cache of a Zen 3 core.
+const PACKED_BLOCK_FLOATS: usize = 64 << 10;
+/// The usual depth of a block. A register tile's six rows of the left factor then take 6 KB of the L1 cache.
+const BLOCK_DEPTH: usize = 256;
+/// The depth of a block where reading a factor, not arithmetic, takes most of the time.
+const SHALLOW_BLOCK_DEPTH: usize = 64;
+/// A result of up to this many rows or columns uses each element of one factor too few times to repay copying it.
 const THIN: usize = 8;
-/// How many rows of a large factor are read side by side when it is not packed. On a Zen 3, 4 and 16 are slower.
-const STREAMS: usize = 8;
-/// Up to this many rows, reading the second factor is a large share of the work. If it is row-major, shallow
-/// blocks read it up to 25% faster on a Zen 3.
-const FEW_ROWS: usize = 6 * TILE_ROWS;
-const SHALLOW: usize = 64;
-/// The most blocks that are added one after another, where the result is small enough to sum in parts.
-const LONGEST_SUM: usize = 256;
 
-// Rough costs on a Zen 3, in multiply-adds: of reading an element again, of copying it, of restarting a stream, of
-// storing and adding an element of a partial result, and of two cores writing neighbouring pieces of one row.
-const READ_COST: f64 = 1.5;
-const COPY_COST: f64 = 6.0;
-const STREAM_COST: f64 = 64.0;
-const PART_COST: f64 = 48.0;
-const SEAM_COST: f64 = 500.0;
+/// The vectors of the instruction set that will run the plan.
+#[derive(Clone, Copy)]
+pub(super) struct VectorWidths {
+    /// The floats in one vector.
+    pub lanes: usize,
+    /// The columns of a register tile, and so of a panel.
+    pub tile_width: usize,
+}
 
-/// How the second factor reaches the microkernel.
+impl VectorWidths {
+    /// How fast multiply-adds are beside AVX2's. Sixteen lanes double the arithmetic but not the speed of memory, so
+    /// copies weigh twice as much and strips must be twice as tall. On a Zen 5 that gains 4% on a transformer's products.
+    fn arithmetic_speed(self) -> usize {
+        self.lanes.div_ceil(8)
+    }
+}
+
+/// Which micro-kernel runs, and how the right factor reaches it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Right {
-    InPlace,
-    Packed,
-    /// As contiguous columns, for dot products.
-    Columns,
+pub(super) enum RightAccess {
+    /// Register tiles ([`super::microkernel`]), from panels that are packed first. This is the usual case.
+    PackedPanels,
+    /// Register tiles, straight from the factor's contiguous rows.
+    RowsInPlace,
+    /// Dot products ([`super::dots`]), straight from the factor's contiguous columns.
+    ColumnsInPlace,
+    /// Dot products, from a copy that makes the columns contiguous.
     CopiedColumns,
 }
 
+impl RightAccess {
+    pub fn uses_register_tiles(self) -> bool {
+        matches!(self, Self::PackedPanels | Self::RowsInPlace)
+    }
+}
+
+/// The sizes of the loops that the module's note shows.
 #[derive(Debug)]
-pub(super) struct Plan {
-    pub right: Right,
+pub(super) struct MatmulPlan {
+    pub right_access: RightAccess,
+    /// Whether each strip of a strided left factor is copied into contiguous rows. A gathered one always has its copy.
     pub copy_left: bool,
-    /// A task is one piece of each of these, for one matrix of the batch.
-    pub rows: Cut,
-    pub columns: Cut,
-    pub parts: Cut,
-    /// A task works through its part in blocks of this depth, and through its rows in strips of this height.
-    pub depth: usize,
-    pub strip: usize,
+    /// A task has one piece of each of these three.
+    pub row_split: AxisSplit,
+    pub column_split: AxisSplit,
+    /// Each piece of `k` needs a partial result of its own; see [`super::split`].
+    pub k_split: AxisSplit,
+    /// How much of `k` a task multiplies at a time.
+    pub block_depth: usize,
+    /// How many rows a task multiplies at a time.
+    pub strip_rows: usize,
+    /// The tasks of the whole batch.
     pub tasks: usize,
+    /// How many runs of consecutive tasks the thread pool is given.
     pub chunks: usize,
-    /// Whether the factors are large enough to be fetched ahead of their use.
+    /// Whether the next block and strip are prefetched while this one is multiplied.
     pub prefetch: bool,
-    /// Whether each product is one task, one block and one strip, with nothing to fetch.
-    pub single: bool,
+    /// Whether each matrix is so small that it is one task, one block and one strip, and the loops can be skipped.
+    pub skip_loops: bool,
 }
 
-/// How the factors are read.
-struct Reading {
-    right: Right,
-    copy_left: bool,
-    /// Whether each is a large factor that is read in place, as a few long streams.
-    streamed: [bool; 2],
-    depth: usize,
-}
+impl MatmulPlan {
+    pub fn new(problem: &MatmulProblem, widths: VectorWidths) -> Self {
+        let access = FactorAccess::choose(problem, widths.lanes);
+        let wanted_chunks = chunks_for(total_work(problem));
+        let splits = split_into_tasks(problem, &access, widths, wanted_chunks);
+        let strip_rows = strip_rows(problem, &access, widths, &splits);
+        let tasks = splits.tasks(problem.batch);
 
-impl Reading {
-    fn new(lanes: usize, problem: &Problem) -> Self {
-        let Problem { m, k, n, ref left, ref right, .. } = *problem;
-        let (strided, left_in_rows, may_dot) = match left {
-            Left::Strided(left) => (Some(left), left.column == 1, true),
-            Left::Gathered(_) => (None, true, true),
-            Left::GatheredTransposed(_) => (None, false, false),
-        };
-        let thin = (m <= THIN && right.row == 1) || (n < lanes.max(THIN) && left_in_rows);
-        // A dot product ends by adding its lanes, which only a long one hides.
-        if may_dot && thin && !problem.pairs && k >= 4 * lanes * m.min(n) {
-            let right = if right.row == 1 { Right::Columns } else { Right::CopiedColumns };
-            return Self {
-                right,
-                copy_left: !left_in_rows,
-                streamed: [false; 2],
-                depth: Cut::up_to(k, 8 * DEPTH, LINE).step,
-            };
-        }
-
-        // A strip that is read down its columns takes a cache line for each.
-        let depth = Cut::up_to(k, if may_dot { DEPTH } else { DEPTH / 2 }, LINE).step;
-        let fits = |stride: usize| stride.saturating_mul(depth) <= IN_L1;
-        let compact = |stride: usize| fits(stride) || stride <= 4 * LINE;
-        let long_rows = right.column == 1 && !compact(right.row);
-        let streamed =
-            [n <= THIN && strided.is_some_and(|left| left.row == 1 && !compact(left.column)), m <= THIN && long_rows];
-        let whole_vectors = right.column == 1 && n % lanes == 0;
-        let in_place = streamed[1] || (whole_vectors && (fits(right.row) || (m <= FEW_ROWS && compact(right.row))));
-        let deepest = match streamed {
-            [_, true] => STREAMS,
-            [true, _] => SHALLOW,
-            _ if m <= FEW_ROWS && long_rows && strided.is_some() => 2 * SHALLOW,
-            _ if m <= FEW_ROWS && !may_dot => SHALLOW,
-            _ => depth,
-        };
+        // The processor prefetches long streams by itself, dot products do their own, and small matrices stay in cache.
+        let reads_in_blocks = access.right.uses_register_tiles() && !access.left_streams && !access.right_streams;
+        let prefetch = reads_in_blocks && elements_touched(problem) > 4.0 * L1_FLOATS as f64;
+        let is_one_step = tasks == problem.batch && access.block_depth == problem.k && strip_rows == problem.m;
         Self {
-            right: if in_place { Right::InPlace } else { Right::Packed },
-            copy_left: strided.is_some_and(|left| !(left_in_rows || streamed[0] || compact(left.column))),
-            streamed,
-            depth: depth.min(deepest),
+            right_access: access.right,
+            copy_left: access.copy_left,
+            row_split: splits.rows,
+            column_split: splits.columns,
+            k_split: splits.k,
+            block_depth: access.block_depth,
+            strip_rows,
+            tasks,
+            chunks: wanted_chunks.min(tasks),
+            prefetch,
+            skip_loops: is_one_step && !prefetch,
         }
     }
 }
 
-impl Plan {
-    pub fn new(isa: Isa, problem: &Problem) -> Self {
-        let (&Problem { batch, m, k, .. }, (lanes, width)) = (problem, widths(isa));
-        let Reading { right, copy_left, streamed, depth } = Reading::new(lanes, problem);
-        let gathered = !matches!(problem.left, Left::Strided(_));
-        let widest = match right {
-            Right::Packed => (IN_L2 / depth.max(1)).min(1024),
-            Right::CopiedColumns => (IN_L2 / depth).max(THIN),
-            Right::InPlace | Right::Columns => 4096 / m.min(4),
-        };
-        // Sixteen lanes double the arithmetic and no more, so copies cost twice as much and strips must be twice as
-        // tall. On a Zen 5 that gains 4% on a transformer's products.
-        let speed = lanes.div_ceil(8);
-        // A cut repeats the reading of one factor and shortens the streams of the other.
-        let cost = |streamed: bool, copied: bool| match (streamed, copied) {
-            (true, _) => STREAM_COST,
-            (_, true) => COPY_COST * speed as f64,
-            _ => READ_COST,
-        };
-        let down = cost(streamed[0], right == Right::Packed);
-        let across = cost(streamed[1], copy_left || gathered) + SEAM_COST / k.max(1) as f64;
-        let [rows, columns, parts] =
-            divide(problem, [down, across, PART_COST], widest, [TILE_ROWS, width, depth.max(1)]);
-
-        let strip = if gathered { 2 * STRIP } else { speed * STRIP } / depth.max(columns.step / 2).max(1);
-        let strip = Cut::up_to(rows.step, strip.clamp(2 * TILE_ROWS, 32 * TILE_ROWS), TILE_ROWS).step;
-        let tasks = batch * rows.count * columns.count * parts.count;
-        let chunks = chunks_for(work(problem)).min(tasks);
-        let tiled = matches!(right, Right::Packed | Right::InPlace) && streamed == [false; 2];
-        let prefetch = tiled && moved(problem) > 4.0 * IN_L1 as f64;
-        let single = tasks == batch && depth == k && strip == m && !prefetch;
-        Self { right, copy_left, rows, columns, parts, depth, strip, tasks, chunks, prefetch, single }
-    }
-
-    /// The stride of a copy of `len` contiguous elements, with a vector's room to spare.
-    pub fn stride(len: usize) -> usize {
-        spread(len + LINE - 1)
-    }
-}
-
-/// The elements of the factors and the result of one product.
-fn moved(problem: &Problem) -> f64 {
-    let [m, k, n] = [problem.m, problem.k, problem.n].map(|len| len as f64);
+/// The elements of both factors and the result, for one matrix of the batch.
+fn elements_touched(problem: &MatmulProblem) -> f64 {
+    let (m, k, n) = (problem.m as f64, problem.k as f64, problem.n as f64);
     m * k + k * n + m * n
 }
 
-/// In multiply-adds, counting four for each element moved.
-fn work(problem: &Problem) -> f64 {
-    let [batch, m, k, n] = [problem.batch, problem.m, problem.k, problem.n].map(|len| len as f64);
-    batch * (m * k * n + 4.0 * moved(problem))
+/// The time of the whole batch, in multiply-adds. Touching an element counts as four, which matters for thin products.
+fn total_work(problem: &MatmulProblem) -> f64 {
+    let multiply_adds = problem.m as f64 * problem.k as f64 * problem.n as f64;
+    problem.batch as f64 * (multiply_adds + 4.0 * elements_touched(problem))
 }
 
-/// Cuts `m`, `n` and `k`. It keeps halving the axis that adds the smallest share of work, which is its cost over the
-/// length of its pieces, until there are enough tasks or more would cost too much.
-fn divide(problem: &Problem, costs: [f64; 3], widest: usize, units: [usize; 3]) -> [Cut; 3] {
-    let Problem { batch, m, k, n, .. } = *problem;
-    let lens = [m, n, k];
-    // The partial results never take more memory than the factors.
-    let most_parts = ((m + n).saturating_mul(k) / (m * n)).clamp(1, 16 * MAX_CHUNKS);
-    let mut pieces = [1, n.div_ceil(widest), k.div_ceil(LONGEST_SUM * units[2].max(SHALLOW)).clamp(1, most_parts)];
-    let wanted = chunks_for(work(problem));
-    loop {
-        let cuts: [Cut; 3] = std::array::from_fn(|axis| Cut::among(lens[axis], pieces[axis], units[axis]));
-        let tasks = batch * cuts.iter().map(|cut| cut.count).product::<usize>();
-        let added = |axis: usize| costs[axis] / cuts[axis].step as f64;
-        let can_halve = |&axis: &usize| cuts[axis].step > units[axis] && (axis < 2 || 2 * pieces[2] <= most_parts);
-        let tolerated = match tasks {
-            0..4 => 0.25,
-            4..16 => 0.04,
-            _ => 0.01,
-        };
-        match (0..3).filter(can_halve).min_by(|&a, &b| added(a).total_cmp(&added(b))) {
-            Some(axis) if tasks < wanted && added(axis) <= tolerated => pieces[axis] *= 2,
-            _ => return cuts,
+/// Decision 1: how the factors are read.
+struct FactorAccess {
+    right: RightAccess,
+    copy_left: bool,
+    /// Whether the left factor *streams*: it is large and hardly reused, so it is read in place, along a few of its
+    /// contiguous columns at a time.
+    left_streams: bool,
+    /// Likewise, for the right factor and its contiguous rows.
+    right_streams: bool,
+    block_depth: usize,
+}
+
+impl FactorAccess {
+    fn choose(problem: &MatmulProblem, lanes: usize) -> Self {
+        if Self::prefers_dot_products(problem, lanes) {
+            Self::for_dot_products(problem)
+        } else {
+            Self::for_register_tiles(problem, lanes)
         }
+    }
+
+    /// A register tile has its vectors along `n`, and wastes them on a thin result, such as a matrix times a vector.
+    /// Dot products have theirs along `k`, so they want the larger factor to be contiguous along `k`.
+    fn prefers_dot_products(problem: &MatmulProblem, lanes: usize) -> bool {
+        let MatmulProblem { m, k, n, ref left, ref right, .. } = *problem;
+        let is_supported = !problem.bf16_pairs && !matches!(left, LeftFactor::GatheredTransposed(_));
+        let suits_few_rows = m <= THIN && right.has_contiguous_columns();
+        let suits_few_columns = n < lanes.max(THIN) && left.has_contiguous_rows();
+        // Each dot product ends by adding up its lanes, which only a long one hides.
+        let is_long_enough = k >= 4 * lanes * m.min(n);
+        is_supported && (suits_few_rows || suits_few_columns) && is_long_enough
+    }
+
+    fn for_dot_products(problem: &MatmulProblem) -> Self {
+        let in_place = problem.right.has_contiguous_columns();
+        Self {
+            right: if in_place { RightAccess::ColumnsInPlace } else { RightAccess::CopiedColumns },
+            copy_left: !problem.left.has_contiguous_rows(),
+            left_streams: false,
+            right_streams: false,
+            // The lanes are added up once for each block, so blocks are deep.
+            block_depth: AxisSplit::by_len(problem.k, 8 * BLOCK_DEPTH, LINE).piece_len,
+        }
+    }
+
+    fn for_register_tiles(problem: &MatmulProblem, lanes: usize) -> Self {
+        /// Up to this many rows, reading the right factor is a large share of the work.
+        const FEW_ROWS: usize = 6 * TILE_ROWS;
+        /// How many rows of a streaming right factor are read side by side. On a Zen 3, 4 and 16 are slower.
+        const STREAMED_ROWS: usize = 8;
+
+        let MatmulProblem { m, k, n, ref left, ref right, .. } = *problem;
+        // A strip of this kind takes a cache line for each step along `k`, so fewer steps fit.
+        let left_is_transposed_copy = matches!(left, LeftFactor::GatheredTransposed(_));
+        let depth_limit = if left_is_transposed_copy { BLOCK_DEPTH / 2 } else { BLOCK_DEPTH };
+        let usual_depth = AxisSplit::by_len(k, depth_limit, LINE).piece_len;
+
+        // Both take a factor's stride along `k`. A *compact* block lies close enough together to be read in place.
+        let block_fits_l1 = |k_stride: usize| k_stride.saturating_mul(usual_depth) <= L1_FLOATS;
+        let is_compact = |k_stride: usize| block_fits_l1(k_stride) || k_stride <= 4 * LINE;
+
+        let (left_streams, copy_left) = match left {
+            LeftFactor::Strided(left) if left.has_contiguous_rows() || is_compact(left.column) => (false, false),
+            LeftFactor::Strided(left) if left.has_contiguous_columns() && n <= THIN => (true, false),
+            LeftFactor::Strided(_) => (false, true),
+            LeftFactor::Gathered(_) | LeftFactor::GatheredTransposed(_) => (false, false),
+        };
+
+        let right_has_long_rows = right.has_contiguous_rows() && !is_compact(right.row);
+        let right_streams = right_has_long_rows && m <= THIN;
+        let right_is_whole_vectors = right.has_contiguous_rows() && n % lanes == 0;
+        let packing_gains_nothing = block_fits_l1(right.row) || (m <= FEW_ROWS && is_compact(right.row));
+        let right_in_place = right_streams || (right_is_whole_vectors && packing_gains_nothing);
+
+        // Where memory is the limit, a shallower block reads fewer runs of it side by side. With few rows and a
+        // row-major right factor, that is up to 25% faster on a Zen 3.
+        let deepest = if right_streams {
+            STREAMED_ROWS
+        } else if left_streams {
+            SHALLOW_BLOCK_DEPTH
+        } else if m <= FEW_ROWS && right_has_long_rows && !left.is_gathered() {
+            2 * SHALLOW_BLOCK_DEPTH
+        } else if m <= FEW_ROWS && left_is_transposed_copy {
+            SHALLOW_BLOCK_DEPTH
+        } else {
+            usual_depth
+        };
+        Self {
+            right: if right_in_place { RightAccess::RowsInPlace } else { RightAccess::PackedPanels },
+            copy_left,
+            left_streams,
+            right_streams,
+            block_depth: usual_depth.min(deepest),
+        }
+    }
+
+    /// The most columns that a task may have, for what it reuses to stay in cache.
+    fn max_task_columns(&self, problem: &MatmulProblem) -> usize {
+        let columns_in_l2 = PACKED_BLOCK_FLOATS / self.block_depth.max(1);
+        match self.right {
+            RightAccess::PackedPanels => columns_in_l2.min(1024),
+            RightAccess::CopiedColumns => columns_in_l2.max(THIN),
+            // Nothing is copied, so the limit is the result: up to four of its rows take 16 KB of the L1 cache.
+            RightAccess::RowsInPlace | RightAccess::ColumnsInPlace => 4096 / problem.m.min(4),
+        }
+    }
+}
+
+/// The cost model: what cutting each axis makes the tasks repeat.
+///
+/// | Each piece of | repeats | for this many elements |
+/// |---|---|---|
+/// | the rows | reading or packing the right factor | `k · n` |
+/// | the columns | reading or copying the left factor | `m · k` |
+/// | `k` | storing and adding a partial result | `m · n` |
+///
+/// Each field is the cost for one such element, in multiply-adds. A piece of length `len` does `len` useful
+/// multiply-adds for each of those elements, so its *overhead*, as a fraction of the useful work, is `cost / len`.
+/// Halving the pieces doubles that, so it is also what one more halving would add.
+struct SplitCosts {
+    rows: f64,
+    columns: f64,
+    k: f64,
+}
+
+impl SplitCosts {
+    // These are rough measurements on a Zen 3.
+    /// Reading an element again, in place.
+    const REREAD: f64 = 1.5;
+    /// Copying or packing an element again.
+    const RECOPY: f64 = 6.0;
+    /// Starting a stream again, where a cut has broken it.
+    const RESTART_STREAM: f64 = 64.0;
+    /// Storing an element of a partial result, and adding it later.
+    const PARTIAL_RESULT: f64 = 48.0;
+    /// Two cores writing neighbouring pieces of one row of the result (false sharing). This is for each row.
+    const SHARED_ROW: f64 = 500.0;
+
+    fn new(problem: &MatmulProblem, access: &FactorAccess, widths: VectorWidths) -> Self {
+        let recopy = Self::RECOPY * widths.arithmetic_speed() as f64;
+        let right_is_copied = access.right == RightAccess::PackedPanels;
+        let left_is_copied = access.copy_left || problem.left.is_gathered();
+        let repeat_right = if right_is_copied { recopy } else { Self::REREAD };
+        let repeat_left = if left_is_copied { recopy } else { Self::REREAD };
+
+        // Streams run down the left factor's columns and along the right factor's rows. A cut across them breaks each
+        // one, which outweighs going over the other factor again, since that one is then thin.
+        let rows = if access.left_streams { Self::RESTART_STREAM } else { repeat_right };
+        let columns = if access.right_streams { Self::RESTART_STREAM } else { repeat_left };
+        // A row of the result goes with `k` elements of the left factor.
+        let false_sharing = Self::SHARED_ROW / problem.k.max(1) as f64;
+        Self { rows, columns: columns + false_sharing, k: Self::PARTIAL_RESULT }
+    }
+}
+
+/// The most overhead that one more halving may add. The first few tasks are worth much, since without them cores would
+/// idle. Later ones only even out the load, or serve a larger machine.
+fn tolerated_overhead(tasks: usize) -> f64 {
+    match tasks {
+        0..4 => 0.25,
+        4..16 => 0.04,
+        16.. => 0.01,
+    }
+}
+
+/// How the three axes of one matrix are cut into tasks.
+struct TaskSplits {
+    rows: AxisSplit,
+    columns: AxisSplit,
+    k: AxisSplit,
+}
+
+impl TaskSplits {
+    fn tasks(&self, batch: usize) -> usize {
+        batch * self.rows.count * self.columns.count * self.k.count
+    }
+}
+
+/// One axis, while [`split_into_tasks`] is halving it.
+struct HalvedAxis {
+    len: usize,
+    /// Pieces start at multiples of this, so that no register tile or block is cut.
+    unit: usize,
+    /// The pieces that are asked for so far, and the most that may be.
+    pieces: usize,
+    max_pieces: usize,
+    /// Its field of [`SplitCosts`].
+    cost: f64,
+}
+
+impl HalvedAxis {
+    fn split(&self) -> AxisSplit {
+        AxisSplit::by_count(self.len, self.pieces, self.unit)
+    }
+
+    /// What halving the pieces would add to the work, as a fraction. It is infinite if they cannot be halved.
+    fn overhead_of_halving(&self) -> f64 {
+        let piece_len = self.split().piece_len;
+        let can_halve = piece_len > self.unit && 2 * self.pieces <= self.max_pieces;
+        if can_halve { self.cost / piece_len as f64 } else { f64::INFINITY }
+    }
+}
+
+/// Decision 2. It starts from the cuts that the cache and accuracy demand, and then greedily halves the axis where that
+/// adds the least overhead, until there is a task for each of `wanted_chunks` or the overhead is not worth it.
+fn split_into_tasks(
+    problem: &MatmulProblem,
+    access: &FactorAccess,
+    widths: VectorWidths,
+    wanted_chunks: usize,
+) -> TaskSplits {
+    /// The most blocks whose sums are added one after another, since the rounding error grows with their number.
+    const MAX_BLOCKS_IN_A_SUM: usize = 256;
+
+    let MatmulProblem { batch, m, k, n, .. } = *problem;
+    let costs = SplitCosts::new(problem, access, widths);
+    let block_depth = access.block_depth.max(1);
+
+    let pieces_to_fit_cache = n.div_ceil(access.max_task_columns(problem));
+    let pieces_for_accuracy = k.div_ceil(MAX_BLOCKS_IN_A_SUM * block_depth.max(SHALLOW_BLOCK_DEPTH));
+    // The partial results never take more memory than the factors.
+    let max_partials = ((m + n).saturating_mul(k) / (m * n)).clamp(1, 16 * MAX_CHUNKS);
+
+    let mut rows = HalvedAxis { len: m, unit: TILE_ROWS, pieces: 1, max_pieces: usize::MAX, cost: costs.rows };
+    let mut columns = HalvedAxis {
+        len: n,
+        unit: widths.tile_width,
+        pieces: pieces_to_fit_cache,
+        max_pieces: usize::MAX,
+        cost: costs.columns,
+    };
+    let mut summed = HalvedAxis {
+        len: k,
+        unit: block_depth,
+        pieces: pieces_for_accuracy.clamp(1, max_partials),
+        max_pieces: max_partials,
+        cost: costs.k,
+    };
+    loop {
+        let splits = TaskSplits { rows: rows.split(), columns: columns.split(), k: summed.split() };
+        let tasks = splits.tasks(batch);
+        if tasks >= wanted_chunks {
+            return splits;
+        }
+        let mut cheapest = &mut rows;
+        for axis in [&mut columns, &mut summed] {
+            if axis.overhead_of_halving() < cheapest.overhead_of_halving() {
+                cheapest = axis;
+            }
+        }
+        if cheapest.overhead_of_halving() > tolerated_overhead(tasks) {
+            return splits;
+        }
+        cheapest.pieces *= 2;
+    }
+}
+
+/// Decision 3: the rows of a strip. A strip is what is copied, prefetched and handed to the epilogue at a time, so it
+/// should be tall enough to repay those steps and still leave the packed block in the L2 cache.
+fn strip_rows(problem: &MatmulProblem, access: &FactorAccess, widths: VectorWidths, splits: &TaskSplits) -> usize {
+    /// The floats of the left factor in a strip. Its part of the result may take twice as many.
+    const STRIP_FLOATS: usize = 12 << 10;
+
+    // Gathering has a set-up for each strip, so it gets tall strips on any instruction set.
+    let budget = STRIP_FLOATS * if problem.left.is_gathered() { 2 } else { widths.arithmetic_speed() };
+    let floats_per_row = access.block_depth.max(splits.columns.piece_len / 2).max(1);
+    let tallest = (budget / floats_per_row).clamp(2 * TILE_ROWS, 32 * TILE_ROWS);
+    AxisSplit::by_len(splits.rows.piece_len, tallest, TILE_ROWS).piece_len
+}
+
+#[cfg(test)]
+mod tests {
+    use smallvec::SmallVec;
+
+    use super::*;
+    use crate::matmul::problem::StridedBatch;
+
+    /// The plan on AVX2 for a row-major left factor, and a right one that is row-major or column-major.
+    fn plan([m, k, n]: [usize; 3], right_is_row_major: bool) -> MatmulPlan {
+        let row_major = |row| StridedBatch { batch: SmallVec::new(), row, column: 1 };
+        let right = if right_is_row_major { row_major(n) } else { row_major(k).transposed() };
+        let problem = MatmulProblem::stacked([1, m, k, n], LeftFactor::Strided(row_major(k)), right);
+        MatmulPlan::new(&problem, VectorWidths { lanes: 8, tile_width: 16 })
+    }
+
+    #[test]
+    fn the_example_in_the_modules_note_holds() {
+        let plan = plan([512, 1024, 1024], true);
+        assert_eq!((plan.right_access, plan.block_depth), (RightAccess::PackedPanels, 256));
+        assert_eq!((plan.row_split.piece_len, plan.column_split.piece_len), (258, 128));
+        assert_eq!((plan.tasks, plan.strip_rows), (16, 48));
+    }
+
+    #[test]
+    fn a_vector_times_a_matrix_reads_the_matrix_in_place_in_either_order() {
+        let streamed = plan([1, 2048, 2048], true);
+        assert_eq!((streamed.right_access, streamed.block_depth), (RightAccess::RowsInPlace, 8));
+        assert_eq!(plan([1, 2048, 2048], false).right_access, RightAccess::ColumnsInPlace);
+    }
+
+    #[test]
+    fn a_small_result_of_a_long_sum_is_split_along_k() {
+        let plan = plan([16, 100_000, 16], true);
+        assert_eq!((plan.row_split.count, plan.column_split.count), (1, 1));
+        assert!(plan.k_split.count >= 16);
+    }
+
+    #[test]
+    fn a_small_product_skips_the_loops() {
+        assert!(plan([16, 32, 16], true).skip_loops);
     }
 }

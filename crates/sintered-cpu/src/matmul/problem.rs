@@ -5,24 +5,34 @@ use std::ops::Range;
 use sintered_ir::Spec;
 use smallvec::SmallVec;
 
-use super::view::Matrix;
+use super::view::MatrixView;
 
 /// A batch of matrices with any strides.
 #[derive(Clone, Debug)]
-pub(crate) struct Strided {
+pub(crate) struct StridedBatch {
     /// The length and stride of each leading axis, outermost first.
     pub batch: SmallVec<[(usize, usize); 4]>,
+    /// The stride from one row to the next.
     pub row: usize,
+    /// The stride from one column to the next.
     pub column: usize,
 }
 
-impl Strided {
+impl StridedBatch {
     pub fn of(spec: &Spec) -> Self {
         let leading = spec.rank() - 2;
         // The stride of an axis of one element is free, and 1 opens the fast paths.
         let stride = |axis: usize| if spec.shape()[axis] == 1 { 1 } else { spec.strides()[axis] };
         let batch = spec.axes().take(leading).filter(|&(len, _)| len != 1).collect();
         Self { batch, row: stride(leading), column: stride(leading + 1) }
+    }
+
+    pub fn has_contiguous_rows(&self) -> bool {
+        self.column == 1
+    }
+
+    pub fn has_contiguous_columns(&self) -> bool {
+        self.row == 1
     }
 
     pub fn transposed(self) -> Self {
@@ -39,57 +49,83 @@ impl Strided {
         offset + index * outermost
     }
 
-    pub fn matrix(&self, data: &[f32], index: usize) -> Matrix {
-        Matrix { data: data.as_ptr().wrapping_add(self.offset(index)), row: self.row, column: self.column }
+    pub fn matrix(&self, data: &[f32], index: usize) -> MatrixView {
+        MatrixView { data: data.as_ptr().wrapping_add(self.offset(index)), row: self.row, column: self.column }
     }
 
     /// The elements that matrices of this size reach.
     pub fn span(&self, rows: usize, columns: usize) -> usize {
-        let axes = self.batch.iter().copied().chain([(rows, self.row), (columns, self.column)]);
-        { axes }.try_fold(1, |span, (len, stride)| Some(span + len.checked_sub(1)? * stride)).unwrap_or(0)
+        let mut span = 1;
+        for &(len, stride) in self.batch.iter().chain(&[(rows, self.row), (columns, self.column)]) {
+            if len == 0 {
+                return 0;
+            }
+            span += (len - 1) * stride;
+        }
+        span
     }
 }
 
-/// A batch of matrices that exist only as blocks are asked for.
-pub(crate) trait Gather: Send + Sync {
+/// A batch of matrices that is never stored whole, such as a convolution's patches. Blocks are gathered when needed.
+pub(crate) trait ImplicitMatrix: Send + Sync {
     /// Writes a block of matrix `index` to `to`, in rows of `stride`. Each row has a vector's room to spare, which may
     /// be overwritten.
     fn gather(&self, from: &[f32], index: usize, block: [Range<usize>; 2], to: &mut [f32], stride: usize);
 }
 
-pub(crate) enum Left {
-    Strided(Strided),
-    Gathered(Box<dyn Gather>),
-    GatheredTransposed(Box<dyn Gather>),
+/// Where the left factor comes from.
+pub(crate) enum LeftFactor {
+    /// It lies in memory.
+    Strided(StridedBatch),
+    /// Each strip is gathered into contiguous rows.
+    Gathered(Box<dyn ImplicitMatrix>),
+    /// It is the transpose of what is gathered, so each strip has contiguous columns.
+    GatheredTransposed(Box<dyn ImplicitMatrix>),
+}
+
+impl LeftFactor {
+    pub fn is_gathered(&self) -> bool {
+        !matches!(self, Self::Strided(_))
+    }
+
+    pub fn has_contiguous_rows(&self) -> bool {
+        match self {
+            Self::Strided(matrices) => matrices.has_contiguous_rows(),
+            Self::Gathered(_) => true,
+            Self::GatheredTransposed(_) => false,
+        }
+    }
 }
 
 /// How the products of a batch lie in the result.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Placement {
+    /// One below another, as in a batched matmul.
     Stacked,
+    /// One beside another, as the groups of a convolution lie among its channels.
     SideBySide,
     /// Each product is one row, which the result holds as a piece of its only column.
     Column,
 }
 
 /// `batch` products of `m` by `k` and `k` by `n` matrices.
-pub(crate) struct Problem {
+pub(crate) struct MatmulProblem {
     pub batch: usize,
     pub m: usize,
     pub k: usize,
     pub n: usize,
-    pub left: Left,
-    pub right: Strided,
+    pub left: LeftFactor,
+    pub right: StridedBatch,
     pub placement: Placement,
     /// Whether the op's first input is the right factor.
     pub swapped: bool,
     /// Whether each element of the factors is two `bf16`s, which follow each other along `k`.
-    pub pairs: bool,
+    pub bf16_pairs: bool,
 }
 
-impl Problem {
+impl MatmulProblem {
     /// Products of plain `f32` factors in the op's order, whose results follow each other.
-    pub fn stacked([batch, m, k, n]: [usize; 4], left: Left, right: Strided) -> Self {
-        Self { batch, m, k, n, left, right, placement: Placement::Stacked, swapped: false, pairs: false }
+    pub fn stacked([batch, m, k, n]: [usize; 4], left: LeftFactor, right: StridedBatch) -> Self {
+        Self { batch, m, k, n, left, right, placement: Placement::Stacked, swapped: false, bf16_pairs: false }
     }
 }

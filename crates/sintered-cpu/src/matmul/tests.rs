@@ -6,7 +6,7 @@ use sintered_ir::op::{Matmul, Op, Precision};
 use sintered_ir::{DType, Layout};
 
 use crate::pool;
-use crate::product::{Factors, Panel, Product};
+use crate::product::{Factors, FinishedBlock, Product};
 use crate::simd::Isa;
 use crate::testing::{Array, assert_close, run};
 
@@ -27,14 +27,14 @@ pub(crate) fn exercise(
     // The epilogue takes each element away and leaves a mark, so one that is handed over early or twice shows.
     let with_epilogue = |factors| {
         let seen = Mutex::new((vec![f32::NAN; plain.len()], vec![vec![]; product.slots()]));
-        let epilogue = |panel: Panel| {
+        let epilogue = |block: FinishedBlock| {
             let (taken, slots) = &mut *seen.lock();
-            for (i, j) in iproduct!(0..panel.rows.len(), 0..panel.columns.len()) {
-                // SAFETY: the element lies in the panel.
-                let value = unsafe { panel.data.add(i * width + j).replace(-7.0) };
-                taken[(panel.rows.start + i) * width + panel.columns.start + j] = value;
+            for (i, j) in iproduct!(0..block.rows.len(), 0..block.columns.len()) {
+                // SAFETY: the element lies in the block.
+                let value = unsafe { block.data.add(i * width + j).replace(-7.0) };
+                taken[(block.rows.start + i) * width + block.columns.start + j] = value;
             }
-            slots[panel.slot].push((panel.rows, panel.columns));
+            slots[block.slot].push((block.rows, block.columns));
         };
         let mut result = vec![f32::NAN; plain.len()];
         product.run(factors, &mut result, Some(&epilogue)).unwrap();

@@ -19,8 +19,8 @@ use sintered_ir::{DType, Fault, Spec};
 use weights::{BLOCK, Narrow, Weights};
 
 use crate::kernel::{Input, Inputs, Kernel, Outputs};
-use crate::matmul::split::Cut;
 use crate::matmul::view::{LINE, TILE_ROWS};
+use crate::partition::AxisSplit;
 use crate::pool::{self, Disjoint};
 use crate::simd::Isa;
 
@@ -44,10 +44,14 @@ pub(crate) fn prepare(isa: Isa, op: &NarrowMatmul, inputs: &[Spec], outputs: &[S
         let (least, unit) = if transposed { (LINE, LINE) } else { (SHORTEST_RUN, BLOCK) };
         // An even number of tasks divides among two threads however few they are.
         let count = n.div_ceil(width.max(least));
-        (Cut::among(m, 1, 1), Cut::among(n, if count > 1 { count.next_multiple_of(2) } else { 1 }, unit))
+        (
+            AxisSplit::by_count(m, 1, 1),
+            AxisSplit::by_count(n, if count > 1 { count.next_multiple_of(2) } else { 1 }, unit),
+        )
     } else {
-        let columns = Cut::up_to(n, if n >= ENOUGH_TASKS * panels::WIDTH { panels::WIDTH } else { BLOCK }, BLOCK);
-        (Cut::among(m, ENOUGH_TASKS.div_ceil(columns.count).min(m / FEWEST_TASK_ROWS), TILE_ROWS), columns)
+        let columns =
+            AxisSplit::by_len(n, if n >= ENOUGH_TASKS * panels::WIDTH { panels::WIDTH } else { BLOCK }, BLOCK);
+        (AxisSplit::by_count(m, ENOUGH_TASKS.div_ceil(columns.count).min(m / FEWEST_TASK_ROWS), TILE_ROWS), columns)
     };
     Box::new(NarrowProduct { isa, dtype, transposed, k, rows, columns })
 }
@@ -58,8 +62,8 @@ struct NarrowProduct {
     dtype: DType,
     transposed: bool,
     k: usize,
-    rows: Cut,
-    columns: Cut,
+    rows: AxisSplit,
+    columns: AxisSplit,
 }
 
 /// The arguments of one product of `m` by `k` activations.

@@ -1,13 +1,14 @@
 //! Products of many rows of activations. A task widens one cache-sized block of weights at a time into the panels that
-//! the `f32` microkernel reads, so no wide copy of the whole ever exists.
+//! the `f32` micro-kernel reads, so no wide copy of the whole ever exists.
 
 use std::ops::Range;
 
 use super::weights::{BLOCK, Narrow};
 use super::{Call, Output};
-use crate::matmul::split::{Cut, steps};
-use crate::matmul::tile::{self, Block};
-use crate::matmul::view::{Ahead, Matrix, Panels, Target, tile_vectors};
+use crate::matmul::microkernel::{self, BlockProduct};
+use crate::matmul::prefetch::PrefetchRegion;
+use crate::matmul::view::{MatrixView, Panels, ResultView, tile_vectors};
+use crate::partition::{AxisSplit, subranges};
 use crate::scratch::Local;
 use crate::simd::{Isa, MAX_LANES, Simd};
 
@@ -23,33 +24,34 @@ pub(super) fn multiply<N: Narrow>(
     [rows, columns]: [Range<usize>; 2],
     out: &mut Output<'_>,
 ) {
-    let depth = Cut::up_to(call.k, DEPTH, BLOCK).step;
+    let depth = AxisSplit::by_len(call.k, DEPTH, BLOCK).piece_len;
     let mut scratch = Local::new::<f32>(DEPTH * WIDTH);
     let scratch = scratch.slice::<f32>(DEPTH * WIDTH);
-    let target = Target::new(out.corner(&rows, &columns), call.n).biased(call.bias.map(|bias| &bias[columns.clone()]));
+    let target =
+        ResultView::new(out.corner(&rows, &columns), call.n).biased(call.bias.map(|bias| &bias[columns.clone()]));
     let x = &call.x[rows.start * call.k..rows.end * call.k];
-    for inner in steps(0..call.k, depth) {
+    for inner in subranges(0..call.k, depth) {
         let right = with_simd!(isa, |s| widen(s, call, [inner.clone(), columns.clone()], scratch));
         // A thread usually goes on to the next columns.
         let next = if inner.end < call.k { [inner.end, columns.start] } else { [0, columns.end] };
         let mut ahead = [weights_ahead(call, next, [depth, columns.len()])];
         let (left, target) =
-            (Matrix::row_major(x[inner.start..].as_ptr(), call.k), target.accumulating(inner.start > 0));
-        let block = Block { m: rows.len(), k: inner.len(), n: columns.len(), left, right, target };
+            (MatrixView::row_major(x[inner.start..].as_ptr(), call.k), target.accumulating(inner.start > 0));
+        let block = BlockProduct { m: rows.len(), k: inner.len(), n: columns.len(), left, right, target };
         // SAFETY: `x` was cut to these rows, the panels were just made at this size, and the rectangle is `out`'s.
-        unsafe { tile::multiply(isa, &block, &mut ahead) };
+        unsafe { microkernel::multiply(isa, &block, &mut ahead) };
     }
 }
 
 /// The memory of the block of the second factor that has this corner and size.
-fn weights_ahead<N: Narrow>(call: &Call<'_, N>, mut corner: [usize; 2], mut size: [usize; 2]) -> Ahead {
+fn weights_ahead<N: Narrow>(call: &Call<'_, N>, mut corner: [usize; 2], mut size: [usize; 2]) -> PrefetchRegion {
     if call.transposed {
         corner.reverse();
         size.reverse();
     }
     let floats = |count: usize| (count * size_of::<N>()).div_ceil(size_of::<f32>());
     let start = call.weights.values.as_ptr().wrapping_add(corner[0] * call.weights.columns + corner[1]);
-    Ahead::block(Matrix::row_major(start.cast(), floats(call.weights.columns)), size[0], floats(size[1]))
+    PrefetchRegion::block(MatrixView::row_major(start.cast(), floats(call.weights.columns)), size[0], floats(size[1]))
 }
 
 /// Writes a block of the second factor to `to` as panels.

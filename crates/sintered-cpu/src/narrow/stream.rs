@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::weights::{BLOCK, Narrow, Row};
 use super::{Call, Output};
-use crate::matmul::split::steps;
+use crate::partition::subranges;
 use crate::simd::{Simd, Vector, prefetch, ragged};
 
 /// How many bytes ahead of its reads a thread fetches. On a Zen 5, one stream that is fetched 2 to 4 KB ahead is a
@@ -20,8 +20,8 @@ pub(super) fn dots<S: Simd, N: Narrow>(s: S, call: &Call<'_, N>, columns: Range<
         return (0..call.m).for_each(|row| dot::<S, N, 1>(s, call, row, &columns, out));
     }
     // Further rows of activations find a few rows of weights still in the first-level cache.
-    for columns in steps(columns.clone(), if call.m > MOST { 4 } else { columns.len() }) {
-        for rows in steps(0..call.m, MOST) {
+    for columns in subranges(columns.clone(), if call.m > MOST { 4 } else { columns.len() }) {
+        for rows in subranges(0..call.m, MOST) {
             [dot::<S, N, 1>, dot::<S, N, 2>, dot::<S, N, 3>, dot::<S, N, MOST>][rows.len() - 1](
                 s, call, rows.start, &columns, out,
             );

@@ -8,7 +8,7 @@ use super::rows::{Rows, Span, pass};
 use super::sweep::{Patch, Steps, Sweep, Weight, each_sequence};
 use super::{Layer, rows_of};
 use crate::kernel::{Input, Inputs, Kernel, Outputs};
-use crate::matmul::view::Ahead;
+use crate::matmul::prefetch::PrefetchRegion;
 use crate::simd::math::tanh;
 use crate::simd::{Simd, Vector};
 
@@ -67,9 +67,9 @@ impl Steps for Call<'_> {
         step > 0 && self.layer.is_live(self.lengths, self.layer.steps - step, sequence)
     }
 
-    fn touches(&self, patch: &Patch) -> [Ahead; 5] {
+    fn touches(&self, patch: &Patch) -> [PrefetchRegion; 5] {
         let (layer, gates) = (self.layer, self.layer.cell().gates());
-        let mut ahead = [Ahead::NOTHING; 5];
+        let mut ahead = [PrefetchRegion::NOTHING; 5];
         let Some(step) = (layer.steps - patch.step).checked_sub(1) else { return ahead };
         let within = |rows: Rows, parts| patch.within(rows.skip(layer.row(step, 0)), parts);
         (ahead[0], ahead[1]) = (within(self.gates, gates), within(self.of_hidden, 1));

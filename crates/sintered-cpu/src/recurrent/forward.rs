@@ -7,7 +7,7 @@ use super::rows::{Rows, Span, pass};
 use super::sweep::{Patch, Steps, Sweep, Weight, each_sequence};
 use super::{Layer, rows_of};
 use crate::kernel::{Input, Inputs, Kernel, Outputs};
-use crate::matmul::view::Ahead;
+use crate::matmul::prefetch::PrefetchRegion;
 use crate::simd::math::{maximum, sigmoid, tanh};
 use crate::simd::{Simd, Vector};
 
@@ -73,10 +73,10 @@ impl Steps for Call<'_> {
         self.layer.is_live(self.lengths, step, sequence)
     }
 
-    fn touches(&self, patch: &Patch) -> [Ahead; 5] {
+    fn touches(&self, patch: &Patch) -> [PrefetchRegion; 5] {
         let layer = self.layer;
         let within = |rows: Rows, parts| patch.within(rows.skip(layer.row(patch.step, 0)), parts);
-        let mut ahead = [Ahead::NOTHING; 5];
+        let mut ahead = [PrefetchRegion::NOTHING; 5];
         (ahead[0], ahead[1]) = (within(self.projected, layer.cell().gates()), within(self.hidden, 1));
         if let Some((gates, history)) = self.kept {
             for plane in 0..layer.cell().planes() {

@@ -11,9 +11,10 @@ use sintered_ir::Fault;
 use sintered_ir::op::Precision;
 
 use super::rows::Rows;
+use crate::matmul::microkernel::{BlockProduct, multiply};
 use crate::matmul::pack::pack;
-use crate::matmul::tile::{Block, multiply};
-use crate::matmul::view::{Ahead, Matrix, Panels, Target, spread, tile_vectors, widths};
+use crate::matmul::prefetch::PrefetchRegion;
+use crate::matmul::view::{MatrixView, Panels, ResultView, odd_line_stride, tile_vectors, tile_width};
 use crate::pool;
 use crate::scratch::{Local, Workspace};
 use crate::simd::{Isa, Simd, Vector};
@@ -58,8 +59,8 @@ pub(super) struct Weight<'a> {
 }
 
 impl Weight<'_> {
-    fn matrix(self) -> Matrix {
-        Matrix { data: self.data.as_ptr(), row: self.strides[0], column: self.strides[1] }
+    fn matrix(self) -> MatrixView {
+        MatrixView { data: self.data.as_ptr(), row: self.strides[0], column: self.strides[1] }
     }
 }
 
@@ -83,9 +84,13 @@ impl Patch {
     }
 
     /// The patch's part of `rows`, which start at sequence 0 and hold `parts` runs of hidden units each.
-    pub fn within(&self, rows: Rows, parts: usize) -> Ahead {
+    pub fn within(&self, rows: Rows, parts: usize) -> PrefetchRegion {
         let first = rows.at(self.sequences.start).wrapping_add(self.units.start);
-        Ahead::block(Matrix::row_major(first, rows.stride() / parts), self.sequences.len() * parts, self.units.len())
+        PrefetchRegion::block(
+            MatrixView::row_major(first, rows.stride() / parts),
+            self.sequences.len() * parts,
+            self.units.len(),
+        )
     }
 }
 
@@ -112,7 +117,7 @@ pub(super) trait Steps: Sync {
     fn needs(&self, step: usize, sequence: usize) -> bool;
 
     /// The memory that [`Steps::finish`] will touch for the first time, to be fetched during the product.
-    fn touches(&self, patch: &Patch) -> [Ahead; 5];
+    fn touches(&self, patch: &Patch) -> [PrefetchRegion; 5];
 
     /// Uses the patch's sums, and writes its part of the next relay.
     ///
@@ -125,7 +130,8 @@ impl Sweep {
     pub fn new(layer: &super::Layer, [batch, depth, parts, hidden]: [usize; 4]) -> Self {
         let (isa, steps, rounding) =
             (layer.isa, layer.steps, Some(layer.op.precision).filter(|formats| formats.is_mixed()));
-        let ((lanes, panel), weights) = (widths(isa), depth * parts * hidden);
+        let (lanes, panel) = (isa.lanes(), tile_width(isa));
+        let weights = depth * parts * hidden;
         let groups_of = |least: usize| 1 << (batch / least).max(1).ilog2();
         let streamed = weights > STREAMED;
         let (usual, fewest) = if weights <= CACHED { (12, 2) } else { (16, 4) };
@@ -158,7 +164,7 @@ impl Sweep {
         }
         let packed: &[f32] = packed.slice();
 
-        let stride = spread(self.depth);
+        let stride = odd_line_stride(self.depth);
         let mut relays = Workspace::new::<f32>(2 * self.batch * stride)?;
         for (relay, first) in relays.slice::<f32>().chunks_mut(stride).zip(first.chunks(self.depth)) {
             relay[..self.depth].copy_from_slice(first);
@@ -166,7 +172,7 @@ impl Sweep {
         let relays = Rows::new(relays.slice(), stride);
 
         let spans = self.hidden.div_ceil(self.span);
-        let row = spread(self.parts * self.span);
+        let row = odd_line_stride(self.parts * self.span);
         let room = self.batch.div_ceil(self.groups) * row;
         let patch = |sums: &mut Local, step: usize, group: usize, span: usize| {
             let bound = |group: usize| group * self.batch / self.groups;
@@ -225,13 +231,13 @@ impl Sweep {
     }
 
     /// Writes the sums of `sequences`, which are among the patch's.
-    fn multiply(&self, packed: &[f32], patch: &Patch, sequences: Range<usize>, ahead: [Ahead; 5]) {
+    fn multiply(&self, packed: &[f32], patch: &Patch, sequences: Range<usize>, ahead: [PrefetchRegion; 5]) {
         let deepest = self.depth.min(BLOCK / self.panel);
         // What is fetched any earlier is pushed out again by the weights.
         let mut blocks = patch.units.len().div_ceil(self.panel) * self.parts * self.depth.div_ceil(deepest);
         let fetching = blocks.min(CACHED / (deepest * self.panel));
         let mut ahead = ahead.map(|ahead| ahead.over(fetching));
-        let mut left = Matrix::row_major(patch.relays[0].at(sequences.start), patch.relays[0].stride());
+        let mut left = MatrixView::row_major(patch.relays[0].at(sequences.start), patch.relays[0].stride());
         // The relay itself stays whole, since it is also the state.
         let len = sequences.len() * self.depth;
         let mut rounding = self.rounding.map(|formats| (formats, Local::new::<f32>(len)));
@@ -242,7 +248,7 @@ impl Sweep {
                 let row = unsafe { std::slice::from_raw_parts(patch.relays[0].at(sequence), self.depth) };
                 to.iter_mut().zip(row).for_each(|(to, &x)| *to = formats.round(x));
             }
-            left = Matrix::row_major(rounded.as_ptr(), self.depth);
+            left = MatrixView::row_major(rounded.as_ptr(), self.depth);
         }
         for unit in patch.units.clone().step_by(self.panel) {
             let n = self.panel.min(self.hidden - unit).next_multiple_of(self.lanes);
@@ -257,8 +263,8 @@ impl Sweep {
                 for start in (0..self.depth).step_by(deepest) {
                     let k = deepest.min(self.depth - start);
                     let right = Panels::packed(panel[start * self.panel..].as_ptr(), k, self.panel);
-                    let target = Target::new(sums, patch.sums.stride()).accumulating(start > 0);
-                    let block = Block { m: sequences.len(), k, n, left: left.at(0, start), right, target };
+                    let target = ResultView::new(sums, patch.sums.stride()).accumulating(start > 0);
+                    let block = BlockProduct { m: sequences.len(), k, n, left: left.at(0, start), right, target };
                     blocks -= 1;
                     // SAFETY: as above, and nothing writes this relay during this step.
                     unsafe { multiply(self.isa, &block, if blocks < fetching { &mut ahead } else { &mut [] }) };

@@ -329,6 +329,14 @@ impl Isa {
         self
     }
 
+    /// The lanes of a vector.
+    pub(crate) fn lanes(self) -> usize {
+        fn of<S: Simd>(_: S) -> usize {
+            S::LANES
+        }
+        with_simd!(self, |s| of(s))
+    }
+
     /// The lanes of a vector, if this is AVX2 or AVX-512.
     pub(crate) fn avx_lanes(self) -> Option<usize> {
         match self.0 {

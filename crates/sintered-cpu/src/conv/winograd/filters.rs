@@ -10,9 +10,11 @@ use super::stack::{Source, Stack};
 use super::tiling::Tiling;
 use super::transform::{Square, Transform, apply};
 use super::{TAPS, channel_blocks, repair};
-use crate::matmul::split::{Cut, Parts, chunks_for, share, steps};
-use crate::matmul::tile::Block;
-use crate::matmul::view::{Ahead, LINE, Matrix, Panels, widths};
+use crate::matmul::microkernel::BlockProduct;
+use crate::matmul::prefetch::PrefetchRegion;
+use crate::matmul::split::SplitK;
+use crate::matmul::view::{LINE, MatrixView, Panels, tile_width};
+use crate::partition::{AxisSplit, chunks_for, subranges, tasks_of_chunk};
 use crate::product::{Epilogue, Factors, Product};
 use crate::scratch::Local;
 use crate::simd::MAX_LANES;
@@ -28,9 +30,9 @@ const ENOUGH_TASKS: usize = 16;
 pub(super) struct WeightGradient {
     tiling: Tiling,
     few_tiles: bool,
-    rows: Cut,
-    columns: Cut,
-    parts: Cut,
+    rows: AxisSplit,
+    columns: AxisSplit,
+    parts: AxisSplit,
     /// The tiles that are transformed at once.
     depth: usize,
     chunks: usize,
@@ -44,13 +46,13 @@ impl WeightGradient {
         let (rows, columns) = (channel_blocks(inputs, rows, LINE), channel_blocks(outputs, columns, LINE));
         let wanted = chunks_for((count * tiling.tile.positions()) as f64 * (inputs * outputs) as f64);
         let blocks = rows.count * columns.count;
-        let parts = Cut::among(count, wanted.min(ENOUGH_TASKS).div_ceil(blocks).min(count / 32), 1);
-        let depth = Cut::up_to(parts.step, depth, 1).step;
+        let parts = AxisSplit::by_count(count, wanted.min(ENOUGH_TASKS).div_ceil(blocks).min(count / 32), 1);
+        let depth = AxisSplit::by_len(parts.piece_len, depth, 1).piece_len;
         Self { tiling, few_tiles, rows, columns, parts, depth, chunks: wanted.min(blocks * parts.count) }
     }
 
-    fn parts(&self) -> Parts {
-        Parts { count: self.parts.count, rows: TAPS * self.rows.len, width: self.columns.len }
+    fn parts(&self) -> SplitK {
+        SplitK { partials: self.parts.count, rows: TAPS * self.rows.len, width: self.columns.len }
     }
 
     /// Writes a block of each tap of `result`, summed over `tiles`.
@@ -68,21 +70,23 @@ impl WeightGradient {
     ) {
         let (Tiling { isa, tile, .. }, tiles) = (self.tiling, &self.parts.piece(part));
         let (rows, columns) = (self.rows.piece(row_block), &self.columns.piece(column_block));
-        let (sums, width, tap_len) = (&stacks[2], widths(isa).1, self.rows.len * self.columns.len);
+        let (sums, width, tap_len) = (&stacks[2], tile_width(isa), self.rows.len * self.columns.len);
         let taps = std::array::from_fn(|tap| result.wrapping_add(tap * tap_len).cast_const());
         // SAFETY: the caller's promise.
         unsafe {
-            for block in steps(tiles.clone(), self.depth) {
+            for block in subranges(tiles.clone(), self.depth) {
                 let inputs = sources[0].tiles(block.clone(), row_block, &stacks[0]);
                 let gradients = sources[1].tiles(block.clone(), column_block, &stacks[1]);
-                let ahead: &[Ahead] = if block.end < tiles.end {
+                let ahead: &[PrefetchRegion] = if block.end < tiles.end {
                     &sources.each_ref().map(|source| source.ahead(&block))
                 } else {
                     let corner =
-                        |tap: usize| Matrix::row_major(taps[tap], self.columns.len).at(rows.start, columns.start);
-                    &std::array::from_fn::<_, TAPS, _>(|tap| Ahead::block(corner(tap), rows.len(), columns.len()))
+                        |tap: usize| MatrixView::row_major(taps[tap], self.columns.len).at(rows.start, columns.start);
+                    &std::array::from_fn::<_, TAPS, _>(|tap| {
+                        PrefetchRegion::block(corner(tap), rows.len(), columns.len())
+                    })
                 };
-                self.tiling.multiply(ahead, |position| Block {
+                self.tiling.multiply(ahead, |position| BlockProduct {
                     m: rows.len(),
                     k: block.len(),
                     n: columns.len(),
@@ -117,11 +121,11 @@ impl Product for WeightGradient {
             (self.tiling.tile.filter_positions(), [rows, columns]),
         ];
         let len = sizes.iter().map(|&(count, size)| count * Stack::pitch(size)).sum();
-        self.parts().run(self.chunks, result, epilogue, &|chunk, copies, finisher| {
+        self.parts().run(self.chunks, result, epilogue, &|chunk, copies, feed| {
             let mut local = Local::new::<f32>(len);
             let mut scratch = local.slice(len);
             let stacks = sizes.map(|(count, size)| Stack::carve(&mut scratch, count, size));
-            for task in share(self.parts.count * self.rows.count * self.columns.count, self.chunks, chunk) {
+            for task in tasks_of_chunk(self.parts.count * self.rows.count * self.columns.count, self.chunks, chunk) {
                 let (columns, rest) = (task % self.columns.count, task / self.columns.count);
                 let (rows, part) = (rest % self.rows.count, rest / self.rows.count);
                 let copy = copies.as_ptr().wrapping_add(part * self.parts().len());
@@ -129,7 +133,7 @@ impl Product for WeightGradient {
                 unsafe { self.fill(factors, &sources, [part, rows, columns], &stacks, copy) };
                 let (rows, columns) = (self.rows.piece(rows), self.columns.piece(columns));
                 for tap in (0..TAPS).map(|tap| tap * self.rows.len) {
-                    finisher.finish(tap + rows.start..tap + rows.end, columns.clone());
+                    feed.push(tap + rows.start..tap + rows.end, columns.clone());
                 }
             }
         })

@@ -13,10 +13,13 @@ use super::tile::MAX_POSITIONS;
 use super::tiling::{MAX_CHANNELS, Tiling, ZEROS};
 use super::transform::{Transform, apply};
 use super::{TAPS, channel_blocks, repair};
-use crate::matmul::pack::{Format, pack};
-use crate::matmul::split::{Cut, Finisher, Parts, chunks_for, share};
-use crate::matmul::tile::Block;
-use crate::matmul::view::{Ahead, LINE, Matrix, Panels, TILE_ROWS, widths};
+use crate::matmul::epilogue_feed::EpilogueFeed;
+use crate::matmul::microkernel::BlockProduct;
+use crate::matmul::pack::{PackedFormat, pack};
+use crate::matmul::prefetch::PrefetchRegion;
+use crate::matmul::split::SplitK;
+use crate::matmul::view::{LINE, MatrixView, Panels, TILE_ROWS, tile_width};
+use crate::partition::{AxisSplit, chunks_for, tasks_of_chunk};
 use crate::pool::{self, Disjoint};
 use crate::product::{Epilogue, Factors, Packing, Product};
 use crate::scratch::{Local, Workspace};
@@ -39,10 +42,10 @@ pub(super) struct Convolution {
     /// Whether the images are transformed first, rather than the filters.
     few_tiles: bool,
     /// A task is a block of tiles and a block of output channels.
-    tiles: Cut,
-    columns: Cut,
+    tiles: AxisSplit,
+    columns: AxisSplit,
     /// The filters are transformed in units of a block of input channels by `unit_width` output channels.
-    depth: Cut,
+    depth: AxisSplit,
     unit_width: usize,
     tile_width: usize,
     chunks: usize,
@@ -61,24 +64,24 @@ struct Stacks {
 impl Convolution {
     pub fn new(tiling: Tiling, reversed: bool) -> Self {
         let (count, inputs, outputs) = (tiling.count(), tiling.input.channels, tiling.output.channels);
-        let (positions, tile_width) = (tiling.tile.positions(), widths(tiling.isa).1);
+        let (positions, tile_width) = (tiling.tile.positions(), tile_width(tiling.isa));
         let few_tiles = count < outputs && inputs * outputs > SMALL_FILTERS;
         let [tiles, depth, columns, unit] = if few_tiles { FEW_TILES } else { MANY_TILES };
         let unit_width = unit.next_multiple_of(tile_width);
         let (depth, columns) = (channel_blocks(inputs, depth, LINE), channel_blocks(outputs, columns, unit_width));
         let tiles = if few_tiles { tiles } else { tiling.tile.as_many_as(tiles).next_multiple_of(TILE_ROWS) };
-        let tiles = Cut::up_to(count, tiles, TILE_ROWS);
+        let tiles = AxisSplit::by_len(count, tiles, TILE_ROWS);
         let chunks =
             chunks_for((count * positions) as f64 * (inputs * outputs) as f64).min(tiles.count * columns.count);
         Self { tiling, reversed, few_tiles, tiles, columns, depth, unit_width, tile_width, chunks }
     }
 
     /// The `[in, out]` matrix of a tap.
-    fn tap(&self, filters: &[f32], tap: usize) -> Matrix {
+    fn tap(&self, filters: &[f32], tap: usize) -> MatrixView {
         let (inputs, outputs) = (self.tiling.input.channels, self.tiling.output.channels);
         match self.reversed {
-            false => Matrix::row_major(filters[tap * inputs * outputs..].as_ptr(), outputs),
-            true => Matrix::row_major(filters[(TAPS - 1 - tap) * inputs * outputs..].as_ptr(), inputs).transposed(),
+            false => MatrixView::row_major(filters[tap * inputs * outputs..].as_ptr(), outputs),
+            true => MatrixView::row_major(filters[(TAPS - 1 - tap) * inputs * outputs..].as_ptr(), inputs).transposed(),
         }
     }
 
@@ -148,7 +151,7 @@ impl Convolution {
             let inputs = unsafe { source.tiles(tiles.clone(), block, &stacks.inputs) };
             for unit in units.clone() {
                 let (number, last) = (block * across + unit, unit + 1 == units.end);
-                let mut ahead = [Ahead::NOTHING; TAPS];
+                let mut ahead = [PrefetchRegion::NOTHING; TAPS];
                 let (filters, wanted) = if let Some(packed) = factors.packed {
                     if last && self.columns.count == 1 && block + 1 == self.depth.count {
                         ahead[0] = source.ahead(tiles);
@@ -159,7 +162,7 @@ impl Convolution {
                     let next = if last { (block + 1) % self.depth.count * across + units.start } else { number + 1 };
                     let [rows, columns] = self.unit(next);
                     let tap = |tap| self.tap(factors.second, tap).at(rows.start, columns.start);
-                    ahead = std::array::from_fn(|at| Ahead::block(tap(at), rows.len(), columns.len()));
+                    ahead = std::array::from_fn(|at| PrefetchRegion::block(tap(at), rows.len(), columns.len()));
                     // SAFETY: the stacks have the size of a unit.
                     unsafe { self.transform_unit(factors.second, number, &stacks.taps, &stacks.filters) };
                     (stacks.filters, TAPS)
@@ -172,7 +175,7 @@ impl Convolution {
                         let right = Panels::packed(filters.table[position.filter], k, self.tile_width);
                         let target =
                             stacks.sums.target(position.tile).accumulating(block > 0).at(0, own.start - columns.start);
-                        Block { m, k, n, left: inputs.matrix(position.tile), right, target }
+                        BlockProduct { m, k, n, left: inputs.matrix(position.tile), right, target }
                     });
                 }
             }
@@ -211,7 +214,7 @@ impl Convolution {
         }
     }
 
-    fn finish(&self, tiles: &Range<usize>, columns: &Range<usize>, finisher: &mut Finisher<'_>) {
+    fn finish(&self, tiles: &Range<usize>, columns: &Range<usize>, feed: &mut EpilogueFeed<'_>) {
         let (output, side, across) = (self.tiling.output, self.tiling.tile.sides().outputs, self.tiling.across());
         let mut first = tiles.start;
         while first < tiles.end {
@@ -219,7 +222,7 @@ impl Convolution {
             for place in self.tiling.places(first..first + 1) {
                 let len = ((end - first) * side).min(output.width - place.x * side);
                 for pixel in (0..side).filter_map(|i| output.pixel(place, i, 0)) {
-                    finisher.finish(pixel..pixel + len, columns.clone());
+                    feed.push(pixel..pixel + len, columns.clone());
                 }
             }
             first = end;
@@ -241,19 +244,19 @@ impl Product for Convolution {
         let source = Source::new(&self.tiling, Transform::Input, factors.first, self.depth, self.few_tiles)?;
         let own = usize::from(factors.packed.is_none());
         let sizes = [
-            (source.scratch_matrices(), [self.tiles.step, self.depth.longest()]),
-            (tile.positions(), [self.tiles.step, self.columns.longest()]),
+            (source.scratch_matrices(), [self.tiles.piece_len, self.depth.longest()]),
+            (tile.positions(), [self.tiles.piece_len, self.columns.longest()]),
             (own * TAPS, self.unit_size()),
             (own * tile.filter_positions(), self.unit_size()),
         ];
         let len = MAX_CHANNELS + sizes.iter().map(|&(count, size)| count * Stack::pitch(size)).sum::<usize>();
-        let parts = Parts { count: 1, rows: self.tiling.len(&output) / output.channels, width: output.channels };
-        parts.run(self.chunks, result, epilogue, &|chunk, result, finisher| {
+        let parts = SplitK { partials: 1, rows: self.tiling.len(&output) / output.channels, width: output.channels };
+        parts.run(self.chunks, result, epilogue, &|chunk, result, feed| {
             let mut local = Local::new::<f32>(len);
             let mut scratch = local.slice(len);
             let [inputs, sums, taps, filters] = sizes.map(|(count, size)| Stack::carve(&mut scratch, count, size));
             let stacks = Stacks { inputs, sums, taps, filters, discard: scratch.as_mut_ptr() };
-            for task in share(self.tiles.count * self.columns.count, self.chunks, chunk) {
+            for task in tasks_of_chunk(self.tiles.count * self.columns.count, self.chunks, chunk) {
                 let (tiles, columns) =
                     (self.tiles.piece(task / self.columns.count), self.columns.piece(task % self.columns.count));
                 // SAFETY: the lengths were checked, and no two tasks have the same channels of the same tile.
@@ -261,7 +264,7 @@ impl Product for Convolution {
                     self.multiply(factors, &source, [&tiles, &columns], &stacks, result.as_ptr());
                     self.store(factors, [&tiles, &columns], &stacks, result.as_ptr());
                 }
-                self.finish(&tiles, &columns, finisher);
+                self.finish(&tiles, &columns, feed);
             }
         })
     }
@@ -271,9 +274,14 @@ impl Product for Convolution {
     }
 
     fn packing(&self) -> Option<Packing> {
-        let numbers =
-            [self.tiling.tile as usize, usize::from(self.reversed), self.depth.step, self.unit_width, self.tile_width];
-        let packing = Packing { len: self.packed_len(), format: Format::Winograd.tag(numbers) };
+        let numbers = [
+            self.tiling.tile as usize,
+            usize::from(self.reversed),
+            self.depth.piece_len,
+            self.unit_width,
+            self.tile_width,
+        ];
+        let packing = Packing { len: self.packed_len(), format: PackedFormat::Winograd.tag(&numbers) };
         (!self.few_tiles || packing.len <= KEPT).then_some(packing)
     }
 
@@ -285,7 +293,7 @@ impl Product for Convolution {
         pool::run(chunks, |chunk| {
             let mut local = Local::new::<f32>(len);
             let taps = Stack::carve(&mut local.slice(len), TAPS, self.unit_size());
-            for unit in share(units, chunks, chunk) {
+            for unit in tasks_of_chunk(units, chunks, chunk) {
                 let to = self.packed_unit(packed.as_ptr(), unit);
                 // SAFETY: the lengths were checked, and each unit has its own memory.
                 unsafe { self.transform_unit(second, unit, &taps, &to) };

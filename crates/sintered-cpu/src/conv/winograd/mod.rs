@@ -14,7 +14,7 @@ use tiling::Tiling;
 
 use super::Form;
 use super::geometry::{Axis, Geometry};
-use crate::matmul::split::Cut;
+use crate::partition::AxisSplit;
 use crate::product::Product;
 use crate::simd::{Isa, MAX_LANES};
 
@@ -57,7 +57,7 @@ pub(super) fn prepare(isa: Isa, form: Form, tile: Tile, g: &Geometry) -> Box<dyn
 
 /// Blocks of about `limit` channels that start at multiples of `unit`. The transforms need a whole vector, so a
 /// shorter rest joins the last block.
-fn channel_blocks(channels: usize, limit: usize, unit: usize) -> Cut {
-    let cut = Cut::up_to(channels, limit, unit);
-    Cut { count: cut.count - usize::from(cut.piece(cut.count - 1).len() < MAX_LANES), ..cut }
+fn channel_blocks(channels: usize, limit: usize, unit: usize) -> AxisSplit {
+    let cut = AxisSplit::by_len(channels, limit, unit);
+    AxisSplit { count: cut.count - usize::from(cut.piece(cut.count - 1).len() < MAX_LANES), ..cut }
 }

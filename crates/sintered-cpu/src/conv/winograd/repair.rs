@@ -7,10 +7,10 @@ use super::TAPS;
 use super::audit::Audit;
 use super::tile::MAX_POSITIONS;
 use super::tiling::Tiling;
+use crate::matmul::microkernel::{BlockProduct, multiply};
 use crate::matmul::pack::pack;
-use crate::matmul::split::Cut;
-use crate::matmul::tile::{Block, multiply};
-use crate::matmul::view::{Matrix, Panels, Target, widths};
+use crate::matmul::view::{MatrixView, Panels, ResultView, tile_width};
+use crate::partition::AxisSplit;
 use crate::product::Factors;
 use crate::scratch::Local;
 use crate::simd::Simd;
@@ -37,12 +37,12 @@ fn is_nan(sums: &[f32]) -> bool {
 pub(super) unsafe fn pixels(
     tiling: &Tiling,
     factors: Factors<'_>,
-    (tap, depth): (&dyn Fn(usize) -> Matrix, Cut),
+    (tap, depth): (&dyn Fn(usize) -> MatrixView, AxisSplit),
     [tiles, columns]: [&Range<usize>; 2],
     audits: &[Audit],
     result: *mut f32,
 ) {
-    let (Tiling { isa, tile, output, .. }, width) = (*tiling, widths(tiling.isa).1);
+    let (Tiling { isa, tile, output, .. }, width) = (*tiling, tile_width(tiling.isa));
     let suspects = || {
         let spoiled = tiling.places(tiles.clone()).zip(audits).filter(|(_, audit)| audit.suspects != 0);
         spoiled.flat_map(move |(place, audit)| {
@@ -70,14 +70,14 @@ pub(super) unsafe fn pixels(
         for (place, at, audit, sums) in suspects() {
             let inputs = tiling.read(factors.first, place, at, number).map(|pixel| &pixel[channels.clone()]);
             let Some(inputs) = inputs.filter(|inputs| !is_zero(inputs, audit) && !is_nan(sums)) else { continue };
-            let (left, target) = (Matrix::row_major(inputs.as_ptr(), k), Target::new(sums.as_mut_ptr(), n));
+            let (left, target) = (MatrixView::row_major(inputs.as_ptr(), k), ResultView::new(sums.as_mut_ptr(), n));
             // SAFETY: the block lies in the filters, the scratch holds the largest, and the slices have `k` and `n`
             // elements.
             unsafe {
                 if !std::mem::replace(&mut is_packed, true) {
                     pack(isa, tap(number).at(channels.start, columns.start), k, n, right);
                 }
-                multiply(isa, &Block { m: 1, k, n, left, right, target: target.accumulating(true) }, &mut []);
+                multiply(isa, &BlockProduct { m: 1, k, n, left, right, target: target.accumulating(true) }, &mut []);
             }
         }
     }

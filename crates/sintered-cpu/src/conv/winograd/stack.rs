@@ -7,8 +7,9 @@ use sintered_ir::Fault;
 use super::tile::MAX_POSITIONS;
 use super::tiling::{Tiling, ZEROS};
 use super::transform::{Square, Transform, apply};
-use crate::matmul::split::{Cut, chunks_for, share};
-use crate::matmul::view::{Ahead, LINE, Matrix, Target, spread};
+use crate::matmul::prefetch::PrefetchRegion;
+use crate::matmul::view::{LINE, MatrixView, ResultView, odd_line_stride};
+use crate::partition::{AxisSplit, chunks_for, tasks_of_chunk};
 use crate::pool::{self, Disjoint};
 use crate::scratch::Workspace;
 
@@ -22,7 +23,7 @@ pub(super) struct Stack {
 impl Stack {
     /// The distance between matrices. Transforms touch all of them at once, so they must not share cache sets.
     pub fn pitch([rows, columns]: [usize; 2]) -> usize {
-        spread(rows * columns.next_multiple_of(LINE))
+        odd_line_stride(rows * columns.next_multiple_of(LINE))
     }
 
     pub fn new(data: *const f32, size: [usize; 2]) -> Self {
@@ -45,12 +46,12 @@ impl Stack {
         Square { table: &self.table, offset: row * self.row, ahead: LINE }
     }
 
-    pub fn target(&self, position: usize) -> Target {
-        Target::new(self.table[position].cast_mut(), self.row)
+    pub fn target(&self, position: usize) -> ResultView {
+        ResultView::new(self.table[position].cast_mut(), self.row)
     }
 
-    pub fn matrix(&self, position: usize) -> Matrix {
-        Matrix::row_major(self.table[position], self.row)
+    pub fn matrix(&self, position: usize) -> MatrixView {
+        MatrixView::row_major(self.table[position], self.row)
     }
 }
 
@@ -59,7 +60,7 @@ pub(super) struct Source<'a> {
     tiling: &'a Tiling,
     transform: Transform,
     images: &'a [f32],
-    channels: Cut,
+    channels: AxisSplit,
     /// A stack of all the tiles for each block of channels. Without it, each task transforms what it needs.
     shared: Option<(Workspace, *const f32)>,
 }
@@ -73,7 +74,7 @@ impl<'a> Source<'a> {
         tiling: &'a Tiling,
         transform: Transform,
         images: &'a [f32],
-        channels: Cut,
+        channels: AxisSplit,
         share_all: bool,
     ) -> Result<Self, Fault> {
         let described = tiling.images(transform);
@@ -87,7 +88,7 @@ impl<'a> Source<'a> {
         let (shared, rows) = (Disjoint::new(workspace.slice::<f32>()), channels.count * count);
         let chunks = chunks_for(8.0 * len as f64).min(rows);
         pool::run(chunks, |chunk| {
-            let rows = share(rows, chunks, chunk);
+            let rows = tasks_of_chunk(rows, chunks, chunk);
             for block in rows.start / count..rows.end.div_ceil(count) {
                 let [start, end] = [rows.start, rows.end].map(|row| row.saturating_sub(block * count).min(count));
                 // SAFETY: each chunk has its own rows of the workspace.
@@ -131,13 +132,13 @@ impl<'a> Source<'a> {
     }
 
     /// What the tiles that follow `tiles` will read from the images.
-    pub fn ahead(&self, tiles: &Range<usize>) -> Ahead {
+    pub fn ahead(&self, tiles: &Range<usize>) -> PrefetchRegion {
         let next = tiles.end + self.tiling.across()..tiles.end + self.tiling.across() + tiles.len();
         let whole = self.shared.is_none() && self.channels.count == 1;
         if whole {
             self.tiling.near(self.tiling.images(self.transform), self.images.as_ptr(), next)
         } else {
-            Ahead::NOTHING
+            PrefetchRegion::NOTHING
         }
     }
 }

@@ -6,8 +6,8 @@ use super::tile::{MAX_POSITIONS, Position, Sides, Tile};
 use super::transform::{Square, Transform};
 use crate::conv::Form;
 use crate::conv::geometry::Geometry;
-use crate::matmul::tile::{Block, multiply};
-use crate::matmul::view::Ahead;
+use crate::matmul::microkernel::{BlockProduct, multiply};
+use crate::matmul::prefetch::PrefetchRegion;
 use crate::simd::Isa;
 
 /// The most channels that are transformed at once.
@@ -149,12 +149,12 @@ impl Tiling {
     ///
     /// # Safety
     /// Each block must be valid for [`multiply`].
-    pub unsafe fn multiply(&self, ahead: &[Ahead], block: impl Fn(Position) -> Block) {
+    pub unsafe fn multiply(&self, ahead: &[PrefetchRegion], block: impl Fn(Position) -> BlockProduct) {
         let turns = self.tile.positions() / ahead.len();
-        let (mut ahead, mut current) = (ahead.iter(), [Ahead::NOTHING]);
+        let (mut ahead, mut current) = (ahead.iter(), [PrefetchRegion::NOTHING]);
         for position in Position::all(self.tile) {
             if position.tile % turns == 0 {
-                current = [ahead.next().map_or(Ahead::NOTHING, |next| next.over(turns))];
+                current = [ahead.next().map_or(PrefetchRegion::NOTHING, |next| next.over(turns))];
             }
             // SAFETY: the caller's promise.
             unsafe { multiply(self.isa, &block(position), &mut current) };
@@ -167,9 +167,9 @@ impl Tiling {
     }
 
     /// The share of the images' memory that corresponds to `tiles`. It is their pixels, if they are whole rows.
-    pub fn near(&self, images: &Images, data: *const f32, tiles: Range<usize>) -> Ahead {
+    pub fn near(&self, images: &Images, data: *const f32, tiles: Range<usize>) -> PrefetchRegion {
         let each = self.len(images) as f64 / self.count() as f64;
         let [start, end] = [tiles.start, tiles.end].map(|tile| (tile.min(self.count()) as f64 * each) as usize);
-        Ahead::slice(data.wrapping_add(start), end - start)
+        PrefetchRegion::slice(data.wrapping_add(start), end - start)
     }
 }
