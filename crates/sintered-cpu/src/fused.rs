@@ -5,7 +5,7 @@ use sintered_ir::op::{Fused, Op, Pack, ProductInputs};
 use sintered_ir::{DType, Fault, Spec, ensure};
 
 use crate::kernel::{Inputs, Kernel, Outputs, Selection};
-use crate::map::Epilogue;
+use crate::map::MapEpilogue;
 use crate::memory::STREAMED;
 use crate::product::{Factors, PlanProduct, Product};
 use crate::simd::Isa;
@@ -42,7 +42,7 @@ struct FusedProduct {
     product: Box<dyn Product>,
     factors: usize,
     packed: bool,
-    epilogue: Option<Epilogue>,
+    epilogue: Option<MapEpilogue>,
 }
 
 impl Kernel for FusedProduct {
@@ -81,7 +81,7 @@ pub(crate) fn select<'a>(isa: Isa, op: &'a Fused, inputs: &'a [Spec], outputs: &
         _ => result.shape()[1],
     };
     if let Some(map) = &op.epilogue {
-        Epilogue::check(map, &map_inputs, outputs, columns, &|| plan_product(result).slots())?;
+        MapEpilogue::check(map, &map_inputs, outputs, columns, &|| plan_product(result).slots())?;
     }
     Ok(Box::new(move || {
         let product = plan_product(result);
@@ -91,7 +91,7 @@ pub(crate) fn select<'a>(isa: Isa, op: &'a Fused, inputs: &'a [Spec], outputs: &
             ensure!(expected.as_ref() == Some(packed), "{packed} is not how this product packs its weights");
         }
         let epilogue =
-            op.epilogue.as_ref().map(|map| Epilogue::new(isa, map, &map_inputs, outputs, columns, product.slots()));
+            op.epilogue.as_ref().map(|map| MapEpilogue::new(isa, map, &map_inputs, outputs, columns, product.slots()));
         Ok(Box::new(FusedProduct { product, factors: op.factors, packed: op.packed, epilogue }))
     }))
 }

@@ -1,4 +1,4 @@
-//! The instructions of a map's program, and what each does to a vector.
+//! The instructions of a map's bytecode, and what each does to a vector.
 
 use sintered_ir::expr::{Binary, Unary};
 
@@ -54,7 +54,7 @@ pub(super) enum Opcode {
     Sqrt,
     MaskToFloat,
     FloatToMask,
-    // The rest need many registers, or go lane by lane, so they run in `elaborate`.
+    // The rest need many registers, or go lane by lane, so they run in `run_out_of_line`.
     Sign,
     Floor,
     Ceil,

@@ -5,7 +5,7 @@ use sintered_ir::expr::{Binary, Expr, Instr, Var};
 use sintered_ir::{DType, Fault, Kind, Number, Spec};
 use smallvec::SmallVec;
 
-use super::plain::{hold, release};
+use super::plain::{from_held, to_held};
 
 /// The uniform values, held as the plain evaluator holds them. It has room for the longest expression that fusion
 /// makes, so that a warm call does not allocate.
@@ -14,7 +14,7 @@ pub(super) type Numbers = SmallVec<[f64; 96]>;
 /// Operands are positions among the uniform values. What optimisers use has a short path, since on a small tensor this
 /// is much of the work.
 #[derive(Clone, Copy)]
-enum Step {
+enum UniformOp {
     Const(f64),
     Input(usize),
     Add(usize, usize),
@@ -26,7 +26,7 @@ enum Step {
 }
 
 pub(super) struct Uniform {
-    steps: Vec<(Step, Kind)>,
+    steps: Vec<(UniformOp, Kind)>,
     /// For each value of the expression, its position among the uniform ones.
     positions: Vec<Option<usize>>,
 }
@@ -43,14 +43,14 @@ impl Uniform {
             if same {
                 let at = |var| uniform.position(var);
                 let step = match (instr, expr.kind(var)) {
-                    (Instr::Const(number), _) => Step::Const(hold(number)),
-                    (Instr::Input(index), _) => Step::Input(index),
-                    (Instr::Binary(Binary::Add, a, b), Kind::F64) => Step::Add(at(a), at(b)),
-                    (Instr::Binary(Binary::Sub, a, b), Kind::F64) => Step::Sub(at(a), at(b)),
-                    (Instr::Binary(Binary::Mul, a, b), Kind::F64) => Step::Mul(at(a), at(b)),
-                    (Instr::Binary(Binary::Div, a, b), Kind::F64) => Step::Div(at(a), at(b)),
-                    (Instr::Cast(a, DType::F32), _) if expr.kind(a) == Kind::F64 => Step::Narrow(at(a)),
-                    _ => Step::Other(instr),
+                    (Instr::Const(number), _) => UniformOp::Const(to_held(number)),
+                    (Instr::Input(index), _) => UniformOp::Input(index),
+                    (Instr::Binary(Binary::Add, a, b), Kind::F64) => UniformOp::Add(at(a), at(b)),
+                    (Instr::Binary(Binary::Sub, a, b), Kind::F64) => UniformOp::Sub(at(a), at(b)),
+                    (Instr::Binary(Binary::Mul, a, b), Kind::F64) => UniformOp::Mul(at(a), at(b)),
+                    (Instr::Binary(Binary::Div, a, b), Kind::F64) => UniformOp::Div(at(a), at(b)),
+                    (Instr::Cast(a, DType::F32), _) if expr.kind(a) == Kind::F64 => UniformOp::Narrow(at(a)),
+                    _ => UniformOp::Other(instr),
                 };
                 uniform.steps.push((step, expr.kind(var)));
             }
@@ -74,21 +74,21 @@ impl Uniform {
 
     #[inline]
     pub fn number(&self, numbers: &[f64], var: Var) -> Number {
-        release(numbers[self.position(var)], self.steps[self.position(var)].1)
+        from_held(numbers[self.position(var)], self.steps[self.position(var)].1)
     }
 
     #[inline]
     pub fn evaluate(&self, numbers: &mut [f64], input: impl Fn(usize) -> Number) -> Result<(), Fault> {
         for (position, (step, _)) in self.steps.iter().enumerate() {
             numbers[position] = match *step {
-                Step::Const(value) => value,
-                Step::Input(index) => hold(input(index)),
-                Step::Add(a, b) => numbers[a] + numbers[b],
-                Step::Sub(a, b) => numbers[a] - numbers[b],
-                Step::Mul(a, b) => numbers[a] * numbers[b],
-                Step::Div(a, b) => numbers[a] / numbers[b],
-                Step::Narrow(a) => (numbers[a] as f32).into(),
-                Step::Other(instr) => hold(instr.eval(&input, |var| self.number(numbers, var))?),
+                UniformOp::Const(value) => value,
+                UniformOp::Input(index) => to_held(input(index)),
+                UniformOp::Add(a, b) => numbers[a] + numbers[b],
+                UniformOp::Sub(a, b) => numbers[a] - numbers[b],
+                UniformOp::Mul(a, b) => numbers[a] * numbers[b],
+                UniformOp::Div(a, b) => numbers[a] / numbers[b],
+                UniformOp::Narrow(a) => (numbers[a] as f32).into(),
+                UniformOp::Other(instr) => to_held(instr.eval(&input, |var| self.number(numbers, var))?),
             };
         }
         Ok(())

@@ -46,14 +46,14 @@ fn name(register: Gpr) -> String {
     format!("{register:?}").to_lowercase()
 }
 
-fn address(base: Gpr, index: Option<Gpr>, displacement: usize) -> (Operand, String) {
+fn address(base: Gpr, index: Option<Gpr>, displacement: usize) -> (RegisterOrMemory, String) {
     let index_text = index.map_or(String::new(), |index| format!("+{}", name(index)));
     let displacement_text = if displacement == 0 { String::new() } else { format!("+{displacement}") };
-    (Operand::Memory(base, index, displacement), format!("[{}{index_text}{displacement_text}]", name(base)))
+    (RegisterOrMemory::Memory(base, index, displacement), format!("[{}{index_text}{displacement_text}]", name(base)))
 }
 
 /// Low and high bases and indices, with each size of displacement.
-fn sample_addresses() -> Vec<(Operand, String)> {
+fn sample_addresses() -> Vec<(RegisterOrMemory, String)> {
     let registers = iproduct!([Gpr::Rax, Gpr::R9], [None, Some(Gpr::Rdi), Some(Gpr::R10)]);
     registers
         .cycle()
@@ -62,8 +62,8 @@ fn sample_addresses() -> Vec<(Operand, String)> {
         .collect()
 }
 
-fn registers_and_addresses(lanes: usize) -> Vec<(Operand, String)> {
-    let registers = sample_vectors(lanes).into_iter().map(|(number, name)| (Operand::Register(number), name));
+fn registers_and_addresses(lanes: usize) -> Vec<(RegisterOrMemory, String)> {
+    let registers = sample_vectors(lanes).into_iter().map(|(number, name)| (RegisterOrMemory::Register(number), name));
     registers.chain(sample_addresses()).collect()
 }
 
@@ -73,7 +73,7 @@ fn every_register_is_encoded_in_each_position() {
         let all = vectors(lanes);
         for ((a, a_name), (b, b_name), (c, c_name)) in iproduct!(&all, &all, &all) {
             let want = format!("vaddps {a_name},{b_name},{c_name}");
-            check(lanes, &want, |code| code.vector(ADD, *a, *b, Operand::Register(*c)));
+            check(lanes, &want, |code| code.vector(ADD, *a, *b, RegisterOrMemory::Register(*c)));
         }
     }
 }
@@ -153,7 +153,7 @@ fn instructions_with_one_source_decode_to_what_was_meant() {
 #[test]
 fn stores_and_broadcasts_reach_memory_and_the_constants_before_the_code() {
     for lanes in [8, 16] {
-        let constants = [0, 4, START - 4].map(|at| (Operand::Code(at), format!("[{at}]")));
+        let constants = [0, 4, START - 4].map(|at| (RegisterOrMemory::Code(at), format!("[{at}]")));
         let addresses: Vec<_> = sample_addresses().into_iter().chain(constants).collect();
         for ((vector, vector_name), (operand, text)) in iproduct!(vectors(lanes), addresses) {
             check(lanes, &format!("vmovups {text},{vector_name}"), |code| code.vector(STORE, vector, 0, operand));
@@ -178,7 +178,7 @@ fn comparisons_give_a_vector_on_8_lanes_and_a_mask_register_on_16() {
             iproduct!(comparisons, results, sample_vectors(lanes), sample_vectors(lanes))
         {
             let want = format!("{mnemonic} {to_name},{a_name},{b_name}");
-            check(lanes, &want, |code| code.vector(instruction, to, a, Operand::Register(b)));
+            check(lanes, &want, |code| code.vector(instruction, to, a, RegisterOrMemory::Register(b)));
         }
     }
 }
@@ -194,7 +194,9 @@ fn vectors_serve_as_masks_on_8_lanes() {
         }
         for ((no, no_name), (yes, yes_name)) in iproduct!(sample_vectors(8), sample_vectors(8)) {
             let want = format!("vblendvps {a_name},{no_name},{yes_name},{mask_name}");
-            check(8, &want, |code| code.vector(BLEND_BY_VECTOR.with(mask << 4), a, no, Operand::Register(yes)));
+            check(8, &want, |code| {
+                code.vector(BLEND_BY_VECTOR.with(mask << 4), a, no, RegisterOrMemory::Register(yes))
+            });
         }
     }
 }
@@ -204,9 +206,9 @@ fn mask_registers_merge_and_zero_on_16_lanes() {
     for (mask, (a, a_name)) in iproduct!(1..8, vectors(16)) {
         let (merging, zeroing) = (Masking::Merging(mask), Masking::Zeroing(mask));
         let widen = format!("vpmovm2d {a_name},k{mask}");
-        check(16, &widen, |code| code.vector(MASK_TO_VECTOR, a, 0, Operand::Register(mask)));
+        check(16, &widen, |code| code.vector(MASK_TO_VECTOR, a, 0, RegisterOrMemory::Register(mask)));
         let narrow = format!("vpmovd2m k{mask},{a_name}");
-        check(16, &narrow, |code| code.vector(VECTOR_TO_MASK, mask, 0, Operand::Register(a)));
+        check(16, &narrow, |code| code.vector(VECTOR_TO_MASK, mask, 0, RegisterOrMemory::Register(a)));
         for (operand, text) in sample_addresses() {
             let load = format!("vmovups {a_name}{{k{mask}}}{{z}},{text}");
             check(16, &load, |code| code.masked(LOAD, zeroing, a, 0, operand));
@@ -215,7 +217,7 @@ fn mask_registers_merge_and_zero_on_16_lanes() {
         }
         for ((no, no_name), (yes, yes_name)) in iproduct!(sample_vectors(16), sample_vectors(16)) {
             let want = format!("vblendmps {a_name}{{k{mask}}},{no_name},{yes_name}");
-            check(16, &want, |code| code.masked(BLEND_BY_MASK, merging, a, no, Operand::Register(yes)));
+            check(16, &want, |code| code.masked(BLEND_BY_MASK, merging, a, no, RegisterOrMemory::Register(yes)));
         }
     }
 }
@@ -227,7 +229,9 @@ fn counters_decode_to_what_was_meant() {
         let text = name(register);
         check(8, &format!("xor {text},{text}"), |code| code.clear(register));
         for from in GENERAL {
-            check(8, &format!("mov {text},{}", name(from)), |code| code.load(register, Operand::General(from)));
+            check(8, &format!("mov {text},{}", name(from)), |code| {
+                code.load(register, RegisterOrMemory::General(from))
+            });
         }
         for ((operation, mnemonic), number) in iproduct!(operations, DISPLACEMENTS) {
             check(8, &format!("{mnemonic} {text},{number}"), |code| code.arithmetic(operation, register, number));

@@ -1,14 +1,12 @@
-//! Turns a trace into the machine code of a loop over rows and columns, which has the signature [`super::Entry`].
+//! Turns recorded instructions into the machine code of a loop over rows and columns, which has the signature [`super::routine::RoutineFn`].
 //!
 //! A row is done several vectors at a time, with their instructions interleaved to hide each other's latency; then one
 //! at a time; and then one under a mask. Only registers that the caller saves are used, and no stack.
 
-use smallvec::SmallVec;
-
-use super::registers::{Schedule, Step, allocate};
-use super::trace::{Action, Node};
-use super::x86::Operand::{Code, General, Memory, Register};
-use super::x86::{self, Arithmetic, Assembler, Condition, Gpr, Masking, Operand};
+use super::record::{NodeOp, VectorNode};
+use super::registers::{AllocatedStep, RegisterPlan, allocate};
+use super::x86::RegisterOrMemory::{Code, General, Memory, Register};
+use super::x86::{self, Arithmetic, Assembler, Condition, Gpr, Masking, RegisterOrMemory};
 
 // The arguments, in the order of the System V convention.
 const STREAMS: Gpr = Gpr::Rdi;
@@ -16,7 +14,7 @@ const UNIFORMS: Gpr = Gpr::Rsi;
 const ROWS: Gpr = Gpr::Rdx;
 const ROW_BYTES: Gpr = Gpr::Rcx;
 const SCRATCH: Gpr = Gpr::R8;
-const TAIL: Operand = Memory(Gpr::R9, None, 0);
+const TAIL: RegisterOrMemory = Memory(Gpr::R9, None, 0);
 
 /// The bytes of the row that are done, and those that are left.
 const DONE: Gpr = Gpr::R10;
@@ -30,7 +28,7 @@ const MANTISSA_BITS: u8 = 23;
 const CONDITION: u8 = 1;
 const TAIL_MASK: u8 = 2;
 
-pub(super) struct Emitted {
+pub(super) struct MachineCode {
     /// Constants, and then instructions from `entry` on.
     pub bytes: Vec<u8>,
     pub entry: usize,
@@ -40,34 +38,38 @@ pub(super) struct Emitted {
 
 struct Emitter<'a> {
     code: Assembler,
-    nodes: &'a [Node],
+    nodes: &'a [VectorNode],
     /// The registers in a group.
     unroll: u8,
     /// The streams that take the sum of each row. Scratch memory starts with a running sum for each.
     row_sums: Vec<usize>,
 }
 
-/// What one turn of a loop covers.
+/// What one iteration of a loop covers.
 #[derive(Clone, Copy)]
-enum Turn {
+enum Iteration {
     Vectors(u8),
     Tail,
 }
 
-pub(super) fn emit(nodes: &[Node], streams: usize, lanes: usize) -> Emitted {
+pub(super) fn emit(nodes: &[VectorNode], streams: usize, lanes: usize) -> MachineCode {
+    // With the four that serve within a step, these fill the 32 or 16 vector registers.
     let (unroll, groups) = if lanes == 16 { (4, 7) } else { (2, 6) };
-    let schedule = allocate(nodes, groups);
-    let constant = |node: &Node| if let Action::Constant(bits) = node.action { bits } else { 0 };
-    let mut bytes: Vec<u8> = nodes.iter().map(constant).flat_map(u32::to_le_bytes).collect();
-    let entry = bytes.len().next_multiple_of(64);
-    bytes.resize(entry, 0);
-
-    let row_sum = |node: &Node| if let Action::AddToRow(stream) = node.action { Some(stream) } else { None };
-    let row_sums: Vec<usize> = nodes.iter().filter_map(row_sum).collect();
-    let scratch = (row_sums.len() + schedule.slots * usize::from(unroll)) * lanes;
+    let plan = allocate(nodes, groups);
+    // The constants come first, each at four times its node's number.
+    let entry = (4 * nodes.len()).next_multiple_of(64);
+    let (mut bytes, mut row_sums) = (vec![0; entry], Vec::new());
+    for (id, node) in nodes.iter().enumerate() {
+        match node.op {
+            NodeOp::Constant(bits) => bytes[4 * id..][..4].copy_from_slice(&bits.to_le_bytes()),
+            NodeOp::AddToRow(stream) => row_sums.push(stream),
+            _ => {}
+        }
+    }
+    let scratch = (row_sums.len() + plan.slots * usize::from(unroll)) * lanes;
     let mut emitter = Emitter { code: Assembler { bytes, lanes }, nodes, unroll, row_sums };
-    emitter.rows(&schedule, streams);
-    Emitted { bytes: emitter.code.bytes, entry, scratch }
+    emitter.rows(&plan, streams);
+    MachineCode { bytes: emitter.code.bytes, entry, scratch }
 }
 
 impl Emitter<'_> {
@@ -79,7 +81,7 @@ impl Emitter<'_> {
         vectors * self.code.lanes * size_of::<f32>()
     }
 
-    fn rows(&mut self, schedule: &Schedule, streams: usize) {
+    fn rows(&mut self, plan: &RegisterPlan, streams: usize) {
         self.code.enter();
         if self.has_masks() {
             self.code.vector(x86::LOAD, SPARE, 0, TAIL);
@@ -90,7 +92,7 @@ impl Emitter<'_> {
             self.code.vector(x86::XOR, SPARE, SPARE, Register(SPARE));
             self.code.vector(x86::STORE, SPARE, 0, self.scratch(sum));
         }
-        self.columns(schedule);
+        self.columns(plan);
         (0..self.row_sums.len()).for_each(|sum| self.store_row_sum(sum));
         for stream in 0..streams {
             self.code.load(POINTER, Memory(STREAMS, None, 16 * stream + 8));
@@ -101,14 +103,14 @@ impl Emitter<'_> {
         self.code.leave();
     }
 
-    fn columns(&mut self, schedule: &Schedule) {
+    fn columns(&mut self, plan: &RegisterPlan) {
         self.code.clear(DONE);
         self.code.load(LEFT, General(ROW_BYTES));
         for vectors in [self.unroll, 1] {
             let bytes = self.bytes(vectors.into());
             self.code.arithmetic(Arithmetic::Compare, LEFT, bytes);
             let top = self.code.jump_forward(Condition::Below);
-            schedule.steps.iter().for_each(|step| self.step(step, Turn::Vectors(vectors)));
+            plan.steps.iter().for_each(|step| self.step(step, Iteration::Vectors(vectors)));
             self.code.arithmetic(Arithmetic::Add, DONE, bytes);
             self.code.arithmetic(Arithmetic::Sub, LEFT, bytes);
             self.code.arithmetic(Arithmetic::Compare, LEFT, bytes);
@@ -117,7 +119,7 @@ impl Emitter<'_> {
         }
         self.code.arithmetic(Arithmetic::Compare, LEFT, 0);
         let tail = self.code.jump_forward(Condition::Equal);
-        schedule.steps.iter().for_each(|step| self.step(step, Turn::Tail));
+        plan.steps.iter().for_each(|step| self.step(step, Iteration::Tail));
         self.code.bind_here(tail);
     }
 
@@ -136,7 +138,7 @@ impl Emitter<'_> {
         self.code.vector(x86::STORE, 0, 0, Memory(POINTER, None, 0));
     }
 
-    fn scratch(&self, vector: usize) -> Operand {
+    fn scratch(&self, vector: usize) -> RegisterOrMemory {
         Memory(SCRATCH, None, self.bytes(vector))
     }
 
@@ -148,34 +150,41 @@ impl Emitter<'_> {
         SPARE + 1 + group * self.unroll + vector
     }
 
-    fn step(&mut self, step: &Step, turn: Turn) {
-        let vectors = if let Turn::Vectors(vectors) = turn { vectors } else { 1 };
+    fn step(&mut self, step: &AllocatedStep, iteration: Iteration) {
+        let vectors = if let Iteration::Vectors(vectors) = iteration { vectors } else { 1 };
         match *step {
-            Step::Spill { group, slot } | Step::Reload { group, slot } => {
-                let instruction = if let Step::Spill { .. } = step { x86::STORE } else { x86::LOAD };
+            AllocatedStep::Spill { group, slot } | AllocatedStep::Reload { group, slot } => {
+                let instruction = if let AllocatedStep::Spill { .. } = step { x86::STORE } else { x86::LOAD };
                 for vector in 0..vectors {
                     let home =
                         self.scratch(self.row_sums.len() + slot * usize::from(self.unroll) + usize::from(vector));
                     self.code.vector(instruction, self.register(group, vector), 0, home);
                 }
             }
-            Step::Compute { node, ref arguments, result } => {
-                let Node { action, arguments: ref ids } = self.nodes[node];
-                let scalars = ids.iter().zip(arguments).filter(|(_, group)| group.is_none());
-                scalars.zip(0..SPARE).for_each(|((&id, _), register)| self.broadcast(id, register));
-                if let Action::Load(stream) | Action::LoadOne(stream) | Action::Store(stream) = action {
+            AllocatedStep::Compute { node, ref arguments, result } => {
+                let (op, ids) = (self.nodes[node].op, self.nodes[node].arguments());
+                // Scalar arguments are broadcast once, into the first registers, and serve every vector.
+                let (mut registers, mut scalars) = ([0; 4], 0);
+                for (at, &id) in ids.iter().enumerate() {
+                    if arguments[at].is_none() {
+                        assert!(scalars < SPARE, "a node has at most three scalar arguments");
+                        self.broadcast(id, scalars);
+                        registers[at] = scalars;
+                        scalars += 1;
+                    }
+                }
+                if let NodeOp::Load(stream) | NodeOp::LoadOne(stream) | NodeOp::Store(stream) = op {
                     self.point_at(stream);
                 }
                 for vector in 0..vectors {
-                    let mut scalars = 0..SPARE;
-                    let register = |group: &Option<u8>| match *group {
-                        Some(group) => self.register(group, vector),
-                        None => scalars.next().expect("a node has at most three scalar arguments"),
-                    };
-                    let arguments: SmallVec<[u8; 4]> = arguments.iter().map(register).collect();
-                    self.compute(action, self.register(result, vector), &arguments, vector, turn);
+                    for (register, group) in registers.iter_mut().zip(arguments) {
+                        if let Some(group) = *group {
+                            *register = self.register(group, vector);
+                        }
+                    }
+                    self.compute(op, self.register(result, vector), &registers[..ids.len()], vector, iteration);
                 }
-                if let Action::AddToRow(stream) = action {
+                if let NodeOp::AddToRow(stream) = op {
                     let sum = self.scratch(self.row_sums.iter().take_while(|&&other| other != stream).count());
                     self.code.vector(x86::ADD, SPARE, SPARE, sum);
                     self.code.vector(x86::STORE, SPARE, 0, sum);
@@ -185,48 +194,48 @@ impl Emitter<'_> {
     }
 
     fn broadcast(&mut self, id: usize, to: u8) {
-        let from = match self.nodes[id].action {
-            Action::Uniform(index) => Memory(UNIFORMS, None, 4 * index),
+        let from = match self.nodes[id].op {
+            NodeOp::Uniform(index) => Memory(UNIFORMS, None, 4 * index),
             _ => Code(4 * id),
         };
         self.code.vector(x86::BROADCAST, to, 0, from);
     }
 
     /// One vector's share of a node. The terms of a row's sum are gathered in the spare register.
-    fn compute(&mut self, action: Action, to: u8, arguments: &[u8], vector: u8, turn: Turn) {
+    fn compute(&mut self, op: NodeOp, to: u8, arguments: &[u8], vector: u8, iteration: Iteration) {
         let (masks, element) = (self.has_masks(), Memory(POINTER, Some(DONE), self.bytes(vector.into())));
         let code = &mut self.code;
-        match (action, arguments) {
-            (Action::Load(_), []) | (Action::Store(_), [_]) => {
+        match (op, arguments) {
+            (NodeOp::Load(_), []) | (NodeOp::Store(_), [_]) => {
                 let (plain, masked, masking, register) = match *arguments {
                     [from] => (x86::STORE, x86::MASKED_STORE, Masking::Merging(TAIL_MASK), from),
                     _ => (x86::LOAD, x86::MASKED_LOAD, Masking::Zeroing(TAIL_MASK), to),
                 };
-                match turn {
-                    Turn::Vectors(_) => code.vector(plain, register, 0, element),
-                    Turn::Tail if masks => code.masked(plain, masking, register, 0, element),
-                    Turn::Tail => {
+                match iteration {
+                    Iteration::Vectors(_) => code.vector(plain, register, 0, element),
+                    Iteration::Tail if masks => code.masked(plain, masking, register, 0, element),
+                    Iteration::Tail => {
                         code.vector(x86::LOAD, SPARE, 0, TAIL);
                         code.vector(masked, register, SPARE, element);
                     }
                 }
             }
-            (Action::LoadOne(_), []) => code.vector(x86::BROADCAST, to, 0, Memory(POINTER, None, 0)),
-            (Action::AddToRow(_), &[a]) => match turn {
-                Turn::Tail => code.vector(x86::AND, SPARE, a, TAIL),
-                Turn::Vectors(_) if vector == 0 => code.vector(x86::LOAD, SPARE, 0, Register(a)),
-                Turn::Vectors(_) => code.vector(x86::ADD, SPARE, SPARE, Register(a)),
+            (NodeOp::LoadOne(_), []) => code.vector(x86::BROADCAST, to, 0, Memory(POINTER, None, 0)),
+            (NodeOp::AddToRow(_), &[a]) => match iteration {
+                Iteration::Tail => code.vector(x86::AND, SPARE, a, TAIL),
+                Iteration::Vectors(_) if vector == 0 => code.vector(x86::LOAD, SPARE, 0, Register(a)),
+                Iteration::Vectors(_) => code.vector(x86::ADD, SPARE, SPARE, Register(a)),
             },
-            (Action::Unary(instruction), &[a]) => code.vector(instruction, to, 0, Register(a)),
-            (Action::Shift(way), &[a]) => code.shift(way, MANTISSA_BITS, to, a),
-            (Action::Compare(how), &[a, b]) if masks => {
+            (NodeOp::Unary(instruction), &[a]) => code.vector(instruction, to, 0, Register(a)),
+            (NodeOp::Shift(way), &[a]) => code.shift(way, MANTISSA_BITS, to, a),
+            (NodeOp::Compare(how), &[a, b]) if masks => {
                 code.vector(how, CONDITION, a, Register(b));
                 code.vector(x86::MASK_TO_VECTOR, to, 0, Register(CONDITION));
             }
-            (Action::Binary(instruction) | Action::Compare(instruction), &[a, b]) => {
+            (NodeOp::Binary(instruction) | NodeOp::Compare(instruction), &[a, b]) => {
                 code.vector(instruction, to, a, Register(b));
             }
-            (Action::MulAdd { negated }, &[a, b, c]) => {
+            (NodeOp::MulAdd { negated }, &[a, b, c]) => {
                 let [over_factor, over_term] = x86::MUL_ADD[usize::from(negated)];
                 if to == a || to == b {
                     return code.vector(over_factor, to, if to == a { b } else { a }, Register(c));
@@ -236,20 +245,20 @@ impl Emitter<'_> {
                 }
                 code.vector(over_term, to, a, Register(b));
             }
-            (Action::Select, &[mask, yes, no]) if masks => {
+            (NodeOp::Select, &[mask, yes, no]) if masks => {
                 code.vector(x86::VECTOR_TO_MASK, CONDITION, 0, Register(mask));
                 code.masked(x86::BLEND_BY_MASK, Masking::Merging(CONDITION), to, no, Register(yes));
             }
-            (Action::Select, &[mask, yes, no]) => {
+            (NodeOp::Select, &[mask, yes, no]) => {
                 code.vector(x86::BLEND_BY_VECTOR.with(mask << 4), to, no, Register(yes))
             }
-            (Action::SelectWhere(how), &[a, b, yes, no]) if masks => {
+            (NodeOp::SelectWhere(how), &[a, b, yes, no]) if masks => {
                 code.vector(how, CONDITION, a, Register(b));
                 code.masked(x86::BLEND_BY_MASK, Masking::Merging(CONDITION), to, no, Register(yes));
             }
-            (Action::SelectWhere(how), &[a, b, yes, no]) => {
+            (NodeOp::SelectWhere(how), &[a, b, yes, no]) => {
                 code.vector(how, SPARE, a, Register(b));
-                self.compute(Action::Select, to, &[SPARE, yes, no], vector, turn);
+                self.compute(NodeOp::Select, to, &[SPARE, yes, no], vector, iteration);
             }
             _ => unreachable!("each action has its number of arguments, and scalars are not computed"),
         }

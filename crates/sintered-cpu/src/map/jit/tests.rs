@@ -4,8 +4,9 @@ use sintered_ir::op::{Fold, Map, Op, Reduction};
 use sintered_ir::{AxisSet, DType, Layout, Number, Spec};
 
 use crate::kernel::{Input, Inputs, Kernel, Outputs};
-use crate::map::split::Split;
-use crate::map::{Body, Mapper, Standalone};
+use crate::map::MapKernel;
+use crate::map::prepared::{Evaluator, PreparedMap};
+use crate::map::tiles::TileGrid;
 use crate::simd::Isa;
 use crate::testing::assert_close;
 
@@ -13,20 +14,21 @@ use crate::testing::assert_close;
 const MARGIN: usize = 20;
 const UNTOUCHED: f32 = 123.0;
 
-fn native_sets() -> Vec<Isa> {
+fn jit_sets() -> Vec<Isa> {
     Isa::available().filter(|isa| isa.avx_lanes().is_some() && cfg!(any(target_os = "linux", windows))).collect()
 }
 
 /// The outputs as the interpreter gives them, and as machine code does.
 fn both_ways(isa: Isa, map: &Map, specs: &[Spec], inputs: &[Vec<f32>]) -> [Vec<Vec<f32>>; 2] {
     let outputs = Op::from(map.clone()).infer(specs).unwrap();
-    [false, true].map(|native| {
-        let mut mapper = Mapper::new(isa, map, specs, &outputs, &map.domain(specs).unwrap());
-        if native {
-            mapper.make_native();
+    [false, true].map(|jit| {
+        let mut prepared = PreparedMap::new(isa, map, specs, &outputs, &map.domain(specs).unwrap());
+        if jit {
+            prepared.use_jit();
         }
-        assert_eq!(matches!(mapper.body, Body::Native(..)), native, "{map:?} on {specs:?}");
-        let kernel = Standalone { split: Split::new(&mapper.nest, &mapper.folds, mapper.cost()), mapper };
+        assert_eq!(matches!(prepared.evaluator, Evaluator::Jit(..)), jit, "{map:?} on {specs:?}");
+        let kernel =
+            MapKernel { grid: TileGrid::new(&prepared.loops, &prepared.reductions, prepared.cost()), prepared };
         let mut results: Vec<_> = outputs.iter().map(|spec| vec![UNTOUCHED; spec.numel() + MARGIN]).collect();
         let reads: Vec<_> = inputs.iter().map(|input| Input::Bytes(bytemuck::cast_slice(input))).collect();
         let writes = results.iter_mut().zip(&outputs).map(|(all, spec)| &mut all[..spec.numel()]);
@@ -79,7 +81,7 @@ fn random_specs(rng: &mut Rng, count: usize, [rows, columns]: [usize; 2]) -> Vec
 #[test]
 fn machine_code_gives_the_interpreters_bits_and_writes_nothing_else() {
     const SPECIAL: [f32; 6] = [0.0, -0.0, 1.0, 0.5, f32::INFINITY, f32::NAN];
-    for (isa, seed) in itertools::iproduct!(native_sets(), 0..400) {
+    for (isa, seed) in itertools::iproduct!(jit_sets(), 0..400) {
         let rng = &mut Rng::with_seed(seed);
         let (count, shape) = (rng.usize(2..7), [rng.usize(1..5), rng.usize(2..150)]);
         let (map, specs) = (Map::new(tangled(rng, count)), random_specs(rng, count, shape));
@@ -104,7 +106,7 @@ fn machine_code_sums_rows_columns_and_both_across_blocks() {
     let power = builder.push(Instr::Unary(Unary::Exp, product));
     let expr = builder.finish(&[power, power, power, a].map(|var| (var, DType::F32)));
     let shapes = [[2, 3], [300, 25], [7, 64], [130, 83], [3, 2100], [40, 1030]];
-    for (isa, shape, seed) in itertools::iproduct!(native_sets(), shapes, 0..12) {
+    for (isa, shape, seed) in itertools::iproduct!(jit_sets(), shapes, 0..12) {
         let rng = &mut Rng::with_seed(seed);
         let mut map = Map::new(expr.clone());
         for fold in &mut map.folds[1..] {

@@ -1,8 +1,8 @@
-//! Strided rectangles of elements in raw memory, and moving them: as they are, or to and from the machine's `f32`
+//! Strided rectangles of elements in raw memory, and moving them: as they are, or to and from the interpreter's `f32`
 //! lanes.
 //!
 //! An output may be the very memory of an input, so these are pointers and not slices. Every `unsafe` function here
-//! needs its places to be valid for `size` rows and columns, and what it writes to be used by no other thread.
+//! needs its views to be valid for `size` rows and columns, and what it writes to be used by no other thread.
 
 use half::{bf16, f16};
 use sintered_ir::{DType, Number};
@@ -10,14 +10,14 @@ use sintered_ir::{DType, Number};
 use crate::simd::{Isa, MAX_LANES, Simd};
 
 #[derive(Clone, Copy)]
-pub(super) struct Place {
+pub(super) struct TileView {
     pub start: *mut u8,
     pub dtype: DType,
     /// Elements from one row to the next, and from one column to the next.
     pub strides: [usize; 2],
 }
 
-impl Place {
+impl TileView {
     /// Rows of `width` floats, one after another.
     pub fn dense(start: *mut f32, width: usize) -> Self {
         Self { start: start.cast(), dtype: DType::F32, strides: [width, 1] }
@@ -50,8 +50,8 @@ impl Place {
 /// Writes `f` of each element of `from` to `to`, as the given types whatever their dtypes say.
 #[inline(always)]
 pub(super) unsafe fn convert<A: Copy, B: Copy>(
-    from: Place,
-    to: Place,
+    from: TileView,
+    to: TileView,
     [rows, columns]: [usize; 2],
     f: impl Fn(A) -> B,
 ) {
@@ -82,8 +82,8 @@ pub(super) unsafe fn convert<A: Copy, B: Copy>(
     }
 }
 
-/// Copies between places of one dtype.
-pub(super) unsafe fn copy(isa: Isa, from: Place, to: Place, size: [usize; 2]) {
+/// Copies between views of one dtype.
+pub(super) unsafe fn copy(isa: Isa, from: TileView, to: TileView, size: [usize; 2]) {
     // SAFETY: each type has the size of the elements, and the rest is the caller's promise.
     unsafe {
         match from.dtype.size() {
@@ -98,9 +98,9 @@ pub(super) unsafe fn copy(isa: Isa, from: Place, to: Place, size: [usize; 2]) {
     }
 }
 
-/// Copies 4-byte elements, through registers in squares where the two places run in different directions.
+/// Copies 4-byte elements, through registers in squares where the two views run in different directions.
 #[inline(always)]
-unsafe fn copy_words<S: Simd>(s: S, mut from: Place, mut to: Place, mut size: [usize; 2]) {
+unsafe fn copy_words<S: Simd>(s: S, mut from: TileView, mut to: TileView, mut size: [usize; 2]) {
     if size[0] > 1 && to.strides[0] == 1 && to.strides[1] != 1 {
         from.strides.reverse();
         to.strides.reverse();
@@ -138,7 +138,7 @@ unsafe fn copy_words<S: Simd>(s: S, mut from: Place, mut to: Place, mut size: [u
 }
 
 /// Fills `f32` lanes from any dtype. A `bool` becomes a mask.
-pub(super) unsafe fn widen(isa: Isa, from: Place, to: Place, size: [usize; 2]) {
+pub(super) unsafe fn widen(isa: Isa, from: TileView, to: TileView, size: [usize; 2]) {
     // SAFETY: each arm reads the type of its dtype, and the rest is the caller's promise.
     unsafe {
         match from.dtype {
@@ -156,7 +156,7 @@ pub(super) unsafe fn widen(isa: Isa, from: Place, to: Place, size: [usize; 2]) {
 }
 
 /// Stores `f32` lanes as a dtype of that kind, or masks as `bool`.
-pub(super) unsafe fn narrow(isa: Isa, from: Place, to: Place, size: [usize; 2]) {
+pub(super) unsafe fn narrow(isa: Isa, from: TileView, to: TileView, size: [usize; 2]) {
     // SAFETY: each arm writes the type of its dtype, and the rest is the caller's promise.
     unsafe {
         match to.dtype {
@@ -164,7 +164,7 @@ pub(super) unsafe fn narrow(isa: Isa, from: Place, to: Place, size: [usize; 2]) 
             DType::BF16 => convert(from, to, size, bf16::from_f32),
             DType::F16 => convert(from, to, size, f16::from_f32),
             DType::Bool => convert(from, to, size, |mask: u32| u8::from(mask != 0)),
-            other => unreachable!("the machine makes no {other}"),
+            other => unreachable!("the interpreter makes no {other}"),
         }
     }
 }

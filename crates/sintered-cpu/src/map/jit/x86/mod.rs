@@ -22,7 +22,7 @@ pub(super) enum Gpr {
 
 /// The operand of an instruction that may lie in memory.
 #[derive(Clone, Copy)]
-pub(super) enum Operand {
+pub(super) enum RegisterOrMemory {
     /// A vector or mask register, by its number.
     Register(u8),
     General(Gpr),
@@ -33,70 +33,70 @@ pub(super) enum Operand {
 }
 
 /// A vector instruction: its implied prefix and opcode map as VEX numbers them, its opcode, and its immediate.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) struct Instruction {
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct VectorOp {
     prefix: u8,
     map: u8,
     opcode: u8,
     immediate: Option<u8>,
 }
 
-const fn packed_float(opcode: u8) -> Instruction {
-    Instruction { prefix: 0, map: 1, opcode, immediate: None }
+const fn packed_float(opcode: u8) -> VectorOp {
+    VectorOp { prefix: 0, map: 1, opcode, immediate: None }
 }
 
-const fn with_66(map: u8, opcode: u8) -> Instruction {
-    Instruction { prefix: 1, map, opcode, immediate: None }
+const fn with_66(map: u8, opcode: u8) -> VectorOp {
+    VectorOp { prefix: 1, map, opcode, immediate: None }
 }
 
-impl Instruction {
+impl VectorOp {
     pub const fn with(self, immediate: u8) -> Self {
         Self { immediate: Some(immediate), ..self }
     }
 }
 
-pub(super) const LOAD: Instruction = packed_float(0x10);
-pub(super) const STORE: Instruction = packed_float(0x11);
-pub(super) const SQRT: Instruction = packed_float(0x51);
-pub(super) const AND: Instruction = packed_float(0x54);
-pub(super) const OR: Instruction = packed_float(0x56);
-pub(super) const XOR: Instruction = packed_float(0x57);
-pub(super) const ADD: Instruction = packed_float(0x58);
-pub(super) const MUL: Instruction = packed_float(0x59);
-pub(super) const INT_TO_FLOAT: Instruction = packed_float(0x5B);
-pub(super) const SUB: Instruction = packed_float(0x5C);
-pub(super) const MIN: Instruction = packed_float(0x5D);
-pub(super) const DIV: Instruction = packed_float(0x5E);
-pub(super) const MAX: Instruction = packed_float(0x5F);
-pub(super) const EQUAL: Instruction = packed_float(0xC2).with(0x00);
+pub(super) const LOAD: VectorOp = packed_float(0x10);
+pub(super) const STORE: VectorOp = packed_float(0x11);
+pub(super) const SQRT: VectorOp = packed_float(0x51);
+pub(super) const AND: VectorOp = packed_float(0x54);
+pub(super) const OR: VectorOp = packed_float(0x56);
+pub(super) const XOR: VectorOp = packed_float(0x57);
+pub(super) const ADD: VectorOp = packed_float(0x58);
+pub(super) const MUL: VectorOp = packed_float(0x59);
+pub(super) const INT_TO_FLOAT: VectorOp = packed_float(0x5B);
+pub(super) const SUB: VectorOp = packed_float(0x5C);
+pub(super) const MIN: VectorOp = packed_float(0x5D);
+pub(super) const DIV: VectorOp = packed_float(0x5E);
+pub(super) const MAX: VectorOp = packed_float(0x5F);
+pub(super) const EQUAL: VectorOp = packed_float(0xC2).with(0x00);
 /// True where either side is NaN, unlike the other comparisons.
-pub(super) const NOT_EQUAL: Instruction = packed_float(0xC2).with(0x04);
-pub(super) const LESS: Instruction = packed_float(0xC2).with(0x11);
-pub(super) const LESS_OR_EQUAL: Instruction = packed_float(0xC2).with(0x12);
-pub(super) const SHUFFLE: Instruction = packed_float(0xC6);
-pub(super) const INT_EQUAL: Instruction = with_66(1, 0x76);
-pub(super) const INT_SUB: Instruction = with_66(1, 0xFA);
-pub(super) const INT_ADD: Instruction = with_66(1, 0xFE);
-pub(super) const BROADCAST: Instruction = with_66(2, 0x18);
-pub(super) const ROUND: Instruction = with_66(3, 0x08).with(8);
-pub(super) const FLOOR: Instruction = with_66(3, 0x08).with(9);
-pub(super) const CEIL: Instruction = with_66(3, 0x08).with(10);
-pub(super) const TRUNC: Instruction = with_66(3, 0x08).with(11);
+pub(super) const NOT_EQUAL: VectorOp = packed_float(0xC2).with(0x04);
+pub(super) const LESS: VectorOp = packed_float(0xC2).with(0x11);
+pub(super) const LESS_OR_EQUAL: VectorOp = packed_float(0xC2).with(0x12);
+pub(super) const SHUFFLE: VectorOp = packed_float(0xC6);
+pub(super) const INT_EQUAL: VectorOp = with_66(1, 0x76);
+pub(super) const INT_SUB: VectorOp = with_66(1, 0xFA);
+pub(super) const INT_ADD: VectorOp = with_66(1, 0xFE);
+pub(super) const BROADCAST: VectorOp = with_66(2, 0x18);
+pub(super) const ROUND: VectorOp = with_66(3, 0x08).with(8);
+pub(super) const FLOOR: VectorOp = with_66(3, 0x08).with(9);
+pub(super) const CEIL: VectorOp = with_66(3, 0x08).with(10);
+pub(super) const TRUNC: VectorOp = with_66(3, 0x08).with(11);
 /// `to = to · second + third` and `to = second · third + to`, and then both with the product negated.
-pub(super) const MUL_ADD: [[Instruction; 2]; 2] =
+pub(super) const MUL_ADD: [[VectorOp; 2]; 2] =
     [[with_66(2, 0xA8), with_66(2, 0xB8)], [with_66(2, 0xAC), with_66(2, 0xBC)]];
 
 // For 8 lanes only.
-pub(super) const MASKED_LOAD: Instruction = with_66(2, 0x2C);
-pub(super) const MASKED_STORE: Instruction = with_66(2, 0x2E);
-pub(super) const SHUFFLE_HALVES: Instruction = with_66(3, 0x06);
-pub(super) const BLEND_BY_VECTOR: Instruction = with_66(3, 0x4A);
+pub(super) const MASKED_LOAD: VectorOp = with_66(2, 0x2C);
+pub(super) const MASKED_STORE: VectorOp = with_66(2, 0x2E);
+pub(super) const SHUFFLE_HALVES: VectorOp = with_66(3, 0x06);
+pub(super) const BLEND_BY_VECTOR: VectorOp = with_66(3, 0x4A);
 
 // For 16 lanes only.
-pub(super) const BLEND_BY_MASK: Instruction = with_66(2, 0x65);
-pub(super) const SHUFFLE_QUARTERS: Instruction = with_66(3, 0x23);
-pub(super) const MASK_TO_VECTOR: Instruction = Instruction { prefix: 2, ..with_66(2, 0x38) };
-pub(super) const VECTOR_TO_MASK: Instruction = Instruction { prefix: 2, ..with_66(2, 0x39) };
+pub(super) const BLEND_BY_MASK: VectorOp = with_66(2, 0x65);
+pub(super) const SHUFFLE_QUARTERS: VectorOp = with_66(3, 0x23);
+pub(super) const MASK_TO_VECTOR: VectorOp = VectorOp { prefix: 2, ..with_66(2, 0x38) };
+pub(super) const VECTOR_TO_MASK: VectorOp = VectorOp { prefix: 2, ..with_66(2, 0x39) };
 
 /// The mask register of a 16-lane instruction, and what becomes of the lanes that it leaves out.
 #[derive(Clone, Copy)]
@@ -106,7 +106,7 @@ pub(super) enum Masking {
 }
 
 /// Which way each 32-bit lane is shifted. The number extends the opcode.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq)]
 pub(super) enum Shift {
     RightKeepingSign = 4,
     Left = 6,
@@ -134,7 +134,7 @@ pub(super) struct Assembler {
     pub lanes: usize,
 }
 
-impl Operand {
+impl RegisterOrMemory {
     /// The bits of its registers that ModRM has no room for, which prefixes call X and B.
     fn extensions(self) -> u8 {
         match self {
@@ -148,12 +148,12 @@ impl Operand {
 
 impl Assembler {
     /// An instruction on whole vectors. `first` is the destination, but for a store. An absent `second` is 0.
-    pub fn vector(&mut self, instruction: Instruction, first: u8, second: u8, third: Operand) {
+    pub fn vector(&mut self, instruction: VectorOp, first: u8, second: u8, third: RegisterOrMemory) {
         self.masked(instruction, Masking::Merging(0), first, second, third);
     }
 
     /// As [`Assembler::vector`], under a mask register. Only 16 lanes have those.
-    pub fn masked(&mut self, instruction: Instruction, masking: Masking, first: u8, second: u8, third: Operand) {
+    pub fn masked(&mut self, instruction: VectorOp, masking: Masking, first: u8, second: u8, third: RegisterOrMemory) {
         const VEX: u8 = 0xC4;
         const EVEX: u8 = 0x62;
         // In VEX this bit selects 256-bit vectors. In EVEX it is always set, and another selects 512 bits.
@@ -162,7 +162,7 @@ impl Assembler {
         const ZEROING: u8 = 0x80;
 
         // ModRM holds three bits of a register's number. The prefix holds the others, and all of `second`, inverted.
-        let Instruction { prefix, map, opcode, immediate } = instruction;
+        let VectorOp { prefix, map, opcode, immediate } = instruction;
         let rxb = !((first >> 3 << 2) | third.extensions()) << 5;
         let vvvv = (!second & 15) << 3;
         if self.lanes == 8 {
@@ -187,7 +187,7 @@ impl Assembler {
 
     /// Shifts each lane of `from` by `bits` into `to`.
     pub fn shift(&mut self, shift: Shift, bits: u8, to: u8, from: u8) {
-        self.vector(with_66(1, 0x72).with(bits), shift as u8, to, Operand::Register(from));
+        self.vector(with_66(1, 0x72).with(bits), shift as u8, to, RegisterOrMemory::Register(from));
     }
 
     #[inline(never)]
@@ -196,7 +196,7 @@ impl Assembler {
     }
 
     /// Writes the ModRM byte and what follows it. Displacements always have 32 bits, since EVEX would scale one of 8.
-    fn operands(&mut self, register: u8, other: Operand) {
+    fn operands(&mut self, register: u8, other: RegisterOrMemory) {
         const DIRECT: u8 = 0xC0;
         const SIB_AND_DISPLACEMENT: u8 = 0x84;
         const RIP_RELATIVE: u8 = 0x05;
@@ -204,14 +204,14 @@ impl Assembler {
 
         let register = (register & 7) << 3;
         match other {
-            Operand::Register(number) => self.emit(&[DIRECT | register | (number & 7)]),
-            Operand::General(number) => self.emit(&[DIRECT | register | (number as u8 & 7)]),
-            Operand::Memory(base, index, displacement) => {
+            RegisterOrMemory::Register(number) => self.emit(&[DIRECT | register | (number & 7)]),
+            RegisterOrMemory::General(number) => self.emit(&[DIRECT | register | (number as u8 & 7)]),
+            RegisterOrMemory::Memory(base, index, displacement) => {
                 let index = index.map_or(NO_INDEX, |index| index as u8 & 7);
                 self.emit(&[SIB_AND_DISPLACEMENT | register, (index << 3) | (base as u8 & 7)]);
                 self.number(displacement);
             }
-            Operand::Code(at) => {
+            RegisterOrMemory::Code(at) => {
                 self.emit(&[RIP_RELATIVE | register]);
                 self.distance(at);
             }
@@ -228,26 +228,26 @@ impl Assembler {
     }
 
     /// An instruction on 64-bit general-purpose registers.
-    fn general(&mut self, opcode: u8, register: u8, other: Operand) {
+    fn general(&mut self, opcode: u8, register: u8, other: RegisterOrMemory) {
         const REX_W: u8 = 0x48;
         self.emit(&[REX_W | (register >> 3 << 2) | other.extensions(), opcode]);
         self.operands(register, other);
     }
 
-    pub fn load(&mut self, to: Gpr, from: Operand) {
+    pub fn load(&mut self, to: Gpr, from: RegisterOrMemory) {
         self.general(0x8B, to as u8, from);
     }
 
-    pub fn add_to(&mut self, to: Operand, term: Gpr) {
+    pub fn add_to(&mut self, to: RegisterOrMemory, term: Gpr) {
         self.general(0x01, term as u8, to);
     }
 
     pub fn clear(&mut self, register: Gpr) {
-        self.general(0x31, register as u8, Operand::General(register));
+        self.general(0x31, register as u8, RegisterOrMemory::General(register));
     }
 
     pub fn arithmetic(&mut self, arithmetic: Arithmetic, register: Gpr, number: usize) {
-        self.general(0x81, arithmetic as u8, Operand::General(register));
+        self.general(0x81, arithmetic as u8, RegisterOrMemory::General(register));
         self.number(number);
     }
 

@@ -14,7 +14,7 @@ const MAX_VECTORS: usize = 16;
 /// Loads the accumulator, applies the opcode, and stores it. The load and the store are optional; as plain branches
 /// they cost far less than a dispatch each.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Code {
+pub(super) struct Instruction {
     pub opcode: Opcode,
     cells: [u32; 2],
     load: u32,
@@ -23,7 +23,7 @@ pub(super) struct Code {
 
 const NO_CELL: u32 = u32::MAX;
 
-impl Code {
+impl Instruction {
     pub fn new(opcode: Opcode, cells: &[usize]) -> Self {
         Self {
             opcode,
@@ -93,7 +93,7 @@ impl Code {
 
 /// Where the strips of one cell are.
 #[derive(Clone, Copy)]
-pub(super) struct Cell {
+pub(super) struct CellAddress {
     pub start: *mut f32,
     /// Floats from one line to the next.
     pub line: usize,
@@ -101,7 +101,7 @@ pub(super) struct Cell {
     pub moves: usize,
 }
 
-impl Cell {
+impl CellAddress {
     pub fn fixed(start: *mut f32) -> Self {
         Self { start, line: 0, moves: 0 }
     }
@@ -114,8 +114,8 @@ impl Cell {
 /// A cell that comes from beyond the cache. With a dispatch between any two loads, the processor does not look far
 /// enough ahead by itself.
 #[derive(Clone, Copy)]
-pub(super) struct Stream {
-    pub cell: Cell,
+pub(super) struct PrefetchedCell {
+    pub cell: CellAddress,
     /// Floats from each strip to the one that is fetched meanwhile.
     pub ahead: usize,
 }
@@ -126,11 +126,18 @@ pub(super) struct Stream {
 /// `cells` must have every cell that the code names, valid for all those strips, and writable where the code stores.
 #[inline(always)]
 #[expect(clippy::needless_range_loop, reason = "constant indices are what keeps the accumulator in registers")]
-pub(super) unsafe fn run<S: Simd>(s: S, code: &[Code], cells: &[Cell], streams: &[Stream], lines: usize, width: usize) {
+pub(super) unsafe fn run<S: Simd>(
+    s: S,
+    code: &[Instruction],
+    cells: &[CellAddress],
+    prefetched: &[PrefetchedCell],
+    lines: usize,
+    width: usize,
+) {
     let mut x = [s.zero(); MAX_VECTORS];
     let (mut line, mut column, mut spill) = (0, 0, Spill([0.0; STRIP]));
     while line < lines {
-        for Stream { cell, ahead } in streams {
+        for PrefetchedCell { cell, ahead } in prefetched {
             let later = cell.start.wrapping_add(line * cell.line + column + ahead);
             (0..STRIP / 16).for_each(|part| prefetch(later.wrapping_add(16 * part)));
         }
@@ -182,7 +189,7 @@ pub(super) unsafe fn run<S: Simd>(s: S, code: &[Code], cells: &[Cell], streams: 
                 opcode::simple!(s, instr.opcode, each, opcode => {
                     store!(spill.0.as_mut_ptr());
                     let other = (opcode as u8 >= Opcode::DivFloor as u8).then(|| &*strip(0).cast::<[f32; STRIP]>());
-                    elaborate(s, opcode, &mut spill.0, other);
+                    run_out_of_line(s, opcode, &mut spill.0, other);
                     for i in 0..STRIP / S::LANES {
                         x[i] = s.read(spill.0.as_ptr().add(i * S::LANES));
                     }
@@ -205,7 +212,7 @@ struct Spill([f32; STRIP]);
 
 /// Runs an instruction that would crowd the accumulator out of its registers anyway.
 #[inline(never)]
-fn elaborate<S: Simd>(s: S, opcode: Opcode, strip: &mut [f32; STRIP], other: Option<&[f32; STRIP]>) {
+fn run_out_of_line<S: Simd>(s: S, opcode: Opcode, strip: &mut [f32; STRIP], other: Option<&[f32; STRIP]>) {
     let by_lane = |strip: &mut [f32; STRIP], f: &dyn Fn(f64, f64) -> f64| {
         strip.iter_mut().zip(other.unwrap_or(&[0.0; STRIP])).for_each(|(x, &a)| *x = f((*x).into(), a.into()) as f32);
     };

@@ -1,0 +1,29 @@
+//! What a routine is compiled from, and remembered by.
+
+use crate::map::interpreter::Instruction;
+
+/// How a routine uses an operand.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum OperandRole {
+    /// It reads or writes contiguous rows.
+    Dense,
+    /// It reads one value for each row.
+    Row,
+    /// It writes the sum of each row, and over the vector's room after that.
+    RowSum,
+    /// It adds each row to the one that is there.
+    ColumnSum,
+}
+
+/// All that a routine depends on.
+#[derive(PartialEq, Eq, Hash)]
+pub(super) struct RoutineKey {
+    pub lanes: usize,
+    pub code: Vec<Instruction>,
+    /// The cells below this are operands.
+    pub operands: usize,
+    /// The operands that are read, then those that are stored, and then the sums.
+    pub streams: Vec<(usize, OperandRole)>,
+    /// The cell that each sum adds up.
+    pub reduced_cells: Vec<usize>,
+}

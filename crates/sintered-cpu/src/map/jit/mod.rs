@@ -1,0 +1,135 @@
+//! A just-in-time (JIT) compiler for maps, so that their values stay in registers and nothing is dispatched.
+//!
+//! It serves maps of `f32` rows that end in stores or sums, on AVX2 and AVX-512. [`record`] finds the vector instructions of
+//! the bytecode, [`registers`] allocates their registers, [`emit`] and [`x86`] write the loops, and [`routine`] makes those
+//! callable. The code depends on the expression and on which operands are broadcast ([`key`]), never on sizes.
+
+mod emit;
+mod key;
+mod record;
+mod registers;
+mod routine;
+#[cfg(test)]
+mod tests;
+mod x86;
+
+use std::sync::Arc;
+
+use key::{OperandRole, RoutineKey};
+use routine::{Routine, RowPointer};
+use sintered_ir::{DType, Spec};
+use smallvec::SmallVec;
+
+use super::bytecode::Bytecode;
+use super::call::{MapCall, MapTile};
+use super::loops::LoopNest;
+use super::totals::Reductions;
+use crate::scratch::Local;
+use crate::simd::{Isa, MAX_LANES};
+
+/// The rows and columns that are summed in `f32`, before their sums join the 64-bit totals.
+const SUMMED: [usize; 2] = [128, 2048];
+/// Up to this many columns, the interpreter is faster on a Zen 4, since it lays several rows end to end.
+const NARROW: usize = 24;
+/// Up to this many elements, a short set-up counts for more than full vectors.
+const SMALL: usize = 1024;
+
+pub(super) struct JitKernel {
+    isa: Isa,
+    routine: Arc<Routine>,
+    /// The operands that are read or stored.
+    operands: Vec<usize>,
+    /// Whether each row of every operand carries on from the one before.
+    end_to_end: bool,
+}
+
+impl JitKernel {
+    /// `None` if the interpreter is to run the bytecode.
+    pub fn new(
+        isa: Isa,
+        bytecode: &Bytecode,
+        specs: &[Spec],
+        loops: &LoopNest,
+        reductions: &Reductions,
+    ) -> Option<Self> {
+        // macOS ends a signed program that runs code of its own making.
+        let lanes = isa.avx_lanes().filter(|_| cfg!(any(target_os = "linux", windows)))?;
+        let operands = [&bytecode.reads[..], &bytecode.writes].concat();
+        let mut streams = Vec::new();
+        for &operand in &operands {
+            let role = match (specs[operand].dtype, loops.tile_strides(operand)) {
+                (DType::F32, [_, 1]) => OperandRole::Dense,
+                (DType::F32, [_, 0]) if bytecode.reads.contains(&operand) => OperandRole::Row,
+                _ => return None,
+            };
+            streams.push((operand, role));
+        }
+        for fold in reductions.iter() {
+            let role = match loops.tile_strides(fold.operand) {
+                [_, 0] if fold.is_sum() => OperandRole::RowSum,
+                [0, _] if fold.is_sum() => OperandRole::ColumnSum,
+                _ => return None,
+            };
+            streams.push((fold.operand, role));
+        }
+
+        let [rows, columns] = [loops.rows().size, loops.columns().size];
+        let end_to_end = streams.iter().all(|&(operand, _)| {
+            let [down, across] = loops.tile_strides(operand);
+            down == columns * across
+        });
+        let interpreter_is_faster = !end_to_end && columns <= NARROW && rows * columns > SMALL;
+        // A plain reduction has no code to compile.
+        if interpreter_is_faster || bytecode.code.is_empty() {
+            return None;
+        }
+        let (code, reduced_cells) = (bytecode.code.clone(), bytecode.reduced_cells.clone());
+        let routine = Routine::of(RoutineKey { lanes, code, operands: specs.len(), streams, reduced_cells })?;
+        Some(Self { isa, routine, operands, end_to_end })
+    }
+
+    /// # Safety
+    /// This must have been made for these loops and reductions, and the call must be their map's. The tile must lie
+    /// within the loops, and no other thread may use its elements or their totals in its slot.
+    pub unsafe fn run_tile(&self, loops: &LoopNest, reductions: &Reductions, call: &MapCall<'_>, tile: MapTile) {
+        let MapTile { slot, outer, mut rows, mut columns } = tile;
+        if self.end_to_end && columns.len() == loops.columns().size {
+            // The whole tile is one long row.
+            columns = 0..rows.len() * columns.len();
+            rows.end = rows.end.min(rows.start + 1);
+        }
+        let [height, width] = if reductions.is_empty() { [usize::MAX; 2] } else { SUMMED };
+        let room = (columns.len().min(SUMMED[1]).max(SUMMED[0]) + MAX_LANES).next_multiple_of(MAX_LANES);
+        let floats = reductions.len() * room + self.routine.scratch;
+        let mut local = (floats > 0).then(|| Local::new::<f32>(floats));
+        let scratch = local.as_mut().map_or(&mut [][..], |local| local.slice::<f32>(floats));
+        let (sums, scratch) = scratch.split_at_mut(reductions.len() * room);
+
+        for column in columns.clone().step_by(width) {
+            for row in rows.clone().step_by(height) {
+                let size = [height.min(rows.end - row), width.min(columns.end - column)];
+                let mut streams = SmallVec::<[RowPointer; 32]>::new();
+                for &operand in &self.operands {
+                    let start = call.starts[operand].wrapping_add(4 * loops.offset(operand, outer, [row, column]));
+                    streams.push(RowPointer { start, step: 4 * loops.rows().strides[operand] });
+                }
+                for (operand, sums) in reductions.operands().zip(sums.chunks_exact_mut(room)) {
+                    let by_row = loops.columns().strides[operand] == 0;
+                    sums[..if by_row { 0 } else { size[1] }].fill(0.0);
+                    streams.push(RowPointer { start: sums.as_mut_ptr().cast(), step: if by_row { 4 } else { 0 } });
+                }
+                // SAFETY: the block lies in the tile, each role was found from the loops' strides, and the sums have
+                // room for a block's rows or columns and a vector more.
+                unsafe { self.routine.run(&mut streams, call.splats, size, scratch.as_mut_ptr()) };
+                for (fold, sums) in reductions.iter().zip(sums.chunks_exact(room)) {
+                    let strides = loops.tile_strides(fold.operand);
+                    let axis = usize::from(strides[1] != 0);
+                    let totals = reductions.totals_of(fold, call.totals, slot);
+                    let totals = totals.wrapping_add(loops.offset(fold.operand, outer, [row, column]));
+                    // SAFETY: these are the totals of the block's rows or columns, in the caller's slot.
+                    unsafe { fold.add_sums(self.isa, &sums[..size[axis]], totals, strides[axis]) };
+                }
+            }
+        }
+    }
+}

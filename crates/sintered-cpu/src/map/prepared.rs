@@ -1,0 +1,201 @@
+//! A map made ready for fixed specs: which evaluator it gets, how a call is set up, and how one tile is run.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use sintered_ir::expr::Instr;
+use sintered_ir::op::Map;
+use sintered_ir::{Fault, Layout, Spec};
+use smallvec::SmallVec;
+
+use super::bytecode::Bytecode;
+use super::call::{MapCall, MapTile};
+use super::jit::JitKernel;
+use super::loops::LoopNest;
+use super::totals::Reductions;
+use super::uniform::{self, Uniform};
+use super::view::{self, TileView};
+use super::{feeder, plain};
+use crate::kernel::{Input, Inputs, Outputs};
+use crate::simd::Isa;
+
+/// What computes the elements of a tile.
+pub(super) enum Evaluator {
+    /// One element, so everything is uniform.
+    Single,
+    /// The one output is this input, unchanged.
+    Copy(usize),
+    Interpreter(Bytecode),
+    Jit(Bytecode, JitKernel),
+    /// For `f64` and integers.
+    Plain,
+}
+
+/// A map made ready for fixed specs, apart from how its tiles are shared out.
+pub(super) struct PreparedMap {
+    isa: Isa,
+    map: Map,
+    /// The inputs, and then the outputs.
+    pub specs: Vec<Spec>,
+    /// How much memory each operand spans.
+    bytes: Vec<usize>,
+    pub loops: LoopNest,
+    uniform: Uniform,
+    pub reductions: Reductions,
+    pub evaluator: Evaluator,
+}
+
+impl PreparedMap {
+    pub fn reductions_and_loops(
+        map: &Map,
+        inputs: &[Spec],
+        outputs: &[Spec],
+        domain: &Layout,
+    ) -> (Reductions, LoopNest) {
+        let reductions = Reductions::new(map, inputs.len(), outputs, domain);
+        let specs = inputs.iter().chain(outputs).enumerate();
+        let loops = LoopNest::new(domain, specs.map(|(operand, spec)| reductions.layout(operand).unwrap_or(spec)));
+        (reductions, loops)
+    }
+
+    pub fn new(isa: Isa, map: &Map, inputs: &[Spec], outputs: &[Spec], domain: &Layout) -> Self {
+        let (reductions, loops) = Self::reductions_and_loops(map, inputs, outputs, domain);
+        let specs: Vec<Spec> = inputs.iter().chain(outputs).cloned().collect();
+        let uniform = Uniform::new(&map.expr, inputs);
+        let evaluator = match (map.expr.instrs(), map.expr.outputs()) {
+            _ if domain.numel() == 1 && reductions.is_empty() => Evaluator::Single,
+            (&[Instr::Input(input)], &[(_, dtype)]) if reductions.is_empty() && dtype == inputs[input].dtype => {
+                Evaluator::Copy(input)
+            }
+            _ => Bytecode::compile(map, &specs, &uniform).map_or(Evaluator::Plain, Evaluator::Interpreter),
+        };
+        Self {
+            isa,
+            map: map.clone(),
+            bytes: specs.iter().map(Spec::bytes).collect(),
+            specs,
+            loops,
+            uniform,
+            reductions,
+            evaluator,
+        }
+    }
+
+    /// Changes to machine code if there is any for this map. The loops must stay as they are from now on.
+    pub fn use_jit(&mut self) {
+        self.evaluator = match std::mem::replace(&mut self.evaluator, Evaluator::Plain) {
+            Evaluator::Interpreter(bytecode) => {
+                match JitKernel::new(self.isa, &bytecode, &self.specs, &self.loops, &self.reductions) {
+                    Some(jit) => Evaluator::Jit(bytecode, jit),
+                    None => Evaluator::Interpreter(bytecode),
+                }
+            }
+            other => other,
+        };
+    }
+
+    /// Roughly how many vector instructions an element takes.
+    pub fn cost(&self) -> usize {
+        match &self.evaluator {
+            Evaluator::Single | Evaluator::Copy(_) => 3,
+            Evaluator::Interpreter(bytecode) | Evaluator::Jit(bytecode, _) => {
+                bytecode.cost() + 2 * self.reductions.len() + 1
+            }
+            Evaluator::Plain => 40 * self.map.expr.instrs().len(),
+        }
+    }
+
+    /// Sets up one call, lets `run_tiles` run every tile once using `slots` sets of totals, and stores the reductions.
+    pub fn run(
+        &self,
+        inputs: Inputs<'_>,
+        outputs: Outputs<'_, '_>,
+        slots: usize,
+        run_tiles: &dyn Fn(&MapCall<'_>) -> Result<(), Fault>,
+    ) -> Result<(), Fault> {
+        let first_output = inputs.0.len();
+        assert_eq!(first_output + outputs.0.len(), self.bytes.len());
+        for (input, &bytes) in inputs.0.iter().zip(&self.bytes) {
+            if let Input::Bytes(input) = input {
+                assert!(input.len() >= bytes);
+            }
+        }
+        for (output, &bytes) in outputs.0.iter().zip(&self.bytes[first_output..]) {
+            assert!(output.len() >= bytes);
+        }
+
+        // The lists here are filled in place, since moving one would copy all of its unused room.
+        let mut starts = SmallVec::<[*mut u8; 32]>::new();
+        starts.extend(std::iter::repeat_n(std::ptr::null_mut(), first_output));
+        starts.extend(outputs.0.iter_mut().map(|output| output.as_mut_ptr()));
+        for (index, input) in inputs.0.iter().enumerate() {
+            starts[index] = match *input {
+                Input::Bytes(bytes) => bytes.as_ptr().cast_mut(),
+                Input::Output(output) => starts[first_output + output],
+            };
+        }
+        let element =
+            |operand: usize| TileView { start: starts[operand], dtype: self.specs[operand].dtype, strides: [0; 2] };
+
+        let mut numbers = uniform::Numbers::new();
+        numbers.extend(std::iter::repeat_n(0.0, self.uniform.len()));
+        if !self.loops.is_empty() {
+            // SAFETY: a uniform input has one element, and nothing has been written yet.
+            self.uniform.evaluate(&mut numbers, |input| unsafe { element(input).read() })?;
+        }
+        if let Evaluator::Single = self.evaluator {
+            for (output, &(var, _)) in self.map.expr.outputs().iter().enumerate() {
+                // SAFETY: each output has the domain's one element, and we hold its only reference.
+                unsafe { element(first_output + output).write(self.uniform.number(&numbers, var)) };
+            }
+            return Ok(());
+        }
+
+        let mut splats = SmallVec::<[f32; 96]>::new();
+        if let Evaluator::Interpreter(bytecode) | Evaluator::Jit(bytecode, _) = &self.evaluator {
+            splats.extend(bytecode.splats(&numbers));
+        }
+        let totals = self.reductions.begin(slots)?;
+        let divided_by_zero = &AtomicBool::new(false);
+        run_tiles(&MapCall { starts: &starts, numbers: &numbers, splats: &splats, totals: &totals, divided_by_zero })?;
+        if divided_by_zero.load(Relaxed) {
+            return Err(Fault::DivisionByZero);
+        }
+        self.reductions.finish(totals, outputs);
+        Ok(())
+    }
+
+    /// # Safety
+    /// `call` must be this map's, and the tile lie within its loops. Tiles that run at the same time must not overlap,
+    /// nor add to the same total of the same slot.
+    pub unsafe fn run_tile(&self, call: &MapCall<'_>, tile: MapTile) {
+        let Self { isa, map, specs, loops, uniform, reductions, evaluator, .. } = self;
+        if let Evaluator::Jit(_, jit) = evaluator {
+            // SAFETY: the caller's promise.
+            return unsafe { jit.run_tile(loops, reductions, call, tile) };
+        }
+        let mut views = SmallVec::<[TileView; 32]>::new();
+        let steps = loops.rows().strides.iter().zip(&loops.columns().strides);
+        views.extend(specs.iter().zip(call.starts).zip(steps).map(|((spec, &start), (&down, &across))| TileView {
+            start,
+            dtype: spec.dtype,
+            strides: [down, across],
+        }));
+        reductions.redirect(&mut views, call.totals, tile.slot);
+        loops.advance(&mut views, tile.outer, [tile.rows.start, tile.columns.start]);
+        let size = [tile.rows.len(), tile.columns.len()];
+        // SAFETY: the loops were made from the operands' own layouts, so each view covers `size` elements of its
+        // operand.
+        unsafe {
+            match evaluator {
+                Evaluator::Single | Evaluator::Jit(..) => unreachable!("these need no views"),
+                &Evaluator::Copy(input) => view::copy(*isa, views[input], views[specs.len() - 1], size),
+                Evaluator::Interpreter(bytecode) => feeder::run(*isa, bytecode, reductions, call.splats, &views, size),
+                Evaluator::Plain => {
+                    if plain::run(&map.expr, uniform, call.numbers, reductions, &views, size).is_err() {
+                        call.divided_by_zero.store(true, Relaxed);
+                    }
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,140 @@
+//! Cuts a map's loops into tiles and shares those among chunks, by its shape alone.
+//!
+//! Loops that every reduction keeps are shared freely, since their chunks add to different totals. Any further
+//! parallelism comes from cutting the other loops into slots, each with totals of its own.
+
+use std::ops::Range;
+
+use super::call::MapTile;
+use super::interpreter::STRIP;
+use super::loops::{LoopNest, MapLoop};
+use super::totals::Reductions;
+
+/// Elements times instructions that are worth a chunk: about 8 µs on Zen 3.
+const CHUNK_WORK: usize = 1 << 18;
+const MAX_CHUNKS: usize = 128;
+const MAX_SLOTS: usize = 16;
+/// Each slot's totals are cleared and merged, which this many elements for each of them hide.
+const ELEMENTS_PER_TOTAL: usize = 64;
+/// The most elements in a tile.
+const TILE: usize = 1 << 14;
+/// A tile has this many rows where it can. A transposed operand then uses whole cache lines, and a column total is
+/// touched once for many elements.
+const TALL: usize = 32;
+
+/// Where a tile starts, or how far it is from another.
+#[derive(Clone, Copy)]
+struct TileOrigin {
+    outer: usize,
+    row: usize,
+    column: usize,
+}
+
+const NO_MOVE: TileOrigin = TileOrigin { outer: 0, row: 0, column: 0 };
+
+/// One axis of the grid of tiles.
+#[derive(Clone, Copy)]
+struct GridAxis {
+    tiles: usize,
+    /// From one tile to the next along it.
+    step: TileOrigin,
+}
+
+/// A chunk is one part of the free axes, for one slot's share of the reduced axes.
+pub(super) struct TileGrid {
+    /// The axes that every reduction keeps, and those that some reduction runs along.
+    free: Vec<GridAxis>,
+    reduced: Vec<GridAxis>,
+    parts: usize,
+    pub slots: usize,
+    /// The rows and columns of a tile, and of the two innermost loops.
+    tile: [usize; 2],
+    size: [usize; 2],
+}
+
+fn tile_count(axes: &[GridAxis]) -> usize {
+    axes.iter().map(|axis| axis.tiles).product()
+}
+
+/// The origin of tile number `index` along `axes`, counted from `origin`.
+#[inline]
+fn locate(axes: &[GridAxis], mut index: usize, mut origin: TileOrigin) -> TileOrigin {
+    for &GridAxis { tiles, step } in axes.iter().rev() {
+        let along = index % tiles;
+        index /= tiles;
+        origin.outer += along * step.outer;
+        origin.row += along * step.row;
+        origin.column += along * step.column;
+    }
+    origin
+}
+
+/// Part `index` of `0..total`. The first parts are longer by one, since the last tile is often a short one.
+fn part_of(total: usize, parts: usize, index: usize) -> Range<usize> {
+    let bound = |index: usize| index * (total / parts) + index.min(total % parts);
+    bound(index)..bound(index + 1)
+}
+
+/// The rows and columns of a tile of about `area` elements.
+fn tile_size(loops: &LoopNest, reductions: &Reductions, area: usize) -> [usize; 2] {
+    let has_transposed_operand = loops.columns().strides.iter().any(|&stride| stride > 1);
+    let has_column_totals = reductions.operands().any(|fold| loops.tile_strides(fold)[1] != 0);
+    let least_rows = if has_transposed_operand || has_column_totals { loops.rows().size.clamp(1, TALL) } else { 1 };
+    let columns = loops.columns().size.min((area / least_rows).next_multiple_of(STRIP)).max(1);
+    // Narrow rows are run several to a strip, so a tile holds a whole number of such groups.
+    let rows = (area / columns).max(1).next_multiple_of(if columns < STRIP { STRIP } else { 1 });
+    [rows, columns]
+}
+
+impl TileGrid {
+    /// `cost` is about how many vector instructions an element takes.
+    pub fn new(loops: &LoopNest, reductions: &Reductions, cost: usize) -> Self {
+        let size = [loops.rows().size, loops.columns().size];
+        let outer_steps: usize = loops.outer().iter().map(|outer| outer.size).product();
+        let elements = outer_steps * size[0] * size[1];
+        let worthwhile = (elements.saturating_mul(cost) / CHUNK_WORK).clamp(1, MAX_CHUNKS);
+        let wanted_chunks = if worthwhile > 1 { worthwhile.next_multiple_of(2) } else { 1 };
+        let area = TILE.min(elements.div_ceil(wanted_chunks)).max(1).next_multiple_of(STRIP);
+        let [rows, columns] = tile_size(loops, reductions, area);
+
+        let (mut free, mut reduced) = (Vec::new(), Vec::new());
+        let mut add_axis = |of: &MapLoop, tiles: usize, step: TileOrigin| {
+            let is_kept_by_all = reductions.operands().all(|fold| of.strides[fold] != 0);
+            let axes = if is_kept_by_all { &mut free } else { &mut reduced };
+            if tiles != 1 {
+                axes.push(GridAxis { tiles, step });
+            }
+        };
+        let mut steps_within = outer_steps;
+        for outer in loops.outer() {
+            steps_within /= outer.size.max(1);
+            add_axis(outer, outer.size, TileOrigin { outer: steps_within, ..NO_MOVE });
+        }
+        add_axis(loops.rows(), size[0].div_ceil(rows), TileOrigin { row: rows, ..NO_MOVE });
+        add_axis(loops.columns(), size[1].div_ceil(columns), TileOrigin { column: columns, ..NO_MOVE });
+
+        // Slots come first when totals are few: each then walks a run of memory from end to end.
+        let affordable_slots = elements / (ELEMENTS_PER_TOTAL * reductions.totals()).max(1);
+        let slots = wanted_chunks.min(MAX_SLOTS).min(tile_count(&reduced)).min(affordable_slots).max(1);
+        let parts = wanted_chunks.div_ceil(slots).min(tile_count(&free)).max(1);
+        Self { free, reduced, parts, slots, tile: [rows, columns], size }
+    }
+
+    pub fn chunks(&self) -> usize {
+        self.parts * self.slots
+    }
+
+    #[inline]
+    pub fn for_each_tile(&self, chunk: usize, mut visit: impl FnMut(MapTile)) {
+        let (slot, part) = (chunk / self.parts, chunk % self.parts);
+        for free in part_of(tile_count(&self.free), self.parts, part) {
+            let origin = locate(&self.free, free, NO_MOVE);
+            for reduced in part_of(tile_count(&self.reduced), self.slots, slot) {
+                let TileOrigin { outer, row, column } = locate(&self.reduced, reduced, origin);
+                let rows = row..self.size[0].min(row + self.tile[0]);
+                let columns = column..self.size[1].min(column + self.tile[1]);
+                visit(MapTile { slot, outer, rows, columns });
+            }
+        }
+    }
+}

@@ -1,0 +1,316 @@
+//! The totals of the reductions that end a map.
+//!
+//! A block of values is reduced in `f32` vectors, and that partial result is merged into a 64-bit total. So the error of a
+//! sum does not grow with its length. Threads that reduce into the same result get a *slot* each, with totals of its own,
+//! and the slots are merged in order at the end.
+//!
+//! A variance keeps a count, a mean and a sum of squared deviations, so a large mean costs it no accuracy. These are merged
+//! by the parallel form of Welford's algorithm (Chan, Golub and LeVeque, 1979, "Updating Formulae and a Pairwise Algorithm
+//! for Computing Sample Variances").
+
+use sintered_ir::op::{Map, Reduction};
+use sintered_ir::{DType, Fault, Kind, Layout, Number, Spec};
+
+use super::view::TileView;
+use crate::kernel::Outputs;
+use crate::scratch::Workspace;
+use crate::simd::{Isa, Simd};
+
+/// One reduced output. Its totals are `f64`, or the bits of an `i64` for integers and `bool`s.
+pub(super) struct Reducer {
+    pub reduction: Reduction,
+    integer: bool,
+    /// Its index among the map's outputs, and among all its operands.
+    output: usize,
+    pub operand: usize,
+    /// How the totals lie, in the order of the loops.
+    layout: Layout,
+    len: usize,
+    /// The output, with its axes in that order.
+    stored: Spec,
+    /// How many values make one result.
+    count: usize,
+    /// Where its totals start within a slot. A variance has three runs of them: means, squared deviations and counts.
+    offset: usize,
+}
+
+pub(super) struct Reductions {
+    reductions: Vec<Reducer>,
+    slot_len: usize,
+}
+
+/// The totals of every slot during one call.
+pub(super) struct Totals {
+    memory: Option<Workspace>,
+    start: *mut f64,
+}
+
+/// Some values, reduced. The sum of squared deviations and the count matter only to a variance, for which `value` is their mean.
+#[derive(Clone, Copy)]
+pub(super) struct Partial {
+    pub value: f64,
+    pub squares: f64,
+    pub count: f64,
+}
+
+impl Partial {
+    #[inline(always)]
+    pub fn single(value: f64) -> Self {
+        Self { value, squares: 0.0, count: 1.0 }
+    }
+}
+
+impl Reductions {
+    pub fn new(map: &Map, inputs: usize, outputs: &[Spec], domain: &Layout) -> Self {
+        let (order, mut slot_len) = (domain.order(), 0);
+        let mut reductions = Vec::new();
+        for (output, (fold, spec)) in map.folds.iter().zip(outputs).enumerate() {
+            let Some(fold) = fold else { continue };
+            const FITS: &str = "a reduced output has the rank of the domain";
+            let fold = Reducer {
+                reduction: fold.reduction,
+                integer: !Kind::of(spec.dtype).is_float(),
+                output,
+                operand: inputs + output,
+                layout: Layout::ordered(spec.shape(), &order).expect(FITS),
+                len: spec.numel(),
+                stored: Spec::new(spec.dtype, spec.permute(&order).expect(FITS)),
+                count: fold.axes.count(domain.shape()),
+                offset: slot_len,
+            };
+            slot_len += fold.extent();
+            reductions.push(fold);
+        }
+        // A whole number of cache lines, so that threads on different slots share none.
+        Self { reductions, slot_len: slot_len.next_multiple_of(8) }
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Reducer> {
+        self.reductions.iter()
+    }
+
+    pub fn len(&self) -> usize {
+        self.reductions.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.reductions.is_empty()
+    }
+
+    /// How many totals a slot has.
+    pub fn totals(&self) -> usize {
+        self.slot_len
+    }
+
+    /// The index of each among the map's operands.
+    pub fn operands(&self) -> impl Iterator<Item = usize> {
+        self.iter().map(|fold| fold.operand)
+    }
+
+    /// The layout of an operand's totals, if it is a reduction.
+    pub fn layout(&self, operand: usize) -> Option<&Layout> {
+        self.iter().find(|fold| fold.operand == operand).map(|fold| &fold.layout)
+    }
+
+    pub fn begin(&self, slots: usize) -> Result<Totals, Fault> {
+        if self.slot_len == 0 {
+            return Ok(Totals { memory: None, start: std::ptr::null_mut() });
+        }
+        let mut memory = Workspace::new::<f64>(slots * self.slot_len)?;
+        for slot in memory.slice::<f64>().chunks_exact_mut(self.slot_len) {
+            self.iter().for_each(|fold| slot[fold.offset..][..fold.extent()].fill(fold.identity()));
+        }
+        Ok(Totals { start: memory.slice().as_mut_ptr(), memory: Some(memory) })
+    }
+
+    /// The first total of `fold` in `slot`.
+    #[inline]
+    pub fn totals_of(&self, fold: &Reducer, totals: &Totals, slot: usize) -> *mut f64 {
+        totals.start.wrapping_add(slot * self.slot_len + fold.offset)
+    }
+
+    /// Points the views of reduced outputs at their totals in `slot`.
+    #[inline]
+    pub fn redirect(&self, views: &mut [TileView], totals: &Totals, slot: usize) {
+        for fold in self.iter() {
+            let start = self.totals_of(fold, totals, slot).cast();
+            views[fold.operand] = TileView { start, dtype: DType::F64, ..views[fold.operand] };
+        }
+    }
+
+    /// Merges the slots in order, and writes the results.
+    pub fn finish(&self, totals: Totals, mut outputs: Outputs<'_, '_>) {
+        let Some(mut memory) = totals.memory else { return };
+        let (first, others) = memory.slice::<f64>().split_at_mut(self.slot_len);
+        for fold in self.iter() {
+            let (totals, len) = (&mut first[fold.offset..][..fold.extent()], fold.len);
+            for other in others.chunks_exact(self.slot_len).map(|slot| &slot[fold.offset..][..fold.extent()]) {
+                let run = |run: usize, i: usize| {
+                    if fold.reduction == Reduction::Variance { other[run * len + i] } else { 0.0 }
+                };
+                let partial = |i| Partial { value: other[i], squares: run(1, i), count: run(2, i) };
+                // SAFETY: `totals` holds all of this reduction's runs.
+                unsafe { fold.merge::<1>(totals.as_mut_ptr(), len, partial) };
+            }
+            fold.store(totals, outputs.take(fold.output));
+        }
+    }
+}
+
+impl Reducer {
+    fn extent(&self) -> usize {
+        self.len * if self.reduction == Reduction::Variance { 3 } else { 1 }
+    }
+
+    fn identity(&self) -> f64 {
+        let (float, integer) = match self.reduction {
+            Reduction::Sum | Reduction::Mean | Reduction::Variance => (0.0, 0),
+            Reduction::Prod => (1.0, 1),
+            Reduction::Max => (f64::NEG_INFINITY, i64::MIN),
+            Reduction::Min => (f64::INFINITY, i64::MAX),
+        };
+        if self.integer { f64::from_bits(integer.cast_unsigned()) } else { float }
+    }
+
+    fn store(&self, totals: &[f64], bytes: &mut [u8]) {
+        let (totals, divisor) = match self.reduction {
+            Reduction::Mean => (totals, self.count as f64),
+            Reduction::Variance => (&totals[self.len..2 * self.len], self.count as f64),
+            _ => (totals, 1.0),
+        };
+        let dtype = self.stored.dtype;
+        if dtype == DType::F32 && self.stored.is_contiguous() {
+            let results = bytes.as_chunks_mut::<4>().0.iter_mut().zip(totals);
+            return results.for_each(|(to, total)| *to = ((total / divisor) as f32).to_ne_bytes());
+        }
+        for (offset, total) in self.stored.offsets().zip(totals) {
+            let result =
+                if self.integer { Number::I64(total.to_bits().cast_signed()) } else { Number::F64(total / divisor) };
+            result.write(dtype, &mut bytes[offset * dtype.size()..]);
+        }
+    }
+
+    /// Merges `partial(i)` into the total `i · STRIDE` after `to`, for each `i` below `count`.
+    ///
+    /// # Safety
+    /// Those totals, in all their runs, must be valid and used by no other thread.
+    #[inline(always)]
+    unsafe fn merge<const STRIDE: usize>(&self, to: *mut f64, count: usize, partial: impl Fn(usize) -> Partial) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if self.integer {
+                for i in 0..count {
+                    let total = to.add(i * STRIDE).cast::<i64>();
+                    let (a, b) = (*total, partial(i).value.to_bits().cast_signed());
+                    *total = match self.reduction {
+                        Reduction::Max => a.max(b),
+                        Reduction::Min => a.min(b),
+                        Reduction::Prod => a.wrapping_mul(b),
+                        Reduction::Sum | Reduction::Mean | Reduction::Variance => a.wrapping_add(b),
+                    }
+                }
+            } else if self.reduction == Reduction::Prod {
+                for i in 0..count {
+                    *to.add(i * STRIDE) *= partial(i).value;
+                }
+            } else {
+                self.merge_floats::<STRIDE>(to, count, partial);
+            }
+        }
+    }
+
+    /// As [`Reducer::merge`], for just the reductions that run on vectors: those of floats, but for products.
+    ///
+    /// # Safety
+    /// As for that.
+    #[inline(always)]
+    pub unsafe fn merge_floats<const STRIDE: usize>(
+        &self,
+        to: *mut f64,
+        count: usize,
+        partial: impl Fn(usize) -> Partial,
+    ) {
+        macro_rules! each {
+            (|$total:ident, $part:ident| $body:expr) => {
+                for i in 0..count {
+                    let ($total, $part) = (to.wrapping_add(i * STRIDE), partial(i));
+                    // SAFETY: the caller promises these totals.
+                    unsafe { $body }
+                }
+            };
+        }
+        let len = self.len;
+        match self.reduction {
+            Reduction::Sum | Reduction::Mean => each!(|total, part| *total += part.value),
+            Reduction::Max => {
+                each!(|total, part| *total = if *total > part.value || (*total).is_nan() { *total } else { part.value })
+            }
+            Reduction::Min => {
+                each!(|total, part| *total = if *total < part.value || (*total).is_nan() { *total } else { part.value })
+            }
+            Reduction::Variance => each!(|mean, part| {
+                let (squares, seen) = (mean.add(len), mean.add(2 * len));
+                let (delta, weight) = (part.value - *mean, part.count / (*seen + part.count).max(1.0));
+                *mean += delta * weight;
+                *squares += part.squares + delta * (*seen * weight) * delta;
+                *seen += part.count;
+            }),
+            Reduction::Prod => unreachable!("a product takes the plain path"),
+        }
+    }
+
+    /// Whether each column of a tile has a total of its own. The totals lie densely in the order of the loops, so those
+    /// are then neighbours.
+    #[inline(always)]
+    pub fn keeps_columns(totals: TileView) -> bool {
+        assert!(totals.strides[1] <= 1);
+        totals.strides[1] == 1
+    }
+
+    /// Adds a row of values from the plain evaluator.
+    ///
+    /// # Safety
+    /// `totals` must be valid for a row of that length, and used by no other thread.
+    pub unsafe fn add_row(&self, values: &[f64], totals: TileView) {
+        let (to, single) = (totals.start.cast::<f64>(), |i: usize| Partial::single(values[i]));
+        // SAFETY: the caller's promise.
+        unsafe {
+            if Self::keeps_columns(totals) {
+                self.merge::<1>(to, values.len(), single);
+            } else if self.is_sum() {
+                *to += values.iter().sum::<f64>();
+            } else {
+                self.merge::<0>(to, values.len(), single);
+            }
+        }
+    }
+
+    /// Whether its totals are sums of floats.
+    pub fn is_sum(&self) -> bool {
+        matches!(self.reduction, Reduction::Sum | Reduction::Mean) && !self.integer
+    }
+
+    /// Adds each of `sums` to a total, of those that lie `stride` apart from `totals` on.
+    ///
+    /// # Safety
+    /// Those must be valid and used by no other thread, and this must be a sum.
+    pub unsafe fn add_sums(&self, isa: Isa, sums: &[f32], totals: *mut f64, stride: usize) {
+        // SAFETY: the caller's promise.
+        let add = |at: usize, sum: f32| unsafe { *totals.add(at) += f64::from(sum) };
+        if stride != 1 {
+            return sums.iter().enumerate().for_each(|(i, &sum)| add(i * stride, sum));
+        }
+        with_simd!(isa, |s| s.enter(
+            #[inline(always)]
+            || sums.iter().enumerate().for_each(
+                #[inline(always)]
+                |(i, &sum)| add(i, sum)
+            )
+        ));
+    }
+
+    /// Whether it sums down the columns of a tile whose totals lie like this.
+    pub fn sums_columns(&self, totals: TileView) -> bool {
+        self.is_sum() && totals.strides[0] == 0 && totals.strides[1] != 0
+    }
+}
