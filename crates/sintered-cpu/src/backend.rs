@@ -10,9 +10,9 @@ use sintered_ir::{Fault, Invalid, Spec, ensure};
 use smallvec::SmallVec;
 
 use crate::custom::CustomCall;
-use crate::executable::Steps;
+use crate::executable::LoadedPlan;
 use crate::kernel::{Input, Inputs, Kernel, Outputs, Selection, accept};
-use crate::memory::Buffer;
+use crate::memory::HostBuffer;
 use crate::simd::{FlushDenormals, Isa};
 use crate::{
     attention, fused, index, map, matmul, movement, narrow, norm, pooling, product, random, recurrent, sequence,
@@ -83,11 +83,11 @@ pub(crate) fn build(isa: Isa, op: &Op, inputs: &[Spec], outputs: &[Spec]) -> Res
 
 impl Backend for Cpu {
     fn allocate(&self, bytes: usize) -> Result<Arc<dyn Memory>, Fault> {
-        Ok(Arc::new(Buffer::new(bytes)?))
+        Ok(Arc::new(HostBuffer::new(bytes)?))
     }
 
     fn upload(&self, from: &[u8]) -> Result<Arc<dyn Memory>, Fault> {
-        let mut buffer = Buffer::new(from.len())?;
+        let mut buffer = HostBuffer::new(from.len())?;
         window_mut(&mut buffer, from.len())?.copy_from_slice(from);
         Ok(Arc::new(buffer))
     }
@@ -104,7 +104,7 @@ impl Backend for Cpu {
     }
 
     fn prepare(&self, op: &Op, inputs: &[Spec], outputs: &[Spec]) -> Result<Box<dyn backend::Kernel>, Fault> {
-        Ok(Box::new(Checked::new(Isa::chosen()?, op, inputs, outputs)?))
+        Ok(Box::new(CheckedKernel::new(Isa::chosen()?, op, inputs, outputs)?))
     }
 
     fn packing(&self, product: &Op, inputs: &[Spec], outputs: &[Spec]) -> Option<Packing> {
@@ -122,12 +122,12 @@ impl Backend for Cpu {
     }
 
     fn load(&self, plan: &Plan) -> Result<Box<dyn Executable>, Fault> {
-        Ok(Box::new(Steps::new(Isa::chosen()?, plan)?))
+        Ok(Box::new(LoadedPlan::new(Isa::chosen()?, plan)?))
     }
 }
 
 /// A kernel, with what it takes to hand it only arguments that fit.
-pub(crate) struct Checked {
+pub(crate) struct CheckedKernel {
     op: Op,
     inputs: Vec<Spec>,
     outputs: Vec<Spec>,
@@ -136,7 +136,7 @@ pub(crate) struct Checked {
     kernel: Box<dyn Kernel>,
 }
 
-impl Checked {
+impl CheckedKernel {
     pub fn new(isa: Isa, op: &Op, inputs: &[Spec], outputs: &[Spec]) -> Result<Self, Invalid> {
         let kernel = build(isa, op, inputs, outputs)?;
         let bytes = |specs: &[Spec]| specs.iter().map(Spec::bytes).collect();
@@ -151,7 +151,7 @@ impl Checked {
     }
 }
 
-impl backend::Kernel for Checked {
+impl backend::Kernel for CheckedKernel {
     fn launch(&self, inputs: &[InputLocation<'_>], outputs: &mut [&mut dyn Memory]) -> Result<(), Fault> {
         let counts = (inputs.len(), outputs.len());
         ensure!(counts == (self.inputs.len(), self.outputs.len()), "{} got {counts:?} arguments", self.op.name());

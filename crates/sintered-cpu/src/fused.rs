@@ -6,7 +6,7 @@ use sintered_ir::{DType, Fault, Spec, ensure};
 
 use crate::kernel::{Inputs, Kernel, Outputs, Selection};
 use crate::map::MapEpilogue;
-use crate::memory::STREAMED;
+use crate::memory::STREAMED_BYTES;
 use crate::product::{Factors, PlanProduct, Product};
 use crate::simd::Isa;
 use crate::{conv, matmul};
@@ -62,7 +62,7 @@ impl Kernel for FusedProduct {
 /// step with a weight of 16 MB gains 8% at depths of 16 and 64; others lose 15% at a depth of 5, and 2% at 128.
 fn hides_an_update(op: &Fused, inputs: &[Spec], result: &Spec) -> bool {
     let is_shallow = matches!(ProductInputs::of(inputs).first.shape(), [.., 16..=64]);
-    matches!(*op.product, Op::Matmul(_)) && is_shallow && result.bytes() > 16 * STREAMED
+    matches!(*op.product, Op::Matmul(_)) && is_shallow && result.bytes() > 16 * STREAMED_BYTES
 }
 
 pub(crate) fn select<'a>(isa: Isa, op: &'a Fused, inputs: &'a [Spec], outputs: &'a [Spec]) -> Selection<'a> {
@@ -71,7 +71,7 @@ pub(crate) fn select<'a>(isa: Isa, op: &'a Fused, inputs: &'a [Spec], outputs: &
     // The product is accumulated in the first output, and is the epilogue's first input.
     let result = &outputs[0];
     let others = map_inputs[1..].iter().chain(&outputs[1..]);
-    let streamed_arrays = others.filter(|spec| spec.bytes() >= STREAMED).count();
+    let streamed_arrays = others.filter(|spec| spec.bytes() >= STREAMED_BYTES).count();
     let gains = streamed_arrays < 4 || hides_an_update(op, inputs, result);
     NoKernel::unless(gains, "the epilogue streams so many large arrays that a pass of its own is faster")?;
 

@@ -1,8 +1,8 @@
 //! What every kernel in this crate looks like from outside.
 //!
 //! A kernel is made in two stages. Its module's `select` looks at the specs and either refuses them, with a reason, or
-//! gives a [`Builder`]. Only that does the work of setting the kernel up, so asking whether an op is supported is cheap,
-//! and the answer cannot differ from what happens when the kernel is wanted.
+//! gives a [`Builder`]. Only that does the work of setting the kernel up, so asking whether an op is supported is
+//! cheap, and the answer cannot differ from what happens when the kernel is wanted.
 
 use bytemuck::Pod;
 use sintered_ir::backend::NoKernel;

@@ -3,6 +3,14 @@
 //!
 //! How work is split depends on shapes alone, so results are bit-identical at any thread count.
 //!
+//! | Layer, from the top | Modules |
+//! |---|---|
+//! | The back end: choosing kernels, running plans, the compiler's passes | `backend`, `executable`, `tiled`, `pipeline` |
+//! | Kernels made of others | `fused`, `movement`, `conv`, `attention`, `recurrent`, `narrow` |
+//! | Kernels | `matmul`, `map`, `sparse`, `norm`, `softmax`, `pooling`, `index`, `sequence`, `random`, `custom`, `collective` |
+//! | What a kernel is | `kernel`, `product` |
+//! | Threads, memory and vectors | `partition`, `pool`, `scratch`, `memory`, `pages`, `simd` |
+//!
 //! This crate is internal to `sintered` and promises nothing: any release may change any of it.
 
 #[macro_use]

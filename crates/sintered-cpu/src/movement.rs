@@ -11,7 +11,7 @@ use crate::simd::Isa;
 const CHECKED: &str = "the op passed its shape rule";
 
 /// A map that writes one part of the output.
-struct Part {
+struct OutputPart {
     kernel: Box<dyn Kernel>,
     /// The inputs that it reads.
     inputs: std::ops::Range<usize>,
@@ -19,9 +19,9 @@ struct Part {
     start: usize,
 }
 
-struct Parts(Vec<Part>);
+struct PartwiseKernel(Vec<OutputPart>);
 
-impl Kernel for Parts {
+impl Kernel for PartwiseKernel {
     fn run(&self, inputs: Inputs<'_>, mut outputs: Outputs<'_, '_>) -> Result<(), Fault> {
         let output = outputs.take::<u8>(0);
         self.0.iter().try_for_each(|part| {
@@ -31,9 +31,9 @@ impl Kernel for Parts {
 }
 
 /// Copies input `index` to `layout`, which starts `offset` elements into the output.
-fn copy(isa: Isa, inputs: &[Spec], index: usize, (layout, offset): (Layout, usize)) -> Option<Part> {
+fn copy(isa: Isa, inputs: &[Spec], index: usize, (layout, offset): (Layout, usize)) -> Option<OutputPart> {
     let dtype = inputs[index].dtype;
-    (layout.numel() > 0).then(|| Part {
+    (layout.numel() > 0).then(|| OutputPart {
         kernel: map::prepare(
             isa,
             &Map::new(Expr::convert(dtype, dtype)),
@@ -52,7 +52,7 @@ pub(crate) fn concat(isa: Isa, op: &Concat, inputs: &[Spec], outputs: &[Spec]) -
         end += len;
         copy(isa, inputs, index, outputs[0].slice(op.axis, end - len, len, 1).expect(CHECKED))
     };
-    Box::new(Parts((0..inputs.len()).filter_map(part).collect()))
+    Box::new(PartwiseKernel((0..inputs.len()).filter_map(part).collect()))
 }
 
 pub(crate) fn pad(isa: Isa, op: &Pad, inputs: &[Spec], outputs: &[Spec]) -> Box<dyn Kernel> {
@@ -60,7 +60,7 @@ pub(crate) fn pad(isa: Isa, op: &Pad, inputs: &[Spec], outputs: &[Spec]) -> Box<
     let value = builder.push(Instr::Const(op.value));
     let fill =
         Map { domain: Some(outputs[0].layout.clone()), ..Map::new(builder.finish(&[(value, outputs[0].dtype)])) };
-    let fill = Part { kernel: map::prepare(isa, &fill, &[], outputs), inputs: 0..0, start: 0 };
+    let fill = OutputPart { kernel: map::prepare(isa, &fill, &[], outputs), inputs: 0..0, start: 0 };
     let interior = copy(isa, inputs, 0, op.interior(&outputs[0], inputs[0].shape()).expect(CHECKED));
-    Box::new(Parts([fill].into_iter().chain(interior).collect()))
+    Box::new(PartwiseKernel([fill].into_iter().chain(interior).collect()))
 }

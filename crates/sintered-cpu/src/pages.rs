@@ -1,6 +1,6 @@
 //! Large blocks of memory from the system, on huge pages where it has them.
 //!
-//! In a virtual machine a miss in the address cache costs hundreds of cycles, and a few megabytes of ordinary pages
+//! In a virtual machine a TLB miss costs hundreds of cycles, and a few megabytes of ordinary pages
 //! overflow it. So blocks smaller than a huge page are cut from shared slabs.
 
 use std::ptr::NonNull;
@@ -15,7 +15,7 @@ const SLAB: usize = 8 * HUGE_PAGE;
 /// A multiple of every page size that the target may have.
 const PAGE: usize = if cfg!(target_arch = "x86_64") { 4 << 10 } else { 64 << 10 };
 /// Blocks start up to this far into their first page. Otherwise the arrays of one loop would all compete for the same
-/// cache sets.
+/// cache sets. This is cache colouring.
 const COLOURS: usize = 4096;
 
 /// The slab being cut up, and how much of it has been.

@@ -1,8 +1,9 @@
 //! Cuts work into pieces for the thread pool, from sizes alone.
 //!
 //! A kernel describes its work as numbered *tasks*, often one for each combination of the pieces of a few axes
-//! ([`AxisSplit`]). It then groups neighbouring tasks into *chunks* ([`chunks_for`], [`tasks_of_chunk`]), which are what
-//! threads claim. Nothing here asks how many threads there are, so every sum has the same order on any number of them.
+//! ([`AxisSplit`]). It then groups neighbouring tasks into *chunks* ([`chunks_for`], [`tasks_of_chunk`]), which are
+//! what threads claim. Nothing here asks how many threads there are, so every sum has the same order on any number of
+//! them.
 
 use std::ops::Range;
 
@@ -26,8 +27,8 @@ pub(crate) fn tasks_of_chunk(tasks: usize, chunks: usize, chunk: usize) -> Range
     if chunks == 1 { 0..tasks } else { first_task(chunk)..first_task(chunk + 1) }
 }
 
-/// An axis of `len` elements, cut into `count` pieces. All have `piece_len` elements but the last, which takes the rest.
-/// An empty axis has one empty piece.
+/// An axis of `len` elements, cut into `count` pieces. All have `piece_len` elements but the last, which takes the
+/// rest. An empty axis has one empty piece.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct AxisSplit {
     pub len: usize,

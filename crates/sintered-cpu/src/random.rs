@@ -1,4 +1,7 @@
-//! Kernels whose elements depend only on their position: counting, and Philox random numbers.
+//! Kernels whose elements depend only on their position: counting, and random numbers.
+//!
+//! The generator is Philox (Salmon, Moraes, Dror and Shaw, 2011, "Parallel Random Numbers: As Easy as 1, 2, 3"). It
+//! turns a counter into a *block* of four words, so any thread can make any part of a tensor.
 
 use std::f32::consts::TAU;
 
@@ -17,16 +20,16 @@ const CHUNK: usize = 64 * BATCH;
 type Words = [[u32; BATCH]; 4];
 
 pub(crate) fn iota() -> Box<dyn Kernel> {
-    Box::new(Counting)
+    Box::new(IotaKernel)
 }
 
 pub(crate) fn prepare(isa: Isa, op: &Random) -> Box<dyn Kernel> {
-    Box::new(Drawing { isa, distribution: op.distribution, skip: op.skip })
+    Box::new(RandomKernel { isa, distribution: op.distribution, skip: op.skip })
 }
 
-struct Counting;
+struct IotaKernel;
 
-impl Kernel for Counting {
+impl Kernel for IotaKernel {
     fn run(&self, _: Inputs<'_>, mut outputs: Outputs<'_, '_>) -> Result<(), Fault> {
         const LEN: usize = 1 << 15;
         for_each_chunk(outputs.take::<i64>(0), LEN, |chunk, out| {
@@ -36,13 +39,13 @@ impl Kernel for Counting {
     }
 }
 
-struct Drawing {
+struct RandomKernel {
     isa: Isa,
     distribution: Distribution,
     skip: u64,
 }
 
-impl Kernel for Drawing {
+impl Kernel for RandomKernel {
     fn run(&self, inputs: Inputs<'_>, mut outputs: Outputs<'_, '_>) -> Result<(), Fault> {
         let key = inputs.get::<u64>(0);
         let (seed, first) = (key[0], key[1].wrapping_add(self.skip));
@@ -87,7 +90,8 @@ pub(crate) fn draw<S: Simd>(s: S, distribution: Distribution, seed: u64, first: 
     }
 }
 
-/// Turns each pair of uniform floats into a pair of normal ones.
+/// Turns each pair of uniform floats into a pair of normal ones (Box and Muller, 1958, "A Note on the Generation of
+/// Random Normal Deviates").
 #[inline(always)]
 fn box_muller<S: Simd>(s: S, words: &mut Words) {
     for pair in bytemuck::cast_slice_mut::<_, f32>(words).chunks_exact_mut(2 * BATCH) {

@@ -5,18 +5,18 @@ use std::cell::RefCell;
 use bytemuck::Pod;
 use sintered_ir::Fault;
 
-use crate::memory::Buffer;
+use crate::memory::HostBuffer;
 
 thread_local! {
     /// The next request at this depth of nesting gets the last buffer, which is still in this core's cache.
-    static STACK: RefCell<Vec<Buffer>> = const { RefCell::new(Vec::new()) };
+    static STACK: RefCell<Vec<HostBuffer>> = const { RefCell::new(Vec::new()) };
 }
 
 /// Memory that belongs to this thread, for blocks sized to fit a cache. The thread keeps it for good, so its size must
 /// not grow with the input.
-pub(crate) struct Local(Option<Buffer>);
+pub(crate) struct ThreadScratch(Option<HostBuffer>);
 
-impl Local {
+impl ThreadScratch {
     pub fn new<T>(len: usize) -> Self {
         Self::of_bytes(len * size_of::<T>())
     }
@@ -24,7 +24,7 @@ impl Local {
     #[inline(never)]
     fn of_bytes(bytes: usize) -> Self {
         let kept = STACK.with_borrow_mut(Vec::pop).filter(|buffer| buffer.len() >= bytes);
-        Self(Some(kept.unwrap_or_else(|| Buffer::new(bytes).expect("no memory is left for a cache-sized block"))))
+        Self(Some(kept.unwrap_or_else(|| HostBuffer::new(bytes).expect("no memory is left for a cache-sized block"))))
     }
 
     /// The first `len` elements, of no more bytes than were asked for.
@@ -33,7 +33,7 @@ impl Local {
     }
 }
 
-impl Drop for Local {
+impl Drop for ThreadScratch {
     #[inline(never)]
     fn drop(&mut self) {
         STACK.with_borrow_mut(|stack| stack.extend(self.0.take()));
@@ -41,11 +41,11 @@ impl Drop for Local {
 }
 
 /// Memory of any size from the buffer cache, for what the threads of one call share.
-pub(crate) struct Workspace(Buffer);
+pub(crate) struct Workspace(HostBuffer);
 
 impl Workspace {
     pub fn new<T>(len: usize) -> Result<Self, Fault> {
-        Buffer::new(len.saturating_mul(size_of::<T>())).map(Self)
+        HostBuffer::new(len.saturating_mul(size_of::<T>())).map(Self)
     }
 
     /// All of it.

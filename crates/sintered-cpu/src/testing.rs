@@ -5,20 +5,20 @@ use sintered_ir::backend::{InputLocation, Kernel, Memory};
 use sintered_ir::op::Op;
 use sintered_ir::{DType, Fault, Layout, Number, Spec};
 
-use crate::backend::Checked;
-use crate::memory::Buffer;
+use crate::backend::CheckedKernel;
+use crate::memory::HostBuffer;
 use crate::simd::Isa;
 
 /// A tensor in host memory.
 pub(crate) struct Array {
     pub spec: Spec,
-    pub buffer: Buffer,
+    pub buffer: HostBuffer,
 }
 
 impl Array {
     /// Filled with bytes that read as NaN or -1, so that an element that is never written shows.
     pub fn poisoned(spec: Spec) -> Self {
-        let mut buffer = Buffer::new(spec.bytes()).unwrap();
+        let mut buffer = HostBuffer::new(spec.bytes()).unwrap();
         buffer.fill(0xFF);
         Self { spec, buffer }
     }
@@ -55,7 +55,7 @@ pub(crate) fn run(isa: Isa, op: impl Into<Op>, inputs: &[&Array]) -> Result<Vec<
     let op = op.into();
     let specs: Vec<_> = inputs.iter().map(|input| input.spec.clone()).collect();
     let inferred = op.infer(&specs)?;
-    let kernel = Checked::new(isa, &op, &specs, &inferred)?;
+    let kernel = CheckedKernel::new(isa, &op, &specs, &inferred)?;
     let mut outputs: Vec<_> = inferred.into_iter().map(Array::poisoned).collect();
     let sources: Vec<_> = inputs.iter().map(|input| InputLocation::Memory(&input.buffer, 0)).collect();
     kernel

@@ -12,19 +12,19 @@ use sintered_ir::op::Tiled;
 use sintered_ir::{DType, Fault, Invalid, Spec};
 use smallvec::SmallVec;
 
-use crate::executable::Steps;
+use crate::executable::LoadedPlan;
 use crate::kernel::{Inputs, Kernel, Outputs, Selection};
 use crate::pool::{self, Disjoint};
-use crate::scratch::{Local, Workspace};
+use crate::scratch::{ThreadScratch, Workspace};
 use crate::simd::{Isa, MAX_LANES};
 
 /// A larger arena comes from the buffer cache, since a thread keeps its own scratch memory for good.
 const MAX_LOCAL_ARENA_BYTES: usize = 8 << 20;
 
 struct TiledLoop {
-    body: Steps,
+    body: LoadedPlan,
     /// The body for the last tile, if that is shorter.
-    last: Option<Steps>,
+    last: Option<LoadedPlan>,
     tiles: usize,
     tasks: usize,
     /// For each input, the bytes from one tile's part of it to the next one's.
@@ -68,8 +68,8 @@ fn prepare(isa: Isa, op: &Tiled, inputs: &[Spec]) -> Result<Box<dyn Kernel>, Inv
         }
     }
     Ok(Box::new(TiledLoop {
-        body: Steps::new(isa, &op.body)?,
-        last: op.last.as_ref().map(|last| Steps::new(isa, last)).transpose()?,
+        body: LoadedPlan::new(isa, &op.body)?,
+        last: op.last.as_ref().map(|last| LoadedPlan::new(isa, last)).transpose()?,
         tiles: op.tiles,
         tasks: op.tasks,
         input_strides: op.input_strides.iter().zip(inputs).map(|(stride, input)| stride * input.dtype.size()).collect(),
@@ -129,10 +129,10 @@ impl TiledLoop {
         sums.fill(0.0);
         let sums = Disjoint::new(sums);
 
-        let arena_bytes = self.body.arena_bytes().max(self.last.as_ref().map_or(0, Steps::arena_bytes));
+        let arena_bytes = self.body.arena_bytes().max(self.last.as_ref().map_or(0, LoadedPlan::arena_bytes));
         let (mut local_arena, mut cached_arena) = (None, None);
         let arena = if arena_bytes <= MAX_LOCAL_ARENA_BYTES {
-            local_arena.insert(Local::new::<u8>(arena_bytes)).slice(arena_bytes)
+            local_arena.insert(ThreadScratch::new::<u8>(arena_bytes)).slice(arena_bytes)
         } else {
             cached_arena.insert(Workspace::new::<u8>(arena_bytes)?).slice()
         };

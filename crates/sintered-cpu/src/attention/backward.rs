@@ -7,109 +7,112 @@ use std::ops::Range;
 use sintered_ir::Fault;
 use sintered_ir::op::{AttentionGrad, AttentionGradOutputs};
 
-use super::weights::Row;
-use super::{Head, Problem, STRIP, Strides, blocks, output_row};
+use super::head::{AttentionHead, QueryRow};
+use super::problem::{AttentionProblem, HeadStrides, STRIP, blocks, output_row};
 use crate::kernel::{Inputs, Kernel, Outputs};
 use crate::matmul::dots;
 use crate::matmul::prefetch::PrefetchRegion;
 use crate::matmul::view::{MatrixView, Panels, ResultView, odd_line_stride};
 use crate::pool::Disjoint;
-use crate::scratch::Local;
+use crate::scratch::ThreadScratch;
 use crate::simd::Simd;
-use crate::simd::ragged::load;
-use crate::softmax::row::total;
+use crate::simd::ragged::{load, sum_vectors};
 
 /// The queries and the keys of a block. With heads of 64 features, all that it needs fits half of a 512 KiB cache.
-const SIDE: usize = 128;
+const BLOCK_SIDE: usize = 128;
 
-pub(super) struct Backward {
+pub(super) struct AttentionBackward {
     pub op: AttentionGrad,
-    pub problem: Problem,
-    pub gradient: Strides,
-    pub result: Strides,
+    pub problem: AttentionProblem,
+    pub gradient: HeadStrides,
+    pub result: HeadStrides,
     /// Of the gradients of the queries, keys and values.
-    pub slopes: [Strides; 3],
+    pub gradients: [HeadStrides; 3],
 }
 
 /// A head, with what only the gradient has.
-struct Pass<'a> {
-    head: Head<'a>,
+struct HeadWithGradient<'a> {
+    head: AttentionHead<'a>,
     g: MatrixView,
     result: MatrixView,
     statistics: &'a [[f32; 2]],
-    slopes: [ResultView; 3],
+    /// Of the queries, keys and values.
+    gradients: [ResultView; 3],
 }
 
 /// A block of keys, packed for the three products that it is the second factor of.
-struct Keys {
+struct PackedKeys {
     range: Range<usize>,
     k: Panels,
     k_transposed: Panels,
     v_transposed: Panels,
 }
 
-impl Kernel for Backward {
+impl Kernel for AttentionBackward {
     fn run(&self, inputs: Inputs<'_>, outputs: Outputs<'_, '_>) -> Result<(), Fault> {
         let p = &self.problem;
         let (inputs, AttentionGradOutputs { dq, dk, dv }) = (self.op.inputs(inputs), AttentionGradOutputs::of(outputs));
-        let (slopes, groups) = ([dq, dk, dv].map(|output| Disjoint::new(output.take::<f32>())), p.heads / p.sharing);
-        let work = (p.sharing * p.queries).saturating_mul(p.keys * (3 * p.depth + 2 * p.width));
-        let pass = |task: usize, member: usize| {
+        let (gradients, groups) =
+            ([dq, dk, dv].map(|output| Disjoint::new(output.take::<f32>())), p.heads / p.group_size);
+        let work = (p.group_size * p.queries).saturating_mul(p.keys * (3 * p.depth + 2 * p.width));
+        let member_head = |task: usize, member: usize| {
             let (batch, group) = (task / groups, task % groups);
-            let index = group * p.sharing + member;
+            let index = group * p.group_size + member;
             let head = p.head(&inputs.forward, batch, index);
-            Pass {
+            HeadWithGradient {
                 g: self.gradient.matrix(inputs.gradient.get(), batch, index),
                 result: self.result.matrix(inputs.outputs.result.get(), batch, index),
                 statistics: &inputs.outputs.statistics.get()[head.first_row..][..p.queries],
-                slopes: [(0, index), (1, group), (2, group)]
-                    .map(|(at, index)| self.slopes[at].target(slopes[at].as_ptr(), batch, index)),
+                gradients: [(0, index), (1, group), (2, group)]
+                    .map(|(at, index)| self.gradients[at].target(gradients[at].as_ptr(), batch, index)),
                 head,
             }
         };
-        Problem::for_each(p.batch * groups, work, |task| {
+        AttentionProblem::for_each(p.batch * groups, work, &|task| {
             // A thread usually goes on to the next task. If each is one block, fetching is a large share of its time.
             let mut ahead = [PrefetchRegion::NOTHING; 5];
-            if (STRIP..=SIDE).contains(&p.keys) && p.queries <= SIDE && task + 1 < p.batch * groups {
-                let Pass { head, slopes: [dq, dk, dv], .. } = pass(task + 1, 0);
+            if (STRIP..=BLOCK_SIDE).contains(&p.keys) && p.queries <= BLOCK_SIDE && task + 1 < p.batch * groups {
+                let HeadWithGradient { head, gradients: [dq, dk, dv], .. } = member_head(task + 1, 0);
                 let outputs = [(dq, p.queries, p.depth), (dk, p.keys, p.depth), (dv, p.keys, p.width)];
-                let ([dq, dk, dv], [k, v]) =
-                    (outputs.map(|(x, rows, len)| PrefetchRegion::result(x, rows, len)), p.first_keys(&head, SIDE));
-                ahead = [dq, dk, dv, k, v].map(|ahead| ahead.over(2 * p.sharing * p.keys.div_ceil(STRIP)));
+                let ([dq, dk, dv], [k, v]) = (
+                    outputs.map(|(x, rows, len)| PrefetchRegion::result(x, rows, len)),
+                    p.first_keys(&head, BLOCK_SIDE),
+                );
+                ahead = [dq, dk, dv, k, v].map(|ahead| ahead.over(2 * p.group_size * p.keys.div_ceil(STRIP)));
             }
             // SAFETY: the views are those of the checked specs, and each task has its own heads of all three outputs.
-            unsafe { self.group(&|member| pass(task, member), &mut ahead) };
+            unsafe { self.group(&|member| member_head(task, member), &mut ahead) };
         });
         Ok(())
     }
 }
 
-impl Backward {
+impl AttentionBackward {
     /// # Safety
-    /// `pass` must give valid views for each head of one group, whose gradients nothing else may use.
-    unsafe fn group<'a>(&self, pass: &dyn Fn(usize) -> Pass<'a>, ahead: &mut [PrefetchRegion]) {
-        let (p, Pass { head, slopes, .. }) = (&self.problem, pass(0));
+    /// `member_head` must give valid views for each head of one group, whose gradients nothing else may use.
+    unsafe fn group<'a>(&self, member_head: &dyn Fn(usize) -> HeadWithGradient<'a>, ahead: &mut [PrefetchRegion]) {
+        let (p, HeadWithGradient { head, gradients, .. }) = (&self.problem, member_head(0));
         let features = p.depth.max(p.width);
-        let len = p.packed_len(SIDE, features).max(p.packed_len(features, SIDE));
-        let mut packs = [len; 3].map(Local::new::<f32>);
+        let len = p.packed_len(BLOCK_SIDE, features).max(p.packed_len(features, BLOCK_SIDE));
+        let mut packs = [len; 3].map(ThreadScratch::new::<f32>);
         let [k_pack, k_transposed_pack, v_transposed_pack] = packs.each_mut().map(|pack| pack.slice(len));
         // SAFETY: the rows and blocks are cut to the sizes of the head.
         unsafe {
             let clear = |target, rows, len| (0..rows).for_each(|row| output_row(target, row, len).fill(0.0));
-            (0..p.sharing).for_each(|member| clear(pass(member).slopes[0], p.queries, p.depth));
-            clear(slopes[1], p.keys, p.depth);
-            clear(slopes[2], p.keys, p.width);
-            for range in blocks(0..head.seen(p.queries - 1, &(0..head.keys)), SIDE) {
+            (0..p.group_size).for_each(|member| clear(member_head(member).gradients[0], p.queries, p.depth));
+            clear(gradients[1], p.keys, p.depth);
+            clear(gradients[2], p.keys, p.width);
+            for range in blocks(0..head.seen(p.queries - 1, &(0..head.keys)), BLOCK_SIDE) {
                 let (k, v, count) = (head.k.at(range.start, 0), head.v.at(range.start, 0), range.len());
-                let keys = Keys {
+                let keys = PackedKeys {
                     k: p.pack(k, [count, p.depth], k_pack),
                     k_transposed: p.pack(k.transposed(), [p.depth, count], k_transposed_pack),
                     v_transposed: p.pack(v.transposed(), [p.width, count], v_transposed_pack),
                     range,
                 };
-                for pass in (0..p.sharing).map(pass) {
-                    for queries in blocks(head.first_seeing(keys.range.start)..p.queries, SIDE) {
-                        self.block(&pass, queries, &keys, ahead);
+                for member_head in (0..p.group_size).map(member_head) {
+                    for queries in blocks(head.first_seeing(keys.range.start)..p.queries, BLOCK_SIDE) {
+                        self.block(&member_head, queries, &keys, ahead);
                     }
                 }
             }
@@ -119,22 +122,28 @@ impl Backward {
     /// Adds what a block gives to all three gradients. Each of its queries sees its first key.
     ///
     /// # Safety
-    /// As [`Backward::group`], and the ranges must lie in the head.
-    unsafe fn block(&self, pass: &Pass<'_>, queries: Range<usize>, keys: &Keys, ahead: &mut [PrefetchRegion]) {
-        let (p, head, stride) = (&self.problem, &pass.head, odd_line_stride(SIDE));
-        let (square, pack_len) = (SIDE * stride, p.packed_len(SIDE, p.depth.max(p.width)));
-        let mut scratch = Local::new::<f32>(2 * square + pack_len);
+    /// As [`AttentionBackward::group`], and the ranges must lie in the head.
+    unsafe fn block(
+        &self,
+        member_head: &HeadWithGradient<'_>,
+        queries: Range<usize>,
+        keys: &PackedKeys,
+        ahead: &mut [PrefetchRegion],
+    ) {
+        let (p, head, stride) = (&self.problem, &member_head.head, odd_line_stride(BLOCK_SIDE));
+        let (square, pack_len) = (BLOCK_SIDE * stride, p.packed_len(BLOCK_SIDE, p.depth.max(p.width)));
+        let mut scratch = ThreadScratch::new::<f32>(2 * square + pack_len);
         let (weights, rest) = scratch.slice::<f32>(2 * square + pack_len).split_at_mut(square);
-        let (slopes, pack) = rest.split_at_mut(square);
-        // SAFETY: every product is cut to the block, which `weights` and `slopes` have room for.
+        let (d_scores, pack) = rest.split_at_mut(square);
+        // SAFETY: every product is cut to the block, which `weights` and `d_scores` have room for.
         unsafe {
             for strip in blocks(queries.clone(), STRIP) {
                 let (seen, start) = (head.seen(strip.end - 1, &keys.range), (strip.start - queries.start) * stride);
-                let (weights, slopes) = (&mut weights[start..], &mut slopes[start..]);
-                let (q, g, rows) = (head.q.at(strip.start, 0), pass.g.at(strip.start, 0), strip.len());
+                let (weights, d_scores) = (&mut weights[start..], &mut d_scores[start..]);
+                let (q, g, rows) = (head.q.at(strip.start, 0), member_head.g.at(strip.start, 0), strip.len());
                 let [scores, products] =
-                    [&mut *weights, &mut *slopes].map(|to| ResultView::new(to.as_mut_ptr(), stride));
-                let result = PrefetchRegion::block(pass.result.at(strip.start, 0), rows, p.width);
+                    [&mut *weights, &mut *d_scores].map(|to| ResultView::new(to.as_mut_ptr(), stride));
+                let result = PrefetchRegion::block(member_head.result.at(strip.start, 0), rows, p.width);
                 p.multiply(
                     [rows, p.depth, seen],
                     q,
@@ -148,15 +157,22 @@ impl Backward {
                     dots::multiply(p.isa, sizes, q.at(packed_rows, 0), k, scores.at(packed_rows, 0));
                 }
                 p.multiply([rows, p.width, seen], g, keys.v_transposed, products, &mut [result]);
-                with_simd!(p.isa, |s| self.differentiate(s, pass, (&strip, &keys.range), [weights, slopes]));
+                with_simd!(p.isa, |s| self.differentiate(s, member_head, (&strip, &keys.range), [weights, d_scores]));
                 let next = PrefetchRegion::block(head.q.at(strip.end, 0), STRIP.min(p.queries - strip.end), p.depth);
-                let slopes = MatrixView::row_major(slopes.as_ptr(), stride);
-                p.multiply([rows, seen, p.depth], slopes, keys.k, pass.slopes[0].at(strip.start, 0), &mut [next]);
+                let d_scores = MatrixView::row_major(d_scores.as_ptr(), stride);
+                p.multiply(
+                    [rows, seen, p.depth],
+                    d_scores,
+                    keys.k,
+                    member_head.gradients[0].at(strip.start, 0),
+                    &mut [next],
+                );
             }
             let seen = head.seen(queries.end - 1, &keys.range);
-            for (left, right, features, target) in
-                [(slopes, head.q, p.depth, pass.slopes[1]), (weights, pass.g, p.width, pass.slopes[2])]
-            {
+            for (left, right, features, target) in [
+                (d_scores, head.q, p.depth, member_head.gradients[1]),
+                (weights, member_head.g, p.width, member_head.gradients[2]),
+            ] {
                 let right = p.pack(right.at(queries.start, 0), [queries.len(), features], pack);
                 for strip in blocks(0..seen, STRIP) {
                     let first_key = keys.range.start + strip.start;
@@ -177,33 +193,33 @@ impl Backward {
     unsafe fn differentiate<S: Simd>(
         &self,
         s: S,
-        pass: &Pass<'_>,
+        member_head: &HeadWithGradient<'_>,
         (strip, keys): (&Range<usize>, &Range<usize>),
-        [weights, slopes]: [&mut [f32]; 2],
+        [weights, d_scores]: [&mut [f32]; 2],
     ) {
-        let (stride, width) = (odd_line_stride(SIDE), self.problem.width);
+        let (stride, width) = (odd_line_stride(BLOCK_SIDE), self.problem.width);
         s.enter(
             #[inline(always)]
             || {
-                let mut levels = [0.0; STRIP];
-                for (level, query) in levels.iter_mut().zip(strip.clone()) {
+                let mut row_dots = [0.0; STRIP];
+                for (row_dot, query) in row_dots.iter_mut().zip(strip.clone()) {
                     // SAFETY: the op's shape rule leaves no gaps in the rows of the result and its gradient.
-                    let [g, y] = [pass.g, pass.result]
+                    let [g, y] = [member_head.g, member_head.result]
                         .map(|x| unsafe { std::slice::from_raw_parts(x.at(query, 0).data, width) });
-                    *level = total(
+                    *row_dot = sum_vectors(
                         s,
                         width,
                         #[inline(always)]
                         |range| load(s, &g[range.clone()]) * load(s, &y[range]),
                     );
                 }
-                let rows = weights.chunks_mut(stride).zip(slopes.chunks_mut(stride));
-                for ((query, level), (weights, slopes)) in strip.clone().zip(levels).zip(rows) {
-                    let row = Row { query, first_key: keys.start, seen: pass.head.seen(query, keys) };
-                    let [largest, inverse_sum] = pass.statistics[query];
-                    pass.head.differentiate(s, row, [weights, slopes], [largest, inverse_sum, level]);
+                let rows = weights.chunks_mut(stride).zip(d_scores.chunks_mut(stride));
+                for ((query, row_dot), (weights, d_scores)) in strip.clone().zip(row_dots).zip(rows) {
+                    let row = QueryRow { query, first_key: keys.start, seen: member_head.head.seen(query, keys) };
+                    let [largest, inverse_sum] = member_head.statistics[query];
+                    member_head.head.differentiate(s, row, [weights, d_scores], [largest, inverse_sum, row_dot]);
                     if row.seen < keys.len() {
-                        for row in [&mut weights[row.seen..], &mut slopes[row.seen..]] {
+                        for row in [&mut weights[row.seen..], &mut d_scores[row.seen..]] {
                             let zeros = row.len().min(STRIP);
                             row[..zeros].fill(0.0);
                         }

@@ -1,41 +1,50 @@
-//! The forward pass. A task is a span of one head's queries. It goes through the keys block by block, and keeps for
-//! each query the largest score so far, the sum of the exponentials, and their sum over the values.
+//! The forward pass. A task is a span of one head's queries, and goes through the keys block by block.
+//!
+//! The softmax is found online (Milakov and Gimelshein, 2018, "Online normalizer calculation for softmax"). Each query
+//! keeps its largest score `m`, the sum `l` of its exponentials, and its unnormalised result `o`. For a block's scores
+//! `s`:
+//!
+//! ```text
+//! m' = max(m, max s)      l' = l·exp(m - m') + Σ exp(s - m')      o' = o·exp(m - m') + exp(s - m')·v
+//! ```
+//!
+//! At the end the result is `o / l`, and `m` and `1 / l` are kept for the gradient.
 
 use std::ops::Range;
 
 use sintered_ir::Fault;
 use sintered_ir::op::AttentionOutputs;
 
-use super::weights::Row;
-use super::{FEW, Head, MAX_KEYS, Problem, SPAN, STRIP, Strides, blocks, output_row};
+use super::head::{AttentionHead, MAX_KEYS, QueryRow};
+use super::problem::{AttentionProblem, FEW_QUERIES, HeadStrides, STRIP, TASK_QUERIES, blocks, output_row};
 use crate::kernel::{Inputs, Kernel, Outputs};
 use crate::matmul::dots;
 use crate::matmul::prefetch::PrefetchRegion;
 use crate::matmul::view::{MatrixView, Panels, ResultView, odd_line_stride, tile_width};
 use crate::pool::Disjoint;
-use crate::scratch::Local;
+use crate::scratch::ThreadScratch;
 use crate::simd::Simd;
 
-pub(super) struct Forward {
-    pub problem: Problem,
-    pub result: Strides,
+pub(super) struct AttentionForward {
+    pub problem: AttentionProblem,
+    pub result: HeadStrides,
 }
 
-impl Kernel for Forward {
+impl Kernel for AttentionForward {
     fn run(&self, inputs: Inputs<'_>, outputs: Outputs<'_, '_>) -> Result<(), Fault> {
         let p = &self.problem;
         let (inputs, outputs) = (&p.op.inputs(inputs), AttentionOutputs::of(outputs));
         let (result, statistics) =
             (Disjoint::new(outputs.result.take::<f32>()), Disjoint::new(outputs.statistics.take()));
-        let spans = p.queries.div_ceil(SPAN);
-        let work = p.queries.clamp(FEW, SPAN) * p.keys * (p.depth + p.width);
+        let spans = p.queries.div_ceil(TASK_QUERIES);
+        let work = p.queries.clamp(FEW_QUERIES, TASK_QUERIES) * p.keys * (p.depth + p.width);
         let tasks = p.batch * p.heads * spans;
         let find = |task: usize| {
-            let (batch, index, first) = (task / spans / p.heads, task / spans % p.heads, task % spans * SPAN);
+            let (batch, index, first) = (task / spans / p.heads, task / spans % p.heads, task % spans * TASK_QUERIES);
             let result = self.result.target(result.as_ptr(), batch, index);
-            (p.head(inputs, batch, index), first..p.queries.min(first + SPAN), result)
+            (p.head(inputs, batch, index), first..p.queries.min(first + TASK_QUERIES), result)
         };
-        Problem::for_each(tasks, work, |task| {
+        AttentionProblem::for_each(tasks, work, &|task| {
             let (head, span, result) = find(task);
             // A thread usually goes on to the next task, whose short rows the processor would not fetch by itself.
             let mut ahead = [PrefetchRegion::NOTHING; 4];
@@ -55,12 +64,12 @@ impl Kernel for Forward {
     }
 }
 
-impl Forward {
+impl AttentionForward {
     /// # Safety
     /// `result` must be the head's, and nothing else may use the span's rows of it.
     unsafe fn attend(
         &self,
-        head: &Head<'_>,
+        head: &AttentionHead<'_>,
         span: Range<usize>,
         result: ResultView,
         statistics: &mut [[f32; 2]],
@@ -69,11 +78,11 @@ impl Forward {
         let (p, stride) = (&self.problem, odd_line_stride(MAX_KEYS));
         let (depth, width) = (p.depth, p.width);
         let lens = [p.packed_len(depth, MAX_KEYS), p.packed_len(MAX_KEYS, width), STRIP * stride];
-        let mut scratch = lens.map(Local::new::<f32>);
+        let mut scratch = lens.map(ThreadScratch::new::<f32>);
         let [key_block, value_block, scores] = &mut scratch;
         let (key_block, value_block, scores) =
             (key_block.slice(lens[0]), value_block.slice(lens[1]), scores.slice(lens[2]));
-        let few = span.len() <= FEW;
+        let few = span.len() <= FEW_QUERIES;
 
         statistics.fill([f32::NEG_INFINITY, 0.0]);
         // SAFETY: every block is cut to the span's queries and the keys in use, and every strip of scores to `scores`.
@@ -98,7 +107,7 @@ impl Forward {
                         None => dots::multiply(p.isa, sizes, q, k, target),
                     }
                     let statistics = &mut statistics[strip.start - span.start..][..strip.len()];
-                    with_simd!(p.isa, |s| self.weigh(s, head, (&strip, &keys), scores, statistics, result));
+                    with_simd!(p.isa, |s| self.online_softmax(s, head, (&strip, &keys), scores, statistics, result));
                     let weights = MatrixView::row_major(scores.as_ptr(), stride);
                     p.multiply([strip.len(), seen, width], weights, values, result.at(strip.start, 0), ahead);
                 }
@@ -110,18 +119,18 @@ impl Forward {
     /// Turns a strip of dot products into weights, and shrinks what earlier blocks gave where a maximum has risen.
     ///
     /// # Safety
-    /// As [`Forward::attend`], for the strip's rows.
-    unsafe fn weigh<S: Simd>(
+    /// As [`AttentionForward::attend`], for the strip's rows.
+    unsafe fn online_softmax<S: Simd>(
         &self,
         s: S,
-        head: &Head<'_>,
+        head: &AttentionHead<'_>,
         (strip, keys): (&Range<usize>, &Range<usize>),
         scores: &mut [f32],
         statistics: &mut [[f32; 2]],
         result: ResultView,
     ) {
         let (stride, widest) = (odd_line_stride(MAX_KEYS), head.seen(strip.end - 1, keys));
-        let row = |query| Row { query, first_key: keys.start, seen: head.seen(query, keys) };
+        let row = |query| QueryRow { query, first_key: keys.start, seen: head.seen(query, keys) };
         s.enter(
             #[inline(always)]
             || {
@@ -150,7 +159,7 @@ impl Forward {
     /// Divides each result by the sum of its weights, and leaves the statistics as the op defines them.
     ///
     /// # Safety
-    /// As [`Forward::attend`].
+    /// As [`AttentionForward::attend`].
     unsafe fn finish<S: Simd>(&self, s: S, span: Range<usize>, statistics: &mut [[f32; 2]], result: ResultView) {
         s.enter(
             #[inline(always)]

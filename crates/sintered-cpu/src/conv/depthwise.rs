@@ -1,12 +1,12 @@
-//! Depthwise convolution, where each channel has one filter of its own. All three forms are sums of elementwise
+//! Depthwise convolution, where each channel has one filter of its own. All three directions are sums of elementwise
 //! products over a rectangle, with vectors along the channels.
 
 use std::ops::Range;
 
 use sintered_ir::Fault;
+use sintered_ir::op::ConvDirection;
 
-use super::Form;
-use super::geometry::{Axis, Geometry};
+use super::geometry::{ConvAxis, ConvGeometry};
 use crate::matmul::split::SplitK;
 use crate::partition::{AxisSplit, chunks_for, tasks_of_chunk};
 use crate::product::{Epilogue, Factors, Product};
@@ -17,20 +17,20 @@ const PIECE: usize = 2048;
 
 pub(super) struct Depthwise {
     isa: Isa,
-    form: Form,
-    g: Geometry,
+    direction: ConvDirection,
+    g: ConvGeometry,
     /// A task is one piece of one row of the images that are written or, for the weight gradient, of the gradient.
     height: usize,
     pieces: AxisSplit,
     /// What the pixels of a row read, sorted by their distance modulo `period`.
-    spans: Vec<Span>,
+    runs: Vec<PixelRun>,
     period: usize,
     chunks: usize,
 }
 
 /// Along one axis, the taps that reach a position and what they read. Both advance evenly.
 #[derive(Clone, Copy, Default)]
-struct Reach {
+struct TapRange {
     count: usize,
     tap: usize,
     source: usize,
@@ -38,15 +38,15 @@ struct Reach {
     steps: [isize; 2],
 }
 
-/// `count` positions, `period` apart, that the same taps reach. `reach` is the first one's.
-struct Span {
+/// `count` positions, `period` apart, that the same taps reach. `tap_range` is the first one's.
+struct PixelRun {
     first: usize,
     count: usize,
-    reach: Reach,
+    tap_range: TapRange,
 }
 
 /// For each channel, `result = addend + Σ a · b` over `rows` by `columns` pairs. Strides count pixels.
-struct Sum {
+struct WindowSum {
     factors: [*const f32; 2],
     rows: (usize, [isize; 2]),
     columns: (usize, [isize; 2]),
@@ -55,46 +55,48 @@ struct Sum {
     result: *mut f32,
 }
 
-fn reach(form: Form, axis: &Axis, position: usize) -> Reach {
-    let source = |tap: usize| match form {
-        Form::InputGradient => {
+fn tap_range(direction: ConvDirection, axis: &ConvAxis, position: usize) -> TapRange {
+    let source = |tap: usize| match direction {
+        ConvDirection::InputGradient => {
             let start = (position + axis.padding).checked_sub(tap * axis.dilation)?;
             Some(start / axis.stride).filter(|&output| output < axis.output && start % axis.stride == 0)
         }
         _ => Some(axis.source(position, tap) as usize).filter(|&input| input < axis.input),
     };
     let mut pairs = (0..axis.taps).filter_map(|tap| Some((tap, source(tap)?)));
-    let Some((tap, source)) = pairs.next() else { return Reach::default() };
+    let Some((tap, source)) = pairs.next() else { return TapRange::default() };
     let steps =
         pairs.clone().next().map_or([0; 2], |next| [(next.0 - tap) as isize, next.1 as isize - source as isize]);
-    Reach { count: 1 + pairs.count(), tap, source, steps }
+    TapRange { count: 1 + pairs.count(), tap, source, steps }
 }
 
 impl Depthwise {
-    pub fn new(isa: Isa, form: Form, g: Geometry) -> Self {
-        let (height, width, period) = match form {
-            Form::InputGradient => (g.y.input, g.x.input, g.x.stride),
+    pub fn new(isa: Isa, direction: ConvDirection, g: ConvGeometry) -> Self {
+        let (height, width, period) = match direction {
+            ConvDirection::InputGradient => (g.y.input, g.x.input, g.x.stride),
             _ => (g.y.output, g.x.output, 1),
         };
-        let mut spans = Vec::<Span>::new();
+        let mut runs = Vec::<PixelRun>::new();
         for first in (0..period.min(width)).flat_map(|phase| (phase..width).step_by(period)) {
-            let reach = reach(form, &g.x, first);
-            let taps = |reach: Reach| (reach.tap, reach.count);
-            match spans.last_mut() {
-                Some(last) if last.first + last.count * period == first && taps(last.reach) == taps(reach) => {
+            let tap_range = tap_range(direction, &g.x, first);
+            let taps = |tap_range: TapRange| (tap_range.tap, tap_range.count);
+            match runs.last_mut() {
+                Some(last) if last.first + last.count * period == first && taps(last.tap_range) == taps(tap_range) => {
                     last.count += 1
                 }
-                _ => spans.push(Span { first, count: 1, reach }),
+                _ => runs.push(PixelRun { first, count: 1, tap_range }),
             }
         }
         let pieces = AxisSplit::by_len(width, (PIECE / g.groups).max(16), 1);
         let chunks = chunks_for(4.0 * g.work()).min(g.batch * height * pieces.count).max(1);
-        Self { isa, form, g, height, pieces, spans, period, chunks }
+        Self { isa, direction, g, height, pieces, runs, period, chunks }
     }
 
     fn parts(&self) -> SplitK {
-        match self.form {
-            Form::WeightGradient => SplitK { partials: self.chunks, rows: self.g.taps(), width: self.g.groups },
+        match self.direction {
+            ConvDirection::WeightGradient => {
+                SplitK { partials: self.chunks, rows: self.g.taps(), width: self.g.groups }
+            }
             _ => SplitK { partials: 1, rows: self.g.batch * self.height * self.pieces.len, width: self.g.groups },
         }
     }
@@ -102,23 +104,27 @@ impl Depthwise {
     /// # Safety
     /// The factors and `result` must be whole, with these pixels of the row left to this call.
     unsafe fn write_row(&self, factors: Factors<'_>, row: usize, piece: &Range<usize>, result: *mut f32) {
-        let (Geometry { y, x, groups: channels, .. }, down) = (self.g, reach(self.form, &self.g.y, row % self.height));
-        let (height, width, advance) =
-            if self.form == Form::Forward { (y.input, x.input, x.stride) } else { (y.output, x.output, 1) };
+        let (ConvGeometry { y, x, groups: channels, .. }, down) =
+            (self.g, tap_range(self.direction, &self.g.y, row % self.height));
+        let (height, width, advance) = if self.direction == ConvDirection::Forward {
+            (y.input, x.input, x.stride)
+        } else {
+            (y.output, x.output, 1)
+        };
         let rows = (down.count, [down.steps[0] * x.taps as isize, down.steps[1] * width as isize]);
-        for &Span { first, count, reach: across } in &self.spans {
+        for &PixelRun { first, count, tap_range: across } in &self.runs {
             let index = |position: usize| position.saturating_sub(first).div_ceil(self.period).min(count);
             let (start, end) = (index(piece.start), index(piece.end));
             let source = (row / self.height * height + down.source) * width + across.source + start * advance;
             let weights = factors.second.as_ptr().wrapping_add((down.tap * x.taps + across.tap) * channels);
-            let sum = Sum {
+            let sum = WindowSum {
                 factors: [weights, factors.first.as_ptr().wrapping_add(source.wrapping_mul(channels))],
                 rows,
                 columns: (across.count, across.steps),
                 addend: factors.bias.map_or(std::ptr::null(), <[f32]>::as_ptr),
                 result: result.wrapping_add((row * self.pieces.len + first + start * self.period) * channels),
             };
-            // SAFETY: a reach holds only taps and sources that exist, and the positions lie in the piece.
+            // SAFETY: a tap range holds only taps and sources that exist, and the positions lie in the piece.
             unsafe { self.sums(sum, end - start, [advance, self.period]) };
         }
     }
@@ -126,7 +132,8 @@ impl Depthwise {
     /// # Safety
     /// The factors and `result` must be whole, with `result` left to this call.
     unsafe fn add_row(&self, factors: Factors<'_>, row: usize, piece: &Range<usize>, result: *mut f32) {
-        let (Geometry { y, x, groups: channels, .. }, down) = (self.g, reach(self.form, &self.g.y, row % self.height));
+        let (ConvGeometry { y, x, groups: channels, .. }, down) =
+            (self.g, tap_range(self.direction, &self.g.y, row % self.height));
         for tap in 0..x.taps {
             let readers = x.readers(tap, 0..x.input);
             let readers = readers.start.max(piece.start)..readers.end.min(piece.end);
@@ -137,7 +144,7 @@ impl Depthwise {
             let (gradient, input) = ((row * x.output + readers.start) * channels, source * channels);
             let result = result.wrapping_add((down.tap * x.taps + tap) * channels);
             let factors = [factors.first[gradient..].as_ptr(), factors.second[input..].as_ptr()];
-            let sum = Sum {
+            let sum = WindowSum {
                 factors,
                 rows: (1, [0; 2]),
                 columns: (readers.len(), [1, x.stride as isize]),
@@ -153,7 +160,7 @@ impl Depthwise {
     ///
     /// # Safety
     /// All that they read and write must be valid.
-    unsafe fn sums(&self, mut sum: Sum, count: usize, steps: [usize; 2]) {
+    unsafe fn sums(&self, mut sum: WindowSum, count: usize, steps: [usize; 2]) {
         let channels = self.g.groups;
         for stride in sum.rows.1.iter_mut().chain(&mut sum.columns.1) {
             *stride = stride.wrapping_mul(channels as isize);
@@ -177,7 +184,7 @@ impl Depthwise {
 }
 
 #[inline(always)]
-unsafe fn all_channels<S: Simd>(s: S, sum: &Sum, channels: usize) {
+unsafe fn all_channels<S: Simd>(s: S, sum: &WindowSum, channels: usize) {
     let mut at = 0;
     // SAFETY: each call keeps to the caller's channels.
     unsafe {
@@ -198,7 +205,7 @@ unsafe fn all_channels<S: Simd>(s: S, sum: &Sum, channels: usize) {
 
 /// `V` vectors of up to `len` channels each, from channel `at`.
 #[inline(always)]
-unsafe fn some_channels<S: Simd, const V: usize>(s: S, sum: &Sum, at: usize, len: usize) {
+unsafe fn some_channels<S: Simd, const V: usize>(s: S, sum: &WindowSum, at: usize, len: usize) {
     let step = |[a, b]: [*const f32; 2], by: [isize; 2]| [a.wrapping_offset(by[0]), b.wrapping_offset(by[1])];
     let (mut sums, mut row) = ([s.zero(); V], step(sum.factors, [at as isize; 2]));
     // SAFETY: the caller's promise.
@@ -226,17 +233,17 @@ unsafe fn some_channels<S: Simd, const V: usize>(s: S, sum: &Sum, at: usize, len
 impl Product for Depthwise {
     fn run(&self, factors: Factors<'_>, result: &mut [f32], epilogue: Option<Epilogue<'_>>) -> Result<(), Fault> {
         let ([images, filters, outputs], parts) = (self.g.lens(), self.parts());
-        let lens = match self.form {
-            Form::Forward => [images, filters],
-            Form::InputGradient => [outputs, filters],
-            Form::WeightGradient => [outputs, images],
+        let lens = match self.direction {
+            ConvDirection::Forward => [images, filters],
+            ConvDirection::InputGradient => [outputs, filters],
+            ConvDirection::WeightGradient => [outputs, images],
         };
         assert!([factors.first.len(), factors.second.len()] == lens);
         assert!(factors.bias.is_none_or(|bias| bias.len() == parts.width));
         parts.run(self.chunks, result, epilogue, &|chunk, result, feed| {
             let tasks = tasks_of_chunk(self.g.batch * self.height * self.pieces.count, self.chunks, chunk);
             let tasks = tasks.map(|task| (task / self.pieces.count, self.pieces.piece(task % self.pieces.count)));
-            if self.form == Form::WeightGradient {
+            if self.direction == ConvDirection::WeightGradient {
                 // SAFETY: each chunk has its own part.
                 let part = unsafe { result.slice(chunk * filters..(chunk + 1) * filters) };
                 part.fill(0.0);

@@ -6,7 +6,7 @@ use sintered_ir::op::Conv;
 
 /// The height or the width of a convolution.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Axis {
+pub(super) struct ConvAxis {
     pub input: usize,
     pub output: usize,
     pub taps: usize,
@@ -16,7 +16,7 @@ pub(super) struct Axis {
     pub padding: usize,
 }
 
-impl Axis {
+impl ConvAxis {
     /// The input position that `tap` reads for `output`. It may lie in the padding.
     #[inline(always)]
     pub fn source(&self, output: usize, tap: usize) -> isize {
@@ -35,22 +35,22 @@ impl Axis {
     }
 }
 
-/// The forward convolution, whichever of its three forms is being computed.
+/// The forward convolution, whichever of its three directions is being computed.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Geometry {
+pub(super) struct ConvGeometry {
     pub batch: usize,
-    pub y: Axis,
-    pub x: Axis,
+    pub y: ConvAxis,
+    pub x: ConvAxis,
     pub groups: usize,
     /// The channels of one group, going in and coming out.
     pub inputs: usize,
     pub outputs: usize,
 }
 
-impl Geometry {
+impl ConvGeometry {
     /// From the logical shapes of the images, the filters and the result.
     pub fn new(conv: &Conv, images: &[usize], filters: &[usize], result: &[usize]) -> Self {
-        let [y, x] = [0, 1].map(|axis| Axis {
+        let [y, x] = [0, 1].map(|axis| ConvAxis {
             input: images[2 + axis],
             output: result[2 + axis],
             taps: filters[2 + axis],

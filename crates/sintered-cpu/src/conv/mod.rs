@@ -1,29 +1,36 @@
 //! Convolution and its two gradients: which method serves which shapes.
 //!
-//! [`patches`] and [`scatter`] serve every shape. [`winograd`] takes 3x3 filters where it saves time, [`depthwise`] and
-//! [`merged`] take narrow groups, and [`turned`] takes input gradients with few channels.
+//! | Method | Serves |
+//! |---|---|
+//! | [`winograd`] | 3x3 filters, where its cost model says that it saves time |
+//! | [`depthwise`] | groups of one channel |
+//! | [`merged_groups`] | other groups that are too narrow to fill a vector |
+//! | [`im2col`] | any other forward pass or weight gradient |
+//! | [`flipped`] | input gradients with stride 1 and few channels |
+//! | [`col2im`] | any other input gradient |
+//!
+//! [`direct`] chooses among the last three. A *tap* is one position of a filter.
 
+mod col2im;
 mod depthwise;
+mod direct;
+mod flipped;
 mod geometry;
-mod merged;
-mod patches;
-mod scatter;
+mod im2col;
+mod merged_groups;
 #[cfg(test)]
 mod tests;
-mod turned;
 mod winograd;
 
 use depthwise::Depthwise;
-use geometry::Geometry;
-use merged::Merged;
-use scatter::Scatter;
+use direct::direct;
+use geometry::ConvGeometry;
+use merged_groups::MergedGroups;
 use sintered_ir::Spec;
 use sintered_ir::backend::NoKernel;
-use sintered_ir::op::{Conv, ConvArrays, ConvDirection as Form, ProductInputs};
-use turned::Turned;
+use sintered_ir::op::{Conv, ConvArrays, ConvDirection, ProductInputs};
 
 use crate::matmul::EmptyProduct;
-use crate::matmul::blocked::BlockedMatmul;
 use crate::product::{PlanProduct, Product, require_unrounded_f32};
 use crate::simd::Isa;
 
@@ -31,7 +38,7 @@ use crate::simd::Isa;
 pub(crate) fn select<'a>(
     isa: Isa,
     conv: &'a Conv,
-    form: Form,
+    direction: ConvDirection,
     inputs: &'a [Spec],
 ) -> Result<PlanProduct<'a>, NoKernel> {
     require_unrounded_f32(conv.precision, inputs)?;
@@ -39,29 +46,17 @@ pub(crate) fn select<'a>(
         if output.numel() == 0 {
             return Box::new(EmptyProduct);
         }
-        let ConvArrays { images, filters, result } = form.arrays(ProductInputs::of(inputs), output);
-        prepare(isa, form, Geometry::new(conv, images.shape(), filters.shape(), result.shape()))
+        let ConvArrays { images, filters, result } = direction.arrays(ProductInputs::of(inputs), output);
+        prepare(isa, direction, ConvGeometry::new(conv, images.shape(), filters.shape(), result.shape()))
     }))
 }
 
-fn prepare(isa: Isa, form: Form, g: Geometry) -> Box<dyn Product> {
-    match winograd::choose(isa, form, &g) {
-        Some(tile) => winograd::prepare(isa, form, tile, &g),
-        None if g.groups > 1 && g.inputs == 1 && g.outputs == 1 => Box::new(Depthwise::new(isa, form, g)),
-        None => Merged::new(isa, form, g).map_or_else(|| direct(isa, form, g), |merged| Box::new(merged)),
+fn prepare(isa: Isa, direction: ConvDirection, g: ConvGeometry) -> Box<dyn Product> {
+    match winograd::choose(isa, direction, &g) {
+        Some(tile) => winograd::prepare(isa, direction, tile, &g),
+        None if g.groups > 1 && g.inputs == 1 && g.outputs == 1 => Box::new(Depthwise::new(isa, direction, g)),
+        None => {
+            MergedGroups::new(isa, direction, g).map_or_else(|| direct(isa, direction, g), |merged| Box::new(merged))
+        }
     }
-}
-
-/// The method that serves every shape.
-fn direct(isa: Isa, form: Form, g: Geometry) -> Box<dyn Product> {
-    let problem = match form {
-        Form::Forward => patches::forward(isa, g),
-        Form::WeightGradient => patches::weight_gradient(isa, g),
-        Form::InputGradient if g.is_pointwise() => patches::pointwise_input_gradient(g),
-        Form::InputGradient => match Turned::new(isa, g) {
-            Some(turned) => return Box::new(turned),
-            None => return Box::new(Scatter::new(isa, g)),
-        },
-    };
-    Box::new(BlockedMatmul::new(isa, problem))
 }

@@ -2,15 +2,15 @@ use itertools::iproduct;
 use sintered_ir::op::{Conv, ConvInputGrad, ConvWeightGrad, Op, Precision};
 use sintered_ir::{DType, Layout};
 
-use super::Form;
-use super::geometry::Geometry;
-use super::winograd::{self, Tile};
+use super::ConvDirection;
+use super::geometry::ConvGeometry;
+use super::winograd::{self, TileKind};
 use crate::matmul::tests::exercise;
 use crate::product::Product;
 use crate::simd::Isa;
 use crate::testing::{Array, assert_close, run};
 
-const FORMS: [Form; 3] = [Form::Forward, Form::InputGradient, Form::WeightGradient];
+const FORMS: [ConvDirection; 3] = [ConvDirection::Forward, ConvDirection::InputGradient, ConvDirection::WeightGradient];
 
 fn conv(stride: usize, padding: usize, groups: usize) -> Conv {
     let precision = Precision::of(DType::F32);
@@ -39,24 +39,24 @@ impl Case {
         })
     }
 
-    fn geometry(&self) -> Geometry {
-        Geometry::new(&self.conv, self.images.spec.shape(), self.filters.spec.shape(), self.gradient.spec.shape())
+    fn geometry(&self) -> ConvGeometry {
+        ConvGeometry::new(&self.conv, self.images.spec.shape(), self.filters.spec.shape(), self.gradient.spec.shape())
     }
 
-    fn call(&self, form: Form) -> (Op, Vec<&Array>) {
+    fn call(&self, direction: ConvDirection) -> (Op, Vec<&Array>) {
         let (conv, size) = (self.conv.clone(), |array: &Array| [2, 3].map(|axis| array.spec.shape()[axis]));
-        match form {
-            Form::Forward => (conv.into(), vec![&self.images, &self.filters, &self.bias]),
-            Form::InputGradient => {
+        match direction {
+            ConvDirection::Forward => (conv.into(), vec![&self.images, &self.filters, &self.bias]),
+            ConvDirection::InputGradient => {
                 (ConvInputGrad { conv, size: size(&self.images) }.into(), vec![&self.gradient, &self.filters])
             }
-            Form::WeightGradient => {
+            ConvDirection::WeightGradient => {
                 (ConvWeightGrad { conv, size: size(&self.filters) }.into(), vec![&self.gradient, &self.images])
             }
         }
     }
 
-    /// The results of the three forms, as they lie in memory.
+    /// The results of the three directions, as they lie in memory.
     fn reference(&self) -> [Vec<f64>; 3] {
         let memory = |array: &Array| match array.buffer.is_empty() {
             true => vec![],
@@ -89,23 +89,28 @@ impl Case {
     }
 
     /// Checks each form that a method serves, to within `tolerance` of the typical result.
-    fn check_method(&self, tolerance: f64, method: impl Fn(Isa, Form, Geometry) -> Option<Box<dyn Product>>) {
+    fn check_method(
+        &self,
+        tolerance: f64,
+        method: impl Fn(Isa, ConvDirection, ConvGeometry) -> Option<Box<dyn Product>>,
+    ) {
         let g = self.geometry();
-        for (form, want) in FORMS.into_iter().zip(self.reference()).filter(|(_, want)| !want.is_empty()) {
+        for (direction, want) in FORMS.into_iter().zip(self.reference()).filter(|(_, want)| !want.is_empty()) {
             let finite = want.iter().filter(|x| x.is_finite());
             let typical = (finite.map(|x| x * x).sum::<f64>() / want.len() as f64).sqrt().max(1.0);
             let want: Vec<_> = want.iter().map(|x| x / typical).collect();
-            let width = if form == Form::InputGradient { g.input_channels() } else { g.output_channels() };
+            let width =
+                if direction == ConvDirection::InputGradient { g.input_channels() } else { g.output_channels() };
             for isa in Isa::available() {
-                let (case, Some(product)) = ((isa, form, g), method(isa, form, g)) else { continue };
-                let got = exercise(&*product, &self.call(form).1, [want.len() / width, width], &case);
+                let (case, Some(product)) = ((isa, direction, g), method(isa, direction, g)) else { continue };
+                let got = exercise(&*product, &self.call(direction).1, [want.len() / width, width], &case);
                 assert_close(&got.iter().map(|&x| f64::from(x) / typical).collect::<Vec<_>>(), &want, tolerance, case);
             }
         }
     }
 
-    fn chosen(&self, isa: Isa, form: Form) -> Box<dyn Product> {
-        let (op, inputs) = self.call(form);
+    fn chosen(&self, isa: Isa, direction: ConvDirection) -> Box<dyn Product> {
+        let (op, inputs) = self.call(direction);
         let specs: Vec<_> = inputs.iter().map(|input| input.spec.clone()).collect();
         let plan_product = crate::fused::select_product(isa, &op, &specs).unwrap();
         plan_product(&op.infer(&specs).unwrap()[0])
@@ -113,7 +118,7 @@ impl Case {
 
     /// Checks the method that is chosen for the shapes.
     fn check(&self, tolerance: f64) {
-        self.check_method(tolerance, |isa, form, _| Some(self.chosen(isa, form)));
+        self.check_method(tolerance, |isa, direction, _| Some(self.chosen(isa, direction)));
     }
 }
 
@@ -166,8 +171,11 @@ fn depthwise_convolutions_with_any_options_match_the_reference() {
 impl Case {
     fn check_winograd(&self) {
         for (choice, tolerance) in [(1, 3e-6), (0, 1e-5)] {
-            let tile = |form, g: &Geometry| winograd::candidates(form, g).iter().copied().nth_back(choice);
-            self.check_method(tolerance, |isa, form, g| Some(winograd::prepare(isa, form, tile(form, &g)?, &g)));
+            let tile =
+                |direction, g: &ConvGeometry| winograd::candidates(direction, g).iter().copied().nth_back(choice);
+            self.check_method(tolerance, |isa, direction, g| {
+                Some(winograd::prepare(isa, direction, tile(direction, &g)?, &g))
+            });
         }
     }
 }
@@ -205,11 +213,11 @@ fn winograd_matches_the_reference_across_blocks_of_tiles_and_channels() {
 fn winograd_is_chosen_only_where_it_saves_time() {
     let chosen = |batch, channels, side| {
         let (images, filters) = ([batch, channels, side, side], [channels, channels, 3, 3]);
-        let g = Geometry::new(&conv(1, 1, 1), &images, &filters, &images);
-        winograd::choose(Isa::available().next().unwrap(), Form::Forward, &g)
+        let g = ConvGeometry::new(&conv(1, 1, 1), &images, &filters, &images);
+        winograd::choose(Isa::available().next().unwrap(), ConvDirection::Forward, &g)
     };
-    assert_eq!([chosen(32, 64, 32), chosen(32, 512, 4)], [Some(Tile::Four); 2]);
-    assert_eq!(chosen(32, 512, 2), Some(Tile::Two));
+    assert_eq!([chosen(32, 64, 32), chosen(32, 512, 4)], [Some(TileKind::Four); 2]);
+    assert_eq!(chosen(32, 512, 2), Some(TileKind::Two));
     assert_eq!([chosen(32, 3, 32), chosen(1, 512, 4)], [None; 2]);
     Case::new(conv(1, 1, 1), [2, 32, 14, 14], [64, 32, 3, 3]).unwrap().check(1e-5);
 }
@@ -220,7 +228,7 @@ fn a_nan_or_an_infinity_reaches_only_the_results_that_use_it() {
         let mut case = Case::new(conv(stride, stride - 1, 1), [2, 16, 9, 10], [17, 16, 3, 3]).unwrap();
         let array = if poisoned == 0 { &mut case.images } else { &mut case.gradient };
         bytemuck::cast_slice_mut(&mut array.buffer)[16 * 34 + 3] = special;
-        case.check_method(3e-6, |isa, form, g| Some(super::direct(isa, form, g)));
+        case.check_method(3e-6, |isa, direction, g| Some(super::direct(isa, direction, g)));
         case.check_winograd();
     }
     let mut grouped = Case::new(conv(1, 0, 4), [1, 8, 6, 6], [8, 2, 3, 3]).unwrap();
@@ -248,15 +256,15 @@ fn an_outlier_moves_only_the_results_that_use_it() {
             case
         };
         let (plain, probed) = (with(0.0).reference(), with(1.0).reference());
-        for (outlier, (index, form)) in iproduct!([-9999.0, 1e7, 1e30], FORMS.into_iter().enumerate()) {
+        for (outlier, (index, direction)) in iproduct!([-9999.0, 1e7, 1e30], FORMS.into_iter().enumerate()) {
             let (case, plain) = (with(outlier), &plain[index]);
             let (g, typical) =
                 (case.geometry(), (plain.iter().map(|x| x * x).sum::<f64>() / plain.len() as f64).sqrt());
-            let width = if form == Form::InputGradient { inputs } else { outputs };
-            for (isa, &tile) in iproduct!(Isa::available(), winograd::candidates(form, &g)) {
-                let label = (isa, form, tile, operand, outlier, inputs);
-                let product = winograd::prepare(isa, form, tile, &g);
-                let got = exercise(&*product, &case.call(form).1, [plain.len() / width, width], &label);
+            let width = if direction == ConvDirection::InputGradient { inputs } else { outputs };
+            for (isa, &tile) in iproduct!(Isa::available(), winograd::candidates(direction, &g)) {
+                let label = (isa, direction, tile, operand, outlier, inputs);
+                let product = winograd::prepare(isa, direction, tile, &g);
+                let got = exercise(&*product, &case.call(direction).1, [plain.len() / width, width], &label);
                 let unaffected = (0..plain.len()).filter(|&at| plain[at] == probed[index][at]);
                 let moved = unaffected.map(|at| (f64::from(got[at]) - plain[at]).abs()).fold(0.0, f64::max);
                 assert!(moved < 2e-4 * typical, "{label:?}: a result of about {typical} moved by {moved}");
@@ -269,7 +277,8 @@ fn an_outlier_moves_only_the_results_that_use_it() {
 fn the_forms_do_not_share_packed_filters() {
     for (isa, (side, stride)) in iproduct!(Isa::available(), [(1, 1), (3, 1), (3, 2)]) {
         let case = Case::new(conv(stride, side / 2, 1), [1, 128, 16, 16], [128, 128, side, side]).unwrap();
-        let [forward, backward] = [Form::Forward, Form::InputGradient].map(|form| case.chosen(isa, form).packing());
+        let [forward, backward] = [ConvDirection::Forward, ConvDirection::InputGradient]
+            .map(|direction| case.chosen(isa, direction).packing());
         assert!(forward.is_some() && backward.is_some() && forward != backward, "{isa} {side} {stride}");
     }
 }
@@ -277,8 +286,8 @@ fn the_forms_do_not_share_packed_filters() {
 #[test]
 fn empty_results_are_accepted() {
     let case = Case::new(conv(1, 1, 1), [0, 0, 4, 4], [2, 0, 3, 3]).unwrap();
-    for (isa, form) in iproduct!(Isa::available(), FORMS) {
-        let (op, inputs) = case.call(form);
+    for (isa, direction) in iproduct!(Isa::available(), FORMS) {
+        let (op, inputs) = case.call(direction);
         assert_eq!(run(isa, op, &inputs).unwrap()[0].spec.numel(), 0);
     }
 }

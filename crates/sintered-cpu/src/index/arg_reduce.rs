@@ -5,70 +5,72 @@ use half::{bf16, f16};
 use sintered_ir::op::ArgReduce;
 use sintered_ir::{DType, Fault, Spec};
 
-use super::{CHUNK, Walk};
+use super::{CHUNK, StridedLoops};
 use crate::kernel::{Inputs, Kernel, OTHER_DTYPE, Outputs, Selection, accept};
 use crate::pool::for_each_chunk;
-use crate::simd::{Isa, MAX_LANES, Register, Simd, Vector};
+use crate::simd::{ConcreteVector, Isa, MAX_LANES, Simd, Vector};
 
 /// Searches that advance together, so that those across an outer axis read whole cache lines.
-const ABREAST: usize = 64;
+const SIDE_BY_SIDE: usize = 64;
 /// Contiguous `f32` rows of this length or more are searched with vectors.
 const LONG_ROW: usize = 2 * MAX_LANES;
 
-type Search = fn(&Searching, Inputs<'_>, usize, &mut [i64]);
+type SearchFn = fn(&ArgReduceKernel, Inputs<'_>, usize, &mut [i64]);
 
-struct Searching {
+struct ArgReduceKernel {
     isa: Isa,
     /// Over the result: the first element of each search.
-    walk: Walk<1>,
+    loops: StridedLoops<1>,
     len: usize,
     stride: usize,
     largest: bool,
     /// Fills one line of the result, from the offset of its first search.
-    search: Search,
+    search: SearchFn,
 }
 
 pub(crate) fn select<'a>(isa: Isa, op: &'a ArgReduce, x: &'a Spec) -> Selection<'a> {
     let (len, stride) = (x.shape()[op.axis], x.strides()[op.axis]);
-    let search: Search = match x.dtype {
-        DType::F32 if stride == 1 && len >= LONG_ROW => Searching::long_rows,
-        DType::F32 => Searching::abreast::<f32>,
-        DType::F64 => Searching::abreast::<f64>,
-        DType::BF16 => Searching::abreast::<bf16>,
-        DType::F16 => Searching::abreast::<f16>,
-        DType::I64 => Searching::abreast::<i64>,
-        DType::I32 => Searching::abreast::<i32>,
-        DType::U8 | DType::Bool => Searching::abreast::<u8>,
+    let search: SearchFn = match x.dtype {
+        DType::F32 if stride == 1 && len >= LONG_ROW => ArgReduceKernel::long_rows,
+        DType::F32 => ArgReduceKernel::side_by_side::<f32>,
+        DType::F64 => ArgReduceKernel::side_by_side::<f64>,
+        DType::BF16 => ArgReduceKernel::side_by_side::<bf16>,
+        DType::F16 => ArgReduceKernel::side_by_side::<f16>,
+        DType::I64 => ArgReduceKernel::side_by_side::<i64>,
+        DType::I32 => ArgReduceKernel::side_by_side::<i32>,
+        DType::U8 | DType::Bool => ArgReduceKernel::side_by_side::<u8>,
         _ => return Err(OTHER_DTYPE),
     };
     accept(move || {
         let others = (0..x.rank()).filter(|&axis| axis != op.axis);
-        let walk = Walk::new(others.map(|axis| (x.shape()[axis], [x.strides()[axis]])));
-        Box::new(Searching { isa, walk, len, stride, largest: op.largest, search })
+        let loops = StridedLoops::new(others.map(|axis| (x.shape()[axis], [x.strides()[axis]])));
+        Box::new(ArgReduceKernel { isa, loops, len, stride, largest: op.largest, search })
     })
 }
 
-impl Searching {
-    fn abreast<T: Pod + PartialOrd>(&self, inputs: Inputs<'_>, first: usize, line: &mut [i64]) {
-        let (x, [step]) = (inputs.get::<T>(0), self.walk.steps());
+impl ArgReduceKernel {
+    fn side_by_side<T: Pod + PartialOrd>(&self, inputs: Inputs<'_>, first: usize, line: &mut [i64]) {
+        let (x, [step]) = (inputs.get::<T>(0), self.loops.steps());
         let is_nan = |value: T| value.partial_cmp(&value).is_none();
-        for (group, winners) in line.chunks_mut(ABREAST).enumerate() {
-            let x = &x[first + group * ABREAST * step..];
-            let mut best = [x[0]; ABREAST];
+        for (group, winners) in line.chunks_mut(SIDE_BY_SIDE).enumerate() {
+            let x = &x[first + group * SIDE_BY_SIDE * step..];
+            let mut best = [x[0]; SIDE_BY_SIDE];
             super::copy_line(&mut best[..winners.len()], x, step);
             winners.fill(0);
-            for place in 1..self.len {
+            for position in 1..self.len {
                 for (at, (winner, best)) in winners.iter_mut().zip(&mut best).enumerate() {
-                    let value = x[place * self.stride + at * step];
-                    let holds = if self.largest { value <= *best } else { value >= *best } | is_nan(*best);
-                    (*winner, *best) = std::hint::select_unpredictable(holds, (*winner, *best), (place as i64, value));
+                    let value = x[position * self.stride + at * step];
+                    let is_no_better = if self.largest { value <= *best } else { value >= *best };
+                    let keeps_best = is_no_better | is_nan(*best);
+                    (*winner, *best) =
+                        std::hint::select_unpredictable(keeps_best, (*winner, *best), (position as i64, value));
                 }
             }
         }
     }
 
     fn long_rows(&self, inputs: Inputs<'_>, first: usize, line: &mut [i64]) {
-        let (x, [step]) = (inputs.get::<f32>(0), self.walk.steps());
+        let (x, [step]) = (inputs.get::<f32>(0), self.loops.steps());
         let sign = if self.largest { 1.0 } else { -1.0 };
         for (at, winner) in line.iter_mut().enumerate() {
             let row = &x[first + at * step..][..self.len];
@@ -80,7 +82,7 @@ impl Searching {
     }
 }
 
-/// The place of the first NaN, or else of the first largest `sign · x`, in a row of at least one vector.
+/// The position of the first NaN, or else of the first largest `sign · x`, in a row of at least one vector.
 #[inline(always)]
 fn first_largest<S: Simd>(s: S, row: &[f32], sign: f32) -> usize {
     // The last vector overlaps the one before it, which does neither pass any harm.
@@ -103,11 +105,11 @@ fn first_largest<S: Simd>(s: S, row: &[f32], sign: f32) -> usize {
     start + row[start..].iter().take_while(|&&x| x != wanted && !x.is_nan()).count()
 }
 
-impl Kernel for Searching {
+impl Kernel for ArgReduceKernel {
     fn run(&self, inputs: Inputs<'_>, mut outputs: Outputs<'_, '_>) -> Result<(), Fault> {
-        let per_chunk = CHUNK.div_ceil(self.len).next_multiple_of(if self.stride == 1 { 1 } else { ABREAST });
+        let per_chunk = CHUNK.div_ceil(self.len).next_multiple_of(if self.stride == 1 { 1 } else { SIDE_BY_SIDE });
         for_each_chunk(outputs.take::<i64>(0), per_chunk, |chunk, out| {
-            self.walk.fill(chunk * per_chunk, out, |[first], line| (self.search)(self, inputs, first, line));
+            self.loops.fill(chunk * per_chunk, out, |[first], line| (self.search)(self, inputs, first, line));
         });
         Ok(())
     }

@@ -4,14 +4,14 @@ use bytemuck::Pod;
 use sintered_ir::op::{Gather, GatherInputs};
 use sintered_ir::{Fault, Spec};
 
-use super::{Bounds, CHUNK, Walk, copy_line, fetch_later_row};
+use super::{CHUNK, IndexBounds, StridedLoops, copy_line, prefetch_later_row};
 use crate::kernel::{Inputs, Kernel, Outputs};
 use crate::pool::for_each_chunk;
 
-struct Gathering {
-    bounds: Bounds,
+struct GatherKernel {
+    bounds: IndexBounds,
     /// Over the result: the source as if every index were 0, and the index.
-    walk: Walk<2>,
+    loops: StridedLoops<2>,
     /// The source's stride along the indexed axis.
     stride: usize,
     element_size: usize,
@@ -21,23 +21,23 @@ pub(crate) fn prepare(op: &Gather, inputs: &[Spec]) -> Box<dyn Kernel> {
     let GatherInputs { x, index } = GatherInputs::of(inputs);
     let source = |axis: usize| if axis == op.axis { 0 } else { x.strides()[axis] };
     let axes = (0..index.rank()).map(|axis| (index.shape()[axis], [source(axis), index.strides()[axis]]));
-    Box::new(Gathering {
-        bounds: Bounds::new(index, x.shape()[op.axis]),
-        walk: Walk::new(axes),
+    Box::new(GatherKernel {
+        bounds: IndexBounds::new(index, x.shape()[op.axis]),
+        loops: StridedLoops::new(axes),
         stride: x.strides()[op.axis],
         element_size: x.dtype.size(),
     })
 }
 
-impl Gathering {
+impl GatherKernel {
     fn copy<T: Pod + Send + Sync>(&self, inputs: Inputs<'_>, mut outputs: Outputs<'_, '_>) {
         let GatherInputs { x, index } = GatherInputs::of(inputs);
         let (x, index) = (x.get::<T>(), index.get::<i64>());
-        let (stride, [x_step, index_step]) = (self.stride, self.walk.steps());
+        let (stride, [x_step, index_step]) = (self.stride, self.loops.steps());
         for_each_chunk(outputs.take::<T>(0), CHUNK, |chunk, out| {
-            self.walk.fill(chunk * CHUNK, out, |[from, first], line| {
+            self.loops.fill(chunk * CHUNK, out, |[from, first], line| {
                 if index_step == 0 {
-                    fetch_later_row(x.as_ptr().wrapping_add(from), stride, line.len(), index, first);
+                    prefetch_later_row(x.as_ptr().wrapping_add(from), stride, line.len(), index, first);
                     return copy_line(line, &x[from + index[first] as usize * stride..], x_step);
                 }
                 for (at, to) in line.iter_mut().enumerate() {
@@ -48,7 +48,7 @@ impl Gathering {
     }
 }
 
-impl Kernel for Gathering {
+impl Kernel for GatherKernel {
     fn run(&self, inputs: Inputs<'_>, outputs: Outputs<'_, '_>) -> Result<(), Fault> {
         self.bounds.check(GatherInputs::of(inputs).index.get())?;
         match self.element_size {

@@ -2,35 +2,35 @@
 
 pub(crate) mod arg_reduce;
 pub(crate) mod gather;
+mod loops;
 pub(crate) mod scatter;
 #[cfg(test)]
 mod tests;
-mod walk;
 
 use sintered_ir::{Fault, Spec};
 
 use crate::simd::prefetch;
-use walk::Walk;
+use loops::StridedLoops;
 
 /// Elements that one chunk moves or compares: some 10 µs of work.
 const CHUNK: usize = 1 << 15;
 
 /// Checks that the elements of an index lie on an axis, looking once at those that are broadcast.
-struct Bounds {
-    distinct: Walk<1>,
+struct IndexBounds {
+    distinct: StridedLoops<1>,
     limit: usize,
 }
 
-impl Bounds {
+impl IndexBounds {
     fn new(index: &Spec, limit: usize) -> Self {
         let axes = index.axes().filter(|&(size, stride)| size == 0 || stride != 0);
-        Self { distinct: Walk::new(axes.map(|(size, stride)| (size, [stride]))), limit }
+        Self { distinct: StridedLoops::new(axes.map(|(size, stride)| (size, [stride]))), limit }
     }
 
     fn check(&self, index: &[i64]) -> Result<(), Fault> {
         let (limit, [step]) = (self.limit, self.distinct.steps());
         let mut outside = None;
-        self.distinct.lines(0..self.distinct.len(), |[first], len| {
+        self.distinct.for_each_line(0..self.distinct.len(), |[first], len| {
             // As unsigned, a negative index is too large.
             let mut line = (0..len).map(|at| index[first + at * step]);
             outside = outside.or_else(|| line.find(|&value| value as u64 >= limit as u64));
@@ -42,7 +42,7 @@ impl Bounds {
 /// Asks for the start of the row of `table` that `index` names a little after `at`. Rows of a tall table come from main
 /// memory, and one short copy after another leaves the processor no room to look that far ahead.
 #[inline(always)]
-fn fetch_later_row<T>(table: *const T, stride: usize, len: usize, index: &[i64], at: usize) {
+fn prefetch_later_row<T>(table: *const T, stride: usize, len: usize, index: &[i64], at: usize) {
     const ROWS_AHEAD: usize = 12;
     if let Some(&row) = index.get(at + ROWS_AHEAD) {
         let start = table.wrapping_add((row as usize).wrapping_mul(stride)).cast::<f32>();

@@ -10,7 +10,7 @@ use half::{bf16, f16};
 use sintered_ir::op::{Combine, Scatter, ScatterInputs};
 use sintered_ir::{DType, Fault, Spec};
 
-use super::{Bounds, CHUNK, Walk, copy_line, fetch_later_row};
+use super::{CHUNK, IndexBounds, StridedLoops, copy_line, prefetch_later_row};
 use crate::kernel::{Inputs, Kernel, OTHER_DTYPE, Outputs, Selection, accept};
 use crate::pool::{for_each_chunk, for_each_chunk_pair};
 use crate::scratch::Workspace;
@@ -21,70 +21,72 @@ const LONG_SUM: usize = 1 << 18;
 /// Slabs cut along the indexed axis each read the whole index, so there is one for each this many elements of a row.
 const ROW_PER_SLAB: usize = 32;
 
-type Run = fn(&Scattering, Inputs<'_>, Outputs<'_, '_>) -> Result<(), Fault>;
+type ScatterFn = fn(&ScatterKernel, Inputs<'_>, Outputs<'_, '_>) -> Result<(), Fault>;
 
-struct Scattering {
+struct ScatterKernel {
     isa: Isa,
-    bounds: Bounds,
+    bounds: IndexBounds,
     /// Over the result in memory order: `x`.
-    initial: Walk<1>,
+    initial: StridedLoops<1>,
     /// Over the values: the result as if every index were 0, the index and the values.
-    walk: Walk<3>,
+    loops: StridedLoops<3>,
     /// The result's stride along the indexed axis.
     stride: usize,
     /// Elements of the result in one slab.
     slab: usize,
-    /// The points of the walk that land in one slab, or `None` if any may.
+    /// The points of the loops that land in one slab, or `None` if any may.
     points: Option<usize>,
-    run: Run,
+    run: ScatterFn,
 }
 
 pub(crate) fn select<'a>(isa: Isa, op: &'a Scatter, inputs: &'a [Spec], out: &'a Spec) -> Selection<'a> {
     let inputs @ ScatterInputs { x, index, .. } = ScatterInputs::of(inputs);
-    let run: Run = match (op.combine, x.dtype) {
+    let run: ScatterFn = match (op.combine, x.dtype) {
         (Combine::Replace, dtype) => match dtype.size() {
-            1 => |k, i, o| k.combine(i, o, |_, new: u8| new),
-            2 => |k, i, o| k.combine(i, o, |_, new: u16| new),
-            4 => |k, i, o| k.combine(i, o, |_, new: u32| new),
-            _ => |k, i, o| k.combine(i, o, |_, new: u64| new),
+            1 => |kernel, inputs, outputs| kernel.combine(inputs, outputs, |_, new: u8| new),
+            2 => |kernel, inputs, outputs| kernel.combine(inputs, outputs, |_, new: u16| new),
+            4 => |kernel, inputs, outputs| kernel.combine(inputs, outputs, |_, new: u32| new),
+            _ => |kernel, inputs, outputs| kernel.combine(inputs, outputs, |_, new: u64| new),
         },
-        (_, DType::F32) if index.shape()[op.axis] > LONG_SUM => |k, i, o| k.add_wide(i, o, f64::from, |x| x as f32),
-        (_, DType::F32) => Scattering::add_f32,
-        (_, DType::F64) => |k, i, o| k.combine(i, o, |a: f64, b| a + b),
-        (_, DType::BF16) => |k, i, o| k.add_wide(i, o, bf16::to_f64, bf16::from_f64),
-        (_, DType::F16) => |k, i, o| k.add_wide(i, o, f16::to_f64, f16::from_f64),
-        (_, DType::I64) => |k, i, o| k.combine(i, o, i64::wrapping_add),
-        (_, DType::I32) => |k, i, o| k.combine(i, o, i32::wrapping_add),
-        (_, DType::U8) => |k, i, o| k.combine(i, o, u8::wrapping_add),
-        (_, DType::Bool) => |k, i, o| k.combine(i, o, |a: u8, b| a | b),
+        (_, DType::F32) if index.shape()[op.axis] > LONG_SUM => {
+            |kernel, inputs, outputs| kernel.add_wide(inputs, outputs, f64::from, |x| x as f32)
+        }
+        (_, DType::F32) => ScatterKernel::add_f32,
+        (_, DType::F64) => |kernel, inputs, outputs| kernel.combine(inputs, outputs, |a: f64, b| a + b),
+        (_, DType::BF16) => |kernel, inputs, outputs| kernel.add_wide(inputs, outputs, bf16::to_f64, bf16::from_f64),
+        (_, DType::F16) => |kernel, inputs, outputs| kernel.add_wide(inputs, outputs, f16::to_f64, f16::from_f64),
+        (_, DType::I64) => |kernel, inputs, outputs| kernel.combine(inputs, outputs, i64::wrapping_add),
+        (_, DType::I32) => |kernel, inputs, outputs| kernel.combine(inputs, outputs, i32::wrapping_add),
+        (_, DType::U8) => |kernel, inputs, outputs| kernel.combine(inputs, outputs, u8::wrapping_add),
+        (_, DType::Bool) => |kernel, inputs, outputs| kernel.combine(inputs, outputs, |a: u8, b| a | b),
         _ => return Err(OTHER_DTYPE),
     };
     accept(move || prepare(isa, op, inputs, out, run))
 }
 
-fn prepare(isa: Isa, op: &Scatter, inputs: ScatterInputs<&Spec>, out: &Spec, run: Run) -> Box<dyn Kernel> {
+fn prepare(isa: Isa, op: &Scatter, inputs: ScatterInputs<&Spec>, out: &Spec, run: ScatterFn) -> Box<dyn Kernel> {
     let ScatterInputs { x, index, values } = inputs;
     let order = out.order();
     let target = |axis: usize| if axis == op.axis { 0 } else { out.strides()[axis] };
     let strides = |axis: usize| [target(axis), index.strides()[axis], values.strides()[axis]];
-    let walk = Walk::new(order.iter().map(|&axis| (index.shape()[axis], strides(axis))));
+    let loops = StridedLoops::new(order.iter().map(|&axis| (index.shape()[axis], strides(axis))));
 
     let outermost = order.iter().copied().find(|&axis| axis == op.axis || out.shape()[axis] != 1).unwrap_or(op.axis);
     let (size, by_index) = (out.shape()[outermost].max(1), outermost == op.axis);
-    let most = match (by_index, walk.steps()) {
+    let most = match (by_index, loops.steps()) {
         (false, _) => size,
-        (true, [_, 0, _]) => walk.line_len() / ROW_PER_SLAB,
+        (true, [_, 0, _]) => loops.line_len() / ROW_PER_SLAB,
         (true, _) => 1,
     };
-    let thickness = size.div_ceil((walk.len() / CHUNK).min(most).max(1));
-    Box::new(Scattering {
+    let thickness = size.div_ceil((loops.len() / CHUNK).min(most).max(1));
+    Box::new(ScatterKernel {
         isa,
-        bounds: Bounds::new(index, x.shape()[op.axis]),
-        initial: Walk::new(order.iter().map(|&axis| (x.shape()[axis], [x.strides()[axis]]))),
+        bounds: IndexBounds::new(index, x.shape()[op.axis]),
+        initial: StridedLoops::new(order.iter().map(|&axis| (x.shape()[axis], [x.strides()[axis]]))),
         stride: out.strides()[op.axis],
         slab: out.numel() / size * thickness,
-        points: (!by_index).then_some(walk.len() / size * thickness),
-        walk,
+        points: (!by_index).then_some(loops.len() / size * thickness),
+        loops,
         run,
     })
 }
@@ -98,7 +100,7 @@ struct Slab<'a, T> {
     index: &'a [i64],
 }
 
-impl Scattering {
+impl ScatterKernel {
     /// The result, holding `x`.
     fn start<'a, T: Pod>(&self, inputs: Inputs<'_>, mut outputs: Outputs<'_, 'a>) -> &'a mut [T] {
         let out = outputs.take::<T>(0);
@@ -117,15 +119,15 @@ impl Scattering {
     fn copy_x<T: Pod + Send + Sync>(&self, x: &[u8], out: &mut [T]) {
         let (x, [step]) = (bytemuck::cast_slice::<_, T>(x), self.initial.steps());
         for_each_chunk(out, CHUNK, |chunk, mut out| {
-            self.initial.lines_dyn(chunk * CHUNK..chunk * CHUNK + out.len(), &mut |[from], len| {
+            self.initial.for_each_line_dyn(chunk * CHUNK..chunk * CHUNK + out.len(), &mut |[from], len| {
                 copy_line(out.split_off_mut(..len).expect("the lines fill the chunk"), &x[from..], step);
             });
         });
     }
 
-    /// The points of the walk that may land in a slab.
+    /// The points of the loops that may land in a slab.
     fn points_of(&self, slab: usize) -> Range<usize> {
-        let total = self.walk.len();
+        let total = self.loops.len();
         self.points.map_or(0..total, |points| slab * points..total.min((slab + 1) * points))
     }
 
@@ -140,12 +142,12 @@ impl Scattering {
         mut visit: impl FnMut(usize, usize, usize),
     ) {
         let (start, stride) = (slab.number * self.slab, self.stride);
-        let steps @ [to_step, index_step, from_step] = self.walk.steps();
+        let steps @ [to_step, index_step, from_step] = self.loops.steps();
         let is_whole_row = steps == [1, 0, 1];
         let target =
             |at: usize| (to + at * to_step + slab.index[first + at * index_step] as usize * stride).wrapping_sub(start);
         if is_whole_row {
-            fetch_later_row(slab.address.wrapping_add(to).wrapping_sub(start), stride, len, slab.index, first);
+            prefetch_later_row(slab.address.wrapping_add(to).wrapping_sub(start), stride, len, slab.index, first);
         }
         // Slabs are cut along the indexed axis only where a line has one index, so a line lies in one slab.
         if target(0) >= self.slab {
@@ -159,11 +161,11 @@ impl Scattering {
         }
     }
 
-    /// As [`Scattering::runs_in_line`], for every line.
+    /// As [`ScatterKernel::runs_in_line`], for every line.
     #[inline(always)]
     fn runs<T: Copy>(&self, slab: Slab<'_, T>, mut visit: impl FnMut(usize, usize, usize)) {
         let points = self.points_of(slab.number);
-        self.walk.lines_dyn(points, &mut |offsets, len| self.runs_in_line(slab, offsets, len, &mut visit));
+        self.loops.for_each_line_dyn(points, &mut |offsets, len| self.runs_in_line(slab, offsets, len, &mut visit));
     }
 
     /// This is the gradient of an embedding, so it alone is compiled for each instruction set, with its loops inlined.
@@ -174,7 +176,7 @@ impl Scattering {
             let slab = Slab { number, address: out.as_ptr(), index };
             with_simd!(self.isa, |s| s.enter(
                 #[inline(always)]
-                || self.walk.lines(
+                || self.loops.for_each_line(
                     self.points_of(number),
                     #[inline(always)]
                     |offsets, len| self.runs_in_line(
@@ -236,7 +238,7 @@ fn combine_run<A: Copy, B: Copy>(old: &mut [A], new: &[B], combine: impl Fn(A, B
     }
 }
 
-impl Kernel for Scattering {
+impl Kernel for ScatterKernel {
     fn run(&self, inputs: Inputs<'_>, outputs: Outputs<'_, '_>) -> Result<(), Fault> {
         self.bounds.check(ScatterInputs::of(inputs).index.get())?;
         (self.run)(self, inputs, outputs)

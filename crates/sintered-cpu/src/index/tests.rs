@@ -5,7 +5,7 @@ use sintered_ir::backend::{InputLocation, Kernel};
 use sintered_ir::op::{ArgReduce, Combine, Gather, Scatter};
 use sintered_ir::{DType, Fault, Layout};
 
-use crate::backend::Checked;
+use crate::backend::CheckedKernel;
 use crate::simd::Isa;
 use crate::testing::{Array, assert_close, run};
 
@@ -95,7 +95,7 @@ fn a_scatter_in_place_writes_nothing_if_an_index_is_out_of_range() {
     let mut scatter = |index: [f64; 3]| {
         let (op, index) = (Scatter { axis: 0, combine: Combine::Add }.into(), vector(DType::I64, index));
         let specs = [x.spec.clone(), index.spec.clone(), values.spec.clone()];
-        let kernel = Checked::new(Isa::chosen().unwrap(), &op, &specs, &specs[..1]).unwrap();
+        let kernel = CheckedKernel::new(Isa::chosen().unwrap(), &op, &specs, &specs[..1]).unwrap();
         let sources = [
             InputLocation::Output(0),
             InputLocation::Memory(&index.buffer, 0),
@@ -119,9 +119,9 @@ fn arg_reduce_finds_the_first_extreme_and_nan_wins() {
             let x = Array::new(dtype, layout, std::iter::repeat_with(draw));
             let (values, inner) = (x.values(), shape[axis + 1..].iter().product::<usize>());
             let search = |at: usize| {
-                let value = |place: usize| values[(at / inner * shape[axis] + place) * inner + at % inner];
+                let value = |position: usize| values[(at / inner * shape[axis] + position) * inner + at % inner];
                 let rank = |value: f64| if largest { -value } else { value } as i64 - 1000 * i64::from(value.is_nan());
-                (0..shape[axis]).min_by_key(|&place| rank(value(place))).unwrap() as f64
+                (0..shape[axis]).min_by_key(|&position| rank(value(position))).unwrap() as f64
             };
             let want: Vec<_> = (0..values.len() / shape[axis]).map(search).collect();
             for isa in Isa::available() {

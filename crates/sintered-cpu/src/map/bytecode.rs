@@ -1,8 +1,9 @@
 //! Compiles the varying part of an `f32` expression to bytecode for the [`super::interpreter`], an accumulator machine.
 //!
 //! An instruction combines the accumulator with *cells*, which stand for memory. They are numbered: one for each of the
-//! map's operands (inputs, then outputs), then *splats* (uniform values, repeated in every lane), then temporaries. A result
-//! goes to a cell only if something other than the next instruction reads it, so a chain never leaves the registers:
+//! map's operands (inputs, then outputs), then *splats* (uniform values, repeated in every lane), then temporaries. A
+//! result goes to a cell only if something other than the next instruction reads it, so a chain never leaves the
+//! registers:
 //!
 //! ```text
 //! y = relu(a * b + c)        load a; MulAdd b, c
@@ -16,7 +17,7 @@ use sintered_ir::{DType, Kind, Spec};
 use super::interpreter::Instruction;
 use super::opcode::Opcode;
 use super::uniform::Uniform;
-use crate::memory::STREAMED;
+use crate::memory::STREAMED_BYTES;
 
 /// The interpreter's code for one map.
 pub(super) struct Bytecode {
@@ -109,7 +110,7 @@ impl Bytecode {
         let splat_cells = specs.len()..specs.len() + splats.len();
         let (code, temporaries) = emit(&operations, splat_cells.end, &may_overwrite);
         let code = Instruction::combine(code, splat_cells);
-        let streamed = specs.iter().map(|spec| spec.bytes() >= STREAMED).collect();
+        let streamed = specs.iter().map(|spec| spec.bytes() >= STREAMED_BYTES).collect();
         Some(Self { code, reads, writes, reduced_cells, splats, temporaries, streamed })
     }
 

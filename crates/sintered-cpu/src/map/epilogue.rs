@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 use super::call::{MapCall, MapTile};
 use super::prepared::PreparedMap;
 use crate::kernel::{Input, Inputs, Outputs};
-use crate::memory::STREAMED;
+use crate::memory::STREAMED_BYTES;
 use crate::product::{Factors, FinishedBlock, Product};
 use crate::simd::Isa;
 
@@ -20,8 +20,8 @@ pub(crate) struct MapEpilogue {
 }
 
 impl MapEpilogue {
-    /// Whether the map can run on blocks. Its first input and its first output are the product's result, a matrix of this
-    /// many columns. `slots` gives the product's [`Product::slots`], which matter only if the map has reductions.
+    /// Whether the map can run on blocks. Its first input and its first output are the product's result, a matrix of
+    /// this many columns. `slots` gives the product's [`Product::slots`], which matter only if the map has reductions.
     pub fn check(
         map: &Map,
         inputs: &[Spec],
@@ -46,7 +46,7 @@ impl MapEpilogue {
         let mut alongside = Vec::new();
         for (operand, spec) in prepared.specs.iter().enumerate() {
             let is_the_result = operand == 0 || operand == inputs.len();
-            if !is_the_result && spec == result && spec.bytes() >= STREAMED {
+            if !is_the_result && spec == result && spec.bytes() >= STREAMED_BYTES {
                 alongside.push(operand);
             }
         }

@@ -12,7 +12,7 @@ use super::opcode::Opcode;
 use super::reduce_vectors::ValueBlock;
 use super::totals::Reductions;
 use super::view::{self, TileView};
-use crate::scratch::Local;
+use crate::scratch::ThreadScratch;
 use crate::simd::{Isa, Simd};
 
 /// The floats in a buffer. It holds the longest line: 64 rows of 63 columns.
@@ -90,7 +90,7 @@ pub(super) unsafe fn run(
 ) {
     let strips = (splats.len() + bytecode.temporaries) * STRIP;
     let floats = strips + (bytecode.reads.len() + bytecode.writes.len() + 2 * reductions.len()) * BUFFER;
-    let mut scratch = Local::new::<f32>(floats);
+    let mut scratch = ThreadScratch::new::<f32>(floats);
     let (fixed, buffers) = scratch.slice::<f32>(floats).split_at_mut(strips);
     let mut cells = SmallVec::<[CellAddress; 128]>::new();
     cells.extend(std::iter::repeat_n(CellAddress::fixed(std::ptr::null_mut()), views.len()));
@@ -149,8 +149,8 @@ impl Feeder<'_> {
         self.buffers.wrapping_add(index * BUFFER)
     }
 
-    /// Runs the rectangle that starts at `origin`, a block of lines at a time. Unless it has one line, its lines must be
-    /// whole strips.
+    /// Runs the rectangle that starts at `origin`, a block of lines at a time. Unless it has one line, its lines must
+    /// be whole strips.
     unsafe fn feed(&mut self, origin: [usize; 2], shape: LineShape) {
         let Self { isa, bytecode, reductions, views, .. } = *self;
         let (reads, writes) = (&bytecode.reads, &bytecode.writes);

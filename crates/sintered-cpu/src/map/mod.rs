@@ -1,8 +1,8 @@
 //! The map kernel, which runs every pointwise op, copy and reduction.
 //!
-//! When a map is [`prepared`], [`loops`] turns the operands' layouts into loops, and [`tiles`] cuts the two innermost into
-//! *tiles* for the threads. As an [`epilogue`], it takes its tiles from a product instead. On each call, [`uniform`] first
-//! computes what is the same at every element. Each tile then goes to one evaluator:
+//! When a map is [`prepared`], [`loops`] turns the operands' layouts into loops, and [`tiles`] cuts the two innermost
+//! into *tiles* for the threads. As an [`epilogue`], it takes its tiles from a product instead. On each call,
+//! [`uniform`] first computes what is the same at every element. Each tile then goes to one evaluator:
 //!
 //! | Evaluator | Serves |
 //! |---|---|

@@ -9,7 +9,7 @@ use sintered_ir::{DType, Kind, Number};
 use super::totals::Reductions;
 use super::uniform::Uniform;
 use super::view::{TileView, convert};
-use crate::scratch::Local;
+use crate::scratch::ThreadScratch;
 
 const RUN: usize = 128;
 
@@ -43,7 +43,7 @@ pub(super) unsafe fn run(
     views: &[TileView],
     [rows, columns]: [usize; 2],
 ) -> Result<(), DivisionByZero> {
-    let mut scratch = Local::new::<[f64; RUN]>(expr.instrs().len());
+    let mut scratch = ThreadScratch::new::<[f64; RUN]>(expr.instrs().len());
     let values = scratch.slice::<[f64; RUN]>(expr.instrs().len());
     for (var, _) in expr.vars().filter(|&(var, _)| uniform.contains(var)) {
         values[var.index()].fill(numbers[uniform.position(var)]);

@@ -1,7 +1,7 @@
 //! Reduces a block of the interpreter's values in `f32` vectors, and merges that into a reduction's totals.
 //!
-//! A block's variance takes two passes over values that are shifted by the first of them (Chan, Golub and LeVeque, 1983,
-//! "Algorithms for Computing the Sample Variance: Analysis and Recommendations").
+//! A block's variance takes two passes over values that are shifted by the first of them (Chan, Golub and LeVeque,
+//! 1983, "Algorithms for Computing the Sample Variance: Analysis and Recommendations").
 
 use sintered_ir::op::Reduction;
 

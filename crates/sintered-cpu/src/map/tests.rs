@@ -4,7 +4,7 @@ use sintered_ir::expr::{Binary, Builder, Expr, Instr, Unary, Var};
 use sintered_ir::op::{Concat, Fold, Map, Op, Pad, Reduction};
 use sintered_ir::{AxisSet, DType, Fault, Kind, Layout, Number};
 
-use crate::backend::Checked;
+use crate::backend::CheckedKernel;
 use crate::simd::Isa;
 use crate::testing::{Array, assert_close, run};
 
@@ -233,7 +233,7 @@ fn outputs_can_overwrite_inputs_that_other_outputs_still_read() {
         let outputs = op.infer(&specs).unwrap();
         let mut total = Array::poisoned(outputs[2].clone());
         let [a, b] = arrays.each_mut().map(|x| &mut x.buffer as &mut dyn Memory);
-        let kernel = Checked::new(isa, &op, &specs, &outputs).unwrap();
+        let kernel = CheckedKernel::new(isa, &op, &specs, &outputs).unwrap();
         kernel.launch(&[InputLocation::Output(0), InputLocation::Output(1)], &mut [a, b, &mut total.buffer]).unwrap();
         for (got, want) in arrays.iter().chain([&total]).zip(&want) {
             assert_close(&got.values(), want, 1e-6, isa);

@@ -1,12 +1,12 @@
 //! The totals of the reductions that end a map.
 //!
-//! A block of values is reduced in `f32` vectors, and that partial result is merged into a 64-bit total. So the error of a
-//! sum does not grow with its length. Threads that reduce into the same result get a *slot* each, with totals of its own,
-//! and the slots are merged in order at the end.
+//! A block of values is reduced in `f32` vectors, and that partial result is merged into a 64-bit total. So the error
+//! of a sum does not grow with its length. Threads that reduce into the same result get a *slot* each, with totals of
+//! its own, and the slots are merged in order at the end.
 //!
-//! A variance keeps a count, a mean and a sum of squared deviations, so a large mean costs it no accuracy. These are merged
-//! by the parallel form of Welford's algorithm (Chan, Golub and LeVeque, 1979, "Updating Formulae and a Pairwise Algorithm
-//! for Computing Sample Variances").
+//! A variance keeps a count, a mean and a sum of squared deviations, so a large mean costs it no accuracy. These are
+//! merged by the parallel form of Welford's algorithm (Chan, Golub and LeVeque, 1979, "Updating Formulae and a Pairwise
+//! Algorithm for Computing Sample Variances").
 
 use sintered_ir::op::{Map, Reduction};
 use sintered_ir::{DType, Fault, Kind, Layout, Number, Spec};
@@ -45,7 +45,8 @@ pub(super) struct Totals {
     start: *mut f64,
 }
 
-/// Some values, reduced. The sum of squared deviations and the count matter only to a variance, for which `value` is their mean.
+/// Some values, reduced. The sum of squared deviations and the count matter only to a variance, for which `value` is
+/// their mean.
 #[derive(Clone, Copy)]
 pub(super) struct Partial {
     pub value: f64,

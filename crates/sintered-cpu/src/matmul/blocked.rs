@@ -1,4 +1,5 @@
-//! Runs the loops of a [`MatmulPlan`], for matmul and for convolution as an implicit matmul. [`super::plan`] draws them.
+//! Runs the loops of a [`MatmulPlan`], for matmul and for convolution as an implicit matmul. [`super::plan`] draws
+//! them.
 
 use std::ops::Range;
 
@@ -16,7 +17,7 @@ use super::view::{LINE, MatrixView, Panels, ResultView, odd_line_stride, tile_wi
 use crate::partition::{chunks_for, subranges, tasks_of_chunk};
 use crate::pool::{self, Disjoint};
 use crate::product::{Epilogue, Factors, Packing, Product};
-use crate::scratch::Local;
+use crate::scratch::ThreadScratch;
 use crate::simd::Isa;
 
 // What a strip prefetches, as places in one list.
@@ -434,7 +435,7 @@ impl Product for BlockedMatmul {
         let call = MatmulArguments { left, right, packed, bias, alongside };
         let scratch_len = self.left_scratch + self.right_scratch;
         self.split_k.run(plan.chunks, result, epilogue, &|chunk, partials, feed| {
-            let mut local = (scratch_len > 0).then(|| Local::new::<f32>(scratch_len));
+            let mut local = (scratch_len > 0).then(|| ThreadScratch::new::<f32>(scratch_len));
             let scratch = local.as_mut().map_or(&mut [][..], |local| local.slice(scratch_len));
             let tasks = tasks_of_chunk(plan.tasks, plan.chunks, chunk);
             if plan.skip_loops {

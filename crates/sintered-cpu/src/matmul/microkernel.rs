@@ -1,9 +1,9 @@
 //! The micro-kernel: multiplies blocks that are in cache, one register tile at a time.
 //!
-//! A register tile is up to 6 rows by 2 or 4 vectors of the result. Its sums stay in registers for the whole depth of the
-//! block. Each step along `k` loads one row of a panel, broadcasts one element from each row of the left factor, and adds
-//! their outer product. This is the micro-kernel of BLIS (Van Zee and van de Geijn, 2015, "BLIS: A Framework for Rapidly
-//! Instantiating BLAS Functionality").
+//! A register tile is up to 6 rows by 2 or 4 vectors of the result. Its sums stay in registers for the whole depth of
+//! the block. Each step along `k` loads one row of a panel, broadcasts one element from each row of the left factor,
+//! and adds their outer product. This is the micro-kernel of BLIS (Van Zee and van de Geijn, 2015, "BLIS: A Framework
+//! for Rapidly Instantiating BLAS Functionality").
 
 #![expect(clippy::needless_range_loop, reason = "each tile shape would compile iterators of its own")]
 

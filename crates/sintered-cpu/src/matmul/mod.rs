@@ -28,7 +28,7 @@ pub(crate) mod view;
 use blocked::BlockedMatmul;
 use pairs::Bf16Matmul;
 pub(crate) use plain::{is_plain, plain};
-use problem::{LeftFactor, MatmulProblem, Placement, StridedBatch};
+use problem::{LeftFactor, MatmulProblem, Placement, StridedBatch, sizes};
 use sintered_ir::backend::NoKernel;
 use sintered_ir::op::{Matmul, Precision, ProductInputs};
 use sintered_ir::{DType, Fault, Spec};
@@ -36,17 +36,13 @@ use sintered_ir::{DType, Fault, Spec};
 use crate::product::{Epilogue, Factors, PlanProduct, Product, require_unrounded_f32};
 use crate::simd::Isa;
 
-/// The tuned kernel for a matmul of `f32` matrices, unless it rounds them in a way that the processor does not help with.
+/// The tuned kernel for a matmul of `f32` matrices, unless it rounds them in a way that the processor does not help
+/// with.
 pub(crate) fn select<'a>(isa: Isa, op: &Matmul, inputs: &'a [Spec]) -> Result<PlanProduct<'a>, NoKernel> {
     let unrounded = Precision { operands: DType::F32, ..op.precision };
     let pairs = op.precision.operands == DType::BF16 && isa.bf16_dots().is_some();
     require_unrounded_f32(if pairs { unrounded } else { op.precision }, inputs)?;
     Ok(Box::new(move |result| prepare(isa, pairs, ProductInputs::of(inputs), result)))
-}
-
-/// `[m, k, n]` of checked factors `[.., m, k]` and `[.., k, n]`.
-fn sizes(a: &Spec, b: &Spec) -> [usize; 3] {
-    [a.shape()[a.rank() - 2], a.shape()[a.rank() - 1], b.shape()[b.rank() - 1]]
 }
 
 /// With `pairs`, the processor multiplies pairs of `bf16`.
@@ -70,7 +66,8 @@ fn prepare(isa: Isa, pairs: bool, inputs: ProductInputs<&Spec>, result: &Spec) -
         return Box::new(Bf16Matmul::new(isa, [batch, m, k, n], left, right));
     }
     // A column-major matrix times a vector fills whole vectors only as the transposed product.
-    let problem = if n == 1 && m > 1 && left.row == 1 && bias.is_none() {
+    let is_matrix_times_vector = n == 1 && m > 1;
+    let problem = if is_matrix_times_vector && left.has_contiguous_columns() && bias.is_none() {
         let (left, right) = (LeftFactor::Strided(right.transposed()), left.transposed());
         MatmulProblem {
             placement: Placement::Column,

@@ -4,7 +4,7 @@ use bytemuck::Pod;
 use sintered_ir::op::{Matmul, Precision, ProductInputs};
 use sintered_ir::{DType, Fault, Spec};
 
-use super::problem::StridedBatch;
+use super::problem::{StridedBatch, sizes};
 use crate::kernel::{Input, Inputs, Kernel, Outputs};
 use crate::partition::{chunks_for, subranges};
 use crate::pool;
@@ -17,7 +17,7 @@ pub(crate) fn is_plain(op: &Matmul, inputs: &[Spec]) -> bool {
 
 pub(crate) fn plain(inputs: &[Spec]) -> Box<dyn Kernel> {
     let ProductInputs { first: a, second: b, .. } = ProductInputs::of(inputs);
-    let [m, k, n] = super::sizes(a, b);
+    let [m, k, n] = sizes(a, b);
     Box::new(PlainMatmul { dtype: a.dtype, m, k, n, left: StridedBatch::of(a), right: StridedBatch::of(b) })
 }
 

@@ -1,5 +1,5 @@
-//! The matmul planner. It decides how `result[m, n] = left[m, k] · right[k, n]` is cut up for the caches and the threads,
-//! once, when the kernel is prepared. [`super::blocked`] then follows the plan on every call.
+//! The matmul planner. It decides how `result[m, n] = left[m, k] · right[k, n]` is cut up for the caches and the
+//! threads, once, when the kernel is prepared. [`super::blocked`] then follows the plan on every call.
 //!
 //! # The loops that a plan sizes
 //!
@@ -72,7 +72,8 @@ pub(super) struct VectorWidths {
 
 impl VectorWidths {
     /// How fast multiply-adds are beside AVX2's. Sixteen lanes double the arithmetic but not the speed of memory, so
-    /// copies weigh twice as much and strips must be twice as tall. On a Zen 5 that gains 4% on a transformer's products.
+    /// copies weigh twice as much and strips must be twice as tall. On a Zen 5 that gains 4% on a transformer's
+    /// products.
     fn arithmetic_speed(self) -> usize {
         self.lanes.div_ceil(8)
     }

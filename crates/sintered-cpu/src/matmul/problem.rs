@@ -7,6 +7,11 @@ use smallvec::SmallVec;
 
 use super::view::MatrixView;
 
+/// `[m, k, n]` of checked factors `[.., m, k]` and `[.., k, n]`.
+pub(super) fn sizes(a: &Spec, b: &Spec) -> [usize; 3] {
+    [a.shape()[a.rank() - 2], a.shape()[a.rank() - 1], b.shape()[b.rank() - 1]]
+}
+
 /// A batch of matrices with any strides.
 #[derive(Clone, Debug)]
 pub(crate) struct StridedBatch {

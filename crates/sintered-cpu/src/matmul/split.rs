@@ -1,4 +1,5 @@
-//! Runs the chunks of a product on the thread pool, and adds up partial results where the summed axis was cut (split-K).
+//! Runs the chunks of a product on the thread pool, and adds up partial results where the summed axis was cut
+//! (split-K).
 //!
 //! Tasks that have different rows or columns write different elements, and need nothing more. Tasks that have different
 //! pieces of `k` would add to the same elements, in whatever order their threads came. So each piece of `k` gets a

@@ -4,6 +4,7 @@
 
 #![expect(clippy::needless_range_loop, reason = "counted loops over arrays of vectors unroll into registers")]
 
+mod arguments;
 mod panels;
 mod stream;
 #[cfg(test)]
@@ -11,12 +12,12 @@ mod tests;
 mod weights;
 
 use std::marker::PhantomData;
-use std::ops::Range;
 
+use arguments::{NarrowArguments, ResultRectangle};
 use half::{bf16, f16};
 use sintered_ir::op::{NarrowMatmul, NarrowMatmulInputs};
 use sintered_ir::{DType, Fault, Spec};
-use weights::{BLOCK, Narrow, Weights};
+use weights::{BLOCK, NarrowElement, NarrowWeights};
 
 use crate::kernel::{Input, Inputs, Kernel, Outputs};
 use crate::matmul::view::{LINE, TILE_ROWS};
@@ -27,7 +28,7 @@ use crate::simd::Isa;
 /// Up to this many rows are streamed.
 const FEW_ROWS: usize = 8;
 /// Bytes of weights that are worth a task when they are streamed.
-const STREAMED_BYTES: usize = 96 << 10;
+const TASK_BYTES: usize = 96 << 10;
 /// The fewest weights of a row that a task reads when it goes down the columns.
 const SHORTEST_RUN: usize = 4 * BLOCK;
 /// Rows are shared out until there are this many tasks, but each task widens its weights anew, which costs as much as
@@ -40,7 +41,7 @@ pub(crate) fn prepare(isa: Isa, op: &NarrowMatmul, inputs: &[Spec], outputs: &[S
     let (m, k, n) = (x.shape()[0], x.shape()[1], outputs[0].shape()[1]);
     let (dtype, transposed) = (weights.dtype, op.transposed);
     let (rows, columns) = if m <= FEW_ROWS {
-        let width = STREAMED_BYTES / (k * dtype.size()).max(1);
+        let width = TASK_BYTES / (k * dtype.size()).max(1);
         let (least, unit) = if transposed { (LINE, LINE) } else { (SHORTEST_RUN, BLOCK) };
         // An even number of tasks divides among two threads however few they are.
         let count = n.div_ceil(width.max(least));
@@ -66,56 +67,20 @@ struct NarrowProduct {
     columns: AxisSplit,
 }
 
-/// The arguments of one product of `m` by `k` activations.
-struct Call<'a, N> {
-    x: &'a [f32],
-    weights: Weights<'a, N>,
-    bias: Option<&'a [f32]>,
-    transposed: bool,
-    m: usize,
-    k: usize,
-    n: usize,
-}
-
-/// The rectangle of the result that belongs to one task.
-struct Output<'a> {
-    result: *mut f32,
-    width: usize,
-    rows: Range<usize>,
-    columns: Range<usize>,
-    borrow: PhantomData<&'a mut [f32]>,
-}
-
-impl Output<'_> {
-    /// The address of a part's first element. Panics unless the part lies in the rectangle.
-    #[inline(always)]
-    fn corner(&mut self, rows: &Range<usize>, columns: &Range<usize>) -> *mut f32 {
-        let within = |part: &Range<usize>, whole: &Range<usize>| whole.start <= part.start && part.end <= whole.end;
-        assert!(within(rows, &self.rows) && within(columns, &self.columns));
-        self.result.wrapping_add(rows.start * self.width + columns.start)
-    }
-
-    #[inline(always)]
-    fn row(&mut self, row: usize, columns: Range<usize>) -> &mut [f32] {
-        // SAFETY: `corner` checks that the elements lie in the rectangle, which is this task's alone.
-        unsafe { std::slice::from_raw_parts_mut(self.corner(&(row..row + 1), &columns), columns.len()) }
-    }
-}
-
 impl NarrowProduct {
-    fn run_as<N: Narrow>(&self, inputs: Inputs<'_>, result: &mut [f32]) {
+    fn run_as<N: NarrowElement>(&self, inputs: Inputs<'_>, result: &mut [f32]) {
         let (m, k, n, transposed) = (self.rows.len, self.k, self.columns.len, self.transposed);
         let NarrowMatmulInputs { x, weights, scales, bias } = NarrowMatmulInputs::of(inputs, |_| self.dtype);
         let scales = scales.map_or(&[][..], Input::get);
-        let weights = Weights { values: weights.get::<N>(), scales, columns: if transposed { k } else { n } };
-        let call = &Call { x: x.get(), weights, bias: bias.map(Input::get), transposed, m, k, n };
+        let weights = NarrowWeights { values: weights.get::<N>(), scales, columns: if transposed { k } else { n } };
+        let call = &NarrowArguments { x: x.get(), weights, bias: bias.map(Input::get), transposed, m, k, n };
         assert_eq!(result.len(), m * n);
         let result = Disjoint::new(result);
         pool::run(self.rows.count * self.columns.count, |task| {
             let rows = self.rows.piece(task / self.columns.count);
             let columns = self.columns.piece(task % self.columns.count);
             let (result, borrow) = (result.as_ptr(), PhantomData);
-            let out = &mut Output { result, width: n, rows: rows.clone(), columns: columns.clone(), borrow };
+            let out = &mut ResultRectangle { result, width: n, rows: rows.clone(), columns: columns.clone(), borrow };
             match (m <= FEW_ROWS, transposed) {
                 (true, true) => with_simd!(self.isa, |s| stream::dots(s, call, columns, out)),
                 (true, false) => with_simd!(self.isa, |s| stream::sums(s, call, columns, out)),

@@ -3,13 +3,13 @@
 
 use std::ops::Range;
 
-use super::weights::{BLOCK, Narrow};
-use super::{Call, Output};
+use super::arguments::{NarrowArguments, ResultRectangle};
+use super::weights::{BLOCK, NarrowElement};
 use crate::matmul::microkernel::{self, BlockProduct};
 use crate::matmul::prefetch::PrefetchRegion;
 use crate::matmul::view::{MatrixView, Panels, ResultView, tile_vectors};
 use crate::partition::{AxisSplit, subranges};
-use crate::scratch::Local;
+use crate::scratch::ThreadScratch;
 use crate::simd::{Isa, MAX_LANES, Simd};
 
 /// The most columns of a task.
@@ -18,14 +18,14 @@ pub(super) const WIDTH: usize = 2 * BLOCK;
 const DEPTH: usize = 9 * BLOCK;
 
 /// Fills a rectangle of the result. Its columns start at a multiple of a block, and are at most [`WIDTH`].
-pub(super) fn multiply<N: Narrow>(
+pub(super) fn multiply<N: NarrowElement>(
     isa: Isa,
-    call: &Call<'_, N>,
+    call: &NarrowArguments<'_, N>,
     [rows, columns]: [Range<usize>; 2],
-    out: &mut Output<'_>,
+    out: &mut ResultRectangle<'_>,
 ) {
     let depth = AxisSplit::by_len(call.k, DEPTH, BLOCK).piece_len;
-    let mut scratch = Local::new::<f32>(DEPTH * WIDTH);
+    let mut scratch = ThreadScratch::new::<f32>(DEPTH * WIDTH);
     let scratch = scratch.slice::<f32>(DEPTH * WIDTH);
     let target =
         ResultView::new(out.corner(&rows, &columns), call.n).biased(call.bias.map(|bias| &bias[columns.clone()]));
@@ -44,7 +44,11 @@ pub(super) fn multiply<N: Narrow>(
 }
 
 /// The memory of the block of the second factor that has this corner and size.
-fn weights_ahead<N: Narrow>(call: &Call<'_, N>, mut corner: [usize; 2], mut size: [usize; 2]) -> PrefetchRegion {
+fn weights_ahead<N: NarrowElement>(
+    call: &NarrowArguments<'_, N>,
+    mut corner: [usize; 2],
+    mut size: [usize; 2],
+) -> PrefetchRegion {
     if call.transposed {
         corner.reverse();
         size.reverse();
@@ -55,11 +59,16 @@ fn weights_ahead<N: Narrow>(call: &Call<'_, N>, mut corner: [usize; 2], mut size
 }
 
 /// Writes a block of the second factor to `to` as panels.
-fn widen<S: Simd, N: Narrow>(s: S, call: &Call<'_, N>, [inner, columns]: [Range<usize>; 2], to: &mut [f32]) -> Panels {
+fn widen<S: Simd, N: NarrowElement>(
+    s: S,
+    call: &NarrowArguments<'_, N>,
+    [inner, columns]: [Range<usize>; 2],
+    to: &mut [f32],
+) -> Panels {
     let (width, weights) = (S::LANES * tile_vectors::<S>(), call.weights);
     // Squares are written whole, so each panel has room for a whole number of them.
     let height = inner.len().next_multiple_of(S::LANES);
-    let place = |i: usize, j: usize| j / width * height * width + i * width + j % width;
+    let offset = |i: usize, j: usize| j / width * height * width + i * width + j % width;
     s.enter(
         #[inline(always)]
         || {
@@ -67,7 +76,7 @@ fn widen<S: Simd, N: Narrow>(s: S, call: &Call<'_, N>, [inner, columns]: [Range<
                 for i in 0..inner.len() {
                     let row = weights.row(inner.start + i);
                     for j in (0..columns.len()).step_by(S::LANES) {
-                        s.store(&mut to[place(i, j)..], row.vector(s, columns.start + j));
+                        s.store(&mut to[offset(i, j)..], row.vector(s, columns.start + j));
                     }
                 }
                 return;
@@ -80,7 +89,7 @@ fn widen<S: Simd, N: Narrow>(s: S, call: &Call<'_, N>, [inner, columns]: [Range<
                         square[lane] = rows[lane].vector(s, inner.start + i);
                     }
                     s.transpose(&mut square);
-                    let to = &mut to[place(i, j)..][..(S::LANES - 1) * width + S::LANES];
+                    let to = &mut to[offset(i, j)..][..(S::LANES - 1) * width + S::LANES];
                     for lane in 0..S::LANES {
                         s.store(&mut to[lane * width..], square[lane]);
                     }

@@ -3,8 +3,8 @@
 
 use std::ops::Range;
 
-use super::weights::{BLOCK, Narrow, Row};
-use super::{Call, Output};
+use super::arguments::{NarrowArguments, ResultRectangle};
+use super::weights::{BLOCK, NarrowElement, WeightRow};
 use crate::partition::subranges;
 use crate::simd::{Simd, Vector, prefetch, ragged};
 
@@ -14,7 +14,12 @@ const AHEAD: usize = 3072;
 const LINE: usize = 64;
 
 /// Fills `columns` of the result of `x·wᵀ`, as dot products.
-pub(super) fn dots<S: Simd, N: Narrow>(s: S, call: &Call<'_, N>, columns: Range<usize>, out: &mut Output<'_>) {
+pub(super) fn dots<S: Simd, N: NarrowElement>(
+    s: S,
+    call: &NarrowArguments<'_, N>,
+    columns: Range<usize>,
+    out: &mut ResultRectangle<'_>,
+) {
     const MOST: usize = 4;
     if !S::TUNED {
         return (0..call.m).for_each(|row| dot::<S, N, 1>(s, call, row, &columns, out));
@@ -30,12 +35,12 @@ pub(super) fn dots<S: Simd, N: Narrow>(s: S, call: &Call<'_, N>, columns: Range<
 }
 
 /// Fills `columns` of `R` rows of the result, from `top`.
-fn dot<S: Simd, N: Narrow, const R: usize>(
+fn dot<S: Simd, N: NarrowElement, const R: usize>(
     s: S,
-    call: &Call<'_, N>,
+    call: &NarrowArguments<'_, N>,
     top: usize,
     columns: &Range<usize>,
-    out: &mut Output<'_>,
+    out: &mut ResultRectangle<'_>,
 ) {
     s.enter(
         #[inline(always)]
@@ -74,11 +79,11 @@ fn activation_rows<const R: usize>(x: &[f32], top: usize, k: usize) -> [&[f32]; 
 /// # Safety
 /// `row` and each of `xs` must have all of the block.
 #[inline(always)]
-unsafe fn add_block<S: Simd, N: Narrow, const R: usize>(
+unsafe fn add_block<S: Simd, N: NarrowElement, const R: usize>(
     s: S,
     sums: &mut [S::V; R],
     xs: [&[f32]; R],
-    row: Row<'_, N>,
+    row: WeightRow<'_, N>,
     block: usize,
 ) {
     // SAFETY: the caller's promise.
@@ -101,7 +106,12 @@ unsafe fn add_block<S: Simd, N: Narrow, const R: usize>(
 }
 
 /// Fills `columns` of the result of `x·w`, as sums of scaled rows of weights. They start at a multiple of a block.
-pub(super) fn sums<S: Simd, N: Narrow>(s: S, call: &Call<'_, N>, columns: Range<usize>, out: &mut Output<'_>) {
+pub(super) fn sums<S: Simd, N: NarrowElement>(
+    s: S,
+    call: &NarrowArguments<'_, N>,
+    columns: Range<usize>,
+    out: &mut ResultRectangle<'_>,
+) {
     /// Rows of weights that are added to the result at once.
     const GROUP: usize = 8;
     for r in 0..call.m {

@@ -10,7 +10,7 @@ use crate::simd::{MAX_LANES, Simd};
 pub(super) const BLOCK: usize = NarrowMatmul::BLOCK;
 
 /// How one weight is stored.
-pub(super) trait Narrow: Pod + Sync {
+pub(super) trait NarrowElement: Pod + Sync {
     /// Whether each block of a row has a scale.
     const SCALED: bool = false;
 
@@ -18,21 +18,21 @@ pub(super) trait Narrow: Pod + Sync {
     fn widen<S: Simd>(s: S, from: &[Self]) -> S::V;
 }
 
-impl Narrow for bf16 {
+impl NarrowElement for bf16 {
     #[inline(always)]
     fn widen<S: Simd>(s: S, from: &[Self]) -> S::V {
         s.load_bf16(from)
     }
 }
 
-impl Narrow for f16 {
+impl NarrowElement for f16 {
     #[inline(always)]
     fn widen<S: Simd>(s: S, from: &[Self]) -> S::V {
         s.load_f16(from)
     }
 }
 
-impl Narrow for i8 {
+impl NarrowElement for i8 {
     const SCALED: bool = true;
 
     #[inline(always)]
@@ -43,24 +43,24 @@ impl Narrow for i8 {
 
 /// Rows of `columns` weights without gaps, and their scales if they have any.
 #[derive(Clone, Copy)]
-pub(super) struct Weights<'a, N> {
+pub(super) struct NarrowWeights<'a, N> {
     pub values: &'a [N],
     pub scales: &'a [f32],
     pub columns: usize,
 }
 
-/// A row of [`Weights`], or its part from the start of some block.
+/// A row of [`NarrowWeights`], or its part from the start of some block.
 #[derive(Clone, Copy)]
-pub(super) struct Row<'a, N> {
+pub(super) struct WeightRow<'a, N> {
     pub values: &'a [N],
     scales: &'a [f32],
 }
 
-impl<'a, N: Narrow> Weights<'a, N> {
+impl<'a, N: NarrowElement> NarrowWeights<'a, N> {
     #[inline(always)]
-    pub fn row(self, row: usize) -> Row<'a, N> {
+    pub fn row(self, row: usize) -> WeightRow<'a, N> {
         let blocks = if N::SCALED { self.columns.div_ceil(BLOCK) } else { 0 };
-        Row {
+        WeightRow {
             values: &self.values[row * self.columns..][..self.columns],
             scales: &self.scales[row * blocks..][..blocks],
         }
@@ -68,12 +68,12 @@ impl<'a, N: Narrow> Weights<'a, N> {
 
     /// `COUNT` rows from `first` on. Row `last` stands in for those beyond it.
     #[inline(always)]
-    pub fn rows<const COUNT: usize>(self, first: usize, last: usize) -> [Row<'a, N>; COUNT] {
+    pub fn rows<const COUNT: usize>(self, first: usize, last: usize) -> [WeightRow<'a, N>; COUNT] {
         std::array::from_fn(|at| self.row((first + at).min(last)))
     }
 }
 
-impl<'a, N: Narrow> Row<'a, N> {
+impl<'a, N: NarrowElement> WeightRow<'a, N> {
     /// The weights of a whole block, and their scale.
     ///
     /// # Safety
@@ -97,7 +97,7 @@ impl<'a, N: Narrow> Row<'a, N> {
 }
 
 #[cold]
-fn padded<N: Narrow>(few: &[N]) -> [N; MAX_LANES] {
+fn padded<N: NarrowElement>(few: &[N]) -> [N; MAX_LANES] {
     let mut all = [N::zeroed(); MAX_LANES];
     all[..few.len()].copy_from_slice(few);
     all

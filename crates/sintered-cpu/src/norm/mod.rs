@@ -1,5 +1,8 @@
 //! `f32` layer and RMS norm with their gradients. A row is finished while it is in cache, so memory is read once.
 //!
+//! They are from Ba, Kiros and Hinton (2016, "Layer Normalization") and Zhang and Sennrich (2019, "Root Mean Square
+//! Layer Normalization").
+//!
 //! Norms over other axes have no kernel. Decomposed, each is two passes of the map kernel, which is as few as a kernel
 //! of its own would make, and maps also fuse with their neighbours.
 
@@ -13,9 +16,8 @@ use sintered_ir::{Fault, Spec};
 use crate::kernel::{Input, Inputs, Kernel, Outputs, Selection, accept, require_elements, require_f32};
 use crate::pool::{Disjoint, for_each_chunk_pair};
 use crate::scratch::Workspace;
-use crate::simd::ragged::{load, store};
+use crate::simd::ragged::{fill_vectors, load, store, sum_vectors};
 use crate::simd::{Isa, Simd, Vector};
-use crate::softmax::row::{fill, total};
 
 /// Elements in one chunk: some 10 µs of work.
 const CHUNK: usize = 1 << 14;
@@ -66,8 +68,8 @@ fn prepare(isa: Isa, norm: &Norm, x: &Spec, gradient: bool) -> Box<dyn Kernel> {
 
 /// The mean of `x - shift`.
 #[inline(always)]
-fn mean_beyond<S: Simd>(s: S, x: &[f32], shift: f32) -> f32 {
-    let sum = total(
+fn shifted_mean<S: Simd>(s: S, x: &[f32], shift: f32) -> f32 {
+    let sum = sum_vectors(
         s,
         x.len(),
         #[inline(always)]
@@ -80,10 +82,11 @@ impl RowNorm {
     /// Writes a row's result, and gives its mean and variance.
     #[inline(always)]
     fn normalise<S: Simd>(&self, s: S, [x, weight, bias]: [&[f32]; 3], out: &mut [f32]) -> (f32, f32) {
-        // Summing distances from an estimate corrects it, so a large mean costs no accuracy.
-        let rough = if self.centred { mean_beyond(s, x, 0.0) } else { 0.0 };
-        let mean = if self.centred && rough.is_finite() { rough + mean_beyond(s, x, rough) } else { rough };
-        let squares = total(
+        // Summing distances from an estimate corrects it, so a large mean costs no accuracy. The variance then takes a
+        // pass of its own (the two-pass algorithm), since the row is in cache.
+        let rough = if self.centred { shifted_mean(s, x, 0.0) } else { 0.0 };
+        let mean = if self.centred && rough.is_finite() { rough + shifted_mean(s, x, rough) } else { rough };
+        let squares = sum_vectors(
             s,
             x.len(),
             #[inline(always)]
@@ -94,7 +97,7 @@ impl RowNorm {
         );
         let variance = squares / x.len() as f32;
         let scale = s.splat((variance + self.eps).sqrt().recip());
-        fill(
+        fill_vectors(
             s,
             out,
             #[inline(always)]
@@ -107,11 +110,21 @@ impl RowNorm {
     }
 
     /// Writes the gradient of a row, and adds to those of the weight and the bias, which `sums` holds in turn.
+    ///
+    /// With `x̂` the normalised row and `ĝ = g · weight`, `∂x = (ĝ - mean(ĝ) - x̂ · mean(ĝ · x̂)) / σ`. RMS norm has no
+    /// `mean(ĝ)`.
     #[inline(always)]
-    fn slope<S: Simd>(&self, s: S, [g, x, weight]: [&[f32]; 3], moments: [f32; 2], sums: &mut [f32], out: &mut [f32]) {
+    fn row_gradient<S: Simd>(
+        &self,
+        s: S,
+        [g, x, weight]: [&[f32]; 3],
+        moments: [f32; 2],
+        sums: &mut [f32],
+        out: &mut [f32],
+    ) {
         let (mean, scale) = (s.splat(moments[0]), s.splat((moments[1] + self.eps).sqrt().recip()));
         let ((weight_sums, bias_sums), count) = (sums.split_at_mut(x.len()), x.len() as f32);
-        let tilt = total(
+        let mean_gx = sum_vectors(
             s,
             x.len(),
             #[inline(always)]
@@ -124,20 +137,20 @@ impl RowNorm {
                 product * load(s, &weight[range])
             },
         );
-        let level = total(
+        let mean_g = sum_vectors(
             s,
             if self.centred { x.len() } else { 0 },
             #[inline(always)]
             |range| load(s, &g[range.clone()]) * load(s, &weight[range]),
         );
-        let (tilt, level) = (s.splat(tilt / count), s.splat(level / count));
-        fill(
+        let (mean_gx, mean_g) = (s.splat(mean_gx / count), s.splat(mean_g / count));
+        fill_vectors(
             s,
             out,
             #[inline(always)]
             |range| {
                 let scaled = (load(s, &x[range.clone()]) - mean) * scale;
-                scaled.neg_mul_add(tilt, load(s, &g[range.clone()]) * load(s, &weight[range]) - level) * scale
+                scaled.neg_mul_add(mean_gx, load(s, &g[range.clone()]) * load(s, &weight[range]) - mean_g) * scale
             },
         );
     }
@@ -177,7 +190,7 @@ impl RowNorm {
                 || {
                     for (out, at) in out.chunks_exact_mut(width).zip(chunk * self.per_chunk..) {
                         let row = [&g[at * width..][..width], &x[at * width..][..width], &weight[..width]];
-                        self.slope(s, row, [means[at], variances[at]], sums, out);
+                        self.row_gradient(s, row, [means[at], variances[at]], sums, out);
                     }
                 },
             );

@@ -3,8 +3,8 @@
 //! All four kernels make each pixel of their result from a rectangle of source pixels: a window going forward, and the
 //! windows that hold the pixel going back. So each writes its result once, in order, and no two chunks share a sum.
 
+mod loops;
 mod rules;
-mod sweep;
 #[cfg(test)]
 mod tests;
 
@@ -16,12 +16,12 @@ use sintered_ir::{Fault, Spec};
 
 use crate::kernel::{Inputs, Kernel, Outputs, Selection, accept, require_elements, require_f32};
 use crate::simd::Isa;
-use sweep::{Sweep, most_taps};
+use loops::{PoolingLoops, most_taps};
 
 /// A mean over more elements than this is left to the decomposition, whose sums are pairwise.
 const LONGEST_SUM: usize = 1 << 12;
 
-enum Task {
+enum PoolingKind {
     Max,
     MaxGrad,
     /// With what each window's sum is divided by, as one factor for its row and one for its column.
@@ -30,41 +30,41 @@ enum Task {
     AvgGrad([Vec<f32>; 2]),
 }
 
-struct Pooling {
-    sweep: Sweep,
-    task: Task,
+struct PoolingKernel {
+    loops: PoolingLoops,
+    kind: PoolingKind,
 }
 
 /// A list for each of the two axes of an image.
-type Spans = [Vec<WindowSpan>; 2];
+type AxisSpans = [Vec<WindowSpan>; 2];
 
 pub(crate) fn select_max<'a>(isa: Isa, op: &'a MaxPool, x: &'a Spec, outputs: &'a [Spec]) -> Selection<'a> {
     let pooled = MaxPoolOutputs::of(outputs).values;
     check_output(pooled)?;
-    accept(move || prepare(isa, Task::Max, windows(op.axes, x, pooled), x))
+    accept(move || prepare(isa, PoolingKind::Max, windows(op.axes, x, pooled), x))
 }
 
 pub(crate) fn select_max_grad<'a>(isa: Isa, op: &MaxPoolGrad, inputs: &'a [Spec], images: &Spec) -> Selection<'a> {
     let gradient = MaxPoolGradInputs::of(inputs).gradient;
     check_output(images)?;
-    let holders = holders(&windows(op.pool.axes, images, gradient), images);
-    check_sums(&holders)?;
-    accept(move || prepare(isa, Task::MaxGrad, holders, gradient))
+    let covering = covering_windows(&windows(op.pool.axes, images, gradient), images);
+    check_sums(&covering)?;
+    accept(move || prepare(isa, PoolingKind::MaxGrad, covering, gradient))
 }
 
 pub(crate) fn select_avg<'a>(isa: Isa, op: &'a AvgPool, x: &'a Spec, pooled: &Spec) -> Selection<'a> {
     check_output(pooled)?;
     let windows = windows(op.axes, x, pooled);
     check_sums(&windows)?;
-    accept(move || prepare(isa, Task::Avg(divisors(op, &windows, |count| count)), windows, x))
+    accept(move || prepare(isa, PoolingKind::Avg(divisors(op, &windows, |count| count)), windows, x))
 }
 
 pub(crate) fn select_avg_grad<'a>(isa: Isa, op: &'a AvgPoolGrad, gradient: &'a Spec, images: &Spec) -> Selection<'a> {
     check_output(images)?;
     let windows = windows(op.pool.axes, images, gradient);
-    let holders = holders(&windows, images);
-    check_sums(&holders)?;
-    accept(move || prepare(isa, Task::AvgGrad(divisors(&op.pool, &windows, f32::recip)), holders, gradient))
+    let covering = covering_windows(&windows, images);
+    check_sums(&covering)?;
+    accept(move || prepare(isa, PoolingKind::AvgGrad(divisors(&op.pool, &windows, f32::recip)), covering, gradient))
 }
 
 fn check_output(output: &Spec) -> Result<(), NoKernel> {
@@ -72,65 +72,65 @@ fn check_output(output: &Spec) -> Result<(), NoKernel> {
     require_elements(output)
 }
 
-fn check_sums(spans: &Spans) -> Result<(), NoKernel> {
+fn check_sums(spans: &AxisSpans) -> Result<(), NoKernel> {
     NoKernel::unless(most_taps(spans) <= LONGEST_SUM, "a sum has more than 4096 terms, which maps add more accurately")
 }
 
-fn prepare(isa: Isa, task: Task, spans: Spans, source: &Spec) -> Box<dyn Kernel> {
-    Box::new(Pooling { sweep: Sweep::new(isa, spans, source.shape()), task })
+fn prepare(isa: Isa, kind: PoolingKind, spans: AxisSpans, source: &Spec) -> Box<dyn Kernel> {
+    Box::new(PoolingKernel { loops: PoolingLoops::new(isa, spans, source.shape()), kind })
 }
 
 /// `form` of the number of elements that each window's mean counts.
-fn divisors(pool: &AvgPool, windows: &Spans, form: fn(f32) -> f32) -> [Vec<f32>; 2] {
+fn divisors(pool: &AvgPool, windows: &AxisSpans, form: fn(f32) -> f32) -> [Vec<f32>; 2] {
     let divisor = |span: &WindowSpan| form(if pool.count_padding { span.padded } else { span.count } as f32);
     windows.each_ref().map(|windows| windows.iter().map(divisor).collect())
 }
 
 /// The elements of `images` that each window covers.
-fn windows(axes: [PoolAxis; 2], images: &Spec, pooled: &Spec) -> Spans {
+fn windows(axes: [PoolAxis; 2], images: &Spec, pooled: &Spec) -> AxisSpans {
     [0, 1].map(|axis| {
         (0..pooled.shape()[2 + axis]).map(|index| axes[axis].span(index, images.shape()[2 + axis])).collect()
     })
 }
 
 /// The windows that hold each element of `images`.
-fn holders(windows: &Spans, images: &Spec) -> Spans {
-    [0, 1].map(|axis| holders_along(&windows[axis], images.shape()[2 + axis]))
+fn covering_windows(windows: &AxisSpans, images: &Spec) -> AxisSpans {
+    [0, 1].map(|axis| covering_windows_along(&windows[axis], images.shape()[2 + axis]))
 }
 
 /// For each of `len` elements, the windows that hold it. They are always evenly spaced.
-fn holders_along(windows: &[WindowSpan], len: usize) -> Vec<WindowSpan> {
-    let mut holders = vec![WindowSpan { start: 0, count: 0, step: 1, padded: 0 }; len];
+fn covering_windows_along(windows: &[WindowSpan], len: usize) -> Vec<WindowSpan> {
+    let mut covering = vec![WindowSpan { start: 0, count: 0, step: 1, padded: 0 }; len];
     for (index, window) in windows.iter().enumerate() {
-        for holder in holders[window.start..].iter_mut().step_by(window.step).take(window.count) {
-            match holder.count {
-                0 => holder.start = index,
-                1 => holder.step = index - holder.start,
+        for span in covering[window.start..].iter_mut().step_by(window.step).take(window.count) {
+            match span.count {
+                0 => span.start = index,
+                1 => span.step = index - span.start,
                 _ => {}
             }
-            holder.count += 1;
+            span.count += 1;
         }
     }
-    holders
+    covering
 }
 
-impl Kernel for Pooling {
+impl Kernel for PoolingKernel {
     fn run(&self, inputs: Inputs<'_>, mut outputs: Outputs<'_, '_>) -> Result<(), Fault> {
-        match &self.task {
-            Task::Max => {
+        match &self.kind {
+            PoolingKind::Max => {
                 let MaxPoolOutputs { values, indices } = MaxPoolOutputs::of(outputs);
-                self.sweep.run(rules::Max { x: inputs.get(0) }, values.take(), indices.take());
+                self.loops.run(rules::Max { x: inputs.get(0) }, values.take(), indices.take());
             }
-            Task::MaxGrad => {
+            PoolingKind::MaxGrad => {
                 let MaxPoolGradInputs { gradient, indices } = MaxPoolGradInputs::of(inputs);
-                let rule = rules::MaxGrad { gradient: gradient.get(), places: indices.get() };
-                self.sweep.run(rule, outputs.take(0), &mut []);
+                let rule = rules::MaxGrad { gradient: gradient.get(), indices: indices.get() };
+                self.loops.run(rule, outputs.take(0), &mut []);
             }
-            Task::Avg([down, across]) => {
-                self.sweep.run(rules::Avg { x: inputs.get(0), down, across }, outputs.take(0), &mut [])
+            PoolingKind::Avg([down, across]) => {
+                self.loops.run(rules::Avg { x: inputs.get(0), down, across }, outputs.take(0), &mut [])
             }
-            Task::AvgGrad([down, across]) => {
-                self.sweep.run(rules::AvgGrad { gradient: inputs.get(0), down, across }, outputs.take(0), &mut []);
+            PoolingKind::AvgGrad([down, across]) => {
+                self.loops.run(rules::AvgGrad { gradient: inputs.get(0), down, across }, outputs.take(0), &mut []);
             }
         }
         Ok(())

@@ -1,6 +1,6 @@
-//! What each pooling kernel does with one source pixel. Places are `i32`, carried in the lanes of `f32` vectors.
+//! What each pooling kernel does with one source pixel. Indices are `i32`, carried in the lanes of `f32` vectors.
 
-use super::sweep::{Block, Pixel, Rule, load};
+use super::loops::{Accumulators, PixelPosition, PoolingRule, load};
 use crate::simd::{Simd, Vector};
 
 #[derive(Clone, Copy)]
@@ -8,21 +8,28 @@ pub(super) struct Max<'a> {
     pub x: &'a [f32],
 }
 
-impl Rule for Max<'_> {
+impl PoolingRule for Max<'_> {
     const USUAL_TAPS: usize = 2;
-    const PLACES: bool = true;
+    const HAS_INDICES: bool = true;
 
     #[inline(always)]
     fn start<S: Simd>(self, s: S, first: Option<usize>) -> [S::V; 2] {
-        [s.splat(f32::NEG_INFINITY), s.bits(first.map_or(u32::MAX, |place| place as u32))]
+        [s.splat(f32::NEG_INFINITY), s.bits(first.map_or(u32::MAX, |index| index as u32))]
     }
 
     #[inline(always)]
-    fn tap<S: Simd, const U: usize>(self, s: S, block: &mut Block<S, U>, offset: usize, from: Pixel, _: Pixel) {
-        let (values, here) = (load::<S, U>(s, self.x, offset), s.bits(from.place as u32));
-        for ([best, place], &value) in block.iter_mut().zip(&values) {
-            let holds = value.le(*best).or(best.ne(*best));
-            (*best, *place) = (holds.select(*best, value), holds.select(*place, here));
+    fn tap<S: Simd, const U: usize>(
+        self,
+        s: S,
+        block: &mut Accumulators<S, U>,
+        offset: usize,
+        from: PixelPosition,
+        _: PixelPosition,
+    ) {
+        let (values, here) = (load::<S, U>(s, self.x, offset), s.bits(from.index as u32));
+        for ([best, index], &value) in block.iter_mut().zip(&values) {
+            let keeps_best = value.le(*best).or(best.ne(*best));
+            (*best, *index) = (keeps_best.select(*best, value), keeps_best.select(*index, here));
         }
     }
 }
@@ -30,17 +37,24 @@ impl Rule for Max<'_> {
 #[derive(Clone, Copy)]
 pub(super) struct MaxGrad<'a> {
     pub gradient: &'a [f32],
-    pub places: &'a [f32],
+    pub indices: &'a [f32],
 }
 
-impl Rule for MaxGrad<'_> {
+impl PoolingRule for MaxGrad<'_> {
     const USUAL_TAPS: usize = 1;
 
     #[inline(always)]
-    fn tap<S: Simd, const U: usize>(self, s: S, block: &mut Block<S, U>, offset: usize, _: Pixel, to: Pixel) {
-        let (gradients, places) = (load::<S, U>(s, self.gradient, offset), load::<S, U>(s, self.places, offset));
+    fn tap<S: Simd, const U: usize>(
+        self,
+        s: S,
+        block: &mut Accumulators<S, U>,
+        offset: usize,
+        _: PixelPosition,
+        to: PixelPosition,
+    ) {
+        let (gradients, indices) = (load::<S, U>(s, self.gradient, offset), load::<S, U>(s, self.indices, offset));
         for (at, [sum, _]) in block.iter_mut().enumerate() {
-            *sum = *sum + gradients[at].and(places[at].int_eq(s.bits(to.place as u32)));
+            *sum = *sum + gradients[at].and(indices[at].int_eq(s.bits(to.index as u32)));
         }
     }
 }
@@ -53,18 +67,25 @@ pub(super) struct Avg<'a> {
     pub across: &'a [f32],
 }
 
-impl Rule for Avg<'_> {
+impl PoolingRule for Avg<'_> {
     const USUAL_TAPS: usize = 2;
 
     #[inline(always)]
-    fn tap<S: Simd, const U: usize>(self, s: S, block: &mut Block<S, U>, offset: usize, _: Pixel, _: Pixel) {
+    fn tap<S: Simd, const U: usize>(
+        self,
+        s: S,
+        block: &mut Accumulators<S, U>,
+        offset: usize,
+        _: PixelPosition,
+        _: PixelPosition,
+    ) {
         for ([sum, _], &value) in block.iter_mut().zip(&load::<S, U>(s, self.x, offset)) {
             *sum = *sum + value;
         }
     }
 
     #[inline(always)]
-    fn finish<S: Simd>(self, s: S, sum: S::V, to: Pixel) -> S::V {
+    fn finish<S: Simd>(self, s: S, sum: S::V, to: PixelPosition) -> S::V {
         sum / s.splat(self.down[to.y] * self.across[to.x])
     }
 }
@@ -77,11 +98,18 @@ pub(super) struct AvgGrad<'a> {
     pub across: &'a [f32],
 }
 
-impl Rule for AvgGrad<'_> {
+impl PoolingRule for AvgGrad<'_> {
     const USUAL_TAPS: usize = 1;
 
     #[inline(always)]
-    fn tap<S: Simd, const U: usize>(self, s: S, block: &mut Block<S, U>, offset: usize, from: Pixel, _: Pixel) {
+    fn tap<S: Simd, const U: usize>(
+        self,
+        s: S,
+        block: &mut Accumulators<S, U>,
+        offset: usize,
+        from: PixelPosition,
+        _: PixelPosition,
+    ) {
         let share = s.splat(self.down[from.y] * self.across[from.x]);
         for ([sum, _], &gradient) in block.iter_mut().zip(&load::<S, U>(s, self.gradient, offset)) {
             *sum = gradient.mul_add(share, *sum);

@@ -1,172 +1,179 @@
-//! The backward pass: the relay is the gradient of a step's hidden product, and a patch of its product with the weight
-//! completes the gradient of the hidden vector before that step. So the sweep has one step more than the sequences.
+//! The backward pass: the carry is the gradient of a step's hidden product, and a tile of its product with the weight
+//! completes the gradient of the hidden state before that step. So the time loop has one step more than the sequences.
 
 use sintered_ir::Fault;
 use sintered_ir::op::{RecurrentCell, RecurrentGradInputs, RecurrentGradOutputs};
 
-use super::rows::{Rows, Span, pass};
-use super::sweep::{Patch, Steps, Sweep, Weight, each_sequence};
-use super::{Layer, rows_of};
+use super::rows::{RawRows, UnitRange, for_each_vector, rows_of};
+use super::shape::RecurrentShape;
+use super::time_loop::{CellKernel, StepTile, StridedWeight, TimeLoop, each_sequence};
 use crate::kernel::{Input, Inputs, Kernel, Outputs};
 use crate::matmul::prefetch::PrefetchRegion;
 use crate::simd::math::tanh;
 use crate::simd::{Simd, Vector};
 
-pub(super) struct Backward {
-    layer: Layer,
-    sweep: Sweep,
+pub(super) struct RecurrentBackward {
+    layer: RecurrentShape,
+    time_loop: TimeLoop,
 }
 
-/// The arguments of one call. `of_x` is the gradient of `x`.
-struct Call<'a> {
-    layer: &'a Layer,
+/// The arguments of one call. `d_x` is the gradient of `x`.
+struct BackwardArguments<'a> {
+    layer: &'a RecurrentShape,
     lengths: Option<&'a [i64]>,
-    gates: Rows,
-    history: Rows,
-    of_hidden: Rows,
-    of_projected: Rows,
+    gates: RawRows,
+    history: RawRows,
+    d_hidden: RawRows,
+    d_projected: RawRows,
     /// Updated in place. It lacks the share that the next product brings.
-    of_state: Rows,
-    /// `of_projected` again, but for a GRU.
-    of_product: Rows,
+    d_state: RawRows,
+    /// `d_projected` again, but for a GRU.
+    d_product: RawRows,
 }
 
-impl Backward {
-    pub fn new(layer: Layer) -> Self {
-        Self { sweep: Sweep::new(&layer, [layer.batch, layer.gate_width(), 1, layer.hidden]), layer }
+impl RecurrentBackward {
+    pub fn new(layer: RecurrentShape) -> Self {
+        Self { time_loop: TimeLoop::new(&layer, [layer.batch, layer.gate_width(), 1, layer.hidden]), layer }
     }
 }
 
-impl Kernel for Backward {
+impl Kernel for RecurrentBackward {
     fn run(&self, inputs: Inputs<'_>, outputs: Outputs<'_, '_>) -> Result<(), Fault> {
-        let layer @ &Layer { steps, hidden, .. } = &self.layer;
+        let layer @ &RecurrentShape { steps, hidden, .. } = &self.layer;
         let (inputs, outputs) = (RecurrentGradInputs::of(inputs), RecurrentGradOutputs::of(outputs));
-        let of_projected = Rows::new(outputs.d_projected.take(), layer.gate_width());
-        let of_state = outputs.d_first_state.take::<f32>();
-        of_state.copy_from_slice(inputs.d_last_state.get());
-        let call = Call {
+        let d_projected = RawRows::new(outputs.d_projected.take(), layer.gate_width());
+        let d_state = outputs.d_first_state.take::<f32>();
+        d_state.copy_from_slice(inputs.d_last_state.get());
+        let call = BackwardArguments {
             layer,
             lengths: inputs.lengths.map(Input::get),
-            gates: rows_of(inputs.gates, of_projected),
-            history: Rows::reading(inputs.history.get(), hidden),
-            of_hidden: Rows::reading(inputs.d_hidden.get(), hidden),
-            of_projected,
-            of_state: Rows::new(of_state, hidden),
-            of_product: outputs.d_product.map_or(of_projected, |output| Rows::new(output.take(), layer.gate_width())),
+            gates: rows_of(inputs.gates, d_projected),
+            history: RawRows::reading(inputs.history.get(), hidden),
+            d_hidden: RawRows::reading(inputs.d_hidden.get(), hidden),
+            d_projected,
+            d_state: RawRows::new(d_state, hidden),
+            d_product: outputs.d_product.map_or(d_projected, |output| RawRows::new(output.take(), layer.gate_width())),
         };
-        let weight = Weight { data: inputs.weight.get(), strides: layer.weight_strides };
+        let weight = StridedWeight { data: inputs.weight.get(), strides: layer.weight_strides };
         // SAFETY: every argument spans its spec, which the op's shape rule has checked.
-        unsafe { self.sweep.run(weight, &[], steps + 1, &call) }
+        unsafe { self.time_loop.run(weight, &[], steps + 1, &call) }
     }
 }
 
-impl Steps for Call<'_> {
-    /// Whether the sweep's step before this one wrote the sequence's relay.
+impl CellKernel for BackwardArguments<'_> {
+    /// Whether the time loop's step before this one wrote the sequence's carry.
     #[inline(always)]
-    fn needs(&self, step: usize, sequence: usize) -> bool {
+    fn needs_product(&self, step: usize, sequence: usize) -> bool {
         step > 0 && self.layer.is_live(self.lengths, self.layer.steps - step, sequence)
     }
 
-    fn touches(&self, patch: &Patch) -> [PrefetchRegion; 5] {
+    fn memory_to_prefetch(&self, tile: &StepTile) -> [PrefetchRegion; 5] {
         let (layer, gates) = (self.layer, self.layer.cell().gates());
         let mut ahead = [PrefetchRegion::NOTHING; 5];
-        let Some(step) = (layer.steps - patch.step).checked_sub(1) else { return ahead };
-        let within = |rows: Rows, parts| patch.within(rows.skip(layer.row(step, 0)), parts);
-        (ahead[0], ahead[1]) = (within(self.gates, gates), within(self.of_hidden, 1));
+        let Some(step) = (layer.steps - tile.step).checked_sub(1) else { return ahead };
+        let within = |rows: RawRows, parts| tile.within(rows.skip(layer.row(step, 0)), parts);
+        (ahead[0], ahead[1]) = (within(self.gates, gates), within(self.d_hidden, 1));
         if layer.cell().planes() > 1 {
             ahead[2] = within(self.history.skip(layer.steps * layer.batch), 1);
         }
-        if self.of_projected != self.gates {
-            ahead[3] = within(self.of_projected, gates);
+        if self.d_projected != self.gates {
+            ahead[3] = within(self.d_projected, gates);
         }
-        if self.of_product != self.of_projected {
-            ahead[4] = within(self.of_product, gates);
+        if self.d_product != self.d_projected {
+            ahead[4] = within(self.d_product, gates);
         }
         ahead
     }
 
-    unsafe fn finish(&self, patch: &Patch) {
+    unsafe fn finish(&self, tile: &StepTile) {
         // SAFETY: the caller's promise.
-        each_sequence!(self.layer.isa, patch, |span, sequence| unsafe { self.retreat(span, patch, sequence) });
+        each_sequence!(self.layer.isa, tile, |span, sequence| unsafe { self.backward_step(span, tile, sequence) });
     }
 }
 
-impl Call<'_> {
+impl BackwardArguments<'_> {
     /// Goes back through one step of one sequence.
     #[inline(always)]
-    unsafe fn retreat<S: Simd>(&self, span: Span<S>, patch: &Patch, sequence: usize) {
+    unsafe fn backward_step<S: Simd>(&self, span: UnitRange<S>, tile: &StepTile, sequence: usize) {
         let (layer, gates, width) = (self.layer, self.layer.cell().gates(), self.layer.hidden);
-        let (sums, of_state) = (patch.sums(sequence), self.of_state.at(sequence));
-        // SAFETY: these are the patch's units of this sequence's rows.
+        let (sums, d_state) = (tile.sums(sequence), self.d_state.at(sequence));
+        // SAFETY: these are the tile's units of this sequence's rows.
         unsafe {
-            if self.needs(patch.step, sequence) {
-                pass!(span, |u| u.set(of_state, u.get(of_state) + u.get(sums)));
+            if self.needs_product(tile.step, sequence) {
+                for_each_vector!(span, |u| u.set(d_state, u.get(d_state) + u.get(sums)));
             }
-            let Some(step) = (layer.steps - patch.step).checked_sub(1) else { return };
+            let Some(step) = (layer.steps - tile.step).checked_sub(1) else { return };
             let row = layer.row(step, sequence);
             if layer.is_live(self.lengths, step, sequence) {
-                let of_hidden = self.of_hidden.at(row);
-                pass!(span, |u| {
-                    u.set(sums, u.get(of_state) + u.get(of_hidden));
-                    u.set(of_state, span.s.zero());
+                let d_hidden = self.d_hidden.at(row);
+                for_each_vector!(span, |u| {
+                    u.set(sums, u.get(d_state) + u.get(d_hidden));
+                    u.set(d_state, span.s.zero());
                 });
-                self.undo_cell(span, row, sequence, sums, patch.relays[1].at(sequence));
-                span.copy(patch.relays[1].at(sequence), self.of_product.at(row), gates, width);
+                self.cell_backward(span, row, sequence, sums, tile.carries[1].at(sequence));
+                span.copy(tile.carries[1].at(sequence), self.d_product.at(row), gates, width);
             } else {
-                span.clear(self.of_projected.at(row), gates, width);
-                span.clear(self.of_product.at(row), gates, width);
+                span.clear(self.d_projected.at(row), gates, width);
+                span.clear(self.d_product.at(row), gates, width);
             }
         }
     }
 
-    /// From the gradient `dh` of the new hidden vector, writes that of the hidden product to `relay`, and what is
+    /// From the gradient `dh` of the new hidden state, writes that of the hidden product to `carry`, and what is
     /// particular to the cell.
     #[inline(always)]
-    unsafe fn undo_cell<S: Simd>(&self, span: Span<S>, row: usize, sequence: usize, dh: *const f32, relay: *mut f32) {
+    unsafe fn cell_backward<S: Simd>(
+        &self,
+        span: UnitRange<S>,
+        row: usize,
+        sequence: usize,
+        dh: *const f32,
+        carry: *mut f32,
+    ) {
         let (layer, s, width, one) = (self.layer, span.s, self.layer.hidden, span.s.splat(1.0));
         let (gates, second) = (self.gates.at(row), self.history.at(layer.steps * layer.batch + row));
-        // SAFETY: these are the patch's units of this sequence's rows.
+        // SAFETY: these are the tile's units of this sequence's rows.
         unsafe {
             match layer.cell() {
-                RecurrentCell::Tanh => pass!(span, |u| {
+                RecurrentCell::Tanh => for_each_vector!(span, |u| {
                     let y = u.get(gates);
-                    u.set(relay, u.get(dh) * y.neg_mul_add(y, one));
+                    u.set(carry, u.get(dh) * y.neg_mul_add(y, one));
                 }),
                 RecurrentCell::Relu => {
-                    pass!(span, |u| u.set(relay, u.get(gates).le(s.zero()).select(s.zero(), u.get(dh))))
+                    for_each_vector!(span, |u| u.set(carry, u.get(gates).le(s.zero()).select(s.zero(), u.get(dh))))
                 }
                 RecurrentCell::Lstm => {
-                    let (of_memory, output) = (self.of_state.at(layer.batch + sequence), relay.add(3 * width));
-                    // The new cell vector is found again, and waits in the place of the output gate's gradient.
-                    pass!(span, |u| {
+                    let (d_cell, output) = (self.d_state.at(layer.batch + sequence), carry.add(3 * width));
+                    // The new cell state is found again, and waits in the place of the output gate's gradient.
+                    for_each_vector!(span, |u| {
                         let [i, f, g] = u.gates(gates, width);
                         u.set(output, f.mul_add(u.get(second), i * g));
                     });
-                    pass!(span, |u| {
+                    for_each_vector!(span, |u| {
                         let (squashed, o) = (tanh(s, u.get(output)), u.get(gates.add(3 * width)));
                         let through = u.get(dh) * o;
-                        u.set(of_memory, through.mul_add(squashed.neg_mul_add(squashed, one), u.get(of_memory)));
+                        u.set(d_cell, through.mul_add(squashed.neg_mul_add(squashed, one), u.get(d_cell)));
                         u.set(output, squashed * (through * (one - o)));
                     });
-                    pass!(span, |u| {
-                        let ([i, f, g], dc) = (u.gates(gates, width), u.get(of_memory));
-                        let slopes = [g * i * (one - i), u.get(second) * f * (one - f), i * g.neg_mul_add(g, one)];
-                        u.set(of_memory, dc * f);
-                        u.set_gates(relay, width, [dc * slopes[0], dc * slopes[1], dc * slopes[2]]);
+                    for_each_vector!(span, |u| {
+                        let ([i, f, g], dc) = (u.gates(gates, width), u.get(d_cell));
+                        let local = [g * i * (one - i), u.get(second) * f * (one - f), i * g.neg_mul_add(g, one)];
+                        u.set(d_cell, dc * f);
+                        u.set_gates(carry, width, [dc * local[0], dc * local[1], dc * local[2]]);
                     });
                 }
                 RecurrentCell::Gru => {
-                    let (before, of_before) = (self.history.at(row), self.of_state.at(sequence));
-                    let of_projected = self.of_projected.at(row);
-                    pass!(span, |u| {
+                    let (before, d_before) = (self.history.at(row), self.d_state.at(sequence));
+                    let d_projected = self.d_projected.at(row);
+                    for_each_vector!(span, |u| {
                         let ([r, z, n], dh) = (u.gates(gates, width), u.get(dh));
                         let dn = dh * (one - z) * n.neg_mul_add(n, one);
                         let (dr, dz) = (dn * u.get(second) * r * (one - r), dh * (u.get(before) - n) * z * (one - z));
-                        u.set(of_before, dh * z);
-                        u.set(of_projected.add(2 * width), dn);
-                        u.set_gates(relay, width, [dr, dz, dn * r]);
+                        u.set(d_before, dh * z);
+                        u.set(d_projected.add(2 * width), dn);
+                        u.set_gates(carry, width, [dr, dz, dn * r]);
                     });
-                    span.copy(relay, of_projected, 2, width);
+                    span.copy(carry, d_projected, 2, width);
                 }
             }
         }

@@ -1,44 +1,44 @@
-//! The forward pass: the relay is the hidden vector, and a patch of its product becomes gates and the next state.
+//! The forward pass: the carry is the hidden state, and a tile of its product becomes gates and the next state.
 
 use sintered_ir::op::{RecurrentCell, RecurrentInputs, RecurrentOutputs};
 use sintered_ir::{Fault, ensure};
 
-use super::rows::{Rows, Span, pass};
-use super::sweep::{Patch, Steps, Sweep, Weight, each_sequence};
-use super::{Layer, rows_of};
+use super::rows::{RawRows, UnitRange, for_each_vector, rows_of};
+use super::shape::RecurrentShape;
+use super::time_loop::{CellKernel, StepTile, StridedWeight, TimeLoop, each_sequence};
 use crate::kernel::{Input, Inputs, Kernel, Outputs};
 use crate::matmul::prefetch::PrefetchRegion;
 use crate::simd::math::{maximum, sigmoid, tanh};
 use crate::simd::{Simd, Vector};
 
-pub(super) struct Forward {
-    layer: Layer,
-    sweep: Sweep,
+pub(super) struct RecurrentForward {
+    layer: RecurrentShape,
+    time_loop: TimeLoop,
 }
 
 /// The arguments of one call.
-struct Call<'a> {
-    layer: &'a Layer,
+struct ForwardArguments<'a> {
+    layer: &'a RecurrentShape,
     lengths: Option<&'a [i64]>,
-    projected: Rows,
+    projected: RawRows,
     bias: &'a [f32],
-    hidden: Rows,
-    /// The last state. An LSTM's cell vector is updated in place there.
-    state: Rows,
+    hidden: RawRows,
+    /// The last state. An LSTM's cell state is updated in place there.
+    state: RawRows,
     /// The gates and the history, if they are kept.
-    kept: Option<(Rows, Rows)>,
+    kept: Option<(RawRows, RawRows)>,
 }
 
-impl Forward {
-    pub fn new(layer: Layer) -> Self {
+impl RecurrentForward {
+    pub fn new(layer: RecurrentShape) -> Self {
         let sizes = [layer.batch, layer.hidden, layer.cell().gates(), layer.hidden];
-        Self { sweep: Sweep::new(&layer, sizes), layer }
+        Self { time_loop: TimeLoop::new(&layer, sizes), layer }
     }
 }
 
-impl Kernel for Forward {
+impl Kernel for RecurrentForward {
     fn run(&self, inputs: Inputs<'_>, outputs: Outputs<'_, '_>) -> Result<(), Fault> {
-        let layer @ &Layer { steps, batch, hidden, .. } = &self.layer;
+        let layer @ &RecurrentShape { steps, batch, hidden, .. } = &self.layer;
         let (inputs, outputs) = (RecurrentInputs::of(inputs), RecurrentOutputs::of(outputs));
         let lengths = inputs.lengths.map(Input::get::<i64>);
         for &length in lengths.unwrap_or_default() {
@@ -48,34 +48,35 @@ impl Kernel for Forward {
         state.copy_from_slice(first);
         let width = layer.gate_width();
         let kept = outputs.gates.zip(outputs.history);
-        let kept = kept.map(|(gates, history)| (Rows::new(gates.take(), width), Rows::new(history.take(), hidden)));
-        let call = Call {
+        let kept =
+            kept.map(|(gates, history)| (RawRows::new(gates.take(), width), RawRows::new(history.take(), hidden)));
+        let call = ForwardArguments {
             layer,
             lengths,
             projected: kept.map_or_else(
-                || Rows::reading(inputs.projected.get(), width),
+                || RawRows::reading(inputs.projected.get(), width),
                 |(gates, _)| rows_of(inputs.projected, gates),
             ),
             bias: inputs.bias.get(),
-            hidden: Rows::new(outputs.hidden.take(), hidden),
-            state: Rows::new(state, hidden),
+            hidden: RawRows::new(outputs.hidden.take(), hidden),
+            state: RawRows::new(state, hidden),
             kept,
         };
         let transposed =
-            Weight { data: inputs.weight.get(), strides: [layer.weight_strides[1], layer.weight_strides[0]] };
+            StridedWeight { data: inputs.weight.get(), strides: [layer.weight_strides[1], layer.weight_strides[0]] };
         // SAFETY: every argument spans its spec, which the op's shape rule has checked.
-        unsafe { self.sweep.run(transposed, &first[..batch * hidden], steps, &call) }
+        unsafe { self.time_loop.run(transposed, &first[..batch * hidden], steps, &call) }
     }
 }
 
-impl Steps for Call<'_> {
-    fn needs(&self, step: usize, sequence: usize) -> bool {
+impl CellKernel for ForwardArguments<'_> {
+    fn needs_product(&self, step: usize, sequence: usize) -> bool {
         self.layer.is_live(self.lengths, step, sequence)
     }
 
-    fn touches(&self, patch: &Patch) -> [PrefetchRegion; 5] {
+    fn memory_to_prefetch(&self, tile: &StepTile) -> [PrefetchRegion; 5] {
         let layer = self.layer;
-        let within = |rows: Rows, parts| patch.within(rows.skip(layer.row(patch.step, 0)), parts);
+        let within = |rows: RawRows, parts| tile.within(rows.skip(layer.row(tile.step, 0)), parts);
         let mut ahead = [PrefetchRegion::NOTHING; 5];
         (ahead[0], ahead[1]) = (within(self.projected, layer.cell().gates()), within(self.hidden, 1));
         if let Some((gates, history)) = self.kept {
@@ -89,23 +90,23 @@ impl Steps for Call<'_> {
         ahead
     }
 
-    unsafe fn finish(&self, patch: &Patch) {
+    unsafe fn finish(&self, tile: &StepTile) {
         // SAFETY: the caller's promise.
-        each_sequence!(self.layer.isa, patch, |span, sequence| unsafe { self.advance(span, patch, sequence) });
+        each_sequence!(self.layer.isa, tile, |span, sequence| unsafe { self.forward_step(span, tile, sequence) });
     }
 }
 
-impl Call<'_> {
+impl ForwardArguments<'_> {
     /// One step of one sequence.
     #[inline(always)]
-    unsafe fn advance<S: Simd>(&self, span: Span<S>, patch: &Patch, sequence: usize) {
-        let layer @ &Layer { steps, batch, hidden: width, .. } = self.layer;
-        let (row, plane) = (layer.row(patch.step, sequence), steps * batch * width);
-        let (before, after) = (patch.relays[0].at(sequence), patch.relays[1].at(sequence));
-        // SAFETY: these are the patch's units of this sequence's rows.
+    unsafe fn forward_step<S: Simd>(&self, span: UnitRange<S>, tile: &StepTile, sequence: usize) {
+        let layer @ &RecurrentShape { steps, batch, hidden: width, .. } = self.layer;
+        let (row, plane) = (layer.row(tile.step, sequence), steps * batch * width);
+        let (before, after) = (tile.carries[0].at(sequence), tile.carries[1].at(sequence));
+        // SAFETY: these are the tile's units of this sequence's rows.
         unsafe {
-            if self.needs(patch.step, sequence) {
-                self.apply_cell(span, patch, sequence);
+            if self.needs_product(tile.step, sequence) {
+                self.cell_forward(span, tile, sequence);
                 span.copy(after, self.hidden.at(row), 1, 0);
                 if let Some((_, history)) = self.kept {
                     span.copy(before, history.at(row), 1, 0);
@@ -118,32 +119,32 @@ impl Call<'_> {
                     span.clear(history.at(row), layer.cell().planes(), plane);
                 }
             }
-            if patch.step + 1 == steps {
+            if tile.step + 1 == steps {
                 span.copy(after, self.state.at(sequence), 1, 0);
             }
         }
     }
 
-    /// Writes the gates, the next relay and what is particular to the cell.
+    /// Writes the gates, the next carry and what is particular to the cell.
     #[inline(always)]
-    unsafe fn apply_cell<S: Simd>(&self, span: Span<S>, patch: &Patch, sequence: usize) {
-        let (layer, s, width, part) = (self.layer, span.s, self.layer.hidden, patch.part);
-        let row = layer.row(patch.step, sequence);
-        let (projected, bias, sums) = (self.projected.at(row), self.bias.as_ptr(), patch.sums(sequence));
-        let (before, after) = (patch.relays[0].at(sequence), patch.relays[1].at(sequence));
+    unsafe fn cell_forward<S: Simd>(&self, span: UnitRange<S>, tile: &StepTile, sequence: usize) {
+        let (layer, s, width, part) = (self.layer, span.s, self.layer.hidden, tile.part);
+        let row = layer.row(tile.step, sequence);
+        let (projected, bias, sums) = (self.projected.at(row), self.bias.as_ptr(), tile.sums(sequence));
+        let (before, after) = (tile.carries[0].at(sequence), tile.carries[1].at(sequence));
         // What is not kept replaces sums that have been used.
         let (gates, gate, second) = match self.kept {
             Some((gates, history)) => (gates.at(row), width, history.at(layer.steps * layer.batch + row)),
             None => (sums, part, sums),
         };
 
-        // SAFETY: these are the patch's units of this sequence's rows.
+        // SAFETY: these are the tile's units of this sequence's rows.
         unsafe {
             macro_rules! activate {
                 ($index:expr, |$x:ident| $activation:expr) => {{
                     let (projected, bias) = (projected.add($index * width), bias.add($index * width));
                     let (sums, to) = (sums.wrapping_add($index * part), gates.wrapping_add($index * gate));
-                    pass!(span, |u| {
+                    for_each_vector!(span, |u| {
                         let $x = u.get(projected) + (u.get(sums) + u.get(bias));
                         u.set(to, $activation);
                     });
@@ -168,18 +169,18 @@ impl Call<'_> {
             match cell {
                 RecurrentCell::Tanh | RecurrentCell::Relu => span.copy(gates, after, 1, 0),
                 RecurrentCell::Lstm => {
-                    let (memory, o) = (self.state.at(layer.batch + sequence), gates.wrapping_add(3 * gate));
-                    pass!(span, |u| {
-                        let ([i, f, g], old) = (u.gates(gates, gate), u.get(memory));
-                        u.set(memory, f.mul_add(old, i * g));
+                    let (cell_state, o) = (self.state.at(layer.batch + sequence), gates.wrapping_add(3 * gate));
+                    for_each_vector!(span, |u| {
+                        let ([i, f, g], old) = (u.gates(gates, gate), u.get(cell_state));
+                        u.set(cell_state, f.mul_add(old, i * g));
                         u.set(second, old);
                     });
-                    pass!(span, |u| u.set(after, u.get(o) * tanh(s, u.get(memory))));
+                    for_each_vector!(span, |u| u.set(after, u.get(o) * tanh(s, u.get(cell_state))));
                 }
                 RecurrentCell::Gru => {
                     let (projected, bias) = (projected.add(2 * width), bias.add(2 * width));
                     let (sums, candidate) = (sums.wrapping_add(2 * part), gates.wrapping_add(2 * gate));
-                    pass!(span, |u| {
+                    for_each_vector!(span, |u| {
                         let ([r, z], share) = (u.gates(gates, gate), u.get(sums) + u.get(bias));
                         let n = tanh(s, r.mul_add(share, u.get(projected)));
                         u.set(after, z.mul_add(u.get(before) - n, n));

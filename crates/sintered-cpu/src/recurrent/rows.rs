@@ -1,20 +1,21 @@
-//! Unchecked views of the matrices that the threads of a sweep share, and the loop over the vectors of a row.
+//! Unchecked views of the matrices that the threads of the time loop share, and the loop over the vectors of a row.
 
 use std::ops::Range;
 
+use crate::kernel::Input;
 use crate::simd::Simd;
 
 /// Row `i` starts at `data + i · stride`. Making and moving one is safe; reading and writing are not.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) struct Rows {
+pub(super) struct RawRows {
     data: *mut f32,
     stride: usize,
 }
 
 // SAFETY: the elements can be reached only through `unsafe` code, which promises that no other thread writes them.
-unsafe impl Sync for Rows {}
+unsafe impl Sync for RawRows {}
 
-impl Rows {
+impl RawRows {
     pub fn new(data: &mut [f32], stride: usize) -> Self {
         Self { data: data.as_mut_ptr(), stride }
     }
@@ -45,17 +46,22 @@ impl Rows {
     }
 }
 
+/// The rows of an input that `output` has the shape of, and may be overwriting.
+pub(super) fn rows_of(input: Input<'_>, output: RawRows) -> RawRows {
+    input.unless_overwritten().map_or(output, |elements| output.like(elements))
+}
+
 /// A run of hidden units. Loops over it should each touch few rows: their pointers then stay in registers, and their
 /// long chains of dependent instructions overlap.
 #[derive(Clone, Copy)]
-pub(super) struct Span<S> {
+pub(super) struct UnitRange<S> {
     pub s: S,
     start: usize,
     end: usize,
 }
 
-/// Evaluates `$body` with `$u` bound to each of the [`Units`] that cover a [`Span`].
-macro_rules! pass {
+/// Evaluates `$body` with `$u` bound to each of the [`UnitVector`] that cover a [`UnitRange`].
+macro_rules! for_each_vector {
     ($span:expr, |$u:ident| $body:expr) => {
         $span.each(
             #[inline(always)]
@@ -64,22 +70,22 @@ macro_rules! pass {
     };
 }
 
-pub(super) use pass;
+pub(super) use for_each_vector;
 
-impl<S: Simd> Span<S> {
+impl<S: Simd> UnitRange<S> {
     pub fn new(s: S, units: &Range<usize>) -> Self {
         Self { s, start: units.start, end: units.end }
     }
 
     #[inline(always)]
-    pub fn each(self, visit: impl Fn(Units<S>)) {
+    pub fn each(self, visit: impl Fn(UnitVector<S>)) {
         let Self { s, start: mut first, end } = self;
         while first + S::LANES <= end {
-            visit(Units { s, first, len: S::LANES });
+            visit(UnitVector { s, first, len: S::LANES });
             first += S::LANES;
         }
         if first < end {
-            visit(Units { s, first, len: end - first });
+            visit(UnitVector { s, first, len: end - first });
         }
     }
 
@@ -91,7 +97,7 @@ impl<S: Simd> Span<S> {
     pub unsafe fn copy(self, from: *const f32, to: *mut f32, count: usize, stride: usize) {
         for at in (0..count).map(|index| index * stride) {
             // SAFETY: the caller's promise.
-            pass!(self, |u| unsafe { u.set(to.wrapping_add(at), u.get(from.wrapping_add(at))) });
+            for_each_vector!(self, |u| unsafe { u.set(to.wrapping_add(at), u.get(from.wrapping_add(at))) });
         }
     }
 
@@ -110,13 +116,13 @@ impl<S: Simd> Span<S> {
 
 /// Some hidden units that fit in one vector.
 #[derive(Clone, Copy)]
-pub(super) struct Units<S> {
+pub(super) struct UnitVector<S> {
     s: S,
     first: usize,
     len: usize,
 }
 
-impl<S: Simd> Units<S> {
+impl<S: Simd> UnitVector<S> {
     /// These units of `N` rows of `stride` elements that follow each other.
     ///
     /// # Safety
@@ -132,7 +138,7 @@ impl<S: Simd> Units<S> {
     }
 
     /// # Safety
-    /// The elements that [`Units::gates`] reads must be valid for writing.
+    /// The elements that [`UnitVector::gates`] reads must be valid for writing.
     #[inline(always)]
     pub unsafe fn set_gates<const N: usize>(self, row: *mut f32, stride: usize, gates: [S::V; N]) {
         for (index, &gate) in gates.iter().enumerate() {

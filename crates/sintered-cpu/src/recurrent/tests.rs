@@ -6,7 +6,7 @@ use sintered_ir::op::RecurrentCell::{self, Gru, Lstm, Relu, Tanh};
 use sintered_ir::op::{Op, Recurrent, RecurrentGrad};
 use sintered_ir::{DType, Layout};
 
-use crate::backend::Checked;
+use crate::backend::CheckedKernel;
 use crate::simd::Isa;
 use crate::testing::{Array, assert_close, run};
 
@@ -109,7 +109,7 @@ impl Case {
 /// Runs `op` again, with output `heir` taking the place of its first input, and checks that nothing changes.
 fn assert_same_in_place(isa: Isa, op: Op, inputs: &[&Array], heir: usize, want: &[Array]) {
     let specs = |arrays: Vec<&Array>| arrays.into_iter().map(|array| array.spec.clone()).collect::<Vec<_>>();
-    let kernel = Checked::new(isa, &op, &specs(inputs.to_vec()), &specs(want.iter().collect())).unwrap();
+    let kernel = CheckedKernel::new(isa, &op, &specs(inputs.to_vec()), &specs(want.iter().collect())).unwrap();
     let mut outputs: Vec<_> = want.iter().map(|array| Array::poisoned(array.spec.clone())).collect();
     outputs[heir].buffer.copy_from_slice(&inputs[0].buffer);
     let mut sources: Vec<_> = inputs.iter().map(|input| InputLocation::Memory(&input.buffer, 0)).collect();

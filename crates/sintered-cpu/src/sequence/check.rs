@@ -5,16 +5,16 @@ use sintered_ir::{Fault, Number, Spec};
 
 use crate::kernel::{Inputs, Kernel, Outputs};
 
-struct Checking {
+struct CheckKernel {
     rule: &'static str,
     x: Spec,
 }
 
 pub(crate) fn prepare(op: &Check, inputs: &[Spec]) -> Box<dyn Kernel> {
-    Box::new(Checking { rule: op.rule, x: CheckInputs::of(inputs).x.clone() })
+    Box::new(CheckKernel { rule: op.rule, x: CheckInputs::of(inputs).x.clone() })
 }
 
-impl Kernel for Checking {
+impl Kernel for CheckKernel {
     fn run(&self, inputs: Inputs<'_>, mut outputs: Outputs<'_, '_>) -> Result<(), Fault> {
         let CheckInputs { holds, x } = CheckInputs::of(inputs);
         let holds = holds.get::<u8>();

@@ -12,25 +12,29 @@ use crate::scratch::Workspace;
 /// Elements that one chunk sorts.
 const CHUNK: usize = 1 << 12;
 
-type Run = fn(&Sorting, Inputs<'_>, Outputs<'_, '_>) -> Result<(), Fault>;
+type SortFn = fn(&SortKernel, Inputs<'_>, Outputs<'_, '_>) -> Result<(), Fault>;
 
-struct Sorting {
+struct SortKernel {
     rows: usize,
     len: usize,
     op: ArgSort,
-    run: Run,
+    run: SortFn,
 }
 
 pub(crate) fn select<'a>(op: &'a ArgSort, x: &Spec) -> Selection<'a> {
     let (rows, len) = (x.shape()[0], x.shape()[1]);
-    let run: Run = match x.dtype {
-        DType::F32 if u32::try_from(len).is_ok() => |k, i, o| k.sort::<f32, u64>(i, o, single_rank),
-        DType::F32 => |k, i, o| k.sort::<f32, u128>(i, o, single_rank),
-        DType::F64 => |k, i, o| k.sort::<f64, u128>(i, o, double_rank),
-        DType::I64 => |k, i, o| k.sort::<i64, u128>(i, o, |x| (x ^ i64::MIN).cast_unsigned()),
+    let run: SortFn = match x.dtype {
+        DType::F32 if u32::try_from(len).is_ok() => {
+            |kernel, inputs, outputs| kernel.sort::<f32, u64>(inputs, outputs, single_rank)
+        }
+        DType::F32 => |kernel, inputs, outputs| kernel.sort::<f32, u128>(inputs, outputs, single_rank),
+        DType::F64 => |kernel, inputs, outputs| kernel.sort::<f64, u128>(inputs, outputs, double_rank),
+        DType::I64 => {
+            |kernel, inputs, outputs| kernel.sort::<i64, u128>(inputs, outputs, |x| (x ^ i64::MIN).cast_unsigned())
+        }
         _ => return Err(OTHER_DTYPE),
     };
-    accept(move || Box::new(Sorting { rows, len, op: op.clone(), run }))
+    accept(move || Box::new(SortKernel { rows, len, op: op.clone(), run }))
 }
 
 /// A number that orders floats as sorting does. Adding 0 makes -0 equal to it.
@@ -45,13 +49,13 @@ fn single_rank(x: f32) -> u64 {
     if x.is_nan() { u64::MAX } else { u64::from((bits ^ (bits >> 31 | i32::MIN)).cast_unsigned()) << 32 }
 }
 
-trait Key: Pod + Ord + Send {
+trait SortKey: Pod + Ord + Send {
     /// Keeps as many of the top bits of `rank` as fill half the key.
     fn new(rank: u64, index: usize) -> Self;
     fn index(self) -> i64;
 }
 
-impl Key for u64 {
+impl SortKey for u64 {
     fn new(rank: u64, index: usize) -> Self {
         rank >> 32 << 32 | index as Self
     }
@@ -61,7 +65,7 @@ impl Key for u64 {
     }
 }
 
-impl Key for u128 {
+impl SortKey for u128 {
     fn new(rank: u64, index: usize) -> Self {
         Self::from(rank) << 64 | index as Self
     }
@@ -71,8 +75,8 @@ impl Key for u128 {
     }
 }
 
-impl Sorting {
-    fn sort<T: Pod + Sync, K: Key>(
+impl SortKernel {
+    fn sort<T: Pod + Sync, K: SortKey>(
         &self,
         inputs: Inputs<'_>,
         mut outputs: Outputs<'_, '_>,
@@ -97,7 +101,7 @@ impl Sorting {
     }
 }
 
-impl Kernel for Sorting {
+impl Kernel for SortKernel {
     fn run(&self, inputs: Inputs<'_>, outputs: Outputs<'_, '_>) -> Result<(), Fault> {
         (self.run)(self, inputs, outputs)
     }

@@ -21,9 +21,9 @@ fn scan_sums_from_either_end_of_any_axis() {
         let x = drawn(dtype, &shape, &[-3.0, 0.5, 1.0, 2.0]);
         let (values, inner) = (x.values(), shape[axis + 1..].iter().product::<usize>());
         let sum = |at: usize| {
-            let place = at / inner % shape[axis];
-            let covered = if reverse { place..shape[axis] } else { 0..place + 1 };
-            covered.map(|other| values[at - place * inner + other * inner]).sum::<f64>()
+            let position = at / inner % shape[axis];
+            let covered = if reverse { position..shape[axis] } else { 0..position + 1 };
+            covered.map(|other| values[at - position * inner + other * inner]).sum::<f64>()
         };
         let got = run(Isa::chosen().unwrap(), Scan { axis, reverse }, &[&x]).unwrap();
         assert_close(&got[0].values(), &(0..values.len()).map(sum).collect::<Vec<_>>(), 0.0, (&x.spec, axis, reverse));

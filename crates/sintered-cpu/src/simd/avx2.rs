@@ -3,7 +3,7 @@
 use std::arch::x86_64::{_mm256_castps_si256 as int, _mm256_castsi256_ps as float, *};
 
 use super::sse2::{F32x4, Sse2};
-use super::{Simd, Splat, intrinsics};
+use super::vector::{Simd, Splat, intrinsics};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Avx2(());

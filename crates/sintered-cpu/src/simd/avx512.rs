@@ -3,8 +3,9 @@
 
 use std::arch::x86_64::{_mm512_castps_si512 as int, _mm512_castsi512_ps as float, _mm512_movm_epi32 as widen, *};
 
+use super::multiplier::Multiplier;
 use super::sse2::{F32x4, Sse2};
-use super::{Multiplier, Simd, Splat, intrinsics};
+use super::vector::{Simd, Splat, intrinsics};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Avx512(());

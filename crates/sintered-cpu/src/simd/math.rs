@@ -1,9 +1,12 @@
 //! Elementary functions on vectors. The polynomials are minimax fits on the ranges named beside them, and the map
 //! kernel's tests hold each function to the error stated here. Results below the smallest normal float may be 0.
+//!
+//! Arguments are reduced by the method of Cody and Waite (1980, "Software Manual for the Elementary Functions"): the
+//! constant that is subtracted comes in short parts, whose products are exact.
 
 use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_PI, LOG2_E};
 
-use super::{Splat, Vector};
+use super::vector::{Splat, Vector};
 
 const SIGN: u32 = 1 << 31;
 /// Adding this rounds a small float to an integer, and leaves that integer in the low bits.

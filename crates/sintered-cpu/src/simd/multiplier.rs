@@ -1,6 +1,6 @@
 //! The instruction at the heart of a matrix product: a set's own multiply-add, or a dot product of `bf16` pairs.
 
-use super::{Isa, Simd, Splat, Vector};
+use super::vector::{Simd, Splat, Vector};
 
 type V<M> = <<M as Multiplier>::Set as Splat>::V;
 
@@ -32,15 +32,5 @@ impl<S: Simd> Multiplier for S {
     #[inline(always)]
     fn multiply_add(self, a: S::V, b: S::V, sum: S::V) -> S::V {
         a.mul_add(b, sum)
-    }
-}
-
-impl Isa {
-    /// The multiplier for lanes that each hold two `bf16`s, if the processor has one for this set's vectors.
-    pub(crate) fn bf16_dots(self) -> Option<impl Multiplier> {
-        #[cfg(target_arch = "x86_64")]
-        return if let super::Proof::Avx512(set) = self.0 { set.bf16_dots() } else { None };
-        #[cfg(not(target_arch = "x86_64"))]
-        None::<super::portable::Portable<4>>
     }
 }

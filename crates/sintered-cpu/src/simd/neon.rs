@@ -5,7 +5,7 @@ use std::arch::aarch64::{
     vreinterpretq_u32_f32 as int, *,
 };
 
-use super::{Simd, Splat, intrinsics};
+use super::vector::{Simd, Splat, intrinsics};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Neon(());

@@ -1,6 +1,6 @@
 //! Vectors as plain arrays, for processors without a set of their own here.
 
-use super::{Register, Simd, Splat, Vector};
+use super::vector::{ConcreteVector, Simd, Splat, Vector};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Portable<const N: usize>;
@@ -68,7 +68,7 @@ macro_rules! operators {
 
 operators!(Add add, Sub sub, Mul mul, Div div);
 
-impl<const N: usize> Register for Lanes<N> {
+impl<const N: usize> ConcreteVector for Lanes<N> {
     #[inline]
     fn any(self) -> bool {
         self.0.iter().any(|lane| lane.to_bits() != 0)

@@ -1,11 +1,11 @@
 //! Four lanes on any x86-64 processor. This is what `SINTERED_ISA=scalar` runs there.
 //!
-//! It gives the bits of [`super::portable`], whose arrays the compiler would turn into these very instructions. Naming
+//! It gives the bits of `portable.rs`, whose arrays the compiler would turn into these very instructions. Naming
 //! them spares it that work in every kernel, which would lengthen the build by a fifth.
 
 use std::arch::x86_64::{_mm_castps_si128 as int, _mm_castsi128_ps as float, *};
 
-use super::{Simd, Splat, intrinsics};
+use super::vector::{Simd, Splat, intrinsics};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Sse2;
@@ -96,7 +96,7 @@ impl Simd for Sse2 {
 /// Applies a rounding that SSE2 has no instruction for.
 ///
 /// # Safety
-/// None beyond SSE2. It is `unsafe` to stand among the intrinsics below.
+/// It needs nothing. It is marked so only because `intrinsics!` puts every body in an `unsafe` block.
 #[inline(never)]
 unsafe fn by_lane(v: __m128, round: fn(f32) -> f32) -> __m128 {
     bytemuck::cast(bytemuck::cast::<_, [f32; 4]>(v).map(round))

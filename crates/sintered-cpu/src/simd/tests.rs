@@ -1,4 +1,4 @@
-use super::{FlushDenormals, Isa, MAX_LANES, Register, Simd, Vector};
+use super::{ConcreteVector, FlushDenormals, Isa, MAX_LANES, Simd, Vector};
 
 #[test]
 fn transposing_and_partial_moves_put_each_lane_in_its_place() {

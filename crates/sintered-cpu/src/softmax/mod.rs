@@ -1,7 +1,7 @@
 //! `f32` softmax and cross-entropy with their gradients. A chunk is a run of rows, and a row is finished while it is in
 //! cache, so memory is read once.
 
-pub(crate) mod row;
+mod row;
 #[cfg(test)]
 mod tests;
 
@@ -21,44 +21,44 @@ const CHUNK: usize = 1 << 14;
 const ROW_COST: usize = 32;
 
 #[derive(Clone, Copy)]
-enum Task {
+enum SoftmaxKind {
     Softmax { log: bool },
     SoftmaxGrad { log: bool },
     Loss { ignore: Option<i64> },
     LossGrad { ignore: Option<i64>, gradient_stride: usize },
 }
 
-struct Rows {
+struct SoftmaxKernel {
     isa: Isa,
-    task: Task,
+    kind: SoftmaxKind,
     width: usize,
     per_chunk: usize,
 }
 
 pub(crate) fn select_softmax<'a>(isa: Isa, op: &Softmax, x: &Spec) -> Selection<'a> {
-    select(isa, Task::Softmax { log: op.log }, x)
+    select(isa, SoftmaxKind::Softmax { log: op.log }, x)
 }
 
 pub(crate) fn select_softmax_grad<'a>(isa: Isa, op: &SoftmaxGrad, inputs: &[Spec]) -> Selection<'a> {
-    select(isa, Task::SoftmaxGrad { log: op.softmax.log }, SoftmaxGradInputs::of(inputs).y)
+    select(isa, SoftmaxKind::SoftmaxGrad { log: op.softmax.log }, SoftmaxGradInputs::of(inputs).y)
 }
 
 pub(crate) fn select_cross_entropy<'a>(isa: Isa, op: &CrossEntropy, inputs: &[Spec]) -> Selection<'a> {
-    select(isa, Task::Loss { ignore: op.ignore }, CrossEntropyInputs::of(inputs).logits)
+    select(isa, SoftmaxKind::Loss { ignore: op.ignore }, CrossEntropyInputs::of(inputs).logits)
 }
 
 pub(crate) fn select_cross_entropy_grad<'a>(isa: Isa, op: &CrossEntropyGrad, inputs: &[Spec]) -> Selection<'a> {
     let CrossEntropyGradInputs { gradient, logits, .. } = CrossEntropyGradInputs::of(inputs);
-    select(isa, Task::LossGrad { ignore: op.loss.ignore, gradient_stride: gradient.strides()[0] }, logits)
+    select(isa, SoftmaxKind::LossGrad { ignore: op.loss.ignore, gradient_stride: gradient.strides()[0] }, logits)
 }
 
-fn select<'a>(isa: Isa, task: Task, matrix: &Spec) -> Selection<'a> {
+fn select<'a>(isa: Isa, kind: SoftmaxKind, matrix: &Spec) -> Selection<'a> {
     require_f32(matrix)?;
     let width = matrix.shape()[1];
-    accept(move || Box::new(Rows { isa, task, width, per_chunk: CHUNK.div_ceil(width + ROW_COST) }))
+    accept(move || Box::new(SoftmaxKernel { isa, kind, width, per_chunk: CHUNK.div_ceil(width + ROW_COST) }))
 }
 
-impl Rows {
+impl SoftmaxKernel {
     /// Calls `fill`, which must be `#[inline(always)]`, with the index of each row of `out` and that row.
     fn fill<S: Simd>(&self, s: S, out: &mut [f32], fill: impl Fn(usize, &mut [f32]) + Sync) {
         for_each_chunk(out, self.per_chunk * self.width, |chunk, out| {
@@ -148,19 +148,19 @@ impl Rows {
     }
 }
 
-impl Kernel for Rows {
+impl Kernel for SoftmaxKernel {
     fn run(&self, inputs: Inputs<'_>, mut outputs: Outputs<'_, '_>) -> Result<(), Fault> {
-        if let Task::Loss { ignore } = self.task {
+        if let SoftmaxKind::Loss { ignore } = self.kind {
             let outside = |&&class: &&i64| class as u64 >= self.width as u64 && Some(class) != ignore;
             if let Some(&value) = CrossEntropyInputs::of(inputs).classes.get::<i64>().iter().find(outside) {
                 return Err(Fault::Index { value, limit: self.width });
             }
         }
-        with_simd!(self.isa, |s| match self.task {
-            Task::Softmax { log } => self.softmax(s, log, inputs.get(0), outputs.take(0)),
-            Task::SoftmaxGrad { log } => self.softmax_grad(s, log, inputs, outputs.take(0)),
-            Task::Loss { ignore } => self.loss(s, ignore, inputs, outputs),
-            Task::LossGrad { ignore, gradient_stride } => {
+        with_simd!(self.isa, |s| match self.kind {
+            SoftmaxKind::Softmax { log } => self.softmax(s, log, inputs.get(0), outputs.take(0)),
+            SoftmaxKind::SoftmaxGrad { log } => self.softmax_grad(s, log, inputs, outputs.take(0)),
+            SoftmaxKind::Loss { ignore } => self.loss(s, ignore, inputs, outputs),
+            SoftmaxKind::LossGrad { ignore, gradient_stride } => {
                 self.loss_grad(s, ignore, gradient_stride, inputs, outputs.take(0));
             }
         });

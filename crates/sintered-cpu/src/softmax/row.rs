@@ -1,42 +1,7 @@
 //! Softmax and its gradients on one row.
 
-use std::ops::Range;
-
-use crate::simd::ragged::{load, store};
+use crate::simd::ragged::{fill_vectors, load, store, sum_vectors};
 use crate::simd::{Simd, Vector, math};
-
-/// Elements that are summed in `f32` lanes before their sum joins an `f64` total.
-const BLOCK: usize = 1024;
-
-/// The sum of `term` over the vectors of a row. It is given their ranges, and lanes beyond a range do not count.
-#[inline(always)]
-pub(crate) fn total<S: Simd>(s: S, len: usize, mut term: impl FnMut(Range<usize>) -> S::V) -> f32 {
-    let (mut at, mut sum, mut earlier) = (0, s.zero(), 0.0);
-    while at + S::LANES <= len {
-        sum = sum + term(at..at + S::LANES);
-        at += S::LANES;
-        if at % BLOCK == 0 {
-            (earlier, sum) = (earlier + f64::from(s.sum(sum)), s.zero());
-        }
-    }
-    if at < len {
-        sum = sum + term(at..len).and(s.first(len - at));
-    }
-    s.sum(sum) + earlier as f32
-}
-
-/// Sets each vector of `out` to what `value` gives for its range.
-#[inline(always)]
-pub(crate) fn fill<S: Simd>(s: S, out: &mut [f32], value: impl Fn(Range<usize>) -> S::V) {
-    let whole = out.len() / S::LANES * S::LANES;
-    let (body, tail) = out.split_at_mut(whole);
-    for (index, out) in body.chunks_exact_mut(S::LANES).enumerate() {
-        s.store(out, value(index * S::LANES..(index + 1) * S::LANES));
-    }
-    if !tail.is_empty() {
-        s.store_partial(tail, value(whole..whole + tail.len()));
-    }
-}
 
 /// The largest element. A NaN is passed over, since it reaches every result through the sum.
 #[inline(always)]
@@ -59,7 +24,7 @@ fn largest<S: Simd>(s: S, x: &[f32]) -> f32 {
 #[inline(always)]
 pub(super) fn statistics<S: Simd>(s: S, x: &[f32]) -> [f32; 2] {
     let largest = largest(s, x);
-    let sum = total(
+    let sum = sum_vectors(
         s,
         x.len(),
         #[inline(always)]
@@ -73,7 +38,7 @@ pub(super) fn softmax<S: Simd>(s: S, x: &[f32], out: &mut [f32]) {
     let (largest, whole) = (s.splat(largest(s, x)), x.len() / S::LANES * S::LANES);
     // A ragged tail stays in a register: reading back what was stored in pieces would stall.
     let mut tail = s.zero();
-    let sum = total(
+    let sum = sum_vectors(
         s,
         x.len(),
         #[inline(always)]
@@ -95,7 +60,7 @@ pub(super) fn softmax<S: Simd>(s: S, x: &[f32], out: &mut [f32]) {
 #[inline(always)]
 pub(super) fn log_softmax<S: Simd>(s: S, x: &[f32], out: &mut [f32]) {
     let [largest, log_sum] = statistics(s, x);
-    fill(
+    fill_vectors(
         s,
         out,
         #[inline(always)]
@@ -121,13 +86,13 @@ pub(super) fn scaled_softmax<S: Simd>(
 /// `y · (g - Σ g·y)`.
 #[inline(always)]
 pub(super) fn softmax_grad<S: Simd>(s: S, g: &[f32], y: &[f32], out: &mut [f32]) {
-    let dot = total(
+    let dot = sum_vectors(
         s,
         g.len(),
         #[inline(always)]
         |range| load(s, &g[range.clone()]) * load(s, &y[range]),
     );
-    fill(
+    fill_vectors(
         s,
         out,
         #[inline(always)]
@@ -138,13 +103,13 @@ pub(super) fn softmax_grad<S: Simd>(s: S, g: &[f32], y: &[f32], out: &mut [f32])
 /// `g - eʸ · Σ g`.
 #[inline(always)]
 pub(super) fn log_softmax_grad<S: Simd>(s: S, g: &[f32], y: &[f32], out: &mut [f32]) {
-    let sum = total(
+    let sum = sum_vectors(
         s,
         g.len(),
         #[inline(always)]
         |range| load(s, &g[range]),
     );
-    fill(
+    fill_vectors(
         s,
         out,
         #[inline(always)]

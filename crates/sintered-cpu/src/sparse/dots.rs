@@ -1,10 +1,11 @@
-//! The dot product of a row of one dense matrix with a row of another, for each entry of a sparse one.
+//! The dot product of a row of one dense matrix with a row of another, for each entry of a sparse one. This is sampled
+//! dense-dense matrix multiplication (SDDMM).
 
 use sintered_ir::op::{SparseDots, SparseDotsInputs};
 use sintered_ir::{Fault, Spec};
 
 use super::CHUNK;
-use super::lists::{Dense, Pattern};
+use super::lists::{DenseShape, SparseShape};
 use crate::kernel::{Inputs, Kernel, Outputs, Selection, accept, require_f32};
 use crate::pool::{self, Disjoint};
 use crate::simd::{Isa, Simd, Vector, ragged};
@@ -12,24 +13,24 @@ use crate::simd::{Isa, Simd, Vector, ragged};
 /// Entries that share each load of their row.
 const TOGETHER: usize = 4;
 
-struct Dots {
+struct SampledDots {
     isa: Isa,
     op: SparseDots,
-    pattern: Pattern,
-    left: Dense,
-    table: Dense,
+    pattern: SparseShape,
+    left: DenseShape,
+    table: DenseShape,
 }
 
 pub(crate) fn select<'a>(isa: Isa, op: &'a SparseDots, inputs: &'a [Spec]) -> Selection<'a> {
     let SparseDotsInputs { x, table, sparse } = op.inputs(inputs);
     require_f32(x)?;
     accept(move || {
-        Box::new(Dots {
+        Box::new(SampledDots {
             isa,
             op: op.clone(),
-            pattern: Pattern::of(sparse),
-            left: Dense::of(x),
-            table: Dense::of(table),
+            pattern: SparseShape::of(sparse),
+            left: DenseShape::of(x),
+            table: DenseShape::of(table),
         })
     })
 }
@@ -58,7 +59,7 @@ fn dots<S: Simd, const N: usize>(s: S, x: &[f32], rows: [&[f32]; N]) -> [f32; N]
     totals
 }
 
-impl Dots {
+impl SampledDots {
     #[inline(always)]
     fn row<S: Simd>(&self, s: S, x: &[f32], table: &[f32], ids: &[i32], result: &mut [f32]) {
         let used = ids.iter().position(|&id| id as usize >= self.table.rows).unwrap_or(ids.len());
@@ -73,7 +74,7 @@ impl Dots {
     }
 }
 
-impl Kernel for Dots {
+impl Kernel for SampledDots {
     fn run(&self, inputs: Inputs<'_>, mut outputs: Outputs<'_, '_>) -> Result<(), Fault> {
         let inputs = self.op.inputs(inputs);
         let (lists, result) = (self.pattern.lists(inputs.sparse), outputs.take::<f32>(0));

@@ -1,6 +1,6 @@
 //! The operands of the sparse kernels: a sparse matrix as a list of ids for each row, and a dense one as rows.
 
-use std::ops::Range;
+use std::ops::{Add, Range};
 
 use sintered_ir::Spec;
 use sintered_ir::op::SparseMatrix;
@@ -8,13 +8,13 @@ use sintered_ir::op::SparseMatrix;
 use crate::kernel::Input;
 
 /// The sizes of a sparse matrix.
-pub(super) struct Pattern {
+pub(super) struct SparseShape {
     pub rows: usize,
     /// Padding included.
     pub entries: usize,
 }
 
-impl Pattern {
+impl SparseShape {
     pub fn of(sparse: SparseMatrix<&Spec>) -> Self {
         Self { rows: sparse.rows(), entries: sparse.ids.numel() }
     }
@@ -39,13 +39,13 @@ pub(super) struct Lists<'a> {
     pub ids: &'a [i32],
     /// Empty if all are 1.
     pub values: &'a [f32],
-    /// Empty if every list takes `nnz` places.
+    /// Empty if every list takes `nnz` positions.
     pub offsets: &'a [i64],
     pub nnz: usize,
 }
 
 impl<'a> Lists<'a> {
-    /// The places of one list, padding included. They lie within the ids whatever the offsets hold.
+    /// The positions of one list, padding included. They lie within the ids whatever the offsets hold.
     #[inline(always)]
     pub fn span(&self, list: usize) -> Range<usize> {
         if self.offsets.is_empty() {
@@ -55,25 +55,34 @@ impl<'a> Lists<'a> {
         (self.offsets[list] as usize).min(end)..end
     }
 
-    /// The id and value at each of these places, up to the first id that is not below `limit`.
+    /// The id and value at each of these positions, up to the first id that is not below `limit`.
     #[inline(always)]
-    pub fn entries(&self, places: Range<usize>, limit: usize) -> impl Iterator<Item = (usize, f32)> + 'a {
-        let values = self.values.get(places.clone()).unwrap_or_default();
+    pub fn entries(&self, positions: Range<usize>, limit: usize) -> impl Iterator<Item = (usize, f32)> + 'a {
+        let values = self.values.get(positions.clone()).unwrap_or_default();
         let entry = move |(at, &id): (usize, &i32)| (id as usize, values.get(at).copied().unwrap_or(1.0));
-        self.ids[places].iter().enumerate().map(entry).take_while(move |&(id, _)| id < limit)
+        self.ids[positions].iter().enumerate().map(entry).take_while(move |&(id, _)| id < limit)
     }
 }
 
 /// The sizes of a dense matrix with contiguous rows.
 #[derive(Clone, Copy)]
-pub(super) struct Dense {
+pub(super) struct DenseShape {
     pub rows: usize,
     pub width: usize,
     pub stride: usize,
 }
 
-impl Dense {
+impl DenseShape {
     pub fn of(spec: &Spec) -> Self {
         Self { rows: spec.shape()[0], width: spec.shape()[1], stride: spec.strides()[0] }
+    }
+}
+
+/// The middle step of a counting sort: replaces the size of each bucket by where it starts.
+#[inline(always)]
+pub(super) fn counts_to_starts<T: Copy + Default + Add<Output = T>>(counts: &mut [T]) {
+    let mut start = T::default();
+    for count in counts {
+        (*count, start) = (start, start + *count);
     }
 }

@@ -1,12 +1,12 @@
 //! Products with a sparse matrix, in `f32`.
 //!
 //! The product and the table's gradient are one loop: add up listed rows of a dense matrix in registers, one block of
-//! its columns at a time. [`sums`] reads the rows in place, and [`bundled`] from a copy where they are much reused. For
-//! the gradient the lists are transposed first. So nothing is scattered, no atomics are needed, and every sum has a
+//! its columns at a time. [`sums`] reads the rows in place, and [`interleaved`] from a copy where they are much reused.
+//! For the gradient the lists are transposed first. So nothing is scattered, no atomics are needed, and every sum has a
 //! fixed order.
 
-mod bundled;
 pub(crate) mod dots;
+mod interleaved;
 mod lists;
 pub(crate) mod product;
 mod sums;

@@ -4,47 +4,47 @@ use sintered_ir::op::{SparseMatmul, SparseMatmulInputs};
 use sintered_ir::{Fault, Spec};
 
 use super::CHUNK;
-use super::bundled::{self, BLOCK, Listed, REUSE, WINDOW};
-use super::lists::{Dense, Lists, Pattern};
-use super::sums::{Grid, Start, Sums};
+use super::interleaved::{self, BLOCK, REUSE, SortedList, WINDOW};
+use super::lists::{DenseShape, Lists, SparseShape};
+use super::sums::{Addend, ChunkGrid, RowSums};
 use crate::kernel::{Inputs, Kernel, Outputs, Selection, accept, require_f32};
 use crate::pool::{self, Disjoint};
 use crate::scratch::Workspace;
 use crate::simd::{Isa, Simd};
 
-struct Lookup {
+struct SparseProduct {
     isa: Isa,
     op: SparseMatmul,
-    pattern: Pattern,
-    table: Dense,
-    grid: Grid,
-    bundles: bool,
+    pattern: SparseShape,
+    table: DenseShape,
+    grid: ChunkGrid,
+    interleaves: bool,
 }
 
 pub(crate) fn select<'a>(isa: Isa, op: &'a SparseMatmul, inputs: &'a [Spec]) -> Selection<'a> {
     let SparseMatmulInputs { table, sparse, .. } = op.inputs(inputs);
     require_f32(table)?;
-    accept(move || prepare(isa, op, Pattern::of(sparse), Dense::of(table)))
+    accept(move || prepare(isa, op, SparseShape::of(sparse), DenseShape::of(table)))
 }
 
-fn prepare(isa: Isa, op: &SparseMatmul, pattern: Pattern, table: Dense) -> Box<dyn Kernel> {
+fn prepare(isa: Isa, op: &SparseMatmul, pattern: SparseShape, table: DenseShape) -> Box<dyn Kernel> {
     // Where rows of the table are used again and again, a chunk keeps to one block of it. Else it reads them whole.
-    let bundles = bundled::pays(table, pattern.entries);
-    let chunk = match bundles {
+    let interleaves = interleaved::is_faster(table, pattern.entries);
+    let chunk = match interleaves {
         true => [pattern.rows.div_ceil((pattern.entries / (16 * REUSE * table.rows.max(1))).max(1)), BLOCK],
         false => [CHUNK.div_ceil(pattern.nnz() * table.width.max(16)), table.width],
     };
-    let grid = Grid { size: [pattern.rows, table.width], chunk };
-    Box::new(Lookup { isa, op: op.clone(), pattern, table, grid, bundles })
+    let grid = ChunkGrid { size: [pattern.rows, table.width], chunk };
+    Box::new(SparseProduct { isa, op: op.clone(), pattern, table, grid, interleaves })
 }
 
-impl Lookup {
-    fn sort(&self, lists: Lists<'_>, order: &mut [Listed]) {
-        let limit = u32::try_from(self.table.rows).expect("a table that is bundled is short");
+impl SparseProduct {
+    fn sort(&self, lists: Lists<'_>, order: &mut [SortedList]) {
+        let limit = u32::try_from(self.table.rows).expect("a table that is interleaved is short");
         pool::for_each_chunk(order, 4 * WINDOW, |chunk, order| {
             with_simd!(self.isa, |s| s.enter(
                 #[inline(always)]
-                || bundled::sort(
+                || interleaved::sort(
                     lists,
                     chunk * 4 * WINDOW,
                     order,
@@ -72,26 +72,26 @@ fn in_range(ids: &[i32], limit: u32) -> usize {
     32 * groups.len() + rest.iter().take_while(|&&id| (id as u32) < limit).count()
 }
 
-impl Kernel for Lookup {
+impl Kernel for SparseProduct {
     fn run(&self, inputs: Inputs<'_>, mut outputs: Outputs<'_, '_>) -> Result<(), Fault> {
         let SparseMatmulInputs { table, sparse, bias } = self.op.inputs(inputs);
-        let sums = Sums {
+        let sums = RowSums {
             isa: self.isa,
             lists: self.pattern.lists(sparse),
             source: (table.get(), self.table),
-            start: bias.map_or(Start::Zero, |bias| Start::Bias(bias.get())),
+            start: bias.map_or(Addend::Zero, |bias| Addend::Bias(bias.get())),
             result: &Disjoint::new(outputs.take(0)),
         };
-        if !self.bundles {
+        if !self.interleaves {
             // SAFETY: the chunks of a grid do not overlap.
             self.grid.run(|rows, columns| unsafe { sums.run(rows, columns) });
             return Ok(());
         }
-        let mut order = Workspace::new::<Listed>(self.pattern.rows)?;
+        let mut order = Workspace::new::<SortedList>(self.pattern.rows)?;
         let order = order.slice();
         self.sort(sums.lists, order);
         // SAFETY: the chunks of a grid do not overlap, and the order has each row once.
-        self.grid.run(|lists, columns| unsafe { bundled::run(&sums, &order[lists], columns) });
+        self.grid.run(|lists, columns| unsafe { interleaved::run(&sums, &order[lists], columns) });
         Ok(())
     }
 }

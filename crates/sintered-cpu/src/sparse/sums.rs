@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::lists::{Dense, Lists};
+use super::lists::{DenseShape, Lists};
 use crate::pool::Disjoint;
 use crate::simd::{Isa, Simd, Vector, prefetch_for_write, prefetch_near, ragged};
 
@@ -26,7 +26,7 @@ pub(super) fn block_width(isa: Isa) -> usize {
 
 /// What the sums are added to.
 #[derive(Clone, Copy)]
-pub(super) enum Start<'a> {
+pub(super) enum Addend<'a> {
     Zero,
     /// One row for all.
     Bias(&'a [f32]),
@@ -35,15 +35,15 @@ pub(super) enum Start<'a> {
 }
 
 /// `result[list] = start + Σ value · source[id]`, for a result with the source's width and no gaps.
-pub(super) struct Sums<'a> {
+pub(super) struct RowSums<'a> {
     pub isa: Isa,
     pub lists: Lists<'a>,
-    pub source: (&'a [f32], Dense),
-    pub start: Start<'a>,
+    pub source: (&'a [f32], DenseShape),
+    pub start: Addend<'a>,
     pub result: &'a Disjoint<'a, f32>,
 }
 
-impl Sums<'_> {
+impl RowSums<'_> {
     /// # Safety
     /// Nothing else may use these rows and columns of the result meanwhile.
     pub unsafe fn run(&self, rows: Range<usize>, columns: Range<usize>) {
@@ -75,7 +75,7 @@ impl Sums<'_> {
         first: usize,
         len: usize,
     ) -> usize {
-        let (data, Dense { rows: limit, width, stride }) = self.source;
+        let (data, DenseShape { rows: limit, width, stride }) = self.source;
         let data = data.get(first..).unwrap_or_default();
         s.enter(
             #[inline(always)]
@@ -87,10 +87,10 @@ impl Sums<'_> {
                     let result = unsafe { self.result.slice(row * width + first..row * width + first + len) };
                     let later = result.as_ptr().wrapping_add(RESULT_AHEAD * width);
                     (0..len).step_by(16).for_each(|at| prefetch_for_write(later.wrapping_add(at)));
-                    let (mut places, mut start) = (self.lists.span(row), self.start);
-                    while !places.is_empty() || !matches!(start, Start::Result) {
-                        let run = places.start..places.end.min(places.start + RUN);
-                        places.start = run.end;
+                    let (mut positions, mut start) = (self.lists.span(row), self.start);
+                    while !positions.is_empty() || !matches!(start, Addend::Result) {
+                        let run = positions.start..positions.end.min(positions.start + RUN);
+                        positions.start = run.end;
                         let (mut sums, ids) = ([s.zero(); N], &self.lists.ids[run.clone()]);
                         prefetch_near(ids.as_ptr().wrapping_add(IDS_AHEAD).cast());
                         prefetch_near(ids.as_ptr().wrapping_add(IDS_AHEAD + 16).cast());
@@ -113,13 +113,13 @@ impl Sums<'_> {
                         for (vector, &sum) in sums.iter().enumerate() {
                             let at = vector * S::LANES;
                             let total = match start {
-                                Start::Zero => sum,
-                                Start::Bias(bias) => sum + ragged::load(s, &bias[first..][..len][at..]),
-                                Start::Result => sum + ragged::load(s, &result[at..]),
+                                Addend::Zero => sum,
+                                Addend::Bias(bias) => sum + ragged::load(s, &bias[first..][..len][at..]),
+                                Addend::Result => sum + ragged::load(s, &result[at..]),
                             };
                             ragged::store(s, &mut result[at..], total);
                         }
-                        start = Start::Result;
+                        start = Addend::Result;
                     }
                 }
             },
@@ -129,13 +129,13 @@ impl Sums<'_> {
 }
 
 /// A grid of chunks over a result.
-pub(super) struct Grid {
+pub(super) struct ChunkGrid {
     pub size: [usize; 2],
     /// The rows and columns of one chunk.
     pub chunk: [usize; 2],
 }
 
-impl Grid {
+impl ChunkGrid {
     /// Gives `task` the rows and columns of each chunk, on the pool.
     pub fn run(&self, task: impl Fn(Range<usize>, Range<usize>) + Sync) {
         let [down, across] = [0, 1].map(|axis| self.size[axis].div_ceil(self.chunk[axis]));

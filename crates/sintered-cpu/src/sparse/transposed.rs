@@ -1,7 +1,9 @@
 //! The gradient of a table: the transpose of a sparse matrix times the gradient of the product.
 //!
 //! The rows are taken in groups whose gradients stay in cache. A counting sort lists the rows of a group that use each
-//! feature, and each feature's row of the result is then added to once for the group, not once for each use.
+//! feature, and each feature's row of the result is then added to once for the group, not once for each use. The sort
+//! is the transposition of Gustavson (1978, "Two Fast Algorithms for Sparse Matrices: Multiplication and Permuted
+//! Transposition").
 
 use std::ops::Range;
 
@@ -10,81 +12,82 @@ use sintered_ir::{Fault, Spec, ensure};
 use smallvec::SmallVec;
 
 use super::CHUNK;
-use super::bundled::{self, BLOCK, Listed, REUSE};
-use super::lists::{Dense, Lists, Pattern};
-use super::sums::{Grid, Start, Sums, block_width};
+use super::interleaved::{self, BLOCK, REUSE, SortedList};
+use super::lists::{DenseShape, Lists, SparseShape, counts_to_starts};
+use super::sums::{Addend, ChunkGrid, RowSums, block_width};
 use crate::kernel::{Input, Inputs, Kernel, Outputs, Selection, accept, require_f32};
 use crate::pool::{self, Disjoint};
 use crate::scratch::Workspace;
 use crate::simd::Isa;
 
 /// The floats in one block of a group's gradients, unless the features are so many that it must be larger: as the
-/// rows lie, and where they are bundled.
+/// rows lie, and where they are interleaved.
 const GROUP_FLOATS: [usize; 2] = [128 << 10, 32 << 10];
 /// How many entries a group should have for each feature, to repay the visit to that feature's row. Likewise.
 const ENTRIES_PER_FEATURE: [usize; 2] = [16, 32];
 /// Each chunk copies the gradients that it reads, so there are no more than it takes to keep many threads busy.
 const MAX_CHUNKS: usize = 16;
 
-struct Transposed {
+struct TableGradient {
     isa: Isa,
     op: SparseMatmulGrad,
-    pattern: Pattern,
-    gradient: Dense,
+    pattern: SparseShape,
+    gradient: DenseShape,
     /// Rows in a group.
     group: usize,
-    grid: Grid,
-    bundles: bool,
+    grid: ChunkGrid,
+    interleaves: bool,
 }
 
 pub(crate) fn select<'a>(isa: Isa, op: &'a SparseMatmulGrad, inputs: &'a [Spec]) -> Selection<'a> {
     let SparseMatmulGradInputs { gradient, sparse, .. } = op.inputs(inputs);
     require_f32(gradient)?;
-    accept(move || prepare(isa, op, Pattern::of(sparse), Dense::of(gradient)))
+    accept(move || prepare(isa, op, SparseShape::of(sparse), DenseShape::of(gradient)))
 }
 
-fn prepare(isa: Isa, op: &SparseMatmulGrad, pattern: Pattern, gradient: Dense) -> Box<dyn Kernel> {
+fn prepare(isa: Isa, op: &SparseMatmulGrad, pattern: SparseShape, gradient: DenseShape) -> Box<dyn Kernel> {
     let (features, blocks) = (op.features, [block_width(isa).min(gradient.width).max(1), BLOCK]);
     let groups = [0, 1].map(|way| {
         let rows =
             (GROUP_FLOATS[way] / blocks[way]).max(features.saturating_mul(ENTRIES_PER_FEATURE[way]) / pattern.nnz());
         pattern.rows.div_ceil(pattern.rows.div_ceil(rows).max(1)).max(1)
     });
-    // Bundling sorts the features of each group, which is a waste if most are unused.
+    // Interleaving sorts the features of each group, which is a waste if most are unused.
     let entries = groups[1] * pattern.nnz();
-    let bundles = entries >= features && bundled::pays(Dense { rows: groups[1], ..gradient }, entries);
-    let (group, block) = (groups[usize::from(bundles)], blocks[usize::from(bundles)]);
+    let interleaves =
+        entries >= features && interleaved::is_faster(DenseShape { rows: groups[1], ..gradient }, entries);
+    let (group, block) = (groups[usize::from(interleaves)], blocks[usize::from(interleaves)]);
     let blocks = gradient.width.div_ceil(block).max(1);
     let chunks = ((pattern.entries + features).saturating_mul(gradient.width) / CHUNK).clamp(1, MAX_CHUNKS);
     // A chunk that takes a share of the features reads that share of the entries, but would copy the whole block.
-    let most = if bundles { (pattern.nnz() / (4 * REUSE)).max(1) } else { MAX_CHUNKS };
+    let most = if interleaves { (pattern.nnz() / (4 * REUSE)).max(1) } else { MAX_CHUNKS };
     let shares = chunks.div_ceil(blocks).min(most);
     let chunk = [features.div_ceil(shares), if chunks == 1 { gradient.width } else { block }];
-    let grid = Grid { size: [features, gradient.width], chunk };
-    Box::new(Transposed { isa, op: op.clone(), pattern, gradient, group, grid, bundles })
+    let grid = ChunkGrid { size: [features, gradient.width], chunk };
+    Box::new(TableGradient { isa, op: op.clone(), pattern, gradient, group, grid, interleaves })
 }
 
-impl Transposed {
+impl TableGradient {
     fn rows(&self, group: usize) -> Range<usize> {
         group * self.group..self.pattern.rows.min((group + 1) * self.group)
     }
 
     /// Lists for each feature the rows of one group that use it, counted from the group's first, in order.
-    fn sort(&self, lists: Lists<'_>, group: usize, offsets: &mut [i64], users: &mut [i32], values: &mut [f32]) {
+    fn sort(&self, lists: Lists<'_>, group: usize, offsets: &mut [i64], rows_using: &mut [i32], values: &mut [f32]) {
         let entries = |row: usize| lists.entries(lists.span(row), self.op.features);
-        // `offsets[feature + 1]` is first a count, then the next free place, and at last the end of the list.
+        // `offsets[feature + 1]` is first a count, then the next free position, and at last the end of the list.
         offsets.fill(0);
         let next = &mut offsets[1..];
         for row in self.rows(group) {
             entries(row).for_each(|(feature, _)| next[feature] += 1);
         }
-        next.iter_mut().fold(0, |start, count| start + std::mem::replace(count, start));
-        for (user, row) in self.rows(group).enumerate() {
+        counts_to_starts(next);
+        for (row_in_group, row) in self.rows(group).enumerate() {
             for (feature, value) in entries(row) {
-                let place = next[feature] as usize;
+                let entry = next[feature] as usize;
                 next[feature] += 1;
-                users[place] = user as i32;
-                if let Some(slot) = values.get_mut(place) {
+                rows_using[entry] = row_in_group as i32;
+                if let Some(slot) = values.get_mut(entry) {
                     *slot = value;
                 }
             }
@@ -92,7 +95,7 @@ impl Transposed {
     }
 }
 
-impl Kernel for Transposed {
+impl Kernel for TableGradient {
     fn run(&self, inputs: Inputs<'_>, mut outputs: Outputs<'_, '_>) -> Result<(), Fault> {
         let SparseMatmulGradInputs { gradient, sparse, sum } = self.op.inputs(inputs);
         let (lists, result) = (self.pattern.lists(sparse), outputs.take::<f32>(0));
@@ -102,22 +105,23 @@ impl Kernel for Transposed {
             starts.push(starts[group] + self.rows(group).map(|row| lists.span(row).len()).sum::<usize>());
         }
         ensure!(starts[groups] <= lists.ids.len(), "the offsets of a sparse matrix must not fall");
-        let places = |group: usize| starts[group]..starts[group + 1];
-        let valued = |group: usize| if lists.values.is_empty() { 0..0 } else { places(group) };
+        let positions = |group: usize| starts[group]..starts[group + 1];
+        let valued = |group: usize| if lists.values.is_empty() { 0..0 } else { positions(group) };
 
         let mut offsets = Workspace::new::<i64>(groups * bounds)?;
-        let (mut users, mut values) =
+        let (mut rows_using, mut values) =
             (Workspace::new::<i32>(lists.ids.len())?, Workspace::new::<f32>(lists.values.len())?);
-        let (offsets, users, values) = (offsets.slice(), users.slice(), values.slice());
-        let (shared_users, shared_values) = (Disjoint::new(users), Disjoint::new(values));
-        let ordered = if self.bundles { self.op.features } else { 0 };
-        let mut order = Workspace::new::<Listed>(groups * ordered)?;
+        let (offsets, rows_using, values) = (offsets.slice(), rows_using.slice(), values.slice());
+        let (shared_rows, shared_values) = (Disjoint::new(rows_using), Disjoint::new(values));
+        let ordered = if self.interleaves { self.op.features } else { 0 };
+        let mut order = Workspace::new::<SortedList>(groups * ordered)?;
         let order = order.slice();
         pool::for_each_chunk_pair((offsets, bounds), (order, ordered), |group, offsets, order| {
-            // SAFETY: the starts never fall, so the places of different groups do not overlap.
-            let (users, values) = unsafe { (shared_users.slice(places(group)), shared_values.slice(valued(group))) };
-            self.sort(lists, group, offsets, users, values);
-            bundled::sort(Lists { ids: users, values, offsets, nnz: 0 }, 0, order, <[i32]>::len);
+            // SAFETY: the starts never fall, so the positions of different groups do not overlap.
+            let (rows_using, values) =
+                unsafe { (shared_rows.slice(positions(group)), shared_values.slice(valued(group))) };
+            self.sort(lists, group, offsets, rows_using, values);
+            interleaved::sort(Lists { ids: rows_using, values, offsets, nnz: 0 }, 0, order, <[i32]>::len);
         });
 
         if let Some(sum) = sum.and_then(Input::unless_overwritten) {
@@ -127,20 +131,25 @@ impl Kernel for Transposed {
         self.grid.run(|features, columns| {
             for group in 0..groups {
                 let (rows, offsets) = (self.rows(group), &offsets[group * bounds..][..bounds]);
-                let sums = Sums {
+                let sums = RowSums {
                     isa: self.isa,
-                    lists: Lists { ids: &users[places(group)], values: &values[valued(group)], offsets, nnz: 0 },
+                    lists: Lists {
+                        ids: &rows_using[positions(group)],
+                        values: &values[valued(group)],
+                        offsets,
+                        nnz: 0,
+                    },
                     source: (
                         &gradient[rows.start * self.gradient.stride..],
-                        Dense { rows: rows.len(), ..self.gradient },
+                        DenseShape { rows: rows.len(), ..self.gradient },
                     ),
-                    start: if group == 0 && sum.is_none() { Start::Zero } else { Start::Result },
+                    start: if group == 0 && sum.is_none() { Addend::Zero } else { Addend::Result },
                     result,
                 };
                 // SAFETY: the chunks of a grid do not overlap, and sorting listed only rows of this group.
                 unsafe {
-                    match self.bundles {
-                        true => bundled::run(&sums, &order[group * ordered..][features.clone()], columns.clone()),
+                    match self.interleaves {
+                        true => interleaved::run(&sums, &order[group * ordered..][features.clone()], columns.clone()),
                         false => sums.run(features.clone(), columns.clone()),
                     }
                 }

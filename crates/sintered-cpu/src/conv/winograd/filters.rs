@@ -5,18 +5,19 @@
 
 use sintered_ir::Fault;
 
-use super::audit::Audit;
-use super::stack::{Source, Stack};
-use super::tiling::Tiling;
-use super::transform::{Square, Transform, apply};
-use super::{TAPS, channel_blocks, repair};
+use super::accuracy::AccuracyReport;
+use super::repair;
+use super::stack::{MatrixStack, TransformedTiles};
+use super::tile::TAPS;
+use super::tiling::{ImageTiling, channel_blocks};
+use super::transform::{TilePointers, Transform, apply};
 use crate::matmul::microkernel::BlockProduct;
 use crate::matmul::prefetch::PrefetchRegion;
 use crate::matmul::split::SplitK;
 use crate::matmul::view::{LINE, MatrixView, Panels, tile_width};
 use crate::partition::{AxisSplit, chunks_for, subranges, tasks_of_chunk};
 use crate::product::{Epilogue, Factors, Product};
-use crate::scratch::Local;
+use crate::scratch::ThreadScratch;
 use crate::simd::MAX_LANES;
 
 /// The tiles, input channels and output channels of a block: the fastest on a Zen 3 for 32 to 512 channels.
@@ -27,8 +28,8 @@ const MAX_ROWS: usize = MANY_TILES[1] + MAX_LANES;
 /// Each part repeats the last transform. On a Zen 3, 16 tasks take up to 9% more time in all than 4.
 const ENOUGH_TASKS: usize = 16;
 
-pub(super) struct WeightGradient {
-    tiling: Tiling,
+pub(super) struct WinogradWeightGradient {
+    tiling: ImageTiling,
     few_tiles: bool,
     rows: AxisSplit,
     columns: AxisSplit,
@@ -38,8 +39,8 @@ pub(super) struct WeightGradient {
     chunks: usize,
 }
 
-impl WeightGradient {
-    pub fn new(tiling: Tiling) -> Self {
+impl WinogradWeightGradient {
+    pub fn new(tiling: ImageTiling) -> Self {
         let (count, inputs, outputs) = (tiling.count(), tiling.input.channels, tiling.output.channels);
         let few_tiles = count <= tiling.tile.as_many_as(FEW_TILES[0]) && inputs.max(outputs) > FEW_TILES[2];
         let [depth, rows, columns] = if few_tiles { FEW_TILES } else { MANY_TILES };
@@ -63,12 +64,12 @@ impl WeightGradient {
     unsafe fn fill(
         &self,
         factors: Factors<'_>,
-        sources: &[Source<'_>; 2],
+        sources: &[TransformedTiles<'_>; 2],
         [part, row_block, column_block]: [usize; 3],
-        stacks: &[Stack; 3],
+        stacks: &[MatrixStack; 3],
         result: *mut f32,
     ) {
-        let (Tiling { isa, tile, .. }, tiles) = (self.tiling, &self.parts.piece(part));
+        let (ImageTiling { isa, tile, .. }, tiles) = (self.tiling, &self.parts.piece(part));
         let (rows, columns) = (self.rows.piece(row_block), &self.columns.piece(column_block));
         let (sums, width, tap_len) = (&stacks[2], tile_width(isa), self.rows.len * self.columns.len);
         let taps = std::array::from_fn(|tap| result.wrapping_add(tap * tap_len).cast_const());
@@ -95,23 +96,24 @@ impl WeightGradient {
                     target: sums.target(position.filter).accumulating(block.start > tiles.start || position.repeated),
                 });
             }
-            let mut audits = [Audit::default(); MAX_ROWS];
-            let audits = &mut audits[..rows.len()];
-            for (row, audit) in rows.clone().zip(&mut *audits) {
-                let to = Square { table: &taps, offset: row * self.columns.len + columns.start, ahead: 0 };
-                *audit = apply(isa, tile, Transform::FilterGradient, sums.square(row - rows.start), to, columns.len());
+            let mut reports = [AccuracyReport::default(); MAX_ROWS];
+            let reports = &mut reports[..rows.len()];
+            for (row, report) in rows.clone().zip(&mut *reports) {
+                let to = TilePointers { table: &taps, offset: row * self.columns.len + columns.start, ahead: 0 };
+                *report = apply(isa, tile, Transform::FilterGradient, sums.square(row - rows.start), to, columns.len());
             }
-            if audits.iter().any(|audit| audit.suspects != 0) {
-                repair::taps(&self.tiling, factors, [tiles, &rows, columns], audits, result);
+            if reports.iter().any(|report| report.suspects != 0) {
+                repair::taps(&self.tiling, factors, [tiles, &rows, columns], reports, result);
             }
         }
     }
 }
 
-impl Product for WeightGradient {
+impl Product for WinogradWeightGradient {
     fn run(&self, factors: Factors<'_>, result: &mut [f32], epilogue: Option<Epilogue<'_>>) -> Result<(), Fault> {
-        let source =
-            |transform, images, channels| Source::new(&self.tiling, transform, images, channels, self.few_tiles);
+        let source = |transform, images, channels| {
+            TransformedTiles::new(&self.tiling, transform, images, channels, self.few_tiles)
+        };
         let inputs = source(Transform::Input, factors.second, self.rows)?;
         let sources = [inputs, source(Transform::OutputGradient, factors.first, self.columns)?];
         let (rows, columns, own) = (self.rows.longest(), self.columns.longest(), sources[0].scratch_matrices());
@@ -120,11 +122,11 @@ impl Product for WeightGradient {
             (own, [self.depth, columns]),
             (self.tiling.tile.filter_positions(), [rows, columns]),
         ];
-        let len = sizes.iter().map(|&(count, size)| count * Stack::pitch(size)).sum();
+        let len = sizes.iter().map(|&(count, size)| count * MatrixStack::pitch(size)).sum();
         self.parts().run(self.chunks, result, epilogue, &|chunk, copies, feed| {
-            let mut local = Local::new::<f32>(len);
+            let mut local = ThreadScratch::new::<f32>(len);
             let mut scratch = local.slice(len);
-            let stacks = sizes.map(|(count, size)| Stack::carve(&mut scratch, count, size));
+            let stacks = sizes.map(|(count, size)| MatrixStack::carve(&mut scratch, count, size));
             for task in tasks_of_chunk(self.parts.count * self.rows.count * self.columns.count, self.chunks, chunk) {
                 let (columns, rest) = (task % self.columns.count, task / self.columns.count);
                 let (rows, part) = (rest % self.rows.count, rest / self.rows.count);

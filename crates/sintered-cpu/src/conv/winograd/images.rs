@@ -7,12 +7,12 @@ use std::ops::Range;
 
 use sintered_ir::Fault;
 
-use super::audit::Audit;
-use super::stack::{Source, Stack};
-use super::tile::MAX_POSITIONS;
-use super::tiling::{MAX_CHANNELS, Tiling, ZEROS};
+use super::accuracy::AccuracyReport;
+use super::repair;
+use super::stack::{MatrixStack, TransformedTiles};
+use super::tile::{MAX_POSITIONS, TAPS};
+use super::tiling::{ImageTiling, MAX_CHANNELS, ZEROS, channel_blocks};
 use super::transform::{Transform, apply};
-use super::{TAPS, channel_blocks, repair};
 use crate::matmul::epilogue_feed::EpilogueFeed;
 use crate::matmul::microkernel::BlockProduct;
 use crate::matmul::pack::{PackedFormat, pack};
@@ -22,7 +22,7 @@ use crate::matmul::view::{LINE, MatrixView, Panels, TILE_ROWS, tile_width};
 use crate::partition::{AxisSplit, chunks_for, tasks_of_chunk};
 use crate::pool::{self, Disjoint};
 use crate::product::{Epilogue, Factors, Packing, Product};
-use crate::scratch::{Local, Workspace};
+use crate::scratch::{ThreadScratch, Workspace};
 
 /// The tiles, input channels and output channels of a block, and the width of a unit. On a Zen 3 the times for 64 to
 /// 512 channels are within about 7% of the best blocks', which leave fewer tasks.
@@ -35,9 +35,9 @@ const SMALL_FILTERS: usize = 8192;
 /// The most elements of transformed filters that are worth keeping: they should stay in a shared cache.
 const KEPT: usize = 3 << 20;
 
-pub(super) struct Convolution {
-    tiling: Tiling,
-    /// Whether the filters are read turned half round and transposed.
+pub(super) struct WinogradConv {
+    tiling: ImageTiling,
+    /// Whether the filters are read flipped and transposed.
     reversed: bool,
     /// Whether the images are transformed first, rather than the filters.
     few_tiles: bool,
@@ -52,17 +52,17 @@ pub(super) struct Convolution {
 }
 
 /// The scratch memory of a chunk.
-struct Stacks {
-    inputs: Stack,
-    sums: Stack,
-    taps: Stack,
-    filters: Stack,
+struct ChunkScratch {
+    inputs: MatrixStack,
+    sums: MatrixStack,
+    taps: MatrixStack,
+    filters: MatrixStack,
     /// Takes the outputs of a tile that lie outside the image.
     discard: *mut f32,
 }
 
-impl Convolution {
-    pub fn new(tiling: Tiling, reversed: bool) -> Self {
+impl WinogradConv {
+    pub fn new(tiling: ImageTiling, reversed: bool) -> Self {
         let (count, inputs, outputs) = (tiling.count(), tiling.input.channels, tiling.output.channels);
         let (positions, tile_width) = (tiling.tile.positions(), tile_width(tiling.isa));
         let few_tiles = count < outputs && inputs * outputs > SMALL_FILTERS;
@@ -90,7 +90,7 @@ impl Convolution {
     }
 
     fn unit_len(&self) -> usize {
-        self.tiling.tile.filter_positions() * Stack::pitch(self.unit_size())
+        self.tiling.tile.filter_positions() * MatrixStack::pitch(self.unit_size())
     }
 
     fn units_across(&self) -> usize {
@@ -114,8 +114,8 @@ impl Convolution {
     ///
     /// # Safety
     /// `filters` must be whole, and both stacks have the size of a unit.
-    unsafe fn transform_unit(&self, filters: &[f32], number: usize, taps: &Stack, to: &Stack) {
-        let (Tiling { isa, tile, .. }, [depth, columns]) = (self.tiling, self.unit(number));
+    unsafe fn transform_unit(&self, filters: &[f32], number: usize, taps: &MatrixStack, to: &MatrixStack) {
+        let (ImageTiling { isa, tile, .. }, [depth, columns]) = (self.tiling, self.unit(number));
         // SAFETY: the unit lies in the filters, and its panels fit in each matrix of the stacks.
         unsafe {
             for tap in 0..TAPS {
@@ -128,8 +128,8 @@ impl Convolution {
         }
     }
 
-    fn packed_unit(&self, packed: *const f32, number: usize) -> Stack {
-        Stack::new(packed.wrapping_add(number * self.unit_len()), self.unit_size())
+    fn packed_unit(&self, packed: *const f32, number: usize) -> MatrixStack {
+        MatrixStack::new(packed.wrapping_add(number * self.unit_len()), self.unit_size())
     }
 
     /// Fills `stacks.sums` for one task.
@@ -139,9 +139,9 @@ impl Convolution {
     unsafe fn multiply(
         &self,
         factors: Factors<'_>,
-        source: &Source<'_>,
+        source: &TransformedTiles<'_>,
         [tiles, columns]: [&Range<usize>; 2],
-        stacks: &Stacks,
+        stacks: &ChunkScratch,
         result: *const f32,
     ) {
         let (tiling, across) = (&self.tiling, self.units_across());
@@ -153,7 +153,8 @@ impl Convolution {
                 let (number, last) = (block * across + unit, unit + 1 == units.end);
                 let mut ahead = [PrefetchRegion::NOTHING; TAPS];
                 let (filters, wanted) = if let Some(packed) = factors.packed {
-                    if last && self.columns.count == 1 && block + 1 == self.depth.count {
+                    let ends_the_task = last && block + 1 == self.depth.count;
+                    if ends_the_task && self.columns.count == 1 {
                         ahead[0] = source.ahead(tiles);
                         ahead[1] = tiling.near(&tiling.output, result, tiles.clone());
                     }
@@ -190,27 +191,27 @@ impl Convolution {
         &self,
         factors: Factors<'_>,
         [tiles, columns]: [&Range<usize>; 2],
-        stacks: &Stacks,
+        stacks: &ChunkScratch,
         result: *mut f32,
     ) {
-        let Tiling { isa, tile, output, .. } = self.tiling;
+        let ImageTiling { isa, tile, output, .. } = self.tiling;
         let bias = Transform::Output(factors.bias.map_or(ZEROS.as_ptr(), |bias| bias[columns.clone()].as_ptr()));
         let mut table = [ZEROS.as_ptr(); MAX_POSITIONS];
-        let (mut audits, mut is_sound) = ([Audit::default(); MAX_TILES], true);
-        for (row, place) in self.tiling.places(tiles.clone()).enumerate() {
-            output.locate(place, result.wrapping_add(columns.start), stacks.discard, &mut table);
+        let (mut reports, mut all_are_accurate) = ([AccuracyReport::default(); MAX_TILES], true);
+        for (row, index) in self.tiling.indices(tiles.clone()).enumerate() {
+            output.locate(index, result.wrapping_add(columns.start), stacks.discard, &mut table);
             let (from, to) = (stacks.sums.square(row), self.tiling.square(&output, &table));
             // SAFETY: the caller's promise.
-            let audit = unsafe { apply(isa, tile, bias, from, to, columns.len()) };
-            // Beyond the image's edge, results see only the padding, and so are quiet.
-            if audit.suspects != 0 && audit.suspects & output.inside(place) != 0 {
-                (audits[row], is_sound) = (audit, false);
+            let report = unsafe { apply(isa, tile, bias, from, to, columns.len()) };
+            // Beyond the image's edge, results see only the padding, and so are small.
+            if report.suspects != 0 && report.suspects & output.inside(index) != 0 {
+                (reports[row], all_are_accurate) = (report, false);
             }
         }
-        if !is_sound {
+        if !all_are_accurate {
             let tap = |tap| self.tap(factors.second, tap);
             // SAFETY: the caller's promise.
-            unsafe { repair::pixels(&self.tiling, factors, (&tap, self.depth), [tiles, columns], &audits, result) };
+            unsafe { repair::pixels(&self.tiling, factors, (&tap, self.depth), [tiles, columns], &reports, result) };
         }
     }
 
@@ -219,9 +220,9 @@ impl Convolution {
         let mut first = tiles.start;
         while first < tiles.end {
             let end = tiles.end.min((first + 1).next_multiple_of(across));
-            for place in self.tiling.places(first..first + 1) {
-                let len = ((end - first) * side).min(output.width - place.x * side);
-                for pixel in (0..side).filter_map(|i| output.pixel(place, i, 0)) {
+            for index in self.tiling.indices(first..first + 1) {
+                let len = ((end - first) * side).min(output.width - index.x * side);
+                for pixel in (0..side).filter_map(|i| output.pixel(index, i, 0)) {
                     feed.push(pixel..pixel + len, columns.clone());
                 }
             }
@@ -230,18 +231,18 @@ impl Convolution {
     }
 }
 
-impl Product for Convolution {
+impl Product for WinogradConv {
     fn run(&self, factors: Factors<'_>, result: &mut [f32], epilogue: Option<Epilogue<'_>>) -> Result<(), Fault> {
         if !self.few_tiles && factors.packed.is_none() {
             let mut packed = Workspace::new::<f32>(self.packed_len())?;
             self.pack(factors.second, packed.slice());
             return self.run(Factors { packed: Some(packed.slice()), ..factors }, result, epilogue);
         }
-        let Tiling { tile, input, output, .. } = self.tiling;
+        let ImageTiling { tile, input, output, .. } = self.tiling;
 
         assert!(factors.second.len() == TAPS * input.channels * output.channels);
         assert!(factors.packed.is_none_or(|packed| packed.len() == self.packed_len()));
-        let source = Source::new(&self.tiling, Transform::Input, factors.first, self.depth, self.few_tiles)?;
+        let source = TransformedTiles::new(&self.tiling, Transform::Input, factors.first, self.depth, self.few_tiles)?;
         let own = usize::from(factors.packed.is_none());
         let sizes = [
             (source.scratch_matrices(), [self.tiles.piece_len, self.depth.longest()]),
@@ -249,13 +250,14 @@ impl Product for Convolution {
             (own * TAPS, self.unit_size()),
             (own * tile.filter_positions(), self.unit_size()),
         ];
-        let len = MAX_CHANNELS + sizes.iter().map(|&(count, size)| count * Stack::pitch(size)).sum::<usize>();
+        let len = MAX_CHANNELS + sizes.iter().map(|&(count, size)| count * MatrixStack::pitch(size)).sum::<usize>();
         let parts = SplitK { partials: 1, rows: self.tiling.len(&output) / output.channels, width: output.channels };
         parts.run(self.chunks, result, epilogue, &|chunk, result, feed| {
-            let mut local = Local::new::<f32>(len);
+            let mut local = ThreadScratch::new::<f32>(len);
             let mut scratch = local.slice(len);
-            let [inputs, sums, taps, filters] = sizes.map(|(count, size)| Stack::carve(&mut scratch, count, size));
-            let stacks = Stacks { inputs, sums, taps, filters, discard: scratch.as_mut_ptr() };
+            let [inputs, sums, taps, filters] =
+                sizes.map(|(count, size)| MatrixStack::carve(&mut scratch, count, size));
+            let stacks = ChunkScratch { inputs, sums, taps, filters, discard: scratch.as_mut_ptr() };
             for task in tasks_of_chunk(self.tiles.count * self.columns.count, self.chunks, chunk) {
                 let (tiles, columns) =
                     (self.tiles.piece(task / self.columns.count), self.columns.piece(task % self.columns.count));
@@ -288,11 +290,11 @@ impl Product for Convolution {
     fn pack(&self, second: &[f32], packed: &mut [f32]) {
         assert!(second.len() == TAPS * self.tiling.input.channels * self.tiling.output.channels);
         assert!(packed.len() == self.packed_len());
-        let (units, len) = (self.depth.count * self.units_across(), TAPS * Stack::pitch(self.unit_size()));
+        let (units, len) = (self.depth.count * self.units_across(), TAPS * MatrixStack::pitch(self.unit_size()));
         let (chunks, packed) = (chunks_for(4.0 * packed.len() as f64).min(units), Disjoint::new(packed));
         pool::run(chunks, |chunk| {
-            let mut local = Local::new::<f32>(len);
-            let taps = Stack::carve(&mut local.slice(len), TAPS, self.unit_size());
+            let mut local = ThreadScratch::new::<f32>(len);
+            let taps = MatrixStack::carve(&mut local.slice(len), TAPS, self.unit_size());
             for unit in tasks_of_chunk(units, chunks, chunk) {
                 let to = self.packed_unit(packed.as_ptr(), unit);
                 // SAFETY: the lengths were checked, and each unit has its own memory.

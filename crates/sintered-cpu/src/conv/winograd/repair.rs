@@ -1,26 +1,25 @@
-//! Sums directly the results that an [`Audit`] does not trust.
+//! Sums directly the results that an [`AccuracyReport`] does not trust.
 
 use std::ops::Range;
 use std::slice;
 
-use super::TAPS;
-use super::audit::Audit;
-use super::tile::MAX_POSITIONS;
-use super::tiling::Tiling;
+use super::accuracy::AccuracyReport;
+use super::tile::{MAX_POSITIONS, TAPS};
+use super::tiling::ImageTiling;
 use crate::matmul::microkernel::{BlockProduct, multiply};
 use crate::matmul::pack::pack;
 use crate::matmul::view::{MatrixView, Panels, ResultView, tile_width};
 use crate::partition::AxisSplit;
 use crate::product::Factors;
-use crate::scratch::Local;
+use crate::scratch::ThreadScratch;
 use crate::simd::Simd;
 
-/// How many times a channel's peak energy must exceed that of the sound channels for its taps to be summed again.
-const LOUD: f32 = 256.0;
+/// How many times a channel's peak energy must exceed that of the accurate channels for its taps to be summed again.
+const OUTLIER_RATIO: f32 = 256.0;
 
 /// Whether these inputs add nothing to any sum. Zeros count only against a factor that is not finite.
-fn is_zero(inputs: &[f32], audit: &Audit) -> bool {
-    audit.peak.is_finite() && inputs.iter().all(|&x| x == 0.0)
+fn is_zero(inputs: &[f32], report: &AccuracyReport) -> bool {
+    report.peak.is_finite() && inputs.iter().all(|&x| x == 0.0)
 }
 
 /// Whether no further term can change these sums.
@@ -28,29 +27,29 @@ fn is_nan(sums: &[f32]) -> bool {
     sums.iter().all(|sum| sum.is_nan())
 }
 
-/// Rewrites `columns` of the suspect pixels of `tiles`, which have an audit each. `tap` gives each tap's `[in, out]`
+/// Rewrites `columns` of the suspect pixels of `tiles`, which have a report each. `tap` gives each tap's `[in, out]`
 /// matrix, which is multiplied in the blocks of input channels that `depth` gives.
 ///
 /// # Safety
 /// The factors and `result` must be whole, with these channels of these tiles left to this call.
 #[cold]
 pub(super) unsafe fn pixels(
-    tiling: &Tiling,
+    tiling: &ImageTiling,
     factors: Factors<'_>,
     (tap, depth): (&dyn Fn(usize) -> MatrixView, AxisSplit),
     [tiles, columns]: [&Range<usize>; 2],
-    audits: &[Audit],
+    reports: &[AccuracyReport],
     result: *mut f32,
 ) {
-    let (Tiling { isa, tile, output, .. }, width) = (*tiling, tile_width(tiling.isa));
+    let (ImageTiling { isa, tile, output, .. }, width) = (*tiling, tile_width(tiling.isa));
     let suspects = || {
-        let spoiled = tiling.places(tiles.clone()).zip(audits).filter(|(_, audit)| audit.suspects != 0);
-        spoiled.flat_map(move |(place, audit)| {
-            let is_suspect = move |&([i, j], _): &([usize; 2], usize)| audit.suspects(i * tile.sides().outputs + j);
-            tiling.outputs(place).filter(is_suspect).map(move |(at, pixel)| {
+        let spoiled = tiling.indices(tiles.clone()).zip(reports).filter(|(_, report)| report.suspects != 0);
+        spoiled.flat_map(move |(index, report)| {
+            let is_suspect = move |&([i, j], _): &([usize; 2], usize)| report.suspects(i * tile.sides().outputs + j);
+            tiling.outputs(index).filter(is_suspect).map(move |(at, pixel)| {
                 let start = pixel * output.channels + columns.start;
-                // SAFETY: these elements are the caller's, and only one walk over them is under way at a time.
-                (place, at, audit, unsafe { slice::from_raw_parts_mut(result.add(start), columns.len()) })
+                // SAFETY: these elements are the caller's, and only one iteration over them is under way at a time.
+                (index, at, report, unsafe { slice::from_raw_parts_mut(result.add(start), columns.len()) })
             })
         })
     };
@@ -62,14 +61,14 @@ pub(super) unsafe fn pixels(
     }
 
     let len = depth.longest() * columns.len().next_multiple_of(width);
-    let mut scratch = Local::new::<f32>(len);
+    let mut scratch = ThreadScratch::new::<f32>(len);
     let scratch = scratch.slice::<f32>(len).as_mut_ptr();
     for (number, channels) in (0..TAPS).flat_map(|number| depth.pieces().map(move |channels| (number, channels))) {
         let (k, n) = (channels.len(), columns.len());
         let (right, mut is_packed) = (Panels::packed(scratch, k, width), false);
-        for (place, at, audit, sums) in suspects() {
-            let inputs = tiling.read(factors.first, place, at, number).map(|pixel| &pixel[channels.clone()]);
-            let Some(inputs) = inputs.filter(|inputs| !is_zero(inputs, audit) && !is_nan(sums)) else { continue };
+        for (index, at, report, sums) in suspects() {
+            let inputs = tiling.read(factors.first, index, at, number).map(|pixel| &pixel[channels.clone()]);
+            let Some(inputs) = inputs.filter(|inputs| !is_zero(inputs, report) && !is_nan(sums)) else { continue };
             let (left, target) = (MatrixView::row_major(inputs.as_ptr(), k), ResultView::new(sums.as_mut_ptr(), n));
             // SAFETY: the block lies in the filters, the scratch holds the largest, and the slices have `k` and `n`
             // elements.
@@ -83,31 +82,31 @@ pub(super) unsafe fn pixels(
     }
 }
 
-/// Rewrites `columns` of the suspect taps of the input channels `rows`, which have an audit each, as sums over `tiles`.
+/// Rewrites `columns` of the suspect taps of the input channels `rows`, which have a report each, as sums over `tiles`.
 ///
 /// # Safety
 /// The factors and `result` must be whole, with that block of each tap left to this call.
 #[cold]
 pub(super) unsafe fn taps(
-    tiling: &Tiling,
+    tiling: &ImageTiling,
     factors: Factors<'_>,
     [tiles, rows, columns]: [&Range<usize>; 3],
-    audits: &[Audit],
+    reports: &[AccuracyReport],
     result: *mut f32,
 ) {
-    let Tiling { isa, tile, input, output, .. } = *tiling;
-    let active = || audits.iter().filter(|audit| audit.peak != 0.0);
-    let sound = || active().filter(|audit| audit.suspects == 0);
-    let (active_rows, sound_rows) = (active().count(), sound().count());
-    for (row, audit) in rows.clone().zip(audits).filter(|(_, audit)| audit.suspects != 0) {
+    let ImageTiling { isa, tile, input, output, .. } = *tiling;
+    let active = || reports.iter().filter(|report| report.peak != 0.0);
+    let accurate = || active().filter(|report| report.suspects == 0);
+    let (active_rows, accurate_rows) = (active().count(), accurate().count());
+    for (row, report) in rows.clone().zip(reports).filter(|(_, report)| report.suspects != 0) {
         // A channel that is rarely active has taps of exactly zero, and so is suspect. In a trained ResNet's last
-        // layers most channels are. It holds no outlier unless it is far louder than the sound channels.
-        let comparable = sound().filter(|other| audit.peak <= LOUD * other.peak).count();
-        let enough_are_sound = 8 * sound_rows >= active_rows;
-        if enough_are_sound && 2 * comparable >= sound_rows {
+        // layers most channels are. It holds no outlier unless it is far larger than the accurate channels.
+        let comparable = accurate().filter(|other| report.peak <= OUTLIER_RATIO * other.peak).count();
+        let enough_are_accurate = 8 * accurate_rows >= active_rows;
+        if enough_are_accurate && 2 * comparable >= accurate_rows {
             continue;
         }
-        let suspects = || (0..TAPS).filter(|&tap| audit.suspects(tap));
+        let suspects = || (0..TAPS).filter(|&tap| report.suspects(tap));
         let sums_of = |tap: usize| {
             let start = (tap * input.channels + row) * output.channels + columns.start;
             // SAFETY: these elements are the caller's, and only one tap's are in use at a time.
@@ -115,15 +114,15 @@ pub(super) unsafe fn taps(
         };
         suspects().for_each(|tap| sums_of(tap).fill(0.0));
         let (side, mut window) = (tile.sides().inputs, [None; MAX_POSITIONS]);
-        for place in tiling.places(tiles.clone()) {
+        for index in tiling.indices(tiles.clone()) {
             for (i, j) in (0..side).flat_map(|i| (0..side).map(move |j| (i, j))) {
-                let x = input.pixel(place, i, j).map(|pixel| factors.second[pixel * input.channels + row]);
-                window[i * side + j] = x.filter(|&x| !is_zero(&[x], audit));
+                let x = input.pixel(index, i, j).map(|pixel| factors.second[pixel * input.channels + row]);
+                window[i * side + j] = x.filter(|&x| !is_zero(&[x], report));
             }
             if window[..side * side].iter().all(Option::is_none) {
                 continue;
             }
-            for (at, pixel) in tiling.outputs(place) {
+            for (at, pixel) in tiling.outputs(index) {
                 let gradient = &factors.first[pixel * output.channels..][columns.clone()];
                 for tap in suspects() {
                     let x = tile.source(at, tap).and_then(|[i, j]| window[i * side + j]);

@@ -5,8 +5,8 @@ use std::ops::Range;
 use sintered_ir::Fault;
 
 use super::tile::MAX_POSITIONS;
-use super::tiling::{Tiling, ZEROS};
-use super::transform::{Square, Transform, apply};
+use super::tiling::{ImageTiling, ZEROS};
+use super::transform::{TilePointers, Transform, apply};
 use crate::matmul::prefetch::PrefetchRegion;
 use crate::matmul::view::{LINE, MatrixView, ResultView, odd_line_stride};
 use crate::partition::{AxisSplit, chunks_for, tasks_of_chunk};
@@ -15,12 +15,12 @@ use crate::scratch::Workspace;
 
 /// A row-major matrix for each position of a transformed tile.
 #[derive(Clone, Copy)]
-pub(super) struct Stack {
+pub(super) struct MatrixStack {
     pub table: [*const f32; MAX_POSITIONS],
     pub row: usize,
 }
 
-impl Stack {
+impl MatrixStack {
     /// The distance between matrices. Transforms touch all of them at once, so they must not share cache sets.
     pub fn pitch([rows, columns]: [usize; 2]) -> usize {
         odd_line_stride(rows * columns.next_multiple_of(LINE))
@@ -42,8 +42,8 @@ impl Stack {
         Self::new(memory.as_mut_ptr(), size)
     }
 
-    pub fn square(&self, row: usize) -> Square<'_> {
-        Square { table: &self.table, offset: row * self.row, ahead: LINE }
+    pub fn square(&self, row: usize) -> TilePointers<'_> {
+        TilePointers { table: &self.table, offset: row * self.row, ahead: LINE }
     }
 
     pub fn target(&self, position: usize) -> ResultView {
@@ -56,8 +56,8 @@ impl Stack {
 }
 
 /// Where tasks get the transformed tiles of the input, or of the output's gradient.
-pub(super) struct Source<'a> {
-    tiling: &'a Tiling,
+pub(super) struct TransformedTiles<'a> {
+    tiling: &'a ImageTiling,
     transform: Transform,
     images: &'a [f32],
     channels: AxisSplit,
@@ -66,12 +66,12 @@ pub(super) struct Source<'a> {
 }
 
 // SAFETY: the pointers are only read through, and lead to memory that this owns or borrows.
-unsafe impl Sync for Source<'_> {}
+unsafe impl Sync for TransformedTiles<'_> {}
 
-impl<'a> Source<'a> {
-    /// `channels` must come from [`super::channel_blocks`].
+impl<'a> TransformedTiles<'a> {
+    /// `channels` must come from [`super::tiling::channel_blocks`].
     pub fn new(
-        tiling: &'a Tiling,
+        tiling: &'a ImageTiling,
         transform: Transform,
         images: &'a [f32],
         channels: AxisSplit,
@@ -100,14 +100,14 @@ impl<'a> Source<'a> {
     }
 
     fn block_len(&self) -> usize {
-        self.tiling.tile.positions() * Stack::pitch([self.tiling.count(), self.channels.longest()])
+        self.tiling.tile.positions() * MatrixStack::pitch([self.tiling.count(), self.channels.longest()])
     }
 
-    fn block(&self, shared: *const f32, block: usize) -> Stack {
-        Stack::new(shared.wrapping_add(block * self.block_len()), [self.tiling.count(), self.channels.longest()])
+    fn block(&self, shared: *const f32, block: usize) -> MatrixStack {
+        MatrixStack::new(shared.wrapping_add(block * self.block_len()), [self.tiling.count(), self.channels.longest()])
     }
 
-    /// How many matrices of scratch [`Source::tiles`] needs.
+    /// How many matrices of scratch [`TransformedTiles::tiles`] needs.
     pub fn scratch_matrices(&self) -> usize {
         if self.shared.is_some() { 0 } else { self.tiling.tile.positions() }
     }
@@ -116,14 +116,14 @@ impl<'a> Source<'a> {
     ///
     /// # Safety
     /// The tiles must exist, and `scratch` have room for them.
-    pub unsafe fn tiles(&self, tiles: Range<usize>, block: usize, scratch: &Stack) -> Stack {
+    pub unsafe fn tiles(&self, tiles: Range<usize>, block: usize, scratch: &MatrixStack) -> MatrixStack {
         if let Some((_, shared)) = self.shared {
             return self.block(shared, block).skip(tiles.start);
         }
         let (tiling, images, channels) = (self.tiling, self.tiling.images(self.transform), self.channels.piece(block));
         let (data, mut table) = (self.images[channels.start..].as_ptr(), [ZEROS.as_ptr(); MAX_POSITIONS]);
-        for (row, place) in tiling.places(tiles).enumerate() {
-            images.locate(place, data, ZEROS.as_ptr(), &mut table);
+        for (row, index) in tiling.indices(tiles).enumerate() {
+            images.locate(index, data, ZEROS.as_ptr(), &mut table);
             let (from, to) = (tiling.square(images, &table), scratch.square(row));
             // SAFETY: the images were checked, and a block has from a vector to `MAX_CHANNELS` channels.
             unsafe { apply(tiling.isa, tiling.tile, self.transform, from, to, channels.len()) };

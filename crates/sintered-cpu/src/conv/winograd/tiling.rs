@@ -2,13 +2,15 @@
 
 use std::ops::Range;
 
-use super::tile::{MAX_POSITIONS, Position, Sides, Tile};
-use super::transform::{Square, Transform};
-use crate::conv::Form;
-use crate::conv::geometry::Geometry;
+use sintered_ir::op::ConvDirection;
+
+use super::tile::{MAX_POSITIONS, TileKind, TilePosition, TileSides};
+use super::transform::{TilePointers, Transform};
+use crate::conv::geometry::ConvGeometry;
 use crate::matmul::microkernel::{BlockProduct, multiply};
 use crate::matmul::prefetch::PrefetchRegion;
-use crate::simd::Isa;
+use crate::partition::AxisSplit;
+use crate::simd::{Isa, MAX_LANES};
 
 /// The most channels that are transformed at once.
 pub(super) const MAX_CHANNELS: usize = 512;
@@ -18,7 +20,7 @@ pub(super) static ZEROS: [f32; MAX_CHANNELS] = [0.0; MAX_CHANNELS];
 
 /// A batch of images, as tiles see them.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Images {
+pub(super) struct TiledImages {
     pub height: usize,
     pub width: usize,
     pub channels: usize,
@@ -30,36 +32,42 @@ pub(super) struct Images {
 
 /// An image, and a row and column of its tiles.
 #[derive(Clone, Copy)]
-pub(super) struct Place {
+pub(super) struct TileIndex {
     pub image: usize,
     pub y: usize,
     pub x: usize,
 }
 
-impl Images {
+impl TiledImages {
     /// The number of the pixel in row `i` and column `j` of a tile, unless it lies outside.
     #[inline(always)]
-    pub fn pixel(&self, place: Place, i: usize, j: usize) -> Option<usize> {
+    pub fn pixel(&self, index: TileIndex, i: usize, j: usize) -> Option<usize> {
         let (y, x) = (
-            (place.y * self.step + i).wrapping_sub_signed(self.margin[0]),
-            (place.x * self.step + j).wrapping_sub_signed(self.margin[1]),
+            (index.y * self.step + i).wrapping_sub_signed(self.margin[0]),
+            (index.x * self.step + j).wrapping_sub_signed(self.margin[1]),
         );
-        (y < self.height && x < self.width).then(|| (place.image * self.height + y) * self.width + x)
+        (y < self.height && x < self.width).then(|| (index.image * self.height + y) * self.width + x)
     }
 
     /// A bit for each pixel of a tile of outputs, row by row, that lies in the image.
-    pub fn inside(&self, place: Place) -> u64 {
-        let rows = self.side.min(self.height - place.y * self.step);
-        let columns = self.side.min(self.width - place.x * self.step);
+    pub fn inside(&self, index: TileIndex) -> u64 {
+        let rows = self.side.min(self.height - index.y * self.step);
+        let columns = self.side.min(self.width - index.x * self.step);
         (0..rows).fold(0, |bits, i| bits | ((1 << columns) - 1) << (i * self.side))
     }
 
     /// The addresses of the pixels of a tile, with `outside` for those that do not exist.
     #[inline(always)]
-    pub fn locate(&self, place: Place, data: *const f32, outside: *const f32, table: &mut [*const f32; MAX_POSITIONS]) {
+    pub fn locate(
+        &self,
+        index: TileIndex,
+        data: *const f32,
+        outside: *const f32,
+        table: &mut [*const f32; MAX_POSITIONS],
+    ) {
         for i in 0..self.side {
             for j in 0..self.side {
-                let pixel = self.pixel(place, i, j);
+                let pixel = self.pixel(index, i, j);
                 table[i * self.side + j] = pixel.map_or(outside, |pixel| data.wrapping_add(pixel * self.channels));
             }
         }
@@ -68,25 +76,25 @@ impl Images {
 
 /// A 3x3 convolution, in tiles that are numbered by image, row and column.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Tiling {
+pub(super) struct ImageTiling {
     pub isa: Isa,
-    pub tile: Tile,
+    pub tile: TileKind,
     pub batch: usize,
-    pub input: Images,
-    pub output: Images,
+    pub input: TiledImages,
+    pub output: TiledImages,
 }
 
-impl Tiling {
-    /// The input gradient is itself a convolution, once the filters are turned half round and transposed.
-    pub fn new(isa: Isa, form: Form, tile: Tile, g: &Geometry) -> Self {
+impl ImageTiling {
+    /// The input gradient is itself a convolution, once the filters are flipped and transposed.
+    pub fn new(isa: Isa, direction: ConvDirection, tile: TileKind, g: &ConvGeometry) -> Self {
         let (images, results) = ([g.y.input, g.x.input, g.inputs], [g.y.output, g.x.output, g.outputs]);
         let padding = [g.y.padding as isize, g.x.padding as isize];
-        let (input, output, margin) = match (form, tile) {
-            (Form::InputGradient, Tile::StridedBack) => (results, images, [0; 2]),
-            (Form::InputGradient, _) => (results, images, padding.map(|padding| 2 - padding)),
+        let (input, output, margin) = match (direction, tile) {
+            (ConvDirection::InputGradient, TileKind::StridedBack) => (results, images, [0; 2]),
+            (ConvDirection::InputGradient, _) => (results, images, padding.map(|padding| 2 - padding)),
             _ => (images, results, padding),
         };
-        let tiled = |[height, width, channels]: [usize; 3], side, step, margin| Images {
+        let tiled = |[height, width, channels]: [usize; 3], side, step, margin| TiledImages {
             height,
             width,
             channels,
@@ -94,22 +102,22 @@ impl Tiling {
             step,
             margin,
         };
-        let Sides { inputs, step, outputs, .. } = tile.sides();
+        let TileSides { inputs, step, outputs, .. } = tile.sides();
         let (input, output) = (tiled(input, inputs, step, margin), tiled(output, outputs, outputs, [0; 2]));
         Self { isa, tile, batch: g.batch, input, output }
     }
 
     /// The outputs of a tile that exist: their rows and columns in it, and their pixels.
-    pub fn outputs(&self, place: Place) -> impl Iterator<Item = ([usize; 2], usize)> {
+    pub fn outputs(&self, index: TileIndex) -> impl Iterator<Item = ([usize; 2], usize)> {
         let side = self.output.side;
         (0..side * side)
-            .filter_map(move |at| Some(([at / side, at % side], self.output.pixel(place, at / side, at % side)?)))
+            .filter_map(move |at| Some(([at / side, at % side], self.output.pixel(index, at / side, at % side)?)))
     }
 
     /// The channels of the input pixel that a tap reads for an output, if it reads any.
-    pub fn read<'a>(&self, images: &'a [f32], place: Place, output: [usize; 2], tap: usize) -> Option<&'a [f32]> {
+    pub fn read<'a>(&self, images: &'a [f32], index: TileIndex, output: [usize; 2], tap: usize) -> Option<&'a [f32]> {
         let [i, j] = self.tile.source(output, tap)?;
-        Some(&images[self.input.pixel(place, i, j)? * self.input.channels..][..self.input.channels])
+        Some(&images[self.input.pixel(index, i, j)? * self.input.channels..][..self.input.channels])
     }
 
     pub fn across(&self) -> usize {
@@ -124,35 +132,35 @@ impl Tiling {
         self.batch * self.down() * self.across()
     }
 
-    pub fn len(&self, images: &Images) -> usize {
+    pub fn len(&self, images: &TiledImages) -> usize {
         self.batch * images.height * images.width * images.channels
     }
 
-    pub fn places(&self, tiles: Range<usize>) -> impl Iterator<Item = Place> {
+    pub fn indices(&self, tiles: Range<usize>) -> impl Iterator<Item = TileIndex> {
         let (down, across) = (self.down(), self.across());
         let row = tiles.start / across;
-        let first = Place { image: row / down, y: row % down, x: tiles.start % across };
-        let next = move |&Place { image, y, x }: &Place| match () {
-            () if x + 1 < across => Some(Place { image, y, x: x + 1 }),
-            () if y + 1 < down => Some(Place { image, y: y + 1, x: 0 }),
-            () => Some(Place { image: image + 1, y: 0, x: 0 }),
+        let first = TileIndex { image: row / down, y: row % down, x: tiles.start % across };
+        let next = move |&TileIndex { image, y, x }: &TileIndex| match () {
+            () if x + 1 < across => Some(TileIndex { image, y, x: x + 1 }),
+            () if y + 1 < down => Some(TileIndex { image, y: y + 1, x: 0 }),
+            () => Some(TileIndex { image: image + 1, y: 0, x: 0 }),
         };
         std::iter::successors(Some(first), next).take(tiles.len())
     }
 
     /// The pixels of a tile, which the next one along the row follows.
-    pub fn square<'a>(&self, images: &Images, table: &'a [*const f32; MAX_POSITIONS]) -> Square<'a> {
-        Square { table, offset: 0, ahead: images.step * images.channels }
+    pub fn square<'a>(&self, images: &TiledImages, table: &'a [*const f32; MAX_POSITIONS]) -> TilePointers<'a> {
+        TilePointers { table, offset: 0, ahead: images.step * images.channels }
     }
 
     /// Multiplies the block of each position, and meanwhile fetches all of `ahead`.
     ///
     /// # Safety
     /// Each block must be valid for [`multiply`].
-    pub unsafe fn multiply(&self, ahead: &[PrefetchRegion], block: impl Fn(Position) -> BlockProduct) {
+    pub unsafe fn multiply(&self, ahead: &[PrefetchRegion], block: impl Fn(TilePosition) -> BlockProduct) {
         let turns = self.tile.positions() / ahead.len();
         let (mut ahead, mut current) = (ahead.iter(), [PrefetchRegion::NOTHING]);
-        for position in Position::all(self.tile) {
+        for position in TilePosition::all(self.tile) {
             if position.tile % turns == 0 {
                 current = [ahead.next().map_or(PrefetchRegion::NOTHING, |next| next.over(turns))];
             }
@@ -162,14 +170,22 @@ impl Tiling {
     }
 
     /// The images that a transform of tiles reads.
-    pub fn images(&self, transform: Transform) -> &Images {
+    pub fn images(&self, transform: Transform) -> &TiledImages {
         if matches!(transform, Transform::Input) { &self.input } else { &self.output }
     }
 
     /// The share of the images' memory that corresponds to `tiles`. It is their pixels, if they are whole rows.
-    pub fn near(&self, images: &Images, data: *const f32, tiles: Range<usize>) -> PrefetchRegion {
+    pub fn near(&self, images: &TiledImages, data: *const f32, tiles: Range<usize>) -> PrefetchRegion {
         let each = self.len(images) as f64 / self.count() as f64;
         let [start, end] = [tiles.start, tiles.end].map(|tile| (tile.min(self.count()) as f64 * each) as usize);
         PrefetchRegion::slice(data.wrapping_add(start), end - start)
     }
+}
+
+/// Blocks of about `limit` channels that start at multiples of `unit`. The transforms need a whole vector, so a
+/// shorter rest joins the last block.
+pub(super) fn channel_blocks(channels: usize, limit: usize, unit: usize) -> AxisSplit {
+    let split = AxisSplit::by_len(channels, limit, unit);
+    let last_is_too_short = split.piece(split.count - 1).len() < MAX_LANES;
+    AxisSplit { count: split.count - usize::from(last_is_too_short), ..split }
 }

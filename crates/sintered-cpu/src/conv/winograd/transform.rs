@@ -6,8 +6,8 @@
 
 use std::hint::black_box;
 
-use super::audit::{Audit, Meter};
-use super::tile::{MAX_POSITIONS, Tile};
+use super::accuracy::{AccuracyReport, EnergyMeter};
+use super::tile::{MAX_POSITIONS, TileKind};
 use crate::matmul::view::LINE;
 use crate::simd::{Isa, Simd, Vector, prefetch, prefetch_for_write};
 
@@ -37,19 +37,26 @@ pub(super) enum Transform {
 
 /// Where the channels of each element of a square start, row by row: at an address of the table plus an offset.
 #[derive(Clone, Copy)]
-pub(super) struct Square<'a> {
+pub(super) struct TilePointers<'a> {
     pub table: &'a [*const f32; MAX_POSITIONS],
     pub offset: usize,
     /// How far on the memory lies that will be read next. A square is more streams than a processor follows by itself.
     pub ahead: usize,
 }
 
-/// Transforms `len` channels. The two transforms that give results also audit them.
+/// Transforms `len` channels. The two transforms that give results also check their accuracy.
 ///
 /// # Safety
 /// `len` must be at least a vector. The elements of `from` and any bias must be valid for reading `len` channels, and
 /// those of `to` for writing them, and none may be both.
-pub(super) unsafe fn apply(isa: Isa, tile: Tile, transform: Transform, from: Square, to: Square, len: usize) -> Audit {
+pub(super) unsafe fn apply(
+    isa: Isa,
+    tile: TileKind,
+    transform: Transform,
+    from: TilePointers,
+    to: TilePointers,
+    len: usize,
+) -> AccuracyReport {
     macro_rules! with {
         ($line:ident, $from:literal, $to:literal, $results:literal, $bias:expr) => {
             with_simd!(isa, |s| s.enter(
@@ -70,24 +77,24 @@ pub(super) unsafe fn apply(isa: Isa, tile: Tile, transform: Transform, from: Squ
         };
     }
     match (tile, transform) {
-        (Tile::Two, Transform::Input) => with!(input_2, 4, 4, false, None),
-        (Tile::Two, Transform::Filter) => with!(filter_2, 3, 4, false, None),
-        (Tile::Two, Transform::Output(bias)) => with!(output_2, 4, 2, true, Some(bias)),
-        (Tile::Two, Transform::OutputGradient) => with!(output_gradient_2, 2, 4, false, None),
-        (Tile::Two, Transform::FilterGradient) => with!(filter_gradient_2, 4, 3, true, None),
-        (Tile::Four, Transform::Input) => with!(input_4, 6, 6, false, None),
-        (Tile::Four, Transform::Filter) => with!(filter_4, 3, 6, false, None),
-        (Tile::Four, Transform::Output(bias)) => with!(output_4, 6, 4, true, Some(bias)),
-        (Tile::Four, Transform::OutputGradient) => with!(output_gradient_4, 4, 6, false, None),
-        (Tile::Four, Transform::FilterGradient) => with!(filter_gradient_4, 6, 3, true, None),
-        (Tile::Strided, Transform::Input) => with!(input_strided, 9, 9, false, None),
-        (Tile::Strided, Transform::Output(bias)) => with!(output_strided, 9, 4, true, Some(bias)),
-        (Tile::StridedBack, Transform::Input) => with!(input_back, 5, 9, false, None),
-        (Tile::StridedBack, Transform::Output(bias)) => with!(output_back, 9, 8, true, Some(bias)),
+        (TileKind::Two, Transform::Input) => with!(input_2, 4, 4, false, None),
+        (TileKind::Two, Transform::Filter) => with!(filter_2, 3, 4, false, None),
+        (TileKind::Two, Transform::Output(bias)) => with!(output_2, 4, 2, true, Some(bias)),
+        (TileKind::Two, Transform::OutputGradient) => with!(output_gradient_2, 2, 4, false, None),
+        (TileKind::Two, Transform::FilterGradient) => with!(filter_gradient_2, 4, 3, true, None),
+        (TileKind::Four, Transform::Input) => with!(input_4, 6, 6, false, None),
+        (TileKind::Four, Transform::Filter) => with!(filter_4, 3, 6, false, None),
+        (TileKind::Four, Transform::Output(bias)) => with!(output_4, 6, 4, true, Some(bias)),
+        (TileKind::Four, Transform::OutputGradient) => with!(output_gradient_4, 4, 6, false, None),
+        (TileKind::Four, Transform::FilterGradient) => with!(filter_gradient_4, 6, 3, true, None),
+        (TileKind::Strided, Transform::Input) => with!(input_strided, 9, 9, false, None),
+        (TileKind::Strided, Transform::Output(bias)) => with!(output_strided, 9, 4, true, Some(bias)),
+        (TileKind::StridedBack, Transform::Input) => with!(input_back, 5, 9, false, None),
+        (TileKind::StridedBack, Transform::Output(bias)) => with!(output_back, 9, 8, true, Some(bias)),
         (_, Transform::Filter) => with!(filter_strided, 3, 6, false, None),
-        (Tile::Strided, Transform::OutputGradient) => with!(output_gradient_strided, 4, 9, false, None),
-        (Tile::Strided, Transform::FilterGradient) => with!(filter_gradient_strided, 6, 3, true, None),
-        (Tile::StridedBack, _) => unreachable!("this tile serves only the input gradient"),
+        (TileKind::Strided, Transform::OutputGradient) => with!(output_gradient_strided, 4, 9, false, None),
+        (TileKind::Strided, Transform::FilterGradient) => with!(filter_gradient_strided, 6, 3, true, None),
+        (TileKind::StridedBack, _) => unreachable!("this tile serves only the input gradient"),
     }
 }
 
@@ -96,12 +103,12 @@ pub(super) unsafe fn apply(isa: Isa, tile: Tile, transform: Transform, from: Squ
 unsafe fn square<S: Simd, const FROM: usize, const TO: usize, const RESULTS: bool>(
     s: S,
     line: impl Fn([S::V; FROM]) -> [S::V; TO],
-    from: Square,
-    to: Square,
+    from: TilePointers,
+    to: TilePointers,
     len: usize,
     bias: Option<*const f32>,
-) -> Audit {
-    let mut meter = Meter::<S, TO>::new(s);
+) -> AccuracyReport {
+    let mut meter = EnergyMeter::<S, TO>::new(s);
     for vector in 0..len.div_ceil(S::LANES) {
         // A last partial vector overlaps the one before.
         let at = (vector * S::LANES).min(len - S::LANES);
@@ -144,7 +151,7 @@ unsafe fn square<S: Simd, const FROM: usize, const TO: usize, const RESULTS: boo
             }
         }
     }
-    if RESULTS { meter.finish() } else { Audit::default() }
+    if RESULTS { meter.finish() } else { AccuracyReport::default() }
 }
 
 #[inline(always)]

@@ -1,4 +1,5 @@
-//! Turns recorded instructions into the machine code of a loop over rows and columns, which has the signature [`super::routine::RoutineFn`].
+//! Turns recorded instructions into the machine code of a loop over rows and columns, which has the signature
+//! [`super::routine::RoutineFn`].
 //!
 //! A row is done several vectors at a time, with their instructions interleaved to hide each other's latency; then one
 //! at a time; and then one under a mask. Only registers that the caller saves are used, and no stack.

@@ -1,8 +1,9 @@
 //! A just-in-time (JIT) compiler for maps, so that their values stay in registers and nothing is dispatched.
 //!
-//! It serves maps of `f32` rows that end in stores or sums, on AVX2 and AVX-512. [`record`] finds the vector instructions of
-//! the bytecode, [`registers`] allocates their registers, [`emit`] and [`x86`] write the loops, and [`routine`] makes those
-//! callable. The code depends on the expression and on which operands are broadcast ([`key`]), never on sizes.
+//! It serves maps of `f32` rows that end in stores or sums, on AVX2 and AVX-512. [`record`] finds the vector
+//! instructions of the bytecode, [`registers`] allocates their registers, [`emit`] and [`x86`] write the loops, and
+//! [`routine`] makes those callable. The code depends on the expression and on which operands are broadcast ([`key`]),
+//! never on sizes.
 
 mod emit;
 mod key;
@@ -24,7 +25,7 @@ use super::bytecode::Bytecode;
 use super::call::{MapCall, MapTile};
 use super::loops::LoopNest;
 use super::totals::Reductions;
-use crate::scratch::Local;
+use crate::scratch::ThreadScratch;
 use crate::simd::{Isa, MAX_LANES};
 
 /// The rows and columns that are summed in `f32`, before their sums join the 64-bit totals.
@@ -101,7 +102,7 @@ impl JitKernel {
         let [height, width] = if reductions.is_empty() { [usize::MAX; 2] } else { SUMMED };
         let room = (columns.len().min(SUMMED[1]).max(SUMMED[0]) + MAX_LANES).next_multiple_of(MAX_LANES);
         let floats = reductions.len() * room + self.routine.scratch;
-        let mut local = (floats > 0).then(|| Local::new::<f32>(floats));
+        let mut local = (floats > 0).then(|| ThreadScratch::new::<f32>(floats));
         let scratch = local.as_mut().map_or(&mut [][..], |local| local.slice::<f32>(floats));
         let (sums, scratch) = scratch.split_at_mut(reductions.len() * room);
 

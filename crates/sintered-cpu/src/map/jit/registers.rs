@@ -1,8 +1,8 @@
 //! Register allocation for the recorded instructions, which have no branches.
 //!
-//! A value takes a *group* of registers, one for each vector that is worked on at once. When the groups run out, the value
-//! whose next use is furthest away is spilled to a slot in memory. That is Belady's rule (1966, "A Study of Replacement
-//! Algorithms for a Virtual-Storage Computer").
+//! A value takes a *group* of registers, one for each vector that is worked on at once. When the groups run out, the
+//! value whose next use is furthest away is spilled to a slot in memory. That is Belady's rule (1966, "A Study of
+//! Replacement Algorithms for a Virtual-Storage Computer").
 
 use super::record::VectorNode;
 

@@ -1,6 +1,6 @@
 //! A chain of products `[batch, depth] · [depth, parts · hidden]` with one weight, and how threads share it.
 //!
-//! The weight is packed once, in the order in which a step reads it. Each step's first factor is a relay: a small
+//! The weight is packed once, in the order in which a step reads it. Each step's left factor is the carry: a small
 //! matrix that the step before wrote. Groups of sequences are independent, so with enough of them each runs all its
 //! steps without meeting another. Otherwise the threads split each step by hidden unit, which also keeps each part of a
 //! large weight in one core's cache.
@@ -10,29 +10,30 @@ use std::ops::Range;
 use sintered_ir::Fault;
 use sintered_ir::op::Precision;
 
-use super::rows::Rows;
+use super::rows::RawRows;
+use super::shape::RecurrentShape;
 use crate::matmul::microkernel::{BlockProduct, multiply};
 use crate::matmul::pack::pack;
 use crate::matmul::prefetch::PrefetchRegion;
 use crate::matmul::view::{MatrixView, Panels, ResultView, odd_line_stride, tile_vectors, tile_width};
 use crate::pool;
-use crate::scratch::{Local, Workspace};
+use crate::scratch::{ThreadScratch, Workspace};
 use crate::simd::{Isa, Simd, Vector};
 
 // The sizes were measured on two cores of a Zen 3.
 
 /// The most weights that are multiplied at once. Blocks that fit in L1 were 5% slower, since each stores its sums.
 const BLOCK: usize = 1 << 14;
-/// The most hidden units in a patch. Narrow patches touch memory in runs too short for the processor to fetch ahead.
+/// The most hidden units in a tile. Narrow tiles touch memory in runs too short for the processor to fetch ahead.
 const WIDEST: usize = 256;
 /// The multiply-adds of a step that is not worth sharing: about 1.5 µs.
 const CHUNK: usize = 1 << 16;
 /// Up to this many weights stay in L2, and so does what is fetched while they pass.
-const CACHED: usize = 1 << 16;
+const CACHED_WEIGHTS: usize = 1 << 16;
 /// Beyond this many weights, reading them all on each core costs more than meeting after each step.
-const STREAMED: usize = 1 << 19;
+const STREAMED_WEIGHTS: usize = 1 << 19;
 
-pub(super) struct Sweep {
+pub(super) struct TimeLoop {
     isa: Isa,
     /// What both factors are rounded to, if they are.
     rounding: Option<Precision>,
@@ -45,7 +46,7 @@ pub(super) struct Sweep {
     panel: usize,
     /// How many groups the sequences form.
     groups: usize,
-    /// The hidden units in a patch: whole panels.
+    /// The hidden units in a tile: whole panels.
     span: usize,
     /// Whether the threads share each step, rather than the groups.
     lockstep: bool,
@@ -53,38 +54,38 @@ pub(super) struct Sweep {
 
 /// A matrix with any strides.
 #[derive(Clone, Copy)]
-pub(super) struct Weight<'a> {
+pub(super) struct StridedWeight<'a> {
     pub data: &'a [f32],
     pub strides: [usize; 2],
 }
 
-impl Weight<'_> {
+impl StridedWeight<'_> {
     fn matrix(self) -> MatrixView {
         MatrixView { data: self.data.as_ptr(), row: self.strides[0], column: self.strides[1] }
     }
 }
 
 /// Some hidden units of some sequences, at one step.
-pub(super) struct Patch {
+pub(super) struct StepTile {
     pub step: usize,
     pub sequences: Range<usize>,
     pub units: Range<usize>,
-    /// The relay that this step multiplied, and the one that the next will.
-    pub relays: [Rows; 2],
+    /// The carry that this step multiplied, and the one that the next will.
+    pub carries: [RawRows; 2],
     /// The elements from one part of a sequence's sums to the next.
     pub part: usize,
-    sums: Rows,
+    sums: RawRows,
 }
 
-impl Patch {
-    /// A sequence's product, indexed by hidden unit. Only the patch's units exist.
+impl StepTile {
+    /// A sequence's product, indexed by hidden unit. Only the tile's units exist.
     #[inline(always)]
     pub fn sums(&self, sequence: usize) -> *mut f32 {
         self.sums.at(sequence - self.sequences.start).wrapping_sub(self.units.start)
     }
 
-    /// The patch's part of `rows`, which start at sequence 0 and hold `parts` runs of hidden units each.
-    pub fn within(&self, rows: Rows, parts: usize) -> PrefetchRegion {
+    /// The tile's part of `rows`, which start at sequence 0 and hold `parts` runs of hidden units each.
+    pub fn within(&self, rows: RawRows, parts: usize) -> PrefetchRegion {
         let first = rows.at(self.sequences.start).wrapping_add(self.units.start);
         PrefetchRegion::block(
             MatrixView::row_major(first, rows.stride() / parts),
@@ -94,14 +95,14 @@ impl Patch {
     }
 }
 
-/// Runs `$body` in vector code for each sequence of a patch, with the span of its units.
+/// Runs `$body` in vector code for each sequence of a tile, with the span of its units.
 macro_rules! each_sequence {
-    ($isa:expr, $patch:expr, |$span:ident, $sequence:ident| $body:expr) => {
+    ($isa:expr, $tile:expr, |$span:ident, $sequence:ident| $body:expr) => {
         with_simd!($isa, |s| s.enter(
             #[inline(always)]
             || {
-                for $sequence in $patch.sequences.clone() {
-                    let $span = $crate::recurrent::rows::Span::new(s, &$patch.units);
+                for $sequence in $tile.sequences.clone() {
+                    let $span = $crate::recurrent::rows::UnitRange::new(s, &$tile.units);
                     $body;
                 }
             }
@@ -111,51 +112,57 @@ macro_rules! each_sequence {
 
 pub(super) use each_sequence;
 
-/// What becomes of the products of a sweep.
-pub(super) trait Steps: Sync {
+/// What becomes of the products of the time loop.
+pub(super) trait CellKernel: Sync {
     /// Whether a sequence's product is wanted at a step. If not, its sums are arbitrary.
-    fn needs(&self, step: usize, sequence: usize) -> bool;
+    fn needs_product(&self, step: usize, sequence: usize) -> bool;
 
-    /// The memory that [`Steps::finish`] will touch for the first time, to be fetched during the product.
-    fn touches(&self, patch: &Patch) -> [PrefetchRegion; 5];
+    /// The memory that [`CellKernel::finish`] will touch for the first time, to be fetched during the product.
+    fn memory_to_prefetch(&self, tile: &StepTile) -> [PrefetchRegion; 5];
 
-    /// Uses the patch's sums, and writes its part of the next relay.
+    /// Uses the tile's sums, and writes its part of the next carry.
     ///
     /// # Safety
-    /// The views of `self` must be valid, and nothing else may use the patch's part of them.
-    unsafe fn finish(&self, patch: &Patch);
+    /// The views of `self` must be valid, and nothing else may use the tile's part of them.
+    unsafe fn finish(&self, tile: &StepTile);
 }
 
-impl Sweep {
-    pub fn new(layer: &super::Layer, [batch, depth, parts, hidden]: [usize; 4]) -> Self {
+impl TimeLoop {
+    pub fn new(layer: &RecurrentShape, [batch, depth, parts, hidden]: [usize; 4]) -> Self {
         let (isa, steps, rounding) =
             (layer.isa, layer.steps, Some(layer.op.precision).filter(|formats| formats.is_mixed()));
         let (lanes, panel) = (isa.lanes(), tile_width(isa));
         let weights = depth * parts * hidden;
         let groups_of = |least: usize| 1 << (batch / least).max(1).ilog2();
-        let streamed = weights > STREAMED;
-        let (usual, fewest) = if weights <= CACHED { (12, 2) } else { (16, 4) };
+        let streamed = weights > STREAMED_WEIGHTS;
+        let (usual, fewest) = if weights <= CACHED_WEIGHTS { (12, 2) } else { (16, 4) };
         let groups = groups_of(if streamed { 32 } else { usual });
-        // Two small groups use their weights poorly, but still beat passing the relay between cores.
+        // Two small groups use their weights poorly, but still beat passing the carry between cores.
         let halved = !streamed && batch >= 2 * fewest && weights.saturating_mul(steps * batch) >= 8 * CHUNK;
         let groups = if halved { groups.max(2) } else { groups };
         // Reading a weight takes as long as using it for about four sequences.
         let work = weights.saturating_mul(batch.max(4));
-        // Each chunk fetches the whole relay from other cores, so their number grows more slowly than the work.
+        // Each chunk fetches the whole carry from other cores, so their number grows more slowly than the work.
         let chunks = if streamed || groups == 1 { (work / CHUNK).isqrt().clamp(1, 32) } else { 1 };
         let span = (hidden.div_ceil(panel).div_ceil(1 << chunks.ilog2()) * panel).min(WIDEST);
         let lockstep = chunks > 1;
         Self { isa, rounding, batch, depth, parts, hidden, lanes, panel, groups, span, lockstep }
     }
 
-    /// Runs `steps` steps, and finishes patches that cover each exactly once. All of a sequence's patches end
+    /// Runs `steps` steps, and finishes tiles that cover each exactly once. All of a sequence's tiles end
     /// before any of its next step begin.
     ///
-    /// `first` is the relay of step 0, as rows of `depth`.
+    /// `first` is the carry of step 0, as rows of `depth`.
     ///
     /// # Safety
     /// `weight` must span `[depth, parts · hidden]`, and the views of `work` at these sizes.
-    pub unsafe fn run(&self, weight: Weight<'_>, first: &[f32], steps: usize, work: &dyn Steps) -> Result<(), Fault> {
+    pub unsafe fn run(
+        &self,
+        weight: StridedWeight<'_>,
+        first: &[f32],
+        steps: usize,
+        work: &dyn CellKernel,
+    ) -> Result<(), Fault> {
         let mut packed = Workspace::new::<f32>(self.hidden.div_ceil(self.panel) * self.block())?;
         // SAFETY: the caller's promise.
         unsafe { self.pack(weight, packed.slice()) };
@@ -165,42 +172,47 @@ impl Sweep {
         let packed: &[f32] = packed.slice();
 
         let stride = odd_line_stride(self.depth);
-        let mut relays = Workspace::new::<f32>(2 * self.batch * stride)?;
-        for (relay, first) in relays.slice::<f32>().chunks_mut(stride).zip(first.chunks(self.depth)) {
-            relay[..self.depth].copy_from_slice(first);
+        let mut carries = Workspace::new::<f32>(2 * self.batch * stride)?;
+        for (carry, first) in carries.slice::<f32>().chunks_mut(stride).zip(first.chunks(self.depth)) {
+            carry[..self.depth].copy_from_slice(first);
         }
-        let relays = Rows::new(relays.slice(), stride);
+        let carries = RawRows::new(carries.slice(), stride);
 
         let spans = self.hidden.div_ceil(self.span);
         let row = odd_line_stride(self.parts * self.span);
         let room = self.batch.div_ceil(self.groups) * row;
-        let patch = |sums: &mut Local, step: usize, group: usize, span: usize| {
+        let tile = |sums: &mut ThreadScratch, step: usize, group: usize, span: usize| {
             let bound = |group: usize| group * self.batch / self.groups;
-            let patch = Patch {
+            let tile = StepTile {
                 step,
                 sequences: bound(group)..bound(group + 1),
                 units: span * self.span..self.hidden.min((span + 1) * self.span),
-                relays: [step, step + 1].map(|step| relays.skip(step % 2 * self.batch)),
+                carries: [step, step + 1].map(|step| carries.skip(step % 2 * self.batch)),
                 part: self.span,
-                sums: Rows::new(sums.slice(room), row),
+                sums: RawRows::new(sums.slice(room), row),
             };
-            let mut needed = patch.sequences.clone().filter(|&sequence| work.needs(step, sequence));
+            let mut needed = tile.sequences.clone().filter(|&sequence| work.needs_product(step, sequence));
             if let Some(first) = needed.next() {
-                self.multiply(packed, &patch, first..needed.next_back().unwrap_or(first) + 1, work.touches(&patch));
+                self.multiply(
+                    packed,
+                    &tile,
+                    first..needed.next_back().unwrap_or(first) + 1,
+                    work.memory_to_prefetch(&tile),
+                );
             }
-            // SAFETY: the caller's promise, and patches that run at once share no unit of any sequence.
-            unsafe { work.finish(&patch) };
+            // SAFETY: the caller's promise, and tiles that run at once share no unit of any sequence.
+            unsafe { work.finish(&tile) };
         };
         if self.lockstep {
             for step in 0..steps {
                 pool::run(spans * self.groups, |chunk| {
-                    patch(&mut Local::new::<f32>(room), step, chunk % self.groups, chunk / self.groups);
+                    tile(&mut ThreadScratch::new::<f32>(room), step, chunk % self.groups, chunk / self.groups);
                 });
             }
         } else {
             pool::run(self.groups, |group| {
-                let mut sums = Local::new::<f32>(room);
-                (0..steps).for_each(|step| (0..spans).for_each(|span| patch(&mut sums, step, group, span)));
+                let mut sums = ThreadScratch::new::<f32>(room);
+                (0..steps).for_each(|step| (0..spans).for_each(|span| tile(&mut sums, step, group, span)));
             });
         }
         Ok(())
@@ -212,12 +224,12 @@ impl Sweep {
     }
 
     /// Each chunk reads neighbouring rows or neighbouring columns, whichever are contiguous.
-    unsafe fn pack(&self, weight: Weight<'_>, packed: &mut [f32]) {
+    unsafe fn pack(&self, weight: StridedWeight<'_>, packed: &mut [f32]) {
         let (rows, units) = match weight.strides {
             [_, 1] => ((CHUNK / 2).div_ceil(self.parts * self.hidden).next_multiple_of(16), self.hidden),
             _ => (self.depth, (CHUNK / 2).div_ceil(self.block()) * self.panel),
         };
-        let (packed, down) = (Rows::new(packed, self.panel), self.depth.div_ceil(rows));
+        let (packed, down) = (RawRows::new(packed, self.panel), self.depth.div_ceil(rows));
         pool::run(down * self.hidden.div_ceil(units), |chunk| {
             let (row, unit) = (chunk % down * rows, chunk / down * units);
             for part in 0..self.parts {
@@ -230,43 +242,43 @@ impl Sweep {
         });
     }
 
-    /// Writes the sums of `sequences`, which are among the patch's.
-    fn multiply(&self, packed: &[f32], patch: &Patch, sequences: Range<usize>, ahead: [PrefetchRegion; 5]) {
+    /// Writes the sums of `sequences`, which are among the tile's.
+    fn multiply(&self, packed: &[f32], tile: &StepTile, sequences: Range<usize>, ahead: [PrefetchRegion; 5]) {
         let deepest = self.depth.min(BLOCK / self.panel);
         // What is fetched any earlier is pushed out again by the weights.
-        let mut blocks = patch.units.len().div_ceil(self.panel) * self.parts * self.depth.div_ceil(deepest);
-        let fetching = blocks.min(CACHED / (deepest * self.panel));
+        let mut blocks = tile.units.len().div_ceil(self.panel) * self.parts * self.depth.div_ceil(deepest);
+        let fetching = blocks.min(CACHED_WEIGHTS / (deepest * self.panel));
         let mut ahead = ahead.map(|ahead| ahead.over(fetching));
-        let mut left = MatrixView::row_major(patch.relays[0].at(sequences.start), patch.relays[0].stride());
-        // The relay itself stays whole, since it is also the state.
+        let mut left = MatrixView::row_major(tile.carries[0].at(sequences.start), tile.carries[0].stride());
+        // The carry itself stays whole, since it is also the state.
         let len = sequences.len() * self.depth;
-        let mut rounding = self.rounding.map(|formats| (formats, Local::new::<f32>(len)));
+        let mut rounding = self.rounding.map(|formats| (formats, ThreadScratch::new::<f32>(len)));
         if let Some((formats, room)) = &mut rounding {
             let rounded = room.slice::<f32>(len);
             for (sequence, to) in sequences.clone().zip(rounded.chunks_mut(self.depth)) {
-                // SAFETY: the relay has `depth` elements for each sequence, and nothing writes it during this step.
-                let row = unsafe { std::slice::from_raw_parts(patch.relays[0].at(sequence), self.depth) };
+                // SAFETY: the carry has `depth` elements for each sequence, and nothing writes it during this step.
+                let row = unsafe { std::slice::from_raw_parts(tile.carries[0].at(sequence), self.depth) };
                 to.iter_mut().zip(row).for_each(|(to, &x)| *to = formats.round(x));
             }
             left = MatrixView::row_major(rounded.as_ptr(), self.depth);
         }
-        for unit in patch.units.clone().step_by(self.panel) {
+        for unit in tile.units.clone().step_by(self.panel) {
             let n = self.panel.min(self.hidden - unit).next_multiple_of(self.lanes);
             let block = &packed[unit / self.panel * self.block()..][..self.block()];
             for (part, panel) in block.chunks_exact(self.depth * self.panel).enumerate() {
-                let sums = patch.sums(sequences.start).wrapping_add(part * patch.part + unit);
+                let sums = tile.sums(sequences.start).wrapping_add(part * tile.part + unit);
                 if self.batch == 1 {
-                    // SAFETY: the relay has `depth` elements, and the patch has room for whole panels.
+                    // SAFETY: the carry has `depth` elements, and the tile has room for whole panels.
                     with_simd!(self.isa, |s| unsafe { multiply_row(s, left.data, panel, sums) });
                     continue;
                 }
                 for start in (0..self.depth).step_by(deepest) {
                     let k = deepest.min(self.depth - start);
                     let right = Panels::packed(panel[start * self.panel..].as_ptr(), k, self.panel);
-                    let target = ResultView::new(sums, patch.sums.stride()).accumulating(start > 0);
+                    let target = ResultView::new(sums, tile.sums.stride()).accumulating(start > 0);
                     let block = BlockProduct { m: sequences.len(), k, n, left: left.at(0, start), right, target };
                     blocks -= 1;
-                    // SAFETY: as above, and nothing writes this relay during this step.
+                    // SAFETY: as above, and nothing writes this carry during this step.
                     unsafe { multiply(self.isa, &block, if blocks < fetching { &mut ahead } else { &mut [] }) };
                 }
             }

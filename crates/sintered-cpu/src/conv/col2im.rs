@@ -1,12 +1,12 @@
-//! The input gradient of any convolution. `gradient · filtersᵀ` gives what each output pixel sends back through each
-//! tap, and strips of that are added into a band of the result while both are in cache. So a stride wastes no
-//! multiplies.
+//! The input gradient of any convolution, by col2im. `gradient · filtersᵀ` gives what each output pixel sends back
+//! through each tap, and strips of that are added into a band of the result while both are in cache. So a stride wastes
+//! no multiplies.
 
 use std::ops::Range;
 
 use sintered_ir::Fault;
 
-use super::geometry::Geometry;
+use super::geometry::ConvGeometry;
 use crate::matmul::microkernel::{BlockProduct, multiply};
 use crate::matmul::pack::{PackedFormat, pack};
 use crate::matmul::prefetch::PrefetchRegion;
@@ -15,7 +15,7 @@ use crate::matmul::view::{LINE, MatrixView, Panels, ResultView, TILE_ROWS, odd_l
 use crate::partition::{AxisSplit, chunks_for, subranges, tasks_of_chunk};
 use crate::pool;
 use crate::product::{Epilogue, Factors, Packing, Product};
-use crate::scratch::Local;
+use crate::scratch::ThreadScratch;
 use crate::simd::{Isa, Simd};
 
 /// The most columns of `filtersᵀ` and the most rows that are packed at once.
@@ -26,9 +26,9 @@ const STRIP: usize = 16 * TILE_ROWS;
 /// The output pixels of a band: enough to hide the packing of the filters.
 const BAND: usize = 256;
 
-pub(super) struct Scatter {
+pub(super) struct Col2Im {
     isa: Isa,
-    g: Geometry,
+    g: ConvGeometry,
     /// A task is a band of images or of one image's rows, for some channels of one group.
     images: AxisSplit,
     rows: AxisSplit,
@@ -49,10 +49,10 @@ struct Band {
     channels: Range<usize>,
 }
 
-impl Scatter {
-    pub fn new(isa: Isa, g: Geometry) -> Self {
+impl Col2Im {
+    pub fn new(isa: Isa, g: ConvGeometry) -> Self {
         // Bands are made of rows, so a single row is stood on end. That moves nothing in memory.
-        let g = if g.y.input == 1 && g.y.is_pointwise() { Geometry { y: g.x, x: g.y, ..g } } else { g };
+        let g = if g.y.input == 1 && g.y.is_pointwise() { ConvGeometry { y: g.x, x: g.y, ..g } } else { g };
         let channels = AxisSplit::by_len(g.inputs, COLUMNS, LINE);
         let taps = AxisSplit::by_len(g.taps(), if channels.count == 1 { COLUMNS / g.inputs } else { 1 }, 1);
         let wanted = chunks_for(g.work() + 4.0 * g.lens()[0] as f64);
@@ -98,7 +98,7 @@ impl Scatter {
 
     /// The output pixels that reach the band through `taps`, and perhaps some between them that do not.
     fn senders(&self, band: &Band, taps: &Range<usize>) -> Range<usize> {
-        let Geometry { y, x, .. } = self.g;
+        let ConvGeometry { y, x, .. } = self.g;
         let readers = |tap: usize| y.readers(tap / x.taps, band.rows.clone());
         let pixel = |image: usize, row: usize| (image * y.output + row) * x.output;
         pixel(band.images.start, readers(taps.end - 1).start)..pixel(band.images.end - 1, readers(taps.start).end)
@@ -157,7 +157,14 @@ impl Scatter {
 
 /// Adds what `pixels` send through `taps` to the band.
 #[inline(always)]
-unsafe fn add<S: Simd>(s: S, g: &Geometry, band: &Band, [pixels, taps]: [Range<usize>; 2], sent: &[f32], to: *mut f32) {
+unsafe fn add<S: Simd>(
+    s: S,
+    g: &ConvGeometry,
+    band: &Band,
+    [pixels, taps]: [Range<usize>; 2],
+    sent: &[f32],
+    to: *mut f32,
+) {
     let (channels, len) = (g.input_channels(), band.channels.len());
     let to = to.wrapping_add(band.channels.start);
     let first_row = pixels.start / g.x.output;
@@ -169,11 +176,11 @@ unsafe fn add<S: Simd>(s: S, g: &Geometry, band: &Band, [pixels, taps]: [Range<u
             let row = g.y.source(y, tap_y) as usize;
             if band.rows.contains(&row) {
                 for pixel in (start + inside.start).max(pixels.start)..(start + inside.end).min(pixels.end) {
-                    let place = (image * g.y.input + row) * g.x.input + g.x.source(pixel - start, tap_x) as usize;
+                    let index = (image * g.y.input + row) * g.x.input + g.x.source(pixel - start, tap_x) as usize;
                     let from = sent[(pixel - pixels.start) * odd_line_stride(COLUMNS)..][..len].as_ptr();
                     // SAFETY: the pixel and these channels lie in the caller's band.
                     unsafe {
-                        let (to, whole) = (to.add(place * channels), len - len % S::LANES);
+                        let (to, whole) = (to.add(index * channels), len - len % S::LANES);
                         for at in 0..len / S::LANES {
                             let at = at * S::LANES;
                             s.write(to.add(at), s.read(to.add(at)) + s.read(from.add(at)));
@@ -193,7 +200,7 @@ unsafe fn add<S: Simd>(s: S, g: &Geometry, band: &Band, [pixels, taps]: [Range<u
     }
 }
 
-impl Product for Scatter {
+impl Product for Col2Im {
     fn run(&self, factors: Factors<'_>, result: &mut [f32], epilogue: Option<Epilogue<'_>>) -> Result<(), Fault> {
         let (g, [_, filters, gradient]) = (&self.g, self.g.lens());
         assert!(factors.first.len() == gradient && factors.second.len() == filters);
@@ -204,7 +211,7 @@ impl Product for Scatter {
             result,
             epilogue,
             &|chunk, result, feed| {
-                let mut scratch = Local::new::<f32>(len);
+                let mut scratch = ThreadScratch::new::<f32>(len);
                 for band in tasks_of_chunk(self.tasks, self.chunks, chunk).map(|task| self.band(task)) {
                     let pixel = |image: usize, row: usize| (image * g.y.input + row) * g.x.input;
                     let pixels = pixel(band.images.start, band.rows.start)..pixel(band.images.end - 1, band.rows.end);
@@ -230,7 +237,7 @@ impl Product for Scatter {
 
     fn packing(&self) -> Option<Packing> {
         let len = self.g.groups * self.channels.count * self.column_len();
-        let format = PackedFormat::Scatter.tag(&[tile_width(self.isa), self.g.groups]);
+        let format = PackedFormat::Col2Im.tag(&[tile_width(self.isa), self.g.groups]);
         // Panels of very narrow groups would be mostly padding.
         (1..=4 * self.g.lens()[1]).contains(&len).then_some(Packing { len, format })
     }

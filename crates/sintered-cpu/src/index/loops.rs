@@ -5,18 +5,18 @@ use std::ops::Range;
 use sintered_ir::MAX_RANK;
 
 /// The size of an axis, and each tensor's stride along it.
-type Axis<const N: usize> = (usize, [usize; N]);
+type LoopAxis<const N: usize> = (usize, [usize; N]);
 
-pub(super) struct Walk<const N: usize> {
+pub(super) struct StridedLoops<const N: usize> {
     /// Innermost first.
-    outer: Vec<Axis<N>>,
-    line: Axis<N>,
+    outer: Vec<LoopAxis<N>>,
+    line: LoopAxis<N>,
 }
 
-impl<const N: usize> Walk<N> {
+impl<const N: usize> StridedLoops<N> {
     /// From axes listed outermost first. Neighbours that every tensor crosses evenly become one.
-    pub fn new(axes: impl DoubleEndedIterator<Item = Axis<N>>) -> Self {
-        let mut merged = Vec::<Axis<N>>::new();
+    pub fn new(axes: impl DoubleEndedIterator<Item = LoopAxis<N>>) -> Self {
+        let mut merged = Vec::<LoopAxis<N>>::new();
         for (size, strides) in axes.rev().filter(|&(size, _)| size != 1) {
             match merged.last_mut() {
                 Some((inner, steps)) if steps.map(|step| step * *inner) == strides => *inner *= size,
@@ -44,7 +44,7 @@ impl<const N: usize> Walk<N> {
 
     /// Calls `visit`, in order, with the offsets and the length of each piece of a line among `points`.
     #[inline(always)]
-    pub fn lines(&self, points: Range<usize>, mut visit: impl FnMut([usize; N], usize)) {
+    pub fn for_each_line(&self, points: Range<usize>, mut visit: impl FnMut([usize; N], usize)) {
         if points.is_empty() {
             return;
         }
@@ -69,16 +69,18 @@ impl<const N: usize> Walk<N> {
         }
     }
 
-    /// As [`Walk::lines`], with a call for each line, so that the loops are compiled once for all that use this.
+    /// As [`StridedLoops::for_each_line`], with a call for each line, so that the loops are compiled once for all that
+    /// use this.
     #[inline(never)]
-    pub fn lines_dyn(&self, points: Range<usize>, visit: &mut dyn FnMut([usize; N], usize)) {
-        self.lines(points, visit);
+    pub fn for_each_line_dyn(&self, points: Range<usize>, visit: &mut dyn FnMut([usize; N], usize)) {
+        self.for_each_line(points, visit);
     }
 
-    /// As [`Walk::lines`], for the points from `first` on, which `out` holds in order. `visit` gets each line of `out`.
+    /// As [`StridedLoops::for_each_line`], for the points from `first` on, which `out` holds in order. `visit` gets
+    /// each line of `out`.
     #[inline(always)]
     pub fn fill<T>(&self, first: usize, mut out: &mut [T], mut visit: impl FnMut([usize; N], &mut [T])) {
-        self.lines(
+        self.for_each_line(
             first..first + out.len(),
             #[inline(always)]
             |offsets, len| {

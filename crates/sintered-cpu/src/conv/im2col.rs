@@ -1,20 +1,21 @@
-//! Convolution and its weight gradient as implicit matmuls: the matrix of patches, with a row for each output pixel
-//! and a column for each tap and channel, is gathered one cache-sized strip at a time.
+//! Convolution and its weight gradient as implicit matmuls. The im2col matrix of patches, with a row for each output
+//! pixel and a column for each tap and channel, is never stored: it is gathered one cache-sized strip at a time
+//! (Chetlur and others, 2014, "cuDNN: Efficient Primitives for Deep Learning").
 
 use std::hint::black_box;
 use std::ops::Range;
 
 use smallvec::smallvec;
 
-use super::geometry::Geometry;
+use super::geometry::ConvGeometry;
 use crate::matmul::problem::{ImplicitMatrix, LeftFactor, MatmulProblem, Placement, StridedBatch};
 use crate::simd::{Isa, Simd};
 
 /// `patches · filters`.
-pub(super) fn forward(isa: Isa, g: Geometry) -> MatmulProblem {
+pub(super) fn forward(isa: Isa, g: ConvGeometry) -> MatmulProblem {
     let left = match g.is_pointwise() {
         true => LeftFactor::Strided(by_group(g.groups, g.inputs)),
-        false => LeftFactor::Gathered(Box::new(Patches { isa, g })),
+        false => LeftFactor::Gathered(Box::new(PatchMatrix { isa, g })),
     };
     let (m, k, right) = (g.output_pixels(), g.taps() * g.inputs, by_group(g.groups, g.outputs));
     MatmulProblem {
@@ -24,7 +25,7 @@ pub(super) fn forward(isa: Isa, g: Geometry) -> MatmulProblem {
 }
 
 /// `patchesᵀ · gradient`.
-pub(super) fn weight_gradient(isa: Isa, g: Geometry) -> MatmulProblem {
+pub(super) fn weight_gradient(isa: Isa, g: ConvGeometry) -> MatmulProblem {
     let MatmulProblem { m, k, left, .. } = forward(isa, g);
     let left = match left {
         LeftFactor::Strided(left) => LeftFactor::Strided(left.transposed()),
@@ -36,7 +37,7 @@ pub(super) fn weight_gradient(isa: Isa, g: Geometry) -> MatmulProblem {
 }
 
 /// `gradient · filtersᵀ`, which is the whole input gradient of a pointwise convolution.
-pub(super) fn pointwise_input_gradient(g: Geometry) -> MatmulProblem {
+pub(super) fn pointwise_input_gradient(g: ConvGeometry) -> MatmulProblem {
     let left = by_group(g.groups, g.outputs);
     let (m, k, n, right) = (g.output_pixels(), g.outputs, g.inputs, left.clone().transposed());
     MatmulProblem {
@@ -50,13 +51,13 @@ fn by_group(groups: usize, channels: usize) -> StridedBatch {
     StridedBatch { batch: smallvec![(groups, channels)], row: groups * channels, column: 1 }
 }
 
-struct Patches {
+struct PatchMatrix {
     isa: Isa,
-    g: Geometry,
+    g: ConvGeometry,
 }
 
 /// Windows of `len` elements from one row of an image, for neighbouring pixels.
-struct Windows<'a> {
+struct RowWindows<'a> {
     /// Starts with the row, and may go on past it.
     from: &'a [f32],
     row_len: usize,
@@ -65,7 +66,7 @@ struct Windows<'a> {
     len: usize,
 }
 
-impl ImplicitMatrix for Patches {
+impl ImplicitMatrix for PatchMatrix {
     fn gather(&self, from: &[f32], group: usize, block: [Range<usize>; 2], to: &mut [f32], stride: usize) {
         with_simd!(self.isa, |s| s.enter(
             #[inline(always)]
@@ -77,7 +78,7 @@ impl ImplicitMatrix for Patches {
 #[inline(always)]
 fn gather<S: Simd>(
     s: S,
-    g: &Geometry,
+    g: &ConvGeometry,
     from: &[f32],
     group: usize,
     [pixels, columns]: [Range<usize>; 2],
@@ -104,7 +105,8 @@ fn gather<S: Simd>(
             let from = if source < g.y.input { &from[(image * g.y.input + source) * row_len..] } else { &[] };
             let start = g.x.source(x, tap_x).saturating_mul(channels as isize);
             let start = start.saturating_add((group * g.inputs + skipped) as isize);
-            let windows = Windows { from, row_len: row_len.min(from.len()), start, step: g.x.stride * channels, len };
+            let windows =
+                RowWindows { from, row_len: row_len.min(from.len()), start, step: g.x.stride * channels, len };
             copy(s, windows, to, column, stride);
             (column, skipped, tap_x) = (column + len, 0, tap_x + joined);
             if tap_x == g.x.taps {
@@ -121,8 +123,8 @@ fn gather<S: Simd>(
 /// Copies a window to each row of `to`, with zeros for what lies outside the image. It writes whole vectors, and the
 /// next run of columns overwrites the excess.
 #[inline(always)]
-fn copy<S: Simd>(s: S, windows: Windows<'_>, to: &mut [f32], column: usize, stride: usize) {
-    let Windows { from, row_len, mut start, step, len } = windows;
+fn copy<S: Simd>(s: S, windows: RowWindows<'_>, to: &mut [f32], column: usize, stride: usize) {
+    let RowWindows { from, row_len, mut start, step, len } = windows;
     let padded = len.next_multiple_of(S::LANES);
     assert!(column + len + S::LANES - 1 <= stride);
     let last_inside = (row_len as isize - len as isize).min(from.len() as isize - padded as isize);

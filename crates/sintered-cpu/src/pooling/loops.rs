@@ -10,34 +10,41 @@ const CHUNK: usize = 1 << 16;
 
 /// A position in an image.
 #[derive(Clone, Copy)]
-pub(super) struct Pixel {
+pub(super) struct PixelPosition {
     pub y: usize,
     pub x: usize,
     /// `y · width + x`.
-    pub place: usize,
+    pub index: usize,
 }
 
-/// `U` vectors of channels: values, and for a rule that has them the bits of `i32` places.
-pub(super) type Block<S, const U: usize> = [[<S as Splat>::V; 2]; U];
+/// `U` vectors of channels: values, and for a rule that has them the bits of `i32` indices.
+pub(super) type Accumulators<S, const U: usize> = [[<S as Splat>::V; 2]; U];
 
 /// How source pixels combine into a result pixel.
-pub(super) trait Rule: Copy + Sync {
+pub(super) trait PoolingRule: Copy + Sync {
     /// Whether there is a second result.
-    const PLACES: bool = false;
+    const HAS_INDICES: bool = false;
     /// The source pixels along each axis, for 2x2 windows that do not overlap.
     const USUAL_TAPS: usize;
 
-    /// The state before any source pixel. `first` is the place of the first, if there is one.
+    /// The state before any source pixel. `first` is the index of the first, if there is one.
     #[inline(always)]
     fn start<S: Simd>(self, s: S, _first: Option<usize>) -> [S::V; 2] {
         [s.zero(); 2]
     }
 
     /// Takes in the source pixel `from`, whose channels start at `offset`, on behalf of the result pixel `to`.
-    fn tap<S: Simd, const U: usize>(self, s: S, block: &mut Block<S, U>, offset: usize, from: Pixel, to: Pixel);
+    fn tap<S: Simd, const U: usize>(
+        self,
+        s: S,
+        block: &mut Accumulators<S, U>,
+        offset: usize,
+        from: PixelPosition,
+        to: PixelPosition,
+    );
 
     #[inline(always)]
-    fn finish<S: Simd>(self, _s: S, value: S::V, _to: Pixel) -> S::V {
+    fn finish<S: Simd>(self, _s: S, value: S::V, _to: PixelPosition) -> S::V {
         value
     }
 }
@@ -55,7 +62,7 @@ pub(super) fn load<S: Simd, const U: usize>(s: S, from: &[f32], offset: usize) -
     vectors
 }
 
-pub(super) struct Sweep {
+pub(super) struct PoolingLoops {
     isa: Isa,
     /// The source rows of each result row, and likewise for columns.
     spans: [Vec<WindowSpan>; 2],
@@ -69,38 +76,38 @@ pub(super) fn most_taps(spans: &[Vec<WindowSpan>; 2]) -> usize {
     spans.iter().map(|spans| spans.iter().map(|span| span.count).max().unwrap_or(0)).product()
 }
 
-impl Sweep {
+impl PoolingLoops {
     pub fn new(isa: Isa, spans: [Vec<WindowSpan>; 2], source: &[usize]) -> Self {
         let most_taps = most_taps(&spans);
         Self { isa, spans, channels: source[1], source_size: [source[2], source[3]], most_taps }
     }
 
-    pub fn run(&self, rule: impl Rule, values: &mut [f32], places: &mut [f32]) {
+    pub fn run(&self, rule: impl PoolingRule, values: &mut [f32], indices: &mut [f32]) {
         let pixels = CHUNK.div_ceil(self.channels.max(MAX_LANES) * (self.most_taps + 1));
         let len = pixels * self.channels;
-        for_each_chunk_pair((values, len), (places, len), |chunk, values, places| {
-            with_simd!(self.isa, |s| self.chunk(s, rule, chunk * pixels, values, places));
+        for_each_chunk_pair((values, len), (indices, len), |chunk, values, indices| {
+            with_simd!(self.isa, |s| self.chunk(s, rule, chunk * pixels, values, indices));
         });
     }
 
     /// Makes the result pixels from `first` on, with as many vectors at a time as the channels fill.
-    fn chunk<S: Simd>(&self, s: S, rule: impl Rule, first: usize, values: &mut [f32], places: &mut [f32]) {
-        // Four vectors and their places fill half of AVX2's registers.
+    fn chunk<S: Simd>(&self, s: S, rule: impl PoolingRule, first: usize, values: &mut [f32], indices: &mut [f32]) {
+        // Four vectors and their indices fill half of AVX2's registers.
         match self.channels / S::LANES {
-            4.. if S::TUNED => self.pixels::<_, _, 4>(s, rule, first, values, places),
-            2.. if S::TUNED => self.pixels::<_, _, 2>(s, rule, first, values, places),
-            _ => self.pixels::<_, _, 1>(s, rule, first, values, places),
+            4.. if S::TUNED => self.pixels::<_, _, 4>(s, rule, first, values, indices),
+            2.. if S::TUNED => self.pixels::<_, _, 2>(s, rule, first, values, indices),
+            _ => self.pixels::<_, _, 1>(s, rule, first, values, indices),
         }
     }
 
     /// Makes the result pixels from `first` on, `U` vectors of channels at a time.
-    fn pixels<S: Simd, R: Rule, const U: usize>(
+    fn pixels<S: Simd, R: PoolingRule, const U: usize>(
         &self,
         s: S,
         rule: R,
         first: usize,
         values: &mut [f32],
-        places: &mut [f32],
+        indices: &mut [f32],
     ) {
         let ([rows, columns], channels, [height, width]) = (&self.spans, self.channels, self.source_size);
         s.enter(
@@ -110,18 +117,18 @@ impl Sweep {
                 while out < values.len() {
                     let (y, count) = (line % rows.len(), (columns.len() - x).min((values.len() - out) / channels));
                     let (down, start) = (rows[y], line / rows.len() * height * width * channels);
-                    let image = Image { start, width, channels };
+                    let image = SourceImage { start, width, channels };
                     for (across, x) in columns[x..x + count].iter().zip(x..) {
-                        let to = Pixel { y, x, place: y * columns.len() + x };
+                        let to = PixelPosition { y, x, index: y * columns.len() + x };
                         // With constant counts the loops unroll, which makes the usual 2x2 windows twice as fast.
                         if S::TUNED && down.count == R::USUAL_TAPS && across.count == R::USUAL_TAPS {
                             let usual = [
                                 WindowSpan { count: R::USUAL_TAPS, ..down },
                                 WindowSpan { count: R::USUAL_TAPS, ..*across },
                             ];
-                            image.pixel::<S, R, U>(s, rule, usual, to, out, [values, places]);
+                            image.pixel::<S, R, U>(s, rule, usual, to, out, [values, indices]);
                         } else {
-                            image.pixel::<S, R, U>(s, rule, [down, *across], to, out, [values, places]);
+                            image.pixel::<S, R, U>(s, rule, [down, *across], to, out, [values, indices]);
                         }
                         out += channels;
                     }
@@ -134,26 +141,26 @@ impl Sweep {
 
 /// Where one image of the source lies.
 #[derive(Clone, Copy)]
-struct Image {
+struct SourceImage {
     start: usize,
     width: usize,
     channels: usize,
 }
 
-impl Image {
-    /// Makes the result pixel `to`, at offset `out` of the values and places.
+impl SourceImage {
+    /// Makes the result pixel `to`, at offset `out` of the values and indices.
     ///
     /// Its last block of channels overlaps the one before. If all channels are less than a vector, the lanes to spare
     /// spill into the next pixels, which are then written over.
     #[inline(always)]
-    fn pixel<S: Simd, R: Rule, const U: usize>(
+    fn pixel<S: Simd, R: PoolingRule, const U: usize>(
         self,
         s: S,
         rule: R,
         [down, across]: [WindowSpan; 2],
-        to: Pixel,
+        to: PixelPosition,
         out: usize,
-        [values, places]: [&mut [f32]; 2],
+        [values, indices]: [&mut [f32]; 2],
     ) {
         let corner = (down.count > 0 && across.count > 0).then_some(down.start * self.width + across.start);
         let (mut channel, last_block) = (0, self.channels.saturating_sub(U * S::LANES));
@@ -161,16 +168,16 @@ impl Image {
             let mut block = [rule.start(s, corner); U];
             for y in (0..down.count).map(|tap| down.start + tap * down.step) {
                 for x in (0..across.count).map(|tap| across.start + tap * across.step) {
-                    let from = Pixel { y, x, place: y * self.width + x };
-                    rule.tap(s, &mut block, self.start + from.place * self.channels + channel, from, to);
+                    let from = PixelPosition { y, x, index: y * self.width + x };
+                    rule.tap(s, &mut block, self.start + from.index * self.channels + channel, from, to);
                 }
             }
             for [value, _] in &mut block {
                 *value = rule.finish(s, *value, to);
             }
             store(s, values, out + channel, &block, 0);
-            if R::PLACES {
-                store(s, places, out + channel, &block, 1);
+            if R::HAS_INDICES {
+                store(s, indices, out + channel, &block, 1);
             }
             if channel == last_block {
                 break;
@@ -180,9 +187,9 @@ impl Image {
     }
 }
 
-/// Stores the values (part 0) or the places of a block. A single one may run past the end.
+/// Stores the values (part 0) or the indices of a block. A single one may run past the end.
 #[inline(always)]
-fn store<S: Simd, const U: usize>(s: S, to: &mut [f32], offset: usize, block: &Block<S, U>, part: usize) {
+fn store<S: Simd, const U: usize>(s: S, to: &mut [f32], offset: usize, block: &Accumulators<S, U>, part: usize) {
     if U == 1 {
         return ragged::store(s, &mut to[offset..], block[0][part]);
     }

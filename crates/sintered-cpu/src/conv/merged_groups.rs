@@ -4,9 +4,10 @@
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use sintered_ir::Fault;
+use sintered_ir::op::ConvDirection;
 
-use super::geometry::Geometry;
-use super::{Form, direct};
+use super::direct::direct;
+use super::geometry::ConvGeometry;
 use crate::matmul::split::SplitK;
 use crate::partition::{chunks_for, tasks_of_chunk};
 use crate::pool;
@@ -14,9 +15,9 @@ use crate::product::{Epilogue, Factors, Product};
 use crate::scratch::Workspace;
 use crate::simd::Isa;
 
-pub(super) struct Merged {
-    form: Form,
-    g: Geometry,
+pub(super) struct MergedGroups {
+    direction: ConvDirection,
+    g: ConvGeometry,
     /// How many groups become one.
     factor: usize,
     merged: Box<dyn Product>,
@@ -24,22 +25,25 @@ pub(super) struct Merged {
     separate: Box<dyn Product>,
 }
 
-impl Merged {
+impl MergedGroups {
     /// `None` if the groups are wide enough, or no number of them near a vector divides their count.
-    pub fn new(isa: Isa, form: Form, g: Geometry) -> Option<Self> {
-        let written = if form == Form::InputGradient { g.inputs } else { g.outputs };
+    pub fn new(isa: Isa, direction: ConvDirection, g: ConvGeometry) -> Option<Self> {
+        let written = if direction == ConvDirection::InputGradient { g.inputs } else { g.outputs };
         let wanted = isa.lanes().max(8) / written;
-        let factor = (wanted..=2 * wanted)
-            .chain((0..wanted).rev())
-            .find(|&factor| factor > 1 && g.groups.is_multiple_of(factor));
-        let factor = factor.filter(|_| wanted > 1 && g.work() > 0.0)?;
-        let wide = Geometry { groups: g.groups / factor, inputs: g.inputs * factor, outputs: g.outputs * factor, ..g };
-        Some(Self { form, g, factor, merged: direct(isa, form, wide), separate: direct(isa, form, g) })
+        if wanted <= 1 || g.work() == 0.0 {
+            return None;
+        }
+        // A number that fills one or two vectors is best, and then the largest below that.
+        let divides_groups = |factor: &usize| g.groups.is_multiple_of(*factor);
+        let factor = (wanted..2 * wanted + 1).find(divides_groups).or_else(|| (2..wanted).rfind(divides_groups))?;
+        let wide =
+            ConvGeometry { groups: g.groups / factor, inputs: g.inputs * factor, outputs: g.outputs * factor, ..g };
+        Some(Self { direction, g, factor, merged: direct(isa, direction, wide), separate: direct(isa, direction, g) })
     }
 
     /// Where each run of one group's outputs starts, in the filters and in the merged filters.
     fn runs(&self) -> impl Iterator<Item = (usize, usize)> {
-        let (Geometry { inputs, outputs, groups, .. }, factor) = (self.g, self.factor);
+        let (ConvGeometry { inputs, outputs, groups, .. }, factor) = (self.g, self.factor);
         (0..self.g.taps() * inputs).flat_map(move |row| {
             let first = row / inputs * inputs * factor + row % inputs;
             let start = move |row: usize, group: usize| (row * groups + group) * outputs;
@@ -58,12 +62,12 @@ fn all_finite(values: &[f32]) -> bool {
     finite.into_inner()
 }
 
-impl Product for Merged {
+impl Product for MergedGroups {
     fn run(&self, factors: Factors<'_>, result: &mut [f32], epilogue: Option<Epilogue<'_>>) -> Result<(), Fault> {
         let (factors, run) = (Factors { packed: None, ..factors }, self.g.outputs);
         let mut workspace = Workspace::new::<f32>(self.g.lens()[1] * self.factor)?;
         let wide = workspace.slice::<f32>();
-        if self.form == Form::WeightGradient {
+        if self.direction == ConvDirection::WeightGradient {
             self.merged.run(factors, wide, None)?;
             self.runs().for_each(|(to, from)| result[to..][..run].copy_from_slice(&wide[from..][..run]));
             let parts = SplitK { partials: 1, rows: self.g.taps() * self.g.inputs, width: self.g.output_channels() };

@@ -1,0 +1,193 @@
+//! What the forward pass and the gradient share: the sizes of a call, its heads, and their products.
+
+use std::ops::Range;
+
+use sintered_ir::op::{Attention, AttentionInputs, Causal};
+use sintered_ir::{DType, Spec};
+
+use super::head::{AttentionHead, AttentionMask, DropoutMask, MaskValues};
+use crate::kernel::Input;
+use crate::matmul::microkernel::{self, BlockProduct};
+use crate::matmul::pack::pack;
+use crate::matmul::prefetch::PrefetchRegion;
+use crate::matmul::view::{MatrixView, Panels, ResultView, tile_width};
+use crate::pool;
+use crate::simd::Isa;
+
+/// Rows that are multiplied at once. It is how finely the edge of a causal mask is followed.
+pub(super) const STRIP: usize = 24;
+/// Queries in one task of the forward pass. Packing a block of keys costs about as much as three queries.
+pub(super) const TASK_QUERIES: usize = 8 * STRIP;
+/// Up to this many queries, as in generation, read the keys and values where they lie.
+pub(super) const FEW_QUERIES: usize = 3;
+/// Multiply-adds in one chunk: some 10 µs of work.
+const CHUNK: usize = 1 << 18;
+
+/// Of a tensor `[batch, head, row, column]`.
+#[derive(Clone, Copy)]
+pub(super) struct HeadStrides([usize; 4]);
+
+impl HeadStrides {
+    pub fn of(spec: &Spec) -> Self {
+        Self(std::array::from_fn(|axis| if spec.shape()[axis] == 1 { 1 } else { spec.strides()[axis] }))
+    }
+
+    #[inline(always)]
+    pub fn offset(self, batch: usize, head: usize, row: usize) -> usize {
+        batch * self.0[0] + head * self.0[1] + row * self.0[2]
+    }
+
+    pub fn matrix(self, data: &[f32], batch: usize, head: usize) -> MatrixView {
+        MatrixView { data: data.as_ptr().wrapping_add(self.offset(batch, head, 0)), row: self.0[2], column: self.0[3] }
+    }
+
+    /// A head of an output, whose products add to what it holds.
+    pub fn target(self, data: *mut f32, batch: usize, head: usize) -> ResultView {
+        ResultView::new(data.wrapping_add(self.offset(batch, head, 0)), self.0[2]).accumulating(true)
+    }
+}
+
+/// What the specs decide, for both directions.
+pub(super) struct AttentionProblem {
+    pub isa: Isa,
+    pub op: Attention,
+    pub batch: usize,
+    pub heads: usize,
+    /// How many heads share their keys.
+    pub group_size: usize,
+    pub queries: usize,
+    pub keys: usize,
+    /// The features of a query or key, and of a value.
+    pub depth: usize,
+    pub width: usize,
+    pub scale: f32,
+    pub strides: [HeadStrides; 3],
+    pub mask: Option<(DType, HeadStrides)>,
+    pub key_len_stride: usize,
+}
+
+impl AttentionProblem {
+    pub fn new(isa: Isa, op: &Attention, inputs: AttentionInputs<&Spec>) -> Self {
+        let AttentionInputs { q, k, v, mask, key_len, .. } = inputs;
+        let [batch, heads, queries, depth] = std::array::from_fn(|axis| q.shape()[axis]);
+        let [_, groups, keys, width] = std::array::from_fn(|axis| v.shape()[axis]);
+        Self {
+            isa,
+            op: op.clone(),
+            batch,
+            heads,
+            group_size: heads / groups,
+            queries,
+            keys,
+            depth,
+            width,
+            scale: op.scale.to_f64() as f32,
+            strides: [q, k, v].map(HeadStrides::of),
+            mask: mask.map(|mask| (mask.dtype, HeadStrides::of(mask))),
+            key_len_stride: key_len.map_or(0, |lens| lens.strides()[0]),
+        }
+    }
+
+    pub fn head<'a>(&'a self, inputs: &AttentionInputs<Input<'a>>, batch: usize, head: usize) -> AttentionHead<'a> {
+        let len = |lens: Input| lens.get::<i64>()[batch * self.key_len_stride].clamp(0, self.keys as i64) as usize;
+        let keys = inputs.key_len.map_or(self.keys, len);
+        let [q, k, v] = self.strides;
+        let first_row = (batch * self.heads + head) * self.queries;
+        AttentionHead {
+            q: q.matrix(inputs.q.get(), batch, head),
+            k: k.matrix(inputs.k.get(), batch, head / self.group_size),
+            v: v.matrix(inputs.v.get(), batch, head / self.group_size),
+            keys,
+            first_row,
+            causal_offset: match self.op.causal {
+                None => keys as isize,
+                Some(Causal::TopLeft) => 1,
+                Some(Causal::BottomRight) => keys as isize + 1 - self.queries as isize,
+            },
+            scale: self.scale,
+            mask: self.mask.zip(inputs.mask).map(|((dtype, strides), input)| {
+                let start = strides.offset(batch, head, 0);
+                let values = match dtype {
+                    DType::Bool => MaskValues::Seen(&input.get()[start..]),
+                    _ => MaskValues::Added(&input.get()[start..]),
+                };
+                AttentionMask { values, row: strides.0[2], column: strides.0[3] }
+            }),
+            dropout: self
+                .op
+                .dropout
+                .zip(inputs.random_key)
+                .map(|(rate, input)| DropoutMask::new(rate.to_f64(), input.get(), first_row, self.keys)),
+        }
+    }
+
+    /// The queries from this one on meet the keys where they lie, in [`crate::matmul::dots`].
+    ///
+    /// That kernel adds its terms in another order than the one for packed keys. The gradient subtracts the largest
+    /// score of the forward pass from scores that it finds again, so both must choose alike: one rounding error in a
+    /// score of 10⁹ would make its weight infinite.
+    pub fn first_unpacked_query(&self) -> usize {
+        let last_span = (self.queries - 1) / TASK_QUERIES * TASK_QUERIES;
+        let features_are_contiguous = self.strides[..2].iter().all(|strides| strides.0[3] == 1);
+        if features_are_contiguous && self.queries - last_span <= FEW_QUERIES { last_span } else { self.queries }
+    }
+
+    /// Runs `task` on each of `tasks`, which take about `work` multiply-adds each.
+    pub fn for_each(tasks: usize, work: usize, task: &(dyn Fn(usize) + Sync)) {
+        let per_chunk = CHUNK.div_ceil(work);
+        pool::run(tasks.div_ceil(per_chunk), |chunk| {
+            (chunk * per_chunk..tasks.min((chunk + 1) * per_chunk)).for_each(task);
+        });
+    }
+
+    /// What a task reads first of the keys and the values.
+    pub fn first_keys(&self, head: &AttentionHead<'_>, block: usize) -> [PrefetchRegion; 2] {
+        [(head.k, self.depth), (head.v, self.width)]
+            .map(|(x, features)| PrefetchRegion::block(x, head.keys.min(block), features))
+    }
+
+    /// The floats that [`AttentionProblem::pack`] needs.
+    pub fn packed_len(&self, rows: usize, columns: usize) -> usize {
+        rows * columns.next_multiple_of(tile_width(self.isa))
+    }
+
+    /// Copies a block into `to` as the second factor of a product.
+    ///
+    /// # Safety
+    /// `from` must be valid at this size.
+    pub unsafe fn pack(&self, from: MatrixView, [rows, columns]: [usize; 2], to: &mut [f32]) -> Panels {
+        let to = Panels::packed(to[..self.packed_len(rows, columns)].as_mut_ptr(), rows, tile_width(self.isa));
+        // SAFETY: the caller's promise, and `to` has just been cut to the padded size.
+        unsafe { pack(self.isa, from, rows, columns, to) };
+        to
+    }
+
+    /// # Safety
+    /// The views must be valid for an `m` by `k` and a `k` by `n` factor, and nothing else may use the target.
+    pub unsafe fn multiply(
+        &self,
+        [m, k, n]: [usize; 3],
+        left: MatrixView,
+        right: Panels,
+        target: ResultView,
+        ahead: &mut [PrefetchRegion],
+    ) {
+        // SAFETY: the caller's promise.
+        unsafe { microkernel::multiply(self.isa, &BlockProduct { m, k, n, left, right, target }, ahead) }
+    }
+}
+
+/// `range` in pieces of `len`, the last perhaps shorter. An empty range has none.
+pub(super) fn blocks(range: Range<usize>, len: usize) -> impl Iterator<Item = Range<usize>> {
+    range.clone().step_by(len).map(move |start| start..range.end.min(start + len))
+}
+
+/// The first `len` elements of a row of an output.
+///
+/// # Safety
+/// They must lie in the output, and nothing else may use them while the result lives.
+#[inline(always)]
+pub(super) unsafe fn output_row<'a>(target: ResultView, row: usize, len: usize) -> &'a mut [f32] {
+    // SAFETY: the caller's promise.
+    unsafe { std::slice::from_raw_parts_mut(target.at(row, 0).data, len) }
+}
