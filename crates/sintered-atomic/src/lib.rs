@@ -1,5 +1,5 @@
-//! Replacing a file whole or not at all. Every crate of Sintered writes through this one, which is internal and promises
-//! nothing.
+//! Replacing a file whole or not at all. Every crate of Sintered writes through this one, which is internal and
+//! promises nothing.
 //!
 //! The new contents go to a temporary file beside the old, which is flushed to the disk and renamed. A symbolic link is
 //! followed, and the file keeps its permissions. What is read-only or is not a plain file is refused.

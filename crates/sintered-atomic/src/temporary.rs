@@ -45,7 +45,8 @@ pub(super) fn staging_folder(file: &Path) -> PathBuf {
     file.with_added_extension("d")
 }
 
-/// Removes a temporary file, unless its writer is alive. What cannot be removed only wastes room, so nothing is reported.
+/// Removes a temporary file, unless its writer is alive. What cannot be removed only wastes room, so nothing is
+/// reported.
 pub fn remove_if_abandoned(path: &Path) {
     // Opening a pipe would wait for ever.
     if !path.symlink_metadata().is_ok_and(|entry| entry.is_file()) {

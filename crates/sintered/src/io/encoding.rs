@@ -6,7 +6,8 @@ use super::error::invalid;
 use super::float8::Float8;
 use crate::{DType, Result, Tensor};
 
-/// The type of an element in a file. Integers that no tensor can hold become the next wider dtype, and such floats `f32`.
+/// The type of an element in a file. Integers that no tensor can hold become the next wider dtype, and such floats
+/// `f32`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum ElementType {
     /// A type that tensors have too.

@@ -1,5 +1,5 @@
-//! Files: weights and other state as safetensors or in PyTorch's, NumPy's and fastnn's formats; models as ONNX; and data
-//! as IDX or token ids.
+//! Files: weights and other state as safetensors or in PyTorch's, NumPy's and fastnn's formats; models as ONNX; and
+//! data as IDX or token ids.
 //!
 //! Every error names the file and the cause. Nothing is allocated on a header's word alone, and a write replaces its
 //! file whole or not at all.
@@ -39,8 +39,8 @@ pub use self::tokens::{TokenFormat, write_tokens};
 pub use self::weights::Weights;
 use crate::{Result, Stateful};
 
-/// Saves a module, an optimiser or any other [`Stateful`] value under PyTorch's names: as safetensors, unless the file's
-/// name asks for [another format](TensorFile::write).
+/// Saves a module, an optimiser or any other [`Stateful`] value under PyTorch's names: as safetensors, unless the
+/// file's name asks for [another format](TensorFile::write).
 ///
 /// A tied weight is written under each of its names, as in PyTorch's `state_dict`. Equal state gives equal bytes.
 /// [`TensorFile::write`] says what becomes of a file that is there already.

@@ -45,12 +45,12 @@ impl TensorFile {
 
     /// Writes the file atomically. Equal contents give equal bytes.
     ///
-    /// A name that ends in `.pt`, `.pth` or `.bin` gives a dict for `torch.load`, and `.npz` an archive for `numpy.load`;
-    /// neither keeps the metadata. Any other name gives safetensors.
+    /// A name that ends in `.pt`, `.pth` or `.bin` gives a dict for `torch.load`, and `.npz` an archive for
+    /// `numpy.load`; neither keeps the metadata. Any other name gives safetensors.
     ///
     /// A file that is replaced keeps its permissions, and a symbolic link is followed. If the name is one of those in a
-    /// model's folder, such as `pytorch_model.bin`, then a file of other weights that would be loaded from the folder in
-    /// its place is renamed to end in `.superseded`.
+    /// model's folder, such as `pytorch_model.bin`, then a file of other weights that would be loaded from the folder
+    /// in its place is renamed to end in `.superseded`.
     ///
     /// # Errors
     /// If it cannot be written, is read-only, or is not a plain file. What was at `path` before is then still there.

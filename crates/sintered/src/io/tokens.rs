@@ -106,7 +106,8 @@ fn vector_of_ids(values: ByteRange, format: TokenFormat, count: usize) -> io::Re
     StoredTensor::new(values, Encoding::little_endian(format.element()), row_major(&[count])?)
 }
 
-/// Any bytes can be read as ids, so a file of another kind would be trained on with no error. This refuses the common ones.
+/// Any bytes can be read as ids, so a file of another kind would be trained on with no error. This refuses the common
+/// ones.
 fn check_plain_ids(file: &InputFile, head: &[u8], format: TokenFormat) -> io::Result<()> {
     let cause = if let Some(cause) = formats::failed_download(head) {
         cause

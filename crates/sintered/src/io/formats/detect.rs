@@ -31,8 +31,8 @@ impl FileFormat {
     /// The format of a file that starts with `head`.
     pub fn of(head: &[u8]) -> Self {
         match head {
-            // Safetensors has no magic number, and starts with the length of its header as 8 bytes. The low ones could be
-            // any other format's magic number, so the zeros of the high ones are looked for first.
+            // Safetensors has no magic number, and starts with the length of its header as 8 bytes. The low ones could
+            // be any other format's magic number, so the zeros of the high ones are looked for first.
             [_, _, _, _, 0, 0, 0, 0] | [_, _, _, _, 0, _, 0, 0, b'{', ..] => Self::Safetensors,
             [b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, ..] => Self::Zip,
             [0x80, 2..=5, ..] => Self::Pickle,

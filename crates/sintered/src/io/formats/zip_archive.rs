@@ -8,7 +8,7 @@ use zip::write::{SimpleFileOptions, StreamWriter};
 use zip::{CompressionMethod, ZipArchive, ZipWriter};
 
 use crate::io::error::invalid;
-use crate::io::input::{ByteRange, InputFile, Packing};
+use crate::io::input::{ByteRange, EntryFormat, InputFile};
 
 /// No deflate stream unpacks to more than this many times its size.
 const MAX_DEFLATE_RATIO: u64 = 1032;
@@ -49,8 +49,8 @@ impl Archive {
             }
 
             // PyTorch writes 0 when it is told to compute no checksums.
-            let packing = Packing { is_deflated, checksum: Some(entry.crc32()).filter(|&crc| crc != 0) };
-            let bytes = ByteRange::whole_entry(file, entry.data_start() as usize, len as usize, packing);
+            let format = EntryFormat { is_deflated, checksum: Some(entry.crc32()).filter(|&crc| crc != 0) };
+            let bytes = ByteRange::whole_entry(file, entry.data_start() as usize, len as usize, format);
             if archive.entries.insert(name.clone(), bytes).is_none() {
                 archive.names.push(name);
             }

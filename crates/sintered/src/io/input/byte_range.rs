@@ -14,7 +14,7 @@ const MAX_SKIP_FOR_CHECKSUM: usize = 1 << 17;
 
 /// How an entry of an archive lies in its file. By default it is not compressed and has no checksum.
 #[derive(Clone, Copy, Default)]
-pub(in crate::io) struct Packing {
+pub(in crate::io) struct EntryFormat {
     pub is_deflated: bool,
     /// The CRC-32 of the whole entry, unpacked.
     pub checksum: Option<u32>,
@@ -26,19 +26,19 @@ pub(in crate::io) struct ByteRange {
     file: InputFile,
     /// Where the entry starts in the file.
     entry_offset: usize,
-    packing: Packing,
+    format: EntryFormat,
     start: usize,
     end: usize,
 }
 
 impl ByteRange {
     pub fn whole_file(file: &InputFile) -> Self {
-        Self::whole_entry(file, 0, file.len(), Packing::default())
+        Self::whole_entry(file, 0, file.len(), EntryFormat::default())
     }
 
     /// The entry that starts at `offset` in `file`, and unpacks to `len` bytes.
-    pub fn whole_entry(file: &InputFile, offset: usize, len: usize, packing: Packing) -> Self {
-        Self { file: file.clone(), entry_offset: offset, packing, start: 0, end: len }
+    pub fn whole_entry(file: &InputFile, offset: usize, len: usize, format: EntryFormat) -> Self {
+        Self { file: file.clone(), entry_offset: offset, format, start: 0, end: len }
     }
 
     pub fn file(&self) -> &InputFile {
@@ -51,7 +51,7 @@ impl ByteRange {
 
     /// How many bytes have to be unpacked only to reach the start of the range.
     pub fn bytes_to_unpack_first(&self) -> usize {
-        if self.packing.is_deflated { self.start } else { 0 }
+        if self.format.is_deflated { self.start } else { 0 }
     }
 
     /// All but the first `count` bytes.
@@ -61,13 +61,13 @@ impl ByteRange {
 
     /// At most the first `count` bytes. Reading those never reaches the end of the entry, so it checks no checksum.
     pub fn first(&self, count: usize) -> Self {
-        let packing = Packing { checksum: None, ..self.packing };
-        Self { end: self.start + count.min(self.len()), packing, ..self.clone() }
+        let format = EntryFormat { checksum: None, ..self.format };
+        Self { end: self.start + count.min(self.len()), format, ..self.clone() }
     }
 
     /// Reading to the end of an entry checks its checksum.
     pub fn reader(&self) -> io::Result<impl Read + use<>> {
-        let Packing { is_deflated, checksum } = self.packing;
+        let EntryFormat { is_deflated, checksum } = self.format;
         let checksum = checksum.filter(|_| is_deflated || self.start <= MAX_SKIP_FOR_CHECKSUM);
         let needs_earlier_bytes = is_deflated || checksum.is_some();
         let read_from = if needs_earlier_bytes { 0 } else { self.start };

@@ -61,7 +61,8 @@ impl DiskFile {
         self.stamp.len as usize
     }
 
-    /// Waits out the tick in which the file was written, if that is not over. A second write in it would leave no trace.
+    /// Waits out the tick in which the file was written, if that is not over. A second write in it would leave no
+    /// trace.
     pub fn wait_until_changes_show(&self) {
         let age = self.stamp.modified.and_then(|modified| modified.elapsed().ok());
         if let Some(rest) = age.and_then(|age| CLOCK_TICK.checked_sub(age)) {

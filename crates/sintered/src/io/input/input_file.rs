@@ -77,7 +77,8 @@ impl InputFile {
     }
 }
 
-/// Reads an [`InputFile`] from a position of its own. It has no buffer, so a tensor's bytes go straight into the tensor.
+/// Reads an [`InputFile`] from a position of its own. It has no buffer, so a tensor's bytes go straight into the
+/// tensor.
 pub(in crate::io) struct FileReader {
     file: InputFile,
     position: usize,

@@ -8,6 +8,6 @@ mod disk_file;
 mod input_file;
 mod scanner;
 
-pub(super) use self::byte_range::{ByteRange, Packing, read_up_to};
+pub(super) use self::byte_range::{ByteRange, EntryFormat, read_up_to};
 pub(super) use self::input_file::InputFile;
 pub(super) use self::scanner::{RangeScanner, SliceScanner};

@@ -65,13 +65,13 @@ pub(super) struct EncodedModel {
     /// The model's first fields, up to the length of its graph.
     opening: ProtoWriter,
     nodes: ProtoWriter,
-    initializers: Vec<Initializer>,
+    initializers: Vec<OnnxInitializer>,
     /// The graph's inputs and outputs, and then the rest of the model.
     closing: ProtoWriter,
 }
 
 /// A constant of the graph.
-struct Initializer {
+struct OnnxInitializer {
     /// All the bytes of its field that come before the values.
     header: ProtoWriter,
     values: Tensor,
@@ -133,7 +133,7 @@ impl EncodedModel {
     }
 }
 
-impl Initializer {
+impl OnnxInitializer {
     fn new(name: &str, values: Tensor) -> Self {
         let mut tensor = ProtoWriter::default();
         for &size in values.shape() {
@@ -217,7 +217,7 @@ struct NodeEncoder<'a> {
     /// For each output of each node, its name, which is empty until it has been given one.
     output_names: Vec<Vec<String>>,
     constant_names: HashMap<ConstantKey, String>,
-    initializers: Vec<Initializer>,
+    initializers: Vec<OnnxInitializer>,
 }
 
 impl<'a> NodeEncoder<'a> {
@@ -295,7 +295,7 @@ impl<'a> NodeEncoder<'a> {
             None => format!("constant_{}", self.initializers.len()),
         };
         let name = self.unused_name(wanted);
-        self.initializers.push(Initializer::new(&name, values));
+        self.initializers.push(OnnxInitializer::new(&name, values));
         self.constant_names.insert(key, name.clone());
         name
     }

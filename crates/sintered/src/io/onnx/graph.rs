@@ -242,8 +242,8 @@ impl OnnxGraph {
         self.op("Gather", &[&shape, &OnnxValue::ints(axes)])
     }
 
-    /// Makes the model fail with `message` if one of the `bool`s in `is_wrong` is true, and otherwise gives zeros in their
-    /// shape. The caller adds those to a result, or a runtime would drop the check as dead code.
+    /// Makes the model fail with `message` if one of the `bool`s in `is_wrong` is true, and otherwise gives zeros in
+    /// their shape. The caller adds those to a result, or a runtime would drop the check as dead code.
     ///
     /// ONNX has no assertion, so the failure is an index out of range.
     pub fn fail_if(&mut self, is_wrong: &OnnxValue, message: String) -> OnnxValue {

@@ -27,7 +27,7 @@ use sintered_ir::{Dims, MAX_ELEMENTS};
 use self::encode::EncodedModel;
 use self::error::OP;
 use self::free_axes::{FreeAxis, SizeRange, TraceSet};
-use self::lower::FlatFunction;
+use self::lower::ExportedFn;
 use self::signature::{Dimension, TensorSignature};
 use crate::container::Flat;
 use crate::{Error, Module, Precision, Result, Tensor, Tensors, atomic, evaluating, no_grad, with_precision};
@@ -42,8 +42,8 @@ const DEFAULT_MAX_SIZE: usize = 1 << 24;
 /// The function runs in evaluation mode and without gradients. It is only traced, so the example gives dtypes and
 /// shapes, and its values do not matter.
 ///
-/// It is traced at 150 sizes or more of each free axis, from 0 to 2²⁴, and the export is refused unless one model agrees
-/// with all those traces. Sizes at which the function panics are passed over in silence.
+/// It is traced at 150 sizes or more of each free axis, from 0 to 2²⁴, and the export is refused unless one model
+/// agrees with all those traces. Sizes at which the function panics are passed over in silence.
 ///
 /// ```
 /// use sintered::io::OnnxExport;
@@ -176,7 +176,7 @@ impl OnnxExport {
         &mut self.axis_settings[position]
     }
 
-    fn export(&self, f: FlatFunction<'_>, example: &[Tensor], path: &Path) -> Result<()> {
+    fn export(&self, f: ExportedFn<'_>, example: &[Tensor], path: &Path) -> Result<()> {
         let inputs = self.input_signatures(example)?;
         let free_axes = self.free_axes(&inputs, example)?;
         let tracer = |point: &[usize], invariants, on_panic| {
@@ -330,8 +330,8 @@ fn input_shapes_at(inputs: &[TensorSignature], axes: &[FreeAxis], point: &[usize
     shapes
 }
 
-/// An axis of an output is named after the free axis whose size it has in every trace. Otherwise it is fixed if it has one
-/// size in all, and gets a name of its own if not.
+/// An axis of an output is named after the free axis whose size it has in every trace. Otherwise it is fixed if it has
+/// one size in all, and gets a name of its own if not.
 fn output_dimension(traces: &TraceSet<'_>, output: usize, axis: usize, output_name: &str) -> Dimension {
     let size_in = |trace: usize| traces.graphs[trace].outputs[output].shape[axis];
     let is_always = |size: &dyn Fn(usize) -> usize| (0..traces.graphs.len()).all(|trace| size_in(trace) == size(trace));

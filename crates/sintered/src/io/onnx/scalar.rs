@@ -1,8 +1,8 @@
 //! The scalar functions and casts as ONNX nodes.
 //!
 //! Most are one ONNX op. A function is written out as terms instead if ONNX has no op for it, if its op means something
-//! else at the edges, or if ONNX Runtime's is inaccurate there. In those terms each instruction stands for ONNX's own op,
-//! with ONNX's meaning: see [`native_op`].
+//! else at the edges, or if ONNX Runtime's is inaccurate there. In those terms each instruction stands for ONNX's own
+//! op, with ONNX's meaning: see [`native_op`].
 
 use std::f64::consts::FRAC_2_SQRT_PI;
 
@@ -21,8 +21,8 @@ const BEYOND_I64: f64 = -(i64::MIN as f64);
 /// A function written out as terms, whose argument has a term for each operand.
 type TermFn = for<'a> fn(&[Term<'a>]) -> Term<'a>;
 
-/// The dtype in which the model holds values of `dtype`: `f32`, `f64`, `i64` or `bool`. Runtimes lack most kernels for the
-/// others.
+/// The dtype in which the model holds values of `dtype`: `f32`, `f64`, `i64` or `bool`. Runtimes lack most kernels for
+/// the others.
 pub(super) fn computing_dtype(dtype: DType) -> DType {
     Kind::of(dtype).dtype()
 }
@@ -65,7 +65,8 @@ pub(super) fn convert(graph: &mut OnnxGraph, x: &OnnxValue, from: DType, to: DTy
     graph.cast(&narrow, to, computing_dtype(to))
 }
 
-/// ONNX counts a negative index from the end, but for us it is out of range. This replaces each by one that is too large.
+/// ONNX counts a negative index from the end, but for us it is out of range. This replaces each by one that is too
+/// large.
 pub(super) fn without_negative_indexing(graph: &mut OnnxGraph, indices: &OnnxValue) -> OnnxValue {
     if let OnnxValue::Tensor { tensor, .. } = indices
         && tensor.to_vec::<i64>().iter().all(|&index| index >= 0)

@@ -86,8 +86,8 @@ impl Weights {
         message
     }
 
-    /// The prefix that keeps all the file's names from matching, if one does. Wrappers such as PyTorch's `DataParallel` add
-    /// one. It is looked for before the model's longest name, which is the least likely to match by chance.
+    /// The prefix that keeps all the file's names from matching, if one does. Wrappers such as PyTorch's `DataParallel`
+    /// add one. It is looked for before the model's longest name, which is the least likely to match by chance.
     fn unwanted_prefix(&self, wanted: &Shapes<'_>) -> Option<&str> {
         if self.has_any_of(wanted, "") {
             return None;

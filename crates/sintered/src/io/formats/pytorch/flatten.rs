@@ -1,5 +1,5 @@
-//! Turning the nested dicts and lists of a pickle into a flat listing. The keys and indices on the way to each value are
-//! joined with dots, so `{"model": {"bias": tensor}}` has the tensor `model.bias`.
+//! Turning the nested dicts and lists of a pickle into a flat listing. The keys and indices on the way to each value
+//! are joined with dots, so `{"model": {"bias": tensor}}` has the tensor `model.bias`.
 
 use std::io;
 

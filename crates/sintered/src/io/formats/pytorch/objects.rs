@@ -1,7 +1,7 @@
 //! The Python objects that a file of weights may hold, and the list of names that may make them.
 //!
-//! Nothing here runs code. Each of the known names just builds plain data. Any other name, and whatever is made by calling
-//! it, is a placeholder that only remembers the name.
+//! Nothing here runs code. Each of the known names just builds plain data. Any other name, and whatever is made by
+//! calling it, is a placeholder that only remembers the name.
 
 use std::io;
 use std::ops::Index;
@@ -311,8 +311,8 @@ impl<'a> Objects<'a> {
         self.add(object)
     }
 
-    /// Python 2 gives an ordered dict as a list of pairs. The list itself becomes the dict, so that a small pickle cannot
-    /// have it copied many times.
+    /// Python 2 gives an ordered dict as a list of pairs. The list itself becomes the dict, so that a small pickle
+    /// cannot have it copied many times.
     fn turn_into_dict(&mut self, list: ObjectId) -> io::Result<ObjectId> {
         let mut keys_and_values = Vec::new();
         for &pair in self.items(list)? {

@@ -19,8 +19,8 @@ pub(super) fn list(index: &InputFile) -> Result<Listing> {
     if !index.is_on_disk() {
         return Err(Error::file(index.path(), "an index must lie beside its shards"));
     }
-    // The index may be a symbolic link. In Hugging Face's cache the shards are links beside it. If none is there, they are
-    // looked for beside its target.
+    // The index may be a symbolic link. In Hugging Face's cache the shards are links beside it. If none is there, they
+    // are looked for beside its target.
     let target = atomic::follow_links(index.path()).map_err(in_index)?;
     let has_shards_beside = shards.iter().any(|shard| index.path().with_file_name(&shard.file_name).exists());
     let beside_shards = if has_shards_beside { index.path() } else { &target };

@@ -103,7 +103,8 @@ impl ShardSet<'_> {
         old_paths.map(drop)
     }
 
-    /// Moves the staged shards to `new_paths`, and then puts the new index in place. Gives the files that it supersedes.
+    /// Moves the staged shards to `new_paths`, and then puts the new index in place. Gives the files that it
+    /// supersedes.
     fn switch_over(
         &self,
         mut new_index: Draft,
@@ -143,8 +144,8 @@ impl ShardSet<'_> {
         paths
     }
 
-    /// Names for `count` shards that no file has, either beside the index or beside its target. The first file is created
-    /// at once, so that a second writer takes other names.
+    /// Names for `count` shards that no file has, either beside the index or beside its target. The first file is
+    /// created at once, so that a second writer takes other names.
     fn claim_names(&self, count: usize) -> io::Result<Vec<String>> {
         let is_taken_beside = |path: &Path, name: &str| path.with_file_name(name).symlink_metadata().is_ok();
         let mut version = 0;
@@ -162,7 +163,8 @@ impl ShardSet<'_> {
         }
     }
 
-    /// Version 1 has Hugging Face's names, such as `model-00001-of-00003.safetensors`. Later ones have a `-v2` and so on.
+    /// Version 1 has Hugging Face's names, such as `model-00001-of-00003.safetensors`. Later ones have a `-v2` and so
+    /// on.
     fn shard_names(&self, version: usize, count: usize) -> Vec<String> {
         let version = if version == 1 { String::new() } else { format!("-v{version}") };
         let mut names = Vec::new();

@@ -1,15 +1,15 @@
 //! Aligning the graphs of traces at different sizes, so that they have the same nodes and differ only in integers.
 //!
-//! A view that would change nothing leaves no node: `x.slice(..8)` is a slice at length 9, and `x` itself at length 6. So
-//! where some graphs have a view and others do not, those get one that changes nothing:
+//! A view that would change nothing leaves no node: `x.slice(..8)` is a slice at length 9, and `x` itself at length 6.
+//! So where some graphs have a view and others do not, those get one that changes nothing:
 //!
 //! ```text
 //! length = 9:   Exp(Slice(x, 0..8))      becomes      Exp(Slice(x, 0..8))
 //! length = 6:   Exp(x)                                Exp(Slice(x, 0..6))
 //! ```
 //!
-//! Any other difference is a branch or a loop on a size. All graphs are walked together, back from their outputs, so nodes
-//! that no output needs are left out.
+//! Any other difference is a branch or a loop on a size. All graphs are walked together, back from their outputs, so
+//! nodes that no output needs are left out.
 
 use foldhash::HashMap;
 use sintered_core::internal::sorting;
@@ -225,8 +225,8 @@ impl<'a> Alignment<'a> {
 
     /// An order of the aligned nodes in which each comes after its inputs.
     ///
-    /// From a node to one of its inputs, no graph's position moves forward and at least one moves back. So it is enough to
-    /// sort by the sum of the positions.
+    /// From a node to one of its inputs, no graph's position moves forward and at least one moves back. So it is enough
+    /// to sort by the sum of the positions.
     fn topological_order(&self) -> Vec<usize> {
         let mut position_sums = vec![0; self.nodes.len()];
         for (index, node) in self.nodes.iter().enumerate() {

@@ -8,7 +8,8 @@ use super::size_expr::gcd;
 
 /// Below this size, a sweep takes three more sizes between each power of two and the next.
 const QUARTER_STEPS_BELOW: usize = 8192;
-/// Below this size, a sweep takes every multiple of a power of ten up to the next one, such as 100, 200 and so on to 900.
+/// Below this size, a sweep takes every multiple of a power of ten up to the next one, such as 100, 200 and so on to
+/// 900.
 const ALL_DIGITS_BELOW: usize = 1000;
 
 /// The sizes from `least` to `most`, both included.
@@ -68,8 +69,8 @@ impl FreeAxis {
         size + (self.first_sizes[0] % step + step - size % step) % step
     }
 
-    /// The sizes of a sweep, in rising order: all up to `every_size_up_to`, and then those that programs tend to name, with
-    /// their neighbours.
+    /// The sizes of a sweep, in rising order: all up to `every_size_up_to`, and then those that programs tend to name,
+    /// with their neighbours.
     pub fn sweep_sizes(&self, every_size_up_to: usize) -> Vec<usize> {
         let range = self.wanted.without_zero();
         let mut sizes = Vec::new();

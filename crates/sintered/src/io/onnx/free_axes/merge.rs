@@ -1,5 +1,5 @@
-//! Merging aligned graphs into one for all sizes. Each integer in which they differ is replaced by nodes that compute it
-//! from the shapes at run time.
+//! Merging aligned graphs into one for all sizes. Each integer in which they differ is replaced by nodes that compute
+//! it from the shapes at run time.
 
 use foldhash::HashMap;
 use sintered_ir::Number;
@@ -18,7 +18,8 @@ const MAX_SHOWN_VALUES: usize = 4;
 
 pub(super) struct MergedGraph {
     pub graph: OnnxGraph,
-    /// The sizes at which some integer starts or stops following a size, such as 512 for `min(size, 512)`, in rising order.
+    /// The sizes at which some integer starts or stops following a size, such as 512 for `min(size, 512)`, in rising
+    /// order.
     pub breakpoints: Vec<usize>,
 }
 
@@ -229,7 +230,8 @@ impl<'a> Merger<'a> {
         Some(formula)
     }
 
-    /// Adds the nodes that compute `formula`, as a vector of one element. Parts that are computed already are used again.
+    /// Adds the nodes that compute `formula`, as a vector of one element. Parts that are computed already are used
+    /// again.
     fn emit_formula(&mut self, formula: &SizeExpr) -> OnnxValue {
         let mut ints = PerTrace::new();
         for trace in 0..self.graphs.len() {

@@ -1,8 +1,8 @@
 //! Free axes: making one model that is right at every size of an axis, from traces that each have one size.
 //!
 //! A trace holds no symbolic shapes. `x.reshape((x.size(0) * 4, -1))` at a batch of 3 records just the number 12, and
-//! nothing says where that came from. So the function is traced at many sizes, and the formulas are inferred from how the
-//! numbers change:
+//! nothing says where that came from. So the function is traced at many sizes, and the formulas are inferred from how
+//! the numbers change:
 //!
 //! ```text
 //! batch = 2:   Reshape(x, [8, 5])
@@ -10,13 +10,15 @@
 //! batch = 64:  Reshape(x, [256, 5])
 //! ```
 //!
-//! A *point* is one size for each free axis, and there is one trace for each point that the function takes. The steps are:
+//! A *point* is one size for each free axis, and there is one trace for each point that the function takes. The steps
+//! are:
 //!
 //! 1. **Choose the points** (`search`). A few near the example come first. Then each axis is swept from 1 to millions
-//!    while the others are held, and then the axes are moved together. So a threshold on a size has traces on both of its
-//!    sides. A point at which the function panics has no right answer; it only narrows the range that the model accepts.
-//! 2. **Align the traces** (`align`), so that they have the same nodes and differ only in integers. If that cannot be done,
-//!    the function branches or loops on a size, and the export is refused.
+//!    while the others are held, and then the axes are moved together. So a threshold on a size has traces on both of
+//!    its sides. A point at which the function panics has no right answer; it only narrows the range that the model
+//!    accepts.
+//! 2. **Align the traces** (`align`), so that they have the same nodes and differ only in integers. If that cannot be
+//!    done, the function branches or loops on a size, and the export is refused.
 //! 3. **Find a formula for each integer that differs** (`size_expr`). Formulas are guessed from a few traces, and one
 //!    counts only if it gives the integer in all of them. If none does, the export is refused.
 //! 4. **Merge the traces into one graph** (`merge`), in which nodes compute those formulas from the shapes at run time.
@@ -34,12 +36,13 @@ mod slice_bounds;
 mod traces;
 
 pub(super) use self::axis::{FreeAxis, SizeRange};
-pub(super) use self::traces::{TraceSet, Tracer};
+pub(super) use self::traces::{TraceAtPoint, TraceSet};
 use super::graph::OnnxGraph;
 use crate::Result;
 
-/// One graph that is right at every point that was traced, and fails outside the range of those. It comes with the traces.
-pub(super) fn infer_graph<'a>(tracer: Tracer<'a>, axes: &'a [FreeAxis]) -> Result<(OnnxGraph, TraceSet<'a>)> {
+/// One graph that is right at every point that was traced, and fails outside the range of those. It comes with the
+/// traces.
+pub(super) fn infer_graph<'a>(tracer: TraceAtPoint<'a>, axes: &'a [FreeAxis]) -> Result<(OnnxGraph, TraceSet<'a>)> {
     let mut traces = TraceSet::new(tracer, axes);
     search::trace_first_sizes(&mut traces)?;
     let mut ranges = search::find_ranges(&mut traces)?;

@@ -6,8 +6,8 @@ use super::traces::TraceSet;
 use crate::Result;
 use crate::io::onnx::panics::{OnPanic, catch_silently};
 
-/// A sweep starts with every size from 1 up. It goes on so until its traces have `DENSE_SWEEP_NODES` nodes in all, but at
-/// least and at most to the ends of `DENSE_SWEEP_END`.
+/// A sweep tries every size from 1 up, until its traces have `DENSE_SWEEP_NODES` nodes in all. The last of those sizes
+/// is kept within `DENSE_SWEEP_END`.
 const DENSE_SWEEP_NODES: usize = 16_384;
 const DENSE_SWEEP_END: SizeRange = SizeRange { least: 64, most: 1024 };
 /// A size that is long beside most examples, yet whose powers leave a tensor within the limit on elements.

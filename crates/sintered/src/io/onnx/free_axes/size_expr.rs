@@ -1,7 +1,7 @@
 //! Finding the formula behind an integer that differs between traces.
 //!
-//! Each kind of formula is guessed from a few of the integer's values, and counts only if it gives all of them. The kinds
-//! are tried in this order, the plainest first:
+//! Each kind of formula is guessed from a few of the integer's values, and counts only if it gives all of them. The
+//! kinds are tried in this order, the plainest first:
 //!
 //! | Kind | Example |
 //! |---|---|

@@ -1,7 +1,8 @@
 //! Finding constant bounds for a slice whose start and end differ between traces.
 //!
-//! ONNX's `Slice` follows Python's rules: a negative bound counts from the end, and both are clamped to the axis. So `..8`
-//! and `-3..` need no arithmetic on sizes, although the traces show them as `0..min(size, 8)` and `size - 3..size`.
+//! ONNX's `Slice` follows Python's rules: a negative bound counts from the end, and both are clamped to the axis. So
+//! `..8` and `-3..` need no arithmetic on sizes, although the traces show them as `0..min(size, 8)` and
+//! `size - 3..size`.
 
 use crate::io::onnx::graph::{OnnxGraph, SliceParameters};
 
@@ -44,8 +45,8 @@ impl TracedSlice {
 
 /// One pair of bounds that gives all of `slices`, if there is one.
 pub(super) fn constant_bounds(slices: &[TracedSlice]) -> Option<SliceBounds> {
-    // Each bound may count from the front or from the back. Clamping only moves it towards the end that it counts from, so
-    // its true value shows in the trace in which it is furthest from there.
+    // Each bound may count from the front or from the back. In some traces a short axis clamps it, or a step rounds it,
+    // so each guess is the extreme over all traces. The guesses are checked afterwards.
     let mut from_front = SliceBounds { start: i64::MIN, end: i64::MIN };
     let mut from_back = SliceBounds { start: i64::MAX, end: i64::MIN };
     let mut takes_anything = false;

@@ -17,10 +17,10 @@ use crate::{Error, Result};
 const MAX_EXTRA_OPS: usize = 512;
 
 /// Traces and lowers the function at a point. It gives `None` if the function does not take those sizes.
-pub(in crate::io::onnx) type Tracer<'a> = &'a dyn Fn(&[usize], Invariants, OnPanic) -> Result<Option<OnnxGraph>>;
+pub(in crate::io::onnx) type TraceAtPoint<'a> = &'a dyn Fn(&[usize], Invariants, OnPanic) -> Result<Option<OnnxGraph>>;
 
 pub(in crate::io::onnx) struct TraceSet<'a> {
-    tracer: Tracer<'a>,
+    tracer: TraceAtPoint<'a>,
     pub axes: &'a [FreeAxis],
     /// The lowered traces, in the order in which they were made.
     pub graphs: Vec<OnnxGraph>,
@@ -34,7 +34,7 @@ pub(in crate::io::onnx) struct TraceSet<'a> {
 }
 
 impl<'a> TraceSet<'a> {
-    pub(super) fn new(tracer: Tracer<'a>, axes: &'a [FreeAxis]) -> Self {
+    pub(super) fn new(tracer: TraceAtPoint<'a>, axes: &'a [FreeAxis]) -> Self {
         Self {
             tracer,
             axes,
@@ -132,8 +132,8 @@ impl<'a> TraceSet<'a> {
         self.points.truncate(count);
     }
 
-    /// A panic can leave the function broken, so that it seems to refuse all the sizes that are tried later. Then it also
-    /// refuses the first point, which it took before.
+    /// A panic can leave the function broken, so that it seems to refuse all the sizes that are tried later. Then it
+    /// also refuses the first point, which it took before.
     pub(super) fn check_function_survived_panics(&self) -> Result<()> {
         if self.has_skipped_a_point {
             let trace = (self.tracer)(&self.points[0], Invariants::default(), OnPanic::SkipSizes)?;
@@ -163,8 +163,8 @@ fn refusal(mismatch: TraceMismatch, change: &str) -> Error {
     Error::invalid(OP, format_args!("{cause} {REMEDY}"))
 }
 
-/// Replaces each constant of `trace` by the first trace's, if the two are equal. A function may build a large constant on
-/// every call, and hundreds of traces would each hold a copy.
+/// Replaces each constant of `trace` by the first trace's, if the two are equal. A function may build a large constant
+/// on every call, and hundreds of traces would each hold a copy.
 fn share_constants(first: &OnnxGraph, trace: &mut OnnxGraph) {
     let mut originals = Vec::new();
     for node in &first.nodes {

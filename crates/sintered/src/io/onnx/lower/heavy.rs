@@ -16,8 +16,8 @@ pub(super) fn lower(graph: &mut OnnxGraph, op: &Op, inputs: &[LoweredTensor]) ->
         Op::Matmul(_) => Some(matmul(graph, inputs)),
         Op::Conv(op) => Some(convolution(graph, "Conv", inputs, conv_attributes(op, ProductInputs::of(inputs).second))),
         Op::ConvInputGrad(op) => Some(transposed_convolution(graph, op, inputs)),
-        Op::MaxPool(op) => pool(graph, &inputs[0], op.axes, Pooling::Max),
-        Op::AvgPool(op) => pool(graph, &inputs[0], op.axes, Pooling::Average { count_padding: op.count_padding }),
+        Op::MaxPool(op) => pool(graph, &inputs[0], op.axes, PoolKind::Max),
+        Op::AvgPool(op) => pool(graph, &inputs[0], op.axes, PoolKind::Average { count_padding: op.count_padding }),
         Op::Softmax(op) => {
             let x = inputs[0].expanded(graph);
             Some(graph.op(if op.log { "LogSoftmax" } else { "Softmax" }, &[&x]))
@@ -73,7 +73,7 @@ fn conv_attributes(conv: &Conv, filters: &LoweredTensor) -> Vec<NamedAttribute> 
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Pooling {
+enum PoolKind {
     Max,
     Average { count_padding: bool },
 }
@@ -109,18 +109,18 @@ impl SlidingWindow {
 }
 
 /// Pools the height and the width of `x`, which are its axes 2 and 3.
-fn pool(graph: &mut OnnxGraph, x: &LoweredTensor, axes: [PoolAxis; 2], pooling: Pooling) -> Option<OnnxValue> {
+fn pool(graph: &mut OnnxGraph, x: &LoweredTensor, axes: [PoolAxis; 2], kind: PoolKind) -> Option<OnnxValue> {
     let height = SlidingWindow::of(axes[0], x.shape[2])?;
     let width = SlidingWindow::of(axes[1], x.shape[3])?;
     let ceil = height.ceil || width.ceil;
     let dilation = [height.dilation, width.dilation];
     // Runtimes disagree on the mean of a window that overhangs, and `AveragePool` has no dilation at this opset.
-    if pooling != Pooling::Max && (ceil || dilation != [1; 2]) {
+    if kind != PoolKind::Max && (ceil || dilation != [1; 2]) {
         return None;
     }
 
     let whole_axes: AxisSet = (2..4).filter(|axis| axes[axis - 2] == PoolAxis::Adaptive(1)).collect();
-    let reduction = if pooling == Pooling::Max { Reduction::Max } else { Reduction::Mean };
+    let reduction = if kind == PoolKind::Max { Reduction::Max } else { Reduction::Mean };
     let reduced = reduce::fold(graph, Fold { reduction, axes: whole_axes }, x).value;
     if height == SlidingWindow::IDENTITY && width == SlidingWindow::IDENTITY {
         return Some(reduced);
@@ -132,9 +132,9 @@ fn pool(graph: &mut OnnxGraph, x: &LoweredTensor, axes: [PoolAxis; 2], pooling: 
         ("pads", Attribute::ints(&[height.padding, width.padding, height.padding, width.padding])),
         ("strides", Attribute::ints(&[height.stride, width.stride])),
     ];
-    Some(match pooling {
-        Pooling::Max => max_pool(graph, &reduced, x.dtype, &attributes, dilation),
-        Pooling::Average { count_padding } => {
+    Some(match kind {
+        PoolKind::Max => max_pool(graph, &reduced, x.dtype, &attributes, dilation),
+        PoolKind::Average { count_padding } => {
             attributes.push(("count_include_pad", Attribute::int(count_padding)));
             graph.op_with("AveragePool", &[&reduced], &attributes)
         }
@@ -143,8 +143,9 @@ fn pool(graph: &mut OnnxGraph, x: &LoweredTensor, axes: [PoolAxis; 2], pooling: 
 
 /// ONNX Runtime's `MaxPool` passes over a NaN in a window, and gives the least finite number for a window of -∞.
 ///
-/// To mend those windows, each element is also marked: NaN with NaN, -∞ with 0, and the rest with 1 or more. The sum of a
-/// window's marks is then positive unless the window needs mending, and if it does, the sum's logarithm is its maximum.
+/// To mend those windows, each element is also marked: NaN with NaN, -∞ with 0, and the rest with 1 or more. The sum of
+/// a window's marks is then positive unless the window needs mending, and if it does, the sum's logarithm is its
+/// maximum.
 fn max_pool(
     graph: &mut OnnxGraph,
     x: &OnnxValue,
@@ -193,8 +194,8 @@ fn norm(graph: &mut OnnxGraph, op: &Norm, inputs: &[LoweredTensor]) -> Option<On
     Some(graph.op("Add", &[&scaled, &bias.value]))
 }
 
-/// Attention as tensor ops round a plain softmax, which is one ONNX op. For a query whose keys are all masked, that gives
-/// NaN where we give zeros, so those rows are filled afterwards.
+/// Attention as tensor ops round a plain softmax, which is one ONNX op. For a query whose keys are all masked, that
+/// gives NaN where we give zeros, so those rows are filled afterwards.
 pub(super) fn attention(op: &Attention, inputs: &[&Tensor]) -> Result<Tensor> {
     let AttentionScores { v: values, scores, .. } = AttentionScores::new(op, op.inputs(inputs.iter().copied()))?;
     let y = scores.softmax(3).try_matmul(&values)?;

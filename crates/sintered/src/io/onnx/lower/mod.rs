@@ -1,7 +1,7 @@
 //! Lowering: tracing a function at one set of shapes, and turning each op of the trace into ONNX nodes.
 //!
-//! An op that ONNX has too becomes that op (`light`, `heavy`, `recurrent`), and a map becomes a few nodes for each of its
-//! instructions (`map`, `reduce`). Any other op is decomposed, and its parts are traced and lowered in its place.
+//! An op that ONNX has too becomes that op (`light`, `heavy`, `recurrent`), and a map becomes a few nodes for each of
+//! its instructions (`map`, `reduce`). Any other op is decomposed, and its parts are traced and lowered in its place.
 //!
 //! ONNX has no strides, so a copy that only changes a layout vanishes. Every value is held in its
 //! [computing dtype](scalar::computing_dtype), and a narrower result is rounded to its own dtype and widened again.
@@ -29,11 +29,11 @@ use super::scalar;
 use crate::{DType, Device, Error, Result, Tensor};
 
 /// The function that is exported, on the flat lists of the tensors in its argument and its result.
-pub(super) type FlatFunction<'a> = &'a dyn Fn(Vec<Tensor>) -> Vec<Tensor>;
+pub(super) type ExportedFn<'a> = &'a dyn Fn(Vec<Tensor>) -> Vec<Tensor>;
 
 /// The graph of `f` for arguments that are like `example` but have these `shapes`, or `None` if it does not take them.
 pub(super) fn trace_and_lower(
-    f: FlatFunction<'_>,
+    f: ExportedFn<'_>,
     example: &[Tensor],
     shapes: Vec<Dims>,
     invariants: Invariants,

@@ -78,8 +78,9 @@ pub(super) fn lower(
     Some(vec![graph.op("Squeeze", &[&OnnxValue::output_of(layer, 0), &direction_axis]), last_state])
 }
 
-/// Our op takes its input already multiplied by the input weights, and ONNX's takes the two apart. So this finds the matmul
-/// that the layer made, whose inputs are `x` as `[steps · batch, width]`, the weights as `[width, gates]`, and any bias.
+/// Our op takes its input already multiplied by the input weights, and ONNX's takes the two apart. So this finds the
+/// matmul that the layer made, whose inputs are `x` as `[steps · batch, width]`, the weights as `[width, gates]`, and
+/// any bias.
 fn input_projection<'a>(state: &LoweringState<'a>, projected: &Operand) -> Option<&'a Node> {
     let nodes = &state.trace.graph.nodes;
     let producer = |operand: &Operand| nodes.iter().find(|node| node.outputs[0].value == operand.value);

@@ -1,5 +1,5 @@
-//! Reductions and cumulative sums. ONNX leaves open what these do with NaN, with no elements and with very many, so each
-//! gets the nodes that settle it.
+//! Reductions and cumulative sums. ONNX leaves open what these do with NaN, with no elements and with very many, so
+//! each gets the nodes that settle it.
 
 use sintered_ir::AxisSet;
 use sintered_ir::op::{Fold, Reduction};
