@@ -99,7 +99,10 @@ impl<T> Scoped<T> {
     /// Calls `f` on the value, if there is one. The value is borrowed meanwhile, so `f` must not access it again.
     #[inline]
     pub fn with<R>(&self, f: impl FnOnce(&mut T) -> R) -> Option<R> {
-        if self.is_set() { self.value.borrow_mut().as_mut().map(f) } else { None }
+        if !self.is_set() {
+            return None;
+        }
+        Some(f(self.value.borrow_mut().as_mut()?))
     }
 
     pub fn replace(&self, value: Option<T>) -> Option<T> {
@@ -137,7 +140,24 @@ impl Modes {
 
     #[inline]
     pub fn scope<R>(self, f: impl FnOnce() -> R) -> R {
-        Context::with(|context| set_during(&context.modes, self, f))
+        // This guard is not generic, unlike `set_during`, since there is a scope for each `no_grad` in a program.
+        struct Restore(Modes);
+
+        impl Drop for Restore {
+            #[inline]
+            fn drop(&mut self) {
+                self.0.make_current();
+            }
+        }
+
+        let _restore = Restore(self.make_current());
+        f()
+    }
+
+    /// Returns the modes that were current before.
+    #[inline]
+    fn make_current(self) -> Self {
+        Context::with(|context| context.modes.replace(self))
     }
 }
 

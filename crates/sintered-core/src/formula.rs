@@ -1,4 +1,4 @@
-//! [`Formula`]: an elementwise function that is expressions as scalar arithmetic, and runs as one kernel.
+//! [`Formula`]: an elementwise function that is written as scalar arithmetic, and runs as one kernel.
 //!
 //! The closure is run once for each combination of dtypes, on symbolic terms, which gives an expression. Applying the
 //! formula applies the `Map` primitive with that expression.
@@ -25,7 +25,7 @@ type TermTypes = SmallVec<[TermType; 12]>;
 /// An elementwise function of some tensors.
 ///
 /// However long it is, it runs as one kernel, eagerly too, and its derivative is found symbolically. Activations,
-/// losses and optimisers are all expressions this way. Build a formula once and keep it: it remembers its expression
+/// losses and optimisers are all written this way. Build a formula once and keep it: it remembers its expression
 /// for each combination of dtypes.
 ///
 /// Operands broadcast. Rust numbers, [`Hyper`](crate::Hyper)s, and `f64` or `i64` tensors of rank 0 are plain numbers:
@@ -80,7 +80,9 @@ impl Formula {
         name: impl Into<String>,
         body: impl for<'a> Fn([Term<'a>; N]) -> [Term<'a>; M] + Send + Sync + 'static,
     ) -> Self {
-        Self { arity: Some(N), ..Self::variadic(name, move |terms| body(std::array::from_fn(|i| terms[i])).into()) }
+        let body: Box<FormulaBody> =
+            Box::new(move |terms| body(*terms.first_chunk().expect("the number of operands was checked")).to_vec());
+        Self::from_body(name.into(), Some(N), body)
     }
 
     /// As [`new`](Self::new), for a function pointer. It is compiled once for each arity, and not once for each
@@ -99,7 +101,11 @@ impl Formula {
         name: impl Into<String>,
         body: impl for<'a> Fn(&[Term<'a>]) -> Vec<Term<'a>> + Send + Sync + 'static,
     ) -> Self {
-        Self { name: name.into(), arity: None, body: Box::new(body), expressions: RwLock::default() }
+        Self::from_body(name.into(), None, Box::new(body))
+    }
+
+    fn from_body(name: String, arity: Option<usize>, body: Box<FormulaBody>) -> Self {
+        Self { name, arity, body, expressions: RwLock::default() }
     }
 
     /// The first result, at each position of the operands.
@@ -125,16 +131,16 @@ impl Formula {
         let conditional = condition.is_some();
         let mut operands: SmallVec<[Tensor; 12]> = operands.collect();
         operands.extend(condition);
-        let change = |values: &mut state::StateValues| {
+        let mut change = |values: &mut state::StateValues| {
             let count = values.len();
             let domain = values[0].spec().layout.clone();
             let uneven = values.iter().find(|value| value.shape() != domain.shape()).map(Tensor::shape);
             require!(uneven.is_none(), &self.name, "states of shapes {:?} and {uneven:?} differ", domain.shape());
-            values.extend(operands);
+            values.append(&mut operands);
             let expr = self.expr(&values.iter().map(term_type).collect::<TermTypes>(), count, conditional)?;
             try_apply_reusing(&self.name, Map { domain: Some(domain), ..Map::new(expr) }, values)
         };
-        let update = || state::update(&self.name, states, change);
+        let mut update = || state::update(&self.name, states, &mut change);
         // The expression applies the condition itself, so that the update stays one kernel.
         if conditional { state::without_update_condition(update) } else { update() }.or_panic();
     }
@@ -155,18 +161,7 @@ impl Formula {
     /// The first result, for a built-in op. Unlike [`Formula::apply`], it treats a tensor of rank 0 as a tensor, so
     /// only Rust numbers and `Hyper`s take another operand's dtype.
     pub(crate) fn try_op<const N: usize>(&self, mut arguments: [Argument<'_>; N]) -> Result<Tensor> {
-        let has_tensor = |is_kind: fn(DType) -> bool| {
-            arguments.iter().any(|argument| matches!(argument, Argument::Tensor(x) if is_kind(x.dtype())))
-        };
-        // In integer arithmetic, a whole number such as `2.0` counts as an integer.
-        let is_integer_arithmetic = !has_tensor(DType::is_float) && has_tensor(DType::is_integer);
-        for argument in arguments.iter_mut().filter(|_| is_integer_arithmetic) {
-            if let Argument::Number(number) = argument
-                && number.to_f64().fract() == 0.0
-            {
-                *number = number.cast(DType::I64);
-            }
-        }
+        make_whole_numbers_integers(&mut arguments);
         let scalars = arguments.each_ref().map(Argument::is_scalar);
         let operands = arguments.map(Argument::into_tensor);
         let types: [_; N] = std::array::from_fn(|i| TermType { dtype: operands[i].dtype(), scalar: scalars[i] });
@@ -224,6 +219,22 @@ impl Formula {
     }
 }
 
+/// In integer arithmetic, a whole number such as `2.0` counts as an integer.
+fn make_whole_numbers_integers(arguments: &mut [Argument<'_>]) {
+    let has_tensor = |is_kind: fn(DType) -> bool| {
+        arguments.iter().any(|argument| matches!(argument, Argument::Tensor(x) if is_kind(x.dtype())))
+    };
+    if has_tensor(DType::is_float) || !has_tensor(DType::is_integer) {
+        return;
+    }
+    for argument in arguments {
+        if let Argument::Number(number) = argument
+            && number.to_f64().fract() == 0.0
+        {
+            *number = number.cast(DType::I64);
+        }
+    }
+}
 /// An `f64` or `i64` tensor of rank 0 counts as a plain number, which adapts to the dtype of the other operands.
 fn term_type(x: &Tensor) -> TermType {
     TermType { dtype: x.dtype(), scalar: x.rank() == 0 && matches!(x.dtype(), DType::F64 | DType::I64) }

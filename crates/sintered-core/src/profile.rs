@@ -55,25 +55,19 @@ pub(crate) fn is_on() -> bool {
 
 /// Records one launch of a kernel, which started at `began` and took `time`.
 pub(crate) fn note(op: &Op, inputs: &[Spec], outputs: &[Spec], began: Instant, time: Duration) {
-    let record = |Profiler { began: origin, indices, kernels, events }: &mut Profiler| {
-        let kernel = *indices.entry((op.clone(), inputs.to_vec())).or_insert_with(|| {
-            let largest = inputs.iter().chain(outputs).rev().max_by_key(|spec| spec.numel());
-            let shown: Vec<&Spec> = if op.flops(inputs, outputs) > 0.0 {
-                inputs.iter().take(2).collect()
-            } else {
-                largest.into_iter().collect()
-            };
-            let name = shown.iter().fold(op.label(), |name, spec| format!("{name} {:?}", spec.shape()));
-            let bytes =
-                inputs.iter().chain(outputs).map(|spec| spec.bytes().min(spec.numel() * spec.dtype.size())).sum();
-            kernels.push(KernelTime { name, calls: 0, time: Duration::ZERO, flops: op.flops(inputs, outputs), bytes });
-            kernels.len() - 1
-        });
-        kernels[kernel].calls += 1;
-        kernels[kernel].time += time;
-        events.extend((events.len() < MAX_EVENTS).then(|| KernelLaunch { kernel, start: began - *origin, time }));
-    };
-    Context::with(|context| context.profiler.with(record));
+    Context::with(|context| {
+        context.profiler.with(|profiler| {
+            let kernel = *profiler.indices.entry((op.clone(), inputs.to_vec())).or_insert(profiler.kernels.len());
+            if kernel == profiler.kernels.len() {
+                profiler.kernels.push(KernelTime::new(op, inputs, outputs));
+            }
+            profiler.kernels[kernel].calls += 1;
+            profiler.kernels[kernel].time += time;
+            if profiler.events.len() < MAX_EVENTS {
+                profiler.events.push(KernelLaunch { kernel, start: began - profiler.began, time });
+            }
+        })
+    });
 }
 
 /// What [`profile`] measured. It displays as a table by kernel, slowest first.
@@ -99,6 +93,22 @@ pub struct KernelTime {
 }
 
 impl KernelTime {
+    /// A product is named by the shapes of its two factors, and any other op by its largest shape.
+    fn new(op: &Op, inputs: &[Spec], outputs: &[Spec]) -> Self {
+        let specs = [inputs, outputs].concat();
+        let (mut bytes, mut largest) = (0, &specs[0]);
+        for spec in &specs {
+            bytes += spec.bytes().min(spec.numel() * spec.dtype.size());
+            if spec.numel() > largest.numel() {
+                largest = spec;
+            }
+        }
+        let flops = op.flops(inputs, outputs);
+        let shown = if flops > 0.0 { &inputs[..inputs.len().min(2)] } else { std::slice::from_ref(largest) };
+        let name = shown.iter().fold(op.label(), |name, spec| format!("{name} {:?}", spec.shape()));
+        Self { name, calls: 0, time: Duration::ZERO, flops, bytes }
+    }
+
     /// What it computes, and on which shapes. The wording may change.
     pub fn name(&self) -> &str {
         &self.name
@@ -140,7 +150,10 @@ impl Profile {
     #[cfg(feature = "files")]
     pub fn save_chrome_trace(&self, path: impl AsRef<std::path::Path>) -> crate::Result<()> {
         let micros = |time: Duration| time.as_nanos() as f64 / 1e3;
-        let event = |&KernelLaunch { kernel, start, time }: &KernelLaunch| serde_json::json!({"name": self.names[kernel], "ph": "X", "ts": micros(start), "dur": micros(time), "pid": 0, "tid": 0});
+        let event = |&KernelLaunch { kernel, start, time }: &KernelLaunch| {
+            let (name, start, time) = (&self.names[kernel], micros(start), micros(time));
+            serde_json::json!({"name": name, "ph": "X", "ts": start, "dur": time, "pid": 0, "tid": 0})
+        };
         let written = sintered_atomic::replace(path.as_ref(), |file| {
             file.write_all(b"{\"traceEvents\":[")?;
             for (index, event) in self.events.iter().map(event).enumerate() {

@@ -1,24 +1,24 @@
-//! Sorting where speed matters little. The standard library compiles a whole sort for each place that calls it, which
+//! Sorts that are compiled only once. The standard library compiles a whole sort for each place that calls it, which
 //! would be a tenth of this crate's build.
 
 use std::cmp::Ordering;
 use std::collections::BTreeMap;
 
-/// As `collect`.
+/// Collects `entries` into a map. `BTreeMap`'s own `collect` sorts them first, and so is not used.
 pub fn by_name<K: Ord, V>(entries: impl IntoIterator<Item = (K, V)>) -> BTreeMap<K, V> {
     let mut map = BTreeMap::new();
     map.extend(entries);
     map
 }
 
-/// As [`slice::sort_by`].
+/// A stable sort, like [`slice::sort_by`], for where speed matters little.
 pub fn sort_by<T>(items: &mut [T], compare: impl Fn(&T, &T) -> Ordering) {
-    let mut places = places(items.len(), &|a, b| compare(&items[a], &items[b]));
+    let mut destinations = sorted_positions(items.len(), &|a, b| compare(&items[a], &items[b]));
     for at in 0..items.len() {
-        while places[at] != at {
-            let to = places[at];
+        while destinations[at] != at {
+            let to = destinations[at];
             items.swap(at, to);
-            places.swap(at, to);
+            destinations.swap(at, to);
         }
     }
 }
@@ -28,10 +28,15 @@ pub fn sort_by_key<T, K: Ord>(items: &mut [T], key: impl Fn(&T) -> K) {
     sort_by(items, |a, b| key(a).cmp(&key(b)));
 }
 
-/// Where each item belongs.
-fn places(len: usize, compare: &dyn Fn(usize, usize) -> Ordering) -> sintered_ir::Dims {
+/// Sorts pairs of a key and a position, without allocating. Pairs with equal keys are ordered by position.
+pub(crate) fn sort_keyed(pairs: &mut [(u64, usize)]) {
+    pairs.sort_unstable();
+}
+
+/// The position that each of `len` items has after a stable sort.
+fn sorted_positions(len: usize, compare: &dyn Fn(usize, usize) -> Ordering) -> sintered_ir::Dims {
     let mut order: Vec<usize> = (0..len).collect();
-    order.sort_by(|&a, &b| compare(a, b));
+    order.sort_unstable_by(|&a, &b| compare(a, b).then(a.cmp(&b)));
     sintered_ir::inverse(&order)
 }
 

@@ -72,9 +72,10 @@ impl Contributions {
         {
             *g = g.try_to(*device)?;
         }
-        let row_cells = self.sparse.iter().flat_map(|sparse| sparse.grad.cells());
-        let all_cells: SmallVec<[&Arc<StateCell>; 8]> =
-            self.dense.iter().map(|dense| &dense.grad).chain(row_cells).collect();
+        let mut all_cells: SmallVec<[&Arc<StateCell>; 8]> = self.dense.iter().map(|dense| &dense.grad).collect();
+        for sparse in &self.sparse {
+            all_cells.extend_from_slice(&sparse.grad.cells());
+        }
 
         update_atomically(&all_cells, |contents| {
             let (sums, rows) = contents.split_at_mut(self.dense.len());
@@ -90,9 +91,9 @@ impl Contributions {
                 });
             }
             for (contents, SparseContribution { height, parts, .. }) in rows.chunks_mut(2).zip(&self.sparse) {
-                let parts: Vec<SparseGrad> =
-                    SparseGrad::from_cells(contents).into_iter().chain(parts.iter().cloned()).collect();
-                contents.clone_from_slice(&SparseGrad::merged(&parts, *height).into_cells()?);
+                let mut all_parts = Vec::from_iter(SparseGrad::from_cells(contents));
+                all_parts.extend_from_slice(parts);
+                contents.clone_from_slice(&SparseGrad::merged(&all_parts, *height).into_cells()?);
             }
             Ok(())
         })

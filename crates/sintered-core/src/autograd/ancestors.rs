@@ -27,7 +27,7 @@ impl Ancestors {
     pub fn of(roots: &[Edge]) -> Self {
         let mut ancestors = Self::default();
         let root_outputs: HashSet<_> = roots.iter().map(|root| (root.id(), root.output)).collect();
-        for node in reachable(roots.iter(), 0) {
+        for node in reachable(&mut roots.iter(), 0) {
             let inputs = || node.edges.iter().flatten();
             // Nodes come in topological order, so one sweep carries each mark from a node to all that depend on it.
             let propagate = |marked: &mut HashSet<u64>, starts_here: bool| {
@@ -64,7 +64,7 @@ impl Ancestors {
 /// Hashes the structure of the graph behind `roots`, and which parameters it reaches. Equal hashes mean equal backward
 /// passes. `None` if the graph has a derivative that is a closure, since nothing is known of what that does.
 pub(crate) fn hash_graph(roots: &[&Tensor], state: &mut impl Hasher) -> Option<()> {
-    let nodes = reachable(roots.iter().filter_map(|root| root.grad_edge()), 0);
+    let nodes = reachable(&mut roots.iter().filter_map(|root| root.grad_edge()), 0);
     let position = |edge: &Edge| (nodes.partition_point(|node| node.id < edge.id()), edge.output);
     for node in &nodes {
         (std::mem::discriminant(&node.kind), node.freed_op().is_some(), node.edges.len()).hash(state);

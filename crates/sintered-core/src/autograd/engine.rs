@@ -17,7 +17,7 @@ use crate::context::Modes;
 use crate::error::{InOp, OrPanic, require};
 use crate::formula::formula;
 use crate::ops::add_reusing;
-use crate::{DType, Param, Result, Tensor, state, trace};
+use crate::{DType, Param, Result, Tensor, sorting, state, trace};
 
 const UNTRACKED: &str = "the result depends on nothing that requires a gradient; is it computed under `no_grad`, from a \
                          detached tensor, or from frozen parameters only?";
@@ -125,7 +125,7 @@ impl Backward {
             _ => NodeRole::Intermediate,
         };
         let mut contributions = Contributions::new();
-        self.run("backward", 0, role, |node, _, g| contributions.push(node, g)).or_panic();
+        self.run("backward", 0, &role, &mut |node, _, g| contributions.push(node, g)).or_panic();
         contributions.add_to_parameters().or_panic();
     }
 
@@ -160,32 +160,35 @@ impl Backward {
     fn may_continue_beyond_arguments(&self, inputs: &[Edge]) -> bool {
         let is_argument = |node: &Node| matches!(node.kind, NodeKind::Argument);
         let wants_param = inputs.iter().any(|input| matches!(input.node.kind, NodeKind::Param { .. }));
-        let reaches_argument =
-            || reachable(self.roots.iter().filter_map(|(y, _)| y.grad_edge()), 0).iter().any(|node| is_argument(node));
+        let reaches_argument = || self.reachable_nodes(0).iter().any(|node| is_argument(node));
         inputs.iter().any(|input| is_argument(&input.node)) || (wants_param && reaches_argument())
+    }
+
+    fn reachable_nodes(&self, oldest: u64) -> Vec<&Arc<Node>> {
+        reachable(&mut self.roots.iter().filter_map(|(y, _)| y.grad_edge()), oldest)
     }
 
     /// The gradient that reaches each of `inputs`, or `None` for one on which the roots do not depend.
     pub(crate) fn try_grad_at(self, inputs: &[Edge]) -> Result<Vec<Option<Tensor>>> {
-        // Each input with its index, sorted so that the inputs at a node can be found by binary search.
-        let mut edges: Vec<(&Edge, usize)> = inputs.iter().zip(0..).collect();
-        edges.sort_by_key(|(edge, _)| edge.node.id);
+        // The id of each input's node, with the input's index. They are sorted for binary search.
+        let mut by_node: Vec<(u64, usize)> = inputs.iter().map(Edge::id).zip(0..).collect();
+        sorting::sort_keyed(&mut by_node);
         let inputs_at = |node: &Node| {
-            let id = node.id;
-            let first = edges.partition_point(|(edge, _)| edge.node.id < id);
-            edges[first..].iter().take_while(move |(edge, _)| edge.node.id == id)
+            let from_node_on = &by_node[by_node.partition_point(|&(id, _)| id < node.id)..];
+            &from_node_on[..from_node_on.partition_point(|&(id, _)| id == node.id)]
         };
-        let role =
-            |node: &Node| if inputs_at(node).next().is_some() { NodeRole::Target } else { NodeRole::Intermediate };
+        let role = |node: &Node| if inputs_at(node).is_empty() { NodeRole::Intermediate } else { NodeRole::Target };
 
         let mut found = vec![None; inputs.len()];
-        let collect = |node: &Node, output, g: &Tensor| {
-            for &(_, index) in inputs_at(node).filter(|(edge, _)| edge.output == output) {
-                found[index] = Some(g.clone());
+        let mut collect = |node: &Node, output, g: &Tensor| {
+            for &(_, index) in inputs_at(node) {
+                if inputs[index].output == output {
+                    found[index] = Some(g.clone());
+                }
             }
         };
-        let oldest = edges.first().map_or(u64::MAX, |(edge, _)| edge.node.id);
-        self.run("grad", oldest, role, collect)?;
+        let oldest = by_node.first().map_or(u64::MAX, |&(id, _)| id);
+        self.run("grad", oldest, &role, &mut collect)?;
         Ok(found)
     }
 
@@ -195,11 +198,11 @@ impl Backward {
         self,
         op: &str,
         oldest: u64,
-        role: impl Fn(&Node) -> NodeRole,
-        mut collect: impl FnMut(&Node, usize, &Tensor),
+        role: &dyn Fn(&Node) -> NodeRole,
+        collect: &mut dyn FnMut(&Node, usize, &Tensor),
     ) -> Result<()> {
         trace::with(|trace| self.roots.iter().try_for_each(|(y, _)| trace.check_tracked(y))).transpose().in_op(op)?;
-        let mut traversal = Traversal::new(self.roots.iter().filter_map(|(y, _)| y.grad_edge()), oldest, role);
+        let mut traversal = Traversal::new(self.reachable_nodes(oldest), role);
         if let Some(name) =
             traversal.pending.iter().filter(|next| next.propagates).find_map(|next| next.node.freed_op())
         {
@@ -281,14 +284,22 @@ struct Traversal {
 }
 
 /// The nodes that the roots depend on, in topological order. Nodes with an id below `oldest` are left out.
-pub(super) fn reachable<'a>(roots: impl Iterator<Item = &'a Edge>, oldest: u64) -> Vec<&'a Arc<Node>> {
+pub(super) fn reachable<'a>(roots: &mut dyn Iterator<Item = &'a Edge>, oldest: u64) -> Vec<&'a Arc<Node>> {
     let mut seen = HashSet::with_capacity(64);
-    let mut is_new = |node: &&Arc<Node>| node.id >= oldest && seen.insert(node.id);
     let mut nodes: Vec<&Arc<Node>> = Vec::with_capacity(64);
-    nodes.extend(roots.map(|edge| &edge.node).filter(&mut is_new));
+    let mut visit = |nodes: &mut Vec<&'a Arc<Node>>, Edge { node, .. }: &'a Edge| {
+        if node.id >= oldest && seen.insert(node.id) {
+            nodes.push(node);
+        }
+    };
+    for root in roots {
+        visit(&mut nodes, root);
+    }
     let mut next = 0;
     while let Some(&node) = nodes.get(next) {
-        nodes.extend(node.edges.iter().flatten().map(|edge| &edge.node).filter(&mut is_new));
+        for edge in node.edges.iter().flatten() {
+            visit(&mut nodes, edge);
+        }
         next += 1;
     }
     nodes.sort_unstable_by_key(|node| node.id);
@@ -296,9 +307,7 @@ pub(super) fn reachable<'a>(roots: impl Iterator<Item = &'a Edge>, oldest: u64) 
 }
 
 impl Traversal {
-    fn new<'a>(roots: impl Iterator<Item = &'a Edge>, oldest: u64, role: impl Fn(&Node) -> NodeRole) -> Self {
-        let nodes = reachable(roots, oldest);
-
+    fn new(nodes: Vec<&Arc<Node>>, role: &dyn Fn(&Node) -> NodeRole) -> Self {
         let mut traversal = Self { pending: Vec::with_capacity(nodes.len()) };
         for node in nodes {
             let role = role(node);

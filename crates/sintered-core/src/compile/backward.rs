@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
-use sintered_ir::graph::{Destination, Graph, Operand, Output, ValueId};
+use sintered_ir::graph::{Destination, Graph, Node, Operand, Output, ValueId};
 use sintered_ir::op::Op;
 use sintered_ir::{Spec, passes};
 
@@ -58,15 +58,24 @@ enum BackwardInput {
     Cotangent(usize),
 }
 
-fn values_of<'a>(operands: impl Iterator<Item = &'a Operand>) -> Vec<ValueId> {
+fn values_of(operands: &mut dyn Iterator<Item = &Operand>) -> Vec<ValueId> {
     operands.map(|operand| operand.value).collect()
+}
+
+/// The values that are written by those of `nodes` that `is_included` accepts.
+fn values_written_by(nodes: &[Node], is_included: fn(&Node) -> bool) -> Vec<ValueId> {
+    let mut values = Vec::new();
+    for node in nodes.iter().filter(|node| is_included(node)) {
+        values.extend(node.outputs.iter().map(|output| output.value));
+    }
+    values
 }
 
 /// The nodes of the joint graph that a call runs: those that its outputs need, and all that can fail, as they would
 /// eagerly.
 fn forward_graph(graph: &Graph, forward_nodes: usize) -> Graph {
-    let can_fail = graph.nodes[..forward_nodes].iter().filter(|node| node.can_fail).flat_map(|node| &node.outputs);
-    let wanted = values_of(graph.outputs.iter().map(|output| &output.operand).chain(can_fail));
+    let mut wanted = values_written_by(&graph.nodes[..forward_nodes], |node| node.can_fail);
+    wanted.extend(graph.outputs.iter().map(|output| output.operand.value));
     let nodes = Dependencies::of(graph, &wanted, &|_| false).cloned_nodes();
     Graph { nodes, values: graph.values.clone(), inputs: graph.inputs.clone(), outputs: graph.outputs.clone() }
 }
@@ -85,11 +94,12 @@ impl CompiledBackward {
 
         // A call saves the forward values that the full backward pass reads. A view is not saved, since that would copy
         // it. The backward pass takes the view again from the value behind it.
-        let materializing = forward.nodes.iter().filter(|node| !matches!(node.op, Op::View(_) | Op::Barrier(_)));
-        let mut saved_values = values_of(materializing.flat_map(|node| &node.outputs));
+        let mut saved_values =
+            values_written_by(&forward.nodes, |node| !matches!(node.op, Op::View(_) | Op::Barrier(_)));
         let mut can_be_saved = graph.table(false);
         saved_values.iter().for_each(|value| can_be_saved[value.index()] = true);
-        let full_pass = Dependencies::of(graph, &values_of(joint.gradients()), &|value| can_be_saved[value.index()]);
+        let full_pass =
+            Dependencies::of(graph, &values_of(&mut joint.gradients()), &|value| can_be_saved[value.index()]);
         saved_values.retain(|&value| full_pass.needs(value));
         for &value in &saved_values {
             forward.outputs.push(Output { operand: graph.whole(value), destination: Destination::Fresh });
@@ -98,8 +108,8 @@ impl CompiledBackward {
         // With several results, a later backward pass may need a value that the full one does not. It recomputes that
         // from the inputs, so all the inputs behind the results are saved too.
         let has_several_results = joint.result_operands.len() > 1;
-        let behind_results =
-            has_several_results.then(|| Dependencies::of(graph, &values_of(joint.result_operands.iter()), &|_| false));
+        let behind_results = has_several_results
+            .then(|| Dependencies::of(graph, &values_of(&mut joint.result_operands.iter()), &|_| false));
         let (mut saved_inputs, mut input_values) = (Vec::new(), Vec::new());
         for (&value, source) in graph.inputs.iter().zip(&trace.input_sources) {
             let is_needed = full_pass.needs(value) || behind_results.as_ref().is_some_and(|behind| behind.needs(value));
@@ -114,7 +124,8 @@ impl CompiledBackward {
             }
         }
 
-        let saved_positions = input_values.into_iter().chain(saved_values).zip(0..).collect();
+        input_values.append(&mut saved_values);
+        let saved_positions = input_values.into_iter().zip(0..).collect();
         let backward =
             Self { joint, saved_inputs, saved_positions, rewrites: rewrites.to_vec(), cache: Mutex::default() };
         if let Some(gradients) = &backward.joint.full {
@@ -161,7 +172,7 @@ impl CompiledBackward {
     /// Builds the program that computes `gradients` from a call's saved tensors and the cotangents.
     fn compile(&self, trace: &Trace, gradients: &TracedGradients) -> Result<BackwardProgram> {
         let is_saved = |value| self.saved_positions.contains_key(&value);
-        let dependencies = Dependencies::of(&trace.graph, &values_of(gradient_operands(gradients)), &is_saved);
+        let dependencies = Dependencies::of(&trace.graph, &values_of(&mut gradient_operands(gradients)), &is_saved);
         let output = |operand: &Operand| Output { operand: operand.clone(), destination: Destination::Fresh };
         let mut graph = Graph {
             values: trace.graph.values.clone(),
@@ -172,7 +183,7 @@ impl CompiledBackward {
 
         // A value that this graph reads, but whose node was left in the forward pass, becomes an input.
         let (mut input_sources, writers) = (trace.input_sources.clone(), graph.writers());
-        for value in values_of(trace.graph.nodes.iter().flat_map(|node| &node.outputs)) {
+        for value in values_written_by(&trace.graph.nodes, |_| true) {
             if dependencies.needs(value) && writers[value.index()].is_none() {
                 graph.inputs.push(value);
                 input_sources.push(TraceInput::Saved);
@@ -213,16 +224,20 @@ impl SavedCall {
         require!(!is_grad_enabled(), "backward", "a compiled function has no second derivative; {REMEDY}");
         let request = BackwardRequest { has_cotangent: cotangents.iter().map(Option::is_some).collect(), gradients_of };
         let backward = self.backward.program_for(request)?;
-        let fetch = |(input, spec): &(BackwardInput, Spec)| match input {
-            BackwardInput::Saved(position) => Ok(self.saved[*position].clone()),
-            BackwardInput::Constant(x) => Ok(Some(x.clone())),
-            BackwardInput::Cotangent(result) => cotangents[*result].as_ref().map(|g| g.try_conform(spec)).transpose(),
-        };
-        let mut inputs: Vec<_> = backward.inputs.iter().map(fetch).collect::<Result<_>>()?;
+        let mut inputs = Vec::with_capacity(backward.inputs.len());
+        for (input, spec) in &backward.inputs {
+            inputs.push(match input {
+                BackwardInput::Saved(position) => self.saved[*position].clone(),
+                BackwardInput::Constant(x) => Some(x.clone()),
+                BackwardInput::Cotangent(result) => {
+                    cotangents[*result].as_ref().map(|g| g.try_conform(spec)).transpose()?
+                }
+            });
+        }
 
         let (program, mut gradients) = (&backward.program, Vec::new());
         program.allocate_outputs(0, &mut gradients)?;
-        program.hoisted.append_results(&mut inputs, |_| 0)?;
+        program.hoisted.append_results(&mut inputs, &|_| 0)?;
         program.main.run(&inputs, gradients.iter_mut())?;
         program.main.wait()?;
         move_to_devices(&mut gradients, &backward.gradient_devices.iter().flatten().copied().collect::<Vec<_>>())?;

@@ -187,7 +187,7 @@ impl CallFrame {
             Some(PlanInput::State(state)) => plan.states[state].cell.version(),
             _ => 0,
         };
-        plan.program.hoisted.append_results(&mut self.inputs, version)
+        plan.program.hoisted.append_results(&mut self.inputs, &version)
     }
 
     fn fetch(&self, input: &PlanInput) -> Option<Tensor> {

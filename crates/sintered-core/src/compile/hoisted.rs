@@ -84,7 +84,7 @@ impl HoistedPart {
 
     /// Appends the results to the program's `inputs`, and first recomputes those that are out of date. `version` takes
     /// the position of an input, and must return another number whenever that input has changed.
-    pub fn append_results(&self, inputs: &mut Vec<Option<Tensor>>, version: impl Fn(usize) -> u64) -> Result<()> {
+    pub fn append_results(&self, inputs: &mut Vec<Option<Tensor>>, version: &dyn Fn(usize) -> u64) -> Result<()> {
         let first = inputs.len();
         inputs.resize(first + self.result_count, None);
         for SubgraphUse { subgraph, inputs: positions, outputs } in &self.uses {
@@ -98,7 +98,8 @@ impl HoistedPart {
                     subgraph.run(&positions.iter().map(|&input| inputs[input].clone()).collect::<Vec<_>>())?;
                 *cached = Some(CachedResults { versions: versions().collect(), results });
             }
-            for (result, &output) in cached.iter().flat_map(|cached| &cached.results).zip(outputs) {
+            let results = cached.as_ref().map_or(&[][..], |cached| &cached.results);
+            for (result, &output) in results.iter().zip(outputs) {
                 inputs[first + output] = Some(result.clone());
             }
         }
@@ -124,8 +125,10 @@ impl SharedSubgraph {
     }
 
     fn run(&self, inputs: &[Option<Tensor>]) -> Result<Vec<Tensor>> {
-        let allocate = |spec: &Spec| Tensor::allocate(spec.clone(), self.device).in_op("compile");
-        let mut results: Vec<Tensor> = self.loaded.output_specs().map(allocate).collect::<Result<_>>()?;
+        let mut results = Vec::new();
+        for spec in self.loaded.output_specs() {
+            results.push(Tensor::allocate(spec.clone(), self.device).in_op("compile")?);
+        }
         self.loaded.run(inputs, results.iter_mut())?;
         Ok(results)
     }

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use sintered_ir::backend::{Executable, Observer};
+use sintered_ir::backend::{Executable, Memory, Observer};
 use sintered_ir::graph::Graph;
 use sintered_ir::op::Op;
 use sintered_ir::plan::Plan;
@@ -33,16 +33,23 @@ impl LoadedPlan {
     /// Runs the plan or, on a GPU, queues it. An input that is updated in place is `None`, since it is passed as an
     /// output. Nobody else may hold an output.
     pub fn run<'a>(&self, inputs: &'a [Option<Tensor>], outputs: impl Iterator<Item = &'a mut Tensor>) -> Result<()> {
+        // A missing buffer ends its list early, which the back end reports.
+        self.run_on(inputs, &mut outputs.map_while(Tensor::memory_mut))
+    }
+
+    fn run_on<'a>(
+        &self,
+        inputs: &'a [Option<Tensor>],
+        outputs: &mut dyn Iterator<Item = &'a mut dyn Memory>,
+    ) -> Result<()> {
         let nodes = &self.plan.graph.nodes;
         let mut record_time = |step: usize, began: Instant| {
             let (node, time) = (&nodes[step], began.elapsed());
             profile::note(&node.op, &node.input_specs(), &node.output_specs(), began, time);
         };
         let observer = profile::is_on().then_some(&mut record_time as Observer);
-        // A missing buffer ends its list early, which the back end reports.
         let mut inputs = self.read_positions.iter().map_while(|&input| inputs[input].as_ref()?.memory().ok());
-        let mut outputs = outputs.map_while(Tensor::memory_mut);
-        self.name_failed_op(self.executable.run(&mut inputs, &mut outputs, observer))
+        self.name_failed_op(self.executable.run(&mut inputs, outputs, observer))
     }
 
     /// Waits for the run that this thread has just queued, and reports whether it failed.

@@ -186,14 +186,21 @@ fn match_at(
 
 /// Appends the nodes of `part` to `graph`, with `inputs` as its inputs, and returns the value of its result.
 fn splice(graph: &mut Graph, part: Graph, inputs: &[Operand]) -> ValueId {
-    let mut values: HashMap<ValueId, ValueId> =
-        part.inputs.iter().copied().zip(inputs.iter().map(|input| input.value)).collect();
-    for node in &part.nodes {
-        let inputs = node.inputs.iter().map(|input| Operand { value: values[&input.value], ..input.clone() }).collect();
-        let outputs = graph.push(node.op.clone(), inputs, &node.output_specs());
-        values.extend(node.outputs.iter().zip(outputs).map(|(old, new)| (old.value, new.value)));
+    // The value of `graph` that each value of `part` has become.
+    let mut values = part.table(None);
+    for (old, new) in part.inputs.iter().zip(inputs) {
+        values[old.index()] = Some(new.value);
     }
-    values[&part.outputs[0].operand.value]
+    let translate =
+        |values: &[Option<ValueId>], old: ValueId| values[old.index()].expect("a value is written before it is read");
+    for node in &part.nodes {
+        let mut inputs = node.inputs.clone();
+        inputs.iter_mut().for_each(|input| input.value = translate(&values, input.value));
+        for (old, new) in node.outputs.iter().zip(graph.push(node.op.clone(), inputs, &node.output_specs())) {
+            values[old.value.index()] = Some(new.value);
+        }
+    }
+    translate(&values, part.outputs[0].operand.value)
 }
 
 impl fmt::Debug for Rewrite {

@@ -8,7 +8,7 @@ use std::fmt;
 use super::cached_plan::CachedPlan;
 use super::traced::TracedFunction;
 use crate::trace::Precondition;
-use crate::{Error, Result, Tensor};
+use crate::{Error, Result, Tensor, sorting};
 
 /// How a trace differs from an earlier one that has the same guards.
 pub(super) enum TraceChange {
@@ -52,7 +52,7 @@ impl TraceChange {
         let Some(&first) = varying.first() else { return Ok(None) };
         let example = [plan.captures[first].clone(), captures[first].clone()];
         varying.extend(&plan.varying_captures);
-        varying.sort_unstable();
+        sorting::sort_by(&mut varying, usize::cmp);
         Ok(Some(Self::Captures { varying, example }))
     }
 

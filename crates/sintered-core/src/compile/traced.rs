@@ -40,7 +40,7 @@ pub(super) enum StateEffect {
     OnlyReads,
     /// It leaves the cell empty, as `zero_grad` does.
     Clears,
-    /// It stores a tensor like this, which does not take over the old value's input, as a new gradient does not.
+    /// It stores a tensor like this one that does not replace an input of the graph, such as a new gradient.
     Stores(TensorMeta),
     /// It reads the old value and writes the new one to the same memory, as an optimiser does with a weight.
     UpdatesInPlace,
@@ -174,7 +174,7 @@ impl TracedFunction {
         for state in &self.states {
             let Precondition::Holds(old) = &state.precondition else { continue };
             if state.effect.is_output() && old.spec.rank() == 0 && old.device != device {
-                state.cell.convert("compile", |_, target| *target = device)?;
+                state.cell.convert("compile", &|_, target| *target = device)?;
                 moved_any = true;
             }
         }
@@ -225,10 +225,19 @@ fn add_state_outputs(trace: &mut Trace) -> Result<Vec<StateUse>> {
             input_of_cell.insert(*id, input);
         }
     }
-    let external: Vec<TracedCell> =
-        trace.cells.values().filter(|traced| trace.is_external(traced.cell.id())).cloned().collect();
-    let mut new_values = external.iter().filter(|traced| traced.written).flat_map(|traced| &traced.current);
-    new_values.try_for_each(|x| trace.uses(x.device())).in_op("compile")?;
+    let mut external: Vec<TracedCell> = Vec::new();
+    for traced in trace.cells.values() {
+        if trace.is_external(traced.cell.id()) {
+            external.push(traced.clone());
+        }
+    }
+    for traced in &external {
+        if let Some(new_value) = &traced.current
+            && traced.written
+        {
+            trace.uses(new_value.device()).in_op("compile")?;
+        }
+    }
 
     let mut states = Vec::with_capacity(external.len());
     for TracedCell { cell, precondition, current, written } in external {

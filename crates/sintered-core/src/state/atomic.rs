@@ -13,40 +13,72 @@ use crate::{Result, Tensor, sorting, trace};
 /// The value of each of some cells. Only a gradient's cell can be empty.
 pub(crate) type CellValues = SmallVec<[Option<Tensor>; 8]>;
 
-/// Locks distinct cells in the order of their ids, and returns their guards in the order of `cells`.
-fn lock_all(cells: &[&Arc<StateCell>], to_write: bool) -> impl Iterator<Item = CellGuard> + use<> {
+/// The id of each of some cells, with its position among them.
+pub(super) type LockOrder = SmallVec<[(u64, usize); 8]>;
+
+/// The order in which to lock the cells with these ids.
+pub(super) fn lock_order(ids: &mut dyn Iterator<Item = u64>) -> LockOrder {
+    let mut order = LockOrder::new();
+    for (position, id) in ids.enumerate() {
+        order.push((id, position));
+    }
+    sorting::sort_keyed(&mut order);
+    order
+}
+
+/// Locks cells in the order of their ids, and returns their guards in the order of `cells`.
+///
+/// If a cell is there more than once, only its first position has a guard. A second read lock would queue behind a
+/// writer that waits for the first, and deadlock.
+fn lock_all(cells: &[&Arc<StateCell>], order: &LockOrder, to_write: bool) -> SmallVec<[Option<CellGuard>; 8]> {
     trace::note_state_access();
-    let mut order: SmallVec<[(u64, usize); 8]> = cells.iter().map(|cell| cell.id()).zip(0..).collect();
-    order.sort_unstable();
-    let mut locks: SmallVec<[Option<CellGuard>; 8]> = cells.iter().map(|_| None).collect();
-    order.iter().for_each(|&(_, index)| locks[index] = Some(cells[index].lock(to_write)));
-    locks.into_iter().flatten()
+    let mut guards = SmallVec::new();
+    guards.resize_with(cells.len(), || None);
+    let mut previous_id = None;
+    for &(id, position) in order {
+        if previous_id.replace(id) != Some(id) {
+            guards[position] = Some(cells[position].lock(to_write));
+        }
+    }
+    guards
 }
 
-/// Returns the values of `cells`, and the result of `meanwhile`, which runs while they are all locked. `meanwhile` must
-/// not access any cell.
-pub fn read_atomically<R>(cells: &[&Arc<StateCell>], meanwhile: impl FnOnce() -> R) -> (CellValues, R) {
-    if trace::is_open() {
-        return (cells.iter().map(|cell| cell.read()).collect(), meanwhile());
-    }
-    // Each cell is locked only once. A second read lock would queue behind a writer that waits for the first, and
-    // deadlock.
-    let mut distinct: SmallVec<[&Arc<StateCell>; 8]> = cells.into();
-    sorting::sort_by_key(&mut distinct, |cell| cell.id());
-    distinct.dedup_by_key(|cell| cell.id());
-    distinct.iter().for_each(|cell| cell.initialize());
-    let locks: SmallVec<[CellGuard; 8]> = lock_all(&distinct, false).collect();
-    let content =
-        |cell: &&Arc<StateCell>| locks[distinct.partition_point(|other| other.id() < cell.id())].value().cloned();
-    (cells.iter().map(content).collect(), meanwhile())
+fn order_of(cells: &[&Arc<StateCell>]) -> LockOrder {
+    lock_order(&mut cells.iter().map(|cell| cell.id()))
 }
 
-/// Stores a value in each of `cells`, which must be distinct. Each value must be detached and dense in memory.
-pub fn write_atomically(cells: &[&Arc<StateCell>], contents: impl IntoIterator<Item = Option<Tensor>>) {
+/// Returns the values of `cells`, and calls `meanwhile` while they are all locked. It must not access any cell.
+pub fn read_atomically(cells: &[&Arc<StateCell>], meanwhile: &mut dyn FnMut()) -> CellValues {
+    let mut values = CellValues::new();
     if trace::is_open() {
-        return cells.iter().zip(contents).for_each(|(cell, content)| cell.write(content));
+        cells.iter().for_each(|cell| values.push(cell.read()));
+        meanwhile();
+        return values;
     }
-    lock_all(cells, true).zip(contents).for_each(|(mut guard, content)| guard.set(content));
+    cells.iter().for_each(|cell| cell.initialize());
+    let order = order_of(cells);
+    let guards = lock_all(cells, &order, false);
+    for cell in cells {
+        let (_, first_position) = order[order.partition_point(|&(id, _)| id < cell.id())];
+        values.push(guards[first_position].as_ref().and_then(CellGuard::value).cloned());
+    }
+    meanwhile();
+    values
+}
+
+/// Moves one of `values` into each of `cells`, which must be distinct. Each value must be detached and dense in memory.
+pub fn write_atomically(cells: &[&Arc<StateCell>], values: &mut [Option<Tensor>]) {
+    if trace::is_open() {
+        cells.iter().zip(values).for_each(|(cell, value)| cell.write(value.take()));
+    } else {
+        store(&mut lock_all(cells, &order_of(cells), true), values);
+    }
+}
+
+fn store(guards: &mut [Option<CellGuard>], values: &mut [Option<Tensor>]) {
+    for (guard, value) in guards.iter_mut().zip(values) {
+        guard.as_mut().expect("cells that are written are distinct").set(value.take());
+    }
 }
 
 /// Lets `change` replace the values of `cells`, with no other write in between. If it fails, nothing changes.
@@ -57,12 +89,15 @@ pub(crate) fn update_atomically(
     change: impl FnOnce(&mut CellValues) -> Result<()>,
 ) -> Result<()> {
     if trace::is_open() {
-        let (mut contents, ()) = read_atomically(cells, || ());
-        return change(&mut contents).map(|()| write_atomically(cells, contents));
+        let mut values = read_atomically(cells, &mut || ());
+        return change(&mut values).map(|()| write_atomically(cells, &mut values));
     }
-    let locks: SmallVec<[CellGuard; 8]> = lock_all(cells, true).collect();
-    let mut contents = locks.iter().map(|guard| guard.value().cloned()).collect();
-    change(&mut contents)?;
-    locks.into_iter().zip(contents).for_each(|(mut guard, content)| guard.set(content));
+    let mut guards = lock_all(cells, &order_of(cells), true);
+    let mut values = CellValues::new();
+    for guard in &guards {
+        values.push(guard.as_ref().and_then(CellGuard::value).cloned());
+    }
+    change(&mut values)?;
+    store(&mut guards, &mut values);
     Ok(())
 }

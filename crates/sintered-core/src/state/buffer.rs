@@ -128,7 +128,7 @@ impl Buffer {
     /// Moves the value to `device`.
     #[track_caller]
     pub fn to_device(&self, device: Device) -> Result<()> {
-        self.0.value.convert("to_device", |_, target| *target = device)
+        self.0.value.convert("to_device", &|_, target| *target = device)
     }
 
     /// Converts a float value to another float dtype. Integers, such as counts, stay as they are.

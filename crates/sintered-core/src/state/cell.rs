@@ -9,6 +9,7 @@ use parking_lot::{ArcRwLockReadGuard, ArcRwLockWriteGuard, RawRwLock, RwLock, Rw
 use sintered_ir::Spec;
 use smallvec::SmallVec;
 
+use super::atomic::lock_order;
 use super::{MasterWeight, State, widened};
 use crate::custom_op::refuse_deadlock;
 use crate::dispatch::Outputs;
@@ -105,7 +106,7 @@ impl StateCell {
             CellContent::Empty => unreachable!("{ONLY_GRADIENTS_ARE_ABSENT}"),
             CellContent::Value(value) => f(value.spec(), value.device()),
             CellContent::Lazy { spec, device, .. } => f(spec, *device),
-            CellContent::ZerosLike(model) => model.inspect(f),
+            CellContent::ZerosLike(template) => template.inspect(f),
         }
     }
 
@@ -148,7 +149,7 @@ impl StateCell {
     }
 
     /// Converts the value to the dtype, layout or device that `change` sets. A lazy value stays lazy.
-    pub(crate) fn convert(self: &Arc<Self>, op: &str, change: impl FnOnce(&mut Spec, &mut Device)) -> Result<()> {
+    pub(crate) fn convert(self: &Arc<Self>, op: &str, change: &dyn Fn(&mut Spec, &mut Device)) -> Result<()> {
         if trace::with(|trace| trace.is_external(self.id)) == Some(true) {
             return Err(Error::invalid(op, trace::would_freeze("do it between calls")));
         }
@@ -177,7 +178,7 @@ impl StateCell {
     /// Casts a float value; others stay as they are.
     pub(super) fn cast(self: &Arc<Self>, dtype: DType) -> Result<()> {
         require!(dtype.is_float(), "cast", "state can be cast only to a float dtype, not {dtype}");
-        self.convert("cast", |spec, _| spec.dtype = if spec.dtype.is_float() { dtype } else { spec.dtype })
+        self.convert("cast", &|spec, _| spec.dtype = if spec.dtype.is_float() { dtype } else { spec.dtype })
     }
 
     /// The cell must be locked for writing, so this needs no atomic addition.
@@ -214,8 +215,8 @@ impl StateCell {
                 assert!(value.shape() == spec.shape(), "lazy state of shape {:?} was given {value:?}", spec.shape());
                 Some(crate::autograd::untaped(|| value.try_conform(spec)?.try_to(*device)))
             }
-            CellContent::ZerosLike(model) => {
-                let (spec, device) = model.describe();
+            CellContent::ZerosLike(template) => {
+                let (spec, device) = template.describe();
                 Some(crate::autograd::untaped(|| Tensor::filled(&spec, device, 0)))
             }
         });
@@ -295,56 +296,68 @@ impl CellGuard {
 /// The values of the state that [`update`] changes. An op's other inputs may be pushed after them.
 pub(crate) type StateValues = SmallVec<[Tensor; 12]>;
 
-/// Atomically replaces the values of `states` by the results of `change`. If `change` fails, nothing changes.
+/// Atomically replaces the values of `states` by the results of `change`, which is called once. If it fails, nothing
+/// changes.
 ///
 /// The values are moved out of their cells while `change` runs. So if nobody else holds one, an op can overwrite it in
 /// place.
 pub(crate) fn update(
     op: &str,
     states: &[&dyn State],
-    change: impl FnOnce(&mut StateValues) -> Result<Outputs>,
+    change: &mut dyn FnMut(&mut StateValues) -> Result<Outputs>,
 ) -> Result<()> {
     require!(!states.is_empty(), op, "there is no state to update");
-    let mut cells: SmallVec<[(&StateCell, usize); 4]> = states.iter().map(|state| &**state.cell()).zip(0..).collect();
-    cells.sort_unstable_by_key(|(cell, _)| cell.id);
-    require!(cells.windows(2).all(|pair| pair[0].0.id != pair[1].0.id), op, "the same state is updated twice");
-    let change = |values: &mut StateValues| {
-        let Some(condition) = super::update_condition() else { return change(values) };
-        let old = values.clone();
-        let keep = |(new, old): (&Tensor, &Tensor)| condition.where_cond(new, old).try_conform(new.spec());
-        change(values)?.iter().zip(&old).map(keep).collect()
-    };
+    let order = lock_order(&mut states.iter().map(|state| state.cell().id));
+    require!(order.windows(2).all(|pair| pair[0].0 != pair[1].0), op, "the same state is updated twice");
     if trace::is_open() {
-        let results = change(&mut states.iter().map(|state| state.cell().value()).collect()).in_op(op)?;
+        let mut values = StateValues::new();
+        states.iter().for_each(|state| values.push(state.cell().value()));
+        let results = change_if_allowed(&mut values, change).in_op(op)?;
         states.iter().zip(results).for_each(|(state, result)| state.cell().write(Some(result)));
         return Ok(());
     }
-    cells.iter().for_each(|(cell, _)| cell.initialize());
+    order.iter().for_each(|&(_, position)| states[position].cell().initialize());
 
-    let mut locks: SmallVec<[_; 4]> = cells.iter().map(|&(cell, index)| (index, cell.write_lock())).collect();
-    locks.sort_unstable_by_key(|&(index, _)| index);
-    let mut taken = TakenValues { locks, values: StateValues::new() };
-    for (_, content) in &mut taken.locks {
+    let mut taken = TakenValues { locks: SmallVec::new(), values: StateValues::new() };
+    taken.locks.resize_with(states.len(), || None);
+    for &(_, position) in &order {
+        taken.locks[position] = Some(states[position].cell().write_lock());
+    }
+    for content in taken.locks.iter_mut().flatten() {
         if let CellContent::Value(value) = std::mem::replace(&mut **content, CellContent::Empty) {
             taken.values.push(value);
         }
     }
-    let results = change(&mut taken.values).in_op(op)?;
+    let results = change_if_allowed(&mut taken.values, change).in_op(op)?;
     taken.values.iter_mut().zip(results).for_each(|(value, result)| *value = result);
     Ok(())
 }
 
+/// The results of `change`, or the old values where this thread's update condition is false.
+fn change_if_allowed(
+    values: &mut StateValues,
+    change: &mut dyn FnMut(&mut StateValues) -> Result<Outputs>,
+) -> Result<Outputs> {
+    let Some(condition) = super::update_condition() else { return change(values) };
+    let old_values = values.to_vec();
+    let mut results = change(values)?;
+    for (new, old) in results.iter_mut().zip(&old_values) {
+        *new = condition.where_cond(&*new, old).try_conform(new.spec())?;
+    }
+    Ok(results)
+}
+
 /// Values that were moved out of locked cells. Dropping this moves them back, so a panic leaves no cell empty.
 struct TakenValues<'a> {
-    locks: SmallVec<[(usize, RwLockWriteGuard<'a, CellContent>); 4]>,
+    /// In the order of the values. All are `Some` once the cells are locked.
+    locks: SmallVec<[Option<RwLockWriteGuard<'a, CellContent>>; 4]>,
     values: StateValues,
 }
 
 impl Drop for TakenValues<'_> {
     fn drop(&mut self) {
-        self.locks
-            .iter_mut()
-            .zip(self.values.drain(..))
-            .for_each(|((_, content), value)| **content = CellContent::Value(value));
+        for (content, value) in self.locks.iter_mut().flatten().zip(self.values.drain(..)) {
+            **content = CellContent::Value(value);
+        }
     }
 }

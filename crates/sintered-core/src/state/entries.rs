@@ -50,7 +50,7 @@ fn consecutive_ids(start: &Tensor, len: usize, device: crate::Device) -> Result<
 }
 
 fn replace(op: &str, state: &dyn State, axis: usize, ids: &Tensor, values: &Tensor) -> Result<()> {
-    update(op, &[state], |inputs: &mut StateValues| {
+    update(op, &[state], &mut |inputs: &mut StateValues| {
         let (index, size) = (inputs[0].entry_index(axis, ids)?, inputs[0].shape()[axis]);
         let (got, want) = (values.shape(), index.shape());
         require!(got == want, op, "the values have shape {got:?}, not {want:?}");

@@ -61,7 +61,7 @@ impl Param {
         let order = sizes("stored_in_order", &order.list()).or_panic();
         let layout = Layout::ordered(&self.shape(), &order).in_op("stored_in_order").or_panic();
         for cell in [&self.0.value, &self.0.grad] {
-            cell.convert("stored_in_order", |spec, _| spec.layout = layout.clone()).or_panic();
+            cell.convert("stored_in_order", &|spec, _| spec.layout = layout.clone()).or_panic();
         }
         self
     }
@@ -188,13 +188,13 @@ impl Param {
     /// Moves the value and the gradient to `device`.
     #[track_caller]
     pub fn to_device(&self, device: Device) -> Result<()> {
-        self.convert(|cell| cell.convert("to_device", |_, target| *target = device))
+        self.convert_cells(&|cell| cell.convert("to_device", &|_, target| *target = device))
     }
 
     /// Converts the value and the gradient to another float dtype.
     #[track_caller]
     pub fn cast(&self, dtype: DType) {
-        self.convert(|cell| cell.cast(dtype)).or_panic();
+        self.convert_cells(&|cell| cell.cast(dtype)).or_panic();
     }
 
     /// A separate parameter with the same value, frozen if this one is, and with no gradient.
@@ -208,9 +208,11 @@ impl Param {
         Self::of(StateCell::holding(value), self.is_frozen())
     }
 
-    fn convert(&self, change: impl Fn(&Arc<StateCell>) -> Result<()>) -> Result<()> {
-        let rows = self.0.sparse_grad.get().into_iter().flat_map(|cells| cells.cells());
-        [&self.0.value, &self.0.grad].into_iter().chain(rows).try_for_each(change)
+    /// Applies `convert` to the cells of the value and of its gradients.
+    fn convert_cells(&self, convert: &dyn Fn(&Arc<StateCell>) -> Result<()>) -> Result<()> {
+        convert(&self.0.value)?;
+        convert(&self.0.grad)?;
+        self.0.sparse_grad.get().map_or(Ok(()), |sparse| sparse.cells().into_iter().try_for_each(convert))
     }
 
     /// Checks that `value` is like this parameter, and gives it the parameter's memory layout.

@@ -62,12 +62,12 @@ impl SparseGradCells {
 
     /// In the form that [`SparseGrad::merged`] gives.
     pub fn read(&self) -> Option<SparseGrad> {
-        SparseGrad::from_cells(&read_atomically(&self.cells(), || ()).0)
+        SparseGrad::from_cells(&read_atomically(&self.cells(), &mut || ()))
     }
 
     pub fn write(&self, rows: Option<SparseGrad>) -> Result<()> {
-        let contents = rows.map(SparseGrad::into_cells).transpose()?.unwrap_or_default();
-        write_atomically(&self.cells(), contents);
+        let mut contents = rows.map(SparseGrad::into_cells).transpose()?.unwrap_or_default();
+        write_atomically(&self.cells(), &mut contents);
         Ok(())
     }
 

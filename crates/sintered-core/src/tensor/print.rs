@@ -42,28 +42,46 @@ impl fmt::Display for Tensor {
     }
 }
 
-/// Spells the numbers at one width, with their decimal points in one column.
+/// Formats the numbers at one width, with their decimal points in one column.
 fn align(numbers: &[Number], precision: Option<usize>) -> Vec<String> {
-    let sizes = || numbers.iter().map(|x| x.to_f64().abs()).filter(|size| size.is_finite() && *size > 0.0);
-    let scientific = precision.is_none() && sizes().any(|size| size >= 1e8) | (sizes().fold(1.0, f64::min) < 1e-4);
-    let spell = |number: &Number| match (number.to_f64(), precision) {
+    let is_extreme = |number: &Number| {
+        let size = number.to_f64().abs();
+        size.is_finite() && size > 0.0 && !(1e-4..1e8).contains(&size)
+    };
+    let is_scientific = numbers.iter().any(is_extreme);
+    let mut texts: Vec<String> = numbers.iter().map(|number| format_number(number, precision, is_scientific)).collect();
+
+    // How many characters follow the decimal point. A text without one gets no padding on the right.
+    let fraction_len = |text: &str| text.bytes().rev().position(|byte| byte == b'.');
+    let mut longest_fraction = 0;
+    for text in &texts {
+        longest_fraction = longest_fraction.max(fraction_len(text).unwrap_or(0));
+    }
+    let mut width = 0;
+    for text in &mut texts {
+        let padding = longest_fraction - fraction_len(text).unwrap_or(longest_fraction);
+        text.push_str(&" ".repeat(padding));
+        width = width.max(text.len());
+    }
+    for text in &mut texts {
+        *text = format!("{text:>width$}");
+    }
+    texts
+}
+
+fn format_number(number: &Number, precision: Option<usize>, is_scientific: bool) -> String {
+    match (number.to_f64(), precision) {
         _ if !number.kind().is_float() => number.to_string(),
-        (x, _) if !x.is_finite() => x.to_string().to_lowercase(),
+        (x, _) if x.is_nan() => "nan".into(),
+        (x, _) if x.is_infinite() => x.to_string(),
         (x, Some(digits)) => format!("{x:.digits$}"),
-        (x, None) if scientific => {
+        (x, None) if is_scientific => {
             let text = format!("{x:.DIGITS$e}");
             let (mantissa, exponent) = text.split_once('e').unwrap_or((&text, "0"));
             format!("{mantissa}e{:+03}", exponent.parse::<i32>().unwrap_or_default())
         }
         (x, None) => format!("{x:.DIGITS$}").trim_end_matches('0').to_owned(),
-    };
-    let texts: Vec<String> = numbers.iter().map(spell).collect();
-    let decimals = |text: &str| text.find('.').map(|point| text.len() - point);
-    let most = texts.iter().filter_map(|text| decimals(text)).max().unwrap_or(0);
-    let texts: Vec<_> =
-        texts.iter().map(|text| text.clone() + &" ".repeat(most - decimals(text).unwrap_or(most))).collect();
-    let width = texts.iter().map(String::len).max().unwrap_or(0);
-    texts.iter().map(|text| format!("{text:>width$}")).collect()
+    }
 }
 
 fn write_nested(

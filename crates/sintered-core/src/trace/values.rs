@@ -55,11 +55,17 @@ impl Trace {
         // The trace's own handles must not count as escapes.
         self.cells.values_mut().for_each(|touched| touched.current = None);
         let is_key = |value: ValueId| {
-            self.random_uses.iter().any(|stream| stream.key.symbol().is_some_and(|key| key.value == value))
+            self.random_uses.iter().any(|random_use| random_use.key.symbol().is_some_and(|key| key.value == value))
         };
-        let held = self.placeholders.drain(..).filter_map(|placeholder| placeholder.tensor());
-        let mut escaped: Vec<(ValueId, Tensor)> = held.filter_map(|x| Some((x.symbol()?.value, x))).collect();
-        escaped.retain(|(value, _)| !is_key(*value));
+        let mut escaped: Vec<(ValueId, Tensor)> = Vec::new();
+        for placeholder in self.placeholders.drain(..) {
+            if let Some(x) = placeholder.tensor()
+                && let Some(value) = x.symbol().map(|symbol| symbol.value)
+                && !is_key(value)
+            {
+                escaped.push((value, x));
+            }
+        }
         if !escaped.is_empty() {
             let computable = self.computable(self.available_inputs());
             escaped.retain(|(value, _)| computable[value.index()]);
@@ -117,8 +123,8 @@ impl Trace {
             (TraceInput::Constant(x), _) => x.clone(),
             (TraceInput::Argument(index), Some(arguments)) => arguments[*index].detach(),
             (TraceInput::State(id), _) => self.cells[id].cell.value(),
-            (TraceInput::RandomKey(stream), _) => {
-                let generator: &Generator = self.random_uses[*stream].generator.as_ref().unwrap_or(&self.generator);
+            (TraceInput::RandomKey(random_use), _) => {
+                let generator: &Generator = self.random_uses[*random_use].generator.as_ref().unwrap_or(&self.generator);
                 Tensor::new(generator.position().map(u64::cast_signed))
             }
             _ => unreachable!("only computable values are evaluated"),
