@@ -1,22 +1,22 @@
-//! A choice between 0 and 1.
+//! The Bernoulli distribution.
 
 use sintered_core::internal::{OrPanic, formula};
 
-use super::{assert_float, expected, log_of};
+use super::{assert_float, safe_log, times_probability};
 use crate::Tensor;
 use crate::loss::softplus;
 
 const OP: &str = "Bernoulli";
 
-/// Distributions over 0 and 1, one for each element of the parameter.
+/// A batch of Bernoulli distributions over 0 and 1, one for each element of the parameter.
 #[derive(Clone, Debug)]
 pub struct Bernoulli {
-    /// The log-probabilities of 0 and of 1. With both, neither is ever found as a difference from 1.
+    /// The log-probabilities of 0 and of 1. Keeping both avoids computing `1 - p`, which would lose precision.
     logs: Vec<Tensor>,
 }
 
 impl Bernoulli {
-    /// With 1 as likely as `sigmoid(logits)`.
+    /// Distributions in which 1 has the probability `sigmoid(logits)`.
     #[track_caller]
     pub fn from_logits(logits: &Tensor) -> Self {
         assert_float(OP, logits);
@@ -24,12 +24,12 @@ impl Bernoulli {
         Self { logs: formula!(OP, |x| => [-softplus(x), -softplus(-x)]).apply_all(&[logits]) }
     }
 
-    /// With 1 as likely as `probs`, which must be from 0 to 1.
+    /// Distributions in which 1 has the probability `probs`, which must be from 0 to 1.
     #[track_caller]
     pub fn from_probs(probs: &Tensor) -> Self {
         assert_float(OP, probs);
         probs.check_probabilities(OP).or_panic();
-        Self { logs: formula!(OP, |p| => [log_of(1.0 - p), log_of(p)]).apply_all(&[probs]) }
+        Self { logs: formula!(OP, |p| => [safe_log(1.0 - p), safe_log(p)]).apply_all(&[probs]) }
     }
 
     /// The probability of 1.
@@ -53,13 +53,14 @@ impl Bernoulli {
 
     /// The entropy, in nats.
     pub fn entropy(&self) -> Tensor {
-        formula!(OP, |no, yes| expected(no, -no) + expected(yes, -yes)).apply(&[&self.logs[0], &self.logs[1]])
+        formula!(OP, |no, yes| times_probability(no, -no) + times_probability(yes, -yes))
+            .apply(&[&self.logs[0], &self.logs[1]])
     }
 
     /// The Kullback–Leibler divergence `KL(self ‖ other)`.
     #[track_caller]
     pub fn kl(&self, other: &Self) -> Tensor {
-        let divergence = formula!(OP, |p0, p1, q0, q1| expected(p0, p0 - q0) + expected(p1, p1 - q1));
+        let divergence = formula!(OP, |p0, p1, q0, q1| times_probability(p0, p0 - q0) + times_probability(p1, p1 - q1));
         divergence.apply(&[&self.logs[0], &self.logs[1], &other.logs[0], &other.logs[1]])
     }
 }

@@ -1,22 +1,23 @@
-//! A choice of one among several classes.
+//! The categorical distribution, which chooses one of several classes.
 
 use sintered_core::internal::{InOp, OrPanic, formula};
 use sintered_ir::broadcast_shapes;
 
-use super::{assert_float, expected, log_of};
+use super::{assert_float, safe_log, times_probability};
 use crate::{Keep, Tensor};
 
 const OP: &str = "Categorical";
 
-/// Distributions over the classes `0..n`. The parameters are `[.., n]`, and each result is `[..]`.
+/// A batch of categorical distributions over the classes `0..n`. The parameters are `[.., n]`, and each result is
+/// `[..]`.
 #[derive(Clone, Debug)]
 pub struct Categorical {
     log_probs: Tensor,
 }
 
 impl Categorical {
-    /// With probabilities `softmax(logits)`. A logit of -∞ rules a class out. Panics if a row has no finite logit, or
-    /// has NaN or +∞.
+    /// Distributions with probabilities `softmax(logits)`. A logit of -∞ rules a class out. Panics if a row has no
+    /// finite logit, or has NaN or +∞.
     #[track_caller]
     pub fn from_logits(logits: &Tensor) -> Self {
         assert_float(OP, logits);
@@ -27,12 +28,12 @@ impl Categorical {
         Self { log_probs: logits.log_softmax(-1) }
     }
 
-    /// With probabilities in proportion to `probs`, which must not be negative.
+    /// Distributions with probabilities in proportion to `probs`, which must not be negative.
     #[track_caller]
     pub fn from_probs(probs: &Tensor) -> Self {
         assert_float(OP, probs);
         probs.check_values(OP, &probs.ge(0), "probabilities must not be negative").or_panic();
-        Self::from_logits(&formula!(OP, |p| log_of(p)).apply(&[probs]))
+        Self::from_logits(&formula!(OP, |p| safe_log(p)).apply(&[probs]))
     }
 
     /// Keeps only the classes where the `bool` tensor `allowed` is true, such as the legal moves. The others are never
@@ -75,7 +76,7 @@ impl Categorical {
 
     /// The entropy, in nats.
     pub fn entropy(&self) -> Tensor {
-        formula!(OP, |log_p| expected(log_p, -log_p)).apply(&[&self.log_probs]).sum_axis(-1)
+        formula!(OP, |log_p| times_probability(log_p, -log_p)).apply(&[&self.log_probs]).sum_axis(-1)
     }
 
     /// The Kullback–Leibler divergence `KL(self ‖ other)`. It is ∞ if only `other` rules a class out.
@@ -83,6 +84,6 @@ impl Categorical {
     pub fn kl(&self, other: &Self) -> Tensor {
         let (p, q) = (&self.log_probs, &other.log_probs);
         assert!(p.size(-1) == q.size(-1), "{OP}: cannot compare {} classes with {}", p.size(-1), q.size(-1));
-        formula!(OP, |log_p, log_q| expected(log_p, log_p - log_q)).apply(&[p, q]).sum_axis(-1)
+        formula!(OP, |log_p, log_q| times_probability(log_p, log_p - log_q)).apply(&[p, q]).sum_axis(-1)
     }
 }

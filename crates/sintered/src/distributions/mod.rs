@@ -28,12 +28,13 @@ fn assert_float(op: &str, x: &Tensor) {
 }
 
 /// `log p`. At 0 it is -∞ with no gradient, where the plain logarithm's would be NaN.
-fn log_of(p: Term<'_>) -> Term<'_> {
+fn safe_log(p: Term<'_>) -> Term<'_> {
     p.eq(0.0).select(f64::NEG_INFINITY, p.eq(0.0).select(1.0, p).log())
 }
 
-/// `p · x`, from `log p`. What cannot happen adds nothing, even if `x` is not finite there.
-fn expected<'a>(log_p: Term<'a>, x: Term<'a>) -> Term<'a> {
+/// `p · x`, given `log p`: one term of an expected value. An impossible outcome adds nothing, even if its `x` is not
+/// finite.
+fn times_probability<'a>(log_p: Term<'a>, x: Term<'a>) -> Term<'a> {
     let weighted = log_p.exp() * x.abs().eq(f64::INFINITY).select(0.0, log_p.eq(f64::NEG_INFINITY).select(0.0, x));
     (log_p.gt(f64::NEG_INFINITY) & x.eq(f64::INFINITY)).select(f64::INFINITY, weighted)
 }

@@ -19,7 +19,8 @@ pub struct Normal {
 }
 
 impl Normal {
-    /// With these means and standard deviations, which broadcast. Panics unless each deviation is above 0.
+    /// Distributions with these means and standard deviations, which broadcast. Panics unless each deviation is above
+    /// 0.
     #[track_caller]
     pub fn new(mean: &Tensor, std: &Tensor) -> Self {
         assert_float(OP, mean);
@@ -45,7 +46,8 @@ impl Normal {
         no_grad(|| self.rsample())
     }
 
-    /// A draw as `mean + std · noise`, so that gradients flow to both.
+    /// A draw as `mean + std · noise`, so that gradients flow to both. This is the reparameterisation trick of Kingma
+    /// and Welling, "Auto-Encoding Variational Bayes" (2013).
     pub fn rsample(&self) -> Tensor {
         formula!(OP, |mean, std, noise| mean + std * noise).apply(&[&self.mean, &self.std, &self.mean.randn_like()])
     }

@@ -1,4 +1,5 @@
-//! Choosing the tokens that a language model generates. [`KvCache`](crate::nn::KvCache) makes each step cheap.
+//! Decoding: choosing the tokens that a language model generates, by sampling or by beam search. A
+//! [`KvCache`](crate::nn::KvCache) makes each step cheap.
 
 mod beam;
 mod sampler;

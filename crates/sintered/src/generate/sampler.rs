@@ -1,17 +1,17 @@
-//! Drawing the next token from a model's logits.
+//! Sampling the next token from a model's logits.
 
 use sintered_core::internal::formula;
 
 use crate::{DType, Keep, Tensor};
 
-/// What a row of logits without a distribution gives.
+/// The result for a row of logits that is not a valid distribution.
 const NO_TOKEN: i64 = -1;
 
 /// How the next token is chosen from logits `[.., vocab]`.
 ///
-/// The repetition penalty, the temperature, top-k, top-p, min-p, typical-p and the epsilon and eta cut-offs apply in that
-/// order, each to what the last has left. All are tensor ops, so a sampler can be part of a compiled step, and
-/// [`manual_seed`](crate::manual_seed) fixes its draws.
+/// The repetition penalty, the temperature, top-k, top-p, min-p, typical-p and the epsilon and eta cut-offs apply in
+/// that order, each to what the one before has left. All are tensor ops, so a sampler can be part of a compiled step,
+/// and [`manual_seed`](crate::manual_seed) fixes its draws.
 ///
 /// ```
 /// use sintered::prelude::*;
@@ -35,7 +35,7 @@ pub struct Sampler {
 }
 
 impl Sampler {
-    /// Draws from the softmax of the logits.
+    /// A sampler that draws from the softmax of the logits.
     pub fn new() -> Self {
         Self {
             temperature: 1.0,
@@ -49,7 +49,7 @@ impl Sampler {
         }
     }
 
-    /// Takes the likeliest token: a temperature of 0.
+    /// Greedy decoding, which always takes the most likely token. It is the same as a temperature of 0.
     pub fn greedy() -> Self {
         Self::new().temperature(0.0)
     }
@@ -65,7 +65,8 @@ impl Sampler {
         Self { temperature, ..self }
     }
 
-    /// Keeps only the `k` likeliest tokens.
+    /// Keeps only the `k` most likely tokens. See Fan, Lewis and Dauphin, "Hierarchical Neural Story Generation"
+    /// (2018).
     ///
     /// # Panics
     /// If `k` is 0.
@@ -75,7 +76,8 @@ impl Sampler {
         Self { top_k: k, ..self }
     }
 
-    /// Keeps only the fewest likeliest tokens whose probabilities add up to `p`.
+    /// Nucleus sampling: keeps the smallest set of most likely tokens whose probabilities add up to `p`. See Holtzman
+    /// et al., "The Curious Case of Neural Text Degeneration" (2019).
     ///
     /// # Panics
     /// If `p` is not above 0 and at most 1.
@@ -85,7 +87,8 @@ impl Sampler {
         Self { top_p: p, ..self }
     }
 
-    /// Keeps only the tokens that are at least `p` times as likely as the likeliest.
+    /// Keeps only the tokens that are at least `p` times as likely as the most likely one. See Nguyen et al., "Turning
+    /// Up the Heat: Min-p Sampling for Creative and Coherent LLM Outputs" (2024).
     ///
     /// # Panics
     /// If `p` is not from 0 to 1.
@@ -94,8 +97,8 @@ impl Sampler {
         Self { min_p: probability("min_p", p), ..self }
     }
 
-    /// Locally typical sampling: keeps only the fewest tokens whose probabilities add up to `p`, starting with those
-    /// whose surprise, `-ln(probability)`, is nearest to the entropy.
+    /// Keeps the smallest set of tokens whose probabilities add up to `p`, starting with those whose `-ln(probability)`
+    /// is nearest to the entropy. See Meister et al., "Locally Typical Sampling" (2022).
     ///
     /// # Panics
     /// If `p` is not above 0 and at most 1.
@@ -105,7 +108,8 @@ impl Sampler {
         Self { typical_p: p, ..self }
     }
 
-    /// Epsilon sampling: keeps only the likeliest token and those with a probability of at least `epsilon`.
+    /// Epsilon sampling: keeps only the most likely token, and those with a probability of at least `epsilon`. For this
+    /// and eta sampling, see Hewitt, Manning and Liang, "Truncation Sampling as Language Model Desmoothing" (2022).
     ///
     /// # Panics
     /// If `epsilon` is not from 0 to 1.
@@ -124,7 +128,8 @@ impl Sampler {
     }
 
     /// Divides the positive logits of earlier tokens by this, and multiplies the negative ones. It needs
-    /// [`sample_after`](Self::sample_after).
+    /// [`sample_after`](Self::sample_after). See Keskar et al., "CTRL: A Conditional Transformer Language Model for
+    /// Controllable Generation" (2019).
     ///
     /// # Panics
     /// If it is not positive and finite.
@@ -135,17 +140,18 @@ impl Sampler {
         Self { repetition_penalty: penalty, ..self }
     }
 
-    /// A token for each row: `[.., vocab]` gives `i64[..]`. A logit of -∞ forbids its token.
+    /// Chooses a token for each row: `[.., vocab]` gives `i64[..]`. A logit of -∞ forbids its token.
     ///
-    /// A row without a distribution gives -1, which an embedding refuses: one that holds NaN, forbids everything or,
-    /// unless the sampler is greedy, holds +∞. A panic here would make a compiled step copy its key-value cache.
+    /// A row gives -1 if it holds NaN, if it forbids every token, or if it holds +∞ and the sampler is not greedy. An
+    /// embedding refuses that id. The sampler does not panic on such a row, since a compiled step that can fail here
+    /// would have to copy its KV cache.
     ///
     /// # Panics
     /// If the sampler has a repetition penalty.
     #[track_caller]
     pub fn sample(&self, logits: &Tensor) -> Tensor {
         assert!(self.repetition_penalty == 1.0, "Sampler: a repetition_penalty needs `sample_after` and the history");
-        self.choose(widened(logits))
+        self.choose(checked_logits(logits))
     }
 
     /// As [`sample`](Self::sample), with the repetition penalty on the tokens in `history`, `[.., length]`.
@@ -157,7 +163,7 @@ impl Sampler {
     /// The logits after the repetition penalty alone, for a loop that changes them further before it samples.
     #[track_caller]
     pub fn penalize(&self, logits: &Tensor, history: &Tensor) -> Tensor {
-        let logits = widened(logits);
+        let logits = checked_logits(logits);
         let fits = history.shape().split_last().is_some_and(|(_, rows)| rows == &logits.shape()[..logits.rank() - 1]);
         assert!(fits, "Sampler: the history {history:?} needs a row for each of the logits {logits:?}");
         let mark = Tensor::new(true).to(logits.device());
@@ -168,11 +174,11 @@ impl Sampler {
         penalise.apply(&[&logits, &seen, &self.repetition_penalty])
     }
 
-    /// No op that reads the logits may be one that can fail, or a compiled step would have to keep a copy of its
-    /// key-value cache until the token is known.
+    /// No op that reads the logits may be one that can fail. Otherwise a compiled step would have to keep a copy of its
+    /// KV cache until the token is known.
     #[track_caller]
     fn choose(&self, logits: Tensor) -> Tensor {
-        // NaN wins a maximum, and passes neither test.
+        // The maximum of a row that holds NaN is NaN, which fails both tests below.
         let largest = logits.max_axis(-1);
         if self.temperature == 0.0 {
             return largest.gt(f64::NEG_INFINITY).where_cond(logits.argmax(-1), NO_TOKEN);
@@ -188,21 +194,24 @@ impl Sampler {
             let (best, ids) = candidates.topk(self.top_k.min(vocab), -1);
             (candidates, tokens) = (best, Some(ids));
         }
-        // With the largest at 0, no temperature is so low that it overflows.
+        // The largest logit is shifted to 0, so that dividing by a tiny temperature cannot overflow to +∞.
         let scaled = (&candidates - candidates.max_axis(Keep(-1))) / self.temperature.max(f32::MIN_POSITIVE.into());
         let mut weights = scaled.softmax(-1);
         if self.top_p < 1.0 {
-            let before = weights.cumsum(-1) - &weights;
-            weights = weights.masked_fill(before.ge(self.top_p.max(f32::MIN_POSITIVE.into())), 0.0);
+            let mass_before = weights.cumsum(-1) - &weights;
+            weights = weights.masked_fill(mass_before.ge(self.top_p.max(f32::MIN_POSITIVE.into())), 0.0);
         }
         let weights = self.cut_off(weights);
-        // A race of exponential clocks, each as fast as its weight. Half a step keeps a draw of 0 from stopping one.
-        let speed = formula!("Sampler", |weight, u| weight / -u.maximum(0.5f64.powi(25)).log());
-        let drawn = speed.apply(&[&weights, &weights.rand_like()]).argmax(Keep(-1));
+        // This is the exponential race, a form of the Gumbel-max trick: the argmax of `weight / Exp(1)` is drawn in
+        // proportion to the weights. `u` is kept above 0 by half its spacing, since at 0 even a token that has all the
+        // weight would score 0.
+        let race_score = formula!("Sampler", |weight, u| weight / -u.maximum(0.5f64.powi(25)).log());
+        let drawn = race_score.apply(&[&weights, &weights.rand_like()]).argmax(Keep(-1));
         tokens.map_or(drawn.clone(), |tokens| tokens.gather(-1, &drawn)).squeeze(-1)
     }
 
-    /// Zeroes the weights that the cut-offs after top-p leave out. Weights are probabilities, but for their sum.
+    /// Applies the cut-offs that follow top-p, by zeroing weights. The weights are probabilities that need not add up
+    /// to 1.
     fn cut_off(&self, mut weights: Tensor) -> Tensor {
         if self.min_p > 0.0 {
             weights = drop_below(&weights, weights.max_axis(Keep(-1)) * self.min_p);
@@ -241,7 +250,7 @@ fn drop_below(weights: &Tensor, floor: Tensor) -> Tensor {
     weights.masked_fill(weights.lt(floor.minimum(weights.max_axis(Keep(-1)))), 0.0)
 }
 
-/// Zeroes all but the most typical tokens that have `mass` between them.
+/// Keeps the most typical tokens, until their probabilities add up to `mass`, and zeroes the rest.
 fn typical(probabilities: &Tensor, mass: f64) -> Tensor {
     let typicality = -(probabilities.log() + entropy(probabilities)).abs();
     let (ranked, order) = typicality.topk(typicality.size(-1), -1);
@@ -257,9 +266,9 @@ impl Default for Sampler {
     }
 }
 
-/// Untracked, and at least `f32`.
+/// Checks the logits, and returns them detached and at least as wide as `f32`.
 #[track_caller]
-fn widened(logits: &Tensor) -> Tensor {
+fn checked_logits(logits: &Tensor) -> Tensor {
     let fits = logits.dtype().is_float() && logits.shape().last().is_some_and(|&vocab| vocab > 0);
     assert!(fits, "Sampler: expected float logits [.., vocab], not {logits:?}");
     logits.detach().cast(if logits.dtype() == DType::F64 { DType::F64 } else { DType::F32 })

@@ -8,8 +8,10 @@ use sintered_ir::op::{self, Fold};
 use super::Reduction;
 use crate::{Formula, Operand, Result, Tensor};
 
-/// Defines a loss's function and its builder, which must have a method `compute`. Each option has a setter; one with
-/// `where` refuses the values for which the condition is false. Options in brackets are tensors that may be absent.
+/// Defines a loss as a function and as a builder struct, for which the caller must write a method `compute`.
+///
+/// Each option gets a setter. If it has a `where` condition, the setter panics on a value that fails it. An option in
+/// brackets is an optional tensor.
 macro_rules! loss {
     (
         $(#[$doc:meta])* fn $function:ident($($input:ident),*);
@@ -42,7 +44,7 @@ macro_rules! loss {
         }
 
         impl $name {
-            /// The mean, with each option at its default.
+            /// A loss that takes the mean, with each option at its default.
             pub fn new() -> Self {
                 Self { $($option: $default,)* $($tensor: None,)* reduction: $crate::Reduction::Mean }
             }
@@ -66,7 +68,7 @@ macro_rules! loss {
                 }
             )*
 
-            /// What becomes of the single losses.
+            /// How the individual losses are reduced.
             pub fn reduction(mut self, reduction: $crate::Reduction) -> Self {
                 self.reduction = reduction;
                 self
@@ -78,7 +80,7 @@ macro_rules! loss {
                 sintered_core::internal::OrPanic::or_panic(self.try_forward($($input),*))
             }
 
-            /// As [`forward`](Self::forward), for tensors that come from outside.
+            /// As [`forward`](Self::forward), with an error in place of a panic.
             pub fn try_forward(&self, $($input: &Tensor),*) -> Result<Tensor> {
                 sintered_core::internal::InOp::in_op(self.compute($($input),*), stringify!($function))
             }
@@ -88,11 +90,11 @@ macro_rules! loss {
 
 pub(super) use loss;
 
-/// The subject of errors inside a loss, until `try_forward` puts the function's name in its place.
+/// The op that errors name inside a loss. `try_forward` replaces it with the loss function's name.
 pub(super) const OP: &str = "loss";
 
 impl Reduction {
-    pub(super) fn of(self, losses: Tensor) -> Tensor {
+    pub(super) fn reduce(self, losses: Tensor) -> Tensor {
         match self {
             Self::Mean => losses.mean(),
             Self::Sum => losses.sum(),
@@ -101,20 +103,20 @@ impl Reduction {
         }
     }
 
-    /// Computes and reduces a pointwise loss in one pass. The formula takes the tensors and then the settings, which
-    /// add no axes.
-    pub(super) fn of_formula(
+    /// Computes and reduces an elementwise loss in one kernel. The formula takes the tensors and then the settings,
+    /// which must not have a higher rank.
+    pub(super) fn reduce_formula(
         self,
         formula: &Formula,
         tensors: &[&Tensor],
         settings: &[&dyn Operand],
     ) -> Result<Tensor> {
-        floats(tensors)?;
+        require_floats(tensors)?;
         let operands: Vec<_> = tensors.iter().map(|&x| x as &dyn Operand).chain(settings.iter().copied()).collect();
         let reduction = match self {
             Self::Mean => op::Reduction::Mean,
             Self::Sum => op::Reduction::Sum,
-            Self::BatchMean | Self::None => return Ok(self.of(formula.try_apply_all(&operands)?.swap_remove(0))),
+            Self::BatchMean | Self::None => return Ok(self.reduce(formula.try_apply_all(&operands)?.swap_remove(0))),
         };
         let axes = AxisSet::all(tensors.iter().map(|x| x.rank()).fold(0, usize::max));
         formula.try_fold(&operands, &[Some(Fold { reduction, axes })])?[0].try_reshape(())
@@ -122,7 +124,7 @@ impl Reduction {
 }
 
 /// Checks that the tensors share a float dtype.
-pub(super) fn floats(tensors: &[&Tensor]) -> Result<()> {
+pub(super) fn require_floats(tensors: &[&Tensor]) -> Result<()> {
     let dtype = tensors[0].dtype();
     require!(dtype.is_float(), OP, "needs a float tensor, not {dtype}; convert it with `cast`");
     tensors
@@ -131,15 +133,15 @@ pub(super) fn floats(tensors: &[&Tensor]) -> Result<()> {
         .map_or(Ok(()), |other| Err(mixed_dtypes(dtype, other.dtype())).in_op(OP))
 }
 
-/// Lets one be broadcast to the other, but not both: `[n, 1]` against `[n]` would set every input against every target.
-pub(super) fn comparable(input: &Tensor, target: &Tensor) -> Result<()> {
+/// Either may be broadcast to the other, but not both. `[n, 1]` and `[n]` would compare every input with every target.
+pub(super) fn require_comparable(input: &Tensor, target: &Tensor) -> Result<()> {
     let (got, want) = (input.shape(), target.shape());
     let fits = got == want || target.spec().expand(got).is_ok() || input.spec().expand(want).is_ok();
     require!(fits, OP, "the input has shape {got:?}, but the target has {want:?}");
     Ok(())
 }
 
-pub(super) fn same_shape(input: &Tensor, target: &Tensor) -> Result<()> {
+pub(super) fn require_same_shape(input: &Tensor, target: &Tensor) -> Result<()> {
     let (got, want) = (input.shape(), target.shape());
     require!(got == want, OP, "the input has shape {got:?}, but the target has {want:?}");
     Ok(())

@@ -55,7 +55,7 @@ impl CrossEntropyLoss {
         Self { weight: None, ignore_index: -100, label_smoothing: 0.0, reduction: Reduction::Mean }
     }
 
-    /// A factor for each class. With integer targets, the mean divides by the sum of their factors.
+    /// A weight for each class. With integer targets, the mean divides by the sum of their weights.
     pub fn weight(self, weight: impl std::borrow::Borrow<Tensor>) -> Self {
         Self { weight: Some(weight.borrow().clone()), ..self }
     }
@@ -65,14 +65,15 @@ impl CrossEntropyLoss {
         Self { ignore_index, ..self }
     }
 
-    /// The share of each target, from 0 to 1, that is spread evenly over all classes.
+    /// The fraction of each target, from 0 to 1, that is spread evenly over all classes. See Szegedy et al.,
+    /// "Rethinking the Inception Architecture for Computer Vision" (2015).
     #[track_caller]
     pub fn label_smoothing(self, label_smoothing: f64) -> Self {
         assert!((0.0..=1.0).contains(&label_smoothing), "{OP}: the smoothing {label_smoothing} is not from 0 to 1");
         Self { label_smoothing, ..self }
     }
 
-    /// What becomes of the samples' losses.
+    /// How the samples' losses are reduced.
     pub fn reduction(self, reduction: Reduction) -> Self {
         Self { reduction, ..self }
     }
@@ -83,7 +84,7 @@ impl CrossEntropyLoss {
         self.try_forward(logits, targets).or_panic()
     }
 
-    /// As [`forward`](Self::forward), for classes that come from outside.
+    /// As [`forward`](Self::forward), with an error in place of a panic. Use it for labels that may be invalid.
     pub fn try_forward(&self, logits: &Tensor, targets: &Tensor) -> Result<Tensor> {
         let (shape, dtype) = (logits.shape(), logits.dtype());
         require!(dtype.is_float(), OP, "the logits must be floats, not {dtype}; are the arguments swapped?");
@@ -93,7 +94,7 @@ impl CrossEntropyLoss {
         if let Some(weight) = &self.weight {
             require!(weight.shape() == [classes], OP, "there are {classes} classes, but the weight is {weight:?}");
         }
-        // Sums over a batch outgrow 16-bit floats.
+        // A sum over a batch could overflow a 16-bit float.
         let widen = |x: &Tensor| match x.dtype() {
             other if other == dtype => Ok(x.cast(Kind::of(dtype).dtype())),
             other => Err(mixed_dtypes(dtype, other)).in_op(OP),
@@ -132,13 +133,13 @@ impl CrossEntropyLoss {
             total_weight = Some(factors.sum());
         }
         if self.label_smoothing > 0.0 {
-            let even = -weighted(logits.log_softmax(-1), weight)?.mean_axis(-1);
-            losses = losses * (1.0 - self.label_smoothing) + kept().where_cond(even, 0) * self.label_smoothing;
+            let uniform_loss = -weighted(logits.log_softmax(-1), weight)?.mean_axis(-1);
+            losses = losses * (1.0 - self.label_smoothing) + kept().where_cond(uniform_loss, 0) * self.label_smoothing;
         }
         match (self.reduction, total_weight) {
             (Reduction::Mean, Some(total)) => losses.sum().try_div(total),
             (Reduction::Mean, None) => self.mean_of_kept(&losses, &classes),
-            _ => Ok(self.reduction.of(losses)),
+            _ => Ok(self.reduction.reduce(losses)),
         }
     }
 
@@ -146,8 +147,9 @@ impl CrossEntropyLoss {
     fn mean_of_kept(&self, losses: &Tensor, classes: &Tensor) -> Result<Tensor> {
         let mean = [Some(Fold { reduction: op::Reduction::Mean, axes: AxisSet::all(classes.rank()) })];
         let kept = formula!(OP, |class, ignored| class.ne(ignored).cast(DType::F64));
-        let share = kept.try_fold(&[classes, &self.ignore_index], &mean)?[0].try_reshape(())?;
-        formula!(OP, |loss, share| loss / share).try_fold(&[losses, &share], &mean)?[0].try_reshape(())
+        let fraction_kept = kept.try_fold(&[classes, &self.ignore_index], &mean)?[0].try_reshape(())?;
+        formula!(OP, |loss, fraction_kept| loss / fraction_kept).try_fold(&[losses, &fraction_kept], &mean)?[0]
+            .try_reshape(())
     }
 
     /// The classes are the last axis of `logits` and of `targets`.
@@ -157,7 +159,7 @@ impl CrossEntropyLoss {
         });
         let classes = logits.size(-1) as f64;
         let terms = term.try_apply_all(&[&logits.log_softmax(-1), targets, &self.label_smoothing, &classes])?;
-        Ok(self.reduction.of(weighted(terms[0].clone(), weight)?.sum_axis(-1)))
+        Ok(self.reduction.reduce(weighted(terms[0].clone(), weight)?.sum_axis(-1)))
     }
 }
 

@@ -4,7 +4,7 @@ use sintered_core::internal::{formula, require};
 use sintered_ir::Kind;
 
 use super::Reduction;
-use super::builder::{OP, comparable, floats, loss};
+use super::builder::{OP, loss, require_comparable, require_floats};
 use crate::{DType, Result, Tensor};
 
 loss! {
@@ -15,7 +15,7 @@ loss! {
         /// The class whose samples have no loss and no gradient, and do not count in the mean.
         ignore_index: i64 = -100;
         [
-            /// A factor for each class. The mean divides by the sum of the samples' factors.
+            /// A weight for each class. The mean divides by the sum of the samples' weights.
             weight
         ]
     }
@@ -23,7 +23,7 @@ loss! {
 
 impl NllLoss {
     fn compute(&self, input: &Tensor, classes: &Tensor) -> Result<Tensor> {
-        floats(&[input, self.weight.as_ref().unwrap_or(input)])?;
+        require_floats(&[input, self.weight.as_ref().unwrap_or(input)])?;
         let (shape, axis) = (input.shape(), usize::from(input.rank() > 1));
         let fits = !shape.is_empty() && classes.shape() == [&shape[..axis], &shape[axis + 1..]].concat();
         require!(fits && classes.dtype().is_integer(), OP, "{classes:?} is not a class for each sample of {shape:?}");
@@ -42,15 +42,18 @@ impl NllLoss {
             factors *= weight.try_index_select(0, &classes.flatten())?.reshape(classes.shape()).cast(wide);
         }
         let losses = kept.where_cond(-picked * &factors, 0);
-        let loss =
-            if self.reduction == Reduction::Mean { losses.sum() / factors.sum() } else { self.reduction.of(losses) };
+        let loss = if self.reduction == Reduction::Mean {
+            losses.sum() / factors.sum()
+        } else {
+            self.reduction.reduce(losses)
+        };
         Ok(loss.cast(input.dtype()))
     }
 }
 
 loss! {
     /// `target · (log target - input)`, for log-probabilities `input` and probabilities `target`. A target of 0 adds
-    /// nothing. The Kullback–Leibler divergence of each sample, averaged, is [`Reduction::BatchMean`].
+    /// nothing. For the mean Kullback–Leibler divergence of the samples, choose [`Reduction::BatchMean`].
     fn kl_div(input, target);
     struct KlDivLoss {
         /// Whether the target holds log-probabilities too.
@@ -60,11 +63,11 @@ loss! {
 
 impl KlDivLoss {
     fn compute(&self, input: &Tensor, target: &Tensor) -> Result<Tensor> {
-        comparable(input, target)?;
+        require_comparable(input, target)?;
         let term = match self.log_target {
             true => formula!(OP, |x, y| y.exp() * (y - x)),
             false => formula!(OP, |x, y| y.eq(0.0).select(0.0, y * y.log()) - y * x),
         };
-        self.reduction.of_formula(term, &[input, target], &[])
+        self.reduction.reduce_formula(term, &[input, target], &[])
     }
 }

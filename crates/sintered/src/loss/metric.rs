@@ -1,8 +1,8 @@
-//! Losses that pull related embeddings together and push others apart. An embedding is the last axis.
+//! Metric-learning losses, which pull related embeddings together and push others apart. An embedding is the last axis.
 
 use sintered_core::internal::{at_least, formula, require};
 
-use super::builder::{OP, floats, loss};
+use super::builder::{OP, loss, require_floats};
 use crate::{CrossEntropyLoss, Result, Tensor};
 
 /// Tensors may broadcast, but only at equal rank, so that no axis is matched with another by accident.
@@ -15,7 +15,7 @@ fn same_rank(tensors: &[&Tensor]) -> Result<()> {
 /// The labels of pairs of embeddings, in their dtype.
 fn labels(a: &Tensor, b: &Tensor, labels: &Tensor) -> Result<Tensor> {
     same_rank(&[a, b])?;
-    floats(&[a, b])?;
+    require_floats(&[a, b])?;
     require!(labels.rank() + 1 == a.rank(), OP, "{labels:?} is not a label for each pair of shape {:?}", a.shape());
     Ok(labels.cast(a.dtype()))
 }
@@ -37,7 +37,7 @@ impl MarginRankingLoss {
     fn compute(&self, a: &Tensor, b: &Tensor, target: &Tensor) -> Result<Tensor> {
         same_rank(&[a, b, target])?;
         let hinge = formula!(OP, |a, b, target, margin| at_least(margin - target * (a - b), 0.0));
-        self.reduction.of_formula(hinge, &[a, b, &target.cast(a.dtype())], &[&self.margin])
+        self.reduction.reduce_formula(hinge, &[a, b, &target.cast(a.dtype())], &[&self.margin])
     }
 }
 
@@ -58,12 +58,15 @@ impl CosineEmbeddingLoss {
             target.eq(1.0).select(1.0 - cosine, target.eq(-1.0).select(at_least(cosine - margin, 0.0), 0.0))
         });
         let [ab, aa, bb] = [a.try_mul(b)?, a.square(), b.square()].map(|products| products.sum_axis(-1));
-        self.reduction.of_formula(hinge, &[&ab, &aa, &bb, &target], &[&self.margin])
+        self.reduction.reduce_formula(hinge, &[&ab, &aa, &bb, &target], &[&self.margin])
     }
 }
 
 loss! {
     /// `max(0, margin + d(anchor, positive) - d(anchor, negative))`, where `d` is the distance.
+    ///
+    /// See Balntas et al., "Learning local feature descriptors with triplets and shallow convolutional neural networks"
+    /// (2016).
     fn triplet_margin_loss(anchor, positive, negative);
     struct TripletMarginLoss {
         /// How much farther the negative should be.
@@ -80,20 +83,22 @@ loss! {
 impl TripletMarginLoss {
     fn compute(&self, anchor: &Tensor, positive: &Tensor, negative: &Tensor) -> Result<Tensor> {
         same_rank(&[anchor, positive, negative])?;
-        floats(&[anchor, positive, negative])?;
+        require_floats(&[anchor, positive, negative])?;
         let between = |a, b| distance(a, b, self.p, self.eps);
         let (near, mut far) = (between(anchor, positive)?, between(anchor, negative)?);
         if self.swap {
             far = far.minimum(between(positive, negative)?);
         }
         let hinge = formula!(OP, |near, far, margin| at_least(margin + near - far, 0.0));
-        self.reduction.of_formula(hinge, &[&near, &far], &[&self.margin])
+        self.reduction.reduce_formula(hinge, &[&near, &far], &[&self.margin])
     }
 }
 
 loss! {
     /// `d² / 2` where `similar` is 1 or true, and `max(0, margin - d)² / 2` where it is 0. `d` is the Euclidean
     /// distance.
+    ///
+    /// See Hadsell, Chopra and LeCun, "Dimensionality Reduction by Learning an Invariant Mapping" (2006).
     fn contrastive_loss(a, b, similar);
     struct ContrastiveLoss {
         /// The distance from which unrelated pairs cost nothing.
@@ -105,11 +110,11 @@ impl ContrastiveLoss {
     fn compute(&self, a: &Tensor, b: &Tensor, similar: &Tensor) -> Result<Tensor> {
         let similar = labels(a, b, similar)?;
         similar.check_values(OP, &similar.ge(0).logical_and(similar.le(1)), "labels must be from 0 to 1")?;
-        let spring = formula!(OP, |d, similar, margin| {
-            let short = (margin - d).relu();
-            (similar * d * d + (1.0 - similar) * short * short) * 0.5
+        let pair_loss = formula!(OP, |d, similar, margin| {
+            let shortfall = (margin - d).relu();
+            (similar * d * d + (1.0 - similar) * shortfall * shortfall) * 0.5
         });
-        self.reduction.of_formula(spring, &[&distance(a, b, 2.0, 0.0)?, &similar], &[&self.margin])
+        self.reduction.reduce_formula(pair_loss, &[&distance(a, b, 2.0, 0.0)?, &similar], &[&self.margin])
     }
 }
 
@@ -117,6 +122,8 @@ loss! {
     /// The cross-entropy of picking key `i` for query `i` by cosine similarity, with the other keys as negatives.
     ///
     /// Both are `[count, width]`. Keys beyond the number of queries are further negatives.
+    ///
+    /// See van den Oord, Li and Vinyals, "Representation Learning with Contrastive Predictive Coding" (2018).
     fn info_nce_loss(queries, keys);
     struct InfoNceLoss {
         /// What the similarities are divided by.
@@ -126,7 +133,7 @@ loss! {
 
 impl InfoNceLoss {
     fn compute(&self, queries: &Tensor, keys: &Tensor) -> Result<Tensor> {
-        floats(&[queries, keys])?;
+        require_floats(&[queries, keys])?;
         let (q, k) = (queries.shape(), keys.shape());
         let fits = q.len() == 2 && k.len() == 2 && q[0] <= k[0] && q[1] == k[1];
         require!(fits, OP, "keys of shape {k:?} do not hold a match for each query of shape {q:?}");

@@ -19,7 +19,7 @@ pub use regression::{
     gaussian_nll_loss, huber_loss, l1_loss, mse_loss, poisson_nll_loss, power_error_loss, smooth_l1_loss,
 };
 
-/// What becomes of the losses of the single elements or samples.
+/// How the losses of the individual elements or samples are reduced.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Reduction {
@@ -28,7 +28,7 @@ pub enum Reduction {
     Mean,
     /// Their sum.
     Sum,
-    /// Their sum over the size of the first axis.
+    /// Their sum, divided by the size of the first axis. It is PyTorch's `batchmean`.
     BatchMean,
     /// They are returned as they are.
     None,

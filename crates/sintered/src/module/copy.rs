@@ -1,15 +1,16 @@
-//! Copies of modules: independent ones that keep ties, and values taken from one module into another.
+//! Copying modules: `deep_copy`, which makes an independent copy, and `copy_from` and `lerp_from`, which take values
+//! from one module into another.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::LazyLock;
 
 use sintered_core::internal::{MasterWeight, OrPanic, widened};
 
-use super::Stateful;
-use super::held::Held;
+use super::handle::StateHandle;
+use super::visitor::VisitFn;
 use crate::{Buffer, Formula, Generator, Hyper, Mode, Operand, Param, State, Tensor};
 
-/// Remembers what a [`deep_copy`](super::Module::deep_copy) has copied, so that what is shared stays shared.
+/// Remembers what a [`deep_copy`](super::Module::deep_copy) has copied so far, so that tied weights stay tied.
 #[derive(Debug)]
 pub struct Copier {
     params: HashMap<u64, Param>,
@@ -21,10 +22,10 @@ pub struct Copier {
 }
 
 impl Copier {
-    pub(super) fn of(root: &impl Stateful) -> Self {
-        let named = tensors_of(root);
-        let all: Vec<&Held> = named.iter().map(|(_, held)| held).collect();
-        let snapshot = all.iter().map(|held| held.id()).zip(Held::get_all(&all)).collect();
+    pub(super) fn of(root: VisitFn<'_>) -> Self {
+        let named = params_and_buffers(root);
+        let handles: Vec<&StateHandle> = named.iter().map(|(_, handle)| handle).collect();
+        let snapshot = handles.iter().map(|handle| handle.id()).zip(StateHandle::get_all(&handles)).collect();
         let (params, buffers, hypers, generators) = Default::default();
         Self { params, buffers, hypers, generators, snapshot }
     }
@@ -57,51 +58,65 @@ impl Copier {
 }
 
 #[track_caller]
-pub(super) fn copy_from<T: Stateful>(target: &T, source: &T) {
-    let pairs = pairs("copy_from", target, source);
-    let fit = |target: &Held, value| target.fit(value, Tensor::dtype(value)).or_panic();
-    Held::take_all(pairs.iter().map(|(target, value)| (target, fit(target, value))).collect());
+pub(super) fn copy_from(target: VisitFn<'_>, source: VisitFn<'_>) {
+    let pairs = pair_with_values("copy_from", target, source);
+    let mut values = Vec::new();
+    for (target, value) in &pairs {
+        values.push((target, target.prepare(value, value.dtype()).or_panic()));
+    }
+    StateHandle::set_all(values);
 }
 
 #[track_caller]
-pub(super) fn lerp_from<T: Stateful>(target: &T, source: &T, weight: &dyn Operand) {
+pub(super) fn lerp_from(target: VisitFn<'_>, source: VisitFn<'_>, weight: &dyn Operand) {
     static LERP: LazyLock<Formula> = LazyLock::new(|| Formula::new("lerp_from", |[a, b, w]| [a + (b - a) * w]));
-    for (target, source) in pairs("lerp_from", target, source) {
+    for (target, source) in pair_with_values("lerp_from", target, source) {
         let blend = |state: &dyn State| {
             let source = source.cast(widened(source.dtype()));
             MasterWeight::of(state).update(state, |state| LERP.update(&[state], &[&source, weight]));
         };
         match &target {
-            Held::Param(param) if source.dtype().is_float() => blend(param),
-            Held::Buffer(buffer) if source.dtype().is_float() => blend(buffer),
+            StateHandle::Param(param) if source.dtype().is_float() => blend(param),
+            StateHandle::Buffer(buffer) if source.dtype().is_float() => blend(buffer),
             _ => target.set(&source),
         }
     }
 }
 
-/// Each parameter and buffer of `target` once, with the value that its counterpart in `source` has at one moment.
+/// Each distinct parameter and buffer of `target`, with the value of its counterpart in `source`. Those are read
+/// atomically.
 #[track_caller]
-fn pairs<T: Stateful>(op: &str, target: &T, source: &T) -> Vec<(Held, Tensor)> {
-    let [targets, sources] = [target, source].map(tensors_of);
+fn pair_with_values(op: &str, target: VisitFn<'_>, source: VisitFn<'_>) -> Vec<(StateHandle, Tensor)> {
+    let (targets, sources) = (params_and_buffers(target), params_and_buffers(source));
+    let describe = |state: Option<&(String, StateHandle)>| match state {
+        Some((name, handle)) => format!("`{name}`, {} {:?},", handle.dtype(), handle.shape()),
+        None => "nothing".to_owned(),
+    };
     for index in 0..targets.len().max(sources.len()) {
-        let [ours, theirs] = [&targets, &sources].map(|all| all.get(index).map(|(name, held)| (name, held.form())));
-        if ours != theirs {
-            let [ours, theirs] = [ours, theirs].map(|side| match side {
-                Some((name, (dtype, shape))) => format!("`{name}`, {dtype} {shape:?},"),
-                None => "nothing".to_owned(),
-            });
+        let (ours, theirs) = (targets.get(index), sources.get(index));
+        let are_alike = ours.zip(theirs).is_some_and(|((our_name, ours), (their_name, theirs))| {
+            our_name == their_name && ours.dtype() == theirs.dtype() && ours.shape() == theirs.shape()
+        });
+        if !are_alike {
+            let (ours, theirs) = (describe(ours), describe(theirs));
             panic!("{op}: the source has {theirs} where this module has {ours} so the two are not alike");
         }
     }
+
     let mut seen = HashSet::new();
-    let pairs = targets.into_iter().zip(sources).map(|((_, target), (_, source))| (target, source));
-    let (targets, sources): (Vec<Held>, Vec<Held>) = pairs.filter(|(target, _)| seen.insert(target.id())).unzip();
-    targets.into_iter().zip(Held::get_all(&sources.iter().collect::<Vec<_>>())).collect()
+    let (mut distinct_targets, mut their_sources) = (Vec::new(), Vec::new());
+    for ((_, target), (_, source)) in targets.into_iter().zip(&sources) {
+        if seen.insert(target.id()) {
+            distinct_targets.push(target);
+            their_sources.push(source);
+        }
+    }
+    distinct_targets.into_iter().zip(StateHandle::get_all(&their_sources)).collect()
 }
 
-/// The parameters and buffers, once for each of their names.
-fn tensors_of(root: &impl Stateful) -> Vec<(String, Held)> {
-    let mut all = Held::all(root);
-    all.retain(|(_, held)| matches!(held, Held::Param(_) | Held::Buffer(_)));
+/// A tied parameter is listed once for each of its names.
+fn params_and_buffers(root: VisitFn<'_>) -> Vec<(String, StateHandle)> {
+    let mut all = StateHandle::all(root);
+    all.retain(|(_, handle)| matches!(handle, StateHandle::Param(_) | StateHandle::Buffer(_)));
     all
 }

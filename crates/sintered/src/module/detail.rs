@@ -1,9 +1,9 @@
-//! What a walk over state can see besides state. Checkpoints use it to tell one run from another.
+//! What a visitor can see besides state: the settings by which a checkpoint tells one training run from another.
 
 use std::any::Any;
 use std::fmt::Debug;
 
-/// Something that is not saved, but says what the saved state means.
+/// A fact that is not state, but that decides what the saved state means.
 #[derive(Clone, Copy)]
 pub(crate) enum Detail<'a> {
     /// A plain number, `bool` or set of options, such as a dropout's probability.
@@ -12,8 +12,8 @@ pub(crate) enum Detail<'a> {
     Kind(&'static str),
     /// Which variant a derived enum holds, of `all` that it has.
     Variant { held: &'static str, all: &'static [&'static str] },
-    /// The data that a loader reads. Its type belongs to a module above this one, so whoever wants it downcasts.
+    /// The data that a loader reads. Its type is defined in a higher module, so the reader has to downcast it.
     Data(&'a dyn Any),
-    /// The buffers under this name are sums of scores, which need not be finite.
+    /// The buffers under this name accumulate metrics, and so are allowed to be NaN or infinite.
     Scores,
 }

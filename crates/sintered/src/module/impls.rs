@@ -1,4 +1,4 @@
-//! How the walk treats state handles, containers and plain values.
+//! [`Stateful`] and [`Module`] for state handles, plain values, containers and pointers.
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -9,6 +9,7 @@ use super::{Copier, Detail, Entry, Module, Stateful, Visitor};
 use crate::{BagMode, Interpolation, PadMode};
 use crate::{BatchNormOptions, Buffer, ConvOptions, DType, Device, Formula, Generator, Hyper, Mode, Param, Window};
 
+/// For each kind of state, with the method of [`Copier`] that copies it.
 macro_rules! handles {
     ($($handle:ident $copy:ident),*) => {$(
         impl Stateful for $handle {
@@ -25,6 +26,7 @@ macro_rules! handles {
 
 handles!(Param param, Buffer buffer, Hyper hyper, Generator generator, Mode mode);
 
+/// For values that hold no state and that a checkpoint need not know of.
 macro_rules! stateless {
     ($([$($generics:tt)*] $ty:ty),*) => {$(
         impl<$($generics)*> Stateful for $ty {
@@ -38,8 +40,8 @@ macro_rules! stateless {
     ($($ty:ty),*) => { stateless!($([] $ty),*); };
 }
 
-/// As `stateless`, for values that shape what a layer or an optimiser does. Checkpoints store their `Debug` text, so that
-/// must not change.
+/// For values that hold no state, but decide what a layer or an optimiser does. Checkpoints store their `Debug` text,
+/// so that text must never change.
 macro_rules! settings {
     ($([$($generics:tt)*] $ty:ty),*) => {$(
         impl<$($generics)*> Stateful for $ty {

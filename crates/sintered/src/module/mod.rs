@@ -1,9 +1,13 @@
-//! Networks and other holders of named state: the [`Module`] and [`Stateful`] traits, and the one walk behind them.
+//! The [`Module`] and [`Stateful`] traits, for networks and anything else that holds named state.
+//!
+//! A type implements one method, which shows its parts to a [`Visitor`]. Listing parameters, saving, loading, moving
+//! and copying are all written in terms of that.
 
 mod copy;
 mod detail;
-mod held;
+mod handle;
 mod impls;
+mod load;
 mod parameters;
 #[doc(hidden)]
 pub mod skipped;
@@ -15,18 +19,20 @@ use std::collections::{BTreeMap, HashSet};
 
 pub use self::copy::Copier;
 pub(crate) use self::detail::Detail;
-use self::held::Held;
+use self::handle::StateHandle;
+pub use self::load::LeftOut;
+pub(crate) use self::load::{Incoming, Policy};
 pub use self::parameters::Parameters;
-pub use self::state_dict::LeftOut;
-pub(crate) use self::state_dict::{Incoming, Policy, SavedState, Shapes};
+pub(crate) use self::state_dict::{SavedState, Shapes};
 pub use self::summary::Summary;
 pub use self::visitor::{Entry, Visitor};
-use crate::{Buffer, DType, Device, Param, Result, Tensor};
+use self::visitor::{VisitFn, visit_fn, walk};
+use crate::{Buffer, DType, Device, Error, Param, Result, Tensor};
 
 /// Anything that keeps its state in [`Param`]s, [`Buffer`]s and [`Hyper`](crate::Hyper)s, and names them.
 ///
-/// Modules, optimisers and schedules are all `Stateful`, and so are tuples and collections of them, so
-/// [`save`](crate::save) takes any mix. Numbers, strings and options count as holding nothing.
+/// Modules, optimisers and schedules are all `Stateful`, and so are tuples and collections of them, so `save` accepts
+/// any mix of them. Numbers, strings and options are `Stateful` too, and hold no state.
 ///
 /// Derive it with `#[derive(Module)]` for a network, and with `#[derive(Stateful)]` for anything else.
 #[diagnostic::on_unimplemented(
@@ -50,8 +56,9 @@ pub trait Stateful: Send + Sync {
         panic!("deep_copy: `{}` does not implement `Stateful::copy_state`", std::any::type_name::<Self>())
     }
 
-    /// The present value of everything that is saved, by name. A tied parameter appears under each of its names.
-    /// While another thread takes compiled steps, it is the state between two of them.
+    /// The current value of everything that is saved, by name. A tied parameter appears under each of its names.
+    ///
+    /// If another thread is running compiled steps, this is the state between two of them.
     ///
     /// # Panics
     /// If two different things have one name.
@@ -60,13 +67,13 @@ pub trait Stateful: Send + Sync {
         SavedState::of(self).values()
     }
 
-    /// Takes the values of a [`state_dict`](Self::state_dict), by the rules of [`load`](crate::load).
+    /// Loads the values of a [`state_dict`](Self::state_dict), by the same rules as `load` has for a file.
     ///
     /// # Errors
-    /// Lists every missing, extra and misshapen tensor, and changes nothing.
+    /// If any tensor is missing, is extra or has the wrong shape. The error lists them all, and nothing has changed.
     #[track_caller]
     fn load_state_dict(&self, values: BTreeMap<String, Tensor>) -> Result<()> {
-        SavedState::of(self).restore(values).map_err(|faults| crate::Error::invalid("load_state_dict", faults))
+        SavedState::of(self).restore(values).map_err(load_error)
     }
 }
 
@@ -118,17 +125,12 @@ pub trait Module: Stateful {
 
     /// Every buffer once, saved or not, with the first of its names.
     fn named_buffers(&self) -> Vec<(String, Buffer)> {
-        let (mut seen, mut buffers) = (HashSet::new(), Vec::new());
-        Visitor::walk(self, |name, entry| match entry {
-            Entry::Buffer(buffer) if seen.insert(buffer.id()) => buffers.push((name.to_owned(), buffer.clone())),
-            _ => {}
-        });
-        buffers
+        named_buffers(&visit_fn(self))
     }
 
     /// Puts every layer in training mode, which is how layers start.
     fn train(&self) {
-        set_training(self, true);
+        set_training(&visit_fn(self), true);
     }
 
     /// Puts every layer in evaluation mode: dropout is off, and batch norm uses its running statistics.
@@ -136,37 +138,31 @@ pub trait Module: Stateful {
     /// Gradients are still recorded; [`no_grad`](crate::no_grad) stops that. [`evaluating`](crate::evaluating) gives
     /// this mode to one closure only.
     fn eval(&self) {
-        set_training(self, false);
+        set_training(&visit_fn(self), false);
     }
 
-    /// Forgets the gradient of every parameter.
+    /// Clears the gradient of every parameter.
     fn zero_grad(&self) {
-        for_each_param(self, Param::zero_grad);
+        for_each_param(&visit_fn(self), Param::zero_grad);
     }
 
-    /// Stops gradients for every parameter.
+    /// Freezes every parameter, so that it gets no gradient. It is like PyTorch's `requires_grad_(False)`.
     fn freeze(&self) {
-        for_each_param(self, Param::freeze);
+        for_each_param(&visit_fn(self), Param::freeze);
     }
 
     /// Undoes [`freeze`](Self::freeze).
     fn unfreeze(&self) {
-        for_each_param(self, Param::unfreeze);
+        for_each_param(&visit_fn(self), Param::unfreeze);
     }
 
     /// Moves every parameter and buffer to `device`.
     ///
     /// # Errors
-    /// If the device has no room. What had been moved by then goes back.
+    /// If the device is out of memory. Whatever had been moved by then is moved back.
     #[track_caller]
     fn to_device(&self, device: Device) -> Result<()> {
-        let all = Held::all(self);
-        let homes: Vec<_> = all.iter().map(|(_, held)| held.device()).collect();
-        let moved = all.iter().try_for_each(|(_, held)| held.to_device(device));
-        if moved.is_err() {
-            all.iter().zip(homes).try_for_each(|((_, held), home)| held.to_device(home))?;
-        }
-        moved
+        move_to_device(&visit_fn(self), device)
     }
 
     /// Converts every floating-point parameter and buffer to `dtype`. Counters and masks stay as they are.
@@ -175,12 +171,7 @@ pub trait Module: Stateful {
     /// If `dtype` is not a floating-point type.
     #[track_caller]
     fn cast(&self, dtype: DType) {
-        assert!(dtype.is_float(), "cast: a module's weights must be floating-point, not {dtype}");
-        Visitor::walk(self, |_, entry| match entry {
-            Entry::Param(param) => param.cast(dtype),
-            Entry::Buffer(buffer) => buffer.cast(dtype),
-            _ => {}
-        });
+        cast(&visit_fn(self), dtype);
     }
 
     /// A printable table of the parameters and buffers, with totals.
@@ -197,10 +188,10 @@ pub trait Module: Stateful {
     where
         Self: Sized,
     {
-        self.copy_state(&mut Copier::of(self))
+        self.copy_state(&mut Copier::of(&visit_fn(self)))
     }
 
-    /// Takes the values of the parameters and buffers of `source`, as a target network does.
+    /// Copies the values of the parameters and buffers of `source` into this module, as for a target network.
     ///
     /// # Panics
     /// If the two differ in names, shapes or dtypes. Nothing has changed then.
@@ -209,12 +200,14 @@ pub trait Module: Stateful {
     where
         Self: Sized,
     {
-        copy::copy_from(self, source);
+        copy::copy_from(&visit_fn(self), &visit_fn(source));
     }
 
-    /// Moves every floating-point parameter and buffer the share `weight` of the way to that of `source`, and copies
-    /// the others. `weight` is a number or a [`Hyper`](crate::Hyper). A `bf16` or `f16` tensor keeps an unsaved `f32`
-    /// copy, in which small moves add up.
+    /// Updates an exponential moving average (Polyak averaging): `self += weight * (source - self)` for every
+    /// floating-point parameter and buffer. Other buffers are copied.
+    ///
+    /// `weight` is a number or a [`Hyper`](crate::Hyper). A `bf16` or `f16` tensor keeps an unsaved `f32` copy, so that
+    /// small updates are not rounded away.
     ///
     /// # Panics
     /// If the two differ in names, shapes or dtypes. Nothing has changed then.
@@ -223,20 +216,58 @@ pub trait Module: Stateful {
     where
         Self: Sized,
     {
-        copy::lerp_from(self, source, &weight);
+        copy::lerp_from(&visit_fn(self), &visit_fn(source), &weight);
     }
 }
 
-fn set_training(module: &(impl Stateful + ?Sized), training: bool) {
-    Visitor::walk(module, |_, entry| {
+// The bodies of the traits' methods are below, where they are compiled once and not for each type of module.
+
+fn load_error(problems: String) -> Error {
+    Error::invalid("load_state_dict", problems)
+}
+
+fn named_buffers(module: VisitFn<'_>) -> Vec<(String, Buffer)> {
+    let (mut seen, mut buffers) = (HashSet::new(), Vec::new());
+    walk(module, &mut |name, entry| match entry {
+        Entry::Buffer(buffer) if seen.insert(buffer.id()) => buffers.push((name.to_owned(), buffer.clone())),
+        _ => {}
+    });
+    buffers
+}
+
+fn set_training(module: VisitFn<'_>, training: bool) {
+    walk(module, &mut |_, entry| {
         if let Entry::Mode(mode) = entry {
             mode.set_training(training);
         }
     });
 }
 
-fn for_each_param(module: &(impl Stateful + ?Sized), action: impl Fn(&Param)) {
-    Visitor::walk(module, |_, entry| {
+#[track_caller]
+fn move_to_device(module: VisitFn<'_>, device: Device) -> Result<()> {
+    let state = StateHandle::all(module);
+    let old_devices: Vec<Device> = state.iter().map(|(_, handle)| handle.device()).collect();
+    let moved = state.iter().try_for_each(|(_, handle)| handle.to_device(device));
+    if moved.is_err() {
+        for ((_, handle), old_device) in state.iter().zip(old_devices) {
+            handle.to_device(old_device)?;
+        }
+    }
+    moved
+}
+
+#[track_caller]
+fn cast(module: VisitFn<'_>, dtype: DType) {
+    assert!(dtype.is_float(), "cast: a module's weights must be floating-point, not {dtype}");
+    walk(module, &mut |_, entry| match entry {
+        Entry::Param(param) => param.cast(dtype),
+        Entry::Buffer(buffer) => buffer.cast(dtype),
+        _ => {}
+    });
+}
+
+fn for_each_param(module: VisitFn<'_>, action: fn(&Param)) {
+    walk(module, &mut |_, entry| {
         if let Entry::Param(param) = entry {
             action(param);
         }

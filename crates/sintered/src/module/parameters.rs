@@ -2,7 +2,8 @@
 
 use std::collections::HashSet;
 
-use super::{Entry, Stateful, Visitor};
+use super::visitor::{VisitFn, visit_fn, walk};
+use super::{Entry, Stateful};
 use crate::Param;
 
 /// Parameters with their names, each listed once.
@@ -22,8 +23,12 @@ pub struct Parameters(Vec<(String, Param)>);
 
 impl Parameters {
     pub(crate) fn of(root: &(impl Stateful + ?Sized)) -> Self {
+        Self::visiting(&visit_fn(root))
+    }
+
+    fn visiting(root: VisitFn<'_>) -> Self {
         let (mut seen, mut params) = (HashSet::new(), Vec::new());
-        Visitor::walk(root, |name, entry| match entry {
+        walk(root, &mut |name, entry| match entry {
             Entry::Param(param) if seen.insert(param.id()) => params.push((name.to_owned(), param.clone())),
             _ => {}
         });
@@ -40,7 +45,7 @@ impl Parameters {
         self.0.is_empty()
     }
 
-    /// How many numbers they hold in all.
+    /// The total number of elements in all of them, which is what a model's "parameter count" means.
     pub fn numel(&self) -> usize {
         self.iter().map(|(_, param)| param.shape().iter().product::<usize>()).sum()
     }
@@ -55,13 +60,13 @@ impl Parameters {
         self.0.iter().map(|(name, param)| (name.as_str(), param))
     }
 
-    /// Those for which `keep` is true.
+    /// Keeps the parameters for which `keep` is true.
     #[must_use]
     pub fn filter(self, keep: impl FnMut(&str, &Param) -> bool) -> Self {
         self.partition(keep).0
     }
 
-    /// Those for which `chosen` is true, and the others.
+    /// Splits the parameters into those for which `chosen` is true and the others, as for weight decay.
     pub fn partition(self, mut chosen: impl FnMut(&str, &Param) -> bool) -> (Self, Self) {
         let (yes, no) = self.0.into_iter().partition(|(name, param)| chosen(name, param));
         (Self(yes), Self(no))

@@ -1,6 +1,7 @@
-//! For the derives only: copies a skipped field if it is `Clone`, without demanding that it be.
+//! For the derive macros only: copies a `#[module(skip)]` field if it is `Clone`, without requiring that it is.
 //!
-//! `(&Skipped(field)).duplicate(name)` finds [`Cloned`] first, and [`Refused`] only by borrowing once more.
+//! This is *autoref specialisation*. For `(&Skipped(field)).duplicate(name)`, method lookup tries [`Cloned`] first. It
+//! finds [`Refused`], which needs one more borrow, only if the field's type is not `Clone`.
 
 #[expect(missing_debug_implementations, reason = "users cannot name it")]
 pub struct Skipped<'a, T>(pub &'a T);

@@ -1,4 +1,4 @@
-//! The printable table of a module's tensors.
+//! The printable table of a module's parameters and buffers.
 
 use std::fmt;
 
@@ -17,26 +17,26 @@ use crate::{Buffer, DType, Param};
 /// ```
 #[derive(Clone, Debug)]
 pub struct Summary {
-    rows: Vec<Row>,
+    rows: Vec<SummaryRow>,
 }
 
 #[derive(Clone, Debug)]
-struct Row {
+struct SummaryRow {
     /// The name, the shape, the dtype and the count.
     cells: [String; 4],
     numel: usize,
-    role: Role,
+    role: TensorRole,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Role {
+enum TensorRole {
     Trainable,
     Frozen,
     Buffer,
 }
 
-impl Row {
-    fn new(name: &str, shape: &[usize], dtype: DType, role: Role) -> Self {
+impl SummaryRow {
+    fn new(name: &str, shape: &[usize], dtype: DType, role: TensorRole) -> Self {
         let numel: usize = shape.iter().product();
         Self { cells: [name.to_owned(), format!("{shape:?}"), dtype.to_string(), numel.to_string()], numel, role }
     }
@@ -44,14 +44,18 @@ impl Row {
 
 impl Summary {
     pub(super) fn new(params: &[(String, Param)], buffers: &[(String, Buffer)]) -> Self {
-        let role = |param: &Param| if param.is_frozen() { Role::Frozen } else { Role::Trainable };
-        let params = params.iter().map(|(name, param)| Row::new(name, &param.shape(), param.dtype(), role(param)));
-        let buffers =
-            buffers.iter().map(|(name, buffer)| Row::new(name, &buffer.shape(), buffer.dtype(), Role::Buffer));
-        Self { rows: params.chain(buffers).collect() }
+        let mut rows = Vec::new();
+        for (name, param) in params {
+            let role = if param.is_frozen() { TensorRole::Frozen } else { TensorRole::Trainable };
+            rows.push(SummaryRow::new(name, &param.shape(), param.dtype(), role));
+        }
+        for (name, buffer) in buffers {
+            rows.push(SummaryRow::new(name, &buffer.shape(), buffer.dtype(), TensorRole::Buffer));
+        }
+        Self { rows }
     }
 
-    fn count(&self, role: Role) -> usize {
+    fn count(&self, role: TensorRole) -> usize {
         self.rows.iter().filter(|row| row.role == role).map(|row| row.numel).sum()
     }
 }
@@ -60,15 +64,15 @@ impl fmt::Display for Summary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let width = |column: usize| self.rows.iter().map(|row| row.cells[column].chars().count()).max().unwrap_or(0);
         let [names, shapes, dtypes, counts] = [0, 1, 2, 3].map(width);
-        for Row { cells: [name, shape, dtype, count], role, .. } in &self.rows {
+        for SummaryRow { cells: [name, shape, dtype, count], role, .. } in &self.rows {
             let note = match role {
-                Role::Trainable => "",
-                Role::Frozen => "  frozen",
-                Role::Buffer => "  buffer",
+                TensorRole::Trainable => "",
+                TensorRole::Frozen => "  frozen",
+                TensorRole::Buffer => "  buffer",
             };
             writeln!(f, "{name:names$}  {shape:shapes$}  {dtype:dtypes$}  {count:>counts$}{note}")?;
         }
-        let trainable = self.count(Role::Trainable);
-        write!(f, "{} parameters, {trainable} of them trainable", trainable + self.count(Role::Frozen))
+        let trainable = self.count(TensorRole::Trainable);
+        write!(f, "{} parameters, {trainable} of them trainable", trainable + self.count(TensorRole::Frozen))
     }
 }

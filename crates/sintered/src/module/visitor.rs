@@ -1,4 +1,4 @@
-//! The walk over named state, which builds dotted names as it descends.
+//! The visitor that walks over a module's state, and builds each dotted name as it descends.
 
 use std::any::Any;
 use std::fmt::{self, Display, Write};
@@ -6,7 +6,7 @@ use std::fmt::{self, Display, Write};
 use super::{Detail, Stateful};
 use crate::{Buffer, Generator, Hyper, Mode, Param};
 
-/// One piece of state, met on a [walk](Visitor::walk).
+/// One piece of state that a [walk](Visitor::walk) has found.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub enum Entry<'a> {
@@ -14,13 +14,13 @@ pub enum Entry<'a> {
     Param(&'a Param),
     /// A tensor that is not trained.
     Buffer(&'a Buffer),
-    /// A number that can change.
+    /// A hyperparameter that can change, such as a learning rate.
     Hyper(&'a Hyper),
-    /// A stream of random numbers.
+    /// A random number generator.
     Generator(&'a Generator),
-    /// A layer's choice between training and evaluation.
+    /// Whether a layer is in training or evaluation mode.
     Mode(&'a Mode),
-    /// A layer that can be changed in place, met before its parts. A [`Linear`](crate::nn::Linear) is one.
+    /// A layer that can be changed in place, such as a `Linear`. It is visited before its parts.
     Layer(&'a dyn Any),
 }
 
@@ -31,25 +31,39 @@ pub struct Visitor<'a> {
     on_detail: &'a mut dyn FnMut(&str, Detail<'_>),
 }
 
+/// The [`Stateful::visit_state`] of some value. A function that takes one is compiled once, and not for each type of
+/// module.
+pub(super) type VisitFn<'a> = &'a dyn Fn(&mut Visitor<'_>);
+
+pub(super) fn visit_fn<T: Stateful + ?Sized>(root: &T) -> impl Fn(&mut Visitor<'_>) {
+    |visitor| root.visit_state(visitor)
+}
+
+/// As [`Visitor::walk`].
+pub(super) fn walk(root: VisitFn<'_>, action: &mut dyn FnMut(&str, Entry<'_>)) {
+    root(&mut Visitor { name: String::new(), action, on_detail: &mut |_, _| {} });
+}
+
 impl Visitor<'_> {
-    /// Calls `action` with the dotted name of every piece of state in `root`. What is shared is met once for each name.
+    /// Calls `action` with every piece of state in `root`, and its dotted name. Shared state, such as a tied weight, is
+    /// visited once for each of its names.
     pub fn walk<T: Stateful + ?Sized>(root: &T, mut action: impl FnMut(&str, Entry<'_>)) {
-        root.visit_state(&mut Visitor { name: String::new(), action: &mut action, on_detail: &mut |_, _| {} });
+        walk(&visit_fn(root), &mut action);
     }
 
-    /// As [`walk`](Self::walk), for the details in `root` and not its state.
+    /// As [`walk`](Self::walk), but it visits each [`Detail`] in `root` instead of its state.
     pub(crate) fn details(root: &dyn Stateful, mut action: impl FnMut(&str, Detail<'_>)) {
         root.visit_state(&mut Visitor { name: String::new(), action: &mut |_, _| {}, on_detail: &mut action });
     }
 
-    /// Walks `part` under `name`. An empty name adds nothing to the names inside.
+    /// Visits `part` under `name`. An empty name adds nothing to the names of the state inside.
     pub fn child<T: Stateful + ?Sized>(&mut self, name: impl Display, part: &T) {
         let parent = self.descend(&name);
         part.visit_state(self);
         self.name.truncate(parent);
     }
 
-    /// Adds to the name, and gives the length that it had.
+    /// Appends `name` to the current name, and returns the length that that had before.
     fn descend(&mut self, name: &dyn Display) -> usize {
         let parent = self.name.len();
         if parent > 0 {
@@ -63,6 +77,7 @@ impl Visitor<'_> {
         parent
     }
 
+    /// Reports `entry` under the current name.
     #[doc(hidden)]
     pub fn meet(&mut self, entry: Entry<'_>) {
         (self.action)(&self.name, entry);

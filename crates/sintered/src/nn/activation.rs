@@ -1,11 +1,12 @@
-//! Activations as layers, for use in a [`Sequential`](super::Sequential).
+//! Activation functions as layers, for use in a [`Sequential`](super::Sequential). The tensor methods give the
+//! formulas.
 
 use sintered_core::internal::formula;
 
 use super::Layer;
 use crate::{Module, Param, Tensor};
 
-/// Layers that are one tensor method, with no setting or with one.
+/// Defines layers that each call one tensor method, which takes either no setting or one.
 macro_rules! activations {
     ($($name:ident $method:ident,)*) => {$(
         #[doc = concat!("[`Tensor::", stringify!($method), "`] as a layer.")]
@@ -55,19 +56,20 @@ activations! {
 }
 
 activations! {
-    /// With this slope below zero. PyTorch's default is 0.01.
+    /// A layer with this slope for negative inputs. PyTorch's default is 0.01.
     LeakyRelu leaky_relu(slope: f64),
-    /// Saturating at `-alpha`. PyTorch's default is 1.
+    /// A layer that approaches `-alpha` for very negative inputs. PyTorch's default is 1.
     Elu elu(alpha: f64),
-    /// Over this axis.
+    /// A layer that normalises over `axis`.
     Softmax softmax(axis: isize),
-    /// Over this axis.
+    /// A layer that normalises over `axis`.
     LogSoftmax log_softmax(axis: isize),
-    /// Halving this axis.
+    /// A layer that splits `axis` in two, and gates the first half with the second.
     Glu glu(axis: isize),
 }
 
-/// [`Tensor::gelu`] or [`Tensor::gelu_tanh`] as a layer.
+/// [`Tensor::gelu`] or [`Tensor::gelu_tanh`] as a layer. See Hendrycks and Gimpel, "Gaussian Error Linear Units
+/// (GELUs)" (2016).
 #[derive(Debug, Default, Module)]
 #[layer_kind]
 pub struct Gelu {
@@ -80,7 +82,7 @@ impl Gelu {
         Self::default()
     }
 
-    /// The approximation through `tanh`.
+    /// The approximation by `tanh`, which GPT-2 uses. It is PyTorch's `approximate="tanh"`.
     pub fn tanh() -> Self {
         Self { tanh: true }
     }
@@ -101,12 +103,12 @@ pub struct Softplus {
 }
 
 impl Softplus {
-    /// With a `beta` of 1 and a threshold of 20.
+    /// A layer with a `beta` of 1 and a threshold of 20.
     pub fn new() -> Self {
         Self { beta: 1.0, threshold: 20.0 }
     }
 
-    /// How sharp the bend is.
+    /// Sets `beta` in `ln(1 + exp(beta · x)) / beta`. The larger it is, the closer the function is to ReLU.
     ///
     /// # Panics
     /// If it is 0 or not finite.
@@ -145,7 +147,7 @@ pub struct Hardtanh {
 }
 
 impl Hardtanh {
-    /// Within `min..=max`. PyTorch's defaults are -1 and 1.
+    /// A layer that clamps to `min..=max`. PyTorch's defaults are -1 and 1.
     ///
     /// # Panics
     /// Unless `min <= max`.
@@ -162,7 +164,9 @@ impl Layer for Hardtanh {
     }
 }
 
-/// A leaky ReLU that learns its slopes. `weight` is `[channels]` and starts at 0.25.
+/// Parametric ReLU: a leaky ReLU that learns its slopes. `weight` is `[channels]` and starts at 0.25.
+///
+/// See He et al., "Delving Deep into Rectifiers" (2015).
 #[derive(Debug, Module)]
 #[layer_kind]
 pub struct PRelu {
@@ -170,7 +174,7 @@ pub struct PRelu {
 }
 
 impl PRelu {
-    /// With a slope for each channel of `[n, channels, ..]` or, if `channels` is 1, one slope for any input.
+    /// A layer with a slope for each channel of `[n, channels, ..]`. If `channels` is 1, it accepts any shape.
     #[track_caller]
     pub fn new(channels: usize) -> Self {
         Self { weight: Param::new(Tensor::full([channels], 0.25)) }

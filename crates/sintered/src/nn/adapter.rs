@@ -1,4 +1,4 @@
-//! The place in a layer for a second layer that can come and go through a shared reference.
+//! The slot in which a layer holds its adapter, such as LoRA's. An adapter can be set or removed through `&self`.
 
 use std::fmt;
 use std::sync::Arc;
@@ -10,37 +10,38 @@ use super::Layer;
 use crate::Stateful;
 use crate::module::{Copier, Visitor};
 
-pub(super) struct AdapterSlot(RwLock<Occupant>);
+pub(super) struct AdapterSlot(RwLock<AdapterVersion>);
 
-struct Occupant {
+/// What the slot holds from one change to the next.
+struct AdapterVersion {
     layer: Option<Arc<dyn Layer>>,
-    /// Lowered for good when the occupant is replaced, which retires every plan that was traced with it.
-    current: GuardedFlag,
+    /// It turns false for good when the adapter is changed. That fails the guards of every plan that was traced before.
+    is_current: GuardedFlag,
 }
 
-impl Occupant {
+impl AdapterVersion {
     fn new(layer: Option<Arc<dyn Layer>>) -> Self {
-        Self { layer, current: GuardedFlag::new("whether a layer's adapter is unchanged", true) }
+        Self { layer, is_current: GuardedFlag::new("whether a layer's adapter is unchanged", true) }
     }
 }
 
 impl AdapterSlot {
     pub fn new(layer: Option<Arc<dyn Layer>>) -> Self {
-        Self(RwLock::new(Occupant::new(layer)))
+        Self(RwLock::new(AdapterVersion::new(layer)))
     }
 
     pub fn get(&self) -> Option<Arc<dyn Layer>> {
-        let occupant = self.0.read();
-        // Reading the flag is what makes a trace depend on it.
-        occupant.current.get();
-        occupant.layer.clone()
+        let version = self.0.read();
+        // Reading the flag makes an open trace guard on it.
+        version.is_current.get();
+        version.layer.clone()
     }
 
     #[track_caller]
     pub fn replace(&self, op: &str, layer: Option<Arc<dyn Layer>>) -> Option<Arc<dyn Layer>> {
-        let mut occupant = self.0.write();
-        occupant.current.set(op, false);
-        std::mem::replace(&mut *occupant, Occupant::new(layer)).layer
+        let mut version = self.0.write();
+        version.is_current.set(op, false);
+        std::mem::replace(&mut *version, AdapterVersion::new(layer)).layer
     }
 }
 

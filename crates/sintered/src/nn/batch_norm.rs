@@ -3,23 +3,23 @@
 use sintered_core::internal::formula;
 
 use super::Layer;
-use super::init::replacement;
+use super::weights::with_shape_checked;
 use crate::{BatchNormOptions, Buffer, Mode, Module, Param, Tensor};
 
 #[derive(Debug, Module)]
-struct Running {
+struct RunningStats {
     running_mean: Buffer,
     running_var: Buffer,
     num_batches_tracked: Buffer,
 }
 
-/// What the layers of every rank share.
+/// The implementation that `BatchNorm1d`, `BatchNorm2d` and `BatchNorm3d` share.
 #[derive(Debug, Module)]
 struct BatchNorm {
     weight: Option<Param>,
     bias: Option<Param>,
     #[module(flatten)]
-    running: Option<Running>,
+    running: Option<RunningStats>,
     mode: Mode,
     channels: usize,
     options: BatchNormOptions,
@@ -28,7 +28,7 @@ struct BatchNorm {
 impl BatchNorm {
     #[track_caller]
     fn new(channels: usize) -> Self {
-        let running = Running {
+        let running = RunningStats {
             running_mean: Buffer::new(Tensor::zeros([channels])),
             running_var: Buffer::new(Tensor::ones([channels])),
             num_batches_tracked: Buffer::new(Tensor::new(0i64)),
@@ -60,11 +60,16 @@ macro_rules! batch_norm {
     ($(#[$doc:meta])* $name:ident, $ranks:pat, $shapes:literal) => {
         #[doc = concat!("Normalises each channel of ", $shapes, " over all other axes, then scales and shifts it.")]
         ///
-        /// In training it uses the batch's statistics and updates running ones; in evaluation it uses those. Training
-        /// on a single value a channel panics and changes nothing; `DataLoader::drop_last` avoids such a last batch.
-        /// A channel's running statistics take nothing from a batch in which it is not finite.
+        /// In training mode, it uses the batch's mean and variance, and updates the running statistics. In evaluation
+        /// mode, it uses the running statistics. A channel's running statistics ignore a batch in which that channel is
+        /// not finite.
         ///
-        /// Its state is `weight`, `bias`, `running_mean`, `running_var` and `num_batches_tracked`.
+        /// Training on a batch with only one value for each channel panics, and changes nothing.
+        /// `DataLoader::drop_last` avoids such a last batch.
+        ///
+        /// Its state is `weight`, `bias`, `running_mean`, `running_var` and `num_batches_tracked`. See Ioffe and
+        /// Szegedy, "Batch Normalization: Accelerating Deep Network Training by Reducing Internal Covariate Shift"
+        /// (2015).
         $(#[$doc])*
         #[derive(Debug, Module)]
         pub struct $name(BatchNorm);
@@ -76,14 +81,14 @@ macro_rules! batch_norm {
                 Self(BatchNorm::new(channels))
             }
 
-            /// The share of each batch in the running statistics.
+            /// The weight of each new batch: `running = (1 - momentum) · running + momentum · batch`.
             #[must_use]
             #[track_caller]
             pub fn momentum(self, momentum: f64) -> Self {
                 Self(BatchNorm { options: self.0.options.momentum(momentum), ..self.0 })
             }
 
-            /// What is added to the variance before its root is taken.
+            /// The number that is added to the variance before its square root is taken.
             #[must_use]
             #[track_caller]
             pub fn eps(self, eps: f64) -> Self {
@@ -109,7 +114,7 @@ macro_rules! batch_norm {
             #[must_use]
             #[track_caller]
             pub fn with_weight(self, weight: Param) -> Self {
-                let weight = replacement(concat!(stringify!($name), "::with_weight"), weight, &[self.0.channels]);
+                let weight = with_shape_checked(concat!(stringify!($name), "::with_weight"), weight, &[self.0.channels]);
                 Self(BatchNorm { weight: Some(weight), ..self.0 })
             }
 

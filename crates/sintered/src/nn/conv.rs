@@ -1,10 +1,10 @@
-//! Convolution layers of every rank, plain and transposed.
+//! Convolution layers for one, two and three spatial axes, and transposed convolutions.
 
 use super::Layer;
-use super::init::{Stream, replacement};
+use super::weights::{WeightRng, with_shape_checked};
 use crate::{ConvOptions, Module, PadMode, Param, PerAxis, Tensor};
 
-/// The weights of any of the layers.
+/// The weight and bias of any convolution layer.
 #[derive(Debug, Module)]
 struct Filters {
     weight: Param,
@@ -14,18 +14,19 @@ struct Filters {
     inputs: usize,
     outputs: usize,
     transposed: bool,
-    /// Draws the weights again when the groups change their shape. Gone once the user has given any.
+    /// `groups` changes the weight's shape, and draws it again from this. It is `None` once the user has supplied a
+    /// parameter.
     #[module(skip)]
-    stream: Option<Stream>,
+    rng: Option<WeightRng>,
 }
 
 impl Filters {
     #[track_caller]
     fn new(name: &'static str, [inputs, outputs]: [usize; 2], kernel: &[usize], transposed: bool) -> Self {
         assert!(!kernel.contains(&0), "{name}: the kernel must not be empty, but is {kernel:?}");
-        let (stream, channels) = (Stream::reserve(), if transposed { [inputs, outputs] } else { [outputs, inputs] });
-        let (weight, bias) = draw(&stream, &[&channels, kernel].concat(), outputs);
-        Self { weight, bias: Some(bias), name, inputs, outputs, transposed, stream: Some(stream) }
+        let (rng, channels) = (WeightRng::reserve(), if transposed { [inputs, outputs] } else { [outputs, inputs] });
+        let (weight, bias) = draw_weight_and_bias(&rng, &[&channels, kernel].concat(), outputs);
+        Self { weight, bias: Some(bias), name, inputs, outputs, transposed, rng: Some(rng) }
     }
 
     #[track_caller]
@@ -35,10 +36,10 @@ impl Filters {
             groups > 0 && inputs.is_multiple_of(groups) && outputs.is_multiple_of(groups),
             "{name}: {groups} groups do not divide both {inputs} input and {outputs} output channels"
         );
-        let Some(stream) = &self.stream else { panic!("{name}: set `groups` before `with_weight` and `with_bias`") };
+        let Some(rng) = &self.rng else { panic!("{name}: set `groups` before `with_weight` and `with_bias`") };
         let mut shape = self.weight.shape();
         shape[1] = if self.transposed { outputs } else { inputs } / groups;
-        let (weight, bias) = draw(stream, &shape, outputs);
+        let (weight, bias) = draw_weight_and_bias(rng, &shape, outputs);
         Self { weight, bias: self.bias.and(Some(bias)), ..self }
     }
 
@@ -50,19 +51,19 @@ impl Filters {
 }
 
 #[track_caller]
-fn draw(stream: &Stream, shape: &[usize], outputs: usize) -> (Param, Param) {
-    // The kernels read weights without a copy in the order height, width, second channel axis, first channel axis. A
-    // depth is part of the second channel axis to them.
+fn draw_weight_and_bias(rng: &WeightRng, shape: &[usize], outputs: usize) -> (Param, Param) {
+    // The kernels can read a weight without repacking it if it is stored in the order height, width, second channel
+    // axis, first channel axis. They treat a depth as part of the second channel axis.
     let order: &[usize] = match shape.len() {
         3 => &[2, 1, 0],
         4 => &[2, 3, 1, 0],
         _ => &[3, 4, 1, 2, 0],
     };
     let fan_in = shape[1..].iter().fold(1, |fan: usize, &size| fan.saturating_mul(size));
-    (stream.uniform(0, shape, fan_in).stored_in_order(order), stream.uniform(1, &[outputs], fan_in))
+    (rng.uniform(0, shape, fan_in).stored_in_order(order), rng.uniform(1, &[outputs], fan_in))
 }
 
-/// A layer over `$rank` axes, which runs the tensor method `$op`.
+/// Defines a layer for `$rank` spatial axes that calls the tensor method `$op`.
 macro_rules! conv {
     ($(#[$doc:meta])* $name:ident, $rank:literal, $op:ident) => {
         conv!(@any $(#[$doc])* $name, $rank, $op, false, "`[outputs, inputs / groups, kernel..]`");
@@ -79,7 +80,7 @@ macro_rules! conv {
         conv!(@any $(#[$doc])* $name, $rank, $op, true, "`[inputs, outputs / groups, kernel..]`");
 
         impl $name {
-            /// The places added at the end of the output: fewer than the stride or the dilation.
+            /// The extra length at the end of each axis of the output. It must be less than the stride or the dilation.
             #[must_use]
             pub fn output_padding(self, padding: impl PerAxis<$rank>) -> Self {
                 Self { options: self.options.output_padding(padding), ..self }
@@ -113,20 +114,21 @@ macro_rules! conv {
                 Self { filters, options: ConvOptions::new(), dilation: [1; $rank], causal: false }
             }
 
-            /// The step from one window to the next; at least 1.
+            /// The step from one window to the next. It must be at least 1.
             #[must_use]
             #[track_caller]
             pub fn stride(self, stride: impl PerAxis<$rank>) -> Self {
                 Self { options: self.options.stride(self.filters.positive("stride", stride.sizes())), ..self }
             }
 
-            /// The zeros added on each side or, in a transposed convolution, the places cut from each side.
+            /// How many zeros are added on each side of the input. A transposed convolution instead crops its output by
+/// that much.
             #[must_use]
             pub fn padding(self, padding: impl PerAxis<$rank>) -> Self {
                 Self { options: self.options.padding(padding), causal: false, ..self }
             }
 
-            /// The step between the kernel's taps; at least 1.
+            /// The spacing between the kernel's elements. It must be at least 1.
             #[must_use]
             #[track_caller]
             pub fn dilation(self, dilation: impl PerAxis<$rank>) -> Self {
@@ -157,8 +159,8 @@ macro_rules! conv {
             #[must_use]
             #[track_caller]
             pub fn with_weight(self, weight: Param) -> Self {
-                let weight = replacement(concat!(stringify!($name), "::with_weight"), weight, &self.weight().shape());
-                Self { filters: Filters { weight, stream: None, ..self.filters }, ..self }
+                let weight = with_shape_checked(concat!(stringify!($name), "::with_weight"), weight, &self.weight().shape());
+                Self { filters: Filters { weight, rng: None, ..self.filters }, ..self }
             }
 
             /// Uses `bias`, which may be shared with another layer.
@@ -168,8 +170,8 @@ macro_rules! conv {
             #[must_use]
             #[track_caller]
             pub fn with_bias(self, bias: Param) -> Self {
-                let bias = Some(replacement(concat!(stringify!($name), "::with_bias"), bias, &[self.filters.outputs]));
-                Self { filters: Filters { bias, stream: None, ..self.filters }, ..self }
+                let bias = Some(with_shape_checked(concat!(stringify!($name), "::with_bias"), bias, &[self.filters.outputs]));
+                Self { filters: Filters { bias, rng: None, ..self.filters }, ..self }
             }
 
             #[doc = concat!("The weight, ", $weight, ".")]
@@ -232,8 +234,8 @@ conv!(
 );
 
 impl Conv1d {
-    /// Pads only the start, in place of any other padding, so that no output depends on a later input. With a stride of
-    /// 1 the length stays.
+    /// Makes this a causal convolution, in which no output depends on a later input. It pads only the start, and
+    /// replaces any other padding. With a stride of 1, the output is as long as the input.
     ///
     /// ```
     /// use sintered::prelude::*;

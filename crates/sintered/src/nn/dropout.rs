@@ -3,8 +3,10 @@
 use super::Layer;
 use crate::{Mode, Module, Tensor};
 
-/// In training, zeroes each element with probability `p` and scales the others by `1 / (1 - p)`. In evaluation, returns
-/// its input.
+/// In training mode, zeroes each element with probability `p` and scales the others by `1 / (1 - p)`. In evaluation
+/// mode, it returns its input.
+///
+/// See Srivastava et al., "Dropout: A Simple Way to Prevent Neural Networks from Overfitting" (2014).
 ///
 /// ```
 /// use sintered::prelude::*;
@@ -21,7 +23,7 @@ pub struct Dropout {
 }
 
 impl Dropout {
-    /// A layer that drops the share `p`.
+    /// A layer that drops with probability `p`.
     ///
     /// # Panics
     /// If `p` is not between 0 and 1.
@@ -41,12 +43,15 @@ impl Layer for Dropout {
 macro_rules! channel_dropout {
     ($($name:ident $rank:literal $shape:literal,)*) => {$(
         #[doc = concat!("As [`Dropout`], for whole channels of `", $shape, "`. The batch axis may be left out.")]
+        ///
+        /// This is the *spatial dropout* of Tompson et al., "Efficient Object Localization Using Convolutional
+        /// Networks" (2015).
         #[derive(Debug, Module)]
         #[layer_kind]
         pub struct $name(Dropout);
 
         impl $name {
-            /// A layer that drops the share `p`.
+            /// A layer that drops with probability `p`.
             ///
             /// # Panics
             /// If `p` is not between 0 and 1.
@@ -59,7 +64,9 @@ macro_rules! channel_dropout {
         impl Layer for $name {
             fn forward(&self, x: &Tensor) -> Tensor {
                 let (name, mut shape) = (stringify!($name), x.shape().to_vec());
-                assert!(matches!(x.rank().checked_sub($rank), Some(1 | 2)), "{name}: expected {}, not {shape:?}", $shape);
+                let has_channels = matches!(x.rank().checked_sub($rank), Some(1 | 2));
+                assert!(has_channels, "{name}: expected {}, not {shape:?}", $shape);
+                // The mask has one element for each channel of each sample.
                 shape[x.rank() - $rank..].fill(1);
                 if self.0.mode.is_training() { x * x.new_ones(shape).dropout(self.0.p) } else { x.clone() }
             }

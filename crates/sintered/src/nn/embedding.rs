@@ -3,82 +3,85 @@
 use sintered_core::internal::{InOp, OrPanic, padding_row};
 
 use super::Layer;
-use super::init::replacement;
-use crate::{BagMode, DType, Generator, Module, Param, Result, Tensor, with_generator};
+use super::weights::{WeightRng, with_shape_checked};
+use crate::{BagMode, DType, Module, Param, Result, Tensor};
 
 /// A learned table with a row for each id.
 #[derive(Debug, Module)]
-struct Table {
+struct EmbeddingTable {
     weight: Param,
     padding_idx: Option<i64>,
     sparse_grad: bool,
-    /// The stream of a weight that the layer draws itself.
+    /// `padding_idx` draws the weight again from this. It is `None` once the user has supplied the weight.
     #[module(skip)]
-    stream: Option<Generator>,
+    rng: Option<WeightRng>,
 }
 
-impl Table {
-    /// Standard normal, with zeros in the padding row.
+impl EmbeddingTable {
+    /// A table that is standard normal, with zeros in the padding row.
     #[track_caller]
-    fn drawn(stream: Generator, shape: [usize; 2], padding_idx: Option<i64>) -> Self {
-        let source = stream.clone();
-        let weight = Param::lazy(shape, move || {
-            let weight = with_generator(&source.substream(0), || Tensor::randn(shape));
+    fn drawn(rng: WeightRng, shape: [usize; 2], padding_idx: Option<i64>) -> Self {
+        let weight = rng.lazy_param(0, &shape, move |shape| {
+            let weight = Tensor::randn(shape);
             let Some(row) = padding_idx else { return weight };
             weight.masked_fill(Tensor::arange(shape[0]).eq(row).unsqueeze(1), 0.0)
         });
-        Self { weight, padding_idx, sparse_grad: false, stream: Some(stream) }
+        Self { weight, padding_idx, sparse_grad: false, rng: Some(rng) }
     }
 
     #[track_caller]
-    fn padded(self, op: &str, index: i64) -> Self {
+    fn with_padding_idx(self, op: &str, index: i64) -> Self {
         let shape = self.weight.shape();
         let padding_idx = padding_row(op, Some(index), shape[0]).or_panic();
-        match self.stream {
-            Some(stream) => Self::drawn(stream, [shape[0], shape[1]], padding_idx).by_rows(self.sparse_grad),
+        match self.rng {
+            Some(rng) => Self::drawn(rng, [shape[0], shape[1]], padding_idx).with_sparse_grad(self.sparse_grad),
             None => Self { padding_idx, ..self },
         }
     }
 
-    fn by_rows(self, sparse_grad: bool) -> Self {
+    fn with_sparse_grad(self, sparse_grad: bool) -> Self {
         if sparse_grad {
             self.weight.allow_sparse_grad();
         }
         Self { sparse_grad, ..self }
     }
 
-    /// Lets `look_up` work on a table, ids and a padding id that give the same result as this table and `ids`.
+    /// Looks `ids` up with `op`, which takes a table, ids and a padding id.
+    ///
+    /// For a sparse gradient, it first gathers a small table with one row for each id, and gives `op` that. The
+    /// gradient of the small table is then the sparse gradient of the whole one.
     #[track_caller]
-    fn with_rows(&self, ids: &Tensor, look_up: impl FnOnce(&Tensor, &Tensor, Option<i64>) -> Result<Tensor>) -> Tensor {
+    fn look_up(&self, ids: &Tensor, op: &dyn Fn(&Tensor, &Tensor, Option<i64>) -> Result<Tensor>) -> Tensor {
         let table = self.weight.tensor();
-        if !self.sparse_grad || !table.requires_grad() || !ids.dtype().is_integer() || ids.numel() == 0 {
-            return look_up(&table, ids, self.padding_idx).or_panic();
+        let has_ids = ids.dtype().is_integer() && ids.numel() > 0;
+        if !(self.sparse_grad && table.requires_grad() && has_ids) {
+            return op(&table, ids, self.padding_idx).or_panic();
         }
-        // The small table has a row for each id, and one more for the padding.
-        let (flat, count) = (ids.flatten().cast(DType::I64), ids.numel() as i64);
-        let places = Tensor::arange(count).to(ids.device());
-        let (listed, owners, places) = match self.padding_idx {
-            Some(padding) => {
-                let listed = Tensor::cat(&[&flat, &flat.new_full([1], padding)], 0);
-                (listed.clone(), listed.eq(padding).where_cond(-1, listed), flat.eq(padding).where_cond(count, places))
-            }
-            None => (flat.clone(), flat, places),
-        };
-        let rows = self.weight.lookup_rows(&listed, &owners).in_op("embedding").or_panic();
-        look_up(&rows, &places.reshape(ids.shape()), self.padding_idx.map(|_| count)).or_panic()
+        let (flat_ids, count) = (ids.flatten().cast(DType::I64), ids.numel() as i64);
+        let mut small_ids = Tensor::arange(count).to(ids.device());
+        let (mut rows_read, mut rows_with_grad) = (flat_ids.clone(), flat_ids.clone());
+        if let Some(padding) = self.padding_idx {
+            // The padding row is the last of the small table, and gets no gradient.
+            rows_read = Tensor::cat(&[&flat_ids, &flat_ids.new_full([1], padding)], 0);
+            rows_with_grad = rows_read.eq(padding).where_cond(-1, &rows_read);
+            small_ids = flat_ids.eq(padding).where_cond(count, small_ids);
+        }
+        let small_table = self.weight.lookup_rows(&rows_read, &rows_with_grad).in_op("embedding").or_panic();
+        op(&small_table, &small_ids.reshape(ids.shape()), self.padding_idx.map(|_| count)).or_panic()
     }
 }
 
 macro_rules! table_methods {
     ($name:ident) => {
-        /// Makes this id padding: its row starts as zeros and gets no gradient. A negative one counts from the end.
+        /// Makes `index` the padding id, whose row starts as zeros and gets no gradient. A negative index counts from
+        /// the end.
         ///
         /// # Panics
         /// If the table has no such row.
         #[must_use]
         #[track_caller]
         pub fn padding_idx(mut self, index: i64) -> Self {
-            self.table = self.table.padded(stringify!($name), index);
+            self.table = self.table.with_padding_idx(stringify!($name), index);
             self
         }
 
@@ -89,19 +92,21 @@ macro_rules! table_methods {
         #[must_use]
         #[track_caller]
         pub fn with_weight(mut self, weight: Param) -> Self {
-            let weight = replacement(concat!(stringify!($name), "::with_weight"), weight, &self.weight().shape());
-            self.table = Table { weight, stream: None, ..self.table }.by_rows(self.table.sparse_grad);
+            let weight =
+                with_shape_checked(concat!(stringify!($name), "::with_weight"), weight, &self.weight().shape());
+            self.table = EmbeddingTable { weight, rng: None, ..self.table }.with_sparse_grad(self.table.sparse_grad);
             self
         }
 
-        /// Whether the table's gradient is held as just the rows that were used, so that a step costs the same however
-        /// many rows there are.
+        /// Whether the table has a sparse gradient, which holds only the rows that were used. A training step then
+        /// costs the same however many rows the table has. It is PyTorch's `sparse=True`.
         ///
-        /// Accumulation and clipping keep it so, and [`Param::grad`] makes it dense. Optimisers then leave every other
-        /// row alone, as `torch.optim.SparseAdam` does: it does not decay, and its momentum neither fades nor moves it.
+        /// The gradient stays sparse through accumulation and clipping, and [`Param::grad`] returns a dense copy.
+        /// Optimisers leave every other row alone, as `torch.optim.SparseAdam` does: no weight decay or momentum is
+        /// applied to it.
         #[must_use]
         pub fn sparse_grad(mut self, sparse_grad: bool) -> Self {
-            self.table = self.table.by_rows(sparse_grad);
+            self.table = self.table.with_sparse_grad(sparse_grad);
             self
         }
 
@@ -128,14 +133,14 @@ macro_rules! table_methods {
 #[layer_kind]
 pub struct Embedding {
     #[module(flatten)]
-    table: Table,
+    table: EmbeddingTable,
 }
 
 impl Embedding {
     /// A table of `count` rows.
     #[track_caller]
     pub fn new(count: usize, width: usize) -> Self {
-        Self { table: Table::drawn(Generator::fork(), [count, width], None) }
+        Self { table: EmbeddingTable::drawn(WeightRng::reserve(), [count, width], None) }
     }
 
     table_methods!(Embedding);
@@ -143,18 +148,19 @@ impl Embedding {
 
 impl Layer for Embedding {
     fn forward(&self, ids: &Tensor) -> Tensor {
-        self.table.with_rows(ids, Tensor::try_embedding)
+        self.table.look_up(ids, &Tensor::try_embedding)
     }
 }
 
-/// Maps bags of ids `[bags, len]` to the pooled vectors of each, `[bags, width]`. Pad short bags with `padding_idx`.
+/// Looks up bags of ids `[bags, len]` and pools each bag's vectors, which gives `[bags, width]`. Pad short bags with
+/// `padding_idx`.
 ///
 /// `weight` is `[count, width]` and starts standard normal.
 #[derive(Debug, Module)]
 #[layer_kind]
 pub struct EmbeddingBag {
     #[module(flatten)]
-    table: Table,
+    table: EmbeddingTable,
     mode: BagMode,
 }
 
@@ -162,10 +168,10 @@ impl EmbeddingBag {
     /// A table of `count` rows that takes the mean of each bag.
     #[track_caller]
     pub fn new(count: usize, width: usize) -> Self {
-        Self { table: Table::drawn(Generator::fork(), [count, width], None), mode: BagMode::Mean }
+        Self { table: EmbeddingTable::drawn(WeightRng::reserve(), [count, width], None), mode: BagMode::Mean }
     }
 
-    /// How a bag is pooled.
+    /// Whether it takes the sum, the mean or the maximum of each bag.
     #[must_use]
     pub fn mode(self, mode: BagMode) -> Self {
         Self { mode, ..self }
@@ -176,12 +182,12 @@ impl EmbeddingBag {
     /// The sum of each bag's vectors times `weights`, which has the shape of `ids`. It needs [`BagMode::Sum`].
     #[track_caller]
     pub fn forward_weighted(&self, ids: &Tensor, weights: &Tensor) -> Tensor {
-        self.table.with_rows(ids, |table, ids, padding| table.try_embedding_bag(ids, self.mode, Some(weights), padding))
+        self.table.look_up(ids, &|table, ids, padding| table.try_embedding_bag(ids, self.mode, Some(weights), padding))
     }
 }
 
 impl Layer for EmbeddingBag {
     fn forward(&self, ids: &Tensor) -> Tensor {
-        self.table.with_rows(ids, |table, ids, padding| table.try_embedding_bag(ids, self.mode, None, padding))
+        self.table.look_up(ids, &|table, ids, padding| table.try_embedding_bag(ids, self.mode, None, padding))
     }
 }

@@ -1,8 +1,9 @@
-//! The ways to draw a weight other than a layer's default.
+//! Weight initialisation schemes, for when a layer's default is not wanted.
 
 use sintered_core::internal::{OrPanic, formula, sizes};
 
-use crate::{DType, Generator, Param, Shape, Tensor, with_generator};
+use super::weights::WeightRng;
+use crate::{DType, Param, Shape, Tensor};
 
 /// A distribution for a weight, as in `torch.nn.init`.
 ///
@@ -21,12 +22,12 @@ use crate::{DType, Generator, Param, Shape, Tensor, with_generator};
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[must_use]
 pub struct Init {
-    kind: Kind,
+    scheme: InitScheme,
     gain: f64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Kind {
+enum InitScheme {
     Uniform {
         low: f64,
         high: f64,
@@ -35,14 +36,14 @@ enum Kind {
         mean: f64,
         std: f64,
     },
-    Truncated {
+    TruncatedNormal {
         mean: f64,
         std: f64,
         low: f64,
         high: f64,
     },
-    /// With a variance of one over the fan.
-    Scaled {
+    /// Normal or uniform, with a variance of one over the fan.
+    VarianceScaling {
         fan: Fan,
         normal: bool,
     },
@@ -57,8 +58,8 @@ enum Fan {
 }
 
 impl Init {
-    fn of(kind: Kind) -> Self {
-        Self { kind, gain: 1.0 }
+    fn of(scheme: InitScheme) -> Self {
+        Self { scheme, gain: 1.0 }
     }
 
     /// `value` everywhere.
@@ -78,7 +79,7 @@ impl Init {
     #[track_caller]
     pub fn uniform(low: f64, high: f64) -> Self {
         assert!(low <= high && (high - low).is_finite(), "Init: {low} to {high} is not a finite range");
-        Self::of(Kind::Uniform { low, high })
+        Self::of(InitScheme::Uniform { low, high })
     }
 
     /// Normal, with this mean and standard deviation.
@@ -88,7 +89,7 @@ impl Init {
     #[track_caller]
     pub fn normal(mean: f64, std: f64) -> Self {
         assert!(std >= 0.0 && (mean + std).is_finite(), "Init: no normal distribution has mean {mean} and std {std}");
-        Self::of(Kind::Normal { mean, std })
+        Self::of(InitScheme::Normal { mean, std })
     }
 
     /// The part of a normal distribution that lies between `low` and `high`. As in PyTorch, the bounds are values, not
@@ -102,36 +103,40 @@ impl Init {
             std > 0.0 && std.is_finite() && low < high && (mean.clamp(low, high) - mean).abs() / std <= 1e6,
             "Init: a normal distribution with mean {mean} and std {std} has nothing between {low} and {high}"
         );
-        Self::of(Kind::Truncated { mean, std, low, high })
+        Self::of(InitScheme::TruncatedNormal { mean, std, low, high })
     }
 
-    /// Uniform with a variance of `2 / (fan_in + fan_out)`, also named after Glorot.
+    /// Uniform with a variance of `2 / (fan_in + fan_out)`. See Glorot and Bengio, "Understanding the difficulty of
+    /// training deep feedforward neural networks" (2010).
     pub fn xavier_uniform() -> Self {
-        Self::of(Kind::Scaled { fan: Fan::Mean, normal: false })
+        Self::of(InitScheme::VarianceScaling { fan: Fan::Mean, normal: false })
     }
 
     /// Normal with a variance of `2 / (fan_in + fan_out)`.
     pub fn xavier_normal() -> Self {
-        Self::of(Kind::Scaled { fan: Fan::Mean, normal: true })
+        Self::of(InitScheme::VarianceScaling { fan: Fan::Mean, normal: true })
     }
 
-    /// Uniform with a variance of `gain² / fan_in`, also named after He. The gain starts as `√2`, which suits ReLU.
+    /// Uniform with a variance of `gain² / fan_in`. The default gain is `√2`, which suits ReLU. See He et al., "Delving
+    /// Deep into Rectifiers" (2015).
     pub fn kaiming_uniform() -> Self {
-        Self::of(Kind::Scaled { fan: Fan::In, normal: false }).gain(std::f64::consts::SQRT_2)
+        Self::of(InitScheme::VarianceScaling { fan: Fan::In, normal: false }).gain(std::f64::consts::SQRT_2)
     }
 
-    /// Normal with a variance of `gain² / fan_in`. The gain starts as `√2`, which suits ReLU.
+    /// Normal with a variance of `gain² / fan_in`. The default gain is `√2`, which suits ReLU.
     pub fn kaiming_normal() -> Self {
-        Self::of(Kind::Scaled { fan: Fan::In, normal: true }).gain(std::f64::consts::SQRT_2)
+        Self::of(InitScheme::VarianceScaling { fan: Fan::In, normal: true }).gain(std::f64::consts::SQRT_2)
     }
 
-    /// A random matrix `[outputs, everything else]` whose rows, or columns if they are fewer, are orthonormal.
+    /// A random matrix `[outputs, everything else]` whose rows are orthonormal, or whose columns are if there are fewer
+    /// of those. See Saxe et al., "Exact solutions to the nonlinear dynamics of learning in deep linear neural
+    /// networks" (2014).
     pub fn orthogonal() -> Self {
-        Self::of(Kind::Orthogonal)
+        Self::of(InitScheme::Orthogonal)
     }
 
-    /// Sets the factor on every value. The usual ones are `√2` before ReLU, `√(2 / (1 + slope²))` before leaky ReLU,
-    /// 5/3 before tanh, and otherwise 1.
+    /// Sets the factor by which every value is multiplied. The usual gains are `√2` before ReLU, `√(2 / (1 + slope²))`
+    /// before leaky ReLU, 5/3 before tanh, and otherwise 1.
     ///
     /// # Panics
     /// If it is not finite.
@@ -141,16 +146,17 @@ impl Init {
         Self { gain, ..self }
     }
 
-    /// Makes Kaiming's variance `gain² / fan_out`, which keeps the size of gradients rather than of activations.
+    /// Makes Kaiming's variance `gain² / fan_out`, which preserves the variance of gradients rather than of
+    /// activations.
     ///
     /// # Panics
     /// For any other distribution.
     #[track_caller]
     pub fn fan_out(self) -> Self {
-        let Kind::Scaled { fan: Fan::In | Fan::Out, normal } = self.kind else {
+        let InitScheme::VarianceScaling { fan: Fan::In | Fan::Out, normal } = self.scheme else {
             panic!("Init: `fan_out` applies only to `kaiming_uniform` and `kaiming_normal`")
         };
-        Self { kind: Kind::Scaled { fan: Fan::Out, normal }, ..self }
+        Self { scheme: InitScheme::VarianceScaling { fan: Fan::Out, normal }, ..self }
     }
 
     /// Draws an `f32` tensor.
@@ -163,13 +169,17 @@ impl Init {
         if shape.contains(&0) {
             return Tensor::zeros(shape);
         }
-        let values = match self.kind {
-            Kind::Uniform { low, high } => Tensor::uniform(low, high, shape),
-            Kind::Normal { mean, std } => Tensor::randn(shape) * std + mean,
-            Kind::Truncated { mean, std, low, high } => truncated(shape, mean, std, [low, high]),
-            Kind::Scaled { fan, normal: true } => Tensor::randn(shape) / fan.of(shape).sqrt(),
-            Kind::Scaled { fan, normal: false } => Tensor::uniform(-1.0, 1.0, shape) * (3.0 / fan.of(shape)).sqrt(),
-            Kind::Orthogonal => {
+        let values = match self.scheme {
+            InitScheme::Uniform { low, high } => Tensor::uniform(low, high, shape),
+            InitScheme::Normal { mean, std } => Tensor::randn(shape) * std + mean,
+            InitScheme::TruncatedNormal { mean, std, low, high } => {
+                sample_truncated_normal(shape, mean, std, [low, high])
+            }
+            InitScheme::VarianceScaling { fan, normal: true } => Tensor::randn(shape) / fan.of(shape).sqrt(),
+            InitScheme::VarianceScaling { fan, normal: false } => {
+                Tensor::uniform(-1.0, 1.0, shape) * (3.0 / fan.of(shape)).sqrt()
+            }
+            InitScheme::Orthogonal => {
                 let matrix = Tensor::randn(shape).flatten_from(1).cast(DType::F64);
                 let tall = matrix.size(0) > matrix.size(1);
                 let matrix = if tall { orthonormal_rows(&matrix.t()).t() } else { orthonormal_rows(&matrix) };
@@ -179,14 +189,15 @@ impl Init {
         values * self.gain
     }
 
-    /// A parameter that is drawn when it is first read, as those of layers are. It panics as [`tensor`](Self::tensor).
+    /// A parameter whose value is drawn when it is first read, like those of layers. It panics where
+    /// [`tensor`](Self::tensor) does.
     #[track_caller]
     pub fn param(self, shape: impl Shape) -> Param {
-        let (shape, stream) = (self.checked(shape), Generator::fork());
-        Param::lazy(shape.clone(), move || with_generator(&stream.substream(0), || self.tensor(&shape[..])))
+        let shape = self.checked(shape);
+        WeightRng::reserve().lazy_param(0, &shape, move |shape| self.tensor(shape))
     }
 
-    /// Gives `param` a new value, in its dtype and on its device. It panics as [`tensor`](Self::tensor).
+    /// Gives `param` a new value, keeping its dtype and device. It panics where [`tensor`](Self::tensor) does.
     #[track_caller]
     pub fn apply(self, param: &Param) {
         param.set(self.tensor(param.shape()).cast(param.dtype()).to(param.device()));
@@ -196,7 +207,7 @@ impl Init {
     fn checked(self, shape: impl Shape) -> Vec<usize> {
         let shape = sizes("Init", &shape.list()).or_panic().to_vec();
         assert!(
-            shape.len() >= 2 || !matches!(self.kind, Kind::Scaled { .. } | Kind::Orthogonal),
+            shape.len() >= 2 || !matches!(self.scheme, InitScheme::VarianceScaling { .. } | InitScheme::Orthogonal),
             "Init: a Xavier, Kaiming or orthogonal weight needs at least two axes, but the shape is {shape:?}"
         );
         shape
@@ -214,7 +225,7 @@ impl Fan {
     }
 }
 
-/// Gram–Schmidt on halves, so that the work is matrix products.
+/// Recursive block Gram–Schmidt, which splits the rows in halves so that nearly all the work is in matrix products.
 fn orthonormal_rows(x: &Tensor) -> Tensor {
     let (rows, half) = (x.size(0), x.size(0) / 2);
     if rows == 1 {
@@ -225,14 +236,19 @@ fn orthonormal_rows(x: &Tensor) -> Tensor {
     Tensor::cat(&[top, bottom], 0)
 }
 
-/// Rejection sampling of the distance from the densest point of the range, in deviations. Proposals are uniform over
-/// where the density is within e⁻²⁰ of that there, so at least one in 21 is accepted, however far out the range is.
+/// Rejection sampling with a uniform proposal.
+///
+/// What is sampled is `d`, the distance in standard deviations from the densest point of the range. Proposals cover
+/// only where the density is at least e⁻²⁰ of that point's. So at least one in 21 is accepted, however far into the
+/// tail the range is.
 #[track_caller]
-fn truncated(shape: &[usize], mean: f64, std: f64, [low, high]: [f64; 2]) -> Tensor {
+fn sample_truncated_normal(shape: &[usize], mean: f64, std: f64, [low, high]: [f64; 2]) -> Tensor {
     let peak = mean.clamp(low, high);
     let offset = (peak - mean) / std;
-    let reach = 40.0 / ((offset * offset + 40.0).sqrt() + offset.abs());
-    let (first, last) = (((low - peak) / std).max(-reach), ((high - peak) / std).min(reach));
+    // This solves `d² / 2 + |offset| · d = 20` for `d`.
+    let half_width = 40.0 / ((offset * offset + 40.0).sqrt() + offset.abs());
+    let (first, last) = (((low - peak) / std).max(-half_width), ((high - peak) / std).min(half_width));
+    // A rejected proposal becomes NaN.
     let accept = formula!("truncated_normal", |d, u, offset| u.lt((d * (d * -0.5 - offset)).exp()).select(d, f64::NAN));
 
     let fill = |values: &mut [f32]| {

@@ -1,4 +1,4 @@
-//! The trait for one-in, one-out modules, and the layer that only passes a tensor on.
+//! The [`Layer`] trait, for modules that map one tensor to one tensor, and the identity layer.
 
 use std::sync::Arc;
 
@@ -30,7 +30,7 @@ pub trait Layer: Module + sealed::CopyLayer + 'static {
 mod sealed {
     use super::{Copier, Layer};
 
-    /// Lets a layer whose type is erased be copied.
+    /// Lets a `dyn Layer` be deep-copied.
     pub trait CopyLayer {
         fn copy_layer(&self, copier: &mut Copier) -> Box<dyn Layer>;
     }

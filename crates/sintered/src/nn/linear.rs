@@ -5,12 +5,12 @@ use std::sync::{Arc, OnceLock};
 use sintered_core::internal::{InOp, OrPanic};
 
 use super::adapter::AdapterSlot;
-use super::init::{Stream, replacement};
+use super::weights::{WeightRng, with_shape_checked};
 use super::{Layer, QuantizedWeight};
 use crate::module::{Copier, Entry, Visitor};
 use crate::{Module, Param, Stateful, Tensor};
 
-/// `x·weightᵀ + bias`: maps `[.., inputs]` to `[.., outputs]`.
+/// A fully connected (dense) layer, `x·weightᵀ + bias`. It maps `[.., inputs]` to `[.., outputs]`.
 ///
 /// `weight` is `[outputs, inputs]` and `bias` is `[outputs]`. Both start uniform within `±1/√inputs`.
 ///
@@ -24,24 +24,28 @@ use crate::{Module, Param, Stateful, Tensor};
 /// ```
 #[derive(Debug)]
 pub struct Linear {
-    weight: Replaceable,
-    /// If it is there, it is the weight, and `weight` is only a way to look at it.
+    weight: ReplaceableParam,
+    /// If this is set, `forward` uses it, and `weight` is only a lazy `f32` copy for users to read.
     quantized: Option<QuantizedWeight>,
     bias: Option<Param>,
     adapter: AdapterSlot,
 }
 
-/// A parameter and any that took its place. The earlier ones stay, since references to them may be alive.
+/// A parameter that can be replaced through `&self`. It is a linked list, since references to the earlier parameters
+/// may still be alive.
 #[derive(Debug)]
-struct Replaceable(Param, OnceLock<Box<Self>>);
+struct ReplaceableParam {
+    param: Param,
+    successor: OnceLock<Box<Self>>,
+}
 
-impl Replaceable {
+impl ReplaceableParam {
     fn new(param: Param) -> Self {
-        Self(param, OnceLock::new())
+        Self { param, successor: OnceLock::new() }
     }
 
     fn latest(&self) -> &Self {
-        self.1.get().map_or(self, |next| next.latest())
+        self.successor.get().map_or(self, |next| next.latest())
     }
 }
 
@@ -49,11 +53,11 @@ impl Linear {
     /// A layer with a bias.
     #[track_caller]
     pub fn new(inputs: usize, outputs: usize) -> Self {
-        let stream = Stream::reserve();
+        let rng = WeightRng::reserve();
         Self {
-            weight: Replaceable::new(stream.uniform(0, &[outputs, inputs], inputs)),
+            weight: ReplaceableParam::new(rng.uniform(0, &[outputs, inputs], inputs)),
             quantized: None,
-            bias: Some(stream.uniform(1, &[outputs], inputs)),
+            bias: Some(rng.uniform(1, &[outputs], inputs)),
             adapter: AdapterSlot::new(None),
         }
     }
@@ -71,31 +75,36 @@ impl Linear {
     #[must_use]
     #[track_caller]
     pub fn with_weight(self, weight: Param) -> Self {
-        let weight = replacement("Linear::with_weight", weight, &self.weight().shape());
-        Self { weight: Replaceable::new(weight), quantized: None, ..self }
+        let weight = with_shape_checked("Linear::with_weight", weight, &self.weight().shape());
+        Self { weight: ReplaceableParam::new(weight), quantized: None, ..self }
     }
 
-    /// Unties a layer that is part of a model already: it uses `weight` from here on, and compiled functions trace again.
+    /// Unties the weight of a layer that is already part of a model. It uses `weight` from now on, and compiled
+    /// functions trace again.
     #[doc(hidden)]
     #[track_caller]
     pub fn untie_weight(&self, weight: Param) {
-        let mut next = Box::new(Replaceable::new(replacement("untie_weight", weight, &self.weight().shape())));
-        // Replacing the adapter, if only by itself, retires the plans that hold the earlier weight.
+        let mut next =
+            Box::new(ReplaceableParam::new(with_shape_checked("untie_weight", weight, &self.weight().shape())));
+        // Replacing the adapter, even by itself, fails the guards of the plans that hold the earlier weight.
         self.adapter.replace("untie_weight", self.adapter());
-        while let Err(outrun) = self.weight.latest().1.set(next) {
-            next = outrun;
+        // This fails only if another thread has appended a parameter meanwhile.
+        while let Err(rejected) = self.weight.latest().successor.set(next) {
+            next = rejected;
         }
     }
 
-    /// Uses `weight`, which is not trained, and may be shared with another layer. Inputs must then be `f32`.
+    /// Uses the quantised `weight`, which is not trained and may be shared with another layer. Inputs must then be
+    /// `f32`.
     ///
     /// # Panics
     /// If its shape is not `[outputs, inputs]`.
     #[must_use]
     #[track_caller]
     pub fn with_quantized_weight(self, weight: QuantizedWeight) -> Self {
-        let view = replacement("Linear::with_quantized_weight", widened(&weight), &self.weight().shape());
-        Self { weight: Replaceable::new(view), quantized: Some(weight), ..self }
+        let view =
+            with_shape_checked("Linear::with_quantized_weight", dequantized_copy(&weight), &self.weight().shape());
+        Self { weight: ReplaceableParam::new(view), quantized: Some(weight), ..self }
     }
 
     /// Uses `bias`, which may be shared with another layer.
@@ -105,13 +114,13 @@ impl Linear {
     #[must_use]
     #[track_caller]
     pub fn with_bias(self, bias: Param) -> Self {
-        Self { bias: Some(replacement("Linear::with_bias", bias, &self.weight().shape()[..1])), ..self }
+        Self { bias: Some(with_shape_checked("Linear::with_bias", bias, &self.weight().shape()[..1])), ..self }
     }
 
     /// The weight, `[outputs, inputs]`. If that is quantized, this is a frozen `f32` copy, made when it is first read,
     /// which `forward` does not use.
     pub fn weight(&self) -> &Param {
-        &self.weight.latest().0
+        &self.weight.latest().param
     }
 
     /// The weight, if it is quantized.
@@ -124,8 +133,10 @@ impl Linear {
         self.bias.as_ref()
     }
 
-    /// For each row, the one of `blocks` equal blocks of the outputs that its bucket names: `[rows, inputs]` gives
-    /// `[rows, outputs / blocks]`. It equals [`Tensor::select_block`] of the whole output, but computes no other block.
+    /// Splits the outputs into `blocks` equal blocks, and computes for each row only the block that its entry of
+    /// `buckets` names. `[rows, inputs]` gives `[rows, outputs / blocks]`.
+    ///
+    /// The result equals [`Tensor::select_block`] of the whole output. NNUE's output buckets work this way.
     ///
     /// # Panics
     /// If a bucket is not in `0..blocks`.
@@ -140,9 +151,10 @@ impl Linear {
         }
     }
 
-    /// From now on adds the output of `adapter`, such as LoRA's two thin layers, for the same input to its own.
+    /// Attaches an adapter: from now on, the layer's output is its own plus that of `adapter` for the same input.
     ///
-    /// It replaces any earlier adapter. Its state is named `adapter.…`, and compiled functions trace again.
+    /// It replaces any earlier adapter. Its state is named `adapter.…`, and compiled functions trace again. The example
+    /// makes the adapters of Hu et al., "LoRA: Low-Rank Adaptation of Large Language Models" (2021).
     ///
     /// ```
     /// use sintered::prelude::*;
@@ -172,22 +184,24 @@ impl Linear {
         self.adapter.get()
     }
 
-    /// Calls `action` with the name of every `Linear` in `model`, however deep or private, except those in adapters. A
-    /// shared layer is met once for each of its names.
+    /// Calls `action` with every `Linear` in `model` and its name, however deeply nested or private it is. Layers
+    /// inside adapters are left out. A shared layer is visited once for each of its names.
     pub fn for_each_in(model: &(impl Stateful + ?Sized), mut action: impl FnMut(&str, &Self)) {
-        let mut adapter: Option<String> = None;
+        // A layer is visited just before its adapter, so only the latest layer's adapter has to be skipped.
+        let mut adapter_prefix: Option<String> = None;
         Visitor::walk(model, |name, entry| {
             let Entry::Layer(layer) = entry else { return };
             let Some(linear) = layer.downcast_ref() else { return };
-            if adapter.as_ref().is_none_or(|prefix| !name.starts_with(prefix)) {
-                adapter = Some(if name.is_empty() { "adapter".to_owned() } else { format!("{name}.adapter") });
+            let is_in_adapter = adapter_prefix.as_ref().is_some_and(|prefix| name.starts_with(prefix));
+            if !is_in_adapter {
+                adapter_prefix = Some(if name.is_empty() { "adapter".to_owned() } else { format!("{name}.adapter") });
                 action(name, linear);
             }
         });
     }
 }
 
-fn widened(weight: &QuantizedWeight) -> Param {
+fn dequantized_copy(weight: &QuantizedWeight) -> Param {
     let source = weight.clone();
     let copy = Param::lazy(weight.shape(), move || source.dequantize());
     copy.freeze();
@@ -223,7 +237,9 @@ impl Stateful for Linear {
 
     fn copy_state(&self, copier: &mut Copier) -> Self {
         let quantized = self.quantized.copy_state(copier);
-        let weight = Replaceable::new(quantized.as_ref().map_or_else(|| self.weight().copy_state(copier), widened));
+        let weight = ReplaceableParam::new(
+            quantized.as_ref().map_or_else(|| self.weight().copy_state(copier), dequantized_copy),
+        );
         Self { weight, quantized, bias: self.bias.copy_state(copier), adapter: self.adapter.copy_state(copier) }
     }
 }

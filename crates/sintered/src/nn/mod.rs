@@ -1,7 +1,7 @@
 //! Layers, with PyTorch's defaults, initialisation and parameter names.
 //!
-//! A layer reserves its random stream in `new` and draws its weights when they are first read. So builders cost
-//! nothing, and a model that is loaded from a file never draws at all.
+//! Initialisation is lazy. A layer reserves a random number generator in `new`, and draws its weights only when they
+//! are first read. So builder methods cost nothing, and a model that is loaded from a file never draws any.
 
 mod activation;
 mod adapter;
@@ -9,7 +9,6 @@ mod batch_norm;
 mod conv;
 mod dropout;
 mod embedding;
-mod init;
 mod initializer;
 mod layer;
 mod linear;
@@ -23,6 +22,7 @@ mod sequential;
 mod shape;
 mod sparse_linear;
 mod transformer;
+mod weights;
 
 pub use self::activation::{
     ClippedRelu, Elu, Gelu, Glu, Hardsigmoid, Hardswish, Hardtanh, LeakyRelu, LogSigmoid, LogSoftmax, Mish, PRelu,

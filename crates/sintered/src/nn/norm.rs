@@ -1,9 +1,10 @@
-//! Layer, RMS, group and instance norm. Each works on one sample at a time, so training and evaluation are alike.
+//! Layer, RMS, group and instance normalisation. Each treats every sample on its own, so it is the same in training and
+//! in evaluation.
 
 use sintered_core::internal::{OrPanic, sizes};
 
 use super::Layer;
-use super::init::replacement;
+use super::weights::with_shape_checked;
 use crate::{DType, Module, Param, Shape, Tensor};
 
 /// The scale and shift that follow a norm. They start as ones and zeros.
@@ -33,7 +34,7 @@ impl Affine {
 /// The methods of a norm with the fields `affine` and `eps`.
 macro_rules! norm_methods {
     ($name:ident $(, $bias:ident)?) => {
-        /// What is added under the root.
+        /// The number that is added to the variance, or to the mean square, before its square root is taken.
         ///
         /// # Panics
         /// If it is negative.
@@ -58,7 +59,7 @@ macro_rules! norm_methods {
         #[track_caller]
         pub fn with_weight(mut self, weight: Param) -> Self {
             let op = concat!(stringify!($name), "::with_weight");
-            self.affine.weight = Some(replacement(op, weight, &self.affine.shape));
+            self.affine.weight = Some(with_shape_checked(op, weight, &self.affine.shape));
             self
         }
 
@@ -85,8 +86,10 @@ macro_rules! norm_methods {
 
 const EPS: f64 = 1e-5;
 
-/// Gives mean 0 and variance 1 over the last axes, then scales by `weight` and shifts by `bias`, which have their
-/// shape.
+/// Normalises the last axes to mean 0 and variance 1, then scales by `weight` and shifts by `bias`. Both have the shape
+/// of those axes.
+///
+/// See Ba, Kiros and Hinton, "Layer Normalization" (2016).
 ///
 /// ```
 /// use sintered::prelude::*;
@@ -119,7 +122,9 @@ impl Layer for LayerNorm {
     }
 }
 
-/// Divides by the root mean square over the last axes, then scales by `weight`, which has their shape.
+/// Divides by the root mean square over the last axes, then scales by `weight`, which has the shape of those axes.
+///
+/// See Zhang and Sennrich, "Root Mean Square Layer Normalization" (2019).
 #[derive(Debug, Module)]
 #[layer_kind]
 pub struct RmsNorm {
@@ -148,6 +153,8 @@ impl Layer for RmsNorm {
 
 /// Normalises each group of channels of each sample of `[n, channels, ..]`, then scales by `weight` and shifts by
 /// `bias`, which are `[channels]`.
+///
+/// See Wu and He, "Group Normalization" (2018).
 #[derive(Debug, Module)]
 #[layer_kind]
 pub struct GroupNorm {
@@ -185,6 +192,9 @@ macro_rules! instance_norms {
         #[doc = concat!("Normalises each channel of each sample of ", $shape, ", or of one sample without `n`.")]
         ///
         /// It has no parameters unless [`affine`](Self::affine) is called, and keeps no running statistics.
+        ///
+        /// See Ulyanov, Vedaldi and Lempitsky, "Instance Normalization: The Missing Ingredient for Fast Stylization"
+        /// (2016).
         #[derive(Debug, Module)]
         #[layer_kind]
         pub struct $name {

@@ -3,7 +3,7 @@
 use super::Layer;
 use crate::{Module, PerAxis, Tensor, Window};
 
-/// Layers from the name, the tensor method and the number of pooled axes of each.
+/// Defines layers, each from its name, its tensor method and the number of axes that it pools.
 macro_rules! pools {
     (@layer $name:ident $method:ident $setting:ty) => {
         #[doc = concat!("[`Tensor::", stringify!($method), "`] as a layer.")]
@@ -21,7 +21,8 @@ macro_rules! pools {
         pools!(@layer $name $method Window<$rank>);
 
         impl $name {
-            /// Pools over `window`: a size, which is also the stride, or a [`Window`].
+            /// A layer that pools over `window`. That is either a [`Window`] or a kernel size, which is then also the
+            /// stride.
             ///
             /// # Panics
             /// If its size, stride or dilation is 0, or its padding is more than half its size.
@@ -35,7 +36,7 @@ macro_rules! pools {
         pools!(@layer $name $method [usize; $rank]);
 
         impl $name {
-            /// Pools to `size`: one number for all axes, or one for each.
+            /// A layer whose output has `size`, which is one number for all axes or one for each.
             pub fn new(size: impl PerAxis<$rank>) -> Self {
                 Self(size.sizes())
             }

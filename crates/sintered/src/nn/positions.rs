@@ -1,13 +1,13 @@
-//! Layers that tell a transformer where each token is.
+//! Positional encodings, which tell a transformer where each token is: learned, sinusoidal and rotary (RoPE).
 
 use sintered_core::internal::formula;
 
 use super::{Embedding, Layer};
 use crate::{DType, Module, Param, Tensor};
 
-/// `0, 1, ..` for each entry of the last axis but one.
+/// The positions `0..length` for an input `[.., length, width]`.
 #[track_caller]
-fn from_start(op: &str, x: &Tensor) -> Tensor {
+fn default_positions(op: &str, x: &Tensor) -> Tensor {
     assert!(x.rank() >= 2, "{op}: expected shape [.., length, width], not {:?}", x.shape());
     Tensor::arange(x.size(-2)).to(x.device())
 }
@@ -65,8 +65,10 @@ impl Layer for LearnedPositions {
     }
 }
 
-/// Adds fixed waves to each position `p` of `[.., length, width]`, at any length: `sin(p / 10000^(2i / width))` to
-/// feature `2i`, and the cosine to feature `2i + 1`.
+/// Adds a fixed sinusoidal encoding to each position `p` of `[.., length, width]`, at any length.
+///
+/// Feature `2i` gets `sin(p / 10000^(2i / width))`, and feature `2i + 1` gets the cosine. See Vaswani et al.,
+/// "Attention Is All You Need" (2017).
 #[derive(Debug, Module)]
 #[layer_kind]
 pub struct SinusoidalPositions {
@@ -91,15 +93,17 @@ impl SinusoidalPositions {
 
 impl Layer for SinusoidalPositions {
     fn forward(&self, x: &Tensor) -> Tensor {
-        self.forward_at(x, &from_start("SinusoidalPositions", x))
+        self.forward_at(x, &default_positions("SinusoidalPositions", x))
     }
 }
 
-/// Rotates pairs of features of queries or keys `[.., length, width]` by angles that grow with their position. The dot
-/// product of a query and a key then depends only on how far apart they are.
+/// Rotary position embedding (RoPE). It rotates pairs of features of queries or keys `[.., length, width]` by angles
+/// that grow with their position. The dot product of a query and a key then depends only on how far apart they are.
 ///
-/// Pair `i` turns by `position / base^(2i / width)`. It is features `i` and `i + width / 2`, as in Hugging Face's
+/// Pair `i` is rotated by `position / base^(2i / width)`. It is features `i` and `i + width / 2`, as in Hugging Face's
 /// Llama, unless the layer is [`interleaved`](Self::interleaved).
+///
+/// See Su et al., "RoFormer: Enhanced Transformer with Rotary Position Embedding" (2021).
 #[derive(Clone, Debug, Module)]
 #[layer_kind]
 pub struct RotaryPositions {
@@ -119,7 +123,7 @@ impl RotaryPositions {
         Self { width, base: 10_000.0, interleaved: false }
     }
 
-    /// The base of the wavelengths, often called theta.
+    /// The base of the wavelengths, which Hugging Face calls `rope_theta`.
     ///
     /// # Panics
     /// If it is not positive.
@@ -143,16 +147,16 @@ impl RotaryPositions {
         let (angles, pairs) = (angles(positions, self.width, self.base, x), self.width / 2);
         let (sizes, axis) = if self.interleaved { ([pairs, 2], -1) } else { ([2, pairs], -2) };
         let parts = x.unflatten(-1, sizes).unbind(axis);
-        let turn = formula!("rotary", |a, b, cos, sin| => {
+        let rotate = formula!("rotary", |a, b, cos, sin| => {
             let [x, y] = [a, b].map(|part| part.cast(cos.dtype()));
             [x * cos - y * sin, x * sin + y * cos].map(|part| part.cast(a.dtype()))
         });
-        Tensor::stack(&turn.apply_all(&[&parts[0], &parts[1], &angles.cos(), &angles.sin()]), axis).flatten_from(-2)
+        Tensor::stack(&rotate.apply_all(&[&parts[0], &parts[1], &angles.cos(), &angles.sin()]), axis).flatten_from(-2)
     }
 }
 
 impl Layer for RotaryPositions {
     fn forward(&self, x: &Tensor) -> Tensor {
-        self.forward_at(x, &from_start("RotaryPositions", x))
+        self.forward_at(x, &default_positions("RotaryPositions", x))
     }
 }

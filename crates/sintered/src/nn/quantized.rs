@@ -1,4 +1,4 @@
-//! Weights in eight bits.
+//! 8-bit weight-only quantisation.
 
 use sintered_core::internal::{InOp, OrPanic, dequantize, expand_scales, formula, narrow_multiply};
 use sintered_ir::op::NarrowMatmul;
@@ -6,13 +6,15 @@ use sintered_ir::op::NarrowMatmul;
 use crate::{Buffer, DType, Module, PadMode, Tensor};
 
 const BLOCK: usize = NarrowMatmul::BLOCK;
-/// How many weights are converted at a time, which bounds the memory that it takes.
-const PIECE: usize = 1 << 19;
+/// How many weights are quantised at a time, which limits the temporary memory.
+const CHUNK_ELEMENTS: usize = 1 << 19;
 
-/// A fixed matrix in 8.5 bits a weight: a signed byte each, and an `f32` scale for every 64 weights of a row.
+/// A matrix that is quantised to 8 bits, symmetrically and in blocks. It is not trained.
 ///
-/// A weight is off by at most 1/254 of the largest in its block. Activations stay `f32`, and gradients pass through to
-/// them. A clone shares the storage, which is how a table is tied to a head. Its state is `bytes` and `scales`.
+/// Each weight is a signed byte, and every 64 weights of a row share an `f32` scale, which makes 8.5 bits a weight. The
+/// error of a weight is at most 1/254 of the largest in its block. Activations stay `f32`, and gradients flow to them.
+///
+/// A clone shares the storage, which is how an embedding is tied to an output layer. Its state is `bytes` and `scales`.
 ///
 /// ```
 /// use sintered::prelude::*;
@@ -24,13 +26,13 @@ const PIECE: usize = 1 << 19;
 /// ```
 #[derive(Clone, Debug, Module)]
 pub struct QuantizedWeight {
-    /// Two's complement.
+    /// Signed bytes, stored as `u8` in two's complement.
     bytes: Buffer,
     scales: Buffer,
 }
 
 impl QuantizedWeight {
-    /// Rounds `weight`.
+    /// Quantises `weight`, rounding each element to the nearest step.
     ///
     /// # Panics
     /// If it is not a matrix of floats with at least one element.
@@ -46,13 +48,13 @@ impl QuantizedWeight {
             let steps = scale.gt(0.0).select((weight / scale).round(), 0.0);
             steps.lt(0.0).select(steps + 256.0, steps).cast(DType::U8)
         });
-        let height = PIECE.div_ceil(columns);
-        for (index, piece) in weight.detach().split(height, 0).iter().enumerate() {
-            let piece = piece.cast(DType::F32);
-            let padded = piece.pad([0, blocks * BLOCK - columns], PadMode::Constant(0.0));
+        let chunk_rows = CHUNK_ELEMENTS.div_ceil(columns);
+        for (index, chunk) in weight.detach().split(chunk_rows, 0).iter().enumerate() {
+            let chunk = chunk.cast(DType::F32);
+            let padded = chunk.pad([0, blocks * BLOCK - columns], PadMode::Constant(0.0));
             let scale = padded.unflatten(1, [blocks, BLOCK]).abs().max_axis(2) / 127.0;
-            let start = Tensor::new((index * height) as i64).to(weight.device());
-            bytes.set_slice(0, &start, &round.apply(&[&piece, &expand_scales(&scale, columns)]));
+            let start = Tensor::new((index * chunk_rows) as i64).to(weight.device());
+            bytes.set_slice(0, &start, &round.apply(&[&chunk, &expand_scales(&scale, columns)]));
             scales.set_slice(0, &start, &scale);
         }
         Self { bytes, scales }
@@ -63,12 +65,12 @@ impl QuantizedWeight {
         self.bytes.shape()
     }
 
-    /// The rounded weights, as `f32`.
+    /// The quantised weights, converted back to `f32`.
     pub fn dequantize(&self) -> Tensor {
         dequantize(&self.bytes.tensor(), &self.scales())
     }
 
-    /// The rows that the integers `ids` name, as `f32`: `[..]` gives `[.., columns]`.
+    /// Looks up the rows with the integer `ids`, as `f32`: `[..]` gives `[.., columns]`.
     ///
     /// # Panics
     /// If there is no such row.
@@ -91,7 +93,7 @@ impl QuantizedWeight {
         y.in_op("linear").or_panic().reshape([leading, &[bytes.size(0)]].concat())
     }
 
-    /// `Module::cast` may have converted them.
+    /// The scales as `f32`, even if `Module::cast` has converted them.
     fn scales(&self) -> Tensor {
         self.scales.tensor().cast(DType::F32)
     }

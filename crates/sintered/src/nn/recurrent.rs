@@ -1,43 +1,43 @@
-//! Recurrent layers: the stack of layers and directions that all share, and its three public faces.
+//! The recurrent layers [`Rnn`], [`Lstm`] and [`Gru`], and the stack of layers and directions that they share.
 
 use sintered_core::internal::{InOp, OrPanic, require};
 use sintered_ir::op::RecurrentCell;
 
-use super::init::Stream;
+use super::weights::WeightRng;
 use super::{Dropout, Layer};
 use crate::module::{Copier, Visitor};
 use crate::{DType, Module, Param, Result, Stateful, Tensor};
 
-/// What the builders set.
+/// What the builder methods set.
 #[derive(Clone, Debug)]
-struct Settings {
+struct RecurrentSettings {
     name: &'static str,
     cell: RecurrentCell,
     inputs: usize,
     hidden: usize,
     layers: usize,
     directions: usize,
-    biased: bool,
+    has_bias: bool,
     batch_first: bool,
-    stream: Stream,
+    rng: WeightRng,
 }
 
 #[derive(Debug)]
-struct Stack {
-    settings: Settings,
-    /// For each direction of each layer, the parameters that [`NAMES`] lists, or the first two of them.
+struct RecurrentStack {
+    settings: RecurrentSettings,
+    /// For each direction of each layer, the parameters that [`PARAM_NAMES`] lists. Without biases, there are only two.
     params: Vec<Vec<Param>>,
     dropout: Dropout,
 }
 
-const NAMES: [&str; 4] = ["weight_ih", "weight_hh", "bias_ih", "bias_hh"];
+const PARAM_NAMES: [&str; 4] = ["weight_ih", "weight_hh", "bias_ih", "bias_hh"];
 
-impl Stateful for Stack {
+impl Stateful for RecurrentStack {
     fn visit_state(&self, visitor: &mut Visitor<'_>) {
         let directions = self.settings.directions;
         for (index, params) in self.params.iter().enumerate() {
             let (layer, suffix) = (index / directions, ["", "_reverse"][index % directions]);
-            for (name, param) in NAMES.iter().zip(params) {
+            for (name, param) in PARAM_NAMES.iter().zip(params) {
                 visitor.child(format_args!("{name}_l{layer}{suffix}"), param);
             }
         }
@@ -52,39 +52,49 @@ impl Stateful for Stack {
     }
 }
 
-impl Stack {
+impl RecurrentStack {
     #[track_caller]
     fn new(name: &'static str, cell: RecurrentCell, inputs: usize, hidden: usize) -> Self {
         assert!(hidden > 0, "{name}: the hidden size must be at least 1");
         assert!(inputs > 0, "{name}: the input size must be at least 1");
-        let (layers, directions, stream) = (1, 1, Stream::reserve());
-        let settings =
-            Settings { name, cell, inputs, hidden, layers, directions, biased: true, batch_first: false, stream };
-        Self { settings, params: Vec::new(), dropout: Dropout::new(0.0) }.reshaped(|_| {})
+        let (layers, directions, rng) = (1, 1, WeightRng::reserve());
+        let settings = RecurrentSettings {
+            name,
+            cell,
+            inputs,
+            hidden,
+            layers,
+            directions,
+            has_bias: true,
+            batch_first: false,
+            rng,
+        };
+        Self { settings, params: Vec::new(), dropout: Dropout::new(0.0) }.with_new_weights(|_| {})
     }
 
-    /// Changes settings that decide which parameters there are, and draws them anew.
+    /// Changes settings that decide which parameters there are, and makes all the parameters again.
     #[track_caller]
-    fn reshaped(mut self, change: impl FnOnce(&mut Settings)) -> Self {
+    fn with_new_weights(mut self, change: impl FnOnce(&mut RecurrentSettings)) -> Self {
         change(&mut self.settings);
-        let Settings { cell, inputs, hidden, layers, directions, biased, ref stream, .. } = self.settings;
+        let RecurrentSettings { cell, inputs, hidden, layers, directions, has_bias, ref rng, .. } = self.settings;
         let rows = hidden.saturating_mul(cell.gates());
         self.params.clear();
         for index in 0..layers * directions {
             let width = if index < directions { inputs } else { directions * hidden };
             let shapes: [&[usize]; 4] = [&[rows, width], &[rows, hidden], &[rows], &[rows]];
             let mut params = Vec::new();
-            for (shape, number) in shapes.into_iter().take(if biased { 4 } else { 2 }).zip(4 * index as u64..) {
-                params.push(stream.uniform(number, shape, hidden));
+            for (shape, number) in shapes.into_iter().take(if has_bias { 4 } else { 2 }).zip(4 * index as u64..) {
+                params.push(rng.uniform(number, shape, hidden));
             }
             self.params.push(params);
         }
         self
     }
 
-    /// The output and the last state for sequences in the user's layout. `first` is empty for a state of zeros.
-    fn forward(&self, x: &Tensor, first: &[Tensor], lengths: Option<&Tensor>) -> Result<(Tensor, Vec<Tensor>)> {
-        let Settings { name, inputs, batch_first, .. } = self.settings;
+    /// The output and the last state, for sequences in the user's order of axes. An empty `initial` means a state of
+    /// zeros.
+    fn forward(&self, x: &Tensor, initial: &[Tensor], lengths: Option<&Tensor>) -> Result<(Tensor, Vec<Tensor>)> {
+        let RecurrentSettings { name, inputs, batch_first, .. } = self.settings;
         let axes = if batch_first { "batch, steps" } else { "steps, batch" };
         require!(
             matches!(x.rank(), 2 | 3) && x.size(-1) == inputs,
@@ -93,25 +103,26 @@ impl Stack {
             x.shape()
         );
         let batched = x.rank() == 3;
-        let turn = |x: &Tensor| if batched && batch_first { x.transpose(0, 1) } else { x.clone() };
-        self.run(&turn(x), first, lengths).map(|(y, last)| (turn(&y), last))
+        let swap_axes = |x: &Tensor| if batched && batch_first { x.transpose(0, 1) } else { x.clone() };
+        self.run(&swap_axes(x), initial, lengths).map(|(y, last)| (swap_axes(&y), last))
     }
 
-    fn step(&self, x: &Tensor, first: &[Tensor]) -> Result<(Tensor, Vec<Tensor>)> {
-        let Settings { name, inputs, directions, .. } = self.settings;
+    fn step(&self, x: &Tensor, initial: &[Tensor]) -> Result<(Tensor, Vec<Tensor>)> {
+        let RecurrentSettings { name, inputs, directions, .. } = self.settings;
         require!(directions == 1, name, "a bidirectional layer needs whole sequences, so it has no single step");
         let fits = matches!(x.rank(), 1 | 2) && x.size(-1) == inputs;
         require!(fits, name, "a step takes shape [batch, {inputs}] or [{inputs}], not {:?}", x.shape());
-        self.run(&x.unsqueeze(0), first, None).map(|(y, last)| (y.squeeze(0), last))
+        self.run(&x.unsqueeze(0), initial, None).map(|(y, last)| (y.squeeze(0), last))
     }
 
-    /// As [`Stack::forward`], for `[steps, batch, inputs]` or `[steps, inputs]`.
-    fn run(&self, x: &Tensor, first: &[Tensor], lengths: Option<&Tensor>) -> Result<(Tensor, Vec<Tensor>)> {
-        let Settings { name, hidden, .. } = self.settings;
+    /// As [`RecurrentStack::forward`], for `[steps, batch, inputs]` or `[steps, inputs]`. It checks the other
+    /// arguments.
+    fn run(&self, x: &Tensor, initial: &[Tensor], lengths: Option<&Tensor>) -> Result<(Tensor, Vec<Tensor>)> {
+        let RecurrentSettings { name, hidden, .. } = self.settings;
         let batch = &x.shape()[1..x.rank() - 1];
         require!(x.size(0) > 0, name, "the sequences have no steps");
         let shape = [&[self.params.len()], batch, &[hidden]].concat();
-        for state in first {
+        for state in initial {
             require!(state.shape() == shape, name, "the state must have shape {shape:?}, not {:?}", state.shape());
         }
         if let Some(lengths) = lengths {
@@ -121,19 +132,19 @@ impl Stack {
         let lengths = lengths.map(|lengths| lengths.cast(DType::I64).flatten().contiguous().try_to(x.device()));
         let lengths = lengths.transpose()?;
         if !batch.is_empty() {
-            return self.climb(x, first, lengths.as_ref()).in_op(name);
+            return self.run_layers(x, initial, lengths.as_ref()).in_op(name);
         }
-        let first: Vec<_> = first.iter().map(|state| state.unsqueeze(1)).collect();
-        let (y, last) = self.climb(&x.unsqueeze(1), &first, lengths.as_ref()).in_op(name)?;
+        let initial: Vec<_> = initial.iter().map(|state| state.unsqueeze(1)).collect();
+        let (y, last) = self.run_layers(&x.unsqueeze(1), &initial, lengths.as_ref()).in_op(name)?;
         Ok((y.squeeze(1), last.iter().map(|state| state.squeeze(1)).collect()))
     }
 
     /// Runs each layer in turn, on checked arguments with a batch axis.
-    fn climb(&self, x: &Tensor, first: &[Tensor], lengths: Option<&Tensor>) -> Result<(Tensor, Vec<Tensor>)> {
-        let Settings { cell, hidden, layers, directions, .. } = self.settings;
-        let first = match first {
+    fn run_layers(&self, x: &Tensor, initial: &[Tensor], lengths: Option<&Tensor>) -> Result<(Tensor, Vec<Tensor>)> {
+        let RecurrentSettings { cell, hidden, layers, directions, .. } = self.settings;
+        let initial = match initial {
             [] => x.new_zeros([self.params.len(), cell.states(), x.size(1), hidden]),
-            _ => Tensor::try_stack(first, 1)?,
+            _ => Tensor::try_stack(initial, 1)?,
         };
         // A NaN in the padding would otherwise reach the gradient of the input weights.
         let mut x = match lengths {
@@ -148,7 +159,7 @@ impl Stack {
             let input = if layer == 0 { x } else { self.dropout.forward(&x) };
             let mut outputs = Vec::new();
             for index in layer * directions..(layer + 1) * directions {
-                let (y, state) = self.sweep(index, &input, &first.select(0, index), lengths)?;
+                let (y, state) = self.run_direction(index, &input, &initial.select(0, index), lengths)?;
                 outputs.push(y);
                 last.push(state);
             }
@@ -158,43 +169,50 @@ impl Stack {
         Ok((x, (0..cell.states()).map(|part| last.select(0, part)).collect()))
     }
 
-    /// One direction of one layer.
-    fn sweep(&self, index: usize, x: &Tensor, first: &Tensor, lengths: Option<&Tensor>) -> Result<(Tensor, Tensor)> {
-        let Settings { name, cell, directions, .. } = self.settings;
+    /// Runs one direction of one layer. `index` is its position in `params`.
+    fn run_direction(
+        &self,
+        index: usize,
+        x: &Tensor,
+        initial: &Tensor,
+        lengths: Option<&Tensor>,
+    ) -> Result<(Tensor, Tensor)> {
+        let RecurrentSettings { name, cell, directions, .. } = self.settings;
         let params: Vec<_> = self.params[index].iter().map(Param::tensor).collect();
         let (input_bias, hidden_bias) = match &params[2..] {
             [input, hidden] if cell == RecurrentCell::Gru => (Some(input), hidden.clone()),
-            // Only their sum matters here, so one pass finds the gradient of both.
+            // The other cells use only the sum of the two biases, so one reduction finds the gradient of both.
             [input, hidden] => (None, input.try_add(hidden)?),
             _ => (None, params[1].new_zeros([params[1].size(0)])),
         };
+        // The inputs of all steps are projected at once, in one matrix product.
         let projected = x.try_linear(&params[0], input_bias)?;
-        projected.try_recurrent(name, (cell, index % directions == 1), [&params[1], &hidden_bias, first], lengths)
+        projected.try_recurrent(name, (cell, index % directions == 1), [&params[1], &hidden_bias, initial], lengths)
     }
 }
 
-/// A state as users hold it.
-trait Carried {
+/// The hidden state in the form that users see: `h`, or `(h, c)` for an LSTM.
+trait RecurrentState {
     fn parts(&self) -> Vec<Tensor>;
-    fn of(parts: &[Tensor]) -> Self;
+    fn from_parts(parts: &[Tensor]) -> Self;
 }
 
-impl Carried for Tensor {
+impl RecurrentState for Tensor {
     fn parts(&self) -> Vec<Tensor> {
         vec![self.clone()]
     }
 
-    fn of(parts: &[Tensor]) -> Self {
+    fn from_parts(parts: &[Tensor]) -> Self {
         parts[0].clone()
     }
 }
 
-impl Carried for (Tensor, Tensor) {
+impl RecurrentState for (Tensor, Tensor) {
     fn parts(&self) -> Vec<Tensor> {
         vec![self.0.clone(), self.1.clone()]
     }
 
-    fn of(parts: &[Tensor]) -> Self {
+    fn from_parts(parts: &[Tensor]) -> Self {
         (parts[0].clone(), parts[1].clone())
     }
 }
@@ -206,7 +224,7 @@ macro_rules! recurrent_layer {
         /// The parameters of layer `k` are `weight_ih_l{k}`, `weight_hh_l{k}`, `bias_ih_l{k}` and `bias_hh_l{k}`, with
         /// `_reverse` added for the second direction. All start uniform within `±1/√hidden`.
         #[derive(Debug, Module)]
-        pub struct $name(Stack);
+        pub struct $name(RecurrentStack);
 
         impl $name {
             /// One layer in one direction, with biases, that takes `[steps, batch, inputs]`.
@@ -215,10 +233,10 @@ macro_rules! recurrent_layer {
             /// If `hidden` is 0.
             #[track_caller]
             pub fn new(inputs: usize, hidden: usize) -> Self {
-                Self(Stack::new(stringify!($name), RecurrentCell::$cell, inputs, hidden))
+                Self(RecurrentStack::new(stringify!($name), RecurrentCell::$cell, inputs, hidden))
             }
 
-            /// Stacks this many layers, each reading the output of the one below. The weights start afresh.
+            /// Stacks this many layers, each reading the output of the one below. This initialises the weights again.
             ///
             /// # Panics
             /// If `layers` is 0.
@@ -226,20 +244,20 @@ macro_rules! recurrent_layer {
             #[track_caller]
             pub fn layers(self, layers: usize) -> Self {
                 assert!(layers > 0, concat!(stringify!($name), ": the number of layers must be at least 1"));
-                Self(self.0.reshaped(|settings| settings.layers = layers))
+                Self(self.0.with_new_weights(|settings| settings.layers = layers))
             }
 
             /// Whether each layer also reads the sequences backwards, with weights of its own. Its output is then the
-            /// two directions side by side. The weights start afresh.
+            /// two directions side by side. This initialises the weights again.
             #[must_use]
             pub fn bidirectional(self, bidirectional: bool) -> Self {
-                Self(self.0.reshaped(|settings| settings.directions = 1 + usize::from(bidirectional)))
+                Self(self.0.with_new_weights(|settings| settings.directions = 1 + usize::from(bidirectional)))
             }
 
             /// Leaves the biases out.
             #[must_use]
             pub fn without_bias(mut self) -> Self {
-                self.0.settings.biased = false;
+                self.0.settings.has_bias = false;
                 self.0.params.iter_mut().for_each(|params| params.truncate(2));
                 self
             }
@@ -251,14 +269,14 @@ macro_rules! recurrent_layer {
                 self
             }
 
-            /// In training, drops the share `p` of the output of each layer but the last.
+            /// In training mode, applies dropout with probability `p` to the output of each layer but the last.
             ///
             /// # Panics
             /// If `p` is not between 0 and 1.
             #[must_use]
             #[track_caller]
             pub fn dropout(self, p: f64) -> Self {
-                Self(Stack { dropout: Dropout::new(p), ..self.0 })
+                Self(RecurrentStack { dropout: Dropout::new(p), ..self.0 })
             }
 
             /// The top layer's output at each step, and the last state, starting from a state of zeros.
@@ -272,8 +290,9 @@ macro_rules! recurrent_layer {
 
             /// As [`forward`](Self::forward), from a given state or for sequences of different lengths.
             ///
-            /// `lengths` holds an integer from 0 to `steps` for each sequence, in any order. What lies beyond a length
-            /// is ignored and gives an output of zeros; the backward direction starts at the sequence's own end.
+            /// `lengths` holds an integer from 0 to `steps` for each sequence, in any order. It does the job of
+            /// PyTorch's `pack_padded_sequence`: the padding beyond a length is ignored and gives an output of zeros,
+            /// and the backward direction starts at the sequence's own end.
             #[track_caller]
             pub fn forward_with(
                 &self,
@@ -281,8 +300,8 @@ macro_rules! recurrent_layer {
                 state: Option<&$state>,
                 lengths: Option<&Tensor>,
             ) -> (Tensor, $state) {
-                let (y, last) = self.0.forward(x, &state.map(Carried::parts).unwrap_or_default(), lengths).or_panic();
-                (y, Carried::of(&last))
+                let (y, last) = self.0.forward(x, &state.map(RecurrentState::parts).unwrap_or_default(), lengths).or_panic();
+                (y, RecurrentState::from_parts(&last))
             }
 
             /// One step through all layers: `[batch, inputs]` gives `[batch, hidden]` and the next state.
@@ -291,8 +310,8 @@ macro_rules! recurrent_layer {
             /// If the layer is bidirectional.
             #[track_caller]
             pub fn step(&self, x: &Tensor, state: Option<&$state>) -> (Tensor, $state) {
-                let (y, next) = self.0.step(x, &state.map(Carried::parts).unwrap_or_default()).or_panic();
-                (y, Carried::of(&next))
+                let (y, next) = self.0.step(x, &state.map(RecurrentState::parts).unwrap_or_default()).or_panic();
+                (y, RecurrentState::from_parts(&next))
             }
         }
     };
@@ -300,6 +319,8 @@ macro_rules! recurrent_layer {
 
 recurrent_layer! {
     /// An Elman network: `h' = tanh(W_ih·x + b_ih + W_hh·h + b_hh)`. Its state is `h`.
+    ///
+    /// See Elman, "Finding Structure in Time" (1990).
     ///
     /// ```
     /// use sintered::prelude::*;
@@ -322,6 +343,9 @@ impl Rnn {
 recurrent_layer! {
     /// A long short-term memory. Its state is `(h, c)`, and the rows of its weights are the gates `i, f, g, o`.
     ///
+    /// See Hochreiter and Schmidhuber, "Long Short-Term Memory" (1997), and for the forget gate Gers, Schmidhuber and
+    /// Cummins, "Learning to Forget: Continual Prediction with LSTM" (2000).
+    ///
     /// ```
     /// use sintered::prelude::*;
     ///
@@ -335,6 +359,9 @@ recurrent_layer! {
 recurrent_layer! {
     /// A gated recurrent unit. Its state is `h`, and the rows of its weights are the gates `r, z, n`. As in PyTorch,
     /// `r` scales the hidden product, bias included.
+    ///
+    /// See Cho et al., "Learning Phrase Representations using RNN Encoder-Decoder for Statistical Machine Translation"
+    /// (2014).
     ///
     /// ```
     /// use sintered::prelude::*;

@@ -45,7 +45,7 @@ impl Upsample {
         Self { numbers, are_factors: false, mode: Interpolation::Nearest }
     }
 
-    /// How it finds the new values; by default it copies the nearest.
+    /// The interpolation mode. The default is nearest-neighbour.
     #[must_use]
     pub fn mode(self, mode: Interpolation) -> Self {
         Self { mode, ..self }
@@ -75,7 +75,7 @@ pub struct Pad {
 }
 
 impl Pad {
-    /// Adds a pair of `amounts` to each of the last axes, the last axis first.
+    /// A layer that pads the last axes. `amounts` has a pair `(before, after)` for each, starting with the last axis.
     ///
     /// # Panics
     /// If there is an odd number of them.

@@ -50,7 +50,7 @@ impl Layer for FlattenAxes {
 pub struct Reshape(Vec<i64>);
 
 impl Reshape {
-    /// To samples of `shape`, in which one size may be -1.
+    /// A layer that gives each sample `shape`, in which one size may be -1.
     ///
     /// # Panics
     /// If any other size is negative.
@@ -65,10 +65,16 @@ impl Reshape {
 
 impl Layer for Reshape {
     fn forward(&self, x: &Tensor) -> Tensor {
-        // The open size comes from one sample, since an empty batch does not settle it.
-        let (batch, known) = (x.size(0) as i64, self.0.iter().fold(1i64, |all, size| all.saturating_mul(size.abs())));
-        let open = (x.shape()[1..].iter().product::<usize>() as i64).checked_div(known).unwrap_or(-1);
-        let sample = self.0.iter().map(|&size| if size < 0 && batch == 0 { open } else { size });
-        x.reshape([batch].into_iter().chain(sample).collect::<Vec<_>>())
+        let batch = x.size(0) as i64;
+        let mut shape = [&[batch], &self.0[..]].concat();
+        // With an empty batch, `reshape` cannot infer a size of -1, so it is inferred here from one sample.
+        if batch == 0
+            && let Some(inferred) = shape.iter_mut().find(|size| **size < 0)
+        {
+            let sample_numel = x.shape()[1..].iter().product::<usize>() as i64;
+            let given_numel = self.0.iter().fold(1i64, |numel, size| numel.saturating_mul(size.abs()));
+            *inferred = sample_numel.checked_div(given_numel).unwrap_or(-1);
+        }
+        x.reshape(shape)
     }
 }

@@ -2,10 +2,11 @@
 
 use sintered_core::internal::OrPanic;
 
-use super::init::{Stream, replacement};
+use super::weights::{WeightRng, with_shape_checked};
 use crate::{Module, Param, SparseTensor, Tensor};
 
-/// `x·weight + bias`: maps a [`SparseTensor`] `[rows, features]` to `[rows, outputs]`.
+/// A fully connected layer for sparse inputs, `x·weight + bias`. It maps a [`SparseTensor`] `[rows, features]` to
+/// `[rows, outputs]`.
 ///
 /// `weight` is `[features, outputs]`, the transpose of [`Linear`](super::Linear)'s, so that each feature's outputs lie
 /// together. It and `bias` start uniform within `±1/√features`.
@@ -29,9 +30,9 @@ impl SparseLinear {
     /// A layer with a bias.
     #[track_caller]
     pub fn new(features: usize, outputs: usize) -> Self {
-        let stream = Stream::reserve();
-        let weight = stream.uniform(0, &[features, outputs], features);
-        Self { weight, bias: Some(stream.uniform(1, &[outputs], features)), sparse_grad: false }
+        let rng = WeightRng::reserve();
+        let weight = rng.uniform(0, &[features, outputs], features);
+        Self { weight, bias: Some(rng.uniform(1, &[outputs], features)), sparse_grad: false }
     }
 
     /// Leaves the bias out.
@@ -47,7 +48,7 @@ impl SparseLinear {
     #[must_use]
     #[track_caller]
     pub fn with_weight(self, weight: Param) -> Self {
-        let weight = replacement("SparseLinear::with_weight", weight, &self.weight.shape());
+        let weight = with_shape_checked("SparseLinear::with_weight", weight, &self.weight.shape());
         Self { weight, ..self }.sparse_grad(self.sparse_grad)
     }
 
@@ -58,12 +59,11 @@ impl SparseLinear {
     #[must_use]
     #[track_caller]
     pub fn with_bias(self, bias: Param) -> Self {
-        Self { bias: Some(replacement("SparseLinear::with_bias", bias, &self.weight.shape()[1..])), ..self }
+        Self { bias: Some(with_shape_checked("SparseLinear::with_bias", bias, &self.weight.shape()[1..])), ..self }
     }
 
-    /// Whether the weight's gradient is held as just the rows that were used, as
-    /// [`Embedding::sparse_grad`](super::Embedding::sparse_grad) describes. It pays when a batch uses a small share of
-    /// the features.
+    /// Whether the weight has a sparse gradient, as [`Embedding::sparse_grad`](super::Embedding::sparse_grad)
+    /// describes. That is faster when each batch uses only a small fraction of the features.
     #[must_use]
     pub fn sparse_grad(self, sparse_grad: bool) -> Self {
         if sparse_grad {

@@ -1,16 +1,17 @@
-//! Adadelta.
+//! The Adadelta optimiser.
 
 use sintered_core::internal::formula;
 
 use super::ParamGroups;
-use super::builders::{group_builders, settings, steps_by};
+use super::builders::{group_builders, impl_optimizer, settings};
 use crate::Stateful;
 use crate::module::Parameters;
 
-/// Scales each gradient by the size of recent steps over that of recent gradients, as `torch.optim.Adadelta`. Its usual
-/// rate is 1. Weight decay is added to the gradient.
+/// Adadelta, like `torch.optim.Adadelta`. It scales each gradient by the root mean square of recent updates, divided by
+/// that of recent gradients. Its usual learning rate is 1, and weight decay is added to the gradient.
 ///
-/// Its settings are `weight_decay`, `rho` and `eps`. Its state is `square_avg` and `acc_delta`.
+/// Its settings are `weight_decay`, `rho` and `eps`. Its state is `square_avg` and `acc_delta`. See Zeiler, "ADADELTA:
+/// An Adaptive Learning Rate Method" (2012).
 #[derive(Debug, Stateful)]
 pub struct Adadelta {
     #[module(flatten)]
@@ -18,7 +19,7 @@ pub struct Adadelta {
 }
 
 impl Adadelta {
-    /// With a `rho` of 0.9, an `eps` of 1e-6 and no weight decay.
+    /// An optimiser with a `rho` of 0.9, an `eps` of 1e-6 and no weight decay.
     ///
     /// # Panics
     /// If there are no parameters. This and the builder methods panic on a number that is negative or not finite.
@@ -30,14 +31,14 @@ impl Adadelta {
 
     group_builders!();
     settings! {
-        /// The share of both averages that the group keeps at each step, from 0 to 1.
+        /// The decay rate of both moving averages, from 0 to 1, for the latest group.
         rho: fraction,
-        /// What the group adds to both averages before it takes their roots.
+        /// The small number that is added to both averages before their square roots are taken, for the latest group.
         eps: non_negative,
     }
 }
 
-steps_by!(Adadelta, |_| formula!("adadelta", |p, squares, deltas, g, _step, lr, scale, decay, rho, eps| => {
+impl_optimizer!(Adadelta, |_| formula!("adadelta", |p, squares, deltas, g, _step, lr, scale, decay, rho, eps| => {
     let g = g + decay * p;
     let squares = rho * squares + (1.0 - rho) * g * g;
     let delta = ((deltas + eps) / (squares + eps)).sqrt() * g;

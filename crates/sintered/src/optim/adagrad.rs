@@ -1,16 +1,17 @@
-//! Adagrad.
+//! The Adagrad optimiser.
 
 use sintered_core::internal::formula;
 
 use super::ParamGroups;
-use super::builders::{group_builders, settings, steps_by};
+use super::builders::{group_builders, impl_optimizer, settings};
 use crate::Stateful;
 use crate::module::Parameters;
 
-/// Divides each gradient by the root of the sum of all its squares so far, as `torch.optim.Adagrad`. Weight decay is
-/// added to the gradient.
+/// Adagrad, like `torch.optim.Adagrad`. It divides each gradient by the square root of the sum of all its squares so
+/// far. Weight decay is added to the gradient.
 ///
-/// Its settings are `weight_decay`, `lr_decay`, `initial_accumulator_value` and `eps`. Its state is `sum`.
+/// Its settings are `weight_decay`, `lr_decay`, `initial_accumulator_value` and `eps`. Its state is `sum`. See Duchi,
+/// Hazan and Singer, "Adaptive Subgradient Methods for Online Learning and Stochastic Optimization" (2011).
 #[derive(Debug, Stateful)]
 pub struct Adagrad {
     #[module(flatten)]
@@ -18,7 +19,7 @@ pub struct Adagrad {
 }
 
 impl Adagrad {
-    /// With an `eps` of 1e-10, and 0 for the other settings.
+    /// An optimiser with an `eps` of 1e-10, and 0 for the other settings.
     ///
     /// # Panics
     /// If there are no parameters. This and the builder methods panic on a number that is negative or not finite.
@@ -30,18 +31,19 @@ impl Adagrad {
 
     group_builders!();
     settings! {
-        /// Divides the group's rate by `1 + lr_decay · n` after `n` steps.
+        /// Divides the latest group's learning rate by `1 + lr_decay · n` after `n` steps.
         lr_decay: non_negative,
-        /// What the group's sums start from.
+        /// The value at which the latest group's sums start.
         initial_accumulator_value: non_negative,
-        /// What the group adds to the denominator.
+        /// The small number that is added to the denominator, for the latest group.
         eps: non_negative,
     }
 }
 
-steps_by!(Adagrad, |_| formula!("adagrad", |p, sum, g, step, lr, scale, decay, lr_decay, initial, eps| => {
+impl_optimizer!(Adagrad, |_| formula!("adagrad", |p, sum, g, step, lr, scale, decay, lr_decay, initial, eps| => {
     let g = g + decay * p;
-    // A sum is 0 until its first step, which for a row of a table need not be the first of all.
+    // A stored sum is 0 until its first update. With sparse gradients that can come at any step, so the step count
+    // cannot say when to start from `initial`.
     let sum = sum.maximum(initial) + g * g;
     let rate = lr * scale / (1.0 + lr_decay * (step - 1.0));
     [p - rate * g / (sum.sqrt() + eps), sum]

@@ -1,6 +1,7 @@
-//! The methods that optimisers have in common, for one whose [`ParamGroups`](super::ParamGroups) is the field `groups`.
+//! Macros for the methods that optimisers have in common. They expect a field `groups` of type
+//! [`ParamGroups`](super::ParamGroups).
 
-/// What every optimiser has. `$check`, if given, vets the parameters of each new group.
+/// The builder methods that every optimiser has. `$check`, if given, validates the parameters of each new group.
 macro_rules! group_builders {
     ($($check:ident)?) => {
         /// Adds a group with the settings of the first. The builder methods that follow apply to it alone.
@@ -15,7 +16,7 @@ macro_rules! group_builders {
             self
         }
 
-        /// Makes the group's rate this multiple of the base rate.
+        /// Makes the latest group's learning rate this multiple of the base rate.
         #[must_use]
         #[track_caller]
         pub fn lr_scale(self, scale: f64) -> Self {
@@ -23,14 +24,14 @@ macro_rules! group_builders {
             self
         }
 
-        /// Sets the group's weight decay.
+        /// Sets the latest group's weight decay.
         #[must_use]
         #[track_caller]
         pub fn weight_decay(self, decay: f64) -> Self {
             self.setting("weight_decay", decay)
         }
 
-        /// Clamps the group's parameters to `min..=max` after each step.
+        /// Clamps the latest group's parameters to `min..=max` after each step.
         ///
         /// # Panics
         /// Unless `min <= max`.
@@ -62,8 +63,8 @@ macro_rules! settings {
 }
 
 macro_rules! betas {
-    ($averages:literal) => {
-        #[doc = concat!("The shares of ", $averages, " that the group keeps at each step.")]
+    ($doc:literal) => {
+        #[doc = $doc]
         ///
         /// # Panics
         /// Unless both are at least 0 and below 1.
@@ -76,8 +77,8 @@ macro_rules! betas {
     };
 }
 
-/// Implements `Optimizer` by the formula that `$rule` gives.
-macro_rules! steps_by {
+/// Implements `Optimizer` for an optimiser whose step is one formula, which `$rule` returns.
+macro_rules! impl_optimizer {
     ($name:ident, |$this:pat_param| $rule:expr) => {
         impl $crate::optim::Optimizer for $name {
             fn groups(&self) -> &$crate::optim::ParamGroups {
@@ -97,4 +98,4 @@ macro_rules! steps_by {
     };
 }
 
-pub(super) use {betas, group_builders, settings, steps_by};
+pub(super) use {betas, group_builders, impl_optimizer, settings};

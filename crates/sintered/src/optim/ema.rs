@@ -1,15 +1,16 @@
-//! A moving average of the weights.
+//! An exponential moving average (EMA) of the weights.
 
 use sintered_core::internal::{OnExit, formula};
 
 use super::fraction;
-use super::slot::Slots;
+use super::param_state::ParamStates;
 use crate::module::Parameters;
 use crate::{Hyper, Stateful};
 
-/// An exponential moving average of parameters, which often evaluates better than their latest values.
+/// An exponential moving average of parameters, which often evaluates better than their latest values. It is a form of
+/// the averaging in Polyak and Juditsky, "Acceleration of Stochastic Approximation by Averaging" (1992).
 ///
-/// The first update copies them, as that of PyTorch's `AveragedModel` does. Buffers are not averaged. It saves its
+/// The first update copies the parameters, as with PyTorch's `AveragedModel`. Buffers are not averaged. It saves its
 /// `decay`, and the `average` and `step` count of each parameter.
 ///
 /// ```
@@ -26,11 +27,11 @@ use crate::{Hyper, Stateful};
 #[derive(Debug, Stateful)]
 pub struct Ema {
     decay: Hyper,
-    state: Slots,
+    state: ParamStates,
 }
 
 impl Ema {
-    /// An average of `params` that keeps the share `decay` at each update.
+    /// An average of `params`, with the update `average = decay · average + (1 - decay) · param`.
     ///
     /// # Panics
     /// If there are no parameters, or `decay` is not from 0 to 1.
@@ -38,34 +39,35 @@ impl Ema {
     pub fn new(params: impl Into<Parameters>, decay: f64) -> Self {
         let params = params.into();
         assert!(!params.is_empty(), "Ema: there are no parameters to average");
-        Self { decay: Hyper::new(fraction("the decay", decay)), state: Slots::new(params, &["average"]) }
+        Self { decay: Hyper::new(fraction("the decay", decay)), state: ParamStates::new(params, &["average"]) }
     }
 
-    /// The share that it keeps. It can be changed between updates.
+    /// The decay rate. It can be changed between updates.
     pub fn decay(&self) -> &Hyper {
         &self.decay
     }
 
-    /// Takes in the present values. Call it after the optimiser's `step`, inside a compiled step too.
+    /// Updates the averages from the current values. Call it after the optimiser's `step`. It can be part of a compiled
+    /// step.
     #[track_caller]
     pub fn update(&self) {
         let blend = formula!("ema", |mean, p, step, decay| step.eq(1.0).select(p, mean + (1.0 - decay) * (p - mean)));
-        for slot in &self.state.0 {
-            let step = slot.count();
-            let weight = slot.param.tensor().detach().cast(slot.state[0].1.dtype());
-            blend.update(&[&slot.state[0].1], &[&weight, &step, &self.decay]);
+        for state in &self.state.0 {
+            let step = state.count_step();
+            let weight = state.param.tensor().detach().cast(state.first_buffer().dtype());
+            blend.update(&[state.first_buffer()], &[&weight, &step, &self.decay]);
         }
     }
 
-    /// Exchanges the parameters with their averages; a second call undoes it, and must come before more training.
-    /// Before the first update it changes nothing.
+    /// Swaps the parameters with their averages. A second call swaps them back, and must come before any more training.
+    /// Before the first update, it changes nothing.
     #[track_caller]
     pub fn swap(&self) {
         let exchange = formula!("ema", |p, mean, step| => [step.eq(0.0).select(p, mean), p]);
-        for slot in &self.state.0 {
-            slot.follow();
-            // The master of a narrow parameter keeps the whole average until it is swapped back.
-            slot.update(|weight| exchange.update(&slot.states(weight), &[&slot.step.tensor()]));
+        for state in &self.state.0 {
+            state.follow_param();
+            // The master weight of a 16-bit parameter keeps the average's full precision until it is swapped back.
+            state.update_weight(|weight| exchange.update(&state.weight_and_buffers(weight), &[&state.step.tensor()]));
         }
     }
 

@@ -5,12 +5,13 @@ use sintered_core::internal::{Argument, OrPanic, formula, widened};
 use sintered_ir::op::Reduction;
 
 use crate::module::Parameters;
-use crate::{DType, Param, Scalar, Tensor};
+use crate::{DType, Operand, Param, Scalar, Tensor};
 
 /// Scales the gradients of `params` by one factor, so that together they have a Euclidean norm of at most `max_norm`.
 ///
-/// Returns the norm that they had, with rank 0: `f64` if a gradient is, else `f32`. An infinite `max_norm` only
-/// measures. A norm that is not finite spoils every gradient, as in PyTorch.
+/// It returns the norm that they had, as a tensor of rank 0. That is `f64` if any gradient is, and otherwise `f32`.
+/// Pass an infinite `max_norm` to measure the norm without clipping. As in PyTorch, a norm that is not finite ruins
+/// every gradient.
 ///
 /// ```
 /// use sintered::prelude::*;
@@ -25,8 +26,12 @@ use crate::{DType, Param, Scalar, Tensor};
 /// If `max_norm` is negative or NaN.
 #[track_caller]
 pub fn clip_grad_norm(params: impl Into<Parameters>, max_norm: impl Scalar) -> Tensor {
-    check_limit("clip_grad_norm", &max_norm);
-    let params = params.into();
+    clip_norm(params.into(), &max_norm)
+}
+
+#[track_caller]
+fn clip_norm(params: Parameters, max_norm: &dyn Operand) -> Tensor {
+    check_limit("clip_grad_norm", max_norm);
     let grads = gradients(params.clone());
     let square = formula!("clip_grad_norm", |g| {
         let wide = g.cast(widened(g.dtype()));
@@ -36,16 +41,16 @@ pub fn clip_grad_norm(params: impl Into<Parameters>, max_norm: impl Scalar) -> T
     let squares = grads.iter().map(|(_, grad)| square.try_total(&[grad], Reduction::Sum).or_panic().cast(dtype));
     let norm = squares.reduce(|sum, next| sum + next).unwrap_or_else(|| Tensor::zeros(())).sqrt();
 
-    // An `f64` of rank 0 is a plain number to a formula, and so meets gradients of any dtype.
+    // A formula treats an `f64` of rank 0 as a plain number, so this factor can multiply gradients of any dtype.
     let factor = formula!("clip_grad_norm", |norm, limit| {
         let norm = norm.cast(DType::F64) + 1e-6;
         norm.le(limit).select(1.0, limit / norm)
     });
-    multiply(params, &factor.apply(&[&norm, &max_norm]));
+    multiply(params, &factor.apply(&[&norm, max_norm]));
     norm
 }
 
-/// Clamps every element of the gradients of `params` to `-limit..=limit`. NaN stays.
+/// Clamps every element of the gradients of `params` to `-limit..=limit`. NaN stays NaN.
 ///
 /// # Panics
 /// If `limit` is negative or NaN.
@@ -83,13 +88,14 @@ pub(crate) fn multiply(params: impl Into<Parameters>, factor: &Tensor) {
     }
 }
 
-/// The parameters that have a gradient, with its values. One that is held as rows stays so.
+/// The parameters that have a gradient, each with its values. For a sparse gradient, those are only the rows that it
+/// holds.
 fn gradients(params: impl Into<Parameters>) -> Vec<(Param, Tensor)> {
     params.into().into_iter().filter_map(|(_, param)| param.grad_values().map(|grad| (param, grad))).collect()
 }
 
 #[track_caller]
-fn check_limit(op: &str, limit: &impl Scalar) {
+fn check_limit(op: &str, limit: &dyn Operand) {
     if let Argument::Number(limit) = limit.argument() {
         assert!(limit.to_f64() >= 0.0, "{op}: the limit must be at least 0, not {limit}");
     }

@@ -1,4 +1,5 @@
-//! An optimiser's parameters with their settings and state, and the loop that applies its rule to them.
+//! Parameter groups: an optimiser's parameters with their settings and state, and the loop that applies its update
+//! rule.
 
 use std::collections::HashSet;
 
@@ -6,11 +7,11 @@ use sintered_core::internal::{formula, widened};
 use smallvec::SmallVec;
 
 use super::non_negative;
-use super::slot::Slots;
+use super::param_state::ParamStates;
 use crate::module::{Copier, Parameters, Visitor};
 use crate::{Buffer, Formula, Hyper, Operand, Param, State, Stateful};
 
-/// All that an [`Optimizer`](super::Optimizer) holds: a base rate, and groups of parameters.
+/// Everything that an [`Optimizer`](super::Optimizer) holds: a base learning rate, and groups of parameters.
 ///
 /// | Saved as | Holds |
 /// |---|---|
@@ -31,7 +32,7 @@ pub struct ParamGroup {
     lr_scale: Hyper,
     settings: Vec<(&'static str, Hyper)>,
     bounds: Option<[Hyper; 2]>,
-    pub(super) slots: Slots,
+    pub(super) states: ParamStates,
 }
 
 impl ParamGroups {
@@ -47,7 +48,7 @@ impl ParamGroups {
             lr_scale: Hyper::new(1.0),
             settings: Vec::new(),
             bounds: None,
-            slots: Slots::new(params, &[]),
+            states: ParamStates::new(params, &[]),
         };
         Self { lr: Hyper::new(non_negative("the learning rate", lr)), groups: vec![first] }
     }
@@ -66,12 +67,13 @@ impl ParamGroups {
         }
         let settings = first.settings.iter().map(|(name, value)| (*name, Hyper::new(value.get()))).collect();
         let bounds = first.bounds.as_ref().map(|bounds| bounds.each_ref().map(Hyper::deep_copy));
-        let slots = Slots::new(params, &self.state_names());
-        self.groups.push(ParamGroup { lr_scale: Hyper::new(1.0), settings, bounds, slots });
+        let states = ParamStates::new(params, &self.state_names());
+        self.groups.push(ParamGroup { lr_scale: Hyper::new(1.0), settings, bounds, states });
         self
     }
 
-    /// Gives every group a setting of this name and value or, if they have it, changes it for the latest group.
+    /// Adds a setting with this name and value to every group. If they have it already, it changes only that of the
+    /// latest.
     #[must_use]
     pub fn with_setting(mut self, name: &'static str, value: f64) -> Self {
         match self.latest().setting(name) {
@@ -81,28 +83,29 @@ impl ParamGroups {
         self
     }
 
-    /// Gives every parameter a tensor of this name, unless it has one. It starts as zeros, and follows the parameter's
-    /// shape, dtype and device, but is `f32` for a `bf16` or `f16` one.
+    /// Gives every parameter a state tensor of this name, such as a momentum buffer, unless it has one. The tensor
+    /// starts as zeros. It follows the parameter's shape, dtype and device, but is `f32` for a `bf16` or `f16`
+    /// parameter.
     #[must_use]
     pub fn with_state(self, name: &'static str) -> Self {
         let last = self.state_names().len();
         self.with_state_at(last, name)
     }
 
-    /// As [`with_state`](Self::with_state), for a rule that needs the tensor at this place whenever it was added.
-    pub(super) fn with_state_at(mut self, place: usize, name: &'static str) -> Self {
+    /// As [`with_state`](Self::with_state), but it inserts the tensor at `position` among the rule's state terms.
+    pub(super) fn with_state_at(mut self, position: usize, name: &'static str) -> Self {
         if !self.state_names().contains(&name) {
-            for slot in self.groups.iter_mut().flat_map(|group| &mut group.slots.0) {
-                slot.state.insert(place, (name, Buffer::wide_zeros_like(&slot.param)));
+            for state in self.groups.iter_mut().flat_map(|group| &mut group.states.0) {
+                state.buffers.insert(position, (name, Buffer::wide_zeros_like(&state.param)));
             }
         }
         self
     }
 
-    /// Undoes [`with_state`](Self::with_state), if it was done.
+    /// Removes the state tensor of this name, if there is one.
     pub(super) fn without_state(mut self, name: &str) -> Self {
-        for slot in self.groups.iter_mut().flat_map(|group| &mut group.slots.0) {
-            slot.state.retain(|(own, _)| *own != name);
+        for state in self.groups.iter_mut().flat_map(|group| &mut group.states.0) {
+            state.buffers.retain(|(own, _)| *own != name);
         }
         self
     }
@@ -120,7 +123,7 @@ impl ParamGroups {
     }
 
     fn state_names(&self) -> Vec<&'static str> {
-        self.groups[0].slots.0[0].state.iter().map(|(name, _)| *name).collect()
+        self.groups[0].states.0[0].buffers.iter().map(|(name, _)| *name).collect()
     }
 
     /// The base learning rate.
@@ -138,26 +141,34 @@ impl ParamGroups {
         self.groups.last().expect("there is always a group")
     }
 
-    /// Counts a step for every parameter that has a gradient, and updates it and its state by `rule`, in one pass.
+    /// Applies `rule` to every parameter that has a gradient, and to its state, in one pass over memory.
     ///
-    /// The rule's terms are: the parameter; its state; its gradient; its step count, which starts at 1; the base rate;
-    /// the group's `lr_scale`; and the group's settings. State and settings come in the order in which they were added.
-    /// Its results are the new parameter and the new state. For a gradient that is held as rows, only those rows of the
-    /// parameter and its state are read and written. For a `bf16` or `f16` parameter the rule sees `f32` terms, and
-    /// updates a master weight from which the parameter is rounded.
+    /// The rule's terms are, in order:
+    /// 1. the parameter;
+    /// 2. its state tensors, in the order in which they were added;
+    /// 3. its gradient;
+    /// 4. its step count, which is 1 at the first step;
+    /// 5. the base learning rate;
+    /// 6. the group's `lr_scale`;
+    /// 7. the group's settings, in the order in which they were added.
+    ///
+    /// Its results are the new parameter and the new state tensors.
+    ///
+    /// For a sparse gradient, only its rows of the parameter and of the state are read and written. For a `bf16` or
+    /// `f16` parameter, the rule sees `f32` terms and updates a master weight, from which the parameter is rounded.
     #[track_caller]
     pub fn update(&self, rule: &Formula) {
         for group in &self.groups {
-            for slot in &group.slots.0 {
-                let Some(grad) = slot.param.grad_values() else { continue };
-                let (step, grad) = (slot.count(), grad.cast(widened(grad.dtype())));
+            for state in &group.states.0 {
+                let Some(grad) = state.param.grad_values() else { continue };
+                let (step, grad) = (state.count_step(), grad.cast(widened(grad.dtype())));
                 let mut inputs = SmallVec::<[&dyn Operand; 12]>::from_slice(&[&grad, &step, &self.lr, &group.lr_scale]);
                 inputs.extend(group.settings.iter().map(|(_, setting)| setting as &dyn Operand));
-                if let Some(rows) = slot.param.sparse_grad() {
-                    slot.update_rows(&rows, rule, &inputs[1..], group.bounds());
+                if let Some(rows) = state.param.sparse_grad() {
+                    state.update_rows(&rows, rule, &inputs[1..], group.bounds());
                 } else {
-                    slot.update(|weight| {
-                        rule.update(&slot.states(weight), &inputs);
+                    state.update_weight(|weight| {
+                        rule.update(&state.weight_and_buffers(weight), &inputs);
                         group.clip(weight);
                     });
                 }
@@ -169,10 +180,10 @@ impl ParamGroups {
 impl ParamGroup {
     /// Its parameters.
     pub fn params(&self) -> impl ExactSizeIterator<Item = &Param> {
-        self.slots.0.iter().map(|slot| &slot.param)
+        self.states.0.iter().map(|state| &state.param)
     }
 
-    /// Its rate as a multiple of the base rate. It can be changed between steps.
+    /// Its learning rate, as a multiple of the base rate. It can be changed between steps.
     pub fn lr_scale(&self) -> &Hyper {
         &self.lr_scale
     }
@@ -182,7 +193,7 @@ impl ParamGroup {
         self.settings.iter().find_map(|(own, setting)| (*own == name).then_some(setting))
     }
 
-    /// The least and the greatest weight, if it clips them. They can be changed between steps.
+    /// The lower and upper bounds to which it clips its weights, if it does. They can be changed between steps.
     pub fn bounds(&self) -> Option<&[Hyper; 2]> {
         self.bounds.as_ref()
     }
@@ -203,7 +214,7 @@ impl Stateful for ParamGroup {
             visitor.child("weight_min", min);
             visitor.child("weight_max", max);
         }
-        visitor.child("state", &self.slots);
+        visitor.child("state", &self.states);
     }
 
     fn copy_state(&self, copier: &mut Copier) -> Self {
@@ -211,7 +222,7 @@ impl Stateful for ParamGroup {
             lr_scale: self.lr_scale.copy_state(copier),
             settings: self.settings.copy_state(copier),
             bounds: self.bounds.copy_state(copier),
-            slots: self.slots.copy_state(copier),
+            states: self.states.copy_state(copier),
         }
     }
 }

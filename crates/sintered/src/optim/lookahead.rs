@@ -2,19 +2,20 @@
 
 use sintered_core::internal::formula;
 
-use super::slot::{Slot, Slots};
+use super::param_state::{ParamState, ParamStates};
 use super::{Optimizer, ParamGroups, at_least_one, fraction};
 use crate::{Hyper, Stateful, Term};
 
-/// The fast and the slow weight. At the end of a period they meet, the share `alpha` of the way from the slow one.
-pub(super) fn look_back([fast, slow, step, period, alpha]: [Term<'_>; 5]) -> [Term<'_>; 2] {
-    let (due, met) = (step.remainder(period).eq(0.0), slow + alpha * (fast - slow));
-    [due.select(met, fast), due.select(met, slow)]
+/// The new fast and slow weights. At the end of each period, both become `slow + alpha · (fast - slow)`.
+pub(super) fn lookahead_step([fast, slow, step, period, alpha]: [Term<'_>; 5]) -> [Term<'_>; 2] {
+    let (is_period_end, interpolated) = (step.remainder(period).eq(0.0), slow + alpha * (fast - slow));
+    [is_period_end.select(interpolated, fast), is_period_end.select(interpolated, slow)]
 }
 
-/// Lets another optimiser take a few steps, then goes back to part of the way that they came.
+/// Lets another optimiser take a few steps, and then moves the weights back to a point part of the way along them. See
+/// Zhang et al., "Lookahead Optimizer: k steps forward, 1 step back" (2019).
 ///
-/// The slow weights start as the parameters are at their first step. It saves the inner optimiser as `inner`, its
+/// The *slow weights* start as the parameters are before their first step. It saves the inner optimiser as `inner`, its
 /// `period` and `alpha`, and the `slow` weights and `step` count of each parameter.
 ///
 /// ```
@@ -35,18 +36,18 @@ pub struct Lookahead<O> {
     period: Hyper,
     alpha: Hyper,
     /// In the order of the inner optimiser's groups.
-    groups: Vec<Slots>,
+    groups: Vec<ParamStates>,
 }
 
 impl<O: Optimizer> Lookahead<O> {
     /// Wraps `inner`, with a period of 5 and an `alpha` of 0.5.
     pub fn new(inner: O) -> Self {
-        let named = |slot: &Slot| (slot.name.clone(), slot.param.clone());
-        let groups = inner.groups().iter().map(|group| Slots::new(group.slots.0.iter().map(named), &["slow"]));
+        let named = |state: &ParamState| (state.name.clone(), state.param.clone());
+        let groups = inner.groups().iter().map(|group| ParamStates::new(group.states.0.iter().map(named), &["slow"]));
         Self { groups: groups.collect(), inner, period: Hyper::new(5.0), alpha: Hyper::new(0.5) }
     }
 
-    /// How many steps it takes between moves of the slow weights.
+    /// The number of steps between updates of the slow weights, which is `k` in the paper.
     ///
     /// # Panics
     /// If `steps` is 0.
@@ -57,7 +58,7 @@ impl<O: Optimizer> Lookahead<O> {
         self
     }
 
-    /// The share of the way that the slow weights move after each period.
+    /// The fraction of the way to the fast weights that the slow weights move after each period.
     ///
     /// # Panics
     /// Unless it is from 0 to 1.
@@ -85,21 +86,21 @@ impl<O: Optimizer> Optimizer for Lookahead<O> {
 
     fn step(&self) {
         let mut stepped = Vec::new();
-        for (group, slots) in self.groups().iter().zip(&self.groups) {
-            // The inner optimiser's slot has the master weight.
-            let pairs = slots.0.iter().zip(&group.slots.0);
-            for (slot, inner) in pairs.filter(|(slot, _)| slot.param.grad_values().is_some()) {
-                let step = slot.count();
+        for (group, states) in self.groups().iter().zip(&self.groups) {
+            // The master weight of a 16-bit parameter is in the inner optimiser's state.
+            let pairs = states.0.iter().zip(&group.states.0);
+            for (state, inner) in pairs.filter(|(state, _)| state.param.grad_values().is_some()) {
+                let step = state.count_step();
                 formula!("lookahead", |slow, p, step| step.eq(1.0).select(p, slow))
-                    .update(&[&slot.state[0].1], &[&inner.weight(), &step]);
-                stepped.push((group, slot, inner, step));
+                    .update(&[state.first_buffer()], &[&inner.weight(), &step]);
+                stepped.push((group, state, inner, step));
             }
         }
         self.inner.step();
-        for (group, slot, inner, step) in stepped {
-            inner.update(|weight| {
-                formula!("lookahead", |p, slow, step, period, alpha| => look_back([p, slow, step, period, alpha]))
-                    .update(&slot.states(weight), &[&step, &self.period, &self.alpha]);
+        for (group, state, inner, step) in stepped {
+            inner.update_weight(|weight| {
+                formula!("lookahead", |p, slow, step, period, alpha| => lookahead_step([p, slow, step, period, alpha]))
+                    .update(&state.weight_and_buffers(weight), &[&step, &self.period, &self.alpha]);
                 group.clip(weight);
             });
         }
@@ -111,6 +112,6 @@ impl<O: Optimizer> Optimizer for Lookahead<O> {
 
     fn reset(&self) {
         self.inner.reset();
-        self.groups.iter().flat_map(|slots| &slots.0).for_each(Slot::reset);
+        self.groups.iter().flat_map(|states| &states.0).for_each(ParamState::reset);
     }
 }

@@ -1,7 +1,7 @@
 //! Optimisers and learning-rate schedules.
 //!
-//! An optimiser's builder methods set its latest group of parameters, and `group` starts another with the settings of
-//! the first:
+//! An optimiser holds parameter groups, as in PyTorch. Its builder methods configure the latest group, and `group`
+//! starts another, with the settings of the first:
 //!
 //! ```
 //! use sintered::prelude::*;
@@ -28,13 +28,13 @@ mod lion;
 mod lookahead;
 mod muon;
 mod one_cycle;
+mod param_state;
 mod plateau;
 mod radam;
 mod rmsprop;
 mod scaler;
 mod schedule;
 mod sgd;
-mod slot;
 
 pub use self::adadelta::Adadelta;
 pub use self::adagrad::Adagrad;
@@ -50,20 +50,20 @@ pub use self::lion::Lion;
 pub use self::lookahead::Lookahead;
 pub use self::muon::Muon;
 pub use self::one_cycle::{Anneal, OneCycle};
+use self::param_state::ParamState;
 pub use self::plateau::ReduceOnPlateau;
 pub use self::radam::{RAdam, Ranger};
 pub use self::rmsprop::RmsProp;
 pub use self::scaler::LossScaler;
 pub use self::schedule::{Schedule, Scheduler};
 pub use self::sgd::Sgd;
-use self::slot::Slot;
 use crate::Stateful;
 use crate::module::Visitor;
 
 /// Updates parameters from their gradients.
 ///
-/// An optimiser is [`Stateful`], so [`save`](crate::save) and [`load`](crate::load) keep its rate, settings, moments
-/// and step counts. One of your own is a [`ParamGroups`] and a [`Formula`](crate::Formula), and runs as fast as ours:
+/// An optimiser is [`Stateful`], so `save` and `load` keep its learning rate, settings, moments and step counts. To
+/// write your own, combine a [`ParamGroups`] with a [`Formula`](crate::Formula). It runs as fast as the built-in ones:
 ///
 /// ```
 /// use sintered::optim::ParamGroups;
@@ -98,25 +98,27 @@ pub trait Optimizer: Stateful {
     /// Its parameters, with their settings and state.
     fn groups(&self) -> &ParamGroups;
 
-    /// Updates every parameter that has a gradient. The others are left whole: no decay, no momentum, no step counted.
+    /// Updates every parameter that has a gradient. A parameter without one is skipped entirely: it gets no weight
+    /// decay and no momentum, and its step count stays.
     #[track_caller]
     fn step(&self);
 
-    /// Whether `step` depends on nothing but state, as that of the library's own optimisers does. The trainer then need
-    /// not trace it anew.
+    /// Whether `step` depends on nothing but state, as it does for the built-in optimisers. The trainer then need not
+    /// trace it again to check that its plan is still valid.
     #[doc(hidden)]
     fn reads_only_state(&self) -> bool {
         false
     }
 
-    /// Forgets the gradients of its parameters.
+    /// Clears the gradients of its parameters.
     fn zero_grad(&self) {
         self.groups().iter().flat_map(ParamGroup::params).for_each(crate::Param::zero_grad);
     }
 
-    /// Forgets its moments and step counts, so that the next step is a first one. The rate and the settings stay.
+    /// Zeroes its moments and step counts, so that the next step is like the first. The learning rate and the settings
+    /// stay.
     fn reset(&self) {
-        self.groups().iter().flat_map(|group| &group.slots.0).for_each(Slot::reset);
+        self.groups().iter().flat_map(|group| &group.states.0).for_each(ParamState::reset);
     }
 
     /// The base learning rate. A group's rate is this times its `lr_scale`.

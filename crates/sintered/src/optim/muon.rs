@@ -1,4 +1,4 @@
-//! Muon.
+//! The Muon optimiser.
 
 use sintered_core::internal::{formula, widened};
 
@@ -7,12 +7,14 @@ use super::{Optimizer, ParamGroups, at_least_one};
 use crate::module::Parameters;
 use crate::{Precision, Stateful, Tensor, with_precision};
 
-/// Momentum whose singular values are all brought near 1 before each step, as `torch.optim.Muon`. Weight decay is
-/// decoupled.
+/// Muon, like `torch.optim.Muon`. It orthogonalises the momentum before each step, which brings all its singular
+/// values close to 1. Weight decay is decoupled.
 ///
-/// It is for the matrices of hidden layers: give biases, norms and embeddings to [`AdamW`](super::AdamW). A weight of
-/// higher rank counts as a matrix with a row for each output. Its settings are `weight_decay`, `momentum` and `eps`,
-/// and its state is `momentum_buffer`.
+/// It is meant for the matrices of hidden layers, so give biases, norms and embeddings to [`AdamW`](super::AdamW). A
+/// weight of higher rank is treated as a matrix with a row for each output.
+///
+/// Its settings are `weight_decay`, `momentum` and `eps`. Its state is `momentum_buffer`. See Jordan et al., "Muon: An
+/// optimizer for hidden layers in neural networks" (2024).
 ///
 /// ```
 /// use sintered::prelude::*;
@@ -35,32 +37,34 @@ pub struct Muon {
 }
 
 impl Muon {
-    /// With Nesterov momentum of 0.95, five Newton–Schulz steps, an `eps` of 1e-7 and a weight decay of 0.1.
+    /// An optimiser with Nesterov momentum of 0.95, five Newton–Schulz steps, an `eps` of 1e-7 and a weight decay of
+    /// 0.1.
     ///
     /// # Panics
     /// If there are no parameters, or one has fewer than two axes. This and the builder methods panic on a number that
     /// is negative or not finite.
     #[track_caller]
     pub fn new(params: impl Into<Parameters>, lr: f64) -> Self {
-        let groups = ParamGroups::new(matrices(params.into()), lr).with_state("momentum_buffer");
+        let groups = ParamGroups::new(require_matrices(params.into()), lr).with_state("momentum_buffer");
         Self { groups, nesterov: true, ns_steps: 5, match_adamw: false }.weight_decay(0.1).momentum(0.95).eps(1e-7)
     }
 
-    group_builders!(matrices);
+    group_builders!(require_matrices);
     settings! {
-        /// The share of its momentum that the group keeps at each step, from 0 to 1.
+        /// The decay rate of the momentum, from 0 to 1, for the latest group.
         momentum: fraction,
-        /// The least norm by which the group divides its momentum.
+        /// The smallest norm by which the momentum is divided, for the latest group.
         eps: non_negative,
     }
 
-    /// Whether momentum is Nesterov's, in every group.
+    /// Whether every group uses Nesterov momentum.
     #[must_use]
     pub fn nesterov(self, nesterov: bool) -> Self {
         Self { nesterov, ..self }
     }
 
-    /// How many Newton–Schulz steps, each of three matrix products, every group takes; at least 1.
+    /// The number of Newton–Schulz iterations, for every group. It must be at least 1, and each costs three matrix
+    /// products.
     #[must_use]
     #[track_caller]
     pub fn ns_steps(self, steps: usize) -> Self {
@@ -69,6 +73,7 @@ impl Muon {
 
     /// Scales steps by `0.2·√max(rows, columns)`, so that rates tuned for AdamW carry over. By default the factor is
     /// `√max(1, rows / columns)`.
+    /// See Liu et al., "Muon is Scalable for LLM Training" (2025).
     #[must_use]
     pub fn match_rms_adamw(self, match_adamw: bool) -> Self {
         Self { match_adamw, ..self }
@@ -88,9 +93,9 @@ impl Optimizer for Muon {
         for group in self.groups.iter() {
             let [decay, momentum, eps] =
                 ["weight_decay", "momentum", "eps"].map(|name| group.setting(name).expect("`new` adds the settings"));
-            for (slot, grad) in group.slots.due() {
-                slot.count();
-                let (buffer, grad) = (&slot.state[0].1, grad.cast(widened(grad.dtype())));
+            for (state, grad) in group.states.with_gradients() {
+                state.count_step();
+                let (buffer, grad) = (state.first_buffer(), grad.cast(widened(grad.dtype())));
                 formula!("muon", |m, g, momentum| m + (1.0 - momentum) * (g - m)).update(&[buffer], &[&grad, momentum]);
                 let direction = if self.nesterov { grad.lerp(buffer.tensor(), momentum) } else { buffer.tensor() };
 
@@ -103,7 +108,7 @@ impl Optimizer for Muon {
                 let descend = formula!("muon", |p, direction, lr, scale, decay, gain| {
                     (1.0 - lr * scale * decay) * p - lr * scale * gain * direction
                 });
-                slot.update(|weight| {
+                state.update_weight(|weight| {
                     descend.update(&[weight], &[&direction, self.groups.lr(), group.lr_scale(), decay, &gain]);
                     group.clip(weight);
                 });
@@ -112,8 +117,11 @@ impl Optimizer for Muon {
     }
 }
 
-/// Applies an odd quintic to the singular values, which must be at most 1, `steps` times. Its coefficients trade
-/// convergence for a steep start, so the values end between about 0.7 and 1.2.
+/// The Newton–Schulz iteration, which applies an odd polynomial of degree 5 to the singular values `steps` times. They
+/// must start at 1 or less.
+///
+/// The coefficients are chosen to raise small values quickly rather than to converge, so the values end between about
+/// 0.7 and 1.2.
 fn orthogonalize(x: &Tensor, steps: usize) -> Tensor {
     // The Gram matrix of the shorter side is the cheaper one.
     if x.size(0) > x.size(1) {
@@ -128,7 +136,7 @@ fn orthogonalize(x: &Tensor, steps: usize) -> Tensor {
 }
 
 #[track_caller]
-fn matrices(params: Parameters) -> Parameters {
+fn require_matrices(params: Parameters) -> Parameters {
     if let Some((name, param)) = params.iter().find(|(_, param)| param.shape().len() < 2) {
         panic!("Muon: `{name}` has shape {:?}, which is no matrix; give it to another optimiser", param.shape());
     }

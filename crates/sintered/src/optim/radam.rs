@@ -1,39 +1,43 @@
-//! Rectified Adam, alone and with lookahead.
+//! The RAdam and Ranger optimisers.
 
 use std::sync::LazyLock;
 
 use sintered_core::internal::formula;
 
-use super::adam::{Decay, moments};
-use super::builders::{betas, group_builders, settings, steps_by};
-use super::lookahead::look_back;
+use super::adam::{WeightDecay, moments};
+use super::builders::{betas, group_builders, impl_optimizer, settings};
+use super::lookahead::lookahead_step;
 use super::{ParamGroups, at_least_one};
 use crate::module::Parameters;
 use crate::{Formula, Stateful, Term};
 
-static COUPLED: LazyLock<Formula> = LazyLock::new(|| Formula::new("radam", |terms| rectified(terms, Decay::Coupled)));
+static COUPLED: LazyLock<Formula> =
+    LazyLock::new(|| Formula::new("radam", |terms| radam_step(terms, WeightDecay::Coupled)));
 static DECOUPLED: LazyLock<Formula> =
-    LazyLock::new(|| Formula::new("radam", |terms| rectified(terms, Decay::Decoupled)));
+    LazyLock::new(|| Formula::new("radam", |terms| radam_step(terms, WeightDecay::Decoupled)));
 
-fn rectified(terms: [Term<'_>; 11], kind: Decay) -> [Term<'_>; 3] {
+fn radam_step(terms: [Term<'_>; 11], kind: WeightDecay) -> [Term<'_>; 3] {
     let [p, m, v, g, step, lr, scale, decay, beta1, beta2, eps] = terms;
     let lr = lr * scale;
     let [p, g] = kind.apply([p, g], lr, decay);
     let [m, v] = moments([m, v], g, [beta1, beta2]);
 
-    // The second moment is in effect a mean of `length` squares, and is used only once that is above 5.
-    let (fading, limit) = (beta2.pow(step), 2.0 / (1.0 - beta2) - 1.0);
-    let length = limit - 2.0 * fading * step / (1.0 - fading);
-    let trusted = length.gt(5.0);
-    let shrink = (length - 4.0) * (length - 2.0) * limit / ((limit - 4.0) * (limit - 2.0) * length);
-    let rate = lr / (1.0 - beta1.pow(step)) * trusted.select((shrink * (1.0 - fading)).sqrt(), 1.0);
-    [p - rate * m / trusted.select(v.sqrt() + eps, 1.0), m, v]
+    // The second moment is like a simple moving average of `rho` squares. Its variance is too large to use until that
+    // length is above 5.
+    let (beta2_power, rho_limit) = (beta2.pow(step), 2.0 / (1.0 - beta2) - 1.0);
+    let rho = rho_limit - 2.0 * beta2_power * step / (1.0 - beta2_power);
+    let is_rectified = rho.gt(5.0);
+    let rectifier_squared = (rho - 4.0) * (rho - 2.0) * rho_limit / ((rho_limit - 4.0) * (rho_limit - 2.0) * rho);
+    let rate =
+        lr / (1.0 - beta1.pow(step)) * is_rectified.select((rectifier_squared * (1.0 - beta2_power)).sqrt(), 1.0);
+    [p - rate * m / is_rectified.select(v.sqrt() + eps, 1.0), m, v]
 }
 
-/// Adam with a built-in warm-up, as `torch.optim.RAdam`: its first steps use momentum alone. Weight decay is added to
-/// the gradient unless it is [decoupled](Self::decoupled_weight_decay).
+/// Rectified Adam, like `torch.optim.RAdam`. It has a built-in warm-up, in which its first steps use momentum alone.
+/// Weight decay is added to the gradient unless it is [decoupled](Self::decoupled_weight_decay).
 ///
-/// Its settings are `weight_decay`, `beta1`, `beta2` and `eps`. Its state is `exp_avg` and `exp_avg_sq`.
+/// Its settings are `weight_decay`, `beta1`, `beta2` and `eps`. Its state is `exp_avg` and `exp_avg_sq`. See Liu et
+/// al., "On the Variance of the Adaptive Learning Rate and Beyond" (2019).
 #[derive(Debug, Stateful)]
 pub struct RAdam {
     #[module(flatten)]
@@ -42,7 +46,7 @@ pub struct RAdam {
 }
 
 impl RAdam {
-    /// With betas of 0.9 and 0.999, an `eps` of 1e-8 and no weight decay.
+    /// An optimiser with betas of 0.9 and 0.999, an `eps` of 1e-8 and no weight decay.
     ///
     /// # Panics
     /// If there are no parameters. This and the builder methods panic on a number that is negative or not finite.
@@ -53,22 +57,23 @@ impl RAdam {
     }
 
     group_builders!();
-    betas!("the averages of the gradient and of its square");
+    betas!("The decay rates of the moving averages of the gradient and of its square, for the latest group.");
     settings! {
-        /// What the group adds to the denominator.
+        /// The small number that is added to the denominator, for the latest group.
         eps: non_negative,
     }
 
-    /// Makes every group take its weight decay from the parameter, as [`AdamW`](super::AdamW) does.
+    /// Makes weight decay shrink the parameters directly in every group, as [`AdamW`](super::AdamW) does.
     #[must_use]
     pub fn decoupled_weight_decay(self, decoupled: bool) -> Self {
         Self { decoupled, ..self }
     }
 }
 
-steps_by!(RAdam, |this| if this.decoupled { &DECOUPLED } else { &COUPLED });
+impl_optimizer!(RAdam, |this| if this.decoupled { &DECOUPLED } else { &COUPLED });
 
-/// [`Lookahead`](super::Lookahead) round a [`RAdam`] with decoupled weight decay, in one pass over memory.
+/// Ranger (Wright, 2019) is [`Lookahead`](super::Lookahead) around a [`RAdam`] with decoupled weight decay, in one pass
+/// over memory.
 ///
 /// It has the settings and state of `RAdam`, with the settings `period` and `alpha` and the state `slow`.
 #[derive(Debug, Stateful)]
@@ -78,7 +83,8 @@ pub struct Ranger {
 }
 
 impl Ranger {
-    /// With betas of 0.95 and 0.999, an `eps` of 1e-5, no weight decay, a period of 6 and an `alpha` of 0.5.
+    /// An optimiser with betas of 0.95 and 0.999, an `eps` of 1e-5, no weight decay, a period of 6 and an `alpha` of
+    /// 0.5.
     ///
     /// # Panics
     /// If there are no parameters. This and the builder methods panic on a number that is negative or not finite.
@@ -89,15 +95,15 @@ impl Ranger {
     }
 
     group_builders!();
-    betas!("the averages of the gradient and of its square");
+    betas!("The decay rates of the moving averages of the gradient and of its square, for the latest group.");
     settings! {
-        /// What the group adds to the denominator.
+        /// The small number that is added to the denominator, for the latest group.
         eps: non_negative,
-        /// The share of the way that the group's slow weights move after each period, from 0 to 1.
+        /// The fraction of the way that the slow weights move after each period, from 0 to 1, for the latest group.
         alpha: fraction,
     }
 
-    /// How many steps the group takes between moves of its slow weights; at least 1.
+    /// The number of steps between updates of the slow weights, for the latest group. It must be at least 1.
     #[must_use]
     #[track_caller]
     pub fn period(self, steps: usize) -> Self {
@@ -105,11 +111,11 @@ impl Ranger {
     }
 }
 
-steps_by!(
+impl_optimizer!(
     Ranger,
     |_| formula!("ranger", |p, m, v, slow, g, step, lr, scale, decay, beta1, beta2, eps, period, alpha| => {
-        let [fast, m, v] = rectified([p, m, v, g, step, lr, scale, decay, beta1, beta2, eps], Decay::Decoupled);
-        let [p, slow] = look_back([fast, step.eq(1.0).select(p, slow), step, period, alpha]);
+        let [fast, m, v] = radam_step([p, m, v, g, step, lr, scale, decay, beta1, beta2, eps], WeightDecay::Decoupled);
+        let [p, slow] = lookahead_step([fast, step.eq(1.0).select(p, slow), step, period, alpha]);
         [p, m, v, slow]
     })
 );

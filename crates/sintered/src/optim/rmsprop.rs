@@ -1,16 +1,17 @@
-//! RMSprop.
+//! The RMSprop optimiser.
 
 use std::sync::LazyLock;
 
 use super::ParamGroups;
-use super::builders::{group_builders, settings, steps_by};
+use super::builders::{group_builders, impl_optimizer, settings};
 use crate::module::Parameters;
 use crate::{Formula, Stateful};
 
 static PLAIN: LazyLock<Formula> = LazyLock::new(|| rule(false));
 static CENTERED: LazyLock<Formula> = LazyLock::new(|| rule(true));
 
-/// The average gradient, if it is centred, and then the velocity, if there is one, follow the first state.
+/// The update rule. Its state is the mean square, then the mean gradient if it is centred, and then the velocity if it
+/// has momentum.
 fn rule(centered: bool) -> Formula {
     Formula::variadic("rmsprop", move |terms| {
         let &[p, squares, ref optional @ .., g, _step, lr, scale, decay, alpha, eps, momentum] = terms else {
@@ -28,11 +29,13 @@ fn rule(centered: bool) -> Formula {
     })
 }
 
-/// Divides each gradient by the root of its recent mean square, as `torch.optim.RMSprop`. Weight decay is added to the
-/// gradient.
+/// RMSprop, like `torch.optim.RMSprop`. It divides each gradient by its recent root mean square. Weight decay is added
+/// to the gradient.
 ///
 /// Its settings are `weight_decay`, `alpha`, `eps` and `momentum`. Its state is `square_avg`, with `grad_avg` if it is
-/// centred and `momentum_buffer` if it has momentum.
+/// centred and `momentum_buffer` if it has momentum. It comes from Tieleman and Hinton's lecture 6.5 of "Neural
+/// Networks for Machine Learning" (2012), and the centred form from Graves, "Generating Sequences With Recurrent Neural
+/// Networks" (2013).
 #[derive(Debug, Stateful)]
 pub struct RmsProp {
     #[module(flatten)]
@@ -41,7 +44,7 @@ pub struct RmsProp {
 }
 
 impl RmsProp {
-    /// With an `alpha` of 0.99, an `eps` of 1e-8, no momentum and no weight decay.
+    /// An optimiser with an `alpha` of 0.99, an `eps` of 1e-8, no momentum and no weight decay.
     ///
     /// # Panics
     /// If there are no parameters. This and the builder methods panic on a number that is negative or not finite.
@@ -53,13 +56,13 @@ impl RmsProp {
 
     group_builders!();
     settings! {
-        /// The share of its averages that the group keeps at each step, from 0 to 1.
+        /// The decay rate of the moving averages, from 0 to 1, for the latest group.
         alpha: fraction,
-        /// What the group adds to the denominator.
+        /// The small number that is added to the denominator, for the latest group.
         eps: non_negative,
     }
 
-    /// The share of its velocity that the group keeps at each step.
+    /// The momentum factor of the latest group.
     #[must_use]
     #[track_caller]
     pub fn momentum(mut self, momentum: f64) -> Self {
@@ -77,4 +80,4 @@ impl RmsProp {
     }
 }
 
-steps_by!(RmsProp, |this| if this.centered { &CENTERED } else { &PLAIN });
+impl_optimizer!(RmsProp, |this| if this.centered { &CENTERED } else { &PLAIN });

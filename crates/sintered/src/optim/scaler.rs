@@ -1,4 +1,4 @@
-//! Loss scaling, which keeps small gradients from vanishing in `f16`.
+//! Dynamic loss scaling, which keeps small gradients from underflowing in `f16`.
 
 use sintered_core::internal::formula;
 
@@ -6,14 +6,16 @@ use super::{Optimizer, ParamGroup, at_least_one, grads_are_finite};
 use crate::module::Parameters;
 use crate::{Buffer, DType, Hyper, Stateful, Tensor};
 
-/// The scale stays within this factor of 1, so that it can always come back.
-const RANGE: f64 = (1u64 << 60) as f64;
+/// The scale stays between this and its reciprocal, so that it never becomes 0 or infinite and can always recover.
+const MAX_SCALE: f64 = (1u64 << 60) as f64;
 
-/// Multiplies the loss by a large number before the backward pass and divides the gradients by it afterwards, as
-/// `torch.amp.GradScaler`. It is for [`Precision::F16`](crate::Precision::F16).
+/// Dynamic loss scaling for [`Precision::F16`](crate::Precision::F16), like `torch.amp.GradScaler`. It multiplies the
+/// loss by a large number before the backward pass, and divides the gradients by it afterwards.
 ///
-/// A step whose gradients are not all finite is skipped, and lowers the scale; a run of good steps raises it. Nothing
-/// is read on the host, so all of it can be part of a compiled step. Save it beside the optimiser.
+/// A step whose gradients are not all finite is skipped, and lowers the scale. A run of good steps raises it. Nothing
+/// is read on the host, so all of this can be part of a compiled step. Save the scaler with the optimiser.
+///
+/// See Micikevicius et al., "Mixed Precision Training" (2017).
 ///
 /// ```
 /// use sintered::prelude::*;
@@ -32,7 +34,7 @@ const RANGE: f64 = (1u64 << 60) as f64;
 #[derive(Debug, Stateful)]
 pub struct LossScaler {
     scale: Buffer,
-    /// Since the scale last changed.
+    /// The number of steps with finite gradients since the scale last changed.
     good_steps: Buffer,
     growth_factor: Hyper,
     backoff_factor: Hyper,
@@ -40,7 +42,7 @@ pub struct LossScaler {
 }
 
 impl LossScaler {
-    /// Starts at 65536, halves after a bad step, and doubles after 2000 good ones in a row.
+    /// A scaler that starts at 65536, halves after each skipped step, and doubles after 2000 good steps in a row.
     pub fn new() -> Self {
         Self {
             scale: Buffer::new(Tensor::new(65536.0f64)),
@@ -59,7 +61,7 @@ impl LossScaler {
     #[track_caller]
     pub fn initial_scale(self, scale: f64) -> Self {
         assert!(
-            (1.0 / RANGE..=RANGE).contains(&scale),
+            (1.0 / MAX_SCALE..=MAX_SCALE).contains(&scale),
             "LossScaler: the scale must be from 2^-60 to 2^60, not {scale}"
         );
         self.scale.set(Tensor::new(scale));
@@ -99,7 +101,7 @@ impl LossScaler {
         self.scale.tensor()
     }
 
-    /// The loss times the scale: what to call `backward` on.
+    /// The loss times the scale. Call `backward` on this.
     #[track_caller]
     pub fn scale(&self, loss: &Tensor) -> Tensor {
         formula!("scale_loss", |loss, scale| loss * scale).apply(&[loss, &self.scale.tensor()])
@@ -115,10 +117,11 @@ impl LossScaler {
         self.step_with(params, || optimizer.step())
     }
 
-    /// As [`step`](Self::step), for more than one call: clipping, several optimisers, a moving average.
+    /// As [`step`](Self::step), for an update that does more: clipping gradients, several optimisers, or a moving
+    /// average.
     ///
-    /// `update` sees the true gradients of `params`. It always runs, but unless they are all finite, every parameter
-    /// and buffer that it changes keeps its value.
+    /// `update` sees the unscaled gradients of `params`. It always runs, but unless they are all finite, every
+    /// parameter and buffer that it changes keeps its value.
     #[track_caller]
     pub fn step_with(&self, params: impl Into<Parameters>, update: impl FnOnce()) -> Tensor {
         let (params, scale) = (params.into(), self.scale.tensor());
@@ -128,9 +131,9 @@ impl LossScaler {
 
         let adjust = formula!("adjust_scale", |scale, good, finite, growth, backoff, interval| => {
             let good = (good + 1.0).cast(DType::F64);
-            let due = good.ge(interval);
-            let factor = finite.select(due.select(growth, 1.0), backoff);
-            [(scale * factor).maximum(1.0 / RANGE).minimum(RANGE), (finite & !due).select(good, 0.0)]
+            let should_grow = good.ge(interval);
+            let factor = finite.select(should_grow.select(growth, 1.0), backoff);
+            [(scale * factor).maximum(1.0 / MAX_SCALE).minimum(MAX_SCALE), (finite & !should_grow).select(good, 0.0)]
         });
         let (growth, backoff, interval) = (&self.growth_factor, &self.backoff_factor, &self.growth_interval);
         adjust.update(&[&self.scale, &self.good_steps], &[&finite, growth, backoff, interval]);

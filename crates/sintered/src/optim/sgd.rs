@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use sintered_core::internal::trace;
 
 use super::ParamGroups;
-use super::builders::{group_builders, steps_by};
+use super::builders::{group_builders, impl_optimizer};
 use crate::module::Parameters;
 use crate::{Formula, Stateful};
 
@@ -17,17 +17,19 @@ static NESTEROV: LazyLock<Formula> = LazyLock::new(|| momentum_rule(true));
 fn momentum_rule(nesterov: bool) -> Formula {
     Formula::new("sgd", move |[p, velocity, g, step, lr, scale, decay, momentum, dampening]| {
         let g = g + decay * p;
-        let share = (step.eq(1.0) | momentum.eq(0.0)).select(1.0, 1.0 - dampening);
-        let velocity = momentum * velocity + share * g;
+        let grad_weight = (step.eq(1.0) | momentum.eq(0.0)).select(1.0, 1.0 - dampening);
+        let velocity = momentum * velocity + grad_weight * g;
         let direction = if nesterov { g + momentum * velocity } else { velocity };
         [p - lr * scale * direction, velocity]
     })
 }
 
-/// Stochastic gradient descent, as `torch.optim.SGD`. Weight decay is added to the gradient.
+/// Stochastic gradient descent, like `torch.optim.SGD`. Weight decay is added to the gradient.
 ///
 /// Its setting is `weight_decay`. With momentum it also has `momentum` and `dampening`, and the state
 /// `momentum_buffer`.
+/// For both kinds of momentum, see Sutskever et al., "On the importance of initialization and momentum in deep
+/// learning" (2013).
 ///
 /// ```
 /// use sintered::prelude::*;
@@ -47,7 +49,7 @@ pub struct Sgd {
 }
 
 impl Sgd {
-    /// With no momentum and no weight decay.
+    /// An optimiser with no momentum and no weight decay.
     ///
     /// # Panics
     /// If there are no parameters. This and the builder methods panic on a number that is negative or not finite.
@@ -58,21 +60,21 @@ impl Sgd {
 
     group_builders!();
 
-    /// The share of its velocity that the group keeps at each step.
+    /// The momentum factor of the latest group: `velocity = momentum · velocity + (1 - dampening) · gradient`.
     #[must_use]
     #[track_caller]
     pub fn momentum(self, momentum: f64) -> Self {
         self.momentum_setting("momentum", momentum)
     }
 
-    /// The share of each gradient after the first that the group's velocity ignores.
+    /// The dampening of the latest group's momentum. It does not apply to the first gradient.
     #[must_use]
     #[track_caller]
     pub fn dampening(self, dampening: f64) -> Self {
         self.momentum_setting("dampening", dampening)
     }
 
-    /// Whether momentum is Nesterov's, in every group. Then `step` panics unless there is momentum and no dampening.
+    /// Whether every group uses Nesterov momentum. If so, `step` panics unless there is momentum and no dampening.
     #[must_use]
     pub fn nesterov(self, nesterov: bool) -> Self {
         Self { nesterov, ..self }
@@ -89,7 +91,7 @@ impl Sgd {
         if self.has_momentum { self.setting(name, value) } else { self }
     }
 
-    /// The builder methods come in any order, so only a step can tell that they do not go together.
+    /// The builder methods can be called in any order, so only a step can check that the settings are compatible.
     #[track_caller]
     fn rule(&self) -> &'static Formula {
         if !self.nesterov {
@@ -105,4 +107,4 @@ impl Sgd {
     }
 }
 
-steps_by!(Sgd, |sgd| sgd.rule());
+impl_optimizer!(Sgd, |sgd| sgd.rule());

@@ -4,17 +4,18 @@ use super::{AttentionMask, KvCache};
 use crate::nn::{Init, Layer, Linear, RotaryPositions};
 use crate::{AttentionOptions, Mode, Module, Param, Stateful, Tensor};
 
-/// The weights that make queries, keys and values.
+/// The weights that project the inputs to queries, keys and values. They are one matrix if the inputs are equally wide.
 #[derive(Debug, Module)]
 enum Projections {
     Packed { in_proj_weight: Param },
     Separate { q_proj_weight: Param, k_proj_weight: Param, v_proj_weight: Param },
 }
 
-/// Attention with several heads, over `[batch, length, width]` or one sample `[length, width]`.
+/// Multi-head attention, over `[batch, length, width]` or one sample `[length, width]`. `forward` is self-attention
+/// without a mask.
 ///
-/// Its parameters are PyTorch's: `in_proj_weight` and `in_proj_bias`, which hold the rows for the queries, the keys and
-/// the values in turn, and `out_proj`. `forward` is self-attention without a mask.
+/// Its parameters have PyTorch's names. `in_proj_weight` and `in_proj_bias` hold the rows for the queries, the keys and
+/// the values in turn, and `out_proj` is the output projection. See Vaswani et al., "Attention Is All You Need" (2017).
 ///
 /// ```
 /// use sintered::prelude::*;
@@ -34,11 +35,11 @@ pub struct MultiheadAttention {
     mode: Mode,
     dropout: f64,
     #[module(flatten)]
-    sizes: Sizes,
+    sizes: AttentionSizes,
 }
 
 #[derive(Clone, Copy, Debug, Stateful)]
-struct Sizes {
+struct AttentionSizes {
     heads: usize,
     kv_heads: usize,
     head_width: usize,
@@ -46,12 +47,20 @@ struct Sizes {
     inputs: [usize; 3],
 }
 
+/// The three inputs of attention, in the order in which their rows are packed.
+#[derive(Clone, Copy)]
+enum Qkv {
+    Queries,
+    Keys,
+    Values,
+}
+
 #[track_caller]
 pub(super) fn xavier(shape: [usize; 2]) -> Param {
     Init::xavier_uniform().param(shape)
 }
 
-impl Sizes {
+impl AttentionSizes {
     /// The features of the queries, the keys and the values.
     fn outputs(self) -> [usize; 3] {
         [self.heads, self.kv_heads, self.kv_heads].map(|heads| heads * self.head_width)
@@ -79,7 +88,7 @@ impl MultiheadAttention {
     pub fn new(width: usize, heads: usize) -> Self {
         let divides = width > 0 && width.is_multiple_of(heads);
         assert!(divides, "MultiheadAttention: {heads} heads do not divide the width {width}");
-        let sizes = Sizes { heads, kv_heads: heads, head_width: width / heads, inputs: [width; 3] };
+        let sizes = AttentionSizes { heads, kv_heads: heads, head_width: width / heads, inputs: [width; 3] };
         let (projections, bias) = sizes.draw();
         let out_proj = Linear::new(width, width).with_bias(Param::new(Tensor::zeros(width)));
         let in_proj_bias = Some(bias);
@@ -87,19 +96,23 @@ impl MultiheadAttention {
     }
 
     #[track_caller]
-    fn resized(self, sizes: Sizes) -> Self {
+    fn resized(self, sizes: AttentionSizes) -> Self {
         let (projections, bias) = sizes.draw();
         Self { projections, in_proj_bias: self.in_proj_bias.map(|_| bias), sizes, ..self }
     }
 
-    /// Grouped-query attention: only this many heads of keys and values, each shared by neighbouring heads of queries.
+    /// Grouped-query attention (GQA): there are only this many heads of keys and values, and each is shared by
+    /// neighbouring heads of queries. With 1, it is multi-query attention.
+    ///
+    /// See Ainslie et al., "GQA: Training Generalized Multi-Query Transformer Models from Multi-Head Checkpoints"
+    /// (2023).
     ///
     /// # Panics
     /// If it does not divide the number of heads.
     #[must_use]
     #[track_caller]
     pub fn kv_heads(self, kv_heads: usize) -> Self {
-        let sizes = Sizes { kv_heads, ..self.sizes };
+        let sizes = AttentionSizes { kv_heads, ..self.sizes };
         let heads = sizes.heads;
         assert!(heads.is_multiple_of(kv_heads), "MultiheadAttention: {kv_heads} kv_heads do not divide {heads} heads");
         self.resized(sizes)
@@ -110,11 +123,11 @@ impl MultiheadAttention {
     #[must_use]
     #[track_caller]
     pub fn kv_widths(self, key: usize, value: usize) -> Self {
-        let sizes = Sizes { inputs: [self.sizes.inputs[0], key, value], ..self.sizes };
+        let sizes = AttentionSizes { inputs: [self.sizes.inputs[0], key, value], ..self.sizes };
         self.resized(sizes)
     }
 
-    /// In training, drops this share of the attention weights.
+    /// In training mode, applies dropout with probability `p` to the attention weights.
     ///
     /// # Panics
     /// If it is not between 0 and 1.
@@ -131,7 +144,7 @@ impl MultiheadAttention {
         Self { in_proj_bias: None, out_proj: self.out_proj.without_bias(), ..self }
     }
 
-    /// Rotates the queries and the keys by their positions.
+    /// Applies rotary position embedding (RoPE) to the queries and the keys.
     ///
     /// # Panics
     /// If `rotary` is not as wide as a head.
@@ -143,26 +156,26 @@ impl MultiheadAttention {
         Self { rotary: Some(rotary), ..self }
     }
 
-    /// The layer that mixes the heads' results.
+    /// The output projection, which mixes the heads' results.
     pub fn out_proj(&self) -> &Linear {
         &self.out_proj
     }
 
-    /// Self-attention: each position of `x` attends to those that `mask` leaves it.
+    /// Self-attention: each position of `x` attends to every position that `mask` does not hide.
     #[track_caller]
     pub fn forward_masked(&self, x: &Tensor, mask: &AttentionMask) -> Tensor {
         let [q, k, v] = self.project_self(x);
-        self.merge(&self.attend(&self.rotated(q), &self.rotated(k), &v, mask), x)
+        self.merge_heads(&self.attend(&self.rotated(q), &self.rotated(k), &v, mask), x)
     }
 
     /// Cross-attention: each position of `query` attends to those of `key` and `value`, which may be of another length.
     #[track_caller]
     pub fn forward_cross(&self, query: &Tensor, key: &Tensor, value: &Tensor, mask: &AttentionMask) -> Tensor {
-        self.forward_remembered(query, &self.remember(key, value), mask)
+        self.attend_to_memory(query, &self.project_memory(key, value), mask)
     }
 
-    /// Causal self-attention for the next tokens `x`, with layer `layer` of `cache`. Call [`KvCache::advance`] once all
-    /// layers have seen them. Any tensors in `mask` span the cache's capacity.
+    /// Causal self-attention for the new tokens `x`, using layer `layer` of the KV cache. Call [`KvCache::advance`]
+    /// once all layers have seen them. Any tensors in `mask` must span the cache's capacity.
     #[track_caller]
     pub fn forward_cached(&self, x: &Tensor, cache: &KvCache, layer: usize, mask: &AttentionMask) -> Tensor {
         let [mut q, mut k, v] = self.project_self(x);
@@ -170,7 +183,7 @@ impl MultiheadAttention {
             let positions = cache.positions(q.size(2));
             (q, k) = (rotary.forward_at(&q, &positions), rotary.forward_at(&k, &positions));
         }
-        self.merge(&cache.attend(layer, &q, &k, &v, self.options(&q, cache.capacity(), mask)), x)
+        self.merge_heads(&cache.attend(layer, &q, &k, &v, self.options(&q, cache.capacity(), mask)), x)
     }
 
     /// An empty cache of `capacity` tokens for `layers` layers like this one.
@@ -180,25 +193,27 @@ impl MultiheadAttention {
         KvCache::like(&self.out_proj.weight().tensor(), layers, shape)
     }
 
-    /// How much each query attends to each key, without dropout: `[batch, heads, queries, keys]`, or without `batch`
-    /// for one sample. The other methods never store this.
+    /// The attention weights, without dropout: `[batch, heads, queries, keys]`, or without `batch` for one sample. The
+    /// other methods never store this matrix.
     #[track_caller]
     pub fn weights(&self, query: &Tensor, key: &Tensor, mask: &AttentionMask) -> Tensor {
-        let (q, k) = (self.rotated(self.project(0, query)), self.rotated(self.project(1, key)));
+        let (q, k) = (self.rotated(self.project(Qkv::Queries, query)), self.rotated(self.project(Qkv::Keys, key)));
         let (keys, options) = (k.size(2), mask.options(&q, k.size(2)));
+        // With the identity matrix as the values, the result of attention is its weights.
         let weights = q.scaled_dot_product_attention(&k, &Tensor::eye(keys).cast(k.dtype()).to(k.device()), options);
         if query.rank() == 2 { weights.squeeze(0) } else { weights }
     }
 
-    /// The keys and values that [`Self::forward_remembered`] takes.
+    /// Projects the keys and values of cross-attention. A decoder does that only once, however many tokens it
+    /// generates.
     #[track_caller]
-    pub(super) fn remember(&self, key: &Tensor, value: &Tensor) -> [Tensor; 2] {
-        [self.rotated(self.project(1, key)), self.project(2, value)]
+    pub(super) fn project_memory(&self, key: &Tensor, value: &Tensor) -> [Tensor; 2] {
+        [self.rotated(self.project(Qkv::Keys, key)), self.project(Qkv::Values, value)]
     }
 
     #[track_caller]
-    pub(super) fn forward_remembered(&self, query: &Tensor, [k, v]: &[Tensor; 2], mask: &AttentionMask) -> Tensor {
-        self.merge(&self.attend(&self.rotated(self.project(0, query)), k, v, mask), query)
+    pub(super) fn attend_to_memory(&self, query: &Tensor, [k, v]: &[Tensor; 2], mask: &AttentionMask) -> Tensor {
+        self.merge_heads(&self.attend(&self.rotated(self.project(Qkv::Queries, query)), k, v, mask), query)
     }
 
     /// Gives the output projection Xavier's initialisation too.
@@ -207,12 +222,12 @@ impl MultiheadAttention {
         Self { out_proj: self.out_proj.with_weight(weight), ..self }
     }
 
-    /// An input for the queries, the keys or the values, with a batch axis.
+    /// Checks the shape of an input, and gives it a batch axis if it has none.
     #[track_caller]
-    fn batched(&self, part: usize, x: &Tensor) -> Tensor {
-        let (shape, width) = (x.shape(), self.sizes.inputs[part]);
+    fn batched(&self, part: Qkv, x: &Tensor) -> Tensor {
+        let (shape, width) = (x.shape(), self.sizes.inputs[part as usize]);
         let fits = matches!(*shape, [_, last] | [_, _, last] if last == width);
-        let role = ["queries", "keys", "values"][part];
+        let role = ["queries", "keys", "values"][part as usize];
         assert!(fits, "MultiheadAttention: the {role} need shape [batch, length, {width}], not {shape:?}");
         if x.rank() == 2 { x.unsqueeze(0) } else { x.clone() }
     }
@@ -223,37 +238,40 @@ impl MultiheadAttention {
     }
 
     #[track_caller]
-    fn merge(&self, heads: &Tensor, query: &Tensor) -> Tensor {
+    fn merge_heads(&self, heads: &Tensor, query: &Tensor) -> Tensor {
         let y = self.out_proj.forward(&heads.transpose(1, 2).flatten_from(2));
         if query.rank() == 2 { y.squeeze(0) } else { y }
     }
 
-    /// The queries, the keys or the values.
+    /// Projects `x` to the queries, the keys or the values, and splits the heads.
     #[track_caller]
-    fn project(&self, part: usize, x: &Tensor) -> Tensor {
-        let outputs = self.sizes.outputs();
-        let rows = |packed: &Param| packed.tensor().narrow(0, outputs[..part].iter().sum::<usize>(), outputs[part]);
+    fn project(&self, part: Qkv, x: &Tensor) -> Tensor {
+        let (outputs, index) = (self.sizes.outputs(), part as usize);
+        let rows = |packed: &Param| packed.tensor().narrow(0, outputs[..index].iter().sum::<usize>(), outputs[index]);
         let weight = match &self.projections {
             Projections::Packed { in_proj_weight } => rows(in_proj_weight),
-            Projections::Separate { q_proj_weight: q, k_proj_weight: k, v_proj_weight: v } => [q, k, v][part].tensor(),
+            Projections::Separate { q_proj_weight: q, k_proj_weight: k, v_proj_weight: v } => [q, k, v][index].tensor(),
         };
         self.split_heads(&self.batched(part, x).linear(&weight, self.in_proj_bias.as_ref().map(rows).as_ref()))
     }
 
-    /// All three, with one product.
+    /// Projects `x` to the queries, the keys and the values with one matrix product.
     #[track_caller]
     fn project_self(&self, x: &Tensor) -> [Tensor; 3] {
         let Projections::Packed { in_proj_weight } = &self.projections else {
             panic!("MultiheadAttention: self-attention needs equal widths, not {:?}", self.sizes.inputs);
         };
         let bias = self.in_proj_bias.as_ref().map(Param::tensor);
-        let parts = self.batched(0, x).linear(&in_proj_weight.tensor(), bias.as_ref());
+        let parts = self.batched(Qkv::Queries, x).linear(&in_proj_weight.tensor(), bias.as_ref());
         let parts = parts.split_sizes(self.sizes.outputs(), 2);
         [0, 1, 2].map(|part| self.split_heads(&parts[part]))
     }
 
     fn rotated(&self, x: Tensor) -> Tensor {
-        self.rotary.iter().fold(x, |x, rotary| rotary.forward(&x))
+        match &self.rotary {
+            Some(rotary) => rotary.forward(&x),
+            None => x,
+        }
     }
 
     #[track_caller]

@@ -1,15 +1,17 @@
-//! The keys and values of the tokens so far, kept so that generating another costs only its own work.
+//! The KV cache, which keeps the keys and values of earlier tokens, so that generating a token need not recompute them.
 
 use sintered_core::internal::formula;
 
 use crate::{AttentionOptions, Buffer, GradContext, Indices, Module, Tensor, custom_grad, is_grad_enabled};
 
-/// The keys and values of each attention layer of a model, updated in place.
+/// A KV cache: the keys and values of each attention layer of a model, updated in place.
 ///
-/// Its length is a tensor and its shapes never change, so one compiled step serves every position. A step calls
-/// [`attend`](Self::attend) in each layer and then [`advance`](Self::advance); the transformer stacks' `forward_cached`
-/// does both. Gradients reach the keys and values of the tokens that a call adds, and earlier ones are constants. Files
-/// leave a cache out.
+/// It has a fixed capacity and its length is a tensor, so one compiled step serves every position. A step calls
+/// [`attend`](Self::attend) in each layer, and then [`advance`](Self::advance). The `forward_cached` of the transformer
+/// stacks does both.
+///
+/// Gradients reach the keys and values of the tokens that a call adds; earlier ones are constants. A cache is not saved
+/// to files.
 ///
 /// ```
 /// use sintered::prelude::*;
@@ -38,24 +40,24 @@ pub struct KvCache {
 
 impl KvCache {
     /// An empty `f32` cache for `layers` layers, whose keys and values each have room for
-    /// `[batch, heads, capacity, head_width]`. With grouped keys, `heads` is the number of theirs.
+    /// `[batch, heads, capacity, head_width]`. With grouped-query attention, `heads` counts the heads of keys.
     #[track_caller]
     pub fn new(layers: usize, shape: [usize; 4]) -> Self {
         Self::like(&Tensor::zeros(()), layers, shape)
     }
 
-    /// With the dtype and device of `model`.
+    /// As [`KvCache::new`], with the dtype and the device of `template`.
     #[track_caller]
-    pub(super) fn like(model: &Tensor, layers: usize, shape: [usize; 4]) -> Self {
+    pub(super) fn like(template: &Tensor, layers: usize, shape: [usize; 4]) -> Self {
         Self {
-            layers: (0..layers).map(|_| [(); 2].map(|()| Buffer::unsaved(model.new_zeros(shape)))).collect(),
+            layers: (0..layers).map(|_| [(); 2].map(|()| Buffer::unsaved(template.new_zeros(shape)))).collect(),
             memory: Vec::new(),
-            len: Buffer::unsaved(Tensor::new(0i64).to(model.device())),
+            len: Buffer::unsaved(Tensor::new(0i64).to(template.device())),
             capacity: shape[2],
         }
     }
 
-    /// How many tokens it holds. A compiled function cannot read this; it has [`positions`](Self::positions).
+    /// How many tokens it holds. A compiled function cannot read this, and uses [`positions`](Self::positions) instead.
     #[track_caller]
     pub fn len(&self) -> usize {
         self.len.tensor().item() as usize
@@ -78,12 +80,13 @@ impl KvCache {
         Tensor::arange(count).to(self.len.device()) + self.len.tensor()
     }
 
-    /// Stores a layer's keys and values of the next tokens, and lets their queries attend causally to all so far.
+    /// Stores one layer's keys and values for the new tokens, and lets their queries attend causally to all tokens so
+    /// far.
     ///
     /// `q`, `k` and `v` are `[batch, heads, tokens, head_width]`. A mask in `options` spans the whole capacity.
     ///
     /// # Panics
-    /// If the tokens do not fit, with the first position that does not and the capacity.
+    /// If the cache is full. The message gives the capacity, and the first position that does not fit.
     #[track_caller]
     pub fn attend(&self, layer: usize, q: &Tensor, k: &Tensor, v: &Tensor, options: AttentionOptions) -> Tensor {
         assert!(layer < self.layers.len(), "KvCache: there is no layer {layer} among {}", self.layers.len());
@@ -93,11 +96,15 @@ impl KvCache {
         keys.set_slice(2, &len, k);
         values.set_slice(2, &len, v);
         let options = options.grouped_keys(true).causal_bottom_right().key_len(&(len + k.size(2)));
-        q.scaled_dot_product_attention(&self.tracking(keys, k), &self.tracking(values, v), options)
+        q.scaled_dot_product_attention(
+            &self.with_grad_for_newest(keys, k),
+            &self.with_grad_for_newest(values, v),
+            options,
+        )
     }
 
-    /// What `stored` holds, with a gradient for the `newest` entries. It costs nothing until that is asked for.
-    fn tracking(&self, stored: &Buffer, newest: &Tensor) -> Tensor {
+    /// The value of `stored`, whose gradient flows to the `newest` entries. It costs nothing without a backward pass.
+    fn with_grad_for_newest(&self, stored: &Buffer, newest: &Tensor) -> Tensor {
         let stored = stored.tensor();
         if !(newest.requires_grad() && is_grad_enabled()) {
             return stored;
@@ -106,13 +113,13 @@ impl KvCache {
         custom_grad("KvCache", &[newest, &self.positions(newest.size(2))], |_| vec![stored], of_newest).swap_remove(0)
     }
 
-    /// Counts the `count` tokens that every layer has just stored.
+    /// Adds `count` to the length, once every layer has stored that many tokens.
     #[track_caller]
     pub fn advance(&self, count: usize) {
         formula!("KvCache::advance", |len, count| len + count).update(&[&self.len], &[&count]);
     }
 
-    /// Forgets every token. What a decoder's cache holds of the encoder's output stays.
+    /// Removes every token. A decoder's cache keeps the keys and values of the encoder's output.
     #[track_caller]
     pub fn clear(&self) {
         self.len.set(self.len.tensor().zeros_like());

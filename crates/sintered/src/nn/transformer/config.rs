@@ -1,4 +1,4 @@
-//! The settings that transformer layers and stacks share, and the parts that they make of them.
+//! The settings that transformer layers and stacks share, and the sublayers that are built from them.
 
 use super::MultiheadAttention;
 use super::attention::xavier;
@@ -55,17 +55,17 @@ impl TransformerConfig {
         }
     }
 
-    /// The hidden width of the feed-forward part.
+    /// The hidden width of the feed-forward network.
     pub fn feedforward(self, feedforward: usize) -> Self {
         Self { feedforward, ..self }
     }
 
-    /// The feed-forward part's activation, such as [`Tensor::gelu`].
+    /// The feed-forward network's activation, such as [`Tensor::gelu`].
     pub fn activation(self, activation: fn(&Tensor) -> Tensor) -> Self {
         Self { activation, ..self }
     }
 
-    /// The dropout of the attention weights, the hidden features and each part's result.
+    /// The dropout probability of the attention weights, of the hidden features and of each sublayer's output.
     ///
     /// # Panics
     /// If it is not between 0 and 1.
@@ -75,7 +75,8 @@ impl TransformerConfig {
         Self { dropout: p, ..self }
     }
 
-    /// Pre-norm: `x + part(norm(x))` in place of `norm(x + part(x))`.
+    /// Pre-norm: `x + sublayer(norm(x))` instead of `norm(x + sublayer(x))`. See Xiong et al., "On Layer Normalization
+    /// in the Transformer Architecture" (2020).
     pub fn norm_first(self, norm_first: bool) -> Self {
         Self { norm_first, ..self }
     }
@@ -106,7 +107,7 @@ impl TransformerConfig {
         Self { kv_heads, ..self }
     }
 
-    /// Rotary positions in self-attention.
+    /// Applies rotary position embedding (RoPE) in self-attention.
     ///
     /// # Panics
     /// If `rotary` is not as wide as a head.
@@ -128,10 +129,13 @@ impl TransformerConfig {
     }
 
     pub(super) fn self_attention(&self) -> MultiheadAttention {
-        self.rotary.iter().cloned().fold(self.cross_attention(), MultiheadAttention::rotary)
+        match &self.rotary {
+            Some(rotary) => self.cross_attention().rotary(rotary.clone()),
+            None => self.cross_attention(),
+        }
     }
 
-    /// Into the hidden features, and back.
+    /// The two layers of the feed-forward network.
     pub(super) fn linears(&self) -> [Linear; 2] {
         [[self.feedforward, self.width], [self.width, self.feedforward]].map(|shape @ [outputs, inputs]| {
             let layer = Linear::new(inputs, outputs);

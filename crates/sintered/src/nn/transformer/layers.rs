@@ -4,9 +4,9 @@ use super::{AttentionMask, KvCache, MultiheadAttention, TransformerConfig};
 use crate::nn::{Dropout, Layer, LayerNorm, Linear};
 use crate::{Module, Tensor};
 
-/// What both kinds of layer have: the feed-forward part, and the way that parts are joined.
+/// What encoder and decoder layers both have: the feed-forward network, and the residual connection around a sublayer.
 #[derive(Debug, Module)]
-struct Frame {
+struct SharedParts {
     linear1: Linear,
     linear2: Linear,
     dropout: Dropout,
@@ -15,58 +15,65 @@ struct Frame {
     norm_first: bool,
 }
 
-impl Frame {
+impl SharedParts {
     fn new(config: &TransformerConfig) -> Self {
         let ([linear1, linear2], dropout) = (config.linears(), Dropout::new(config.dropout));
         Self { linear1, linear2, dropout, activation: config.activation, norm_first: config.norm_first }
     }
 
-    /// What a part reads of `x`.
+    /// A pre-norm layer normalises the input of each sublayer.
     #[track_caller]
-    fn before(&self, norm: &LayerNorm, x: &Tensor) -> Tensor {
+    fn sublayer_input(&self, norm: &LayerNorm, x: &Tensor) -> Tensor {
         if self.norm_first { norm.forward(x) } else { x.clone() }
     }
 
-    /// `x` with a part's result added.
+    /// Adds a sublayer's `result` to its input `x`. A post-norm layer normalises the sum.
     #[track_caller]
-    fn after(&self, norm: &LayerNorm, x: &Tensor, result: &Tensor) -> Tensor {
+    fn add_residual(&self, norm: &LayerNorm, x: &Tensor, result: &Tensor) -> Tensor {
         let sum = x + self.dropout.forward(result);
         if self.norm_first { sum } else { norm.forward(&sum) }
     }
 
     #[track_caller]
-    fn attend(&self, attention: &MultiheadAttention, norm: &LayerNorm, x: &Tensor, context: Context<'_>) -> Tensor {
-        let input = self.before(norm, x);
-        let result = match context.cache {
-            Some((cache, layer)) => attention.forward_cached(&input, cache, layer, context.mask),
-            None => attention.forward_masked(&input, context.mask),
+    fn self_attend(
+        &self,
+        attention: &MultiheadAttention,
+        norm: &LayerNorm,
+        x: &Tensor,
+        inputs: SelfAttentionInputs<'_>,
+    ) -> Tensor {
+        let input = self.sublayer_input(norm, x);
+        let result = match inputs.cache {
+            Some((cache, layer)) => attention.forward_cached(&input, cache, layer, inputs.mask),
+            None => attention.forward_masked(&input, inputs.mask),
         };
-        self.after(norm, x, &result)
+        self.add_residual(norm, x, &result)
     }
 
     #[track_caller]
     fn feed_forward(&self, norm: &LayerNorm, x: &Tensor) -> Tensor {
-        let hidden = (self.activation)(&self.linear1.forward(&self.before(norm, x)));
-        self.after(norm, x, &self.linear2.forward(&self.dropout.forward(&hidden)))
+        let hidden = (self.activation)(&self.linear1.forward(&self.sublayer_input(norm, x)));
+        self.add_residual(norm, x, &self.linear2.forward(&self.dropout.forward(&hidden)))
     }
 }
 
-/// What a layer's self-attention sees.
+/// What a layer's self-attention needs besides the tokens.
 #[derive(Clone, Copy)]
-pub(super) struct Context<'a> {
+pub(super) struct SelfAttentionInputs<'a> {
     pub mask: &'a AttentionMask,
-    /// With the layer's index in it.
+    /// The KV cache, with the layer's index in it.
     pub cache: Option<(&'a KvCache, usize)>,
 }
 
-/// Self-attention and then a feed-forward part, over `[batch, length, width]`. With a causal mask it is a GPT's block.
+/// Self-attention and then a feed-forward network, over `[batch, length, width]`. With a causal mask, it is a GPT
+/// block.
 ///
 /// Its parts have PyTorch's names: `self_attn`, `linear1`, `linear2`, `norm1` and `norm2`.
 #[derive(Debug, Module)]
 pub struct TransformerEncoderLayer {
     self_attn: MultiheadAttention,
     #[module(flatten)]
-    frame: Frame,
+    shared: SharedParts,
     norm1: LayerNorm,
     norm2: LayerNorm,
 }
@@ -76,7 +83,7 @@ impl TransformerEncoderLayer {
     pub fn new(config: &TransformerConfig) -> Self {
         Self {
             self_attn: config.self_attention(),
-            frame: Frame::new(config),
+            shared: SharedParts::new(config),
             norm1: config.norm(),
             norm2: config.norm(),
         }
@@ -90,18 +97,18 @@ impl TransformerEncoderLayer {
     /// As `forward`, with a mask.
     #[track_caller]
     pub fn forward_masked(&self, x: &Tensor, mask: &AttentionMask) -> Tensor {
-        self.run(x, Context { mask, cache: None })
+        self.run(x, SelfAttentionInputs { mask, cache: None })
     }
 
     /// The layer's output for the next tokens. See [`MultiheadAttention::forward_cached`].
     #[track_caller]
     pub fn forward_cached(&self, x: &Tensor, cache: &KvCache, layer: usize, mask: &AttentionMask) -> Tensor {
-        self.run(x, Context { mask, cache: Some((cache, layer)) })
+        self.run(x, SelfAttentionInputs { mask, cache: Some((cache, layer)) })
     }
 
     #[track_caller]
-    fn run(&self, x: &Tensor, context: Context<'_>) -> Tensor {
-        self.frame.feed_forward(&self.norm2, &self.frame.attend(&self.self_attn, &self.norm1, x, context))
+    fn run(&self, x: &Tensor, inputs: SelfAttentionInputs<'_>) -> Tensor {
+        self.shared.feed_forward(&self.norm2, &self.shared.self_attend(&self.self_attn, &self.norm1, x, inputs))
     }
 }
 
@@ -111,7 +118,7 @@ impl Layer for TransformerEncoderLayer {
     }
 }
 
-/// Self-attention, attention to an encoder's output, and then a feed-forward part.
+/// Self-attention, cross-attention to an encoder's output, and then a feed-forward network.
 ///
 /// Its parts have PyTorch's names: `self_attn`, `multihead_attn`, `linear1`, `linear2`, and `norm1` to `norm3`.
 #[derive(Debug, Module)]
@@ -119,7 +126,7 @@ pub struct TransformerDecoderLayer {
     self_attn: MultiheadAttention,
     multihead_attn: MultiheadAttention,
     #[module(flatten)]
-    frame: Frame,
+    shared: SharedParts,
     norm1: LayerNorm,
     norm2: LayerNorm,
     norm3: LayerNorm,
@@ -130,7 +137,7 @@ impl TransformerDecoderLayer {
     pub fn new(config: &TransformerConfig) -> Self {
         let (self_attn, multihead_attn) = (config.self_attention(), config.cross_attention());
         let [norm1, norm2, norm3] = [(); 3].map(|()| config.norm());
-        Self { self_attn, multihead_attn, frame: Frame::new(config), norm1, norm2, norm3 }
+        Self { self_attn, multihead_attn, shared: SharedParts::new(config), norm1, norm2, norm3 }
     }
 
     /// The self-attention.
@@ -138,7 +145,7 @@ impl TransformerDecoderLayer {
         &self.self_attn
     }
 
-    /// The attention to the encoder's output.
+    /// The cross-attention to the encoder's output.
     pub fn cross_attn(&self) -> &MultiheadAttention {
         &self.multihead_attn
     }
@@ -147,7 +154,12 @@ impl TransformerDecoderLayer {
     /// [causal](AttentionMask::causal), hides positions of `x`, and `memory_mask` those of `memory`.
     #[track_caller]
     pub fn forward(&self, x: &Tensor, memory: &Tensor, mask: &AttentionMask, memory_mask: &AttentionMask) -> Tensor {
-        self.run(x, &self.multihead_attn.remember(memory, memory), Context { mask, cache: None }, memory_mask)
+        self.run(
+            x,
+            &self.multihead_attn.project_memory(memory, memory),
+            SelfAttentionInputs { mask, cache: None },
+            memory_mask,
+        )
     }
 
     /// `memory` is the keys and values of the encoder's output.
@@ -156,11 +168,12 @@ impl TransformerDecoderLayer {
         &self,
         x: &Tensor,
         memory: &[Tensor; 2],
-        context: Context<'_>,
+        inputs: SelfAttentionInputs<'_>,
         memory_mask: &AttentionMask,
     ) -> Tensor {
-        let x = self.frame.attend(&self.self_attn, &self.norm1, x, context);
-        let recalled = self.multihead_attn.forward_remembered(&self.frame.before(&self.norm2, &x), memory, memory_mask);
-        self.frame.feed_forward(&self.norm3, &self.frame.after(&self.norm2, &x, &recalled))
+        let x = self.shared.self_attend(&self.self_attn, &self.norm1, x, inputs);
+        let attended =
+            self.multihead_attn.attend_to_memory(&self.shared.sublayer_input(&self.norm2, &x), memory, memory_mask);
+        self.shared.feed_forward(&self.norm3, &self.shared.add_residual(&self.norm2, &x, &attended))
     }
 }

@@ -1,10 +1,11 @@
-//! Which keys each query of an attention layer may see.
+//! Attention masks, which say which keys each query of an attention layer may see.
 
 use crate::{AttentionOptions, DType, Tensor};
 
-/// What an attention layer hides from its queries.
+/// The keys that an attention layer hides from its queries: causal, padding and arbitrary masks.
 ///
-/// As in PyTorch's layers, and unlike in [`AttentionOptions::mask`], **true hides**. Floats are added to the scores.
+/// In a `bool` mask, **true hides**. That is as in PyTorch's layers, and unlike in [`AttentionOptions::mask`]. A float
+/// mask is additive to the scores.
 ///
 /// ```
 /// use sintered::prelude::*;
@@ -28,7 +29,8 @@ impl AttentionMask {
         Self::default()
     }
 
-    /// Hides later keys, and skips their work. The last query is level with the last key.
+    /// Hides later keys from each query, and skips computing their scores. If there are more keys than queries, the
+    /// last query is aligned with the last key.
     pub fn causal() -> Self {
         Self { causal: true, ..Self::default() }
     }
@@ -44,32 +46,35 @@ impl AttentionMask {
         Self { pairs: Some(pairs.clone()), ..self }
     }
 
-    /// The same as options, for queries `q` of shape `[batch, heads, queries, width]`.
+    /// Converts this to the options of the attention op, for queries `q` of shape `[batch, heads, queries, width]`.
     #[track_caller]
     pub(super) fn options(&self, q: &Tensor, keys: usize) -> AttentionOptions {
         let (batch, heads) = (q.size(0), q.size(1));
-        let mut parts = Vec::new();
+        let mut masks = Vec::new();
         if let Some(padding) = &self.padding {
             let shape = padding.shape();
             let fits = shape == [batch, keys] || (batch == 1 && shape == [keys]);
             assert!(fits, "AttentionMask: key_padding has shape {shape:?}, not [batch, keys] = [{batch}, {keys}]");
-            parts.push(padding.reshape([batch, 1, 1, keys]));
+            masks.push(padding.reshape([batch, 1, 1, keys]));
         }
-        parts.extend(self.pairs.iter().map(|pairs| match *pairs.shape() {
+        masks.extend(self.pairs.iter().map(|pairs| match *pairs.shape() {
             [merged, _, _] if merged == batch * heads => pairs.unflatten(0, [batch, heads]),
             _ => pairs.clone(),
         }));
-        let all_bool = parts.iter().all(|part| part.dtype() == DType::Bool);
-        let added = |part: &Tensor| match part.dtype() {
-            DType::Bool => part.where_cond(f64::NEG_INFINITY, 0.0).cast(q.dtype()),
-            _ => part.clone(),
+        let all_bool = masks.iter().all(|mask| mask.dtype() == DType::Bool);
+        let additive = |mask: &Tensor| match mask.dtype() {
+            DType::Bool => mask.where_cond(f64::NEG_INFINITY, 0.0).cast(q.dtype()),
+            _ => mask.clone(),
         };
-        let mask = match all_bool {
-            true => parts.into_iter().reduce(|a, b| a.logical_or(b)).map(|hidden| hidden.logical_not()),
-            false => parts.iter().map(added).reduce(|a, b| a + b),
+        let combined = if all_bool {
+            masks.into_iter().reduce(|a, b| a.logical_or(b)).map(|hidden| hidden.logical_not())
+        } else {
+            masks.iter().map(additive).reduce(|a, b| a + b)
         };
-        let options =
-            mask.map_or(AttentionOptions::new(), |mask| AttentionOptions::new().mask(&mask)).grouped_keys(true);
+        let mut options = AttentionOptions::new().grouped_keys(true);
+        if let Some(mask) = &combined {
+            options = options.mask(mask);
+        }
         if self.causal { options.causal_bottom_right() } else { options }
     }
 }

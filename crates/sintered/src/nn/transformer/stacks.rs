@@ -1,6 +1,6 @@
 //! Stacks of transformer layers, and the encoder-decoder that joins two.
 
-use super::layers::Context;
+use super::layers::SelfAttentionInputs;
 use super::{AttentionMask, KvCache, TransformerConfig, TransformerDecoderLayer, TransformerEncoderLayer};
 use crate::nn::{Layer, LayerNorm};
 use crate::{Buffer, Module, Tensor};
@@ -42,8 +42,11 @@ macro_rules! stack {
             }
 
             #[track_caller]
-            fn finish(&self, x: Tensor) -> Tensor {
-                self.norm.iter().fold(x, |x, norm| norm.forward(&x))
+            fn apply_final_norm(&self, x: Tensor) -> Tensor {
+                match &self.norm {
+                    Some(norm) => norm.forward(&x),
+                    None => x,
+                }
             }
         }
     };
@@ -62,7 +65,7 @@ impl TransformerEncoder {
         for layer in &self.layers {
             x = layer.forward_masked(&x, mask);
         }
-        self.finish(x)
+        self.apply_final_norm(x)
     }
 
     /// An empty cache for `batch` sequences of up to `capacity` tokens.
@@ -71,8 +74,8 @@ impl TransformerEncoder {
         self.layers[0].self_attn().new_cache(self.layers.len(), batch, capacity)
     }
 
-    /// What a causal pass over all tokens so far gives for the next ones, `x`, which then join `cache`. Any tensors in
-    /// `mask` span the cache's capacity.
+    /// Runs the new tokens `x` and adds them to the KV cache. The result is what a causal pass over all tokens so far
+    /// would give for them. Any tensors in `mask` must span the cache's capacity.
     #[track_caller]
     pub fn forward_cached(&self, x: &Tensor, cache: &KvCache, mask: &AttentionMask) -> Tensor {
         let mut x = x.clone();
@@ -80,7 +83,7 @@ impl TransformerEncoder {
             x = layer.forward_cached(&x, cache, index, mask);
         }
         cache.advance(x.size(-2));
-        self.finish(x)
+        self.apply_final_norm(x)
     }
 }
 
@@ -103,7 +106,7 @@ impl TransformerDecoder {
         for layer in &self.layers {
             x = layer.forward(&x, memory, mask, memory_mask);
         }
-        self.finish(x)
+        self.apply_final_norm(x)
     }
 
     /// A cache for up to `capacity` tokens that holds each layer's keys and values of the encoder's output `memory`.
@@ -112,7 +115,7 @@ impl TransformerDecoder {
         let batch = if memory.rank() == 3 { memory.size(0) } else { 1 };
         let mut cache = self.layers[0].self_attn().new_cache(self.layers.len(), batch, capacity);
         for layer in &self.layers {
-            cache.memory.push(layer.cross_attn().remember(memory, memory).map(Buffer::unsaved));
+            cache.memory.push(layer.cross_attn().project_memory(memory, memory).map(Buffer::unsaved));
         }
         cache
     }
@@ -120,32 +123,38 @@ impl TransformerDecoder {
     /// Empties a cache of this decoder and gives it another `memory`, so that a compiled step can go on using it.
     #[track_caller]
     pub fn reset_cache(&self, cache: &KvCache, memory: &Tensor) {
-        for (layer, buffers) in self.layers.iter().zip(self.remembered(cache)) {
-            buffers.iter().zip(layer.cross_attn().remember(memory, memory)).for_each(|(buffer, new)| buffer.set(new));
+        for (layer, buffers) in self.layers.iter().zip(self.cached_memory(cache)) {
+            buffers
+                .iter()
+                .zip(layer.cross_attn().project_memory(memory, memory))
+                .for_each(|(buffer, new)| buffer.set(new));
         }
         cache.clear();
     }
 
-    /// What a causal pass over all tokens so far gives for the next ones, `x`, which then join `cache`.
+    /// Runs the new tokens `x` and adds them to the KV cache. The result is what a causal pass over all tokens so far
+    /// would give for them.
     #[track_caller]
     pub fn forward_cached(&self, x: &Tensor, cache: &KvCache, memory_mask: &AttentionMask) -> Tensor {
         let (mut x, mask) = (x.clone(), &AttentionMask::causal());
-        for (index, (layer, memory)) in self.layers.iter().zip(self.remembered(cache)).enumerate() {
-            let context = Context { mask, cache: Some((cache, index)) };
-            x = layer.run(&x, &memory.each_ref().map(Buffer::tensor), context, memory_mask);
+        for (index, (layer, memory)) in self.layers.iter().zip(self.cached_memory(cache)).enumerate() {
+            let inputs = SelfAttentionInputs { mask, cache: Some((cache, index)) };
+            x = layer.run(&x, &memory.each_ref().map(Buffer::tensor), inputs, memory_mask);
         }
         cache.advance(x.size(-2));
-        self.finish(x)
+        self.apply_final_norm(x)
     }
 
     #[track_caller]
-    fn remembered<'a>(&self, cache: &'a KvCache) -> &'a [[Buffer; 2]] {
+    fn cached_memory<'a>(&self, cache: &'a KvCache) -> &'a [[Buffer; 2]] {
         assert!(cache.memory.len() == self.layers.len(), "TransformerDecoder: the cache is not from its `new_cache`");
         &cache.memory
     }
 }
 
-/// An `encoder` and a `decoder`, each ending in a layer norm. Every matrix starts with Xavier's initialisation.
+/// The encoder-decoder of Vaswani et al., "Attention Is All You Need" (2017).
+///
+/// Its `encoder` and `decoder` each end in a layer norm. Every matrix starts with Xavier's initialisation.
 ///
 /// ```
 /// use sintered::prelude::*;
@@ -185,7 +194,8 @@ impl Transformer {
     /// source is to be ignored. For other masks, call the two stacks.
     #[track_caller]
     pub fn forward(&self, source: &Tensor, target: &Tensor, source_padding: Option<&Tensor>) -> Tensor {
-        let mask = source_padding.into_iter().fold(AttentionMask::none(), AttentionMask::key_padding);
+        let mask =
+            source_padding.map_or_else(AttentionMask::none, |padding| AttentionMask::none().key_padding(padding));
         self.decoder.forward(target, &self.encoder.forward_masked(source, &mask), &AttentionMask::causal(), &mask)
     }
 }

@@ -1,34 +1,36 @@
-//! Parameters, buffers and hyper-parameters seen alike, as named values.
+//! [`StateHandle`], which lets saving, loading and copying treat every kind of state alike.
 
 use std::sync::Arc;
 
 use sintered_core::internal::{Saving, StateCell, read_atomically, write_atomically};
 use sintered_ir::Spec;
 
-use super::{Entry, Stateful, Visitor};
+use super::Entry;
+use super::visitor::{VisitFn, walk};
 use crate::{Buffer, DType, Device, Generator, Hyper, Param, Result, State, Tensor, no_grad};
 
-/// A piece of state that has a value. That of a `Hyper` is an `f64` of rank 0, and that of a `Generator` two `i64`.
-pub(super) enum Held {
+/// A handle to anything whose value can be saved as a tensor. The value of a `Hyper` is an `f64` of rank 0, and that of
+/// a `Generator` is two `i64`: its seed and its counter.
+pub(super) enum StateHandle {
     Param(Param),
     Buffer(Buffer),
     Hyper(Hyper),
     Generator(Generator),
 }
 
-impl Held {
+impl StateHandle {
     /// Everything in `root` that has a value, once for each of its names.
-    pub fn all(root: &(impl Stateful + ?Sized)) -> Vec<(String, Self)> {
+    pub fn all(root: VisitFn<'_>) -> Vec<(String, Self)> {
         let mut all = Vec::new();
-        Visitor::walk(root, |name, entry| {
-            let held = match entry {
+        walk(root, &mut |name, entry| {
+            let handle = match entry {
                 Entry::Param(param) => Self::Param(param.clone()),
                 Entry::Buffer(buffer) => Self::Buffer(buffer.clone()),
                 Entry::Hyper(hyper) => Self::Hyper(hyper.clone()),
                 Entry::Generator(generator) => Self::Generator(generator.clone()),
                 Entry::Mode(_) | Entry::Layer(_) => return,
             };
-            all.push((name.to_owned(), held));
+            all.push((name.to_owned(), handle));
         });
         all
     }
@@ -42,13 +44,22 @@ impl Held {
         }
     }
 
-    /// The dtype and the shape, which are known without drawing a lazy value.
-    pub fn form(&self) -> (DType, Vec<usize>) {
+    pub fn dtype(&self) -> DType {
         match self {
-            Self::Param(param) => (param.dtype(), param.shape()),
-            Self::Buffer(buffer) => (buffer.dtype(), buffer.shape()),
-            Self::Hyper(_) => (DType::F64, Vec::new()),
-            Self::Generator(_) => (DType::I64, vec![2]),
+            Self::Param(param) => param.dtype(),
+            Self::Buffer(buffer) => buffer.dtype(),
+            Self::Hyper(_) => DType::F64,
+            Self::Generator(_) => DType::I64,
+        }
+    }
+
+    /// Asking for the shape does not initialise a lazy value.
+    pub fn shape(&self) -> Vec<usize> {
+        match self {
+            Self::Param(param) => param.shape(),
+            Self::Buffer(buffer) => buffer.shape(),
+            Self::Hyper(_) => Vec::new(),
+            Self::Generator(_) => vec![2],
         }
     }
 
@@ -81,13 +92,20 @@ impl Held {
         }
     }
 
-    /// The value of each, all at one moment: between two compiled steps, if another thread is taking any.
-    pub fn get_all(all: &[&Self]) -> Vec<Tensor> {
-        let cells: Vec<_> = all.iter().filter_map(|held| held.cell()).collect();
-        let generators = || all.iter().filter(|held| held.cell().is_none()).map(|held| held.get()).collect::<Vec<_>>();
-        let (values, positions) = read_atomically(&cells, generators);
-        let (mut values, mut positions) = (values.into_iter().flatten(), positions.into_iter());
-        all.iter().filter_map(|held| if held.cell().is_some() { values.next() } else { positions.next() }).collect()
+    /// Reads all the values atomically. If another thread is running compiled steps, they are those between two steps.
+    pub fn get_all(handles: &[&Self]) -> Vec<Tensor> {
+        let cells: Vec<_> = handles.iter().filter_map(|handle| handle.cell()).collect();
+        // A generator has no cell, so it is read while the cells are locked.
+        let mut generators = Vec::new();
+        let mut read_generators = || {
+            for handle in handles.iter().filter(|handle| handle.cell().is_none()) {
+                generators.push(handle.get());
+            }
+        };
+        let mut cell_values = read_atomically(&cells, &mut read_generators).into_iter();
+        let mut generators = generators.into_iter();
+        let next = |handle: &&Self| if handle.cell().is_some() { cell_values.next()? } else { generators.next() };
+        handles.iter().filter_map(next).collect()
     }
 
     pub fn get(&self) -> Tensor {
@@ -99,8 +117,8 @@ impl Held {
         }
     }
 
-    /// A value of the same shape as `dtype`, with this state's layout and on its device. Nothing changes yet.
-    pub fn fit(&self, value: &Tensor, dtype: DType) -> Result<Tensor> {
+    /// Converts `value` to `dtype`, and to this state's layout and device, ready for [`StateHandle::set_all`].
+    pub fn prepare(&self, value: &Tensor, dtype: DType) -> Result<Tensor> {
         let state: &dyn State = match self {
             Self::Param(param) => param,
             Self::Buffer(buffer) => buffer,
@@ -111,11 +129,12 @@ impl Held {
         value.detach().try_conform(&Spec::new(dtype, layout))?.try_to(device)
     }
 
-    /// Gives each the value that [`Held::fit`] gave, and its dtype. The parameters and buffers change at one moment.
-    pub fn take_all(values: Vec<(&Self, Tensor)>) {
+    /// Stores values from [`StateHandle::prepare`], whose dtypes the state takes on. The parameters and buffers change
+    /// atomically.
+    pub fn set_all(values: Vec<(&Self, Tensor)>) {
         let (mut cells, mut contents) = (Vec::new(), Vec::new());
-        for (held, value) in values {
-            let content = match held {
+        for (handle, value) in values {
+            let content = match handle {
                 Self::Param(param) => {
                     if param.dtype() != value.dtype() {
                         param.cast(value.dtype());
@@ -124,17 +143,17 @@ impl Held {
                 }
                 Self::Buffer(buffer) => buffer.replacement(&value),
                 Self::Hyper(_) | Self::Generator(_) => {
-                    held.set(&value);
+                    handle.set(&value);
                     continue;
                 }
             };
-            cells.extend(held.cell());
+            cells.extend(handle.cell());
             contents.push(Some(content));
         }
-        write_atomically(&cells, contents);
+        write_atomically(&cells, &mut contents);
     }
 
-    /// Takes a value of the same shape, in the dtype and on the device that it has now.
+    /// Stores a value of the same shape. The state keeps its dtype and its device.
     pub fn set(&self, value: &Tensor) {
         match self {
             Self::Param(param) => param.set(value.cast(param.dtype()).to(param.device())),
