@@ -46,9 +46,9 @@ impl fmt::Display for LeftOut {
 }
 
 /// A tensor to load, which may still be in a file. Its dtype and shape are known before it is read.
-pub(crate) trait Incoming {
+pub(crate) trait TensorSource {
     /// Whether reading it allocates memory.
-    const IS_COPIED: bool = false;
+    const ALLOCATES: bool = false;
 
     fn dtype(&self) -> DType;
 
@@ -61,7 +61,7 @@ pub(crate) trait Incoming {
     fn is_copy_of(&self, other: &Self) -> bool;
 }
 
-impl Incoming for Tensor {
+impl TensorSource for Tensor {
     fn dtype(&self) -> DType {
         self.dtype()
     }
@@ -80,7 +80,7 @@ impl Incoming for Tensor {
 }
 
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Policy {
+pub(crate) struct LoadOptions {
     /// Whether to load what matches and leave the rest, as PyTorch's `strict=False` does.
     pub partial: bool,
     /// Whether the state takes the tensors' dtypes. Otherwise the tensors are converted to the state's.
@@ -96,14 +96,14 @@ impl SavedState {
 
     /// Sets all of the state, or none of it.
     pub fn restore(&self, tensors: BTreeMap<String, Tensor>) -> Result<(), String> {
-        self.accept(&tensors, Policy::default(), Error::other).map(drop).map_err(|error| error.to_string())
+        self.load(&tensors, LoadOptions::default(), Error::other).map(drop).map_err(|error| error.to_string())
     }
 
     /// Sets all the state that matches, or none of it. `make_error` turns the list of problems into the error.
-    pub fn accept<T: Incoming>(
+    pub fn load<T: TensorSource>(
         &self,
         tensors: &BTreeMap<String, T>,
-        options: Policy,
+        options: LoadOptions,
         make_error: impl Fn(String) -> Error,
     ) -> Result<LeftOut> {
         let descriptions = describe(tensors);
@@ -118,7 +118,7 @@ impl SavedState {
         let mut previous_numel = 0;
         for Match { state, names, numel } in matches {
             // The allocator caches what the conversion of larger tensors has freed, and none of that size will follow.
-            if T::IS_COPIED && numel < previous_numel && previous_numel >= LARGE_TENSOR {
+            if T::ALLOCATES && numel < previous_numel && previous_numel >= LARGE_TENSOR {
                 Device::cpu().empty_cache()?;
             }
             previous_numel = numel;
@@ -157,7 +157,7 @@ struct TensorDescription<'a> {
 }
 
 /// The result is sorted by name.
-fn describe<T: Incoming>(tensors: &BTreeMap<String, T>) -> Vec<TensorDescription<'_>> {
+fn describe<T: TensorSource>(tensors: &BTreeMap<String, T>) -> Vec<TensorDescription<'_>> {
     let mut descriptions = Vec::new();
     for (name, tensor) in tensors {
         descriptions.push(TensorDescription { name, dtype: tensor.dtype(), shape: tensor.shape() });

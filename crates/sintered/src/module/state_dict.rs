@@ -12,7 +12,7 @@ use crate::Tensor;
 /// The parameters, saved buffers, hyperparameters and generators of something stateful.
 pub(crate) struct SavedState(Vec<NamedState>);
 
-pub(crate) type Shapes<'a> = BTreeMap<&'a str, Vec<usize>>;
+pub(crate) type ShapesByName<'a> = BTreeMap<&'a str, Vec<usize>>;
 
 /// One piece of state with all its names. A tied weight has several.
 pub(super) struct NamedState {
@@ -69,8 +69,8 @@ impl SavedState {
         values
     }
 
-    pub fn shapes(&self) -> Shapes<'_> {
-        let mut shapes = Shapes::new();
+    pub fn shapes(&self) -> ShapesByName<'_> {
+        let mut shapes = ShapesByName::new();
         for state in self.iter() {
             let shape = state.handle.shape();
             for name in state.saved_names(&shape) {

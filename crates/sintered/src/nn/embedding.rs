@@ -6,6 +6,8 @@ use super::Layer;
 use super::weights::{WeightRng, with_shape_checked};
 use crate::{BagMode, DType, Module, Param, Result, Tensor};
 
+/// It takes a table, ids and a padding id.
+type LookupOp<'a> = &'a dyn Fn(&Tensor, &Tensor, Option<i64>) -> Result<Tensor>;
 /// A learned table with a row for each id.
 #[derive(Debug, Module)]
 struct EmbeddingTable {
@@ -46,12 +48,12 @@ impl EmbeddingTable {
         Self { sparse_grad, ..self }
     }
 
-    /// Looks `ids` up with `op`, which takes a table, ids and a padding id.
+    /// Looks `ids` up with `op`.
     ///
     /// For a sparse gradient, it first gathers a small table with one row for each id, and gives `op` that. The
     /// gradient of the small table is then the sparse gradient of the whole one.
     #[track_caller]
-    fn look_up(&self, ids: &Tensor, op: &dyn Fn(&Tensor, &Tensor, Option<i64>) -> Result<Tensor>) -> Tensor {
+    fn look_up(&self, ids: &Tensor, op: LookupOp<'_>) -> Tensor {
         let table = self.weight.tensor();
         let has_ids = ids.dtype().is_integer() && ids.numel() > 0;
         if !(self.sparse_grad && table.requires_grad() && has_ids) {

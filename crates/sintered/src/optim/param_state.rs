@@ -48,7 +48,7 @@ impl ParamState {
 
     /// What an update rule replaces.
     pub fn weight_and_buffers<'a>(&'a self, weight: &'a dyn State) -> SmallVec<[&'a dyn State; 4]> {
-        let mut states = SmallVec::from_slice(&[weight]);
+        let mut states = SmallVec::<[&dyn State; 4]>::from_slice(&[weight]);
         for (_, buffer) in &self.buffers {
             states.push(buffer);
         }

@@ -2,7 +2,7 @@
 
 use super::Weights;
 use crate::Tensor;
-use crate::module::Shapes;
+use crate::module::ShapesByName;
 
 /// A part of one of fastnn's dotted names, and what it may be called here, best first.
 const SYNONYMS: [(&str, &[&str]); 16] = [
@@ -26,7 +26,7 @@ const SYNONYMS: [(&str, &[&str]); 16] = [
 
 /// Gives fastnn's tensors the names and shapes in `wanted`. A name that `wanted` has already is left alone, so a
 /// model's own `gamma` or `up` keeps its meaning.
-pub(super) fn adapt(weights: Weights, wanted: &Shapes<'_>) -> Weights {
+pub(super) fn adapt(weights: Weights, wanted: &ShapesByName<'_>) -> Weights {
     let is_training_state = |name: &str| name.starts_with("optim/") || name.starts_with("meta/");
     let weights = weights.ignore(is_training_state).strip_prefix("param/").strip_prefix("buffer/");
     let model = ModelNames(wanted.keys().copied().collect());
@@ -51,7 +51,7 @@ fn join_attention_projections(original: Weights, model: &ModelNames<'_>) -> Weig
 }
 
 /// fastnn's 1-D convolutions are 2-D ones of height 1.
-fn squeeze_conv1d_filters(weights: Weights, wanted: &Shapes<'_>) -> Weights {
+fn squeeze_conv1d_filters(weights: Weights, wanted: &ShapesByName<'_>) -> Weights {
     let mut filters = Vec::new();
     for (&name, shape) in wanted {
         if let Some(&[outputs, inputs, 1, width]) = weights.shape(name)
@@ -64,7 +64,7 @@ fn squeeze_conv1d_filters(weights: Weights, wanted: &Shapes<'_>) -> Weights {
 }
 
 /// fastnn's batch norms count no batches.
-fn add_batch_counts(mut weights: Weights, wanted: &Shapes<'_>) -> Weights {
+fn add_batch_counts(mut weights: Weights, wanted: &ShapesByName<'_>) -> Weights {
     for name in wanted.keys() {
         if let Some(layer) = name.strip_suffix("num_batches_tracked")
             && weights.shape(name).is_none()

@@ -6,7 +6,7 @@ use sintered_core::internal::{InOp, require};
 use sintered_ir::Spec;
 
 use crate::io::stored_tensor::StoredTensor;
-use crate::module::Incoming;
+use crate::module::TensorSource;
 use crate::{DType, Device, Result, Tensor};
 
 /// Makes one tensor out of others.
@@ -32,8 +32,8 @@ impl LazyTensor {
     }
 }
 
-impl Incoming for LazyTensor {
-    const IS_COPIED: bool = true;
+impl TensorSource for LazyTensor {
+    const ALLOCATES: bool = true;
 
     fn dtype(&self) -> DType {
         match self {

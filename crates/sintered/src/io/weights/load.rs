@@ -3,7 +3,7 @@
 use super::{Weights, fastnn_names};
 use crate::io::stored_tensor::NamingScheme;
 use crate::io::version;
-use crate::module::{LeftOut, Policy, SavedState, Shapes};
+use crate::module::{LeftOut, LoadOptions, SavedState, ShapesByName};
 use crate::{Error, Result, Stateful};
 
 /// The metadata key that marks a checkpoint of a whole training run.
@@ -40,16 +40,16 @@ impl Weights {
         };
         adapted.check_builder_errors()?;
         let refuse = |misfits: String| Error::file(&self.path, adapted.with_hints(misfits, &wanted));
-        state.accept(&adapted.tensors, Policy { partial, keep_dtype: self.keep_dtype }, refuse)
+        state.load(&adapted.tensors, LoadOptions { partial, keep_dtype: self.keep_dtype }, refuse)
     }
 
     /// Whether some name in `wanted` is here with `prefix` before it.
-    fn has_any_of(&self, wanted: &Shapes<'_>, prefix: &str) -> bool {
+    fn has_any_of(&self, wanted: &ShapesByName<'_>, prefix: &str) -> bool {
         wanted.keys().any(|name| self.shape(&format!("{prefix}{name}")).is_some())
     }
 
     /// Narrows a PyTorch training checkpoint to the one inner dict that has the model's names.
-    fn within_matching_dict(mut self, wanted: &Shapes<'_>, inner_dicts: &[String]) -> Self {
+    fn within_matching_dict(mut self, wanted: &ShapesByName<'_>, inner_dicts: &[String]) -> Self {
         if self.has_any_of(wanted, "") {
             return self;
         }
@@ -72,7 +72,7 @@ impl Weights {
     }
 
     /// The message for tensors that do not fit, which `misfits` lists, with the likely causes.
-    fn with_hints(&self, misfits: String, wanted: &Shapes<'_>) -> String {
+    fn with_hints(&self, misfits: String, wanted: &ShapesByName<'_>) -> String {
         let mut message = misfits;
         if let Some(prefix) = self.unwanted_prefix(wanted) {
             if self.metadata.contains_key(CHECKPOINT_KEY) {
@@ -88,7 +88,7 @@ impl Weights {
 
     /// The prefix that keeps all the file's names from matching, if one does. Wrappers such as PyTorch's `DataParallel`
     /// add one. It is looked for before the model's longest name, which is the least likely to match by chance.
-    fn unwanted_prefix(&self, wanted: &Shapes<'_>) -> Option<&str> {
+    fn unwanted_prefix(&self, wanted: &ShapesByName<'_>) -> Option<&str> {
         if self.has_any_of(wanted, "") {
             return None;
         }
@@ -105,7 +105,7 @@ impl Weights {
 
     /// A few of the things that were passed over, since what the model lacks may be one of those or inside one. Those
     /// that end in one of the model's names come first.
-    fn passed_over_suspects(&self, wanted: &Shapes<'_>) -> Vec<&str> {
+    fn passed_over_suspects(&self, wanted: &ShapesByName<'_>) -> Vec<&str> {
         let (mut suspects, mut others) = (Vec::new(), Vec::new());
         for name in self.passed_over.keys() {
             let is_wanted = wanted.keys().any(|&wanted| name.ends_with(wanted));

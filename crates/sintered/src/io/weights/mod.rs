@@ -16,7 +16,7 @@ use self::lazy_tensor::{LazyTensor, TensorFn};
 use super::input::InputFile;
 use super::stored_tensor::{Listing, NamingScheme};
 use super::{formats, model_folder};
-use crate::module::Incoming;
+use crate::module::TensorSource;
 use crate::{DType, Error, Integer, Result, Tensor};
 
 /// An open file of weights, to be adapted to a model and loaded into it.
