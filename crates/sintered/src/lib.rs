@@ -64,49 +64,44 @@ pub use sintered_atomic as atomic;
 pub use sintered_core::api::*;
 pub use sintered_derive::{Module, Stateful, Tensors};
 
+/// Runs the Rust snippets of the manual as tests. `tests/it/docs.rs` checks that no page is left out.
 #[cfg(doctest)]
-#[doc = include_str!("../../../docs/guide.md")]
-struct Guide;
-
-#[cfg(doctest)]
-#[doc = include_str!("../../../docs/compile.md")]
-struct Compiling;
-
-#[cfg(doctest)]
-#[doc = include_str!("../../../docs/cuda.md")]
-struct Gpus;
-
-#[cfg(doctest)]
-#[doc = include_str!("../../../docs/precision.md")]
-struct MixedPrecision;
-
-#[cfg(doctest)]
-#[doc = include_str!("../../../README.md")]
-struct Readme;
-
-#[cfg(doctest)]
-#[doc = include_str!("../../../docs/transformers.md")]
-struct TransformersGuide;
-
-#[cfg(doctest)]
-#[doc = include_str!("../../../docs/runs.md")]
-struct LongRuns;
-
-#[cfg(doctest)]
-#[doc = include_str!("../../../docs/distributed.md")]
-struct DistributedTraining;
-
-#[cfg(doctest)]
-#[doc = include_str!("../../../docs/data.md")]
-struct DataGuide;
-
-#[cfg(doctest)]
-#[doc = include_str!("../../../docs/formats.md")]
-struct Formats;
-
-#[cfg(doctest)]
-#[doc = include_str!("../../../docs/sparse.md")]
-struct SparseGuide;
+mod manual {
+    #[doc = include_str!("../../../README.md")]
+    struct Readme;
+    #[doc = include_str!("../../../CONTRIBUTING.md")]
+    struct Contributing;
+    #[doc = include_str!("../../../docs/architecture.md")]
+    struct ArchitecturePage;
+    #[doc = include_str!("../../../docs/compile.md")]
+    struct CompilePage;
+    #[doc = include_str!("../../../docs/cuda.md")]
+    struct CudaPage;
+    #[doc = include_str!("../../../docs/data.md")]
+    struct DataPage;
+    #[doc = include_str!("../../../docs/distributed.md")]
+    struct DistributedPage;
+    #[doc = include_str!("../../../docs/formats.md")]
+    struct FormatsPage;
+    #[doc = include_str!("../../../docs/guide.md")]
+    struct GuidePage;
+    #[doc = include_str!("../../../docs/ops.md")]
+    struct OpsPage;
+    #[doc = include_str!("../../../docs/performance.md")]
+    struct PerformancePage;
+    #[doc = include_str!("../../../docs/precision.md")]
+    struct PrecisionPage;
+    #[doc = include_str!("../../../docs/recurrent.md")]
+    struct RecurrentPage;
+    #[doc = include_str!("../../../docs/runs.md")]
+    struct RunsPage;
+    #[doc = include_str!("../../../docs/sparse.md")]
+    struct SparsePage;
+    #[doc = include_str!("../../../docs/training.md")]
+    struct TrainingPage;
+    #[doc = include_str!("../../../docs/transformers.md")]
+    struct TransformersPage;
+}
 
 /// The names that most programs use.
 pub mod prelude {

@@ -9,6 +9,7 @@ mod data;
 mod datasets;
 mod derivatives;
 mod devices;
+mod docs;
 mod field_cases;
 mod files;
 mod formats;
