@@ -54,7 +54,7 @@ class Lists:
         def words(field: str) -> set[str]:
             return set(" ".join(re.findall(rf'{field}:\s+"(.*?)"', text, re.DOTALL)).split())
 
-        return cls(words(r"\w+"), words("harmless"), "Unknown::Refused," in text, "Unknown::Ignored" in text)
+        return cls(words(r"\w+"), words("harmless"), "UnknownKeys::Refused," in text, "UnknownKeys::Ignored" in text)
 
 
 def values_for(key: str, present: Any) -> list[Any]:

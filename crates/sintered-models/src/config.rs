@@ -1,4 +1,4 @@
-//! A model's JSON settings, read with checks whose errors name the file and the key.
+//! [`Config`]: one of a model's JSON settings files. It is read through checks whose errors name the file and the key.
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
@@ -9,13 +9,16 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 use sintered::{Error, Result};
 
-use crate::{json, keys};
+use crate::json;
 
-// Norms are filled when they are made, so the first two limits bound the memory that a config alone can claim.
+// The weights of norms are allocated as soon as a model is built, so the first two limits bound the memory that a
+// config alone can claim.
 pub(crate) const LAYERS: RangeInclusive<usize> = 1..=256;
 pub(crate) const WIDTH: RangeInclusive<usize> = 1..=1 << 15;
-/// Of a vocabulary, a context, a list of labels or a feed-forward layer.
+/// The allowed sizes of a vocabulary, a context or a feed-forward layer.
 pub(crate) const COUNT: RangeInclusive<usize> = 1..=1 << 24;
+/// The allowed numbers of classes. The limit is lower, since a name is allocated for each class.
+pub(crate) const CLASSES: RangeInclusive<usize> = 1..=1 << 20;
 
 /// A JSON object, or a section of one. `null` counts as absent.
 #[derive(Clone, Debug)]
@@ -45,13 +48,26 @@ impl Config {
         json::write(path, &self.values.clone().into())
     }
 
-    /// The same with `key` set, or without it if the value is `None`.
+    /// Sets `key`. A value that is `null` in JSON, such as `None`, removes the key instead.
     #[must_use]
     pub(crate) fn with(mut self, key: &str, value: impl Serialize) -> Self {
         match json!(value) {
             Value::Null => self.values.remove(key),
             value => self.values.insert(key.into(), value),
         };
+        self
+    }
+
+    #[must_use]
+    pub(crate) fn without(mut self, key: &str) -> Self {
+        self.values.remove(key);
+        self
+    }
+
+    /// Removes every key for which `keep` is false.
+    #[must_use]
+    pub(crate) fn retain(mut self, keep: impl Fn(&str) -> bool) -> Self {
+        self.values.retain(|key, _| keep(key));
         self
     }
 
@@ -68,22 +84,22 @@ impl Config {
         self.values.get(key).filter(|value| !value.is_null())
     }
 
-    /// The error for a key whose value is wrong. `why` follows the value.
-    pub(crate) fn fault(&self, key: &str, why: impl std::fmt::Display) -> Error {
+    /// The error for a key whose value is wrong. It reads `"key" is VALUE, {why}`.
+    pub(crate) fn error(&self, key: &str, why: impl std::fmt::Display) -> Error {
         let prefix = &self.prefix;
         let cause = match self.value(key) {
-            Some(value) => format!("\"{prefix}{key}\" is {:.200}, {why}", json::spell(value)),
+            Some(value) => format!("\"{prefix}{key}\" is {:.200}, {why}", json::to_line(value)),
             None => format!("\"{prefix}{key}\" is missing, {why}"),
         };
         Error::file(&self.path, cause)
     }
 
     pub(crate) fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
-        let parsed = self.value(key).map(json::saturated).map(T::deserialize).transpose();
-        parsed.map_err(|cause| self.fault(key, format!("which is wrong: {cause}")))
+        let parsed = self.value(key).map(json::with_finite_numbers).map(T::deserialize).transpose();
+        parsed.map_err(|cause| self.error(key, format!("which is wrong: {cause}")))
     }
 
-    /// A list, or one value that stands for a list of it.
+    /// A list. A single value counts as a list that holds only it.
     pub(crate) fn one_or_many<T: DeserializeOwned>(&self, key: &str) -> Result<Option<Vec<T>>> {
         match self.value(key) {
             Some(Value::Array(_)) => self.get(key),
@@ -95,12 +111,12 @@ impl Config {
         Ok(self.get(key)?.unwrap_or(default))
     }
 
-    /// A flag that is on if it is missing, but off if it is `null`, which Python takes for false.
-    pub(crate) fn on_unless_denied(&self, key: &str) -> Result<bool> {
+    /// A flag that is on if it is missing, but off if it is `null`, since Python treats `None` as false.
+    pub(crate) fn flag_on_by_default(&self, key: &str) -> Result<bool> {
         self.flag(key, !self.is_null(key))
     }
 
-    pub(crate) fn within<T>(&self, key: &str, default: T, range: RangeInclusive<T>) -> Result<T>
+    pub(crate) fn in_range<T>(&self, key: &str, default: T, range: RangeInclusive<T>) -> Result<T>
     where
         T: DeserializeOwned + PartialOrd + std::fmt::Debug,
     {
@@ -108,50 +124,45 @@ impl Config {
         if range.contains(&value) {
             return Ok(value);
         }
-        Err(self.fault(key, format!("but it must be from {:?} to {:?}", range.start(), range.end())))
+        Err(self.error(key, format!("but it must be from {:?} to {:?}", range.start(), range.end())))
     }
 
-    /// A number from 0 to 1: a rate of dropout, an epsilon or a deviation.
-    pub(crate) fn share(&self, key: &str, default: f64) -> Result<f64> {
-        self.within(key, default, 0.0..=1.0)
+    /// A number from 0 to 1, such as a dropout probability, an epsilon or a standard deviation.
+    pub(crate) fn fraction(&self, key: &str, default: f64) -> Result<f64> {
+        self.in_range(key, default, 0.0..=1.0)
     }
 
     /// A number of heads, which must divide `whole`.
     pub(crate) fn divisor(&self, key: &str, default: usize, whole: usize) -> Result<usize> {
-        let parts = self.within(key, default, WIDTH)?;
-        if whole.is_multiple_of(parts) { Ok(parts) } else { Err(self.fault(key, format!("but must divide {whole}"))) }
+        let parts = self.in_range(key, default, WIDTH)?;
+        if whole.is_multiple_of(parts) { Ok(parts) } else { Err(self.error(key, format!("but must divide {whole}"))) }
     }
 
-    /// What the name under `key` stands for. Without a `default` name the key must be there.
+    /// Looks up the name under `key` among `choices`. Without a `default` name, the key must be present.
     pub(crate) fn choice<T: Clone>(&self, key: &str, default: Option<&str>, choices: &[(&str, T)]) -> Result<T> {
         let name = self.get::<String>(key)?;
         let chosen = choices.iter().find(|(choice, _)| Some(*choice) == name.as_deref().or(default));
         chosen.map(|(_, value)| value.clone()).ok_or_else(|| {
             let names: Vec<_> = choices.iter().map(|(name, _)| format!("{name:?}")).collect();
-            self.fault(key, format!("but only {} can be loaded here", names.join(" or ")))
+            self.error(key, format!("but only {} can be loaded here", names.join(" or ")))
         })
     }
 
-    /// Refuses any other value than `supported`.
-    pub(crate) fn only(&self, key: &str, supported: impl Into<Value>) -> Result<()> {
+    /// Fails if `key` is set to anything but `supported`.
+    pub(crate) fn allow_only(&self, key: &str, supported: impl Into<Value>) -> Result<()> {
         let supported = supported.into();
         let same = |value: &Value| *value == supported || value.as_f64().is_some_and(|x| Some(x) == supported.as_f64());
         match self.value(key) {
-            Some(value) if !same(value) => Err(self.fault(key, format!("but only {supported} is implemented"))),
+            Some(value) if !same(value) => Err(self.error(key, format!("but only {supported} is implemented"))),
             _ => Ok(()),
         }
     }
 
-    /// Refuses these options, unless they are off or empty.
-    pub(crate) fn refuse(&self, keys: &[&str]) -> Result<()> {
+    /// Fails if any of these options, which are not implemented, is set to something other than `false` or an empty
+    /// value.
+    pub(crate) fn refuse_if_set(&self, keys: &[&str]) -> Result<()> {
         let is_on = |key: &&&str| self.value(key).is_some_and(|on| ![json!(false), json!([]), json!({})].contains(on));
-        keys.iter().find(is_on).map_or(Ok(()), |key| Err(self.fault(key, "which is not implemented")))
-    }
-
-    /// Checks that this is the config of a plain model of this type.
-    pub(crate) fn of_type(&self, model_type: &str) -> Result<()> {
-        self.choice("model_type", None, &[(model_type, ())])?;
-        self.check(&keys::MODEL)
+        keys.iter().find(is_on).map_or(Ok(()), |key| Err(self.error(key, "which is not implemented")))
     }
 
     /// The classes of `transformers` that saved the model.
@@ -168,12 +179,12 @@ impl Config {
     /// The names of a classifier's classes, as `transformers` keeps them.
     pub(crate) fn labels(&self) -> Result<Vec<String>> {
         let Some(named) = self.get::<BTreeMap<usize, String>>("id2label")? else {
-            return Ok(numbered_labels(self.within("num_labels", 2, CLASSES)?));
+            return Ok(numbered_labels(self.in_range("num_labels", 2, CLASSES)?));
         };
         if named.is_empty() || !named.keys().copied().eq(0..named.len()) {
-            return Err(self.fault("id2label", "but its keys must count up from 0"));
+            return Err(self.error("id2label", "but its keys must count up from 0"));
         }
-        let count = self.within("num_labels", named.len(), CLASSES)?;
+        let count = self.in_range("num_labels", named.len(), CLASSES)?;
         Ok(if count == named.len() { named.into_values().collect() } else { numbered_labels(count) })
     }
 
@@ -181,13 +192,11 @@ impl Config {
     pub(crate) fn with_labels(self, labels: &[String]) -> Self {
         let named: BTreeMap<_, _> = labels.iter().enumerate().collect();
         let numbered: BTreeMap<_, _> = labels.iter().zip(0..).collect();
-        self.with("id2label", named).with("label2id", numbered).with("num_labels", ()).with("_num_labels", ())
+        self.with("id2label", named).with("label2id", numbered).without("num_labels").without("_num_labels")
     }
 }
 
-/// Each class has a name in memory.
-pub(crate) const CLASSES: RangeInclusive<usize> = 1..=1 << 20;
-
+/// The names that `transformers` gives to classes that have none.
 pub(crate) fn numbered_labels(count: usize) -> Vec<String> {
     (0..count).map(|class| format!("LABEL_{class}")).collect()
 }

@@ -32,7 +32,7 @@ pub(crate) fn make_folder(folder: &Path) -> Result<()> {
     std::fs::create_dir_all(folder).map_err(|cause| Error::file(folder, cause))
 }
 
-/// Replaces a file whole or not at all.
+/// Replaces a file atomically.
 pub(crate) fn write_text(path: &Path, text: &str) -> Result<()> {
     make_folder(atomic::parent(path))?;
     atomic::replace(path, |out| out.write_all(text.as_bytes())).map_err(|cause| Error::file(path, cause))

@@ -1,6 +1,6 @@
 //! JSON as Python's `json` reads and writes it, which has the bare numbers `NaN`, `Infinity` and `-Infinity`.
 //!
-//! A [`Value`] has no place for those, so each is held as a string that starts with a null character.
+//! A [`Value`] cannot hold those, so each is held as a string that starts with a null character.
 
 use std::borrow::Cow;
 use std::path::Path;
@@ -34,17 +34,19 @@ pub(crate) fn write(path: &Path, value: &Value) -> Result<()> {
     write_text(path, &unquote_non_finite(format!("{value:#}\n")))
 }
 
-/// The value on one line, as its file spells it.
-pub(crate) fn spell(value: &Value) -> String {
+/// The value as JSON on one line.
+pub(crate) fn to_line(value: &Value) -> String {
     unquote_non_finite(value.to_string())
 }
 
-/// The value for a reader of numbers. An infinity becomes the largest `f64`, which is infinite as an `f32`. `NaN` becomes
-/// that word, which no such reader takes.
-pub(crate) fn saturated(value: &Value) -> Value {
+/// Prepares a value for deserialising. An infinity becomes the largest `f64`, which is infinite as an `f32`. `NaN`
+/// becomes the string `"NaN"`, which cannot be deserialised as a number.
+pub(crate) fn with_finite_numbers(value: &Value) -> Value {
     match value {
-        Value::Array(items) => items.iter().map(saturated).collect(),
-        Value::Object(entries) => entries.iter().map(|(key, value)| (key.clone(), saturated(value))).collect(),
+        Value::Array(items) => items.iter().map(with_finite_numbers).collect(),
+        Value::Object(entries) => {
+            entries.iter().map(|(key, value)| (key.clone(), with_finite_numbers(value))).collect()
+        }
         _ => match value.as_str() {
             Some("\0Infinity") => f64::MAX.into(),
             Some("\0-Infinity") => f64::MIN.into(),

@@ -1,8 +1,8 @@
-//! What each key of Hugging Face's config files means here.
+//! Every key of Hugging Face's config files, and what this crate does with it.
 //!
-//! A key that changes Python's results is either read or refused. `tools/pretrained/config_keys.py` reads these lists,
-//! checks that they name each key that Python looks at, and compares the results of changing it. The keys of tokenizers
-//! and of generation are listed with their readers.
+//! A key that changes Python's results is either read or refused, so that a model never silently gives other results.
+//! The scripts in `tools/pretrained` change each key that Python reads, and compare the results.
+//! `config_keys.py` also reads the lists here, and checks that they are complete.
 
 use serde_json::Value;
 use sintered::Result;
@@ -14,44 +14,69 @@ const CHECKED_PEFT: [u32; 2] = [0, 22];
 
 /// The keys of one file, or of one section of it. Each list is separated by white space.
 pub(crate) struct Keys {
-    /// Its reader honours these, or refuses the values that it cannot honour.
+    /// The file's reader implements these, or refuses the values that it does not implement.
     read: &'static str,
     /// Python reads these, but no result of ours depends on them.
     harmless: &'static str,
     /// These are refused, unless they are off or empty.
     unimplemented: &'static str,
-    unknown: Unknown,
+    unknown: UnknownKeys,
 }
 
 /// What happens to a key that is in no list.
-enum Unknown {
+enum UnknownKeys {
     /// Python ignores it, and people keep their own notes there.
     Ignored,
-    /// Python takes each key for an option, so it is one of a later version or of a fork.
+    /// Python treats every key as an option, so an unknown one must be an option of a later version or of a fork.
     Refused,
-    /// Python ignores it, but it is refused if it may be a variant of a later version of PEFT or of a fork.
+    /// Python ignores it, but it is refused if it may turn on a LoRA variant of a later version of PEFT or of a fork.
     RefusedIfVariant,
 }
 
-impl Config {
-    /// Refuses the keys that are not implemented.
-    pub(crate) fn check(&self, keys: &Keys) -> Result<()> {
-        let is_in = |list: &str, key: &str| list.split_whitespace().any(|listed| listed == key);
-        let is_refused = |key: &&str| match keys.unknown {
-            _ if is_in(keys.unimplemented, key) => true,
-            _ if is_in(keys.read, key) || is_in(keys.harmless, key) => false,
-            Unknown::Ignored => false,
-            Unknown::Refused => true,
-            Unknown::RefusedIfVariant => self.may_be_variant(key),
-        };
-        self.refuse(&self.keys().filter(is_refused).collect::<Vec<_>>())
+fn is_in(list: &str, key: &str) -> bool {
+    list.split_whitespace().any(|listed| listed == key)
+}
+
+impl Keys {
+    pub fn is_read(&self, key: &str) -> bool {
+        is_in(self.read, key)
     }
 
-    /// A variant is a switch or a section of settings. In a later version's file it can be anything.
+    pub fn is_listed(&self, key: &str) -> bool {
+        self.is_read(key) || is_in(self.harmless, key) || is_in(self.unimplemented, key)
+    }
+}
+
+impl Config {
+    /// Checks that this is the `config.json` of a model of this type, with no general option that is not implemented.
+    pub(crate) fn check_model_type(&self, model_type: &str) -> Result<()> {
+        self.choice("model_type", None, &[(model_type, ())])?;
+        self.check_keys(&MODEL)
+    }
+
+    /// Refuses the keys that are not implemented.
+    pub(crate) fn check_keys(&self, keys: &Keys) -> Result<()> {
+        let is_refused = |key: &&str| {
+            if keys.is_listed(key) {
+                return is_in(keys.unimplemented, key);
+            }
+            match keys.unknown {
+                UnknownKeys::Ignored => false,
+                UnknownKeys::Refused => true,
+                UnknownKeys::RefusedIfVariant => self.may_be_variant(key),
+            }
+        };
+        self.refuse_if_set(&self.keys().filter(is_refused).collect::<Vec<_>>())
+    }
+
+    /// So far, each LoRA variant is turned on by a flag or a section of settings. A later version might use any kind of
+    /// value.
     fn may_be_variant(&self, key: &str) -> bool {
         let version = self.value("peft_version").and_then(Value::as_str).unwrap_or_default();
         let numbers: Vec<u32> = version.split('.').take(2).map_while(|number| number.parse().ok()).collect();
-        numbers[..] > CHECKED_PEFT[..] || self.value(key).is_some_and(|value| value.is_boolean() || value.is_object())
+        let is_from_later_version = numbers[..] > CHECKED_PEFT[..];
+        let is_flag_or_section = self.value(key).is_some_and(|value| value.is_boolean() || value.is_object());
+        is_from_later_version || is_flag_or_section
     }
 }
 
@@ -64,7 +89,7 @@ pub(crate) const MODEL: Keys = Keys {
         use_cache vision_aspect_ratio vision_feature_layer vision_feature_select_strategy",
     unimplemented: "add_cross_attention configuration_files fusion_config is_encoder_decoder per_layer_config
         pruned_heads quantization_config",
-    unknown: Unknown::Ignored,
+    unknown: UnknownKeys::Ignored,
 };
 
 /// What BERT adds to [`MODEL`].
@@ -75,7 +100,7 @@ pub(crate) const BERT: Keys = Keys {
     harmless: "bos_token_id decoder embedding_size eos_token_id generator head_dim layer_types rope_parameters
         text_config tie_word_embeddings",
     unimplemented: "is_decoder",
-    unknown: Unknown::Ignored,
+    unknown: UnknownKeys::Ignored,
 };
 
 /// What any language model adds to [`MODEL`]. Those that are not implemented change Python's KV cache.
@@ -84,7 +109,7 @@ pub(crate) const LANGUAGE_MODEL: Keys = Keys {
         num_hidden_layers sliding_window tie_word_embeddings vocab_size",
     harmless: "",
     unimplemented: "decoder generator kv_sharing_modes num_kv_shared_layers text_config text_encoder",
-    unknown: Unknown::Ignored,
+    unknown: UnknownKeys::Ignored,
 };
 
 /// What GPT-2 adds to [`LANGUAGE_MODEL`].
@@ -94,7 +119,7 @@ pub(crate) const GPT2: Keys = Keys {
     harmless: "head_dim pad_token_id reorder_and_upcast_attn rope_parameters summary_activation summary_first_dropout
         summary_proj_to_labels summary_type summary_use_proj",
     unimplemented: "",
-    unknown: Unknown::Ignored,
+    unknown: UnknownKeys::Ignored,
 };
 
 /// What Llama adds to [`LANGUAGE_MODEL`].
@@ -104,7 +129,7 @@ pub(crate) const LLAMA: Keys = Keys {
         rope_theta",
     harmless: "pretraining_tp",
     unimplemented: "rope_interleaved",
-    unknown: Unknown::Ignored,
+    unknown: UnknownKeys::Ignored,
 };
 
 /// Llama's `rope_parameters` or `rope_scaling`. The harmless keys belong to kinds of scaling that are refused.
@@ -114,16 +139,50 @@ pub(crate) const ROPE: Keys = Keys {
     harmless: "attention_factor beta_fast beta_slow long_factor mrope_section mscale mscale_all_dim short_factor
         truncate",
     unimplemented: "full_attention",
-    unknown: Unknown::Ignored,
+    unknown: UnknownKeys::Ignored,
 };
 
+/// `generation_config.json`, which has the keys of `transformers`' `GenerationConfig`. The harmless keys change only
+/// the speed or what else Python returns, or mean nothing without beam search or an encoder.
+pub(crate) const GENERATION: Keys = Keys {
+    read: "bad_words_ids begin_suppress_tokens cache_implementation do_sample encoder_no_repeat_ngram_size
+        encoder_repetition_penalty eos_token_id epsilon_cutoff eta_cutoff exponential_decay_length_penalty
+        force_bos_token_to_be_generated forced_bos_token_id forced_eos_token_id guidance_scale max_length
+        max_new_tokens max_time min_length min_new_tokens min_p no_repeat_ngram_size num_beams num_return_sequences
+        penalty_alpha remove_invalid_values repetition_penalty sequence_bias stop_strings suppress_tokens temperature
+        top_h top_k top_p typical_p",
+    harmless: "assistant_confidence_threshold assistant_early_exit assistant_lookbehind bos_token_id cache_config
+        compile_config continuous_batching_config decoder_start_token_id disable_compile diversity_penalty
+        early_stopping length_penalty low_memory max_cache_len max_matching_ngram_size num_assistant_tokens
+        num_assistant_tokens_schedule num_beam_groups output_attentions output_hidden_states output_logits
+        output_scores pad_token_id prefill_chunk_size prompt_lookup_num_tokens renormalize_logits
+        return_dict_in_generate speculation_type target_lookbehind use_cache use_mtp",
+    unimplemented: "assistant_ensemble_weight constraints dola_layers force_words_ids is_assistant token_healing
+        watermarking_config",
+    unknown: UnknownKeys::Ignored,
+};
+
+/// `tokenizer_config.json`, apart from the class, the special tokens and the chat template. The keys that are not
+/// implemented would take the vocabulary or a step from somewhere other than `tokenizer.json`. The harmless ones are
+/// listed in `tools/pretrained/tokenizer_keys.py`.
+#[cfg(feature = "text")]
+pub(crate) const TOKENIZER: Keys = Keys {
+    read: "add_prefix_space clean_up_tokenization_spaces
+        clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output do_lower_case extra_ids legacy max_len
+        model_input_names model_max_length padding_side split_special_tokens strip_accents tokenize_chinese_chars
+        truncation_side",
+    harmless: "",
+    unimplemented: "_json_padding _json_truncation _spm_precompiled_charsmap fast_tokenizer_files gguf_file init_inputs
+        post_processor tokenizer_object tokenizer_padding tokenizer_truncation",
+    unknown: UnknownKeys::Ignored,
+};
 /// What the ResNet of `transformers` adds to [`MODEL`].
 pub(crate) const RESNET: Keys = Keys {
     read: "depths embedding_size hidden_act hidden_sizes image_processor_type layer_type num_channels",
     harmless: "decoder generator head_dim initializer_range out_features out_indices rope_parameters stage_names
         text_config text_encoder tie_word_embeddings vocab_size",
     unimplemented: "downsample_in_bottleneck downsample_in_first_stage",
-    unknown: Unknown::Ignored,
+    unknown: UnknownKeys::Ignored,
 };
 
 /// `preprocessor_config.json`. ConvNeXt's processor, which ResNets use, never pads.
@@ -133,7 +192,7 @@ pub(crate) const PREPROCESSOR: Keys = Keys {
     harmless: "data_format device disable_grouping do_convert_rgb do_pad image_seq_length input_data_format pad_size
         return_tensors",
     unimplemented: "default_to_square",
-    unknown: Unknown::Ignored,
+    unknown: UnknownKeys::Ignored,
 };
 
 /// `timm`'s `config.json`. In its older, flat form it holds the keys of [`TIMM_PRETRAINED`] itself.
@@ -141,7 +200,7 @@ pub(crate) const TIMM: Keys = Keys {
     read: "architecture global_pool label_names labels model_args num_classes pretrained_cfg",
     harmless: "label_descriptions num_features",
     unimplemented: "",
-    unknown: Unknown::Ignored,
+    unknown: UnknownKeys::Ignored,
 };
 
 /// `pretrained_cfg` in `timm`'s `config.json`. `timm` uses the `test_` keys only when it is asked to.
@@ -151,7 +210,7 @@ pub(crate) const TIMM_PRETRAINED: Keys = Keys {
         license min_input_size notes origin_url paper_ids paper_name pool_size source state_dict tag test_crop_pct
         test_input_size test_pool_size url",
     unimplemented: "custom_load hf_hub_filename",
-    unknown: Unknown::Ignored,
+    unknown: UnknownKeys::Ignored,
 };
 
 /// `model_args` in `timm`'s `config.json`.
@@ -159,7 +218,7 @@ pub(crate) const TIMM_ARGS: Keys = Keys {
     read: "channels global_pool in_chans layers num_classes",
     harmless: "",
     unimplemented: "",
-    unknown: Unknown::Refused,
+    unknown: UnknownKeys::Refused,
 };
 
 /// `config_sentence_transformers.json`.
@@ -168,7 +227,7 @@ pub(crate) const SENTENCE_MODEL: Keys = Keys {
     read: "default_prompt_name model_type prompts truncate_dim",
     harmless: "__version__ requirements similarity_fn_name",
     unimplemented: "",
-    unknown: Unknown::Ignored,
+    unknown: UnknownKeys::Ignored,
 };
 
 /// `sentence_bert_config.json`. The keys for queries and documents do not apply to a plain `encode`.
@@ -178,7 +237,7 @@ pub(crate) const SENTENCE_TRANSFORMER: Keys = Keys {
     harmless: "backend document_length query_expansion query_length unpad_inputs",
     unimplemented: "config_args config_kwargs model_args model_kwargs processing_kwargs processor_kwargs tokenizer_args
         tokenizer_name_or_path",
-    unknown: Unknown::Refused,
+    unknown: UnknownKeys::Refused,
 };
 
 /// The `config.json` of a sentence encoder's pooling.
@@ -187,13 +246,17 @@ pub(crate) const POOLING: Keys = Keys {
     read: "include_prompt pooling_mode pooling_mode_cls_token pooling_mode_max_tokens pooling_mode_mean_tokens",
     harmless: "embedding_dimension word_embedding_dimension",
     unimplemented: "pooling_mode_lasttoken pooling_mode_mean_sqrt_len_tokens pooling_mode_weightedmean_tokens",
-    unknown: Unknown::Refused,
+    unknown: UnknownKeys::Refused,
 };
 
 /// The `config.json` of a sentence encoder's normalisation.
 #[cfg(feature = "text")]
-pub(crate) const NORMALIZE: Keys =
-    Keys { read: "module_input_name module_output_name", harmless: "", unimplemented: "", unknown: Unknown::Ignored };
+pub(crate) const NORMALIZE: Keys = Keys {
+    read: "module_input_name module_output_name",
+    harmless: "",
+    unimplemented: "",
+    unknown: UnknownKeys::Ignored,
+};
 
 /// `adapter_config.json`. The harmless keys say how the adapter was made, or mean nothing unless another is on.
 pub(crate) const ADAPTER: Keys = Keys {
@@ -204,5 +267,5 @@ pub(crate) const ADAPTER: Keys = Keys {
     unimplemented: "alora_invocation_tokens alpha_pattern arrow_config astra_config corda_config kasa_config
         layer_replication loftq_config lora_bias lora_ga_config monteclora_config rank_pattern target_parameters
         trainable_token_indices use_bdlora use_dora use_qalora velora_config",
-    unknown: Unknown::RefusedIfVariant,
+    unknown: UnknownKeys::RefusedIfVariant,
 };

@@ -1,4 +1,4 @@
-//! The pieces that the transformers share.
+//! The pieces that the models share: initialisation, activations, and helpers for attention.
 
 use sintered::Result;
 use sintered::io::Weights;
@@ -22,13 +22,13 @@ pub(crate) fn activation(config: &Config, key: &str, default: &str) -> Result<Ac
     config.choice(key, Some(default), &choices)
 }
 
-/// How a transformer's weights start: normal with this deviation, and with biases of zero.
+/// The initialisation that `transformers` uses: normal weights with this standard deviation, and biases of zero.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Start(pub f64);
+pub(crate) struct NormalInit(pub f64);
 
-impl Start {
+impl NormalInit {
     pub fn of(config: &Config) -> Result<Self> {
-        config.share("initializer_range", 0.02).map(Self)
+        config.fraction("initializer_range", 0.02).map(Self)
     }
 
     fn matrix(self, shape: [usize; 2]) -> Param {
@@ -44,8 +44,8 @@ impl Start {
         Embedding::new(count, width).with_weight(self.matrix([count, width]))
     }
 
-    /// A table of tokens. The row of the padding token starts as zeros, and gets no gradient from a lookup.
-    pub fn tokens(self, count: usize, width: usize, padding: Option<i64>) -> Embedding {
+    /// An embedding of tokens. The row of the padding token starts as zeros, and gets no gradient from a lookup.
+    pub fn token_embedding(self, count: usize, width: usize, padding: Option<i64>) -> Embedding {
         let table = self.embedding(count, width);
         let Some(row) = padding else { return table };
         let drawn = table.weight().clone();
@@ -83,10 +83,10 @@ impl AttentionDropout {
     }
 }
 
-/// Lets every query see only the keys that are true in `present`, which is `[batch, keys]`.
-pub(crate) fn seeing(options: AttentionOptions, present: Option<&Tensor>) -> AttentionOptions {
-    match present {
-        Some(present) => options.mask(&present.unsqueeze(1).unsqueeze(1)),
+/// Lets every query see only the keys that are true in `key_mask`, which is `[batch, keys]`.
+pub(crate) fn with_key_mask(options: AttentionOptions, key_mask: Option<&Tensor>) -> AttentionOptions {
+    match key_mask {
+        Some(key_mask) => options.mask(&key_mask.unsqueeze(1).unsqueeze(1)),
         None => options,
     }
 }
@@ -100,8 +100,9 @@ pub(crate) fn merge_heads(x: &Tensor) -> Tensor {
     x.transpose(1, 2).flatten_from(2)
 }
 
-/// The scale of one of a model's norms. Activations have its dtype and device, whatever the matrices are held in.
-pub(crate) fn activations_like(scale: Option<&Param>) -> (DType, Device) {
+/// The dtype and device of a model's activations, given the weight of one of its norms. The matrices cannot tell, since
+/// they may be held in fewer bits.
+pub(crate) fn dtype_and_device_of(scale: Option<&Param>) -> (DType, Device) {
     let scale = scale.expect("the models' norms have a scale");
     (scale.dtype(), scale.device())
 }
@@ -114,9 +115,9 @@ pub(crate) fn new_labels(op: &str, labels: impl IntoIterator<Item = impl Into<St
     labels
 }
 
-/// Gives a new part the dtype and device of a model's activations.
+/// Casts and moves a new part of a model, such as a head, to match the model's activations.
 #[track_caller]
-pub(crate) fn place<M: Module>(part: M, (dtype, device): (DType, Device)) -> M {
+pub(crate) fn converted_to<M: Module>(part: M, (dtype, device): (DType, Device)) -> M {
     part.cast(dtype);
     part.to_device(device).unwrap_or_else(|error| panic!("{error}"));
     part

@@ -10,21 +10,21 @@ use sintered::{Error, Result};
 
 use crate::config::Config;
 use crate::disk::make_folder;
-use crate::source::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, Files};
+use crate::source::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, ModelFiles};
 use crate::{Source, WeightFormat};
 
-/// Gives the 8-bit form of the weight that is to be loaded into a parameter.
+/// Reads the weight that belongs to a parameter, and returns it quantised to 8 bits.
 pub type Quantizer<'a> = &'a mut dyn FnMut(&Param) -> Result<QuantizedWeight>;
 
-/// What is particular to one kind of model. Being out of reach, it seals [`Pretrained`].
+/// What each kind of model has to implement. Users cannot name this trait, which seals [`Pretrained`].
 pub trait Architecture: Module + Sized {
-    /// The model that the settings describe, with weights yet to be drawn.
-    fn build(files: &Files) -> Result<Self>;
+    /// Builds the model that the config describes. Its weights are lazy, so none is allocated yet.
+    fn build(files: &ModelFiles) -> Result<Self>;
 
     /// Gives a file's tensors this model's names and layouts. Optional parts that the file lacks are dropped.
-    fn adapt(&mut self, files: &Files, weights: Weights) -> Result<Weights>;
+    fn adapt(&mut self, files: &ModelFiles, weights: Weights) -> Result<Weights>;
 
-    /// Replaces every matrix by its 8-bit form. `None` if this kind of model has none.
+    /// Replaces every matrix by its 8-bit form. `None` if this kind of model cannot be quantised.
     fn quantize(&mut self, _quantizer: Quantizer<'_>) -> Option<Result<()>> {
         None
     }
@@ -37,7 +37,7 @@ pub trait Architecture: Module + Sized {
     /// What goes in `config.json`.
     fn config(&self) -> Config;
 
-    /// Writes the files other than that and the weights.
+    /// Writes any files besides `config.json` and the weights.
     fn save_extras(&self, _folder: &Path) -> Result<()> {
         Ok(())
     }
@@ -48,14 +48,14 @@ pub trait Pretrained: Architecture {
     /// Loads a model, on the CPU and in evaluation mode.
     ///
     /// # Errors
-    /// If a file is missing or damaged, the architecture is another, a setting is not implemented, or the weights do not
-    /// fit the settings. The settings are checked before any weights are downloaded.
+    /// If a file is missing or damaged, the architecture is another, a setting is not implemented, or the weights do
+    /// not fit the settings. The settings are checked before any weights are downloaded.
     fn from_pretrained(source: impl Into<Source>) -> Result<Self> {
         let source = source.into();
         let files = source.open()?;
         let mut model = Self::build(&files)?;
         if !source.ignores_adapter && files.find(ADAPTER_CONFIG)?.is_some() {
-            return Err(files.fault(format!(
+            return Err(files.error(format!(
                 "it also has an {ADAPTER_CONFIG}, which `transformers` would apply; load it with \
                  `Source::without_adapter`, and then the adapter with `Lora::from_pretrained` unless that is merged"
             )));
@@ -86,8 +86,8 @@ pub trait Pretrained: Architecture {
     /// moved to a new folder inside it, `adapter` or else `adapter-2` and so on.
     ///
     /// # Errors
-    /// If the model has adapters or 8-bit weights, for which those libraries have no place, or if a file cannot be
-    /// written. Each file is replaced whole or not at all, the weights first.
+    /// If the model has adapters or 8-bit weights, which those libraries cannot load, or if a file cannot be
+    /// written. Each file is replaced atomically, the weights first.
     fn save_pretrained(&self, folder: impl AsRef<Path>) -> Result<()> {
         let (folder, mut obstacle) = (folder.as_ref(), None);
         Linear::for_each_in(self, |name, layer| {
@@ -103,7 +103,7 @@ pub trait Pretrained: Architecture {
         let params = self.named_parameters().into_iter().map(|(name, param)| (name, param.tensor().detach()));
         let buffers = self.named_buffers().into_iter().map(|(name, buffer)| (name, buffer.tensor()));
         let tensors: BTreeMap<_, _> = params.chain(buffers).map(|(name, tensor)| self.export(name, tensor)).collect();
-        // `transformers` rounds all weights to this, so it is narrow only if all the matrices are.
+        // `transformers` casts all weights to this dtype, so it is a 16-bit one only if all the matrices have that.
         let mut dtypes = tensors.values().filter(|tensor| tensor.rank() >= 2).map(Tensor::dtype);
         let dtype = match dtypes.next().filter(|&first| dtypes.all(|dtype| dtype == first)) {
             Some(DType::BF16) => "bfloat16",
@@ -112,7 +112,7 @@ pub trait Pretrained: Architecture {
             _ => "float32",
         };
         write_weights(tensors, folder, "model.safetensors")?;
-        let config = self.config().with("transformers_weights", ());
+        let config = self.config().without("transformers_weights");
         config.with("dtype", dtype).with("torch_dtype", dtype).write(&folder.join("config.json"))?;
         self.save_extras(folder)?;
         move_adapter_aside(folder)
@@ -123,12 +123,12 @@ fn move_adapter_aside(folder: &Path) -> Result<()> {
     if !folder.join(ADAPTER_CONFIG).exists() {
         return Ok(());
     }
-    let mut places =
+    let mut candidates =
         (1..).map(|count| folder.join(if count == 1 { "adapter".into() } else { format!("adapter-{count}") }));
-    let place = places.find(|place| !place.exists()).expect("the names have no end");
-    make_folder(&place)?;
+    let target = candidates.find(|target| !target.exists()).expect("the names have no end");
+    make_folder(&target)?;
     for name in ADAPTER_WEIGHTS.into_iter().chain([ADAPTER_CONFIG]).filter(|name| folder.join(name).exists()) {
-        std::fs::rename(folder.join(name), place.join(name)).map_err(|cause| Error::file(folder.join(name), cause))?;
+        std::fs::rename(folder.join(name), target.join(name)).map_err(|cause| Error::file(folder.join(name), cause))?;
     }
     Ok(())
 }
@@ -149,7 +149,7 @@ fn for_each_matrix(model: &impl Module, mut action: impl FnMut(&str, &Param)) {
     });
 }
 
-/// Nothing has been drawn yet, so this converts nothing.
+/// Sets the dtype of each matrix before it is loaded. The weights are still lazy, so nothing is converted.
 fn choose_dtypes(model: &impl Module, format: WeightFormat, stored: impl Fn(&str) -> Option<DType>) {
     for_each_matrix(model, |name, param| match (format, stored(name)) {
         (WeightFormat::BF16, _) | (WeightFormat::Stored, Some(DType::BF16)) => param.cast(DType::BF16),
@@ -158,13 +158,13 @@ fn choose_dtypes(model: &impl Module, format: WeightFormat, stored: impl Fn(&str
     });
 }
 
-/// Rounds each matrix as it is read, so that the wide model is never in memory.
-fn load_quantized(model: &mut impl Architecture, weights: &Weights, files: &Files) -> Result<()> {
+/// Quantises each matrix as it is read, so that the whole model is never in memory at full precision.
+fn load_quantized(model: &mut impl Architecture, weights: &Weights, files: &ModelFiles) -> Result<()> {
     let mut names: HashMap<u64, Vec<String>> = HashMap::new();
     for_each_matrix(model, |name, param| names.entry(param.id()).or_default().push(name.into()));
-    let mut known: HashMap<u64, QuantizedWeight> = HashMap::new();
+    let mut quantized: HashMap<u64, QuantizedWeight> = HashMap::new();
     let mut quantizer = |param: &Param| {
-        if let Some(tied) = known.get(&param.id()) {
+        if let Some(tied) = quantized.get(&param.id()) {
             return Ok(tied.clone());
         }
         let names = &names[&param.id()];
@@ -172,12 +172,12 @@ fn load_quantized(model: &mut impl Architecture, weights: &Weights, files: &File
         let weight = weights.read(name)?;
         if weight.shape() != param.shape() || !weight.dtype().is_float() {
             return Err(
-                files.fault(format!("{name:?} is {weight:?}, but floats of shape {:?} are needed", param.shape()))
+                files.error(format!("{name:?} is {weight:?}, but floats of shape {:?} are needed", param.shape()))
             );
         }
-        Ok(known.entry(param.id()).or_insert(QuantizedWeight::new(&weight)).clone())
+        Ok(quantized.entry(param.id()).or_insert(QuantizedWeight::new(&weight)).clone())
     };
-    model.quantize(&mut quantizer).unwrap_or_else(|| Err(files.fault("8-bit weights are for language models only")))?;
+    model.quantize(&mut quantizer).unwrap_or_else(|| Err(files.error("8-bit weights are for language models only")))?;
     let done: HashSet<_> = names.into_values().flatten().collect();
     let rest: BTreeMap<_, _> = model.named_parameters().into_iter().collect();
     weights.clone().ignore(|name| done.contains(name)).load_into(&rest)

@@ -32,7 +32,7 @@ impl Tokens {
         Self { type_ids: Some(type_ids), ..self }
     }
 
-    /// The same on `device`.
+    /// These tokens on `device`.
     #[must_use]
     #[track_caller]
     pub fn to(&self, device: Device) -> Self {
@@ -40,7 +40,7 @@ impl Tokens {
         Self { ids: self.ids.to(device), mask: moved(&self.mask), type_ids: moved(&self.type_ids) }
     }
 
-    /// The length, after a check of the shapes for a model that takes up to `limit` tokens.
+    /// Checks the shapes, for a model that takes up to `limit` tokens, and returns the length.
     #[track_caller]
     pub(crate) fn checked_len(&self, limit: usize) -> usize {
         let shape = self.ids.shape();
@@ -53,7 +53,7 @@ impl Tokens {
     }
 
     /// The mask as `bool`s.
-    pub(crate) fn present(&self) -> Option<Tensor> {
+    pub(crate) fn bool_mask(&self) -> Option<Tensor> {
         self.mask.as_ref().map(|mask| mask.cast(DType::Bool))
     }
 }

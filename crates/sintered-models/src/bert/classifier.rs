@@ -4,25 +4,25 @@ use sintered::Result;
 use sintered::io::Weights;
 use sintered::prelude::*;
 
-use super::{Bert, modernise};
+use super::{Bert, update_legacy_names};
 use crate::config::Config;
-use crate::layers::{new_labels, place};
-use crate::origin::{Origin, Task};
+use crate::layers::{converted_to, new_labels};
+use crate::origin::{ModelTask, Origin};
 use crate::pretrained::Architecture;
-use crate::source::Files;
+use crate::source::ModelFiles;
 use crate::{Pretrained, Tokens};
 
 const REMEDY: &str = "load a `Bert`, and give it a head with `BertClassifier::new`";
 /// The keys of a config that say what its head is for, and how the logits are to be read.
 const ABOUT_HEAD: [&str; 3] = ["problem_type", "sbert_ce_default_activation_function", "sentence_transformers"];
 
-/// Whether the `classifier` of this class of `transformers` reads something other than one whole text. Its weights can
-/// have the very names and shapes of ours.
+/// Whether this class of `transformers` classifies something other than a whole text, such as each token. Its weights
+/// can have the same names and shapes as ours, so only the class's name can tell.
 pub(crate) fn has_other_head(class: &str) -> bool {
     ["TokenClassification", "MultipleChoice"].iter().any(|head| class.contains(head))
 }
 
-/// `transformers`' `BertForSequenceClassification`.
+/// BERT with a head for text classification, like `transformers`' `BertForSequenceClassification`.
 ///
 /// [`new`](Self::new) gives a [`Bert`] a fresh head, and `from_pretrained` loads a model that has a trained one.
 #[derive(Debug, Module)]
@@ -42,19 +42,19 @@ impl BertClassifier {
     /// If there are no labels.
     #[track_caller]
     pub fn new(mut bert: Bert, labels: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        bert.config = ABOUT_HEAD.iter().fold(bert.config, |config, key| config.with(key, ()));
+        bert.config = bert.config.retain(|key| !ABOUT_HEAD.contains(&key));
         let model = Self::with_labels(bert, new_labels("BertClassifier", labels));
         model.train();
         model
     }
 
     fn with_labels(mut bert: Bert, labels: Vec<String>) -> Self {
-        let like = bert.embeddings.activations();
+        let like = bert.embeddings.dtype_and_device();
         // PEFT expects the head in an adapter's file, whether it is new or not.
         let new_modules = if bert.pooler.is_some() { vec!["classifier"] } else { vec!["classifier", "bert.pooler"] };
-        let origin = Origin { task: Task::TextClassification, new_modules, ..bert.origin.clone() };
-        bert.pooler = bert.pooler.take().or_else(|| Some(place(bert.new_pooler(), like)));
-        let classifier = place(bert.settings.start.linear(bert.width(), labels.len(), true), like);
+        let origin = Origin { task: ModelTask::TextClassification, new_modules, ..bert.origin.clone() };
+        bert.pooler = bert.pooler.take().or_else(|| Some(converted_to(bert.new_pooler(), like)));
+        let classifier = converted_to(bert.settings.init.linear(bert.width(), labels.len(), true), like);
         Self { dropout: Dropout::new(bert.settings.head_dropout), bert, classifier, labels, origin }
     }
 
@@ -78,25 +78,25 @@ impl BertClassifier {
 }
 
 impl Architecture for BertClassifier {
-    fn build(files: &Files) -> Result<Self> {
+    fn build(files: &ModelFiles) -> Result<Self> {
         let bert = Bert::build(files)?;
         if bert.config.architectures()?.iter().any(|class| has_other_head(class)) {
             return Err(bert
                 .config
-                .fault("architectures", format!("whose head does not classify whole texts; {REMEDY}")));
+                .error("architectures", format!("whose head does not classify whole texts; {REMEDY}")));
         }
         let labels = bert.config.labels()?;
         Ok(Self::with_labels(bert, labels))
     }
 
-    fn adapt(&mut self, files: &Files, weights: Weights) -> Result<Weights> {
+    fn adapt(&mut self, files: &ModelFiles, weights: Weights) -> Result<Weights> {
         if weights.shape("classifier.weight").is_none() {
-            return Err(files.fault(format!("it has no classifier; {REMEDY}")));
+            return Err(files.error(format!("it has no classifier; {REMEDY}")));
         }
         if !weights.names().any(|name| name.contains("pooler.")) {
-            return Err(files.fault(format!("it has no pooler, so its classifier is not one of whole texts; {REMEDY}")));
+            return Err(files.error(format!("it has no pooler, so its classifier is not one of whole texts; {REMEDY}")));
         }
-        Ok(modernise(weights))
+        Ok(update_legacy_names(weights))
     }
 
     fn config(&self) -> Config {

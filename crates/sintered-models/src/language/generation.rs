@@ -1,7 +1,7 @@
-//! Continuing a batch of prompts, a token at a time.
+//! Text generation for a batch of prompts, one token at a time.
 //!
-//! Prompts are padded on the left, so that all end at the same place in the cache. They are read eagerly, whatever
-//! their length, and one compiled step serves every token after them.
+//! Prompts are padded on the left, so that all end at the same position in the KV cache. The *prefill*, which runs the
+//! model on the prompts, is eager, since their lengths vary. One compiled step then serves every later token.
 
 use std::fmt;
 use std::sync::Arc;
@@ -10,60 +10,68 @@ use std::time::Instant;
 use sintered::prelude::*;
 use sintered::{Error, Result};
 
-use super::constraints::Text;
-use super::defaults::{DEFAULT_MAX_TOKENS, Settings};
-use super::{Context, Decoder, GenerateOptions};
+use super::GenerateOptions;
+use super::decoder::{AttentionContext, Decoder};
+use super::generation_config::{DEFAULT_MAX_TOKENS, GenerationSettings};
+use super::logits_processors::TextSoFar;
 
-/// How many tokens of the prompts are read at once, which bounds the memory of the activations.
+/// How many tokens of the prompts are run at once, which limits the memory of the activations.
 const PREFILL_TOKENS: usize = 1024;
 
-/// Which places of a cache hold padding.
-pub(super) struct Padding {
-    /// `[batch, 1]`: how many come first.
+/// Which positions of a KV cache hold padding.
+pub(super) struct LeftPadding {
+    /// `[batch, 1]`: how many tokens of padding each text starts with.
     counts: Tensor,
-    /// `[batch, capacity]`: false for those.
-    present: Tensor,
+    /// `[batch, capacity]`, and false for that padding.
+    key_mask: Tensor,
 }
 
 pub(super) fn new_cache(model: &dyn Decoder, batch: usize, capacity: usize) -> Result<KvCache> {
-    let (outline, (dtype, device)) = (model.outline(), model.activations());
-    let cache = KvCache::new(outline.layers, [batch, outline.kv_heads, capacity, outline.head_width]);
+    let (info, (dtype, device)) = (model.info(), model.dtype_and_device());
+    let cache = KvCache::new(info.layers, [batch, info.kv_heads, capacity, info.head_width]);
     cache.cast(dtype);
     cache.to_device(device).map(|()| cache)
 }
 
-/// The hidden states of `ids`, which follow the tokens in `cache` and join them.
+/// Runs the model on `ids`, which follow the tokens in `cache`, and adds them to it. It returns their hidden states.
 #[track_caller]
-pub(super) fn extend(model: &dyn Decoder, ids: &Tensor, cache: &KvCache, padding: Option<&Padding>) -> Tensor {
-    let places = cache.positions(ids.size(1)).unsqueeze(0);
-    let positions = padding.map_or(places.clone(), |padding| (places - &padding.counts).clamp_min(0));
-    let present = padding.map(|padding| padding.present.clone());
-    let hidden = model.decode(ids, &Context { positions, present, cache: Some(cache) });
+pub(super) fn extend(model: &dyn Decoder, ids: &Tensor, cache: &KvCache, padding: Option<&LeftPadding>) -> Tensor {
+    let cache_positions = cache.positions(ids.size(1)).unsqueeze(0);
+    let positions = padding.map_or(cache_positions.clone(), |padding| (cache_positions - &padding.counts).clamp_min(0));
+    let key_mask = padding.map(|padding| padding.key_mask.clone());
+    let hidden = model.decode(ids, &AttentionContext { positions, key_mask, cache: Some(cache) });
     cache.advance(ids.size(1));
     hidden
 }
 
-/// A cache, and the compiled step that adds a token of each text to it.
-struct Reader<'a> {
-    memory: Arc<(KvCache, Option<Padding>)>,
-    step: Compiled<'a, Tensor, Tensor>,
-    /// How many tokens of each text the cache holds.
-    read: usize,
+struct PaddedCache {
+    cache: KvCache,
+    padding: Option<LeftPadding>,
 }
 
-impl<'a> Reader<'a> {
+/// A KV cache, and the compiled step that adds one token of each text to it.
+struct CachedDecoder<'a> {
+    state: Arc<PaddedCache>,
+    step: Compiled<'a, Tensor, Tensor>,
+    /// How many tokens of each text the cache holds.
+    cached_len: usize,
+}
+
+impl<'a> CachedDecoder<'a> {
     /// For texts that start with these amounts of padding.
     fn new(model: &'a dyn Decoder, padding: &[usize], capacity: usize) -> Result<Self> {
-        let (cache, device) = (new_cache(model, padding.len(), capacity)?, model.activations().1);
+        let (cache, device) = (new_cache(model, padding.len(), capacity)?, model.dtype_and_device().1);
         let padding = padding.iter().any(|&count| count > 0).then(|| {
             let counts = padding.iter().map(|&count| count as i64).collect();
             let counts = Tensor::from_vec(counts, [padding.len(), 1]).to(device);
-            Padding { present: Tensor::arange(capacity).to(device).ge(&counts), counts }
+            LeftPadding { key_mask: Tensor::arange(capacity).to(device).ge(&counts), counts }
         });
-        let memory = Arc::new((cache, padding));
-        let shared = memory.clone();
-        let step = compile(move |ids: &Tensor| last_logits(model, &extend(model, ids, &shared.0, shared.1.as_ref())));
-        Ok(Self { memory, step, read: 0 })
+        let state = Arc::new(PaddedCache { cache, padding });
+        let shared = state.clone();
+        let step = compile(move |ids: &Tensor| {
+            last_logits(model, &extend(model, ids, &shared.cache, shared.padding.as_ref()))
+        });
+        Ok(Self { state, step, cached_len: 0 })
     }
 }
 
@@ -73,38 +81,38 @@ impl<'a> Reader<'a> {
 /// have. Nothing is computed before it is asked for.
 pub struct Generation<'a> {
     model: &'a dyn Decoder,
-    reader: Reader<'a>,
-    settings: Settings,
+    decoder: CachedDecoder<'a>,
+    settings: GenerationSettings,
     /// Each padded prompt and what has followed it.
     history: Vec<Vec<u32>>,
     /// How much padding each starts with.
     padding: Vec<usize>,
     steps_taken: usize,
-    left: usize,
+    steps_left: usize,
     ended: Vec<bool>,
     started: Instant,
 }
 
 impl<'a> Generation<'a> {
     pub(super) fn new(model: &'a dyn Decoder, prompts: &[&[u32]], options: &GenerateOptions) -> Result<Self> {
-        let outline = model.outline();
-        let longest = check(prompts, outline.vocab, outline.max_len);
+        let info = model.info();
+        let longest = check_prompts(prompts, info.vocab, info.max_len);
         let longest = longest.map_err(|cause| Error::other(format!("generate: {cause}")))?;
-        let settings = outline.defaults.settings(options, longest, outline.vocab)?;
+        let settings = info.generation_config.settings(options, longest, info.vocab)?;
 
-        let left = settings.max_tokens.min(outline.max_len - longest);
+        let steps_left = settings.max_tokens.min(info.max_len - longest);
         // A model's own limit is often its whole context, which few texts fill. So the cache starts small, and grows.
-        let room = if options.max_tokens.is_some() { left } else { left.min(DEFAULT_MAX_TOKENS) };
+        let room = if options.max_tokens.is_some() { steps_left } else { steps_left.min(DEFAULT_MAX_TOKENS) };
         let padding: Vec<_> = prompts.iter().map(|prompt| longest - prompt.len()).collect();
         let padded = |prompt: &&[u32]| [&vec![prompt[0]; longest - prompt.len()], *prompt].concat();
         Ok(Self {
             model,
-            reader: Reader::new(model, &padding, longest + room)?,
+            decoder: CachedDecoder::new(model, &padding, longest + room)?,
             settings,
             history: prompts.iter().map(padded).collect(),
             padding,
             steps_taken: 0,
-            left,
+            steps_left,
             ended: vec![false; prompts.len()],
             started: Instant::now(),
         })
@@ -120,35 +128,35 @@ impl<'a> Generation<'a> {
     /// The history from `start` on.
     fn ids(&self, start: usize) -> Tensor {
         let ids: Vec<i64> = self.history.iter().flat_map(|text| &text[start..]).map(|&id| id.into()).collect();
-        Tensor::from_vec(ids, [self.history.len(), self.history[0].len() - start]).to(self.model.activations().1)
+        Tensor::from_vec(ids, [self.history.len(), self.history[0].len() - start]).to(self.model.dtype_and_device().1)
     }
 
-    /// Has the model read the rest of the history, and gives the logits of what follows.
+    /// Runs the model on the tokens that are not in the cache yet, and returns the logits of the next token.
     fn logits(&mut self) -> Tensor {
         let len = self.history[0].len();
-        if len > self.reader.memory.0.capacity() {
-            // The new cache reads the texts again, which costs little beside having generated them.
-            let larger = Reader::new(self.model, &self.padding, len + self.left.min(len));
-            self.reader = larger.unwrap_or_else(|error| panic!("generate: the cache cannot grow: {error}"));
+        if len > self.decoder.state.cache.capacity() {
+            // The new cache is filled by another prefill, which costs little compared with generating those tokens.
+            let larger = CachedDecoder::new(self.model, &self.padding, len + self.steps_left.min(len));
+            self.decoder = larger.unwrap_or_else(|error| panic!("generate: the cache cannot grow: {error}"));
         }
-        let start = std::mem::replace(&mut self.reader.read, len);
-        let (unread, (cache, padding)) = (self.ids(start), &*self.reader.memory);
+        let start = std::mem::replace(&mut self.decoder.cached_len, len);
+        let (unread, PaddedCache { cache, padding }) = (self.ids(start), &*self.decoder.state);
         if start > 0 {
-            return self.reader.step.call(&unread);
+            return self.decoder.step.call(&unread);
         }
         let mut hidden = None;
-        for piece in unread.split(PREFILL_TOKENS.div_ceil(unread.size(0)), 1) {
-            hidden = Some(extend(self.model, &piece, cache, padding.as_ref()));
+        for chunk in unread.split(PREFILL_TOKENS.div_ceil(unread.size(0)), 1) {
+            hidden = Some(extend(self.model, &chunk, cache, padding.as_ref()));
         }
         last_logits(self.model, &hidden.expect("no prompt is empty"))
     }
 
     /// The next token of each text.
     fn choose(&self, logits: Tensor) -> Vec<u32> {
-        let Settings { constraints, sampler, .. } = &self.settings;
+        let GenerationSettings { processors, sampler, .. } = &self.settings;
         let unpadded = self.history.iter().zip(&self.padding).map(|(tokens, &padding)| &tokens[padding..]);
-        let texts: Vec<_> = unpadded.map(|tokens| Text { tokens, step: self.steps_taken }).collect();
-        let drawn = sampler.repetition_penalty(1.0).sample(&constraints.apply(logits, &texts, *sampler));
+        let texts: Vec<_> = unpadded.map(|tokens| TextSoFar { tokens, step: self.steps_taken }).collect();
+        let drawn = sampler.repetition_penalty(1.0).sample(&processors.apply(logits, &texts, *sampler));
         let token = |(row, token): (usize, i64)| match u32::try_from(token) {
             Ok(token) => token,
             // What follows the end of a text is never used.
@@ -161,7 +169,7 @@ impl<'a> Generation<'a> {
         drawn.to_vec().into_iter().enumerate().map(token).collect()
     }
 
-    /// Adds a token to one text, and gives it back if it is part of the result.
+    /// Appends a token to one text. It returns the token, unless that is a stop token or the text has already ended.
     fn append(&mut self, row: usize, token: u32) -> Option<u32> {
         self.history[row].push(token);
         self.ended[row] |= self.settings.stop_tokens.contains(&token);
@@ -179,7 +187,7 @@ fn last_logits(model: &dyn Decoder, hidden: &Tensor) -> Tensor {
 }
 
 /// The length of the longest prompt, if all can be continued.
-fn check(prompts: &[&[u32]], vocab: usize, max_len: usize) -> Result<usize, String> {
+fn check_prompts(prompts: &[&[u32]], vocab: usize, max_len: usize) -> Result<usize, String> {
     for (index, prompt) in prompts.iter().enumerate() {
         if !(1..max_len).contains(&prompt.len()) {
             return Err(format!("prompt {index} has {} tokens, but needs from 1 to {}", prompt.len(), max_len - 1));
@@ -195,14 +203,14 @@ impl Iterator for Generation<'_> {
     type Item = Vec<Option<u32>>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        self.left = self.left.checked_sub(1)?;
+        self.steps_left = self.steps_left.checked_sub(1)?;
         let logits = no_grad(|| evaluating(|| self.logits()));
         let drawn = self.choose(logits).into_iter().enumerate();
         let tokens: Vec<_> = drawn.map(|(row, token)| self.append(row, token)).collect();
         self.steps_taken += 1;
         let is_out_of_time = self.settings.max_time.is_some_and(|limit| self.started.elapsed() >= limit);
         if is_out_of_time || !self.ended.contains(&false) {
-            self.left = 0;
+            self.steps_left = 0;
         }
         tokens.iter().any(Option::is_some).then_some(tokens)
     }
@@ -212,6 +220,6 @@ impl std::iter::FusedIterator for Generation<'_> {}
 
 impl fmt::Debug for Generation<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Generation").field("ended", &self.ended).field("left", &self.left).finish_non_exhaustive()
+        f.debug_struct("Generation").field("ended", &self.ended).field("left", &self.steps_left).finish_non_exhaustive()
     }
 }

@@ -1,4 +1,4 @@
-//! What the caller asks of generation.
+//! The caller's options for text generation.
 
 use sintered::prelude::*;
 
@@ -20,14 +20,14 @@ impl GenerateOptions {
         Self::default()
     }
 
-    /// The most tokens that are added to each prompt. The cache is made with room for them all. Generation also ends
-    /// when the longest text fills the model's context.
+    /// The most tokens that are added to each prompt, like `max_new_tokens`. The KV cache is made with room for them
+    /// all. Generation also ends when the longest text fills the model's context.
     pub fn max_tokens(self, max_tokens: usize) -> Self {
         Self { max_tokens: Some(max_tokens), ..self }
     }
 
     /// How each token is chosen, in place of the model's own temperature, cut-offs, repetition penalty and beams. The
-    /// tokens that the model's settings force or forbid stay so.
+    /// model's settings can still force or forbid tokens.
     pub fn sampler(self, sampler: Sampler) -> Self {
         Self { sampler: Some(sampler), ..self }
     }

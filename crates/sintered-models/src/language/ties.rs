@@ -1,4 +1,4 @@
-//! Whether a language model's head shares its weight with the table of tokens.
+//! Weight tying: whether a language model's head shares its weight with the embedding of tokens.
 
 use sintered::Result;
 use sintered::io::Weights;
@@ -11,7 +11,7 @@ pub(super) fn has_tied_head(model: &impl Module) -> bool {
     model.parameters().get(HEAD).is_none()
 }
 
-/// As in `transformers`, a file whose head differs from its table overrules `tie_word_embeddings`.
+/// As in `transformers`, a file whose head differs from its embedding, `table`, overrules `tie_word_embeddings`.
 pub(super) fn untie_if_different(model: &impl super::LanguageModel, weights: &Weights, table: &str) -> Result<()> {
     let has_both = [HEAD, table].iter().all(|name| weights.shape(name).is_some());
     if has_both && has_tied_head(model) && weights.read(HEAD)?.to_bytes() != weights.read(table)?.to_bytes() {

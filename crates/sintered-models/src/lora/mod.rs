@@ -1,23 +1,26 @@
-//! Low-rank adaptation: two thin matrices beside each chosen `Linear`, trained while the model stays frozen.
+//! Low-rank adaptation (LoRA): two thin matrices beside each chosen `Linear`, which are trained while the model stays
+//! frozen.
 
+mod modules_to_save;
 mod names;
 mod peft;
 mod selection;
-mod whole;
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use modules_to_save::AdaptedState;
 use names::FileNames;
 use sintered::module::{Entry, Visitor};
 use sintered::prelude::*;
 use sintered::{Error, Result};
-use whole::Parts;
 
 use crate::config::Config;
 use crate::origin::Origin;
 
-/// Where LoRA goes in a model, and how large it is.
+/// The layers that LoRA adapts, and the size of its adapters. It is like PEFT's `LoraConfig`.
+///
+/// See Hu et al., "LoRA: Low-Rank Adaptation of Large Language Models" (2021).
 ///
 /// ```
 /// use sintered_models::prelude::*;
@@ -46,11 +49,11 @@ fn matches(name: &str, pattern: &str) -> bool {
 }
 
 /// Whether `name` is, or lies inside, a module that `pattern` matches.
-fn lies_in(name: &str, pattern: &str) -> bool {
+fn is_inside(name: &str, pattern: &str) -> bool {
     matches(name, pattern) || name.match_indices('.').any(|(end, _)| matches(&name[..end], pattern))
 }
 
-fn fault(cause: String) -> Error {
+fn lora_error(cause: String) -> Error {
     Error::other(format!("LoRA: {cause}"))
 }
 
@@ -83,12 +86,13 @@ impl LoraConfig {
         Self { alpha, ..self }
     }
 
-    /// Scales by `alpha / √rank` instead: PEFT's `use_rslora`.
+    /// Scales by `alpha / √rank` instead, like PEFT's `use_rslora`. See Kalajdzievski, "A Rank Stabilization Scaling
+    /// Factor for Fine-Tuning with LoRA" (2023).
     pub fn rank_stabilized(self, rank_stabilized: bool) -> Self {
         Self { rank_stabilized, ..self }
     }
 
-    /// In training, drops this share of an adapter's inputs.
+    /// In training mode, applies dropout with probability `p` to each adapter's input.
     ///
     /// # Panics
     /// If it is not between 0 and 1.
@@ -103,44 +107,50 @@ impl LoraConfig {
         Self { targets: names.into_iter().map(Into::into).collect(), ..self }
     }
 
-    /// Trains and saves the parameters of these modules whole, as a new head needs: PEFT's `modules_to_save`.
+    /// Also trains and saves all the parameters of these modules, as a new head needs. It is PEFT's `modules_to_save`.
     ///
     /// As in PEFT, such a module is untied from any other that shares its weight, so training a language model's head
-    /// leaves its table of tokens as it is.
+    /// leaves its embedding of tokens as it is.
     pub fn also_train(self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self { also_train: names.into_iter().map(Into::into).collect(), ..self }
     }
 
-    /// Keeps the ties of what [`also_train`](Self::also_train) names, so that a tied head and table are trained as one.
+    /// Keeps the ties of what [`also_train`](Self::also_train) names, so that a tied head and embedding are trained as
+    /// one.
     pub fn ensure_weight_tying(self, keeps_ties: bool) -> Self {
         Self { keeps_ties, ..self }
     }
 
-    /// Freezes `model` and gives its layers adapters, which start by adding nothing.
+    /// Freezes `model` and gives its layers adapters, whose output starts as zero.
     ///
     /// # Errors
     /// If a name matches nothing, or a layer has an adapter already. The model is then as it was.
     pub fn attach(&self, model: &impl Module) -> Result<Lora> {
-        let (lora, parts) = self.prepare(model).map_err(fault)?;
-        lora.install(model, parts.untied);
+        let (lora, state) = self.prepare(model).map_err(lora_error)?;
+        lora.install(model, state.untied);
         Ok(lora)
     }
 
     fn is_target(&self, name: &str) -> bool {
-        let named = self.targets.iter().any(|target| matches(name, target));
-        (named || self.targets.is_empty() && name != "lm_head")
-            && !self.also_train.iter().any(|kept| lies_in(name, kept))
+        let is_named = self.targets.iter().any(|target| matches(name, target));
+        let is_default_target = self.targets.is_empty() && name != "lm_head";
+        let is_fully_trained = self.also_train.iter().any(|module| is_inside(name, module));
+        (is_named || is_default_target) && !is_fully_trained
     }
 
-    /// Makes the adapters, and changes nothing.
-    fn prepare(&self, model: &impl Module) -> Result<(Lora, Parts), String> {
-        let (mut adapters, mut layers, mut occupied, mut places) = (BTreeMap::new(), Vec::new(), None, HashMap::new());
+    /// Makes the adapters, without changing the model.
+    fn prepare(&self, model: &impl Module) -> Result<(Lora, AdaptedState), String> {
+        let (mut adapters, mut by_address) = (BTreeMap::new(), HashMap::new());
+        let (mut layers, mut occupied) = (Vec::new(), None);
         Linear::for_each_in(model, |name, layer| {
             layers.push(name.to_owned());
-            occupied = occupied.take().or(layer.adapter().map(|_| name.to_owned()));
+            if layer.adapter().is_some() {
+                occupied.get_or_insert_with(|| name.to_owned());
+            }
             if self.is_target(name) {
                 // A layer that has several names has one adapter.
-                let adapter = places.entry(std::ptr::from_ref(layer)).or_insert_with(|| Arc::new(self.adapter(layer)));
+                let adapter =
+                    by_address.entry(std::ptr::from_ref(layer)).or_insert_with(|| Arc::new(self.adapter(layer)));
                 adapters.insert(name.to_owned(), adapter.clone());
             }
         });
@@ -154,32 +164,32 @@ impl LoraConfig {
         if adapters.is_empty() {
             return Err("the model has no `Linear` to adapt".into());
         }
-        let parts = Parts::of(model, self)?;
-        if let Some(like) = model.named_parameters().first().map(|(_, param)| param.device()) {
-            adapters.to_device(like).map_err(|error| error.to_string())?;
+        let state = AdaptedState::of(model, self)?;
+        if let Some(device) = model.named_parameters().first().map(|(_, param)| param.device()) {
+            adapters.to_device(device).map_err(|error| error.to_string())?;
         }
         let origin = Origin::of(model);
-        let is_new = |name: &str| origin.iter().flat_map(|it| &it.new_modules).any(|module| lies_in(name, module));
-        let mut frozen = parts.params.clone();
-        frozen.retain(|name, _| is_new(name) && !parts.trained.contains_key(name));
+        let is_new = |name: &str| origin.iter().flat_map(|it| &it.new_modules).any(|module| is_inside(name, module));
+        let mut frozen = state.params.clone();
+        frozen.retain(|name, _| is_new(name) && !state.trained.contains_key(name));
         let lora = Lora {
-            whole: parts.trained.clone(),
+            fully_trained: state.trained.clone(),
             layers,
             config: self.clone(),
-            buffers: parts.buffers.clone(),
+            buffers: state.buffers.clone(),
             frozen: Arc::new(Mutex::new(frozen)),
-            about: peft::describe(origin.as_ref(), |name| adapters.contains_key(name)),
+            base_model_info: peft::describe(origin.as_ref(), |name| adapters.contains_key(name)),
             is_transposed: origin.as_ref().map_or(|_| false, |origin| origin.is_transposed),
             file_names: FileNames::of(origin.as_ref()),
             adapters,
         };
-        Ok((lora, parts))
+        Ok((lora, state))
     }
 
-    fn adapter(&self, layer: &Linear) -> Adapter {
+    fn adapter(&self, layer: &Linear) -> LoraAdapter {
         let (shape, rank) = (layer.weight().shape(), self.rank);
         let zeros = Init::constant(0.0).param([shape[0], rank]);
-        Adapter {
+        LoraAdapter {
             down: Linear::new(shape[1], rank).without_bias(),
             up: Linear::new(rank, shape[0]).without_bias().with_weight(zeros),
             dropout: (self.dropout > 0.0).then(|| Dropout::new(self.dropout)),
@@ -195,7 +205,7 @@ fn endings<'a>(names: impl IntoIterator<Item = &'a String>) -> Vec<&'a str> {
 }
 
 #[derive(Debug, Module)]
-struct Adapter {
+struct LoraAdapter {
     #[module(rename = "lora_A")]
     down: Linear,
     #[module(rename = "lora_B")]
@@ -204,9 +214,12 @@ struct Adapter {
     scale: f64,
 }
 
-impl Layer for Adapter {
+impl Layer for LoraAdapter {
     fn forward(&self, x: &Tensor) -> Tensor {
-        let input = self.dropout.iter().fold(x.cast(self.down.weight().dtype()), |x, dropout| dropout.forward(&x));
+        let mut input = x.cast(self.down.weight().dtype());
+        if let Some(dropout) = &self.dropout {
+            input = dropout.forward(&input);
+        }
         self.up.forward(&(self.down.forward(&input) * self.scale)).cast(x.dtype())
     }
 }
@@ -217,14 +230,14 @@ impl Layer for Adapter {
 #[derive(Debug, Module)]
 pub struct Lora {
     #[module(flatten)]
-    adapters: BTreeMap<String, Arc<Adapter>>,
+    adapters: BTreeMap<String, Arc<LoraAdapter>>,
     #[module(flatten)]
-    whole: BTreeMap<String, Param>,
+    fully_trained: BTreeMap<String, Param>,
     /// The name of every `Linear` of the model.
     layers: Vec<String>,
     #[module(skip)]
     config: LoraConfig,
-    /// Those of the modules that are trained whole.
+    /// The buffers of the modules that are trained in full.
     #[module(skip)]
     buffers: BTreeMap<String, Buffer>,
     /// Parameters that are not trained but must be saved, since the base model's files lack them.
@@ -232,7 +245,7 @@ pub struct Lora {
     frozen: Arc<Mutex<BTreeMap<String, Param>>>,
     /// What the saved config says of the base model.
     #[module(skip)]
-    about: Config,
+    base_model_info: Config,
     #[module(skip)]
     is_transposed: fn(&str) -> bool,
     #[module(skip)]
@@ -244,19 +257,23 @@ impl Lora {
         self.frozen.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// `untied` has the weights that some of the `Linear`s are to have for their own.
+    /// Freezes `model` and attaches the adapters. `untied` has a new weight for each `Linear` that has to be untied.
     fn install(&self, model: &impl Module, mut untied: BTreeMap<String, Param>) {
         Linear::for_each_in(model, |name, layer| {
-            untied.remove(name).into_iter().for_each(|own| layer.untie_weight(own))
+            if let Some(own) = untied.remove(name) {
+                layer.untie_weight(own);
+            }
         });
         model.freeze();
-        self.whole.values().for_each(Param::unfreeze);
+        self.fully_trained.values().for_each(Param::unfreeze);
         self.for_each_layer(model, |_, layer, adapter| layer.set_adapter(adapter.clone()));
     }
 
-    fn for_each_layer(&self, model: &impl Module, mut action: impl FnMut(&str, &Linear, &Arc<Adapter>)) {
+    fn for_each_layer(&self, model: &impl Module, mut action: impl FnMut(&str, &Linear, &Arc<LoraAdapter>)) {
         Linear::for_each_in(model, |name, layer| {
-            self.adapters.get(name).into_iter().for_each(|to| action(name, layer, to))
+            if let Some(adapter) = self.adapters.get(name) {
+                action(name, layer, adapter);
+            }
         });
     }
 
@@ -267,7 +284,11 @@ impl Lora {
             let down = held.as_ref().and_then(|held| held.get("lora_A.weight"));
             attached += usize::from(down.is_some_and(|down| down.id() == adapter.down.weight().id()));
         });
-        if attached == self.adapters.len() { Ok(()) } else { Err(fault("these adapters are not in that model".into())) }
+        if attached == self.adapters.len() {
+            Ok(())
+        } else {
+            Err(lora_error("these adapters are not in that model".into()))
+        }
     }
 
     /// Takes the adapters out of `model`. It stays frozen, and what [`LoraConfig::also_train`] named stays as trained,
@@ -308,8 +329,8 @@ impl Lora {
             }
             Some(_) => {}
         });
-        obstacle.map_or(Ok(()), |cause| Err(fault(cause)))?;
-        // A later save must hold these as they are without the adapters.
+        obstacle.map_or(Ok(()), |cause| Err(lora_error(cause)))?;
+        // A later save must hold these weights as they were before the merge.
         self.frozen().values_mut().for_each(|param| *param = param.deep_copy());
         self.for_each_layer(model, |_, layer, adapter| {
             if layer.take_adapter().is_some() {

@@ -1,11 +1,11 @@
-//! Between a model's names for its modules and those of its files, which PEFT goes by.
+//! Translates between a model's names for its modules and the names in its files, which are the ones that PEFT uses.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use sintered::io::Weights;
 use sintered::prelude::*;
 
-use super::lies_in;
+use super::is_inside;
 use crate::origin::Origin;
 
 /// By default the names are the same.
@@ -31,7 +31,8 @@ impl FileNames {
         self.module(module) + rest
     }
 
-    /// What a config lists for `patterns`, which match `modules`. Where the names differ, it lists each of those in full.
+    /// The list to write to a config for `patterns`, which match `modules`. If the files use other names, the patterns
+    /// would not match there, so it lists each module's full name instead.
     pub fn export_patterns<'a>(self, patterns: Vec<&str>, modules: impl Iterator<Item = &'a str>) -> Vec<String> {
         if self.0.is_none() {
             return patterns.into_iter().map(Into::into).collect();
@@ -46,7 +47,7 @@ impl FileNames {
         }
         let modules = model.named_parameters().into_iter().map(|(name, _)| split(&name).0.to_owned());
         let ours: BTreeMap<_, _> = modules.map(|module| (self.module(&module), module)).collect();
-        let chosen = ours.iter().filter(|(theirs, _)| patterns.iter().any(|pattern| lies_in(theirs, pattern)));
+        let chosen = ours.iter().filter(|(theirs, _)| patterns.iter().any(|pattern| is_inside(theirs, pattern)));
         *patterns = chosen.map(|(_, module)| module.clone()).collect();
         weights.rename(|name| {
             let (module, rest) = split(name);

@@ -13,25 +13,25 @@ const LAYERS: &str = "layers_to_transform";
 /// PEFT's targets for Llama, GPT-2 and BERT where the config names none.
 const DEFAULT_TARGETS: [&str; 5] = ["q_proj", "v_proj", "c_attn", "query", "value"];
 
-enum Names {
+enum NameFilter {
     Endings(Vec<String>),
     /// It must match the whole name.
     Pattern(Regex),
 }
 
-pub(super) struct Selection {
-    targets: Names,
-    excluded: Names,
+pub(super) struct TargetSelection {
+    targets: NameFilter,
+    excluded: NameFilter,
     layers: Vec<usize>,
     /// Each captures the number of the layer that a name is in.
     layer_patterns: Vec<Regex>,
 }
 
 fn regex(config: &Config, key: &str, pattern: &str) -> Result<Regex> {
-    Regex::new(pattern).map_err(|cause| config.fault(key, format!("which cannot be read as a pattern: {cause}")))
+    Regex::new(pattern).map_err(|cause| config.error(key, format!("which cannot be read as a pattern: {cause}")))
 }
 
-impl Names {
+impl NameFilter {
     fn read(config: &Config, key: &str, default: &[&str]) -> Result<Self> {
         match config.value(key) {
             Some(Value::String(all)) if all == "all-linear" => regex(config, key, "^(?!lm_head$)").map(Self::Pattern),
@@ -48,7 +48,7 @@ impl Names {
     }
 }
 
-impl Selection {
+impl TargetSelection {
     pub fn read(config: &Config) -> Result<Self> {
         let lists = config.one_or_many::<String>("layers_pattern")?.unwrap_or_default();
         let mut starts: Vec<_> = lists.iter().map(|list| format!(r"^(?:.*?\.)??{list}")).collect();
@@ -57,8 +57,8 @@ impl Selection {
         }
         let numbered = |start| regex(config, "layers_pattern", &format!(r"{start}\.(?<layer>\d+)\."));
         Ok(Self {
-            targets: Names::read(config, TARGETS, &DEFAULT_TARGETS)?,
-            excluded: Names::read(config, EXCLUDED, &[])?,
+            targets: NameFilter::read(config, TARGETS, &DEFAULT_TARGETS)?,
+            excluded: NameFilter::read(config, EXCLUDED, &[])?,
             layers: config.one_or_many(LAYERS)?.unwrap_or_default(),
             layer_patterns: starts.iter().map(numbered).collect::<Result<_>>()?,
         })
@@ -72,8 +72,10 @@ impl Selection {
         if !self.targets.contain(name) {
             return Some(TARGETS);
         }
-        // A pattern or a whole name is final. Only an ending is narrowed to some layers.
-        let by_ending = matches!(&self.targets, Names::Endings(endings) if !endings.iter().any(|whole| whole == name));
+        // `layers_to_transform` applies only to a layer that was matched by an ending, and not by a regex or its whole
+        // name.
+        let by_ending =
+            matches!(&self.targets, NameFilter::Endings(endings) if !endings.iter().any(|whole| whole == name));
         let in_layers = self.layers.is_empty() || self.layer_of(name).is_some_and(|at| self.layers.contains(&at));
         (by_ending && !in_layers).then_some(LAYERS)
     }

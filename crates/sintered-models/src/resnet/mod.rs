@@ -1,13 +1,13 @@
 //! ResNet.
 
-mod design;
+mod config;
 mod preprocessing;
 
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use design::{Design, Dialect, Stage, name_in_transformers};
-use preprocessing::write_preprocessor;
+use self::config::{Bottleneck, ResNetConfig, ResNetStage, SourceLibrary, name_in_transformers};
+use self::preprocessing::write_preprocessor;
 use sintered::Result;
 use sintered::data::ImageTransform;
 use sintered::io::Weights;
@@ -15,31 +15,34 @@ use sintered::prelude::*;
 
 use crate::Pretrained;
 use crate::config::Config;
-use crate::layers::{activations_like, new_labels, place};
-use crate::origin::{Origin, Task};
+use crate::layers::{converted_to, dtype_and_device_of, new_labels};
+use crate::origin::{ModelTask, Origin};
 use crate::pretrained::Architecture;
-use crate::source::Files;
+use crate::source::ModelFiles;
 
 /// A ResNet, ResNeXt or wide ResNet image classifier, from `timm` or from `transformers`.
 ///
 /// Its parameters have the names of `timm` and torchvision. As a [`Layer`], it maps normalised images
 /// `[batch, channels, height, width]` of any size to logits `[batch, labels]`.
+///
+/// See He et al., "Deep Residual Learning for Image Recognition" (2015); Xie et al., "Aggregated Residual
+/// Transformations for Deep Neural Networks" (2016); and Zagoruyko and Komodakis, "Wide Residual Networks" (2016).
 #[derive(Debug, Module)]
 pub struct ResNet {
     conv1: Conv2d,
     bn1: BatchNorm2d,
     #[module(flatten)]
-    stages: BTreeMap<String, Vec<Block>>,
+    stages: BTreeMap<String, Vec<ResidualBlock>>,
     fc: Linear,
     #[module(flatten)]
     origin: Origin,
     #[module(skip)]
-    design: Design,
+    config: ResNetConfig,
 }
 
-/// Two convolutions, or three with a bottleneck, and a way around them.
+/// Two convolutions, or three with a bottleneck, and a skip connection around them.
 #[derive(Debug, Module)]
-struct Block {
+struct ResidualBlock {
     conv1: Conv2d,
     bn1: BatchNorm2d,
     conv2: Conv2d,
@@ -55,12 +58,12 @@ fn conv([inputs, outputs]: [usize; 2], size: usize, stride: usize, groups: usize
     (layer.with_weight(weight), BatchNorm2d::new(outputs))
 }
 
-impl Block {
-    fn new(inputs: usize, stride: usize, stage: &Stage) -> Self {
+impl ResidualBlock {
+    fn new(inputs: usize, stride: usize, stage: &ResNetStage) -> Self {
         let outputs = stage.outputs;
         let ((conv1, bn1), (conv2, bn2), third) = match stage.bottleneck {
             None => (conv([inputs, outputs], 3, stride, 1), conv([outputs; 2], 3, 1, 1), None),
-            Some((width, groups)) => (
+            Some(Bottleneck { width, groups }) => (
                 conv([inputs, width], 1, 1, 1),
                 conv([width; 2], 3, stride, groups),
                 Some(conv([width, outputs], 1, 1, 1)),
@@ -102,26 +105,27 @@ impl ResNet {
     #[must_use]
     #[track_caller]
     pub fn with_new_head(mut self, labels: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        self.design.relabel(new_labels("ResNet::with_new_head", labels));
+        self.config.relabel(new_labels("ResNet::with_new_head", labels));
         self.origin.new_modules = vec!["fc"];
-        let head = Linear::new(self.fc.weight().shape()[1], self.design.labels.len());
-        Self { fc: place(head, activations_like(self.bn1.weight())), ..self }
+        let head = Linear::new(self.fc.weight().shape()[1], self.config.labels.len());
+        Self { fc: converted_to(head, dtype_and_device_of(self.bn1.weight())), ..self }
     }
 
     /// The name of each class.
     pub fn labels(&self) -> &[String] {
-        &self.design.labels
+        &self.config.labels
     }
 
-    /// What the model's files say is to be done to a picture before it is classified: a resize, a crop to the centre,
-    /// and a normalisation.
+    /// The preprocessing that the model's files ask for before a picture is classified: a resize, a centre crop and a
+    /// normalisation.
     pub fn transform(&self) -> ImageTransform {
-        self.design.preprocessing.for_evaluation()
+        self.config.preprocessing.for_evaluation()
     }
 
-    /// The same for fine-tuning: a random crop of at least half the picture, a random flip, and the normalisation.
+    /// The augmentation for fine-tuning: a random crop of at least half the picture, a random flip, and the
+    /// normalisation.
     pub fn training_transform(&self) -> ImageTransform {
-        self.design.preprocessing.for_training()
+        self.config.preprocessing.for_training()
     }
 }
 
@@ -132,42 +136,42 @@ impl Layer for ResNet {
 }
 
 impl Architecture for ResNet {
-    fn build(files: &Files) -> Result<Self> {
-        let design = Design::read(files)?;
-        let (conv1, bn1) = conv([design.channels, design.stem], 7, 2, 1);
-        let (mut stages, mut width) = (BTreeMap::new(), design.stem);
-        for (index, stage) in design.stages.iter().enumerate() {
-            let first = Block::new(width, if index == 0 { 1 } else { 2 }, stage);
+    fn build(files: &ModelFiles) -> Result<Self> {
+        let config = ResNetConfig::read(files)?;
+        let (conv1, bn1) = conv([config.channels, config.stem], 7, 2, 1);
+        let (mut stages, mut width) = (BTreeMap::new(), config.stem);
+        for (index, stage) in config.stages.iter().enumerate() {
+            let first = ResidualBlock::new(width, if index == 0 { 1 } else { 2 }, stage);
             width = stage.outputs;
-            let blocks = std::iter::once(first).chain((1..stage.blocks).map(|_| Block::new(width, 1, stage)));
+            let blocks = std::iter::once(first).chain((1..stage.blocks).map(|_| ResidualBlock::new(width, 1, stage)));
             stages.insert(format!("layer{}", index + 1), blocks.collect());
         }
-        let mut origin = files.origin(Task::ImageClassification);
-        if let Dialect::Transformers(_) = design.dialect {
+        let mut origin = files.origin(ModelTask::ImageClassification);
+        if let SourceLibrary::Transformers(_) = config.library {
             origin.file_name = Some(name_in_transformers);
         }
-        Ok(Self { conv1, bn1, stages, fc: Linear::new(width, design.labels.len()), origin, design })
+        Ok(Self { conv1, bn1, stages, fc: Linear::new(width, config.labels.len()), origin, config })
     }
 
-    fn adapt(&mut self, _: &Files, weights: Weights) -> Result<Weights> {
+    fn adapt(&mut self, _: &ModelFiles, weights: Weights) -> Result<Weights> {
         let params = self.named_parameters().into_iter().map(|(name, _)| name);
         let ours = params.chain(self.named_buffers().into_iter().map(|(name, _)| name));
-        let names: BTreeMap<_, _> = ours.map(|name| (self.design.dialect.file_name(&name), name)).collect();
+        let names: BTreeMap<_, _> = ours.map(|name| (self.config.library.file_name(&name), name)).collect();
         Ok(weights.rename(|name| names.get(name).map_or(name, String::as_str).to_owned()))
     }
 
     fn export(&self, name: String, tensor: Tensor) -> (String, Tensor) {
-        (self.design.dialect.file_name(&name), tensor)
+        (self.config.library.file_name(&name), tensor)
     }
 
     fn config(&self) -> Config {
-        self.design.config()
+        self.config.to_save()
     }
 
     fn save_extras(&self, folder: &Path) -> Result<()> {
-        match &self.design.dialect {
-            Dialect::Transformers(preprocessor) => write_preprocessor(preprocessor, folder),
-            Dialect::Timm => Ok(()),
+        match &self.config.library {
+            SourceLibrary::Transformers(preprocessor) => write_preprocessor(preprocessor, folder),
+            SourceLibrary::Timm => Ok(()),
         }
     }
 }

@@ -9,9 +9,9 @@ use sintered::io::Weights;
 use sintered::{Error, Result};
 
 use crate::config::Config;
-use crate::origin::{Origin, Task};
+use crate::origin::{ModelTask, Origin};
 
-/// What may hold a model's weights, best first.
+/// The files that may hold a model's weights, in order of preference.
 const WEIGHT_FILES: [&str; 4] =
     ["model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"];
 
@@ -42,22 +42,22 @@ enum IfUnknown {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum WeightFormat {
-    /// `bf16` or `f16` if the file has them so, and otherwise `f32`.
+    /// `bf16` or `f16` if the file stores them in that dtype, and otherwise `f32`.
     #[default]
     Stored,
-    /// `f32`. Training then needs no second, wide copy of them in the optimiser.
+    /// `f32`. The optimiser then needs no master weights.
     F32,
     /// `bf16`.
     BF16,
     /// `f16`.
     F16,
-    /// [`QuantizedWeight`](sintered::nn::QuantizedWeight)s, for language models.
+    /// 8-bit quantisation, as [`QuantizedWeight`](sintered::nn::QuantizedWeight)s. It is for language models only.
     Int8,
 }
 
 /// A model's folder or, with the feature `hub`, its name, and how to load it.
 ///
-/// A plain path or name converts to a source. A folder that exists always comes before a name.
+/// A plain path or name converts to a source. If a folder of that name exists, it is used instead of the hub.
 ///
 /// ```
 /// use sintered_models::prelude::*;
@@ -67,16 +67,21 @@ pub enum WeightFormat {
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Source {
-    place: PathBuf,
+    location: PathBuf,
     revision: Option<String>,
     pub(crate) format: WeightFormat,
     pub(crate) ignores_adapter: bool,
 }
 
 impl Source {
-    /// The folder or the name `place`.
-    pub fn new(place: impl AsRef<Path>) -> Self {
-        Self { place: place.as_ref().into(), revision: None, format: WeightFormat::Stored, ignores_adapter: false }
+    /// The folder or the model's name on the hub.
+    pub fn new(location: impl AsRef<Path>) -> Self {
+        Self {
+            location: location.as_ref().into(),
+            revision: None,
+            format: WeightFormat::Stored,
+            ignores_adapter: false,
+        }
     }
 
     /// The branch, tag or commit of a model that is given by name. By default it is `main`.
@@ -89,39 +94,43 @@ impl Source {
         Self { format, ..self }
     }
 
-    /// Loads only the model from a source that also holds an adapter of PEFT's. Such a source is otherwise refused, since
-    /// its files do not say whether the adapter has been merged.
+    /// Loads only the model from a source that also holds an adapter of PEFT's. Such a source is otherwise refused,
+    /// since its files do not say whether the adapter has been merged.
     pub fn without_adapter(self) -> Self {
         Self { ignores_adapter: true, ..self }
     }
 
-    pub(crate) fn open(&self) -> Result<Files> {
-        let refuse = |cause: &str| Err(Error::file(&self.place, cause));
-        if self.place.is_dir() {
+    pub(crate) fn open(&self) -> Result<ModelFiles> {
+        let refuse = |cause: &str| Err(Error::file(&self.location, cause));
+        if self.location.is_dir() {
             return match self.revision {
                 Some(_) => refuse("it is a folder, which has no revisions"),
-                None => Ok(Files::in_folder(&self.place)),
+                None => Ok(ModelFiles::in_folder(&self.location)),
             };
         }
-        if self.place.exists() {
+        if self.location.exists() {
             return refuse("it is a file; give the folder that holds the model's files");
         }
-        match self.place.to_str().filter(|name| is_model_name(name)) {
+        match self.location.to_str().filter(|name| is_model_name(name)) {
             None => refuse("there is no such folder"),
             #[cfg(not(feature = "hub"))]
             Some(_) => refuse("there is no such folder; to download a model by name, turn on the feature `hub`"),
             #[cfg(feature = "hub")]
             Some(name) => {
                 let repository = hub::Repository::new(name, self.revision.as_deref())?;
-                Ok(Files { place: self.place.clone(), revision: self.revision.clone(), repository: Some(repository) })
+                Ok(ModelFiles {
+                    location: self.location.clone(),
+                    revision: self.revision.clone(),
+                    repository: Some(repository),
+                })
             }
         }
     }
 }
 
 impl<P: AsRef<Path>> From<P> for Source {
-    fn from(place: P) -> Self {
-        Self::new(place)
+    fn from(location: P) -> Self {
+        Self::new(location)
     }
 }
 
@@ -142,32 +151,32 @@ fn is_model_name(text: &str) -> bool {
 
 /// The files of an open [`Source`].
 #[expect(missing_debug_implementations, reason = "users cannot name it")]
-pub struct Files {
-    place: PathBuf,
+pub struct ModelFiles {
+    location: PathBuf,
     revision: Option<String>,
     #[cfg(feature = "hub")]
     repository: Option<hub::Repository>,
 }
 
-impl Files {
+impl ModelFiles {
     fn in_folder(folder: &Path) -> Self {
         Self {
-            place: folder.into(),
+            location: folder.into(),
             revision: None,
             #[cfg(feature = "hub")]
             repository: None,
         }
     }
 
-    /// That of a model which is built from these files for `task`.
-    pub(crate) fn origin(&self, task: Task) -> Origin {
-        let (name, revision) = (self.place.to_string_lossy().into(), self.revision.clone());
+    /// The origin of a model that is built from these files for `task`.
+    pub(crate) fn origin(&self, task: ModelTask) -> Origin {
+        let (name, revision) = (self.location.to_string_lossy().into(), self.revision.clone());
         Origin { name, revision, task, new_modules: Vec::new(), is_transposed: |_| false, file_name: None }
     }
 
     /// An error about the model as a whole.
-    pub(crate) fn fault(&self, cause: impl Into<String>) -> Error {
-        Error::file(&self.place, cause.into())
+    pub(crate) fn error(&self, cause: impl Into<String>) -> Error {
+        Error::file(&self.location, cause.into())
     }
 
     /// Where a file is on the disk, once any download has ended. `None` if the model has no such file.
@@ -178,17 +187,17 @@ impl Files {
     #[cfg_attr(not(feature = "hub"), expect(unused_variables, reason = "a folder leaves nothing unknown"))]
     fn locate(&self, name: &str, if_unknown: IfUnknown) -> Result<Option<PathBuf>> {
         if name.contains('\\') || !Path::new(name).components().all(|part| matches!(part, Component::Normal(_))) {
-            return Err(self.fault(format!("the file {name:?} is not inside the model's folder")));
+            return Err(self.error(format!("the file {name:?} is not inside the model's folder")));
         }
         #[cfg(feature = "hub")]
         if let Some(repository) = &self.repository {
             return repository.fetch(name, if_unknown);
         }
-        Ok(Some(self.place.join(name)).filter(|path| path.exists()))
+        Ok(Some(self.location.join(name)).filter(|path| path.exists()))
     }
 
     pub(crate) fn require(&self, name: &str) -> Result<PathBuf> {
-        self.locate(name, IfUnknown::Fail)?.ok_or_else(|| self.fault(format!("it has no {name}")))
+        self.locate(name, IfUnknown::Fail)?.ok_or_else(|| self.error(format!("it has no {name}")))
     }
 
     pub(crate) fn config(&self, name: &str) -> Result<Config> {
@@ -199,15 +208,16 @@ impl Files {
         self.find(name)?.map(|path| Config::read(&path)).transpose()
     }
 
-    /// The same for a file that seldom matters, so that it is done without if the hub's cache knows nothing of it.
+    /// As [`ModelFiles::optional_config`], for a file that seldom matters. Offline, it counts as absent if it is not
+    /// cached.
     #[cfg(feature = "text")]
-    pub(crate) fn dispensable_config(&self, name: &str) -> Result<Option<Config>> {
+    pub(crate) fn config_if_cached(&self, name: &str) -> Result<Option<Config>> {
         self.locate(name, IfUnknown::AssumeAbsent)?.map(|path| Config::read(&path)).transpose()
     }
 
     /// The weights in the first of `names` that is there.
     pub(crate) fn weights_among(&self, names: &[&str]) -> Result<Weights> {
-        // Without the hub, any of them that is cached comes before an error about one that is not.
+        // Offline, a file that is cached is preferred to an error about an earlier one that is not.
         let passes = [IfUnknown::AssumeAbsent, IfUnknown::Fail];
         for (name, if_unknown) in passes.into_iter().flat_map(|pass| names.iter().map(move |name| (name, pass))) {
             let Some(path) = self.locate(name, if_unknown)? else { continue };
@@ -219,7 +229,7 @@ impl Files {
             }
             return Weights::open(path);
         }
-        Err(self.fault(format!("it has no weights: none of {}", names.join(", "))))
+        Err(self.error(format!("it has no weights: none of {}", names.join(", "))))
     }
 
     /// The weights of the model whose `config.json` this is.

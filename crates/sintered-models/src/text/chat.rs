@@ -1,4 +1,4 @@
-//! Conversations, and the Jinja templates that spell them out for a model.
+//! Chat messages, and the Jinja chat templates that turn them into a prompt.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -11,7 +11,7 @@ use sintered::{Error, Result};
 use super::jinja;
 use crate::config::Config;
 use crate::disk::{read_text, write_text};
-use crate::source::Files;
+use crate::source::ModelFiles;
 
 /// Where `tokenizer_config.json` keeps templates, if they have no files.
 pub(super) const KEY: &str = "chat_template";
@@ -53,17 +53,17 @@ impl Message {
 
 /// A tokenizer's templates by name. Only the default one is run; the others are kept for saving.
 #[derive(Clone)]
-pub(super) struct Templates(BTreeMap<String, String>);
+pub(super) struct ChatTemplates(BTreeMap<String, String>);
 
 #[derive(Deserialize)]
-struct Named {
+struct NamedTemplate {
     name: String,
     template: String,
 }
 
-impl Templates {
+impl ChatTemplates {
     /// Those that have files in `folder`, or else those in the config.
-    pub fn read(files: &Files, config: &Config, folder: &Path) -> Result<Self> {
+    pub fn read(files: &ModelFiles, config: &Config, folder: &Path) -> Result<Self> {
         let default = files.find(DEFAULT_FILE)?.map(|path| (DEFAULT.to_owned(), path));
         let mut templates = BTreeMap::new();
         for (name, path) in default.into_iter().chain(other_files(folder)?) {
@@ -74,10 +74,10 @@ impl Templates {
         }
         let named = match config.value(KEY) {
             Some(serde_json::Value::Array(_)) => config.get(KEY)?.unwrap_or_default(),
-            _ => Vec::from_iter(config.get(KEY)?.map(|template| Named { name: DEFAULT.into(), template })),
+            _ => Vec::from_iter(config.get(KEY)?.map(|template| NamedTemplate { name: DEFAULT.into(), template })),
         };
-        if named.iter().any(|named: &Named| named.name.is_empty() || named.name.contains(['/', '\\', ':'])) {
-            return Err(config.fault(KEY, "but the name of each template must do as that of a file"));
+        if named.iter().any(|named: &NamedTemplate| named.name.is_empty() || named.name.contains(['/', '\\', ':'])) {
+            return Err(config.error(KEY, "but the name of each template must do as that of a file"));
         }
         Ok(Self(named.into_iter().map(|named| (named.name, named.template)).collect()))
     }
@@ -94,7 +94,7 @@ impl Templates {
         stale.try_for_each(|path| fs::remove_file(&path).map_err(|cause| Error::file(&path, cause)))
     }
 
-    pub fn default_one(&self) -> Option<&str> {
+    pub fn default_template(&self) -> Option<&str> {
         self.0.get(DEFAULT).map(String::as_str)
     }
 }
@@ -110,7 +110,8 @@ fn other_files(folder: &Path) -> Result<Vec<(String, PathBuf)>> {
     Ok(list().map_err(|cause| Error::file(&folder, cause))?.into_iter().filter_map(named).collect())
 }
 
-/// Runs a template with the variables that `transformers` gives it. `special` has `bos_token` and its kin.
+/// Runs a template with the variables that `transformers` gives it. `special` has the named special tokens, such as
+/// `bos_token`.
 pub(super) fn render<'a>(
     template: &str,
     special: impl Iterator<Item = (&'a str, &'a str)>,

@@ -1,4 +1,4 @@
-//! What the cache of `huggingface_hub` knows of one model.
+//! One model's folder in the cache of `huggingface_hub`.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -6,13 +6,13 @@ use std::path::{Path, PathBuf};
 use crate::config::Config;
 use crate::disk::write_text;
 
-pub(super) struct Cache {
+pub(super) struct HubCache {
     folder: PathBuf,
     locks: PathBuf,
 }
 
-pub(super) enum Cached {
-    There(PathBuf),
+pub(super) enum CacheLookup {
+    Found(PathBuf),
     /// The model is known to lack the file.
     Absent,
     Unknown,
@@ -22,7 +22,7 @@ pub(super) fn is_commit(revision: &str) -> bool {
     revision.len() == 40 && revision.bytes().all(|digit| digit.is_ascii_hexdigit())
 }
 
-impl Cache {
+impl HubCache {
     pub fn of(model: &str) -> Self {
         let (root, name) = (hf_hub::resolve_cache_dir(), format!("models--{}", model.replace('/', "--")));
         Self { folder: root.join(&name), locks: root.join(".locks").join(name) }
@@ -34,13 +34,17 @@ impl Cache {
         Some(text.trim().to_owned()).filter(|commit| is_commit(commit))
     }
 
-    pub fn look_up(&self, commit: &str, file: &str) -> Cached {
+    pub fn look_up(&self, commit: &str, file: &str) -> CacheLookup {
         let path = self.folder.join("snapshots").join(commit).join(file);
         if path.exists() {
-            return Cached::There(path);
+            return CacheLookup::Found(path);
         }
         let is_unlisted = self.listing(commit).is_some_and(|files| files.value(file).is_none());
-        if is_unlisted || self.note_of_absence(commit, file).exists() { Cached::Absent } else { Cached::Unknown }
+        if is_unlisted || self.absence_marker(commit, file).exists() {
+            CacheLookup::Absent
+        } else {
+            CacheLookup::Unknown
+        }
     }
 
     /// The list of a commit's files, which `hf download` leaves.
@@ -50,12 +54,12 @@ impl Cache {
         tree.section("files").ok().filter(|_| is_known_format)
     }
 
-    fn note_of_absence(&self, commit: &str, file: &str) -> PathBuf {
+    fn absence_marker(&self, commit: &str, file: &str) -> PathBuf {
         self.folder.join(".no_exist").join(commit).join(file)
     }
 
     pub fn note_absent(&self, commit: &str, file: &str) {
-        note(&self.note_of_absence(commit, file), "");
+        note(&self.absence_marker(commit, file), "");
     }
 
     pub fn note_commit(&self, revision: &str, commit: &str) {
@@ -73,7 +77,7 @@ impl Cache {
     }
 }
 
-/// Notes only serve later loads, so a cache that cannot be written is no reason for this one to fail.
+/// Writes a marker or a ref. Those only help later loads, so this one need not fail if the cache is read-only.
 fn note(path: &Path, text: &str) {
     _ = write_text(path, text);
 }

@@ -6,7 +6,8 @@ use minijinja::value::{Rest, ValueKind};
 use minijinja::{Environment, State, Value, filters, tests};
 
 use super::values::{
-    Generator, Result, bind, fail, float, integer, is_number, is_sequence, items_of, limit, optional, pairs_of, string,
+    PyGenerator, Result, bind, fail, float, integer, is_number, is_sequence, items_of, limit, optional, pairs_of,
+    string,
 };
 use super::{methods, operators, print};
 
@@ -43,7 +44,7 @@ const OWN: [(&str, Filter); 23] = [
 
 /// What one of MiniJinja's filters takes, and gives.
 #[derive(Clone, Copy)]
-enum Shape {
+enum FilterSignature {
     Text,
     List,
     ListToGenerator,
@@ -58,35 +59,35 @@ pub(super) fn add_filters(jinja: &mut Environment<'_>) {
     jinja.add_filter("abs", filters::abs);
     jinja.add_filter("dictsort", filters::dictsort);
     let wrapped = [
-        ("capitalize", Shape::Text, Value::from_function(filters::capitalize)),
-        ("lower", Shape::Text, Value::from_function(filters::lower)),
-        ("safe", Shape::Text, Value::from_function(filters::safe)),
-        ("upper", Shape::Text, Value::from_function(filters::upper)),
-        ("groupby", Shape::List, Value::from_function(filters::groupby)),
-        ("list", Shape::List, Value::from_function(filters::list)),
-        ("sort", Shape::List, Value::from_function(filters::sort)),
-        ("sum", Shape::List, Value::from_function(filters::sum)),
-        ("batch", Shape::ListToGenerator, Value::from_function(filters::batch)),
-        ("slice", Shape::ListToGenerator, Value::from_function(filters::slice)),
-        ("unique", Shape::ListToGenerator, Value::from_function(filters::unique)),
-        ("map", Shape::Selection, Value::from_function(filters::map)),
-        ("reject", Shape::Selection, Value::from_function(filters::reject)),
-        ("rejectattr", Shape::Selection, Value::from_function(filters::rejectattr)),
-        ("select", Shape::Selection, Value::from_function(filters::select)),
-        ("selectattr", Shape::Selection, Value::from_function(filters::selectattr)),
+        ("capitalize", FilterSignature::Text, Value::from_function(filters::capitalize)),
+        ("lower", FilterSignature::Text, Value::from_function(filters::lower)),
+        ("safe", FilterSignature::Text, Value::from_function(filters::safe)),
+        ("upper", FilterSignature::Text, Value::from_function(filters::upper)),
+        ("groupby", FilterSignature::List, Value::from_function(filters::groupby)),
+        ("list", FilterSignature::List, Value::from_function(filters::list)),
+        ("sort", FilterSignature::List, Value::from_function(filters::sort)),
+        ("sum", FilterSignature::List, Value::from_function(filters::sum)),
+        ("batch", FilterSignature::ListToGenerator, Value::from_function(filters::batch)),
+        ("slice", FilterSignature::ListToGenerator, Value::from_function(filters::slice)),
+        ("unique", FilterSignature::ListToGenerator, Value::from_function(filters::unique)),
+        ("map", FilterSignature::Selection, Value::from_function(filters::map)),
+        ("reject", FilterSignature::Selection, Value::from_function(filters::reject)),
+        ("rejectattr", FilterSignature::Selection, Value::from_function(filters::rejectattr)),
+        ("select", FilterSignature::Selection, Value::from_function(filters::select)),
+        ("selectattr", FilterSignature::Selection, Value::from_function(filters::selectattr)),
     ];
-    for (name, shape, filter) in wrapped {
+    for (name, signature, filter) in wrapped {
         jinja.add_filter(name, move |state: &State<'_, '_>, value: &Value, args: Rest<Value>| -> Result<Value> {
-            let input = match shape {
-                Shape::Text if value.is_safe() => value.clone(),
-                Shape::Text => print::str(value)?.into(),
-                Shape::Selection if !value.is_true() => Vec::<Value>::new().into(),
+            let input = match signature {
+                FilterSignature::Text if value.is_safe() => value.clone(),
+                FilterSignature::Text => print::str(value)?.into(),
+                FilterSignature::Selection if !value.is_true() => Vec::<Value>::new().into(),
                 _ => items_of(value)?.into(),
             };
             let output = filter.call(state, &[&[input], &args[..]].concat())?;
-            match shape {
-                Shape::Text | Shape::List => Ok(output),
-                Shape::ListToGenerator | Shape::Selection => items_of(&output).map(Generator::of),
+            match signature {
+                FilterSignature::Text | FilterSignature::List => Ok(output),
+                FilterSignature::ListToGenerator | FilterSignature::Selection => items_of(&output).map(PyGenerator::of),
             }
         });
     }
@@ -101,7 +102,7 @@ pub(super) fn add_tests(jinja: &mut Environment<'_>) {
         ("false", tests::is_false),
         ("float", tests::is_float),
         ("integer", tests::is_integer),
-        ("iterable", |value| is_sequence(value) || value.downcast_object_ref::<Generator>().is_some()),
+        ("iterable", |value| is_sequence(value) || value.downcast_object_ref::<PyGenerator>().is_some()),
         ("mapping", tests::is_mapping),
         ("none", tests::is_none),
         ("number", is_number),
@@ -160,7 +161,7 @@ fn length(value: &Value, _: &[Value]) -> Result<Value> {
 }
 
 fn first(value: &Value, _: &[Value]) -> Result<Value> {
-    let first = match value.downcast_object_ref::<Generator>() {
+    let first = match value.downcast_object_ref::<PyGenerator>() {
         Some(generator) => generator.next(),
         None => items_of(value)?.into_iter().next(),
     };
@@ -179,12 +180,12 @@ fn reverse(value: &Value, _: &[Value]) -> Result<Value> {
         return Ok(text.chars().rev().collect::<String>().into());
     }
     let items: Vec<_> = items_of(value)?.into_iter().rev().collect();
-    Ok(if is_sequence(value) { Generator::of(items) } else { items.into() })
+    Ok(if is_sequence(value) { PyGenerator::of(items) } else { items.into() })
 }
 
 fn items(value: &Value, _: &[Value]) -> Result<Value> {
     let pairs = if value.is_undefined() { Vec::new() } else { pairs_of(value)? };
-    Ok(Generator::of(pairs.into_iter().map(|(key, value)| vec![key, value].into()).collect()))
+    Ok(PyGenerator::of(pairs.into_iter().map(|(key, value)| vec![key, value].into()).collect()))
 }
 
 /// What a dotted path such as `function.name` leads to, or the item itself if there is no path.

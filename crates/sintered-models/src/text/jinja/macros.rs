@@ -1,5 +1,5 @@
-//! The macros that MiniJinja would run differently: it works out their defaults from the last to the first, so that none
-//! sees the arguments before it.
+//! The macros that MiniJinja would run differently: it works out their defaults from the last to the first, so that
+//! none sees the arguments before it.
 
 use minijinja::machinery::Token;
 

@@ -15,8 +15,8 @@ pub(super) fn call(state: &State<'_, '_>, value: &Value, method: &str, args: &[V
         (Some(text), _) => of_string(text, method, args),
         (None, "index") if is_list(value) => {
             let [item] = bind(args, ["value"])?;
-            let place = items_of(value)?.iter().position(|own| *own == item);
-            place.map_or_else(|| fail("the item is not in the list"), |place| Ok(place.into()))
+            let position = items_of(value)?.iter().position(|own| *own == item);
+            position.map_or_else(|| fail("the item is not in the list"), |position| Ok(position.into()))
         }
         (None, "count") if is_list(value) => {
             pycompat::unknown_method_callback(state, &items_of(value)?.into(), method, args)
@@ -63,7 +63,7 @@ pub(super) fn of_string(text: &str, method: &str, args: &[Value]) -> Result<Valu
     })
 }
 
-/// The methods that look for `part`. Places count characters.
+/// The methods that look for `part`. Positions are counted in characters.
 fn search(text: &str, method: &str, part: &str) -> Result<Value> {
     let found = if method.starts_with('r') { text.rfind(part) } else { text.find(part) };
     Ok(match (method, found) {

@@ -21,14 +21,15 @@ use minijinja::{AutoEscape, Environment, Value, functions};
 use self::values::{Result, fail};
 
 const NAME: &str = "chat_template";
-/// The instructions that a template may run: a hundred times what a common one needs for a thousand messages.
+/// The most instructions that a template may run. It is a hundred times what a common one needs for a thousand
+/// messages.
 const FUEL: u64 = 10_000_000;
 const WHITESPACE: WhitespaceConfig =
     WhitespaceConfig { keep_trailing_newline: false, lstrip_blocks: true, trim_blocks: true };
 
 pub(super) fn render(template: &str, variables: Value) -> Result<String> {
     // Jinja reads every line ending as a line feed.
-    let source = respell(&template.replace("\r\n", "\n").replace('\r', "\n"));
+    let source = rewrite(&template.replace("\r\n", "\n").replace('\r', "\n"));
     let mut generator = CodeGenerator::new(NAME, &source);
     generator.compile_stmt(&machinery::parse(&source, NAME, syntax(), WHITESPACE)?);
     let (mut program, blocks) = generator.finish();
@@ -54,25 +55,25 @@ fn tokens(source: &str) -> impl Iterator<Item = (Token<'_>, Span)> {
     machinery::tokenize(source, false, syntax(), WHITESPACE).map_while(Result::ok)
 }
 
-/// The template with the tags and the strings that MiniJinja would not read as Jinja does spelled in another way.
-fn respell(source: &str) -> String {
+/// Rewrites the tags and strings that MiniJinja would read differently from Jinja.
+fn rewrite(source: &str) -> String {
     let (mut result, mut copied, mut opens_tag) = (String::new(), 0, false);
     for (token, span) in tokens(source) {
-        let place = span.start_offset as usize..span.end_offset as usize;
-        let respelled = match &token {
+        let range = span.start_offset as usize..span.end_offset as usize;
+        let rewritten = match &token {
             // `{% generation %}` only marks the assistant's words for training, and `{% with %}` is a plain scope.
             Token::Ident(tag @ ("generation" | "endgeneration")) if opens_tag => {
                 Some(tag.replace("generation", "with"))
             }
-            Token::String(_) => Some(respell_escapes(&source[place.clone()])),
-            Token::TemplateData(_) if ends_in_raw_tag(&source[..place.start]) => {
-                respell_raw(&source[place.clone()], &source[place.end..])
+            Token::String(_) => Some(rewrite_escapes(&source[range.clone()])),
+            Token::TemplateData(_) if ends_in_raw_tag(&source[..range.start]) => {
+                rewrite_raw_block(&source[range.clone()], &source[range.end..])
             }
             _ => None,
         };
-        if let Some(respelled) = respelled {
-            result = result + &source[copied..place.start] + &respelled;
-            copied = place.end;
+        if let Some(rewritten) = rewritten {
+            result = result + &source[copied..range.start] + &rewritten;
+            copied = range.end;
         }
         opens_tag = matches!(token, Token::BlockStart);
     }
@@ -86,7 +87,7 @@ fn ends_in_raw_tag(source: &str) -> bool {
 }
 
 /// MiniJinja drops the first line feed of a raw block, and all of one that has only spaces. Jinja keeps both.
-fn respell_raw(body: &str, rest: &str) -> Option<String> {
+fn rewrite_raw_block(body: &str, rest: &str) -> Option<String> {
     if body.starts_with('\n') {
         return Some(format!("\n{body}"));
     }
@@ -95,8 +96,8 @@ fn respell_raw(body: &str, rest: &str) -> Option<String> {
 }
 
 /// MiniJinja's escapes are mostly JSON's, and Jinja's are Python's.
-fn respell_escapes(literal: &str) -> String {
-    let respell = |part: &str| {
+fn rewrite_escapes(literal: &str) -> String {
+    let rewrite = |part: &str| {
         let mut pieces = part.split(r"\U");
         let start = pieces.next().unwrap_or_default().to_owned();
         let text = pieces.fold(start, |text, piece| {
@@ -109,7 +110,7 @@ fn respell_escapes(literal: &str) -> String {
         });
         text.replace(r"\a", r"\x07").replace(r"\v", r"\x0b").replace(r"\/", r"\\/")
     };
-    literal.split(r"\\").map(respell).collect::<Vec<_>>().join(r"\\")
+    literal.split(r"\\").map(rewrite).collect::<Vec<_>>().join(r"\\")
 }
 
 fn environment() -> Environment<'static> {

@@ -39,8 +39,8 @@ const METHODS: [(&str, &str, ValueKind); 6] = [
     ("(.strip)", "strip", ValueKind::String),
 ];
 
-type Holds = fn(Ordering) -> bool;
-pub(super) const COMPARISONS: [(&str, Holds); 4] =
+type OrderingTest = fn(Ordering) -> bool;
+pub(super) const COMPARISONS: [(&str, OrderingTest); 4] =
     [("<", Ordering::is_lt), ("<=", Ordering::is_le), (">", Ordering::is_gt), (">=", Ordering::is_ge)];
 
 pub(super) fn substitute(program: &mut Instructions<'_>) {
@@ -178,29 +178,31 @@ fn slice(value: &Value, start: &Value, stop: &Value, step: &Value) -> Result<Val
     if step == 0 {
         return fail("the step of a slice cannot be 0");
     }
-    let places = |len: usize| -> Result<Vec<usize>> {
+    let indices = |len: usize| -> Result<Vec<usize>> {
         let len = len as i64;
-        // Going backwards, -1 is the place before the first.
+        // Going backwards, -1 is the index before the first.
         let (low, high) = if step > 0 { (0, len) } else { (-1, len - 1) };
-        let place = |bound: &Value, default: i64| -> Result<i64> {
+        let index_of = |bound: &Value, default: i64| -> Result<i64> {
             let Some(index) = optional(bound).map(integer).transpose()? else { return Ok(default) };
             Ok(if index < 0 { index + len } else { index }.clamp(low, high))
         };
         let stride = step.unsigned_abs() as usize;
         Ok(match step > 0 {
-            true => (place(start, low)?..place(stop, high)?).step_by(stride).map(|at| at as usize).collect(),
-            false => {
-                (place(stop, low)? + 1..=place(start, high)?).rev().step_by(stride).map(|at| at as usize).collect()
-            }
+            true => (index_of(start, low)?..index_of(stop, high)?).step_by(stride).map(|at| at as usize).collect(),
+            false => (index_of(stop, low)? + 1..=index_of(start, high)?)
+                .rev()
+                .step_by(stride)
+                .map(|at| at as usize)
+                .collect(),
         })
     };
     if let Some(text) = value.as_str() {
         let chars: Vec<_> = text.chars().collect();
-        return Ok(places(chars.len())?.into_iter().map(|at| chars[at]).collect::<String>().into());
+        return Ok(indices(chars.len())?.into_iter().map(|at| chars[at]).collect::<String>().into());
     }
     if !is_list(value) {
         return fail(format!("{} cannot be sliced", value.kind()));
     }
     let items = items_of(value)?;
-    Ok(places(items.len())?.into_iter().map(|at| items[at].clone()).collect())
+    Ok(indices(items.len())?.into_iter().map(|at| items[at].clone()).collect())
 }

@@ -81,10 +81,10 @@ pub(super) fn tojson(value: &Value, args: &[Value]) -> Result<String> {
         Some([comma, colon]) => (string(comma)?, string(colon)?),
         Some(_) => return fail("tojson needs two separators"),
     };
-    Json { ascii: ascii.is_true(), sorted: sorted.is_true(), indent, comma, colon }.dump(value, 0)
+    JsonWriter { ascii: ascii.is_true(), sorted: sorted.is_true(), indent, comma, colon }.dump(value, 0)
 }
 
-struct Json<'a> {
+struct JsonWriter<'a> {
     ascii: bool,
     sorted: bool,
     indent: Option<String>,
@@ -92,7 +92,7 @@ struct Json<'a> {
     colon: &'a str,
 }
 
-impl Json<'_> {
+impl JsonWriter<'_> {
     fn dump(&self, value: &Value, depth: usize) -> Result<String> {
         let inner = |value: &Value| self.dump(value, deeper(depth)?);
         Ok(match value.kind() {

@@ -11,11 +11,12 @@ pub(super) fn fail<T>(why: impl Into<String>) -> Result<T> {
     Err(Error::new(ErrorKind::InvalidOperation, why.into()))
 }
 
-/// What filters such as `select` and `map` give. It is true even if it is empty, has no length, and is read only once.
+/// A Python generator, which filters such as `select` and `map` return. It is true even if it is empty, has no length,
+/// and is read only once.
 #[derive(Debug)]
-pub(super) struct Generator(Mutex<std::vec::IntoIter<Value>>);
+pub(super) struct PyGenerator(Mutex<std::vec::IntoIter<Value>>);
 
-impl Generator {
+impl PyGenerator {
     pub fn of(items: Vec<Value>) -> Value {
         Value::from_object(Self(Mutex::new(items.into_iter())))
     }
@@ -25,7 +26,7 @@ impl Generator {
     }
 }
 
-impl Object for Generator {
+impl Object for PyGenerator {
     fn repr(self: &Arc<Self>) -> ObjectRepr {
         ObjectRepr::Plain
     }
@@ -51,7 +52,7 @@ pub(super) fn is_number(value: &Value) -> bool {
 
 /// What a loop over `value` meets.
 pub(super) fn items_of(value: &Value) -> Result<Vec<Value>> {
-    match value.downcast_object_ref::<Generator>() {
+    match value.downcast_object_ref::<PyGenerator>() {
         Some(generator) => Ok(std::iter::from_fn(|| generator.next()).collect()),
         None if is_sequence(value) => Ok(value.try_iter()?.collect()),
         None => fail(format!("{} is not iterable", value.kind())),

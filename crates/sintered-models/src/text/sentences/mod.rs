@@ -4,7 +4,7 @@ mod pipeline;
 
 use std::path::Path;
 
-use pipeline::Pipeline;
+use pipeline::SentencePipeline;
 use sintered::Result;
 use sintered::io::Weights;
 use sintered::prelude::*;
@@ -12,7 +12,7 @@ use sintered::prelude::*;
 use super::Tokenizer;
 use crate::config::Config;
 use crate::pretrained::Architecture;
-use crate::source::Files;
+use crate::source::ModelFiles;
 use crate::{Bert, Pretrained, Tokens};
 
 /// How many texts are encoded at once.
@@ -22,6 +22,8 @@ const BATCH: usize = 32;
 ///
 /// The folder's `modules.json` says how to pool and whether to normalise. Without one it takes the mean. Its
 /// `config_sentence_transformers.json` may name a default prompt, which goes before each text, and a `truncate_dim`.
+///
+/// See Reimers and Gurevych, "Sentence-BERT: Sentence Embeddings using Siamese BERT-Networks" (2019).
 ///
 /// ```no_run
 /// use sintered_models::prelude::*;
@@ -38,19 +40,19 @@ pub struct SentenceEncoder {
     #[module(skip)]
     tokenizer: Tokenizer,
     #[module(skip)]
-    pipeline: Pipeline,
+    pipeline: SentencePipeline,
     /// How many tokens at the start of each text are the prompt's, if the pooling leaves those out.
     unpooled: usize,
 }
 
 impl SentenceEncoder {
-    /// A vector for each text, `[texts, width]`. Long texts are cut, dropout is off, and no gradient is recorded.
+    /// A vector for each text, `[texts, width]`. Long texts are truncated, dropout is off, and no gradient is recorded.
     ///
     /// # Errors
     /// If the tokenizer fails.
     pub fn encode(&self, texts: &[impl AsRef<str>]) -> Result<Tensor> {
         let device = self.bert.device();
-        // Texts of like length share a batch, so that little of it is padding.
+        // Texts of similar length share a batch, so that little of it is padding.
         let mut order: Vec<usize> = (0..texts.len()).collect();
         order.sort_by_key(|&index| texts[index].as_ref().len());
         let encode = |batch: &[usize]| {
@@ -61,12 +63,13 @@ impl SentenceEncoder {
         if parts.is_empty() {
             return Tensor::zeros([0, self.width()]).try_to(device);
         }
-        let mut places = vec![0; texts.len()];
-        order.iter().enumerate().for_each(|(place, &index)| places[index] = place);
-        Ok(Tensor::cat(&parts, 0).index_select(0, &places[..]))
+        let mut positions = vec![0; texts.len()];
+        order.iter().enumerate().for_each(|(position, &index)| positions[index] = position);
+        Ok(Tensor::cat(&parts, 0).index_select(0, &positions[..]))
     }
 
-    /// The tokens that [`forward`](Self::forward) takes, with any prompt, and cut to the length that the model was trained for.
+    /// The tokens that [`forward`](Self::forward) takes, with any prompt, and truncated to the length that the model
+    /// was trained for.
     ///
     /// # Errors
     /// If the tokenizer fails.
@@ -81,7 +84,7 @@ impl SentenceEncoder {
         let mut tokens = tokens.into();
         let hidden = self.bert.forward(&tokens);
         if self.unpooled > 0 {
-            let present = tokens.present().unwrap_or_else(|| tokens.ids.ones_like().cast(DType::Bool));
+            let present = tokens.bool_mask().unwrap_or_else(|| tokens.ids.ones_like().cast(DType::Bool));
             let follows_prompt = present.cast(DType::I64).cumsum(1).gt(self.unpooled as i64);
             tokens = tokens.with_mask(present.logical_and(follows_prompt));
         }
@@ -109,11 +112,12 @@ fn prompt_len(tokenizer: &Tokenizer, prompt: &str) -> Result<usize> {
 }
 
 impl Architecture for SentenceEncoder {
-    fn build(files: &Files) -> Result<Self> {
-        let (bert, mut pipeline, tokenizer) = (Bert::build(files)?, Pipeline::read(files)?, Tokenizer::read(files)?);
+    fn build(files: &ModelFiles) -> Result<Self> {
+        let (bert, mut pipeline, tokenizer) =
+            (Bert::build(files)?, SentencePipeline::read(files)?, Tokenizer::read(files)?);
         let max_len = pipeline.max_len.unwrap_or(tokenizer.model_max_len()).min(bert.max_len());
         if max_len < tokenizer.shortest_limit() {
-            return Err(files.fault(format!("its limit of {max_len} tokens leaves no room for any text")));
+            return Err(files.error(format!("its limit of {max_len} tokens leaves no room for any text")));
         }
         pipeline.max_len = Some(max_len);
         let tokenizer = if pipeline.lower_case { tokenizer.lower_casing()? } else { tokenizer }.truncate_to(max_len);
@@ -121,7 +125,7 @@ impl Architecture for SentenceEncoder {
         Ok(Self { bert, tokenizer, pipeline, unpooled })
     }
 
-    fn adapt(&mut self, files: &Files, weights: Weights) -> Result<Weights> {
+    fn adapt(&mut self, files: &ModelFiles, weights: Weights) -> Result<Weights> {
         self.bert.adapt(files, weights)
     }
 

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use sintered::{Error, Result};
 
 use crate::config::{COUNT, Config};
-use crate::source::Files;
+use crate::source::ModelFiles;
 use crate::{Pooling, json, keys};
 
 const MODULES: &str = "modules.json";
@@ -23,7 +23,7 @@ const POOLINGS: [(&str, &str, Pooling); 3] = [
 ];
 
 #[derive(Clone, Debug)]
-pub(super) struct Pipeline {
+pub(super) struct SentencePipeline {
     /// What goes before each text.
     pub prompt: String,
     pub lower_case: bool,
@@ -39,14 +39,14 @@ pub(super) struct Pipeline {
 
 /// An entry of `modules.json`.
 #[derive(Deserialize)]
-struct Step {
+struct ModuleEntry {
     #[serde(rename = "type")]
     class: String,
     #[serde(default)]
     path: String,
 }
 
-impl Step {
+impl ModuleEntry {
     /// The class without its module if it is one of the library's own, which move between its versions.
     fn kind(&self) -> &str {
         let own = self.class.strip_prefix("sentence_transformers.");
@@ -62,22 +62,22 @@ fn settings_name(family: &str) -> String {
     format!("sentence_{family}_config.json")
 }
 
-fn read_transformer(files: &Files) -> Result<Config> {
+fn read_transformer(files: &ModelFiles) -> Result<Config> {
     let mut found = FAMILIES.iter().filter_map(|family| files.optional_config(&settings_name(family)).transpose());
     let is_empty = |config: &Result<Config>| config.as_ref().is_ok_and(|config| config.keys().next().is_none());
     let config = found.find(|config| !is_empty(config)).unwrap_or_else(|| Ok(Config::empty("")))?;
-    config.check(&keys::SENTENCE_TRANSFORMER)?;
-    config.only("transformer_task", "feature-extraction")?;
-    config.only(
+    config.check_keys(&keys::SENTENCE_TRANSFORMER)?;
+    config.allow_only("transformer_task", "feature-extraction")?;
+    config.allow_only(
         "modality_config",
         json!({ "text": { "method": "forward", "method_output_name": "last_hidden_state" } }),
     )?;
-    config.only("module_output_name", "token_embeddings")?;
+    config.allow_only("module_output_name", "token_embeddings")?;
     Ok(config)
 }
 
 fn pooling_of(config: &Config) -> Result<Pooling> {
-    config.check(&keys::POOLING)?;
+    config.check_keys(&keys::POOLING)?;
     let (mut key, mut modes) = ("pooling_mode", Vec::new());
     if let Some(named) = config.one_or_many::<String>(key)? {
         modes = named;
@@ -90,7 +90,7 @@ fn pooling_of(config: &Config) -> Result<Pooling> {
         }
     }
     if modes.len() > 1 {
-        return Err(config.fault(key, "but only one pooling at a time is implemented"));
+        return Err(config.error(key, "but only one pooling at a time is implemented"));
     }
     let choices = POOLINGS.map(|(name, _, pooling)| (name, pooling));
     config.clone().with("pooling_mode", modes.first()).choice("pooling_mode", Some("mean"), &choices)
@@ -103,15 +103,15 @@ fn default_prompt(model: &Config) -> Result<String> {
         Some(prompt) => Ok(prompt.unwrap_or_default()),
         // Every model has these two, which are empty unless it says otherwise.
         None if ["query", "document"].contains(&&*name) => Ok(String::new()),
-        None => Err(model.fault("default_prompt_name", format!("but the prompts are {:?}", prompts.keys()))),
+        None => Err(model.error("default_prompt_name", format!("but the prompts are {:?}", prompts.keys()))),
     }
 }
 
-impl Pipeline {
-    pub fn read(files: &Files) -> Result<Self> {
+impl SentencePipeline {
+    pub fn read(files: &ModelFiles) -> Result<Self> {
         let Some(path) = files.find(MODULES)? else { return Self::of_plain_encoder(files) };
-        let steps: Vec<Step> = json::read(&path)?;
-        let kinds: Vec<_> = steps.iter().map(Step::kind).collect();
+        let steps: Vec<ModuleEntry> = json::read(&path)?;
+        let kinds: Vec<_> = steps.iter().map(ModuleEntry::kind).collect();
         let is_known = matches!(kinds[..], ["Transformer", "Pooling"] | ["Transformer", "Pooling", "Normalize"]);
         if !is_known || !steps[0].path.is_empty() {
             let known = "a Transformer in the folder itself, a Pooling and perhaps a Normalize";
@@ -122,36 +122,36 @@ impl Pipeline {
         if let Some(step) = normalize.filter(|step| !step.path.is_empty())
             && let Some(config) = files.optional_config(&step.config_name())?
         {
-            config.check(&keys::NORMALIZE)?;
-            config.only("module_input_name", "sentence_embedding")?;
-            config.only("module_output_name", "sentence_embedding")?;
+            config.check_keys(&keys::NORMALIZE)?;
+            config.allow_only("module_input_name", "sentence_embedding")?;
+            config.allow_only("module_output_name", "sentence_embedding")?;
         }
         let model = files.optional_config(MODEL)?.unwrap_or_else(|| Config::empty(MODEL));
         Self::new(model, read_transformer(files)?, &pooling, normalize.is_some())
     }
 
     /// Without a list of modules, `sentence-transformers` reads none of its files.
-    fn of_plain_encoder(files: &Files) -> Result<Self> {
+    fn of_plain_encoder(files: &ModelFiles) -> Result<Self> {
         let encoder = files.config("config.json")?;
         if encoder.architectures()?.first().is_some_and(|class| class.ends_with("ForCausalLM")) {
-            return Err(encoder.fault("architectures", "which asks for last-token pooling; that is not implemented"));
+            return Err(encoder.error("architectures", "which asks for last-token pooling; that is not implemented"));
         }
         Self::new(Config::empty(""), Config::empty(""), &Config::empty(""), false)
     }
 
     fn new(model: Config, transformer: Config, pooling: &Config, normalize: bool) -> Result<Self> {
-        model.check(&keys::SENTENCE_MODEL)?;
+        model.check_keys(&keys::SENTENCE_MODEL)?;
         let kind = "SentenceTransformer";
         model.choice("model_type", (!model.is_null("model_type")).then_some(kind), &[(kind, ())])?;
-        let max_len = transformer.value("max_seq_length").map(|_| transformer.within("max_seq_length", 0, COUNT));
+        let max_len = transformer.value("max_seq_length").map(|_| transformer.in_range("max_seq_length", 0, COUNT));
         Ok(Self {
             prompt: default_prompt(&model)?,
             lower_case: transformer.flag("do_lower_case", false)?,
             max_len: max_len.transpose()?,
             pooling: pooling_of(pooling)?,
-            pools_prompt: pooling.on_unless_denied("include_prompt")?,
+            pools_prompt: pooling.flag_on_by_default("include_prompt")?,
             normalize,
-            max_width: model.within("truncate_dim", *COUNT.end(), COUNT)?,
+            max_width: model.in_range("truncate_dim", *COUNT.end(), COUNT)?,
             model,
             transformer,
         })

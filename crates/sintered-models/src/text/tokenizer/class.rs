@@ -1,6 +1,7 @@
 //! The classes of tokenizer in `transformers`, and which one a folder gets.
 //!
-//! Every class but the generic one takes only the vocabulary from `tokenizer.json`, and builds its own pipeline round it.
+//! Every class but the generic one takes only the vocabulary from `tokenizer.json`, and builds its own pipeline around
+//! it.
 
 use sintered::Result;
 
@@ -11,7 +12,7 @@ pub(super) const REMEDY: &str =
     "to use tokenizer.json as it is, set \"tokenizer_class\" to \"PreTrainedTokenizerFast\" in tokenizer_config.json";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Class {
+pub(super) enum TokenizerClass {
     Generic,
     Bert,
     DistilBert,
@@ -28,40 +29,40 @@ pub(super) enum Class {
 }
 
 /// The names of each class, without any `Fast` at the end. The first is the one that is saved.
-const NAMES: [(Class, &[&str]); 13] = [
-    (Class::Generic, &["PreTrainedTokenizerFast", "TokenizersBackend", "BloomTokenizer"]),
-    (Class::Bert, &["BertTokenizer"]),
-    (Class::DistilBert, &["DistilBertTokenizer"]),
-    (Class::MpNet, &["MPNetTokenizer"]),
-    (Class::Gpt2, &["GPT2Tokenizer"]),
-    (Class::GptNeoX, &["GPTNeoXTokenizer"]),
-    (Class::Qwen2, &["Qwen2Tokenizer"]),
-    (Class::Roberta, &["RobertaTokenizer", "BartTokenizer"]),
-    (Class::Llama, &["LlamaTokenizer"]),
-    (Class::CodeLlama, &["CodeLlamaTokenizer"]),
-    (Class::Gemma, &["GemmaTokenizer"]),
-    (Class::XlmRoberta, &["XLMRobertaTokenizer"]),
-    (Class::T5, &["T5Tokenizer"]),
+const NAMES: [(TokenizerClass, &[&str]); 13] = [
+    (TokenizerClass::Generic, &["PreTrainedTokenizerFast", "TokenizersBackend", "BloomTokenizer"]),
+    (TokenizerClass::Bert, &["BertTokenizer"]),
+    (TokenizerClass::DistilBert, &["DistilBertTokenizer"]),
+    (TokenizerClass::MpNet, &["MPNetTokenizer"]),
+    (TokenizerClass::Gpt2, &["GPT2Tokenizer"]),
+    (TokenizerClass::GptNeoX, &["GPTNeoXTokenizer"]),
+    (TokenizerClass::Qwen2, &["Qwen2Tokenizer"]),
+    (TokenizerClass::Roberta, &["RobertaTokenizer", "BartTokenizer"]),
+    (TokenizerClass::Llama, &["LlamaTokenizer"]),
+    (TokenizerClass::CodeLlama, &["CodeLlamaTokenizer"]),
+    (TokenizerClass::Gemma, &["GemmaTokenizer"]),
+    (TokenizerClass::XlmRoberta, &["XLMRobertaTokenizer"]),
+    (TokenizerClass::T5, &["T5Tokenizer"]),
 ];
 
 /// The types of model that get a class when their files name none.
-const DEFAULT_FOR: [(Class, &str); 10] = [
-    (Class::Generic, "llama"),
-    (Class::Bert, "bert convbert distilbert electra ernie megatron-bert nomic_bert squeezebert"),
-    (Class::MpNet, "mpnet"),
-    (Class::Gpt2, "codegen gpt2 gpt_neo gptj opt phi starcoder2"),
-    (Class::GptNeoX, "gpt_neox"),
-    (Class::Qwen2, "qwen2_moe qwen3 qwen3_moe"),
-    (Class::Roberta, "bart longformer roberta"),
-    (Class::Gemma, "gemma gemma2 gemma3 gemma3_text"),
-    (Class::XlmRoberta, "xlm-roberta"),
-    (Class::T5, "mt5 t5"),
+const DEFAULT_FOR: [(TokenizerClass, &str); 10] = [
+    (TokenizerClass::Generic, "llama"),
+    (TokenizerClass::Bert, "bert convbert distilbert electra ernie megatron-bert nomic_bert squeezebert"),
+    (TokenizerClass::MpNet, "mpnet"),
+    (TokenizerClass::Gpt2, "codegen gpt2 gpt_neo gptj opt phi starcoder2"),
+    (TokenizerClass::GptNeoX, "gpt_neox"),
+    (TokenizerClass::Qwen2, "qwen2_moe qwen3 qwen3_moe"),
+    (TokenizerClass::Roberta, "bart longformer roberta"),
+    (TokenizerClass::Gemma, "gemma gemma2 gemma3 gemma3_text"),
+    (TokenizerClass::XlmRoberta, "xlm-roberta"),
+    (TokenizerClass::T5, "mt5 t5"),
 ];
 
 /// The types of model that get a class whichever their files name. `None` is a class that is not implemented.
-const FORCED_FOR: [(Option<Class>, &str); 4] = [
+const FORCED_FOR: [(Option<TokenizerClass>, &str); 4] = [
     (
-        Some(Class::Generic),
+        Some(TokenizerClass::Generic),
         "EvollaModel arctic aria beam bigbird_pegasus canary chatlm cohere_asr ernie4_5 ernie4_5_moe flex_olmo fuyu glm \
          glm4 glm4_moe glm4_moe_lite glm4v glm4v_moe glm_image glmasr got_ocr2 gpt_bigcode gradium_phonon_tts granite \
          granitemoe granitemoehybrid granitemoeshared h2ovl_chat hyperclovax hyperclovax_vlm internlm2 internlm3 \
@@ -71,8 +72,8 @@ const FORCED_FOR: [(Option<Class>, &str); 4] = [
          opencua openvla paddleocr_vl pegasus_x persimmon phi3 phi3_v phimoe pix2struct pixtral pocket_tts smolvlm \
          stablelm step3_vl umt5 vipllava voxtral voxtral_realtime xlm-roberta-xl",
     ),
-    (Some(Class::Gpt2), "hyperclovax_vision_v2"),
-    (Some(Class::Qwen2), "qwen2"),
+    (Some(TokenizerClass::Gpt2), "hyperclovax_vision_v2"),
+    (Some(TokenizerClass::Qwen2), "qwen2"),
     (None, "qwen3_5 qwen3_5_moe qwen3_5_moe_text qwen4_exp siglip2"),
 ];
 
@@ -80,11 +81,12 @@ fn for_type<T: Copy>(table: &[(T, &str)], model_type: &str) -> Option<T> {
     table.iter().find(|(_, types)| types.split(' ').any(|name| name == model_type)).map(|(class, _)| *class)
 }
 
-impl Class {
-    /// The class that `AutoTokenizer` chooses from `tokenizer_config.json`, `config.json` and the text of `tokenizer.json`.
+impl TokenizerClass {
+    /// The class that `AutoTokenizer` chooses from `tokenizer_config.json`, `config.json` and the text of
+    /// `tokenizer.json`.
     pub fn choose(config: &Config, model: &Config, vocabulary: &str) -> Result<Self> {
         let not_implemented =
-            |file: &Config, key: &str| file.fault(key, format!("whose tokenizer is not implemented; {REMEDY}"));
+            |file: &Config, key: &str| file.error(key, format!("whose tokenizer is not implemented; {REMEDY}"));
         let model_type = model.get::<String>("model_type")?;
         let naming = if config.value(KEY).is_some() { config } else { model };
         let name = naming.get::<String>(KEY)?;
@@ -92,7 +94,7 @@ impl Class {
 
         if let Some(forced) = model_type.as_deref().and_then(|name| for_type(&FORCED_FOR, name)) {
             let why = "whose tokenizer is not implemented";
-            return forced.ok_or_else(|| model.fault("model_type", why));
+            return forced.ok_or_else(|| model.error("model_type", why));
         }
         match (name, named, model_type) {
             // Many models name Llama's class for a vocabulary of bytes, which it would garble.
@@ -105,8 +107,8 @@ impl Class {
     }
 
     /// Whether `config.json` is likely to decide the class. It does if `tokenizer_config.json` names none. It also
-    /// overrules the two that models of other types are known to name wrongly: Llama's, and GPT-2's for a `tokenizer.json`
-    /// that splits texts by a pattern of its own.
+    /// overrules the two that models of other types are known to name wrongly: Llama's, and GPT-2's for a
+    /// `tokenizer.json` that splits texts by a pattern of its own.
     pub fn needs_model_type(config: &Config, file: &serde_json::Value) -> Result<bool> {
         let Some(name) = config.get::<String>(KEY)? else { return Ok(true) };
         Ok(match Self::named(&name) {

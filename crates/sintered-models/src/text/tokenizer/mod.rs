@@ -17,15 +17,15 @@ use sintered::{Error, Result};
 use tokenizers::normalizers::{Lowercase, NormalizerWrapper, Sequence};
 use tokenizers::{Encoding, PostProcessor, TruncationDirection, TruncationParams, truncate_encodings};
 
-use self::class::Class;
-use self::pipeline::Pipeline;
-use self::settings::Settings;
+use self::class::TokenizerClass;
+use self::pipeline::TokenizerPipeline;
+use self::settings::TokenizerSettings;
 use self::special::SpecialTokens;
 pub use self::stream::TextStream;
-use super::chat::{self, Message, Templates};
+use super::chat::{self, ChatTemplates, Message};
 use crate::config::Config;
 use crate::disk::{read_text, write_text};
-use crate::source::Files;
+use crate::source::ModelFiles;
 use crate::{Source, Tokens, json};
 
 const VOCABULARY: &str = "tokenizer.json";
@@ -41,10 +41,10 @@ pub struct Tokenizer {
     /// What errors name.
     path: PathBuf,
     config: Config,
-    class: Class,
-    settings: Settings,
+    class: TokenizerClass,
+    settings: TokenizerSettings,
     special: SpecialTokens,
-    templates: Templates,
+    templates: ChatTemplates,
     limit: Option<usize>,
     multiple: usize,
 }
@@ -58,43 +58,43 @@ impl Tokenizer {
         Self::read(&source.into().open()?)
     }
 
-    pub(crate) fn read(files: &Files) -> Result<Self> {
+    pub(crate) fn read(files: &ModelFiles) -> Result<Self> {
         let config = files.optional_config(CONFIG)?.unwrap_or_else(|| Config::empty(CONFIG));
         let path = files.require(VOCABULARY)?;
         let not_one = |cause: &dyn fmt::Display| Error::file(&path, format!("it is not a tokenizer: {cause}"));
         let text = read_text(&path)?;
         let mut file: Value = serde_json::from_str(&text).map_err(|cause| not_one(&cause))?;
 
-        let model = match Class::needs_model_type(&config, &file)? {
+        let model = match TokenizerClass::needs_model_type(&config, &file)? {
             true => files.optional_config(MODEL)?,
-            false => files.dispensable_config(MODEL)?,
+            false => files.config_if_cached(MODEL)?,
         };
         let model = model.unwrap_or_else(|| Config::empty(MODEL));
-        let class = Class::choose(&config, &model, &text)?;
+        let class = TokenizerClass::choose(&config, &model, &text)?;
         let special = SpecialTokens::read(files, &config, class, &file)?;
-        if let Some(pipeline) = Pipeline::of(class, &config, &special, &file)? {
+        if let Some(pipeline) = TokenizerPipeline::of(class, &config, &special, &file)? {
             let lacks = |kind| format!("it has no {kind} model, which a {} needs; {}", class.name(), class::REMEDY);
             pipeline.install(&mut file).map_err(|kind| Error::file(&path, lacks(kind)))?;
         }
         let mut inner = tokenizers::Tokenizer::deserialize(&file).map_err(|cause| not_one(&cause))?;
-        let settings = Settings::read(&config, &model, class, &inner)?;
+        let settings = TokenizerSettings::read(&config, &model, class, &inner)?;
         inner.with_padding(None).with_truncation(None).map_err(|cause| not_one(&cause))?;
         special.add_to(&mut inner, class).map_err(|cause| Error::file(&path, cause.to_string()))?;
         let post_processor = pipeline::post_processor(class, &config, &special, &inner)?;
         inner.with_post_processor(post_processor);
         inner.set_encode_special_tokens(config.flag("split_special_tokens", false)?);
 
-        let templates = Templates::read(files, &config, path.parent().unwrap_or(&path))?;
+        let templates = ChatTemplates::read(files, &config, path.parent().unwrap_or(&path))?;
         Ok(Self { inner, path, config, class, settings, special, templates, limit: None, multiple: 1 })
     }
 
     /// Writes the tokenizer into `folder`, which is made if need be. Its chat templates replace any that are there.
     ///
     /// # Errors
-    /// If a file cannot be written. Each is replaced whole or not at all.
+    /// If a file cannot be written. Each is replaced atomically.
     pub fn save_pretrained(&self, folder: impl AsRef<Path>) -> Result<()> {
         let folder = folder.as_ref();
-        write_text(&folder.join(VOCABULARY), &self.inner.to_string(false).map_err(|cause| self.fault(cause))?)?;
+        write_text(&folder.join(VOCABULARY), &self.inner.to_string(false).map_err(|cause| self.error(cause))?)?;
         // A key that is `null` stays, since it turns a default off.
         let entry = |key: &str| (key.to_owned(), self.config.value(key).cloned().unwrap_or_default());
         let mut config: Map<_, _> = self.config.keys().filter(|key| *key != chat::KEY).map(entry).collect();
@@ -106,7 +106,7 @@ impl Tokenizer {
         json::write(&folder.join(CONFIG), &config.into())
     }
 
-    /// From now on cuts any text to `len` tokens, counting the special ones, which it keeps. The end is cut off, or the
+    /// Turns on truncation to `len` tokens. Special tokens count towards that, and are kept. The end is cut off, or the
     /// start if the `truncation_side` is `left`.
     ///
     /// # Panics
@@ -119,13 +119,13 @@ impl Tokenizer {
         Self { limit: Some(len), ..self }
     }
 
-    /// Files that set no limit hold a huge number instead.
+    /// The limit in the tokenizer's config. Files that set no limit hold a huge number instead.
     pub(super) fn model_max_len(&self) -> usize {
         let limit = self.config.value("model_max_length").or(self.config.value("max_len")).and_then(Value::as_f64);
         limit.map_or(usize::MAX, |limit| limit as usize).min(*crate::config::COUNT.end())
     }
 
-    /// The same, but it first puts all text but the special tokens in lower case.
+    /// Makes it lower-case all text but the special tokens.
     pub(super) fn lower_casing(mut self) -> Result<Self> {
         let mut steps: Vec<_> = match self.inner.get_normalizer() {
             Some(NormalizerWrapper::Sequence(steps)) => steps.as_ref().to_vec(),
@@ -134,7 +134,7 @@ impl Tokenizer {
         if !steps.iter().any(|step| matches!(step, NormalizerWrapper::Lowercase(_))) {
             steps.insert(0, Lowercase.into());
             let changed = self.inner.with_normalizer(Some(Sequence::new(steps))).map(drop);
-            changed.map_err(|cause| self.fault(cause))?;
+            changed.map_err(|cause| self.error(cause))?;
         }
         Ok(self)
     }
@@ -143,13 +143,13 @@ impl Tokenizer {
         self.special_count(true).max(self.special_count(false)) + 1
     }
 
-    /// How many special tokens go round a text, or a pair.
+    /// How many special tokens go around a text, or a pair.
     fn special_count(&self, is_pair: bool) -> usize {
         self.inner.get_post_processor().map_or(0, |around| around.added_tokens(is_pair))
     }
 
-    /// From now on pads batches to a multiple of `len` tokens, but not beyond a [limit](Self::truncate_to). A compiled
-    /// function then meets few shapes.
+    /// Pads batches to a multiple of `len` tokens, but not beyond a [limit](Self::truncate_to). A compiled function
+    /// then sees only a few shapes.
     ///
     /// # Panics
     /// If `len` is 0.
@@ -160,7 +160,7 @@ impl Tokenizer {
         Self { multiple: len, ..self }
     }
 
-    fn fault(&self, cause: impl fmt::Display) -> Error {
+    fn error(&self, cause: impl fmt::Display) -> Error {
         Error::file(&self.path, cause.to_string())
     }
 
@@ -173,14 +173,16 @@ impl Tokenizer {
     }
 
     fn ids(&self, text: &str, special: bool) -> Result<Vec<u32>> {
-        let gap = self.special.get("fill_token").filter(|gap| self.class == Class::CodeLlama && text.contains(gap));
+        let gap =
+            self.special.get("fill_token").filter(|gap| self.class == TokenizerClass::CodeLlama && text.contains(gap));
         if let Some(gap) = gap {
-            return Err(self.fault(format!("the text has {gap}, but Code Llama's infilling is not implemented")));
+            return Err(self.error(format!("the text has {gap}, but Code Llama's infilling is not implemented")));
         }
         Ok(self.encoding(text, None, special)?.get_ids().into())
     }
 
-    /// `tokenizers` can cut a pair itself, but it stops reading each text at the limit, and then misjudges which is longer.
+    /// Encodes and truncates. `tokenizers` can truncate a pair itself, but it stops reading each text at the limit, and
+    /// so misjudges which is longer.
     fn encoding(&self, first: &str, second: Option<&str>, special: bool) -> Result<Encoding> {
         let encode = || {
             let bare = |text: &str| self.inner.encode_fast(text, false);
@@ -188,7 +190,7 @@ impl Tokenizer {
             if let Some(limit) = self.limit {
                 let max_length = limit - if special { self.special_count(second.is_some()) } else { 0 };
                 let direction =
-                    if self.settings.cuts_left { TruncationDirection::Left } else { TruncationDirection::Right };
+                    if self.settings.truncates_left { TruncationDirection::Left } else { TruncationDirection::Right };
                 let cut = TruncationParams { max_length, direction, ..TruncationParams::default() };
                 (first, second) = truncate_encodings(first, second, &cut)?;
             }
@@ -199,7 +201,7 @@ impl Tokenizer {
             }
             self.inner.post_process(first, second, special)
         };
-        encode().map_err(|cause| self.fault(cause))
+        encode().map_err(|cause| self.error(cause))
     }
 
     /// Encodes texts, and pads them to one length, on the tokenizer's `padding_side`.
@@ -246,16 +248,16 @@ impl Tokenizer {
     /// # Errors
     /// If the tokenizer's decoder fails.
     pub fn decode(&self, ids: &[u32]) -> Result<String> {
-        let text = self.spell(ids, true)?;
+        let text = self.decode_raw(ids, true)?;
         Ok(if self.settings.cleans_up { stream::clean_up(text) } else { text })
     }
 
     /// The text of `ids` as the decoder gives it, with no spaces cleaned up.
-    pub(crate) fn spell(&self, ids: &[u32], skip_special: bool) -> Result<String> {
-        self.inner.decode(ids, skip_special).map_err(|cause| self.fault(cause))
+    pub(crate) fn decode_raw(&self, ids: &[u32], skip_special: bool) -> Result<String> {
+        self.inner.decode(ids, skip_special).map_err(|cause| self.error(cause))
     }
 
-    /// Whether this is a token such as `<0xE2>`, which is decoded together with its like around it.
+    /// Whether this is a token such as `<0xE2>`, which is decoded together with the byte tokens around it.
     pub(crate) fn is_byte(&self, id: u32) -> bool {
         self.inner.id_to_token(id).is_some_and(|token| token.len() == 6 && token.starts_with("<0x"))
     }
@@ -277,18 +279,19 @@ impl Tokenizer {
 
     /// Whether the model has a chat template.
     pub fn has_chat_template(&self) -> bool {
-        self.templates.default_one().is_some()
+        self.templates.default_template().is_some()
     }
 
-    /// A conversation as the model's chat template spells it. Unless the last turn is the assistant's, the opening of
-    /// its answer follows: `transformers`' `add_generation_prompt`.
+    /// Applies the model's chat template, like `apply_chat_template`. Unless the last turn is the assistant's, the
+    /// opening of its answer is appended, as with `add_generation_prompt`.
     ///
     /// # Errors
     /// If the model has no template, there is no message, or the template fails or refuses these messages.
     pub fn render_chat(&self, messages: &[Message]) -> Result<String> {
-        let fault = |cause: String| Error::file(self.path.parent().unwrap_or(&self.path), cause);
-        let template = self.templates.default_one().ok_or_else(|| fault("the model has no chat template".into()))?;
-        chat::render(template, self.special.named(), messages).map_err(fault)
+        let error = |cause: String| Error::file(self.path.parent().unwrap_or(&self.path), cause);
+        let template =
+            self.templates.default_template().ok_or_else(|| error("the model has no chat template".into()))?;
+        chat::render(template, self.special.named(), messages).map_err(error)
     }
 
     /// The ids of what [`render_chat`](Self::render_chat) gives. As in `transformers`, a message that spells out a
@@ -297,7 +300,7 @@ impl Tokenizer {
     /// # Errors
     /// As for `render_chat` and [`encode`](Self::encode).
     pub fn encode_chat(&self, messages: &[Message]) -> Result<Vec<u32>> {
-        self.config.refuse(&["sanitize_control_tokens"])?;
+        self.config.refuse_if_set(&["sanitize_control_tokens"])?;
         self.ids(&self.render_chat(messages)?, false)
     }
 }

@@ -1,4 +1,5 @@
-//! The steps that each class of tokenizer puts round its vocabulary, spelled as in `tokenizer.json`.
+//! The normaliser, pre-tokenizer, decoder and post-processor of each class of tokenizer, in the JSON of
+//! `tokenizer.json`.
 
 use serde_json::{Value, json};
 use sintered::Result;
@@ -6,7 +7,7 @@ use tokenizers::PostProcessorWrapper;
 use tokenizers::processors::roberta::RobertaProcessing;
 use tokenizers::processors::template::TemplateProcessing;
 
-use super::class::Class;
+use super::class::TokenizerClass;
 use super::special::SpecialTokens;
 use crate::config::Config;
 
@@ -16,31 +17,35 @@ const QWEN_WORDS: &str =
 
 /// What a class has in place of the file's own steps. `model` holds the settings beside the vocabulary.
 #[derive(Default)]
-pub(super) struct Pipeline {
+pub(super) struct TokenizerPipeline {
     normalizer: Value,
     pre_tokenizer: Value,
     model: Value,
     decoder: Value,
 }
 
-impl Pipeline {
+impl TokenizerPipeline {
     /// `None` for the generic class, which keeps the steps of `file`.
-    pub fn of(class: Class, config: &Config, special: &SpecialTokens, file: &Value) -> Result<Option<Self>> {
+    pub fn of(class: TokenizerClass, config: &Config, special: &SpecialTokens, file: &Value) -> Result<Option<Self>> {
         let prefix_space = |default| config.flag("add_prefix_space", default);
         let unknown = || special.require("unk_token", config);
         Ok(Some(match class {
-            Class::Generic => return Ok(None),
-            Class::Bert | Class::DistilBert | Class::MpNet => Self::word_pieces(config, unknown()?)?,
-            Class::Gpt2 | Class::Roberta => Self::bytes(prefix_space(false)?),
-            Class::GptNeoX => Self { normalizer: json!({ "type": "NFC" }), ..Self::bytes(prefix_space(false)?) },
-            Class::Qwen2 => {
+            TokenizerClass::Generic => return Ok(None),
+            TokenizerClass::Bert | TokenizerClass::DistilBert | TokenizerClass::MpNet => {
+                Self::word_pieces(config, unknown()?)?
+            }
+            TokenizerClass::Gpt2 | TokenizerClass::Roberta => Self::bytes(prefix_space(false)?),
+            TokenizerClass::GptNeoX => {
+                Self { normalizer: json!({ "type": "NFC" }), ..Self::bytes(prefix_space(false)?) }
+            }
+            TokenizerClass::Qwen2 => {
                 let mut bytes = Self::bytes(prefix_space(false)?);
                 bytes.pre_tokenizer["use_regex"] = json!(false);
                 let steps = [split(json!({ "Regex": QWEN_WORDS }), "Isolated"), bytes.pre_tokenizer];
                 let pre_tokenizer = json!({ "type": "Sequence", "pretokenizers": steps });
                 Self { normalizer: json!({ "type": "NFC" }), pre_tokenizer, ..bytes }
             }
-            Class::Llama => {
+            TokenizerClass::Llama => {
                 let scheme = match (prefix_space(true)?, config.flag("legacy", false)?) {
                     (false, _) => "never",
                     (true, true) => "always",
@@ -48,20 +53,20 @@ impl Pipeline {
                 };
                 Self { pre_tokenizer: metaspace(scheme, false), ..Self::pieces_or_bytes(None, prefix_space(true)?) }
             }
-            Class::CodeLlama => {
+            TokenizerClass::CodeLlama => {
                 let scheme = if prefix_space(true)? { "first" } else { "never" };
                 Self { pre_tokenizer: metaspace(scheme, false), ..Self::pieces_or_bytes(Some(unknown()?), true) }
             }
-            Class::Gemma => Self {
+            TokenizerClass::Gemma => Self {
                 normalizer: replace(" ", "▁"),
                 pre_tokenizer: split(json!({ "String": " " }), "MergedWithPrevious"),
                 ..Self::pieces_or_bytes(Some(unknown()?), false)
             },
-            Class::XlmRoberta => {
+            TokenizerClass::XlmRoberta => {
                 let is_unset = !config.keys().any(|key| key == "add_prefix_space");
                 Self::unigram(file, 3, if prefix_space(is_unset)? { "always" } else { "never" })
             }
-            Class::T5 => Self::unigram(file, 2, "always"),
+            TokenizerClass::T5 => Self::unigram(file, 2, "always"),
         }))
     }
 
@@ -155,16 +160,16 @@ fn replace(old: &str, new: &str) -> Value {
     json!({ "type": "Replace", "pattern": { "String": old }, "content": new })
 }
 
-/// The step that puts special tokens round a text or a pair. They must be in `inner` already.
+/// The step that puts special tokens around a text or a pair. They must be in `inner` already.
 pub(super) fn post_processor(
-    class: Class,
+    class: TokenizerClass,
     config: &Config,
     special: &SpecialTokens,
     inner: &tokenizers::Tokenizer,
 ) -> Result<Option<PostProcessorWrapper>> {
     let token = |name: &str| -> Result<(String, u32)> {
         let text = special.require(name, config)?;
-        let id = inner.token_to_id(text).ok_or_else(|| config.fault(name, "which is no token"))?;
+        let id = inner.token_to_id(text).ok_or_else(|| config.error(name, "which is no token"))?;
         Ok((text.into(), id))
     };
     // A piece is a text (`$A`, `$B`) or the name of a special token, and then its type id.
@@ -184,24 +189,26 @@ pub(super) fn post_processor(
         };
         build()
             .map(|step| Some(step.into()))
-            .map_err(|cause| config.fault(names[0], format!("which is wrong: {cause}")))
+            .map_err(|cause| config.error(names[0], format!("which is wrong: {cause}")))
     };
     match class {
-        Class::Generic | Class::Gpt2 | Class::Qwen2 | Class::Llama | Class::Gemma => {
-            Ok(inner.get_post_processor().cloned())
-        }
-        Class::GptNeoX => Ok(None),
-        Class::Roberta | Class::MpNet => {
+        TokenizerClass::Generic
+        | TokenizerClass::Gpt2
+        | TokenizerClass::Qwen2
+        | TokenizerClass::Llama
+        | TokenizerClass::Gemma => Ok(inner.get_post_processor().cloned()),
+        TokenizerClass::GptNeoX => Ok(None),
+        TokenizerClass::Roberta | TokenizerClass::MpNet => {
             Ok(Some(RobertaProcessing::new(token("sep_token")?, token("cls_token")?).add_prefix_space(false).into()))
         }
-        Class::Bert | Class::DistilBert => {
+        TokenizerClass::Bert | TokenizerClass::DistilBert => {
             template("cls_token $A sep_token", "cls_token $A sep_token $B:1 sep_token:1", &["cls_token", "sep_token"])
         }
-        Class::XlmRoberta => {
+        TokenizerClass::XlmRoberta => {
             let pair = "bos_token $A eos_token eos_token $B eos_token";
             template("bos_token $A eos_token", pair, &["bos_token", "eos_token"])
         }
-        Class::CodeLlama => template("bos_token $A", "bos_token $A bos_token:1 $B:1", &["bos_token"]),
-        Class::T5 => template("$A eos_token", "$A eos_token $B eos_token", &["eos_token"]),
+        TokenizerClass::CodeLlama => template("bos_token $A", "bos_token $A bos_token:1 $B:1", &["bos_token"]),
+        TokenizerClass::T5 => template("$A eos_token", "$A eos_token $B eos_token", &["eos_token"]),
     }
 }

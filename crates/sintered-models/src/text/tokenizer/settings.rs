@@ -1,93 +1,60 @@
-//! The keys of `tokenizer_config.json`, and those of them that act outside the pipeline.
-//!
-//! A key in neither list here changes no result in `transformers`. `tools/pretrained/tokenizer_keys.py` lists those that
-//! it reads all the same, and checks all three lists against it.
+//! The settings in `tokenizer_config.json` that act outside the pipeline: padding, truncation and cleaning up spaces.
 
 use serde_json::{Map, Value, json};
 use sintered::Result;
 use tokenizers::TruncationDirection;
 
-use super::class::Class;
+use super::class::TokenizerClass;
 use crate::config::Config;
+use crate::keys;
 
 const CLEAN_UP: &str = "clean_up_tokenization_spaces";
 const CLEAN_UP_BPE: &str = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output";
 
-/// The settings that are honoured, beside the class, the special tokens and the chat template.
-pub(super) const READ: [&str; 14] = [
-    "add_prefix_space",
-    CLEAN_UP,
-    CLEAN_UP_BPE,
-    "do_lower_case",
-    "extra_ids",
-    "legacy",
-    "max_len",
-    "model_input_names",
-    "model_max_length",
-    "padding_side",
-    "split_special_tokens",
-    "strip_accents",
-    "tokenize_chinese_chars",
-    "truncation_side",
-];
-
-/// These would take the vocabulary or a step from somewhere else than `tokenizer.json`.
-const NOT_IMPLEMENTED: [&str; 10] = [
-    "_json_padding",
-    "_json_truncation",
-    "_spm_precompiled_charsmap",
-    "fast_tokenizer_files",
-    "gguf_file",
-    "init_inputs",
-    "post_processor",
-    "tokenizer_object",
-    "tokenizer_padding",
-    "tokenizer_truncation",
-];
-
-/// `fix_mistral_regex` acts only on a larger vocabulary than this, of these types of model or of none.
+/// `fix_mistral_regex` has an effect only on a vocabulary larger than this, and only if the model is of one of these
+/// types or has no type.
 const MISTRAL_VOCABULARY: usize = 100_000;
 const MISTRAL_TYPES: [&str; 5] = ["ministral", "mistral", "mistral3", "pixtral", "voxtral"];
 
 #[derive(Clone, Copy)]
-pub(super) struct Settings {
+pub(super) struct TokenizerSettings {
     pub pads_left: bool,
-    pub cuts_left: bool,
+    pub truncates_left: bool,
     /// Whether the model is told which text of a pair each token belongs to.
     pub gives_type_ids: bool,
     /// Whether decoding removes the spaces before punctuation.
     pub cleans_up: bool,
 }
 
-impl Settings {
+impl TokenizerSettings {
     /// `model` is `config.json`, and `inner` still has the padding and the truncation of its file.
-    pub fn read(config: &Config, model: &Config, class: Class, inner: &tokenizers::Tokenizer) -> Result<Self> {
-        config.refuse(&NOT_IMPLEMENTED)?;
+    pub fn read(config: &Config, model: &Config, class: TokenizerClass, inner: &tokenizers::Tokenizer) -> Result<Self> {
+        config.check_keys(&keys::TOKENIZER)?;
         if config.value("auto_map").is_some_and(|map| map.is_array() || !map["AutoTokenizer"].is_null()) {
             return Err(
-                config.fault("auto_map", "but a tokenizer's own code is never run; remove the key to do without")
+                config.error("auto_map", "but a tokenizer's own code is never run; remove the key to do without")
             );
         }
         let may_be_mistral = model.get::<String>("model_type")?.is_none_or(|name| MISTRAL_TYPES.contains(&&*name));
         if config.flag("fix_mistral_regex", false)? && may_be_mistral && inner.get_vocab_size(true) > MISTRAL_VOCABULARY
         {
-            config.refuse(&["fix_mistral_regex"])?;
+            config.refuse_if_set(&["fix_mistral_regex"])?;
         }
 
         let is_left = |key, default: bool| config.choice(key, Some(side(default)), &[("left", true), ("right", false)]);
         let file_pads_left = inner.get_padding().map(|own| matches!(own.direction, tokenizers::PaddingDirection::Left));
-        let file_cuts_left = inner.get_truncation().is_some_and(|own| own.direction == TruncationDirection::Left);
+        let file_truncates_left = inner.get_truncation().is_some_and(|own| own.direction == TruncationDirection::Left);
 
         let inputs = config.get::<Vec<String>>("model_input_names")?;
         let takes = |input: &str| inputs.as_ref().map(|names| names.iter().any(|name| name == input));
         if takes("attention_mask") == Some(false) {
-            return Err(config.fault("model_input_names", "but padding is always masked; add \"attention_mask\""));
+            return Err(config.error("model_input_names", "but padding is always masked; add \"attention_mask\""));
         }
         let is_bpe = matches!(inner.get_model(), tokenizers::ModelWrapper::BPE(_));
         Ok(Self {
             pads_left: is_left("padding_side", file_pads_left.unwrap_or(class.pads_left()))?,
-            cuts_left: is_left("truncation_side", file_cuts_left)?,
-            gives_type_ids: takes("token_type_ids").unwrap_or(class == Class::Bert),
+            truncates_left: is_left("truncation_side", file_truncates_left)?,
+            gives_type_ids: takes("token_type_ids").unwrap_or(class == TokenizerClass::Bert),
             cleans_up: config.flag(CLEAN_UP, false)? && (!is_bpe || config.flag(CLEAN_UP_BPE, false)?),
         })
     }
@@ -95,7 +62,7 @@ impl Settings {
     /// Writes the settings that may have come from `tokenizer.json`, which is saved without them.
     pub fn write(self, config: &mut Map<String, Value>) {
         config.insert("padding_side".into(), json!(side(self.pads_left)));
-        config.insert("truncation_side".into(), json!(side(self.cuts_left)));
+        config.insert("truncation_side".into(), json!(side(self.truncates_left)));
     }
 }
 

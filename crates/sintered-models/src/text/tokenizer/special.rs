@@ -1,7 +1,7 @@
-//! Special and added tokens, which four files and the class may each have a say in.
+//! Special and added tokens, which can be set by four files and by the tokenizer's class.
 //!
-//! If `tokenizer_config.json` has an `added_tokens_decoder`, that lists the added tokens. Otherwise `tokenizer.json` and
-//! `added_tokens.json` list them, and `special_tokens_map.json` overrides the config.
+//! If `tokenizer_config.json` has an `added_tokens_decoder`, that lists the added tokens. Otherwise `tokenizer.json`
+//! and `added_tokens.json` list them, and `special_tokens_map.json` overrides the config.
 
 use std::collections::BTreeMap;
 
@@ -10,9 +10,10 @@ use serde_json::{Map, Value, json};
 use sintered::Result;
 use tokenizers::AddedToken;
 
-use super::class::Class;
+use super::class::TokenizerClass;
 use crate::config::Config;
-use crate::source::Files;
+use crate::keys;
+use crate::source::ModelFiles;
 
 /// The names that every tokenizer knows, in the order in which new tokens get their ids.
 pub(super) const STANDARD: [&str; 7] =
@@ -27,7 +28,7 @@ const MODEL_SPECIFIC: &str = "model_specific_special_tokens";
 const MAP_FILE: &str = "special_tokens_map.json";
 
 #[derive(Clone, Default, Deserialize)]
-struct Token {
+struct TokenSpec {
     content: String,
     #[serde(default)]
     single_word: bool,
@@ -41,26 +42,26 @@ struct Token {
     special: bool,
 }
 
-/// A token as a file spells it.
+/// The two ways in which a file can write a token.
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "a token must be a string, or an object with a \"content\"")]
-enum Spelled {
+enum TokenInFile {
     Text(String),
-    Object(Token),
+    Object(TokenSpec),
 }
 
-impl From<Spelled> for Token {
-    fn from(spelled: Spelled) -> Self {
-        match spelled {
-            Spelled::Text(content) => Self { content, special: true, ..Self::default() },
-            Spelled::Object(token) => token,
+impl From<TokenInFile> for TokenSpec {
+    fn from(written: TokenInFile) -> Self {
+        match written {
+            TokenInFile::Text(content) => Self { content, special: true, ..Self::default() },
+            TokenInFile::Object(token) => token,
         }
     }
 }
 
-impl Token {
+impl TokenSpec {
     fn plain(content: &str) -> Self {
-        Spelled::Text(content.into()).into()
+        TokenInFile::Text(content.into()).into()
     }
 
     fn added(&self) -> AddedToken {
@@ -72,21 +73,22 @@ impl Token {
 
 #[derive(Clone)]
 pub(super) struct SpecialTokens {
-    /// `eos_token` and its kin, in the order in which they are added. `None` turns off the class's own.
-    named: Vec<(String, Option<Token>)>,
-    unnamed: Vec<Token>,
+    /// The tokens with names such as `eos_token`, in the order in which they are added. `None` turns off the class's
+    /// own.
+    named: Vec<(String, Option<TokenSpec>)>,
+    unnamed: Vec<TokenSpec>,
     /// The added tokens by id, which only orders them: a new one gets the next free id.
-    listed: BTreeMap<u32, Token>,
+    listed: BTreeMap<u32, TokenSpec>,
 }
 
 impl SpecialTokens {
     /// `file` is `tokenizer.json`.
-    pub fn read(files: &Files, config: &Config, class: Class, file: &Value) -> Result<Self> {
+    pub fn read(files: &ModelFiles, config: &Config, class: TokenizerClass, file: &Value) -> Result<Self> {
         let listed = config.get(LISTED)?;
         let map = if listed.is_some() { None } else { files.optional_config(MAP_FILE)? };
         let map = map.unwrap_or_else(|| Config::empty(MAP_FILE));
-        if let Some(key) = map.keys().find(|key| super::settings::READ.contains(key)) {
-            return Err(map.fault(key, "which is read only from tokenizer_config.json; move it there"));
+        if let Some(key) = map.keys().find(|key| keys::TOKENIZER.is_read(key)) {
+            return Err(map.error(key, "which is read only from tokenizer_config.json; move it there"));
         }
         let (given, extra) = (named_in_files(config, &map)?, extra_in_files(config, &map)?);
 
@@ -103,7 +105,7 @@ impl SpecialTokens {
         };
         let mut named = with_class_defaults(given, class, file);
         let mask_is_text = [&map, config].iter().find_map(|file| file.value("mask_token")).is_none_or(Value::is_string);
-        if class == Class::MpNet && mask_is_text {
+        if class == TokenizerClass::MpNet && mask_is_text {
             let masks = named.iter_mut().filter(|(name, _)| name == "mask_token");
             masks.filter_map(|(_, token)| token.as_mut()).for_each(|mask| mask.lstrip = true);
         }
@@ -120,11 +122,11 @@ impl SpecialTokens {
     }
 
     pub fn require(&self, name: &str, config: &Config) -> Result<&str> {
-        self.get(name).ok_or_else(|| config.fault(name, "but this class of tokenizer needs it"))
+        self.get(name).ok_or_else(|| config.error(name, "but this class of tokenizer needs it"))
     }
 
     /// Adds the listed tokens to `inner`, and then the special ones that are not among them.
-    pub fn add_to(&self, inner: &mut tokenizers::Tokenizer, class: Class) -> tokenizers::Result<()> {
+    pub fn add_to(&self, inner: &mut tokenizers::Tokenizer, class: TokenizerClass) -> tokenizers::Result<()> {
         let present: Vec<_> = inner.get_added_tokens_decoder().into_values().collect();
         let mut tokens: Vec<_> = self.listed.values().filter(|token| !present.contains(&token.added())).collect();
         let is_added = |text: &str| {
@@ -134,33 +136,33 @@ impl SpecialTokens {
         tokens.extend(special.clone().filter(|token| !is_added(&token.content)));
 
         // Python numbers these in the order of the file's keys, which JSON does not promise to keep.
-        let has_no_place =
+        let has_no_fixed_order =
             |name: &str| !STANDARD.contains(&name) && class.special_tokens().iter().all(|own| own.0 != name);
         let is_new = |text: &str| !is_added(text) && inner.token_to_id(text).is_none();
-        let unordered: Vec<_> = self.named().filter(|(name, text)| has_no_place(name) && is_new(text)).collect();
+        let unordered: Vec<_> = self.named().filter(|(name, text)| has_no_fixed_order(name) && is_new(text)).collect();
         if let [(first, _), (second, _), ..] = unordered[..] {
             return Err(
                 format!("it lacks both {first} and {second}, so their ids are ambiguous; add them to it").into()
             );
         }
 
-        let finish = |token: &Token| {
+        let finish = |token: &TokenSpec| {
             let special = token.special || self.named().any(|(_, text)| text == token.content);
-            Token { special, ..token.clone() }.added()
+            TokenSpec { special, ..token.clone() }.added()
         };
         inner.add_tokens(tokens.into_iter().map(finish))?;
-        if class == Class::Qwen2 {
-            inner.add_tokens(special.map(|token| Token::plain(&token.content).added()))?;
+        if class == TokenizerClass::Qwen2 {
+            inner.add_tokens(special.map(|token| TokenSpec::plain(&token.content).added()))?;
         }
         Ok(())
     }
 
-    /// Writes all of this into a config, which then leaves no say to the older files.
+    /// Writes all of this into a config, so that the older files are no longer read.
     pub fn write(&self, inner: &tokenizers::Tokenizer, config: &mut Map<String, Value>) {
         let mut oddly_named = Map::new();
         for (name, token) in &self.named {
-            let place = if name.ends_with("_token") { &mut *config } else { &mut oddly_named };
-            place.insert(name.clone(), json!(token.as_ref().map(|token| &token.content)));
+            let section = if name.ends_with("_token") { &mut *config } else { &mut oddly_named };
+            section.insert(name.clone(), json!(token.as_ref().map(|token| &token.content)));
         }
         config.remove(MODEL_SPECIFIC);
         config.insert(EXTRA.into(), oddly_named.into());
@@ -174,8 +176,8 @@ impl SpecialTokens {
     }
 }
 
-fn list(file: &Config, key: &str) -> Result<Option<Vec<Token>>> {
-    Ok(file.get::<Vec<Spelled>>(key)?.map(|tokens| tokens.into_iter().map(Token::from).collect()))
+fn list(file: &Config, key: &str) -> Result<Option<Vec<TokenSpec>>> {
+    Ok(file.get::<Vec<TokenInFile>>(key)?.map(|tokens| tokens.into_iter().map(TokenSpec::from).collect()))
 }
 
 fn is_object(file: &Config, key: &str) -> bool {
@@ -183,11 +185,11 @@ fn is_object(file: &Config, key: &str) -> bool {
 }
 
 /// The tokens that the config and the map name. `None` stands for `null`.
-fn named_in_files(config: &Config, map: &Config) -> Result<BTreeMap<String, Option<Token>>> {
+fn named_in_files(config: &Config, map: &Config) -> Result<BTreeMap<String, Option<TokenSpec>>> {
     let mut named = BTreeMap::new();
     let mut take = |file: &Config, is_wanted: &dyn Fn(&str) -> bool| -> Result<()> {
         for key in file.keys().filter(|key| is_wanted(key)) {
-            named.insert(key.to_owned(), file.get::<Spelled>(key)?.map(Token::from));
+            named.insert(key.to_owned(), file.get::<TokenInFile>(key)?.map(TokenSpec::from));
         }
         Ok(())
     };
@@ -209,7 +211,7 @@ fn named_in_files(config: &Config, map: &Config) -> Result<BTreeMap<String, Opti
 }
 
 /// The special tokens without names. `None` leaves them to the older key, in the map and then in the config.
-fn extra_in_files(config: &Config, map: &Config) -> Result<Option<Vec<Token>>> {
+fn extra_in_files(config: &Config, map: &Config) -> Result<Option<Vec<TokenSpec>>> {
     let has = |key: &str| config.keys().any(|own| own == key);
     let is_empty = config.value(EXTRA).is_none_or(|extra| *extra == json!([]) || *extra == json!({}));
     let key = if is_empty && has(ADDITIONAL) { ADDITIONAL } else { EXTRA };
@@ -224,34 +226,38 @@ fn extra_in_files(config: &Config, map: &Config) -> Result<Option<Vec<Token>>> {
     })
 }
 
-fn listed_in_older_files(files: &Files, file: &Value, special: &[&Token]) -> Result<BTreeMap<u32, Token>> {
+fn listed_in_older_files(files: &ModelFiles, file: &Value, special: &[&TokenSpec]) -> Result<BTreeMap<u32, TokenSpec>> {
     let mut listed = BTreeMap::new();
     if let Some(added) = files.optional_config("added_tokens.json")? {
         for content in added.keys() {
-            let id = added.get(content)?.ok_or_else(|| added.fault(content, "but it must be an id"))?;
+            let id = added.get(content)?.ok_or_else(|| added.error(content, "but it must be an id"))?;
             let special = special.iter().any(|token| token.content == content);
-            listed.insert(id, Token { special, normalized: Some(!special), ..Token::plain(content) });
+            listed.insert(id, TokenSpec { special, normalized: Some(!special), ..TokenSpec::plain(content) });
         }
     }
     for entry in file["added_tokens"].as_array().into_iter().flatten() {
-        let read = || Ok::<_, serde_json::Error>((u32::deserialize(&entry["id"])?, Token::deserialize(entry)?));
+        let read = || Ok::<_, serde_json::Error>((u32::deserialize(&entry["id"])?, TokenSpec::deserialize(entry)?));
         let (id, token) =
-            read().map_err(|cause| files.fault(format!("tokenizer.json has a bad added token: {cause}")))?;
+            read().map_err(|cause| files.error(format!("tokenizer.json has a bad added token: {cause}")))?;
         listed.insert(id, token);
     }
     Ok(listed)
 }
 
-fn with_class_extras(additional: Option<Vec<Token>>, config: &Config, class: Class) -> Result<Vec<Token>> {
+fn with_class_extras(
+    additional: Option<Vec<TokenSpec>>,
+    config: &Config,
+    class: TokenizerClass,
+) -> Result<Vec<TokenSpec>> {
     let mut tokens = additional.unwrap_or_default();
-    if class == Class::T5 && !tokens.iter().any(|token| token.content.contains("<extra_id_")) {
-        let count = config.within("extra_ids", 100, 0..=10_000)?;
-        tokens.extend((0..count).map(|index| Token::plain(&format!("<extra_id_{index}>"))));
+    if class == TokenizerClass::T5 && !tokens.iter().any(|token| token.content.contains("<extra_id_")) {
+        let count = config.in_range("extra_ids", 100, 0..=10_000)?;
+        tokens.extend((0..count).map(|index| TokenSpec::plain(&format!("<extra_id_{index}>"))));
     }
     // A token of the class's own stays special when the config gives its name to another string.
     for (name, default) in class.special_tokens() {
         if !STANDARD.contains(&name) && config.value(name).is_some_and(Value::is_string) {
-            tokens.extend(default.map(Token::plain));
+            tokens.extend(default.map(TokenSpec::plain));
         }
     }
     Ok(tokens)
@@ -259,14 +265,14 @@ fn with_class_extras(additional: Option<Vec<Token>>, config: &Config, class: Cla
 
 /// Fills in what the files leave open, and orders the names: the standard ones, the class's, and the rest.
 fn with_class_defaults(
-    mut given: BTreeMap<String, Option<Token>>,
-    class: Class,
+    mut given: BTreeMap<String, Option<TokenSpec>>,
+    class: TokenizerClass,
     file: &Value,
-) -> Vec<(String, Option<Token>)> {
+) -> Vec<(String, Option<TokenSpec>)> {
     let mut defaults: Vec<(&str, Option<&str>)> = class.special_tokens();
     defaults.extend(file["padding"]["pad_token"].as_str().map(|token| ("pad_token", Some(token))));
     for (name, token) in &defaults {
-        given.entry((*name).into()).or_insert_with(|| token.map(Token::plain));
+        given.entry((*name).into()).or_insert_with(|| token.map(TokenSpec::plain));
     }
     let ordered = STANDARD.into_iter().chain(defaults.iter().map(|(name, _)| *name));
     let first: Vec<_> = ordered.filter_map(|name| given.remove_entry(name)).collect();

@@ -1,4 +1,4 @@
-//! Decoding tokens as they come.
+//! Streaming decoding, which turns tokens into text as they are generated.
 
 use std::mem::take;
 
@@ -8,7 +8,7 @@ use super::Tokenizer;
 
 /// What `clean_up_tokenization_spaces` removes the spaces from, in order.
 const LOOSE: [&str; 10] = [" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're"];
-/// The characters of those, but for the last of each.
+/// The characters that an incomplete one of those can have.
 const UNFINISHED: [char; 5] = [' ', '\'', 'n', 'v', 'r'];
 
 pub(super) fn clean_up(text: String) -> String {
@@ -21,7 +21,8 @@ pub(super) fn clean_up(text: String) -> String {
 #[derive(Clone, Debug)]
 pub struct TextStream<'a> {
     tokenizer: &'a Tokenizer,
-    /// The tokens of the last piece of text. A decoder treats its first token differently, so they stand before the next.
+    /// The tokens of the last piece of text. A decoder treats its first token differently, so they stand before the
+    /// next.
     context: Vec<u32>,
     /// The tokens since then.
     pending: Vec<u32>,
@@ -66,12 +67,13 @@ impl<'a> TextStream<'a> {
     }
 
     fn pending_text(&self) -> Result<String> {
-        let before = self.tokenizer.spell(&self.context, true)?;
-        let after = self.tokenizer.spell(&[&self.context[..], &self.pending].concat(), true)?;
+        let before = self.tokenizer.decode_raw(&self.context, true)?;
+        let after = self.tokenizer.decode_raw(&[&self.context[..], &self.pending].concat(), true)?;
         match after.strip_prefix(&before) {
             Some(piece) => Ok(piece.into()),
-            // One stray byte spoils a whole run of byte tokens, but the text that has been given out stands.
-            None => self.tokenizer.spell(&self.pending, true),
+            // One invalid byte changes the text of a whole run of byte tokens, but what was returned cannot be taken
+            // back.
+            None => self.tokenizer.decode_raw(&self.pending, true),
         }
     }
 }

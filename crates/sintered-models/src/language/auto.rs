@@ -1,4 +1,4 @@
-//! The language model whose architecture is known only once its config is read.
+//! [`CausalLm`], which chooses a language model's architecture from its config.
 
 use std::path::Path;
 
@@ -6,13 +6,14 @@ use sintered::Result;
 use sintered::io::Weights;
 use sintered::prelude::*;
 
-use super::{Context, Decoder, Gpt2, LanguageModel, Llama, Outline};
+use super::decoder::{AttentionContext, Decoder, DecoderInfo};
+use super::{Gpt2, LanguageModel, Llama};
 use crate::Pretrained;
 use crate::config::Config;
 use crate::pretrained::{Architecture, Quantizer};
-use crate::source::Files;
+use crate::source::ModelFiles;
 
-/// Whichever language model a source holds: `transformers`' `AutoModelForCausalLM`.
+/// Whichever language model a source holds, like `transformers`' `AutoModelForCausalLM`.
 #[derive(Debug, Module)]
 #[non_exhaustive]
 pub enum CausalLm {
@@ -22,7 +23,7 @@ pub enum CausalLm {
     Llama(Llama),
 }
 
-/// Defines each method as that of the model inside.
+/// Defines methods that forward to the model inside.
 macro_rules! delegate {
     ($(fn $name:ident($this:ident: $receiver:ty $(, $argument:ident: $type:ty)*) -> $result:ty;)*) => {$(
         fn $name($this: $receiver $(, $argument: $type)*) -> $result {
@@ -36,16 +37,16 @@ macro_rules! delegate {
 
 impl Decoder for CausalLm {
     delegate! {
-        fn decode(self: &Self, ids: &Tensor, context: &Context<'_>) -> Tensor;
+        fn decode(self: &Self, ids: &Tensor, context: &AttentionContext<'_>) -> Tensor;
         fn head(self: &Self) -> &Linear;
-        fn outline(self: &Self) -> &Outline;
-        fn activations(self: &Self) -> (DType, Device);
+        fn info(self: &Self) -> &DecoderInfo;
+        fn dtype_and_device(self: &Self) -> (DType, Device);
     }
 }
 
 impl Architecture for CausalLm {
-    fn build(files: &Files) -> Result<Self> {
-        type Build = fn(&Files) -> Result<CausalLm>;
+    fn build(files: &ModelFiles) -> Result<Self> {
+        type Build = fn(&ModelFiles) -> Result<CausalLm>;
         let choices: [(&str, Build); 2] = [
             ("gpt2", |files| Gpt2::build(files).map(Self::Gpt2)),
             ("llama", |files| Llama::build(files).map(Self::Llama)),
@@ -54,7 +55,7 @@ impl Architecture for CausalLm {
     }
 
     delegate! {
-        fn adapt(self: &mut Self, files: &Files, weights: Weights) -> Result<Weights>;
+        fn adapt(self: &mut Self, files: &ModelFiles, weights: Weights) -> Result<Weights>;
         fn quantize(self: &mut Self, quantizer: Quantizer<'_>) -> Option<Result<()>>;
         fn export(self: &Self, name: String, tensor: Tensor) -> (String, Tensor);
         fn config(self: &Self) -> Config;

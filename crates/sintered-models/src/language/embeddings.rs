@@ -1,43 +1,22 @@
-//! The two ends of a language model, its table of tokens and its head, and the facts that generation needs.
-
-use std::path::Path;
+//! A language model's embeddings and its output head, and the quantising of its layers.
 
 use sintered::Result;
 use sintered::prelude::*;
 
-use super::defaults::Defaults;
-use crate::config::Config;
-use crate::layers::Start;
+use crate::layers::NormalInit;
 use crate::pretrained::Quantizer;
 
-#[derive(Clone, Debug)]
-pub struct Outline {
-    pub(super) vocab: usize,
-    pub(super) max_len: usize,
-    pub(super) layers: usize,
-    pub(super) kv_heads: usize,
-    pub(super) head_width: usize,
-    pub(super) defaults: Defaults,
-    pub(super) config: Config,
-}
-
-impl Outline {
-    pub(super) fn save_extras(&self, folder: &Path) -> Result<()> {
-        self.defaults.save(folder)
-    }
-}
-
-/// A vector for each id.
+/// An embedding of tokens or of positions, which may be quantised.
 #[derive(Debug, Module)]
-pub(super) enum Table {
+pub(super) enum LmEmbedding {
     Plain(Embedding),
     Quantized { weight: QuantizedWeight },
 }
 
-impl Table {
-    /// A table of tokens and the head that predicts them, which may share their weight.
-    pub fn with_head(start: Start, [vocab, width]: [usize; 2], padding: Option<i64>, tied: bool) -> (Self, Linear) {
-        let (table, head) = (start.tokens(vocab, width, padding), start.linear(width, vocab, false));
+impl LmEmbedding {
+    /// An embedding of tokens, and the head that predicts them. If they are `tied`, they share one weight.
+    pub fn with_head(init: NormalInit, [vocab, width]: [usize; 2], padding: Option<i64>, tied: bool) -> (Self, Linear) {
+        let (table, head) = (init.token_embedding(vocab, width, padding), init.linear(width, vocab, false));
         let head = if tied { head.with_weight(table.weight().clone()) } else { head };
         (Self::Plain(table), head)
     }
