@@ -33,7 +33,8 @@ macro_rules! ensure {
 
 pub(crate) use ensure;
 
-/// The error types that [`ensure`] can make. Decoders use plain strings, to which their caller adds the file and the offset.
+/// The error types that [`ensure`] can make. Decoders use plain strings, to which their caller adds the file and the
+/// offset.
 pub(crate) trait Message {
     fn from_message(message: String) -> Self;
 }

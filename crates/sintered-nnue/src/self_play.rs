@@ -165,8 +165,8 @@ fn search(board: &cozy_chess::Board, legal: &[cozy_chess::Move]) -> (cozy_chess:
     })
 }
 
-/// The score once the captures have been played out, by alpha-beta search. The most valuable victim is tried first, with
-/// the least valuable attacker (MVV-LVA).
+/// The score once the captures have been played out, by alpha-beta search. The most valuable victim is tried first,
+/// with the least valuable attacker (MVV-LVA).
 fn quiescence_search(board: &cozy_chess::Board, alpha: i32, beta: i32, depth: u32) -> i32 {
     if !board.checkers().is_empty() && board.status() == GameStatus::Won {
         return -MATE;

@@ -161,8 +161,8 @@ impl Position {
         position.fault().map_or(Ok(position), Err)
     }
 
-    /// What is wrong with it, if anything. Every record of every pass comes through here, so all the nibbles are checked
-    /// at once, as sets of pieces that have a bit at the bottom of each member's nibble.
+    /// What is wrong with it, if anything. Every record of every pass comes through here, so all the nibbles are
+    /// checked at once, as sets of pieces that have a bit at the bottom of each member's nibble.
     #[inline(always)]
     fn fault(&self) -> Option<&'static str> {
         let [_, _, outcome, movers_king, opponents_king, ..] = self.tail.to_le_bytes();

@@ -2,9 +2,9 @@
 
 use sintered::{Error, Result};
 
-use super::part::{POSITIONS_PER_TURN, Part, Storage};
+use super::part::{DataPart, POSITIONS_PER_TURN, PartContents};
 use crate::Sample;
-use crate::formats::{Cursor, InputFile};
+use crate::formats::{FileCursor, InputFile};
 
 /// One pass over the data, in progress. What it reads next depends on its cursors alone.
 pub(super) struct InterleavedReader<P> {
@@ -12,19 +12,19 @@ pub(super) struct InterleavedReader<P> {
 }
 
 struct OpenPart<P> {
-    part: Part<P>,
+    part: DataPart<P>,
     /// `None` for a part in memory.
     input: Option<InputFile>,
-    cursor: Cursor,
+    cursor: FileCursor,
 }
 
 impl<P: Sample> InterleavedReader<P> {
     /// Opens each part at its start.
-    pub fn open(parts: &[Part<P>]) -> Result<Self> {
-        let open = |part: &Part<P>| {
-            let input = match part.storage {
-                Storage::File(_) => Some(InputFile::open(&part.path)?),
-                Storage::Memory(_) => None,
+    pub fn open(parts: &[DataPart<P>]) -> Result<Self> {
+        let open = |part: &DataPart<P>| {
+            let input = match part.contents {
+                PartContents::File(_) => Some(InputFile::open(&part.path)?),
+                PartContents::Memory(_) => None,
             };
             Ok(OpenPart { part: part.clone(), input, cursor: part.start })
         };
@@ -32,11 +32,11 @@ impl<P: Sample> InterleavedReader<P> {
     }
 
     /// Where it is in each part.
-    pub fn cursors(&self) -> Vec<Cursor> {
+    pub fn cursors(&self) -> Vec<FileCursor> {
         self.parts.iter().map(|open| open.cursor).collect()
     }
 
-    pub fn seek(&mut self, cursors: &[Cursor]) {
+    pub fn seek(&mut self, cursors: &[FileCursor]) {
         for (open, &cursor) in self.parts.iter_mut().zip(cursors) {
             open.cursor = cursor;
         }
@@ -79,8 +79,8 @@ impl<P: Sample> InterleavedReader<P> {
 impl<P: Sample> OpenPart<P> {
     fn read_turn(&mut self, out: &mut Vec<P>) -> Result<()> {
         let first_new = out.len();
-        match &self.part.storage {
-            Storage::File(decode_turn) => {
+        match &self.part.contents {
+            PartContents::File(decode_turn) => {
                 let input = self.input.as_mut().expect("a file is opened with the reader");
                 if input.cursor != self.cursor {
                     input.seek(self.cursor)?;
@@ -88,7 +88,7 @@ impl<P: Sample> OpenPart<P> {
                 decode_turn(input, self.part.end, out)?;
                 self.cursor = input.cursor;
             }
-            Storage::Memory(positions) => {
+            PartContents::Memory(positions) => {
                 out.extend(positions[self.cursor.offset as usize..].iter().take(POSITIONS_PER_TURN));
                 self.cursor.offset += (out.len() - first_new) as u64;
             }

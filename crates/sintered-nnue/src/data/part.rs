@@ -5,18 +5,18 @@ use std::sync::Arc;
 
 use sintered::Result;
 
-use crate::formats::{Cursor, InputFile};
+use crate::formats::{FileCursor, InputFile};
 
 /// How many positions are read from one part before another has its turn.
 pub(super) const POSITIONS_PER_TURN: usize = 256;
 
 #[derive(Clone)]
-pub(super) struct Part<P> {
+pub(super) struct DataPart<P> {
     pub path: PathBuf,
-    pub storage: Storage<P>,
+    pub contents: PartContents<P>,
     pub filters: Vec<Predicate<P>>,
     /// What lies before it is held out.
-    pub start: Cursor,
+    pub start: FileCursor,
     /// In bytes or, in memory, in positions.
     pub end: u64,
     /// How far apart its positions are, if that is fixed.
@@ -24,7 +24,7 @@ pub(super) struct Part<P> {
 }
 
 #[derive(Clone)]
-pub(super) enum Storage<P> {
+pub(super) enum PartContents<P> {
     File(DecodeTurn<P>),
     Memory(Arc<Vec<P>>),
 }
@@ -34,7 +34,7 @@ pub(super) type Predicate<P> = Arc<dyn Fn(&P) -> bool + Send + Sync>;
 /// Appends one turn's positions to a list, stopping at the offset that it is given.
 type DecodeTurn<P> = Arc<dyn Fn(&mut InputFile, u64, &mut Vec<P>) -> Result<()> + Send + Sync>;
 
-impl<P> Part<P> {
+impl<P> DataPart<P> {
     /// `decode` reads one record, line or game into the list, and says how many positions it saw, kept or not. It gives
     /// `None` at the end of the file.
     pub fn of_file(
@@ -55,16 +55,16 @@ impl<P> Part<P> {
             Ok(())
         };
         let stride = record_size.map(|size| size as u64);
-        Ok(Self::new(input.path(), Storage::File(Arc::new(decode_turn)), input.known_size()?, stride))
+        Ok(Self::new(input.path(), PartContents::File(Arc::new(decode_turn)), input.known_size()?, stride))
     }
 
     pub fn in_memory(positions: Vec<P>) -> Self {
         let count = positions.len() as u64;
-        Self::new(Path::new("positions in memory"), Storage::Memory(Arc::new(positions)), count, Some(1))
+        Self::new(Path::new("positions in memory"), PartContents::Memory(Arc::new(positions)), count, Some(1))
     }
 
-    fn new(path: &Path, storage: Storage<P>, end: u64, stride: Option<u64>) -> Self {
-        Self { path: path.into(), storage, filters: Vec::new(), start: Cursor::default(), end, stride }
+    fn new(path: &Path, contents: PartContents<P>, end: u64, stride: Option<u64>) -> Self {
+        Self { path: path.into(), contents, filters: Vec::new(), start: FileCursor::default(), end, stride }
     }
 
     /// The file's name, without its folder.
@@ -78,7 +78,7 @@ impl<P> Part<P> {
     }
 
     /// The share of it that lies after `cursor`, or `None` if nothing does.
-    pub fn share_left(&self, cursor: Cursor) -> Option<f64> {
+    pub fn share_left(&self, cursor: FileCursor) -> Option<f64> {
         (cursor.offset < self.end).then(|| (self.end - cursor.offset) as f64 / (self.end - self.start.offset) as f64)
     }
 }

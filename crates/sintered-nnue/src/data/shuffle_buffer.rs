@@ -1,8 +1,8 @@
 //! The endless stream of shuffled positions.
 //!
-//! The data is read pass after pass, one block at a time. A block fills the shuffle buffer, is shuffled with a generator
-//! that its number chooses, and is handed out in batches. So a block depends only on where it starts, and a run resumes
-//! by reading one block again.
+//! The data is read pass after pass, one block at a time. A block fills the shuffle buffer, is shuffled with a
+//! generator that its number chooses, and is handed out in batches. So a block depends only on where it starts, and a
+//! run resumes by reading one block again.
 //!
 //! Every rank reads the same blocks and keeps its own part of each batch. Files of games cannot be cut into shards
 //! without reading them, and this way the ranks together see the batches that one process would.
@@ -13,7 +13,7 @@ use sintered::{Error, Result};
 use super::Data;
 use super::interleave::InterleavedReader;
 use crate::error::ensure;
-use crate::formats::Cursor;
+use crate::formats::FileCursor;
 use crate::{Sample, random};
 
 /// The size of a block when nothing is shuffled.
@@ -34,7 +34,7 @@ pub(super) struct BufferOffset {
     /// How many of the block's positions have been handed out.
     pub used: usize,
     /// Where the block starts in each part of the data.
-    pub block_start: Vec<Cursor>,
+    pub block_start: Vec<FileCursor>,
 }
 
 impl BufferOffset {
@@ -47,7 +47,7 @@ impl BufferOffset {
     /// Refuses words that are not those of data with this many parts.
     pub fn from_words(words: &[u64], part_count: usize) -> Result<Self> {
         ensure!(words.len() == 2 + 2 * part_count, "the saved position is not one in {part_count} files of data");
-        let block_start = words[2..].chunks(2).map(|pair| Cursor { offset: pair[0], context: pair[1] }).collect();
+        let block_start = words[2..].chunks(2).map(|pair| FileCursor { offset: pair[0], context: pair[1] }).collect();
         Ok(Self { block_number: words[0], used: words[1] as usize, block_start })
     }
 }

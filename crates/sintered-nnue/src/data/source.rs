@@ -8,11 +8,11 @@ use sintered::Result;
 
 use super::checksum::{Checksum, checksum_of_file, checksum_of_labels};
 use super::interleave::InterleavedReader;
-use super::part::{Part, Predicate, Storage};
+use super::part::{DataPart, PartContents, Predicate};
 use crate::Sample;
 use crate::chess::Position;
 use crate::error::{InFile, ensure};
-use crate::formats::{Cursor, Entry, Filter, Format, InputFile};
+use crate::formats::{Entry, FileCursor, Filter, Format, InputFile};
 
 /// The most positions that a shuffle buffer may hold.
 const MAX_BUFFER: usize = 1 << 31;
@@ -23,7 +23,7 @@ const MAX_BUFFER: usize = 1 << 31;
 /// pass after pass, through a [shuffle buffer](Self::shuffle_buffer).
 #[derive(Clone)]
 pub struct Data<P> {
-    pub(super) parts: Vec<Part<P>>,
+    pub(super) parts: Vec<DataPart<P>>,
     pub(super) buffer_size: usize,
 }
 
@@ -59,7 +59,7 @@ impl Data<Position> {
             })?;
             Ok(bytes.map(|_| seen))
         };
-        Part::of_file(&input, format.record_size(), decode).map(Self::of)
+        DataPart::of_file(&input, format.record_size(), decode).map(Self::of)
     }
 }
 
@@ -80,7 +80,7 @@ impl<P: Sample> Data<P> {
             out.push(position);
             Ok(Some(1))
         };
-        Part::of_file(&input, Some(N), decode_record).map(Self::of)
+        DataPart::of_file(&input, Some(N), decode_record).map(Self::of)
     }
 
     /// A text file with a position on each line. `parse` is given the lines trimmed, and none that is blank or starts
@@ -97,10 +97,10 @@ impl<P: Sample> Data<P> {
             out.push(position);
             Ok(Some(1))
         };
-        Part::of_file(&InputFile::open(path.as_ref())?, None, decode_line).map(Self::of)
+        DataPart::of_file(&InputFile::open(path.as_ref())?, None, decode_line).map(Self::of)
     }
 
-    fn of(part: Part<P>) -> Self {
+    fn of(part: DataPart<P>) -> Self {
         Self { parts: vec![part], ..Self::default() }
     }
 
@@ -152,32 +152,34 @@ impl<P: Sample> Data<P> {
         Ok(positions)
     }
 
-    /// About where each part is after this many positions. Unless all have records of a fixed size, that cannot be known
-    /// without reading them, and it gives their starts.
-    pub(super) fn cursors_after(&self, positions: u128) -> Vec<Cursor> {
-        let total_records: Option<u64> = self.parts.iter().map(Part::record_count).sum();
-        let cursor_in = |part: &Part<P>| {
+    /// About where each part is after this many positions. Unless all have records of a fixed size, that cannot be
+    /// known without reading them, and it gives their starts.
+    pub(super) fn cursors_after(&self, positions: u128) -> Vec<FileCursor> {
+        let total_records: Option<u64> = self.parts.iter().map(DataPart::record_count).sum();
+        let cursor_in = |part: &DataPart<P>| {
             let total = u128::from(total_records?);
             let into_pass = positions.checked_rem(total)?;
             let skipped = (u128::from(part.record_count()?) * into_pass / total) as u64;
-            Some(Cursor { offset: part.start.offset + skipped * part.stride?, context: 0 })
+            Some(FileCursor { offset: part.start.offset + skipped * part.stride?, context: 0 })
         };
         self.parts.iter().map(|part| cursor_in(part).unwrap_or(part.start)).collect()
     }
 
     /// What must be the same for a run to resume. The files may move to another folder.
     pub(crate) fn fingerprint(&self) -> String {
-        let describe = |part: &Part<P>| format!("{} from {} to {}", part.name(), part.start.offset, part.end);
+        let describe = |part: &DataPart<P>| format!("{} from {} to {}", part.name(), part.start.offset, part.end);
         let parts: Vec<String> = self.parts.iter().map(describe).collect();
         format!("{}, shuffled by {}", parts.join(", "), self.buffer_size)
     }
 
     /// What the [fingerprint](Self::fingerprint) cannot see: the contents of each part.
     pub(crate) fn checksums(&self) -> Result<Vec<Checksum>> {
-        let checksum = |part: &Part<P>| {
-            let crc32c = match &part.storage {
-                Storage::File(_) => checksum_of_file(&part.path, part.end, self.parts.len()).in_file(&part.path)?,
-                Storage::Memory(positions) => checksum_of_labels(positions),
+        let checksum = |part: &DataPart<P>| {
+            let crc32c = match &part.contents {
+                PartContents::File(_) => {
+                    checksum_of_file(&part.path, part.end, self.parts.len()).in_file(&part.path)?
+                }
+                PartContents::Memory(positions) => checksum_of_labels(positions),
             };
             Ok(Checksum { name: part.name(), crc32c })
         };
@@ -201,7 +203,7 @@ impl<P> Default for Data<P> {
 
 impl<P: Sample> From<Vec<P>> for Data<P> {
     fn from(positions: Vec<P>) -> Self {
-        Self::of(Part::in_memory(positions))
+        Self::of(DataPart::in_memory(positions))
     }
 }
 

@@ -75,8 +75,8 @@ impl IntegerNetwork {
         Self::load_as(&path, &Layout::read(path.with_extension("json"))?)
     }
 
-    /// Loads a network that has no layout beside it, such as one of bullet's. [`SaveList::layout`](super::SaveList::layout)
-    /// gives one.
+    /// Loads a network that has no layout beside it, such as one of bullet's.
+    /// [`SaveList::layout`](super::SaveList::layout) gives one.
     ///
     /// # Errors
     /// If the file's size is not the layout's, a layout beside it says otherwise, or the layout is not one that
@@ -104,22 +104,22 @@ impl IntegerNetwork {
         let shapes: Vec<_> =
             architecture.dense_shapes().map(|[inputs, outputs]| [outputs * buckets.count(), inputs]).collect();
 
-        let l0w = file.integers("l0w", &[inputs.features(), hidden], Order::Plain)?;
-        let l0b = file.integers("l0b", &[hidden], Order::Plain)?;
-        let l1w = file.integers("l1w", &shapes[0], Order::Transposed)?;
+        let l0w = file.integers("l0w", &[inputs.features(), hidden], ElementOrder::Plain)?;
+        let l0b = file.integers("l0b", &[hidden], ElementOrder::Plain)?;
+        let l1w = file.integers("l1w", &shapes[0], ElementOrder::Transposed)?;
         ensure!(l0w.scale == l0b.scale, "`l0w` and `l0b` must have the same scale to be evaluated");
         let l1b_shape = &shapes[0][..1];
         let after_l1w = if architecture.layers.is_empty() {
-            let l1b = file.integers("l1b", l1b_shape, Order::Plain)?;
+            let l1b = file.integers("l1b", l1b_shape, ElementOrder::Plain)?;
             let has_product_scale = Some(l1b.scale) == l0w.scale.checked_mul(l1w.scale);
             ensure!(has_product_scale, "the scale of `l1b` must be that of `l0w` times that of `l1w`");
             AfterL1w::Output { l1b }
         } else {
-            let l1b = file.floats("l1b", l1b_shape, Order::Plain)?;
+            let l1b = file.floats("l1b", l1b_shape, ElementOrder::Plain)?;
             let mut layers = Vec::new();
             for (i, shape) in (2..).zip(&shapes[1..]) {
-                let weight = file.floats(&format!("l{i}w"), shape, Order::Transposed)?;
-                let bias = file.floats(&format!("l{i}b"), &shape[..1], Order::Plain)?;
+                let weight = file.floats(&format!("l{i}w"), shape, ElementOrder::Transposed)?;
+                let bias = file.floats(&format!("l{i}b"), &shape[..1], ElementOrder::Plain)?;
                 layers.push(FloatLayer { weight, bias });
             }
             AfterL1w::FloatLayers { l1b, layers }
@@ -249,29 +249,34 @@ struct NetworkFile<'a> {
 
 /// The order in which a tensor's elements are wanted, whichever it is stored in.
 #[derive(Clone, Copy, PartialEq)]
-enum Order {
+enum ElementOrder {
     /// For a weight, this is `[inputs, outputs]`.
     Plain,
     Transposed,
 }
 
 impl NetworkFile<'_> {
-    fn integers(&self, name: &str, shape: &[usize], order: Order) -> Result<Integers> {
+    fn integers(&self, name: &str, shape: &[usize], order: ElementOrder) -> Result<Integers> {
         let (stored, values) = self.read(name, shape, order)?;
         ensure!(stored.number != Number::F32, "`{name}` must be quantised to be evaluated in integers");
         Ok(Integers { values: values.map(|value| value as i32).collect(), scale: stored.scale.into() })
     }
 
-    fn floats(&self, name: &str, shape: &[usize], order: Order) -> Result<Vec<f32>> {
+    fn floats(&self, name: &str, shape: &[usize], order: ElementOrder) -> Result<Vec<f32>> {
         let (stored, values) = self.read(name, shape, order)?;
         Ok(values.map(|value| (value / f64::from(stored.scale)) as f32).collect())
     }
 
     /// How a tensor is stored, and its elements in row-major order. `shape` is the one that it has in `order`.
-    fn read(&self, name: &str, shape: &[usize], order: Order) -> Result<(&StoredTensor, impl Iterator<Item = f64>)> {
+    fn read(
+        &self,
+        name: &str,
+        shape: &[usize],
+        order: ElementOrder,
+    ) -> Result<(&StoredTensor, impl Iterator<Item = f64>)> {
         let stored = self.layout.tensors.iter().find(|stored| stored.name == name);
         let stored = stored.ok_or_else(|| Error::other(format!("its layout has no `{name}`")))?;
-        let must_transpose = stored.transposed != (order == Order::Transposed);
+        let must_transpose = stored.transposed != (order == ElementOrder::Transposed);
         let mut expected = shape.to_vec();
         if must_transpose {
             expected.reverse();

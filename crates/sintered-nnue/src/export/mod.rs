@@ -36,7 +36,7 @@ pub use self::save_list::{SaveList, Saved};
 pub(crate) use self::state::state_files;
 pub use self::state::{load_optimizer, load_weights};
 pub use self::weights::Weights;
-pub(crate) use self::weights::{Named, named, unknown_tensor};
+pub(crate) use self::weights::{BulletParam, bullet_params, unknown_tensor};
 
 /// A file's path inside a folder, and its contents.
 pub(crate) type Files = Vec<(&'static str, Vec<u8>)>;

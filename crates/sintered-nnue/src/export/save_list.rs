@@ -8,7 +8,7 @@ use sintered::{DType, Error, Module, Result, Tensor};
 
 use super::layout::StoredTensor;
 use super::origin::{check_network, layout_of};
-use super::{Files, LAYOUT, Layout, Number, QUANTISED, Weights, f32_bytes, f32_values, named, write_folder};
+use super::{Files, LAYOUT, Layout, Number, QUANTISED, Weights, bullet_params, f32_bytes, f32_values, write_folder};
 use crate::error::{InFile, ensure, in_file};
 use crate::{Architecture, existing, json};
 
@@ -213,7 +213,7 @@ impl SaveList {
     /// If its size is not that of the list, the list leaves out a parameter, or a `quantised.json` beside it records
     /// another list or network. The module is then as it was.
     pub fn load_raw(&self, path: impl AsRef<Path>, module: &(impl Module + ?Sized)) -> Result<()> {
-        let (path, params) = (path.as_ref(), named(module));
+        let (path, params) = (path.as_ref(), bullet_params(module));
         check_network(path, module)?;
         self.check_wrote(path)?;
         if let Some(absent) = params.iter().find(|param| !self.lists(&param.name)) {

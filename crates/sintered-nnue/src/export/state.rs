@@ -8,7 +8,7 @@ use sintered::Result;
 use sintered::module::{Entry, Visitor};
 use sintered::prelude::*;
 
-use super::{Files, Named, f32_bytes, f32_values, named};
+use super::{BulletParam, Files, bullet_params, f32_bytes, f32_values};
 use crate::error::{InFile, ensure, in_file};
 use crate::formats::InputFile;
 
@@ -31,7 +31,7 @@ const MAX_NAME: usize = 256;
 /// If the file is cut, its tensors are not those of the module, or the module is a
 /// [`ChessNetwork`](crate::ChessNetwork) and the export records another. The module is then as it was.
 pub fn load_weights(path: impl AsRef<Path>, module: &(impl Module + ?Sized)) -> Result<()> {
-    let (path, params) = (path.as_ref(), named(module));
+    let (path, params) = (path.as_ref(), bullet_params(module));
     super::origin::check_network(path, module)?;
     let values = read_tensors(&if path.is_dir() { inside(path, WEIGHTS) } else { path.into() }, &params)?;
     params.iter().zip(values).for_each(|(named, value)| named.param.set(value));
@@ -47,7 +47,7 @@ pub fn load_optimizer(
     module: &(impl Module + ?Sized),
     optimizer: &dyn Optimizer,
 ) -> Result<()> {
-    let (folder, params) = (folder.as_ref(), named(module));
+    let (folder, params) = (folder.as_ref(), bullet_params(module));
     // All is read before anything is set.
     let mut changes: Vec<(Buffer, Tensor)> = Vec::new();
     for (file, moment) in MOMENTS {
@@ -69,7 +69,7 @@ pub fn load_optimizer(
 
 /// The weights, and whichever of bullet's moments the optimiser has.
 pub(crate) fn state_files(module: &(impl Module + ?Sized), optimizer: &dyn Optimizer) -> Files {
-    let params = named(module);
+    let params = bullet_params(module);
     let mut files = vec![(WEIGHTS, encode_tensors(&params, params.iter().map(|named| named.param.tensor())))];
     for (file, moment) in MOMENTS {
         if let Some(moments) = optimizer_buffers(optimizer, &params, moment) {
@@ -77,14 +77,14 @@ pub(crate) fn state_files(module: &(impl Module + ?Sized), optimizer: &dyn Optim
         }
     }
     if let Some(counters) = optimizer_buffers(optimizer, &params, "step") {
-        let line = |(named, counter): (&Named, Buffer)| format!("{},{}\n", named.name, counter.tensor().item());
+        let line = |(named, counter): (&BulletParam, Buffer)| format!("{},{}\n", named.name, counter.tensor().item());
         files.push((STEPS, params.iter().zip(counters).map(line).collect::<String>().into_bytes()));
     }
     files
 }
 
 /// A `.bin` file with a value for each parameter.
-fn encode_tensors(params: &[Named], values: impl Iterator<Item = Tensor>) -> Vec<u8> {
+fn encode_tensors(params: &[BulletParam], values: impl Iterator<Item = Tensor>) -> Vec<u8> {
     let mut bytes = Vec::new();
     for (named, value) in params.iter().zip(values) {
         bytes.extend(named.name.bytes());
@@ -102,7 +102,7 @@ fn inside(folder: &Path, file: &str) -> PathBuf {
 }
 
 /// The optimiser's state of this name for each parameter, if it has that for all.
-fn optimizer_buffers(optimizer: &dyn Optimizer, params: &[Named], moment: &str) -> Option<Vec<Buffer>> {
+fn optimizer_buffers(optimizer: &dyn Optimizer, params: &[BulletParam], moment: &str) -> Option<Vec<Buffer>> {
     let mut all = BTreeMap::new();
     Visitor::walk(optimizer, |name, entry| {
         if let (Entry::Buffer(buffer), Some((_, name))) = (entry, name.split_once(".state.")) {
@@ -113,7 +113,7 @@ fn optimizer_buffers(optimizer: &dyn Optimizer, params: &[Named], moment: &str) 
 }
 
 /// Reads a `.bin` file into a tensor for each parameter, with that parameter's shape, dtype and device.
-fn read_tensors(path: &Path, params: &[Named]) -> Result<Vec<Tensor>> {
+fn read_tensors(path: &Path, params: &[BulletParam]) -> Result<Vec<Tensor>> {
     let bytes = fs::read(path).in_file(path)?;
     let (mut rest, mut found) = (&bytes[..], BTreeMap::new());
     while !rest.is_empty() {
@@ -125,7 +125,7 @@ fn read_tensors(path: &Path, params: &[Named]) -> Result<Vec<Tensor>> {
         }
     }
     let (mut tensors, mut faults) = (Vec::new(), Vec::new());
-    for named @ Named { name, .. } in params {
+    for named @ BulletParam { name, .. } in params {
         match found.remove(&**name).map(f32_values) {
             None => faults.push(format!("`{name}` is missing")),
             Some(values) if values.len() != named.len() => {
@@ -159,7 +159,7 @@ fn split_tensor<'a>(rest: &mut &'a [u8]) -> Result<(&'a str, &'a [u8]), String> 
 }
 
 /// Reads lines of `name,step` into a step count for each parameter.
-fn read_steps(path: &Path, params: &[Named]) -> Result<Vec<i64>> {
+fn read_steps(path: &Path, params: &[BulletParam]) -> Result<Vec<i64>> {
     let parse = |line: &str| {
         let malformed = || format!("expected `name,step`, but found {line:?}");
         let (name, step) = line.split_once(',').ok_or_else(malformed)?;

@@ -8,8 +8,8 @@ use sintered::{Error, Result};
 use crate::error::ensure;
 use crate::net::with_factoriser;
 
-/// A parameter, and how to get between its form and bullet's.
-pub(crate) struct Named {
+/// A parameter under bullet's name, and how to get between its form and bullet's.
+pub(crate) struct BulletParam {
     /// Such as `l1w`.
     pub name: String,
     /// Such as `l1.weight`.
@@ -19,20 +19,25 @@ pub(crate) struct Named {
 }
 
 /// The parameters, in the order of their names.
-pub(crate) fn named(module: &(impl Module + ?Sized)) -> Vec<Named> {
+pub(crate) fn bullet_params(module: &(impl Module + ?Sized)) -> Vec<BulletParam> {
     let mut transposed = HashSet::new();
     Linear::for_each_in(module, |_, layer| _ = transposed.insert(layer.weight().id()));
     let describe = |(path, param): (String, Param)| {
         let (layer, part) = path.rsplit_once('.').unwrap_or(("", &path));
         let short = matches!(part, "weight" | "bias" | "factoriser").then(|| format!("{layer}{}", &part[..1]));
-        Named { name: short.unwrap_or_else(|| path.clone()), transposed: transposed.contains(&param.id()), path, param }
+        BulletParam {
+            name: short.unwrap_or_else(|| path.clone()),
+            transposed: transposed.contains(&param.id()),
+            path,
+            param,
+        }
     };
     let mut all: Vec<_> = module.parameters().into_iter().map(describe).collect();
     all.sort_by(|a, b| a.name.cmp(&b.name));
     all
 }
 
-impl Named {
+impl BulletParam {
     pub fn len(&self) -> usize {
         self.param.shape().iter().product()
     }
@@ -65,8 +70,9 @@ pub struct Weights {
 impl Weights {
     /// The present weights of a module.
     pub fn of(module: &(impl Module + ?Sized)) -> Self {
-        let tensors =
-            named(module).into_iter().map(|named| (named.name.clone(), named.to_bullet_form(&named.param.tensor())));
+        let tensors = bullet_params(module)
+            .into_iter()
+            .map(|named| (named.name.clone(), named.to_bullet_form(&named.param.tensor())));
         let mut factors = BTreeMap::new();
         for (path, buffer) in module.named_buffers() {
             if let Some(layer) = path.strip_suffix("factors") {

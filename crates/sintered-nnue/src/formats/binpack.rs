@@ -1,5 +1,5 @@
-//! Stockfish's binpack. A file is a series of chunks, each with a header and some *chains*. A chain is one game: a *stem*
-//! with a board and its move, and then a few bits for each further ply.
+//! Stockfish's binpack. A file is a series of chunks, each with a header and some *chains*. A chain is one game: a
+//! *stem* with a board and its move, and then a few bits for each further ply.
 //!
 //! | Bytes of a stem | Hold, big-endian |
 //! |---|---|
@@ -11,8 +11,8 @@
 //! | 30, 31 | the halfmove clock |
 //! | 32, 33 | how many plies follow |
 //!
-//! A further move is stored as two choices: which of the mover's pieces, and which of that piece's targets. Its score is
-//! stored as the change from the one before, seen from the same side. Signed numbers are zigzag-coded.
+//! A further move is stored as two choices: which of the mover's pieces, and which of that piece's targets. Its score
+//! is stored as the change from the one before, seen from the same side. Signed numbers are zigzag-coded.
 
 use sintered::Result;
 

@@ -18,7 +18,7 @@ impl<T: Read + Seek + Send> ReadSeek for T {}
 
 /// A point between two records, lines or games.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Cursor {
+pub(crate) struct FileCursor {
     pub offset: u64,
     /// In text, how many lines lie before it. In a binpack, where its chunk ends.
     pub context: u64,
@@ -34,7 +34,7 @@ pub(crate) struct InputFile {
     start: usize,
     end: usize,
     ended: bool,
-    pub cursor: Cursor,
+    pub cursor: FileCursor,
 }
 
 impl InputFile {
@@ -48,7 +48,7 @@ impl InputFile {
     }
 
     pub fn new(path: &Path, bytes: Box<dyn ReadSeek>, size: Option<u64>) -> Self {
-        let (buffer, cursor) = (Vec::new(), Cursor::default());
+        let (buffer, cursor) = (Vec::new(), FileCursor::default());
         Self { path: path.into(), bytes, size, buffer, start: 0, end: 0, ended: false, cursor }
     }
 
@@ -74,7 +74,7 @@ impl InputFile {
         }
     }
 
-    pub fn seek(&mut self, cursor: Cursor) -> Result<()> {
+    pub fn seek(&mut self, cursor: FileCursor) -> Result<()> {
         self.bytes.seek(SeekFrom::Start(cursor.offset)).in_file(&self.path)?;
         (self.start, self.end) = (0, 0);
         self.ended = false;

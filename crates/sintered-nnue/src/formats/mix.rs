@@ -157,9 +157,9 @@ struct Shuffler<'a, 'm> {
 impl Shuffler<'_, '_> {
     /// Writes units of `size` bytes in all in a random order.
     ///
-    /// What does not fit in memory is dealt into piles at random, and each pile is then shuffled. That makes every order
-    /// equally likely (Rao, 1961, "Generation of random permutations of given number of elements using random sampling
-    /// numbers").
+    /// What does not fit in memory is dealt into piles at random, and each pile is then shuffled. That makes every
+    /// order equally likely (Rao, 1961, "Generation of random permutations of given number of elements using random
+    /// sampling numbers").
     fn shuffle(&mut self, size: u64, units: ForEachUnit<'_>) -> Result<()> {
         // A unit has about 32 bytes or more, and its range takes 16 more.
         let needed = size.saturating_add(size / 2);

@@ -42,7 +42,7 @@ use sintered::{Error, Result};
 
 pub use self::entry::Entry;
 pub use self::filter::Filter;
-pub(crate) use self::input::{Cursor, InputFile};
+pub(crate) use self::input::{FileCursor, InputFile};
 pub use self::mix::Mixer;
 pub use self::reader::Reader;
 pub use self::writer::Writer;

@@ -13,7 +13,8 @@ fn zeros<const N: usize>(shape: [usize; N]) -> Param {
     Init::constant(0.0).param(shape)
 }
 
-/// A [`Linear`] that starts as bullet's layers do: with normal weights of deviation `√(2 / inputs)`, and a bias of zeros.
+/// A [`Linear`] that starts as bullet's layers do: with normal weights of deviation `√(2 / inputs)`, and a bias of
+/// zeros.
 pub fn dense(inputs: usize, outputs: usize) -> Linear {
     Linear::new(inputs, outputs).with_weight(weights(inputs, [outputs, inputs])).with_bias(zeros([outputs]))
 }

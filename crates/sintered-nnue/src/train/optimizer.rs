@@ -10,7 +10,7 @@ use sintered::prelude::*;
 use sintered::{Result, Term};
 
 use crate::error::ensure;
-use crate::export::{named, unknown_tensor};
+use crate::export::{bullet_params, unknown_tensor};
 
 const EPS: f64 = 1e-8;
 
@@ -170,7 +170,7 @@ impl BulletOptimizer {
 
     #[track_caller]
     fn new(module: &(impl Module + ?Sized), algorithm: Algorithm) -> Self {
-        let params = named(module);
+        let params = bullet_params(module);
         assert!(!params.is_empty(), "BulletOptimizer: there are no parameters to optimise");
         let alone = |index: usize| module.parameters().filter(|_, param| param.id() == params[index].param.id());
         let mut groups = ParamGroups::new(alone(0), 0.001).with_state("exp_avg").with_state("exp_avg_sq");

@@ -1,7 +1,8 @@
 //! Recognising a loader's data again from a bounded sample of its batches.
 //!
-//! Where a data set has randomness of its own, the tensors that differ from one reading to the next are left out. Floats
-//! are compared by a random projection and not by their bits, since another processor may round them differently.
+//! Where a data set has randomness of its own, the tensors that differ from one reading to the next are left out.
+//! Floats are compared by a random projection and not by their bits, since another processor may round them
+//! differently.
 
 use std::collections::BTreeMap;
 

@@ -62,8 +62,9 @@ impl AmbiguousMarks {
 
     /// How to read the cells of a column whose `mark` stands before three last digits.
     ///
-    /// A slip of the hand makes one `3,5` among `1.250` and `2.375`. So it takes more to read a mark as one of thousands,
-    /// which makes the number a thousand times larger, than a cell that has the other mark before its decimals.
+    /// A slip of the hand makes one `3,5` among `1.250` and `2.375`. So it takes more to read a mark as one of
+    /// thousands, which makes the number a thousand times larger, than a cell that has the other mark before its
+    /// decimals.
     pub fn meaning(&self, grid: &Grid, column: usize, mark: DecimalMark) -> MarkMeaning {
         let own = self.style(grid, column);
         match own.mark {

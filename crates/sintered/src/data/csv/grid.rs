@@ -66,8 +66,8 @@ impl Column {
 }
 
 impl Grid {
-    /// Goes through the rows twice, first to measure the columns. Columns that grew as they were filled would take up to
-    /// twice the room.
+    /// Goes through the rows twice, first to measure the columns. Columns that grew as they were filled would take up
+    /// to twice the room.
     pub fn new(text: &Delimited, options: &Csv) -> Result<Self, String> {
         let data = DataRows::new(text, options)?;
         let positions: Vec<_> = data.header.filled().collect();

@@ -36,7 +36,8 @@ pub(super) struct Spellings<'a> {
     index_of_cell: HashMap<&'a str, usize>,
     /// Whether the classes are numbered, so that a cell such as `NaN` is a gap and not a name.
     all_numbers: bool,
-    /// Whether every number is whole. `1.0` is then a `1` that pandas made a float, and not a code like `1.1` and `1.10`.
+    /// Whether every number is whole. `1.0` is then a `1` that pandas made a float, and not a code like `1.1` and
+    /// `1.10`.
     all_whole: bool,
 }
 
@@ -172,8 +173,8 @@ fn too_alike(label: &str, earlier: &str) -> String {
     format!("{} differs from {} only in {how}; mend it, or set `{option}`", Quoted(label), Quoted(earlier))
 }
 
-/// Undoes what differs from one typist to the next: full-width letters (by Unicode's NFKC), curly punctuation, invisible
-/// characters, runs of spaces, a full stop at the end, and the zeros round a number.
+/// Undoes what differs from one typist to the next: full-width letters (by Unicode's NFKC), curly punctuation,
+/// invisible characters, runs of spaces, a full stop at the end, and the zeros round a number.
 fn plainly_typed(label: &str, among_numbers: bool) -> String {
     let plain = |c| match c {
         '\u{ad}' | '\u{200b}' | '\u{200e}' | '\u{200f}' | '\u{2060}' | '\u{feff}' => None,

@@ -1,8 +1,8 @@
 //! Tables from CSV and TSV files, as people save them. What is ambiguous is an error that names the option for it.
 //!
-//! [`Csv::read`] goes through these modules in order: `dialect` splits the text into rows, `rows` picks the header and the
-//! data, `grid` stores the cells by column, and `summary` refuses a row of totals. A [`Table`] then converts only the
-//! columns that are asked for, with `number_reader` (which uses `numbers` and `ambiguous_marks`) or `labels`.
+//! [`Csv::read`] goes through these modules in order: `dialect` splits the text into rows, `rows` picks the header and
+//! the data, `grid` stores the cells by column, and `summary` refuses a row of totals. A [`Table`] then converts only
+//! the columns that are asked for, with `number_reader` (which uses `numbers` and `ambiguous_marks`) or `labels`.
 
 mod ambiguous_marks;
 mod dialect;
@@ -114,8 +114,8 @@ impl Csv {
     /// Whether a row whose cells are all empty is an item with missing values, or is passed over as spacing. In a table
     /// of one column, that is a blank line.
     ///
-    /// By default it is an item if there is a [`fill`](Self::fill) or a [`fill_text`](Self::fill_text). The exception is
-    /// a run of several at the end of the file, which is what a spreadsheet leaves below a table.
+    /// By default it is an item if there is a [`fill`](Self::fill) or a [`fill_text`](Self::fill_text). The exception
+    /// is a run of several at the end of the file, which is what a spreadsheet leaves below a table.
     pub fn keep_empty_rows(self, keep: bool) -> Self {
         Self { keep_empty_rows: Some(keep), ..self }
     }

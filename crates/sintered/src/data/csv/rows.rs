@@ -121,8 +121,8 @@ impl<'a> DataRows<'a> {
         has_typical_cell
     }
 
-    /// Whether `cell` looks like a cell of that column. Prose is full of commas, so with those it must be a number among
-    /// numbers or a value that the column has. Prose has tabs only to indent it, so with those any text will do.
+    /// Whether `cell` looks like a cell of that column. Prose is full of commas, so with those it must be a number
+    /// among numbers or a value that the column has. Prose has tabs only to indent it, so with those any text will do.
     fn is_typical(&self, cell: &str, column: usize, row: &Row) -> bool {
         let is_number_among_numbers = numbers::is_number(cell) && numbers::is_number(row.cell(column));
         let is_known = || row.cell(column) == cell || self.sample.iter().any(|other| other.cell(column) == cell);

@@ -275,8 +275,8 @@ fn fits_in(part: [usize; 2], whole: [usize; 2]) -> bool {
     part[0] <= whole[0] && part[1] <= whole[1]
 }
 
-/// A part with a uniform area and log-uniform proportions. If no attempt fits, it is the largest part in the middle whose
-/// proportions are allowed.
+/// A part with a uniform area and log-uniform proportions. If no attempt fits, it is the largest part in the middle
+/// whose proportions are allowed.
 fn random_part(picture: &Picture, min_area: f64, generator: &Generator) -> Picture {
     let whole @ [height, width] = picture.size;
     for _ in 0..CROP_ATTEMPTS {

@@ -5,7 +5,7 @@ use std::iter::FusedIterator;
 use std::marker::PhantomData;
 
 use super::dataset_epoch::{self, DatasetEpoch};
-use super::options::Options;
+use super::options::LoaderOptions;
 use super::position::LoaderPosition;
 use super::sample::LoaderData;
 use super::stream_epoch::StreamEpoch;
@@ -13,8 +13,8 @@ use super::untyped::{BoxedBatch, UntypedSource, unbox};
 use crate::module::{Detail, Visitor};
 use crate::{Buffer, Device, Generator, Hyper, Result, Stateful};
 
-/// Prepares batches on other threads while the model trains. Make one as a [`DataLoader`](super::DataLoader), for a data
-/// set, or as a [`StreamLoader`](super::StreamLoader), for a stream.
+/// Prepares batches on other threads while the model trains. Make one as a [`DataLoader`](super::DataLoader), for a
+/// data set, or as a [`StreamLoader`](super::StreamLoader), for a stream.
 ///
 /// Each call of [`iter`](Self::iter) is the next epoch. The batches, and all randomness in them, depend on the seed and
 /// the epoch, never on the number of workers or their timing.
@@ -134,9 +134,9 @@ impl<S: BatchSource> BatchLoader<S> {
     }
 }
 
-/// Saves the `seed` and the `position`. A file is refused if it has another `batch_size`, other `items` (of a data set),
-/// or other `readers` or `shards` (of a stream). `Checkpoints` also refuse other contents, or another way of drawing the
-/// items.
+/// Saves the `seed` and the `position`. A file is refused if it has another `batch_size`, other `items` (of a data
+/// set), or other `readers` or `shards` (of a stream). `Checkpoints` also refuse other contents, or another way of
+/// drawing the items.
 impl<S: BatchSource> Stateful for BatchLoader<S> {
     fn visit_state(&self, visitor: &mut Visitor<'_>) {
         self.untyped.visit_state(visitor);
@@ -194,14 +194,14 @@ impl<S> fmt::Debug for Batches<S> {
 /// All of a [`BatchLoader`] that does not depend on its types.
 pub(super) struct UntypedLoader {
     source: UntypedSource,
-    pub options: Options,
+    pub options: LoaderOptions,
     pub position: LoaderPosition,
 }
 
 impl UntypedLoader {
     #[track_caller]
     pub fn new(source: UntypedSource, batch_size: usize) -> Self {
-        let loader = Self { source, options: Options::new(batch_size), position: LoaderPosition::new() };
+        let loader = Self { source, options: LoaderOptions::new(batch_size), position: LoaderPosition::new() };
         assert!(batch_size > 0, "{}: the batch size must be at least 1", loader.name());
         loader
     }

@@ -5,9 +5,9 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::options::Options;
+use super::options::LoaderOptions;
 use super::position::{EpochProgress, EpochStart};
-use super::prefetch::{Prefetcher, Queue};
+use super::prefetch::{PrefetchQueue, Prefetcher};
 use super::untyped::{BoxedBatch, UntypedDataset};
 use crate::data::BatchContext;
 use crate::data::order::EpochPlan;
@@ -28,7 +28,7 @@ pub(super) struct DatasetEpoch {
 impl DatasetEpoch {
     pub fn start(
         dataset: &Arc<dyn UntypedDataset>,
-        options: &Options,
+        options: &LoaderOptions,
         start: &EpochStart,
         progress: EpochProgress,
     ) -> Self {
@@ -47,7 +47,7 @@ impl DatasetEpoch {
         let mut prefetcher = None;
         if workers > 0 {
             let maker = Arc::clone(&maker);
-            let work = move |queue: &Queue<_>| maker.work(queue);
+            let work = move |queue: &PrefetchQueue<_>| maker.work(queue);
             prefetcher = Prefetcher::start(remaining.start as u64, workers, options.workers_capacity(), work).ok();
         }
         Self { remaining, prefetcher, context: maker.new_context(), maker, progress }
@@ -72,12 +72,12 @@ impl Iterator for DatasetEpoch {
     }
 }
 
-fn plan_epoch(dataset: &dyn UntypedDataset, options: &Options, epoch: u64) -> EpochPlan {
+fn plan_epoch(dataset: &dyn UntypedDataset, options: &LoaderOptions, epoch: u64) -> EpochPlan {
     options.item_order.plan(dataset.item_count(), options.batch_size, &options.seed.substream(epoch))
 }
 
 /// How many batches `epoch` has.
-pub(super) fn batch_count(dataset: &dyn UntypedDataset, options: &Options, epoch: u64) -> usize {
+pub(super) fn batch_count(dataset: &dyn UntypedDataset, options: &LoaderOptions, epoch: u64) -> usize {
     let order = &options.item_order;
     let plan = match order.batch_order {
         Some(_) => plan_epoch(dataset, options, epoch),
@@ -90,7 +90,7 @@ pub(super) fn batch_count(dataset: &dyn UntypedDataset, options: &Options, epoch
 /// All that fixes the batches of one epoch.
 struct BatchMaker {
     dataset: Arc<dyn UntypedDataset>,
-    options: Options,
+    options: LoaderOptions,
     epoch: u64,
     plan: EpochPlan,
     /// Each batch draws from the substream of its number.
@@ -103,7 +103,7 @@ impl BatchMaker {
     }
 
     /// A worker's loop.
-    fn work(&self, queue: &Queue<Result<BoxedBatch>>) {
+    fn work(&self, queue: &PrefetchQueue<Result<BoxedBatch>>) {
         let mut context = self.new_context();
         while let Some(number) = queue.claim().filter(|&number| number < self.plan.batch_count() as u64) {
             queue.put(number, self.make(number as usize, &mut context));

@@ -6,7 +6,7 @@ use crate::data::order::ItemOrder;
 use crate::{Device, Generator};
 
 #[derive(Clone, Debug)]
-pub(super) struct Options {
+pub(super) struct LoaderOptions {
     /// The size of a batch over all the shards together.
     pub batch_size: usize,
     pub workers: usize,
@@ -25,7 +25,7 @@ pub(super) struct Options {
     pub readers: usize,
 }
 
-impl Options {
+impl LoaderOptions {
     /// The defaults. The seed comes from this thread's generator.
     #[track_caller]
     pub fn new(batch_size: usize) -> Self {

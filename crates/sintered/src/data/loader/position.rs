@@ -12,9 +12,9 @@ use crate::{Buffer, Hyper, State, Stateful, Tensor};
 
 /// A clone is another handle to the same position.
 #[derive(Clone)]
-pub(super) struct LoaderPosition(Arc<Shared>);
+pub(super) struct LoaderPosition(Arc<PositionState>);
 
-struct Shared {
+struct PositionState {
     words: Buffer,
     /// The version that `words` had when this loader last moved on. Any other means that they have been loaded since.
     own_version: Mutex<Option<u64>>,
@@ -41,7 +41,7 @@ impl LoaderPosition {
 
     fn at_start(weight: Hyper) -> Self {
         let words = Buffer::resizable(Tensor::new([0i64]));
-        Self(Arc::new(Shared { words, own_version: Mutex::new(None), weight }))
+        Self(Arc::new(PositionState { words, own_version: Mutex::new(None), weight }))
     }
 
     pub fn weight(&self) -> &Hyper {

@@ -1,8 +1,8 @@
 //! The prefetcher: threads make numbered results ahead of time, and each result is taken by its number.
 //!
-//! A thread claims the next number, makes that result, and puts it in a shared queue. Since results are taken by number,
-//! neither the count of threads nor their timing changes the order. A claim waits while the queue is at its capacity,
-//! which bounds the memory.
+//! A thread claims the next number, makes that result, and puts it in a shared queue. Since results are taken by
+//! number, neither the count of threads nor their timing changes the order. A claim waits while the queue is at its
+//! capacity, which bounds the memory.
 
 use std::collections::VecDeque;
 use std::io;
@@ -13,12 +13,12 @@ use parking_lot::{Condvar, Mutex};
 
 /// Dropping it closes the queue, and waits for each thread to finish the result that it is making.
 pub(super) struct Prefetcher<T> {
-    queue: Arc<Queue<T>>,
+    queue: Arc<PrefetchQueue<T>>,
     threads: Vec<JoinHandle<()>>,
 }
 
 /// What the threads and the taker share.
-pub(super) struct Queue<T> {
+pub(super) struct PrefetchQueue<T> {
     state: Mutex<QueueState<T>>,
     has_room: Condvar,
     has_result: Condvar,
@@ -36,15 +36,16 @@ struct QueueState<T> {
 }
 
 impl<T: Send + 'static> Prefetcher<T> {
-    /// Runs `work` on each of `threads` threads. It should [claim](Queue::claim) numbers, which start at
-    /// `first_number`, and [put](Queue::put) their results, until it is refused a claim or has nothing left to make.
+    /// Runs `work` on each of `threads` threads. It should [claim](PrefetchQueue::claim) numbers, which start at
+    /// `first_number`, and [put](PrefetchQueue::put) their results, until it is refused a claim or has nothing left to
+    /// make.
     ///
     /// If the system refuses some of the threads, the others do their share. If it refuses all, that is an error.
     pub fn start(
         first_number: u64,
         threads: usize,
         capacity: usize,
-        work: impl Fn(&Queue<T>) + Send + Sync + 'static,
+        work: impl Fn(&PrefetchQueue<T>) + Send + Sync + 'static,
     ) -> io::Result<Self> {
         // A thread that finds nothing left to make never gives back its last claim.
         assert!((1..=capacity).contains(&threads), "a prefetcher needs a thread, and room for each thread's claim");
@@ -56,7 +57,8 @@ impl<T: Send + 'static> Prefetcher<T> {
             running_threads: 0,
             is_closed: false,
         };
-        let queue = Arc::new(Queue { state: Mutex::new(state), has_room: Condvar::new(), has_result: Condvar::new() });
+        let queue =
+            Arc::new(PrefetchQueue { state: Mutex::new(state), has_room: Condvar::new(), has_result: Condvar::new() });
 
         let work = Arc::new(work);
         let mut handles = Vec::new();
@@ -105,7 +107,7 @@ fn spawn(index: usize, work: Box<dyn FnOnce() + Send>) -> io::Result<JoinHandle<
     thread::Builder::new().name(format!("sintered-data-{index}")).spawn(work)
 }
 
-impl<T> Queue<T> {
+impl<T> PrefetchQueue<T> {
     /// Waits for room, and gives the number of the next result to make. It gives `None` once the prefetcher is dropped.
     pub fn claim(&self) -> Option<u64> {
         let mut state = self.state.lock();
@@ -134,15 +136,15 @@ impl<T> Queue<T> {
 }
 
 /// Counts a thread as running until it ends, in whatever way, so that nobody waits for its results after that.
-struct RunningThread<T>(Arc<Queue<T>>);
+struct RunningThread<T>(Arc<PrefetchQueue<T>>);
 
 impl<T> RunningThread<T> {
-    fn count_in(queue: &Arc<Queue<T>>) -> Self {
+    fn count_in(queue: &Arc<PrefetchQueue<T>>) -> Self {
         queue.state.lock().running_threads += 1;
         Self(Arc::clone(queue))
     }
 
-    fn queue(&self) -> &Queue<T> {
+    fn queue(&self) -> &PrefetchQueue<T> {
         &self.0
     }
 }
@@ -165,7 +167,7 @@ mod tests {
         for (threads, capacity) in [(1, 1), (3, 3), (4, 9)] {
             let asked_for = Arc::new(AtomicU64::new(5));
             let seen_by_threads = Arc::clone(&asked_for);
-            let work = move |queue: &Queue<(u64, u64)>| {
+            let work = move |queue: &PrefetchQueue<(u64, u64)>| {
                 while let Some(number) = queue.claim().filter(|&number| number < 200) {
                     queue.put(number, (number, seen_by_threads.load(SeqCst)));
                 }

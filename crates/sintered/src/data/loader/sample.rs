@@ -3,7 +3,7 @@
 //! A sample does not depend on the loader's seed, shard or position. Its batches are made with fixed generators, so
 //! random augmentation gives the same each time.
 
-use super::options::Options;
+use super::options::LoaderOptions;
 use super::untyped::{CollatedStream, UntypedDataset, UntypedSource};
 use crate::Generator;
 use crate::container::Flat;
@@ -14,7 +14,7 @@ use crate::data::{BatchContext, Shard};
 #[derive(Clone)]
 pub(crate) struct LoaderData {
     pub(super) source: UntypedSource,
-    pub(super) options: Options,
+    pub(super) options: LoaderOptions,
     /// It is false for data that is only scored.
     pub order_matters: bool,
 }

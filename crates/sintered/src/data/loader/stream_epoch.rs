@@ -11,9 +11,9 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use super::options::Options;
+use super::options::LoaderOptions;
 use super::position::{EpochProgress, EpochStart};
-use super::prefetch::{Prefetcher, Queue};
+use super::prefetch::{PrefetchQueue, Prefetcher};
 use super::untyped::{BoxedBatch, CollatedStream, RawBatch};
 use crate::data::{BatchContext, Shard};
 use crate::{Error, Generator, Result};
@@ -27,7 +27,12 @@ pub(super) struct StreamEpoch {
 }
 
 impl StreamEpoch {
-    pub fn start(stream: &CollatedStream, options: &Options, start: &EpochStart, progress: EpochProgress) -> Self {
+    pub fn start(
+        stream: &CollatedStream,
+        options: &LoaderOptions,
+        start: &EpochStart,
+        progress: EpochProgress,
+    ) -> Self {
         let Some(position) = StreamPosition::from_words(&start.within_epoch, options.readers) else {
             let unfit =
                 Error::invalid("StreamLoader", "the loaded position is not that of a stream with these readers");
@@ -132,7 +137,7 @@ struct Pipelines {
 }
 
 impl Pipelines {
-    fn start(stream: &CollatedStream, options: &Options, epoch: u64, position: &StreamPosition) -> Result<Self> {
+    fn start(stream: &CollatedStream, options: &LoaderOptions, epoch: u64, position: &StreamPosition) -> Result<Self> {
         let mut pipelines = Self { outputs: Vec::new(), is_cancelled: Arc::default() };
         let shard_count = options.shard_count * options.readers;
         for (reader, from) in position.readers.iter().enumerate() {
@@ -161,7 +166,7 @@ impl Drop for Pipelines {
 /// All that the threads of one shard need.
 struct ShardPipeline {
     source: CollatedStream,
-    options: Options,
+    options: LoaderOptions,
     shard: Shard,
     from: ReaderPosition,
     /// Each batch draws from the substream of its number within the shard.
@@ -180,7 +185,7 @@ impl ShardPipeline {
         let raw_batches = Arc::clone(&self).start_reader(|_, _, raw, _| Ok(raw))?;
         let (first_number, workers) = (self.from.batches_given, self.options.workers);
         let capacity = self.options.workers_capacity();
-        let work = move |queue: &Queue<_>| {
+        let work = move |queue: &PrefetchQueue<_>| {
             let mut context = self.new_context();
             while let Some(number) = queue.claim()
                 && let Some(raw) = raw_batches.take(number)
@@ -204,7 +209,7 @@ impl ShardPipeline {
     }
 
     /// The reader's loop. It ends with the shard, after a failure, or when the batches are no longer wanted.
-    fn read<B>(&self, queue: &Queue<Result<ShardBatch<B>>>, finish: Finish<B>) {
+    fn read<B>(&self, queue: &PrefetchQueue<Result<ShardBatch<B>>>, finish: Finish<B>) {
         let mut context = self.new_context();
         let position = (self.from.batches_given > 0).then_some(self.from.words.as_slice());
         let opened = context.run(&format_args!("opening shard {}", self.shard.index()), |_| {
