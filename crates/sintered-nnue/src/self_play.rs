@@ -8,7 +8,7 @@ use sintered::Result;
 
 use crate::GameResult;
 use crate::chess::{Board, Position};
-use crate::formats::{Entry, Filter};
+use crate::formats::{FileEntry, Filter};
 
 const OPENING_PLIES: usize = 8;
 const MAX_PLIES: usize = 300;
@@ -39,12 +39,12 @@ struct Game {
 }
 
 impl Game {
-    fn replay(self, visit: &mut dyn FnMut(&Entry<'_>) -> Result<()>) -> Result<()> {
+    fn replay(self, visit: &mut dyn FnMut(&FileEntry<'_>) -> Result<()>) -> Result<()> {
         let Self { start: mut board, moves, mut outcome } = self;
         for (played, score) in moves {
             let promotion_number = played.promotion.map_or(0, |piece| piece as u8 - 1);
             let played = board.move_between(played.from as u8, played.to as u8, promotion_number);
-            visit(&Entry::played(&board, Some(played), score, outcome))?;
+            visit(&FileEntry::played(&board, Some(played), score, outcome))?;
             board = board.after(played).map_err(sintered::Error::other)?;
             outcome = outcome.flipped();
         }
@@ -62,7 +62,7 @@ impl SelfPlay {
     ///
     /// # Errors
     /// The first that `visit` returns.
-    pub fn for_each(&self, mut visit: impl FnMut(&Entry<'_>) -> Result<()>) -> Result<()> {
+    pub fn for_each(&self, mut visit: impl FnMut(&FileEntry<'_>) -> Result<()>) -> Result<()> {
         let games_per_round = GAMES_PER_THREAD * sintered::num_threads();
         for first in (0..self.games).step_by(games_per_round) {
             let end = self.games.min(first.saturating_add(games_per_round));

@@ -12,7 +12,7 @@ use super::part::{DataPart, PartContents, Predicate};
 use crate::Sample;
 use crate::chess::Position;
 use crate::error::{InFile, ensure};
-use crate::formats::{Entry, FileCursor, Filter, Format, InputFile};
+use crate::formats::{FileCursor, FileEntry, Filter, Format, InputFile};
 
 /// The most positions that a shuffle buffer may hold.
 const MAX_BUFFER: usize = 1 << 31;
@@ -45,7 +45,7 @@ impl Data<Position> {
     pub fn chess_file(
         path: impl AsRef<Path>,
         format: Format,
-        keep: impl Fn(&Entry<'_>) -> bool + Send + Sync + 'static,
+        keep: impl Fn(&FileEntry<'_>) -> bool + Send + Sync + 'static,
     ) -> Result<Self> {
         let mut input = InputFile::open(path.as_ref())?;
         format.check_start(&mut input)?;

@@ -16,7 +16,7 @@
 
 use sintered::Result;
 
-use super::{Entry, GameError, InputFile, MAX_GAME};
+use super::{FileEntry, GameError, InputFile, MAX_GAME};
 use crate::GameResult;
 use crate::chess::{Board, Move, MoveKind, PieceKind, Squares, bit, pack, unpack};
 
@@ -34,7 +34,7 @@ const BLACK_UNMOVED_ROOK: u8 = 14;
 const BLACK_KING_TO_MOVE: u8 = 15;
 
 /// Replays the next chain, and gives its bytes. The cursor's context is the end of the chunk.
-pub(super) fn read(input: &mut InputFile, visit: impl FnMut(&Entry<'_>)) -> Result<Option<&[u8]>> {
+pub(super) fn read(input: &mut InputFile, visit: impl FnMut(&FileEntry<'_>)) -> Result<Option<&[u8]>> {
     while input.cursor.offset == input.cursor.context {
         if input.peek(1)?.is_empty() {
             return Ok(None);
@@ -65,7 +65,7 @@ fn enter_chunk(input: &mut InputFile) -> Result<()> {
 }
 
 /// Replays the chain at the start of `bytes`, and gives its length.
-fn decode_chain(bytes: &[u8], mut visit: impl FnMut(&Entry<'_>)) -> Result<usize, GameError> {
+fn decode_chain(bytes: &[u8], mut visit: impl FnMut(&FileEntry<'_>)) -> Result<usize, GameError> {
     let (stem, rest) = bytes.split_first_chunk::<STEM>().ok_or_else(|| GameError::at(0, CUT))?;
     let field = |index: usize| u16::from_be_bytes([stem[MOVE_OFFSET + 2 * index], stem[MOVE_OFFSET + 2 * index + 1]]);
     let [move_code, score, result_and_ply, clock, further_plies] = std::array::from_fn(field);
@@ -80,7 +80,7 @@ fn decode_chain(bytes: &[u8], mut visit: impl FnMut(&Entry<'_>)) -> Result<usize
     };
     let has_no_move = move_code == 0 && further_plies == 0;
     if has_no_move {
-        visit(&Entry::played(&board, None, score, outcome));
+        visit(&FileEntry::played(&board, None, score, outcome));
         return Ok(STEM);
     }
 
@@ -88,7 +88,7 @@ fn decode_chain(bytes: &[u8], mut visit: impl FnMut(&Entry<'_>)) -> Result<usize
     let (mut played, mut move_offset) = (decode_move(move_code), MOVE_OFFSET);
     for plies_left in (0..=further_plies).rev() {
         let next = board.after(played).map_err(|cause| GameError::at(move_offset, cause))?;
-        visit(&Entry::played(&board, Some(played), score, outcome));
+        visit(&FileEntry::played(&board, Some(played), score, outcome));
         if plies_left > 0 {
             board = next;
             outcome = outcome.flipped();
@@ -242,7 +242,7 @@ pub(super) struct ChainEncoder {
 
 impl ChainEncoder {
     /// Adds a ply to the chain in `out`, which it starts if that is empty.
-    pub fn encode(&mut self, entry: &Entry<'_>, played: Move, out: &mut Vec<u8>) {
+    pub fn encode(&mut self, entry: &FileEntry<'_>, played: Move, out: &mut Vec<u8>) {
         if out.is_empty() {
             self.free_bits = 0;
             encode_stem(entry, played, out);
@@ -289,7 +289,7 @@ impl ChainEncoder {
     }
 }
 
-fn encode_stem(entry: &Entry<'_>, played: Move, out: &mut Vec<u8>) {
+fn encode_stem(entry: &FileEntry<'_>, played: Move, out: &mut Vec<u8>) {
     let board = entry.board();
     encode_board(&board, out);
     let result_and_ply = to_zigzag(entry.outcome() as i16 - 1) << 14 | board.ply().min(MAX_PLY) as u16;

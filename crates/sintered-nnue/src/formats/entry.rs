@@ -10,7 +10,7 @@ use crate::{GameResult, Sample};
 ///
 /// It is displayed as a line of the text format.
 #[derive(Clone, Copy, Debug)]
-pub struct Entry<'a> {
+pub struct FileEntry<'a> {
     board: StoredBoard<'a>,
     played: Option<Move>,
     score: i16,
@@ -32,12 +32,12 @@ pub(super) struct LabelledBoard {
 
 impl LabelledBoard {
     #[inline]
-    pub fn entry(&self) -> Entry<'_> {
-        Entry::for_white(&self.board, None, self.whites_score, self.whites_outcome)
+    pub fn entry(&self) -> FileEntry<'_> {
+        FileEntry::for_white(&self.board, None, self.whites_score, self.whites_outcome)
     }
 }
 
-impl<'a> Entry<'a> {
+impl<'a> FileEntry<'a> {
     /// A board with a score and an outcome, both for its side to move.
     pub fn new(board: &'a Board, score: i16, outcome: GameResult) -> Self {
         Self::played(board, None, score, outcome)
@@ -133,7 +133,7 @@ fn negated_if(black: bool, score: i16, outcome: GameResult) -> (i16, GameResult)
     if black { (score.saturating_neg(), outcome.flipped()) } else { (score, outcome) }
 }
 
-impl<'a> From<&'a Position> for Entry<'a> {
+impl<'a> From<&'a Position> for FileEntry<'a> {
     #[inline]
     fn from(position: &'a Position) -> Self {
         Self {
@@ -145,7 +145,7 @@ impl<'a> From<&'a Position> for Entry<'a> {
     }
 }
 
-impl fmt::Display for Entry<'_> {
+impl fmt::Display for FileEntry<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (score, outcome) = self.whites_labels();
         write!(f, "{} | {score} | {:.1}", self.board(), outcome.points())
@@ -155,7 +155,7 @@ impl fmt::Display for Entry<'_> {
 /// A line of the text format, with the mover as White.
 impl fmt::Display for Position {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(&Entry::from(self), f)
+        fmt::Display::fmt(&FileEntry::from(self), f)
     }
 }
 

@@ -2,14 +2,14 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Entry, Format};
+use super::{FileEntry, Format};
 use crate::GameResult;
 use crate::chess::Move;
 
 /// Rules for leaving positions out. A rule that is `None` is off, until [`or`](Self::or) gives it a value.
 ///
 /// A rule that needs what a format lacks, such as the move, keeps the position. A position
-/// [without a score](Entry::is_unscored) is always left out. It is read from TOML with the names of its fields.
+/// [without a score](FileEntry::is_unscored) is always left out. It is read from TOML with the names of its fields.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
@@ -66,12 +66,12 @@ impl Filter {
 
     /// Whether the entry passes every rule.
     #[inline]
-    pub fn keeps(&self, entry: &Entry<'_>) -> bool {
+    pub fn keeps(&self, entry: &FileEntry<'_>) -> bool {
         self.keeps_score(entry) && self.keeps_phase(entry) && self.keeps_tactics(entry)
     }
 
     #[inline]
-    fn keeps_score(&self, entry: &Entry<'_>) -> bool {
+    fn keeps_score(&self, entry: &FileEntry<'_>) -> bool {
         let score = i32::from(entry.score());
         let score_error = || match entry.outcome() {
             GameResult::Loss => score,
@@ -84,7 +84,7 @@ impl Filter {
     }
 
     #[inline]
-    fn keeps_phase(&self, entry: &Entry<'_>) -> bool {
+    fn keeps_phase(&self, entry: &FileEntry<'_>) -> bool {
         self.min_ply.zip(entry.ply()).is_none_or(|(min, ply)| ply >= min)
             && self.max_ply.zip(entry.ply()).is_none_or(|(max, ply)| ply <= max)
             && self.min_pieces.is_none_or(|min| entry.piece_count() >= min)
@@ -92,7 +92,7 @@ impl Filter {
 
     /// These rules cost the most, so they come last.
     #[inline]
-    fn keeps_tactics(&self, entry: &Entry<'_>) -> bool {
+    fn keeps_tactics(&self, entry: &FileEntry<'_>) -> bool {
         if self.skip_tactical == Some(true) && entry.is_tactical() {
             return false;
         }

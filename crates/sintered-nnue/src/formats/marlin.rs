@@ -1,6 +1,6 @@
 //! The 32-byte board of marlinformat, which also starts each game of viriformat.
 
-use super::Entry;
+use super::FileEntry;
 use super::entry::LabelledBoard;
 use crate::GameResult;
 use crate::chess::{Board, PieceKind, bit, pack, unpack};
@@ -35,7 +35,7 @@ pub(super) fn decode(bytes: &[u8; 32]) -> Result<LabelledBoard, String> {
     Ok(LabelledBoard { board, whites_score: i16::from_le_bytes([score_low, score_high]), whites_outcome: outcome })
 }
 
-pub(super) fn encode(entry: &Entry<'_>, out: &mut Vec<u8>) {
+pub(super) fn encode(entry: &FileEntry<'_>, out: &mut Vec<u8>) {
     let (board, (score, outcome)) = (entry.board(), entry.whites_labels());
     let code = |square| {
         let code = board.code(square);

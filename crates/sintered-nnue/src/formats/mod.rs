@@ -40,7 +40,7 @@ use std::str::FromStr;
 
 use sintered::{Error, Result};
 
-pub use self::entry::Entry;
+pub use self::entry::FileEntry;
 pub use self::filter::Filter;
 pub(crate) use self::input::{FileCursor, InputFile};
 pub use self::mix::Mixer;

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use sintered::Result;
 
-use super::{Entry, Format, InputFile, MAX_GAME, binpack, marlin, text, viri};
+use super::{FileEntry, Format, InputFile, MAX_GAME, binpack, marlin, text, viri};
 use crate::chess::Position;
 
 /// Reads a file from start to end, in a small and fixed amount of memory.
@@ -41,12 +41,12 @@ impl Reader {
     /// # Errors
     /// If the file is cut or corrupt there, or a move is illegal. `visit` may have seen the game's earlier positions.
     #[inline]
-    pub fn read(&mut self, visit: impl FnMut(&Entry<'_>)) -> Result<bool> {
+    pub fn read(&mut self, visit: impl FnMut(&FileEntry<'_>)) -> Result<bool> {
         Ok(self.format.read(&mut self.input, visit)?.is_some())
     }
 
     /// Shows `visit` every position that is left. It fails as [`read`](Self::read) does.
-    pub fn for_each(&mut self, mut visit: impl FnMut(&Entry<'_>)) -> Result<()> {
+    pub fn for_each(&mut self, mut visit: impl FnMut(&FileEntry<'_>)) -> Result<()> {
         while self.read(&mut visit)? {}
         Ok(())
     }
@@ -70,10 +70,10 @@ impl Format {
 
     /// Decodes the next record, line or game, and gives its bytes.
     #[inline(always)]
-    pub(crate) fn read(self, input: &mut InputFile, mut visit: impl FnMut(&Entry<'_>)) -> Result<Option<&[u8]>> {
+    pub(crate) fn read(self, input: &mut InputFile, mut visit: impl FnMut(&FileEntry<'_>)) -> Result<Option<&[u8]>> {
         let labelled = match self {
             Self::Bullet => {
-                let decode = |bytes: &_| Position::decode(bytes).map(|position| visit(&Entry::from(&position)));
+                let decode = |bytes: &_| Position::decode(bytes).map(|position| visit(&FileEntry::from(&position)));
                 return Ok(input.record(decode)?.map(|((), bytes)| bytes));
             }
             Self::Marlin => input.record(marlin::decode)?,

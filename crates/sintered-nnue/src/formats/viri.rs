@@ -1,13 +1,13 @@
 //! viriformat: a marlinformat board, then a move and White's score for each ply, then four zero bytes.
 
 use super::entry::LabelledBoard;
-use super::{Entry, GameError, MAX_PLIES, marlin};
+use super::{FileEntry, GameError, MAX_PLIES, marlin};
 use crate::chess::{Move, MoveKind};
 
 pub(super) const END: [u8; 4] = [0; 4];
 
 /// Replays the game at the start of `bytes`, and gives its length.
-pub(super) fn decode(bytes: &[u8], mut visit: impl FnMut(&Entry<'_>)) -> Result<usize, GameError> {
+pub(super) fn decode(bytes: &[u8], mut visit: impl FnMut(&FileEntry<'_>)) -> Result<usize, GameError> {
     let cut = || GameError::at(0, format!("the file is cut: it ends {} bytes into a game", bytes.len()));
     let (start, plies) = bytes.split_first_chunk().ok_or_else(cut)?;
     let LabelledBoard { mut board, whites_outcome, .. } =
@@ -22,14 +22,14 @@ pub(super) fn decode(bytes: &[u8], mut visit: impl FnMut(&Entry<'_>)) -> Result<
         let played = decode_move(u16::from_le_bytes([ply[0], ply[1]]));
         let score = i16::from_le_bytes([ply[2], ply[3]]);
         let next = board.after(played).map_err(|cause| GameError::at(offset, cause))?;
-        visit(&Entry::for_white(&board, Some(played), score, whites_outcome));
+        visit(&FileEntry::for_white(&board, Some(played), score, whites_outcome));
         board = next;
     }
     Err(cut())
 }
 
 /// Adds a ply to the game in `out`, which it starts if that is empty.
-pub(super) fn encode(entry: &Entry<'_>, played: Move, out: &mut Vec<u8>) {
+pub(super) fn encode(entry: &FileEntry<'_>, played: Move, out: &mut Vec<u8>) {
     if out.is_empty() {
         marlin::encode(entry, out);
     }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use sintered::Result;
 use sintered::atomic::Draft;
 
-use super::{Entry, Format, MAX_PLIES, binpack, marlin, viri};
+use super::{FileEntry, Format, MAX_PLIES, binpack, marlin, viri};
 use crate::GameResult;
 use crate::chess::Board;
 use crate::error::{InFile, in_file};
@@ -64,7 +64,7 @@ impl Writer {
     ///
     /// # Errors
     /// If the disk is full, or the format needs a move and the entry has none.
-    pub fn write(&mut self, entry: &Entry<'_>) -> Result<()> {
+    pub fn write(&mut self, entry: &FileEntry<'_>) -> Result<()> {
         match self.format {
             Format::Bullet => entry.position().encode(&mut self.unit),
             Format::Marlin => marlin::encode(entry, &mut self.unit),
@@ -83,7 +83,7 @@ impl Writer {
         self.file.finish().in_file(&self.path)
     }
 
-    fn write_ply(&mut self, entry: &Entry<'_>) -> Result<()> {
+    fn write_ply(&mut self, entry: &FileEntry<'_>) -> Result<()> {
         let Some(played) = entry.played_move() else {
             let cause = format!("{} needs the move that was played, and `{entry}` has none", self.format);
             return Err(in_file(&self.path, cause));

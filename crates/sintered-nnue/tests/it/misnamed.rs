@@ -3,7 +3,7 @@
 use std::fs;
 
 use sintered_nnue::Data;
-use sintered_nnue::formats::{Entry, Format, Mixer, Reader, Writer};
+use sintered_nnue::formats::{FileEntry, Format, Mixer, Reader, Writer};
 
 use crate::support::{FORMATS, POSITIONS, assert_fails, assert_refused, games, lines, project, run};
 
@@ -41,7 +41,7 @@ fn bulletformat_without_scores_is_not_taken_for_marlinformat() {
     let path = folder.path().join("results.bf");
     let mut writer = Writer::create(&path, Format::Bullet).unwrap();
     for position in &POSITIONS[..50] {
-        writer.write(&Entry::new(&position.board(), 0, sintered_nnue::GameResult::Win)).unwrap();
+        writer.write(&FileEntry::new(&position.board(), 0, sintered_nnue::GameResult::Win)).unwrap();
     }
     writer.finish().unwrap();
     let mut bytes = fs::read(path).unwrap();

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use cozy_chess::{Board, Move, Piece};
-use sintered_nnue::formats::{Entry, Format, Reader, Writer};
+use sintered_nnue::formats::{FileEntry, Format, Reader, Writer};
 use sintered_nnue::{GameResult, chess};
 
 use crate::support::lines;
@@ -50,7 +50,7 @@ fn written(format: Format, fill: impl FnOnce(&mut Writer)) -> Vec<u8> {
 
 fn marlin(boards: &[Board]) -> Vec<u8> {
     written(Format::Marlin, |writer| {
-        boards.iter().for_each(|board| writer.write(&Entry::new(&ours(board), 0, GameResult::Win)).unwrap())
+        boards.iter().for_each(|board| writer.write(&FileEntry::new(&ours(board), 0, GameResult::Win)).unwrap())
     })
 }
 
@@ -84,7 +84,7 @@ fn random_games_of_chess_and_chess960_replay_as_the_move_generator_has_them() {
     let binpack = copy(&bytes, Format::Viri, Format::Binpack);
     assert!(copy(&binpack, Format::Binpack, Format::Viri) == bytes);
     let mut expected = expected.into_iter();
-    let compare = |entry: &Entry<'_>| {
+    let compare = |entry: &FileEntry<'_>| {
         let (board, played) = (entry.board().into_owned(), entry.played_move().unwrap().to_string());
         assert_eq!(board.to_string().parse::<chess::Board>().unwrap(), board);
         assert_eq!(Some((board, played, entry.board().in_check())), expected.next());

@@ -1,7 +1,7 @@
 //! Every reader on damaged files. `SINTERED_NNUE_MUTATIONS` sets how many each is given.
 
 use sintered_nnue::chess::{KingBuckets, MaterialBuckets, Position};
-use sintered_nnue::formats::{Entry, Filter, Format, Reader};
+use sintered_nnue::formats::{FileEntry, Filter, Format, Reader};
 use sintered_nnue::{Inputs, OutputBuckets};
 
 use crate::support::{FORMATS, games};
@@ -43,7 +43,7 @@ fn a_damaged_file_gives_valid_positions_or_an_error_with_its_place() {
         for _ in 0..count {
             let (mut bytes, mut last) = (random.choice(&samples).unwrap().clone(), None);
             mutate(&mut bytes, &mut random);
-            let visit = |entry: &Entry<'_>| {
+            let visit = |entry: &FileEntry<'_>| {
                 let position = *last.insert(entry.position());
                 inputs.for_each(&position, |a, b| assert!(a.max(b) < inputs.features()));
                 assert!(buckets.bucket(&position) < 32);

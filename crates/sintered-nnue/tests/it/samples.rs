@@ -8,7 +8,7 @@ use std::process::Command;
 use sintered::prelude::*;
 use sintered_nnue::chess::{Chess768, Position};
 use sintered_nnue::export::IntegerNetwork;
-use sintered_nnue::formats::{Entry, Format, Reader};
+use sintered_nnue::formats::{FileEntry, Format, Reader};
 use sintered_nnue::{Data, Encoder, GameResult, Sample};
 
 use crate::loading::features;
@@ -32,7 +32,7 @@ fn assert_stats(file: &str, expected: &[&str]) {
 /// The board and the side to move, the move, the score, the ply and the outcome.
 fn first_entry(file: &str) -> (String, String, i16, u32, GameResult) {
     let mut first = None;
-    let describe = |entry: &Entry<'_>| {
+    let describe = |entry: &FileEntry<'_>| {
         let board = entry.board().to_string().split(' ').take(2).collect::<Vec<_>>().join(" ");
         first.get_or_insert((
             board,

@@ -8,7 +8,7 @@ use clap::{Args, Subcommand};
 use sintered::Result;
 use sintered_nnue::SelfPlay;
 use sintered_nnue::chess::{Chess768, MaterialBuckets};
-use sintered_nnue::formats::{Entry, Filter, Format, Mixer, Reader, Writer};
+use sintered_nnue::formats::{FileEntry, Filter, Format, Mixer, Reader, Writer};
 use sintered_nnue::{Encoder, Loader};
 
 use crate::config::Config;
@@ -225,7 +225,7 @@ fn validate(inputs: &InputFiles) -> Result<()> {
 }
 
 /// As [`Reader::read`], for a `visit` that can fail.
-fn try_read(reader: &mut Reader, mut visit: impl FnMut(&Entry<'_>) -> Result<()>) -> Result<bool> {
+fn try_read(reader: &mut Reader, mut visit: impl FnMut(&FileEntry<'_>) -> Result<()>) -> Result<bool> {
     let mut visited = Ok(());
     let more = reader.read(|entry| {
         if visited.is_ok() {

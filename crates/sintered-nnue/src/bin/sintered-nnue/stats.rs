@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use sintered_nnue::OutputBuckets;
 use sintered_nnue::chess::{KingBuckets, MaterialBuckets};
-use sintered_nnue::formats::Entry;
+use sintered_nnue::formats::FileEntry;
 
 pub struct Stats {
     material: MaterialBuckets,
@@ -40,7 +40,7 @@ impl Stats {
         }
     }
 
-    pub fn add(&mut self, entry: &Entry<'_>, kept: bool) {
+    pub fn add(&mut self, entry: &FileEntry<'_>, kept: bool) {
         let (position, score) = (entry.position(), entry.score());
         self.positions += 1;
         self.kept += u64::from(kept);
