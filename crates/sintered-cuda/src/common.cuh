@@ -39,12 +39,12 @@ INLINE f32 widen(f16 x) {
 template <class T> using Wide = decltype(widen(T()));
 
 // Floats round towards zero and saturate, and NaN gives 0.
-INLINE i64 whole(f32 x) { return x != x ? 0 : __float2ll_rz(x); }
-INLINE i64 whole(f64 x) { return x != x ? 0 : __double2ll_rz(x); }
-INLINE i64 whole(i64 x) { return x; }
-INLINE i64 whole(bool x) { return x; }
+INLINE i64 to_integer(f32 x) { return x != x ? 0 : __float2ll_rz(x); }
+INLINE i64 to_integer(f64 x) { return x != x ? 0 : __double2ll_rz(x); }
+INLINE i64 to_integer(i64 x) { return x; }
+INLINE i64 to_integer(bool x) { return x; }
 
-template <class T> struct Narrow { template <class W> static INLINE T from(W x) { return (T)whole(x); } };
+template <class T> struct Narrow { template <class W> static INLINE T from(W x) { return (T)to_integer(x); } };
 template <> struct Narrow<f32> { template <class W> static INLINE f32 from(W x) { return (f32)x; } };
 template <> struct Narrow<f64> { template <class W> static INLINE f64 from(W x) { return (f64)x; } };
 template <> struct Narrow<bool> { template <class W> static INLINE bool from(W x) { return x != 0; } };
@@ -79,27 +79,31 @@ template <class T, class W> INLINE T narrow(W x) { return Narrow<T>::from(x); }
 // Four neighbouring elements, which one instruction loads or stores.
 template <class T> struct alignas(sizeof(T) < 4 ? 4 * sizeof(T) : 16) Quad { T v[4]; };
 
-// Divides numbers below 2^31 by a multiplication.
+// Divides numbers below 2^31 by a multiplication (Granlund and Montgomery, 1994). `Divisor` in `args.rs` fills it.
 struct Divisor {
     u32 size, magic, shift;
     INLINE u32 quotient(u32 x) const { return (__umulhi(x, magic) + x) >> shift; }
 };
 
-// How a kernel fails; `alarm.rs` is the other half. Of all failures in a call, the one in the earliest step and then at
-// the lowest `position` is reported.
-struct Alarm {
+// How a kernel fails. `error_flag.rs` is the host's side. Of all failures in a call, the one in the earliest step and
+// then at the lowest `position` is reported, so the error does not depend on timing.
+struct ErrorFlag {
     enum Kind { INDEX = 1, DIVISION, VALUE_F32, VALUE_F64, VALUE_I64 };
     struct Report { i64 kind, step, value, limit; };
-    struct Flag { u64 first; volatile Report* report; u32 lock; };
-    Flag* flag;
+    // `first` is 0 until a kernel fails. It then orders the failures, with the earliest as the largest number.
+    struct State { u64 first; volatile Report* report; u32 lock; };
+    // Null if this kernel need not know of failures.
+    State* flag;
     i64 step;
 
     // Whether an earlier kernel of this call has failed. A kernel that can fail itself must not ask.
-    INLINE bool is_raised() const { return flag && flag->first; }
+    INLINE bool is_set() const { return flag && flag->first; }
 
     INLINE void raise(i64 position, Kind kind, i64 value, i64 limit) const {
-        const u64 most = (1ull << 40) - 1, order = ~((u64)step << 40 | ((u64)position < most ? position : most));
+        const u64 last_position = (1ull << 40) - 1;
+        const u64 order = ~((u64)step << 40 | ((u64)position < last_position ? position : last_position));
         if (!flag || atomicMax(&flag->first, order) >= order) return;
+        // This is the earliest failure so far. The lock keeps the fields of two reports from being mixed.
         while (atomicCAS(&flag->lock, 0u, 1u)) {}
         if (*(volatile u64*)&flag->first == order) {
             volatile Report* report = flag->report;
@@ -123,13 +127,14 @@ struct Alarm {
     INLINE void raise_value(i64 position, bool x) const { raise(position, VALUE_I64, x, 0); }
 };
 
-// The entry of a kernel that is `work(const Job&, u32 block)`. A plan runs many independent jobs in one launch.
+// The entry of a kernel whose body is `work(const Params&, u32 block)`. With `BATCHED`, one launch does the work of
+// many: `owners` gives each block the index of its parameters, and its own index among the blocks that share those.
 #ifdef BATCHED
-#define JOB_KERNEL(name) \
-    KERNEL(256) name(const Job* __restrict__ jobs, const uint2* __restrict__ turns) { \
-        const uint2 turn = turns[blockIdx.x]; \
-        work(jobs[turn.x], turn.y); \
+#define BATCHABLE_KERNEL(name) \
+    KERNEL(256) name(const Params* __restrict__ batch, const uint2* __restrict__ owners) { \
+        const uint2 owner = owners[blockIdx.x]; \
+        work(batch[owner.x], owner.y); \
     }
 #else
-#define JOB_KERNEL(name) KERNEL(256) name(const __grid_constant__ Job job) { work(job, blockIdx.x); }
+#define BATCHABLE_KERNEL(name) KERNEL(256) name(const __grid_constant__ Params params) { work(params, blockIdx.x); }
 #endif

@@ -1,9 +1,10 @@
 //! A user's own CUDA source.
 
 use sintered_ir::Number;
+use sintered_ir::backend::NoKernel;
 use sintered_ir::op::Custom;
 
-use crate::recipe::{Array, Launch, Recipe, THREADS};
+use crate::recipe::{Array, Launch, Recipe, THREADS, Writer};
 
 /// The CUDA C of a user's op, and how it is launched.
 ///
@@ -65,16 +66,35 @@ impl CudaKernel {
     }
 }
 
-pub(crate) fn select(recipe: &mut Recipe, op: &Custom, inputs: &[Array], outputs: &[Array]) -> Option<()> {
-    let specs: Vec<_> = inputs.iter().map(|input| input.spec.clone()).collect();
-    let kernel = op.0.device_kernel(&specs)?.downcast::<CudaKernel>().ok()?;
-    outputs.iter().for_each(|output| recipe.fill(output, Number::Bool(false)));
-    let inputs: Vec<Array> = inputs.iter().map(|input| recipe.aligned(input)).collect();
-    let launch = Launch::new(kernel.source, kernel.name).grid(kernel.grid).block(kernel.block).shared(kernel.shared);
-    let launch = inputs.iter().chain(outputs).fold(launch, |launch, array| launch.arg(array.ptr));
-    recipe.launch(kernel.arguments.into_iter().fold(launch, |launch, number| match number {
-        Number::I64(integer) => launch.arg(integer),
-        float => launch.arg(float.to_f64()),
-    }));
-    Some(())
+/// A user's op has no decomposition to fall back on. So it always counts as supported, and is refused only when it is
+/// run and turns out to have no kernel.
+pub(crate) fn writer(op: &Custom) -> Writer<'_> {
+    Box::new(|recipe, inputs, outputs| {
+        let specs: Vec<_> = inputs.iter().map(|input| input.spec.clone()).collect();
+        let kernel = op.0.device_kernel(&specs).and_then(|kernel| kernel.downcast::<CudaKernel>().ok());
+        kernel.ok_or(NoKernel("it gives no CUDA source"))?.write(recipe, inputs, outputs);
+        Ok(())
+    })
+}
+
+impl CudaKernel {
+    fn write(self, recipe: &mut Recipe, inputs: &[Array], outputs: &[Array]) {
+        for output in outputs {
+            recipe.fill(output, Number::Bool(false));
+        }
+        let mut launch = Launch::new(self.source, self.name).grid(self.grid).block(self.block).shared(self.shared);
+        for input in inputs {
+            launch = launch.arg(recipe.aligned(input).ptr);
+        }
+        for output in outputs {
+            launch = launch.arg(output.ptr);
+        }
+        for argument in self.arguments {
+            launch = match argument {
+                Number::I64(integer) => launch.arg(integer),
+                float => launch.arg(float.to_f64()),
+            };
+        }
+        recipe.launch(launch);
+    }
 }

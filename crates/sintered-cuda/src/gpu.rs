@@ -1,48 +1,48 @@
-//! One device, opened once and kept. All threads share its one stream of kernels, so memory that is freed can be used
-//! again at once, and one workspace serves every op and plan.
+//! One device, opened once and kept until the process ends.
+//!
+//! All threads share its one stream of kernels. So memory that is freed can be used again at once, and one workspace
+//! serves every op and plan.
 
 use parking_lot::{Mutex, MutexGuard};
 
-use crate::alarm::Ledger;
 use crate::driver::blas::Blas;
-use crate::driver::{self, Address, Context, Result, Stream, System, failure};
+use crate::driver::{self, Address, Context, Result, Stream, failure};
+use crate::error_flag::ErrorLog;
+use crate::kernel_cache::KernelCache;
 use crate::memory::{Allocator, Buffer};
-use crate::modules::Modules;
-use crate::transfer::Staging;
-
-/// How many counters [`Recipe::tickets`](crate::recipe::Recipe::tickets) can give to one op.
-pub const TICKETS: usize = 1 << 16;
+use crate::pinned::PinnedPool;
+use crate::recipe::MAX_COUNTERS;
 
 pub struct Gpu {
-    pub number: usize,
-    pub system: System,
-    pub context: Context,
+    pub context: &'static Context,
     /// Where kernels run.
     pub stream: Stream,
-    /// Where new tensors arrive from the host meanwhile.
+    /// Where large tensors arrive from the host while kernels run.
     pub copy_stream: Stream,
-    /// Where graphs are captured, so that other threads can go on waiting for `stream`.
+    /// Where CUDA graphs are captured, so that other threads can go on waiting for `stream` meanwhile.
     pub capture_stream: Stream,
-    pub allocator: Mutex<Allocator>,
-    pub staging: Mutex<Staging>,
-    pub modules: Modules,
-    pub queue: Mutex<Queue>,
+    pub allocator: &'static Allocator,
+    pub pinned: PinnedPool,
+    pub kernels: KernelCache,
+    queue: Mutex<Queue>,
 }
 
-/// What is held while the launches of one op or plan are issued.
+/// The right to queue kernels on a device, with what they share. A thread locks it for all the launches of one op or
+/// plan, so that those of two threads are never interleaved.
 #[derive(Default)]
 pub struct Queue {
-    pub ledger: Ledger,
-    pub workspace: Option<Buffer>,
-    tickets: Option<Buffer>,
+    pub errors: ErrorLog,
+    counters: Option<Buffer>,
+    /// The handle, and the buffer that it works in.
     blas: Option<(Blas, Buffer)>,
 }
 
 impl Gpu {
     pub fn open(number: usize) -> Result<&'static Self> {
         static OPEN: Mutex<Vec<&'static Gpu>> = Mutex::new(Vec::new());
-        let (system, mut open) = (driver::probe()?, OPEN.lock());
-        if let Some(gpu) = open.iter().find(|gpu| gpu.number == number) {
+        let system = driver::probe()?;
+        let mut open = OPEN.lock();
+        if let Some(gpu) = open.iter().find(|gpu| gpu.context.number == number) {
             return Ok(gpu);
         }
         if number >= system.devices {
@@ -52,70 +52,74 @@ impl Gpu {
             };
             return Err(failure(format!("there is no such GPU; {known}")));
         }
+        let context = &*Box::leak(Box::new(Context::new(number)?));
+        let (stream, copy_stream) = (Stream::new()?, Stream::new()?);
         let gpu = Box::leak(Box::new(Self {
-            number,
-            system,
-            context: Context::new(number)?,
-            stream: Stream::new()?,
-            copy_stream: Stream::new()?,
+            context,
+            stream,
+            copy_stream,
             capture_stream: Stream::new()?,
-            allocator: Mutex::default(),
-            staging: Mutex::default(),
-            modules: Modules::default(),
+            allocator: Box::leak(Box::new(Allocator::new(context, stream, copy_stream))),
+            pinned: PinnedPool::default(),
+            kernels: KernelCache::new(context, system),
             queue: Mutex::default(),
         }));
         open.push(gpu);
         Ok(gpu)
     }
 
-    /// Binds the context, and keeps other threads from launching.
-    pub fn enter(&self) -> Result<MutexGuard<'_, Queue>> {
+    /// Binds the context to this thread, and keeps other threads from launching kernels.
+    pub fn lock_queue(&self) -> Result<MutexGuard<'_, Queue>> {
         self.context.bind().map(|()| self.queue.lock())
     }
 
-    /// Runs `first`, waits for all work so far, and notes which of it failed.
-    pub fn wait_after(&self, first: impl FnOnce() -> Result) -> Result<MutexGuard<'_, Queue>> {
-        let issued = self.enter()?.ledger.latest();
-        first()?;
+    /// Waits for all work so far, and gives the queue, whose error log then knows which of that work failed.
+    pub fn synchronize(&self) -> Result<MutexGuard<'_, Queue>> {
+        self.synchronize_after(|| Ok(()))
+    }
+
+    /// As [`Gpu::synchronize`], but also waits for what `enqueue` adds to the stream. Other threads can launch kernels
+    /// while this one waits.
+    pub fn synchronize_after(&self, enqueue: impl FnOnce() -> Result) -> Result<MutexGuard<'_, Queue>> {
+        let latest_queued = self.lock_queue()?.errors.latest();
+        enqueue()?;
         self.stream.synchronize()?;
         let mut queue = self.queue.lock();
-        queue.ledger.settle(issued);
+        queue.errors.read_reports(latest_queued);
         Ok(queue)
+    }
+
+    /// Queues a copy from the host, in order with the kernels. `from` may change as soon as this returns.
+    ///
+    /// # Safety
+    /// `to` must have room, and the context must be bound.
+    pub unsafe fn upload(&self, from: &[u8], to: Address) -> Result {
+        // SAFETY: the caller's promise.
+        unsafe { self.pinned.upload(from, to, self.stream) }
     }
 }
 
 impl Queue {
-    /// The start of at least `bytes` bytes, which are the caller's until it lets go of the queue.
-    pub fn workspace(&mut self, gpu: &'static Gpu, bytes: usize) -> Result<Address> {
-        if self.workspace.as_ref().map_or(0, Buffer::len) < bytes {
-            if let Some(outgrown) = self.workspace.take() {
-                outgrown.release();
-            }
-            // Graphs are captured again when it moves, so it does not grow by small steps.
-            self.workspace = Some(Buffer::new(gpu, bytes.next_multiple_of(256 << 10))?);
+    /// The address of [`MAX_COUNTERS`] 32-bit zeros. See [`Recipe::counters`](crate::recipe::Recipe::counters).
+    pub fn counters(&mut self, gpu: &Gpu) -> Result<Address> {
+        if let Some(counters) = &self.counters {
+            return Ok(counters.address());
         }
-        Ok(self.workspace.as_ref().map_or(0, Buffer::address))
-    }
-
-    /// The start of [`TICKETS`] 32-bit zeros.
-    pub fn tickets(&mut self, gpu: &'static Gpu) -> Result<Address> {
-        if self.tickets.is_none() {
-            let tickets = Buffer::new(gpu, TICKETS * 4)?;
-            // SAFETY: the buffer holds that many words.
-            driver::check(unsafe { driver::sys::cuMemsetD32Async(tickets.address(), 0, TICKETS, gpu.stream.0) })?;
-            self.tickets = Some(tickets);
-        }
-        Ok(self.tickets.as_ref().map_or(0, Buffer::address))
+        let counters = gpu.allocator.allocate(MAX_COUNTERS * size_of::<u32>())?;
+        // SAFETY: the buffer holds that many words.
+        driver::check(unsafe { driver::sys::cuMemsetD32Async(counters.address(), 0, MAX_COUNTERS, gpu.stream.0) })?;
+        Ok(self.counters.insert(counters).address())
     }
 
     /// cuBLAS is started on first use, which must not be during a capture.
-    pub fn blas(&mut self, gpu: &'static Gpu) -> Result<&mut Blas> {
+    pub fn blas(&mut self, gpu: &Gpu) -> Result<&mut Blas> {
         let started = match self.blas.take() {
             Some(started) => started,
             None => {
-                // The sizes that the cuBLAS manual recommends.
-                let workspace = Buffer::new(gpu, if gpu.context.hardware.arch >= 90 { 32 << 20 } else { 4 << 20 })?;
-                (Blas::new(workspace.address(), workspace.len())?, workspace)
+                // These are the sizes that the cuBLAS manual recommends.
+                let buffer =
+                    gpu.allocator.allocate(if gpu.context.hardware.arch >= 90 { 32 << 20 } else { 4 << 20 })?;
+                (Blas::new(buffer.address(), buffer.len())?, buffer)
             }
         };
         Ok(&mut self.blas.insert(started).0)

@@ -8,9 +8,9 @@ use std::sync::{Arc, LazyLock};
 use libloading::Library;
 use sintered_ir::DType;
 
-use crate::Cuda;
 use crate::driver::{Address, Event, Result, Stream, failure, output, sys};
 use crate::gpu::Gpu;
+use crate::handle::Cuda;
 use crate::memory::Buffer;
 
 /// `ncclFloat32`, `ncclFloat64` and `ncclSum` of `nccl.h`.
@@ -80,11 +80,11 @@ pub struct Nccl {
     pub(crate) gpu: &'static Gpu,
     functions: &'static Functions,
     comm: Comm,
-    /// Where sums run, beside the kernels.
+    /// Where all-reduces run, beside the kernels.
     stream: Stream,
 }
 
-// SAFETY: a communicator may be used from any thread, one at a time. Sums are sent by the one thread of a rank's link.
+// SAFETY: a communicator may be used from any thread, one at a time. Each rank has one thread that queues all-reduces.
 unsafe impl Send for Nccl {}
 // SAFETY: as above.
 unsafe impl Sync for Nccl {}
@@ -97,13 +97,13 @@ impl Nccl {
         }
         // SAFETY: each call gets a handle that the driver gave, and room for what it writes.
         let uuid = unsafe {
-            let device = output(|device| sys::cuDeviceGet(device, cuda.0.number as i32))?;
+            let device = output(|device| sys::cuDeviceGet(device, cuda.0.context.number as i32))?;
             output(|uuid| sys::cuDeviceGetUuid_v2(uuid, device))?
         };
         Ok(Some(bytemuck::cast_slice(&uuid.bytes).to_vec()))
     }
 
-    /// What one rank makes, and all then [`join`](Self::join) with.
+    /// NCCL's unique id, which one rank makes, and all then [`join`](Self::join) with.
     pub fn invitation() -> Result<Vec<u8>> {
         let (functions, mut id) = (Functions::needed()?, UniqueId([0; 128]));
         // SAFETY: the call writes the id.
@@ -111,8 +111,8 @@ impl Nccl {
     }
 
     /// Waits until all `size` ranks have called it.
-    pub fn join(cuda: Cuda, invitation: &[u8], rank: usize, size: usize) -> Result<Self> {
-        let id = UniqueId(invitation.try_into().map_err(|_| failure("that is no invitation of NCCL's"))?);
+    pub fn join(cuda: Cuda, unique_id: &[u8], rank: usize, size: usize) -> Result<Self> {
+        let id = UniqueId(unique_id.try_into().map_err(|_| failure("that is not a unique id of NCCL"))?);
         let (gpu, functions, mut comm) = (cuda.0, Functions::needed()?, std::ptr::null_mut());
         gpu.context.bind()?;
         let stream = Stream::new()?;
@@ -122,15 +122,15 @@ impl Nccl {
     }
 
     /// Queues the sum of `terms`, in place, after the event `filled`. Every rank must be about to do the same.
-    pub(crate) fn send(self: Arc<Self>, terms: Buffer, dtype: DType, filled: &Event) -> Result<UnderWay> {
-        let (kind, width) = if dtype == DType::F64 { (FLOAT_64, 8) } else { (FLOAT_32, 4) };
-        let (at, count) = (terms.address(), terms.len() / width);
+    pub(crate) fn all_reduce(self: Arc<Self>, terms: Buffer, dtype: DType, filled: &Event) -> Result<PendingAllReduce> {
+        let (data_type, element_bytes) = if dtype == DType::F64 { (FLOAT_64, 8) } else { (FLOAT_32, 4) };
+        let (at, count) = (terms.address(), terms.len() / element_bytes);
         self.gpu.context.bind()?;
         self.stream.wait(filled)?;
         // SAFETY: the buffer holds that many elements, and is not used again before the event.
-        let status = unsafe { (self.functions.all_reduce)(at, at, count, kind, SUM, self.comm, self.stream.0) };
-        let under_way = UnderWay { done: self.stream.mark()?, sums: terms, nccl: self };
-        under_way.nccl.functions.check(status).map(|()| under_way)
+        let status = unsafe { (self.functions.all_reduce)(at, at, count, data_type, SUM, self.comm, self.stream.0) };
+        let pending = PendingAllReduce { done: self.stream.record_event()?, sums: terms, nccl: self };
+        pending.nccl.functions.check(status).map(|()| pending)
     }
 }
 
@@ -142,24 +142,25 @@ impl Drop for Nccl {
     }
 }
 
-/// A sum that has been queued.
-pub(crate) struct UnderWay {
+/// An all-reduce that has been queued.
+pub(crate) struct PendingAllReduce {
     done: Event,
     sums: Buffer,
     nccl: Arc<Nccl>,
 }
 
-impl UnderWay {
-    /// The sums, for whatever is queued on the device's main stream from now on.
-    pub fn arrive(&self) -> Result<&Buffer> {
+impl PendingAllReduce {
+    /// Makes whatever is queued on the device's main stream from now on wait for the sums, and gives their buffer.
+    pub fn order_before_kernels(&self) -> Result<&Buffer> {
         let gpu = self.nccl.gpu;
         gpu.context.bind().and_then(|()| gpu.stream.wait(&self.done)).map(|()| &self.sums)
     }
 }
 
-impl Drop for UnderWay {
-    /// Freed memory is used again in the order of the main stream, also after a step that was given up.
+impl Drop for PendingAllReduce {
+    /// The buffer goes back to a cache that relies on the order of the main stream, so that stream must wait for NCCL
+    /// even if the step was given up.
     fn drop(&mut self) {
-        let _ = self.arrive();
+        let _ = self.order_before_kernels();
     }
 }

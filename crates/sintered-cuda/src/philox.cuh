@@ -1,4 +1,5 @@
-// One block of Philox 4x32-10, for a counter whose high half is zero.
+// One block of Philox 4x32-10, for a counter whose high half is zero (Salmon, Moraes, Dror and Shaw, 2011, "Parallel
+// Random Numbers: As Easy as 1, 2, 3").
 INLINE Quad<u32> philox(u64 key, u64 counter) {
     u32 k0 = (u32)key, k1 = key >> 32;
     Quad<u32> w = {{(u32)counter, (u32)(counter >> 32), 0, 0}};

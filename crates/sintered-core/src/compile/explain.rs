@@ -14,7 +14,8 @@ use crate::{Result, autograd, trace};
 
 /// A compiled function's graph and plan for one input, from [`Compiled::explain`](super::Compiled::explain).
 ///
-/// It displays as the plan, followed by the ops that were decomposed and why. The texts are for reading, and their wording may change.
+/// It displays as the plan, followed by the ops that were decomposed and why. The texts are for reading, and their
+/// wording may change.
 #[derive(Clone, Debug)]
 pub struct Explanation {
     traced: [String; 2],

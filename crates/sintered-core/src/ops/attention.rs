@@ -1,5 +1,5 @@
-//! Scaled dot-product attention (Vaswani and others, 2017, "Attention Is All You Need"): its options, the folding of its
-//! batch axes into the primitive's, and its derivative and decomposition.
+//! Scaled dot-product attention (Vaswani and others, 2017, "Attention Is All You Need"): its options, the folding of
+//! its batch axes into the primitive's, and its derivative and decomposition.
 
 use sintered_ir::op::{
     Attention, AttentionGrad, AttentionGradInputs, AttentionGradOutputs, AttentionInputs, AttentionOutputs, Causal,

@@ -1,4 +1,5 @@
-//! The negative log-probability of a class, straight from logits. The loss in `sintered` has the options and reductions.
+//! The negative log-probability of a class, straight from logits. The loss in `sintered` has the options and
+//! reductions.
 
 use sintered_ir::op::{
     CrossEntropy, CrossEntropyGrad, CrossEntropyGradInputs, CrossEntropyInputs, CrossEntropyOutputs, Operands,

@@ -72,8 +72,8 @@ impl Tensor {
         round() |x| x.round();
         /// Rounds towards zero.
         trunc() |x| x.trunc();
-        /// Rounds to the nearest multiple of `1 / scale`, and ties to the even one. The gradient passes straight through,
-        /// so a network can train on the values that it will have once quantised.
+        /// Rounds to the nearest multiple of `1 / scale`, and ties to the even one. The gradient passes straight
+        /// through, so a network can train on the values that it will have once quantised.
         fake_quantize(scale: crate::Scalar) |x| straight_through(x, (x * scale).round() / scale);
         /// As [`clamp`](Self::clamp), but the gradient passes straight through, beyond the bounds too.
         clamp_straight_through(min: crate::Scalar, max: crate::Scalar) |x| {

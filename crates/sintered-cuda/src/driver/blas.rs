@@ -17,22 +17,26 @@ pub struct Matrices<P> {
     /// Elements from one dense row or column to the next.
     pub leading: i32,
     /// Elements from one matrix to the next.
-    pub step: i64,
+    pub batch_stride: i64,
 }
 
 /// `c = alpha·a·b + beta·c` for each of a batch, where `c` is `[m, n]` and row-major.
 #[derive(Clone, Debug)]
 pub struct Gemm<P> {
-    /// `a`, `b` and `c`.
-    pub operands: [Matrices<P>; 3],
-    /// `m`, `n`, `k` and the size of the batch.
-    pub sizes: [i32; 4],
-    /// `alpha` and `beta`.
-    pub scales: [f64; 2],
+    pub a: Matrices<P>,
+    pub b: Matrices<P>,
+    pub c: Matrices<P>,
+    pub m: i32,
+    pub n: i32,
+    pub k: i32,
+    pub batches: i32,
+    pub alpha: f64,
+    pub beta: f64,
+    /// Whether `f32` factors may be rounded to TF32.
     pub tf32: bool,
 }
 
-/// It is kept until the process ends.
+/// A cuBLAS handle. It is kept until the process ends.
 pub struct Blas {
     handle: sys::cublasHandle_t,
     stream: Option<Stream>,
@@ -78,7 +82,8 @@ impl Blas {
     /// # Safety
     /// The matrices and the workspace must be device memory of the bound context, and `c` must overlap no other.
     pub unsafe fn gemm<P: Copy>(&mut self, stream: Stream, gemm: &Gemm<P>, address: impl Fn(P) -> Address) -> Result {
-        let Gemm { operands: [a, b, c], sizes: [m, n, k, batches], scales, tf32 } = *gemm;
+        let Gemm { a, b, c, m, n, k, batches, alpha, beta, tf32 } = *gemm;
+        let scales = [alpha, beta];
         let narrow = scales.map(|scale| scale as f32);
         let (compute, [alpha, beta]): (_, [*const c_void; 2]) = match (a.dtype, tf32) {
             (DType::F64, _) => (CUBLAS_COMPUTE_64F, scales.each_ref().map(|scale| ptr::from_ref(scale).cast())),
@@ -107,8 +112,29 @@ impl Blas {
                 )
             } else {
                 sys::cublasGemmStridedBatchedEx(
-                    handle, op_b, op_a, n, m, k, alpha, at_b, type_b, b.leading, b.step, at_a, type_a, a.leading,
-                    a.step, beta, at_c, type_c, c.leading, c.step, batches, compute, algorithm,
+                    handle,
+                    op_b,
+                    op_a,
+                    n,
+                    m,
+                    k,
+                    alpha,
+                    at_b,
+                    type_b,
+                    b.leading,
+                    b.batch_stride,
+                    at_a,
+                    type_a,
+                    a.leading,
+                    a.batch_stride,
+                    beta,
+                    at_c,
+                    type_c,
+                    c.leading,
+                    c.batch_stride,
+                    batches,
+                    compute,
+                    algorithm,
                 )
             })
         }

@@ -11,7 +11,7 @@ use std::sync::LazyLock;
 
 pub use cudarc::driver::sys;
 use sintered_ir::Fault;
-pub use stream::{Event, Graph, Stream};
+pub use stream::{CudaGraph, Event, Stream};
 use sys::CUdevice_attribute::*;
 use sys::CUresult;
 
@@ -23,6 +23,7 @@ pub type Address = u64;
 /// CUDA 12.0, as the driver writes versions.
 const OLDEST_DRIVER: i32 = 12_000;
 
+/// An error of the driver or of one of the libraries.
 pub fn failure(message: impl Into<String>) -> Fault {
     Fault::Other(message.into().into())
 }
@@ -50,7 +51,7 @@ pub unsafe fn output<T>(call: impl FnOnce(*mut T) -> CUresult) -> Result<T> {
     check(call(value.as_mut_ptr())).map(|()| unsafe { value.assume_init() })
 }
 
-/// What is installed.
+/// The versions of the installed libraries, and the number of GPUs.
 #[derive(Clone, Copy)]
 pub struct System {
     pub driver: i32,
@@ -71,8 +72,8 @@ fn find_system() -> Result<System, String> {
              the library on the loader's path (LD_LIBRARY_PATH, or PATH on Windows)"
         )
     };
-    // SAFETY: NVIDIA's libraries may be loaded at any time. Each is called only once it has been found, and only through
-    // symbols that all of its versions have until the version is known.
+    // SAFETY: NVIDIA's libraries may be loaded at any time. Each is called only once it has been found, and only
+    // through symbols that all of its versions have until the version is known.
     unsafe {
         if !sys::is_culib_present() {
             return Err("no NVIDIA driver was found; install one, or use the CPU".into());
@@ -107,19 +108,20 @@ fn find_system() -> Result<System, String> {
     }
 }
 
-/// What kernels may depend on.
+/// The properties of a GPU that the choice of a kernel may depend on.
 #[derive(Clone, Copy, Debug)]
 pub struct Hardware {
     /// The compute capability, as in `sm_90`.
     pub arch: usize,
     pub multiprocessors: usize,
     /// The most shared memory that a block can have, in bytes.
-    #[allow(dead_code, reason = "it is for the heavy kernels")]
     pub shared_bytes: usize,
 }
 
 /// A device's primary context, which is kept until the process ends.
 pub struct Context {
+    /// The `n` of `cuda:n`.
+    pub number: usize,
     pub raw: sys::CUcontext,
     pub name: String,
     pub hardware: Hardware,
@@ -134,7 +136,7 @@ unsafe impl Send for Context {}
 unsafe impl Sync for Context {}
 
 impl Context {
-    /// Also binds it. [`probe`] must have succeeded.
+    /// Opens a device and binds its context. [`probe`] must have succeeded.
     pub fn new(number: usize) -> Result<Self> {
         // SAFETY: each call gets handles that the driver gave, and room for what it writes.
         unsafe {
@@ -164,7 +166,7 @@ impl Context {
                 let (which, mut keep) = (sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, u64::MAX);
                 check(sys::cuMemPoolSetAttribute(pool, which, (&raw mut keep).cast()))?;
             }
-            Ok(Self { raw, name, hardware, total_bytes, pool })
+            Ok(Self { number, raw, name, hardware, total_bytes, pool })
         }
     }
 

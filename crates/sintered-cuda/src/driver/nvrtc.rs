@@ -1,4 +1,5 @@
-//! CUDA C to machine code. A driver refuses PTX from a newer NVRTC, but loads its CUBIN.
+//! Compiles CUDA C with NVRTC. The result is machine code (a CUBIN), because a driver refuses PTX from an NVRTC that is
+//! newer than itself.
 
 use std::ffi::CString;
 use std::ptr;

@@ -1,4 +1,4 @@
-//! Streams, events and graphs. The context that one belongs to must be bound when it is used.
+//! Streams, events and CUDA graphs. The context that one belongs to must be bound when it is used.
 
 use std::ptr;
 
@@ -12,8 +12,9 @@ pub struct Stream(pub sys::CUstream);
 /// A point in a stream.
 pub struct Event(sys::CUevent);
 
-/// Captured work, ready to be launched. It keeps no memory alive.
-pub struct Graph(sys::CUgraphExec);
+/// A captured sequence of launches, which one call replays. The addresses of its arguments are fixed, and it keeps no
+/// memory alive.
+pub struct CudaGraph(sys::CUgraphExec);
 
 // SAFETY: streams may be used from any thread.
 unsafe impl Send for Stream {}
@@ -24,7 +25,7 @@ unsafe impl Send for Event {}
 // SAFETY: as above.
 unsafe impl Sync for Event {}
 // SAFETY: a graph may be used from any thread, one at a time, and it is not `Sync`.
-unsafe impl Send for Graph {}
+unsafe impl Send for CudaGraph {}
 
 impl Stream {
     pub fn new() -> Result<Self> {
@@ -45,7 +46,7 @@ impl Stream {
     }
 
     /// An event that follows all work so far.
-    pub fn mark(self) -> Result<Event> {
+    pub fn record_event(self) -> Result<Event> {
         let flags = sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
         // SAFETY: the call writes the handle.
         let event = Event(unsafe { output(|event| sys::cuEventCreate(event, flags))? });
@@ -64,6 +65,18 @@ impl Stream {
         check(unsafe { sys::cuMemcpyHtoDAsync_v2(to, from.as_ptr().cast(), from.len(), self.0) })
     }
 
+    /// Queues a copy to the host.
+    ///
+    /// # Safety
+    /// `from` must hold as many bytes as `to`, and the stream must be waited for while `to` is still borrowed.
+    pub unsafe fn download(self, from: Address, to: &mut [u8]) -> Result {
+        if to.is_empty() {
+            return Ok(());
+        }
+        // SAFETY: the caller's promise.
+        check(unsafe { sys::cuMemcpyDtoHAsync_v2(to.as_mut_ptr().cast(), from, to.len(), self.0) })
+    }
+
     /// Queues a copy within the device.
     ///
     /// # Safety
@@ -73,20 +86,22 @@ impl Stream {
         if bytes == 0 { Ok(()) } else { check(unsafe { sys::cuMemcpyDtoDAsync_v2(to, from, bytes, self.0) }) }
     }
 
-    /// Records what `issue` gives to this stream, which no other thread may use meanwhile, without running it.
-    pub fn capture(self, issue: impl FnOnce() -> Result) -> Result<Graph> {
+    /// Records the work that `enqueue` gives to this stream, which no other thread may use meanwhile, without running
+    /// it.
+    pub fn capture(self, enqueue: impl FnOnce() -> Result) -> Result<CudaGraph> {
         let mut graph = ptr::null_mut();
-        // SAFETY: the capture is ended whatever `issue` returns, and the graph is destroyed once it is instantiated.
+        // SAFETY: the capture is ended whatever `enqueue` returns, and the graph is destroyed once it is instantiated.
         unsafe {
             // The stricter modes would forbid other threads, and cuBLAS, to allocate or load code meanwhile.
             check(sys::cuStreamBeginCapture_v2(self.0, sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED))?;
-            let issued = issue();
+            let enqueued = enqueue();
             let ended = check(sys::cuStreamEndCapture(self.0, &mut graph));
-            let ready = issued.and(ended).and_then(|()| output(|out| sys::cuGraphInstantiateWithFlags(out, graph, 0)));
+            let instantiated =
+                enqueued.and(ended).and_then(|()| output(|out| sys::cuGraphInstantiateWithFlags(out, graph, 0)));
             if !graph.is_null() {
                 sys::cuGraphDestroy(graph);
             }
-            ready.map(Graph)
+            instantiated.map(CudaGraph)
         }
     }
 }
@@ -98,7 +113,7 @@ impl Event {
         check(unsafe { sys::cuEventRecord(self.0, stream.0) })
     }
 
-    pub fn has_passed(&self) -> bool {
+    pub fn has_completed(&self) -> bool {
         // SAFETY: the handle is alive.
         unsafe { sys::cuEventQuery(self.0) == CUresult::CUDA_SUCCESS }
     }
@@ -116,7 +131,7 @@ impl Drop for Event {
     }
 }
 
-impl Graph {
+impl CudaGraph {
     /// # Safety
     /// Every address that was captured must still be that of the buffer that it stood for.
     pub unsafe fn launch(&self, stream: Stream) -> Result {
@@ -125,7 +140,7 @@ impl Graph {
     }
 }
 
-impl Drop for Graph {
+impl Drop for CudaGraph {
     fn drop(&mut self) {
         // SAFETY: launches in flight run to their end.
         unsafe { sys::cuGraphExecDestroy(self.0) };

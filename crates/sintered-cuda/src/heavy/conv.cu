@@ -1,17 +1,18 @@
-// Convolution and its two gradients as implicit matrix products. No matrix of patches is ever written.
+// Convolution and its two gradients as implicit GEMMs: matrix products whose matrix of patches is gathered tile by
+// tile, and never written (Chetlur and others, 2014, "cuDNN: Efficient Primitives for Deep Learning").
 //
-//   FORM            rows           columns   summed over
+//   DIRECTION       rows           columns   summed over
 //   FORWARD         result pixels  outputs   taps, inputs
 //   INPUT_GRAD      image pixels   inputs    taps, outputs
 //   WEIGHT_GRAD     taps, inputs   outputs   result pixels
 //
-// A block makes `BM` by `BN` sums. `blockIdx.y` splits the sum into parts, which `add_parts` then adds in order.
+// A block makes `BM` by `BN` sums. `blockIdx.y` splits the sum (split-K), and `add_partials` adds the parts in order.
 // `CHUNKED` promises that a group's inputs and outputs are whole chunks.
 
 enum { FORWARD, INPUT_GRAD, WEIGHT_GRAD };
 
 constexpr int BK = 4 * CHUNK, MI = BM / WARPS_M / 16, NI = BN / WARPS_N / 8;
-constexpr bool A_ACROSS = FORM == WEIGHT_GRAD, B_ACROSS = FORM != INPUT_GRAD;
+constexpr bool A_ACROSS = DIRECTION == WEIGHT_GRAD, B_ACROSS = DIRECTION != INPUT_GRAD;
 constexpr int A_PITCH = A_ACROSS ? BM + 8 : BK + CHUNK, A_SIZE = A_PITCH * (A_ACROSS ? BK : BM);
 constexpr int B_PITCH = B_ACROSS ? BN + 8 : BK + CHUNK, B_SIZE = B_PITCH * (B_ACROSS ? BK : BN);
 
@@ -23,14 +24,14 @@ struct Axis { int size, stride, offset, step, taps, first, skip; };
 // convolution with stride 1, and no zero is ever multiplied.
 INLINE Axis axis_of(const Convolution& c, int axis, int phase) {
     const int stride = c.stride[axis], dilation = c.dilation[axis], taps = c.taps[axis], skip = c.tap_period[axis];
-    for (int first = 0; FORM == INPUT_GRAD && first < min(taps, skip); ++first) {
-        const int reach = phase + c.padding[axis] - first * dilation;
-        if (reach % stride == 0) {
-            return {c.result[axis], 1, reach / stride, -(dilation / (stride / skip)), (taps - first - 1) / skip + 1,
+    for (int first = 0; DIRECTION == INPUT_GRAD && first < min(taps, skip); ++first) {
+        const int offset = phase + c.padding[axis] - first * dilation;
+        if (offset % stride == 0) {
+            return {c.result[axis], 1, offset / stride, -(dilation / (stride / skip)), (taps - first - 1) / skip + 1,
                 first, skip};
         }
     }
-    return FORM == INPUT_GRAD ? Axis{} : Axis{c.image[axis], stride, -c.padding[axis], dilation, taps, 0, 1};
+    return DIRECTION == INPUT_GRAD ? Axis{} : Axis{c.image[axis], stride, -c.padding[axis], dilation, taps, 0, 1};
 }
 
 struct Tap { int y, x, channel; };
@@ -79,7 +80,7 @@ struct Patches {
 
 // A thread's chunks of a tile whose columns are taps. They lie in one column, or if `ALONG` in one row, so that what
 // changes from tile to tile is found once for all of them.
-template <int ROWS, int COLUMNS, int PITCH, bool ALONG> struct Share {
+template <int ROWS, int COLUMNS, int PITCH, bool ALONG> struct ThreadChunks {
     static constexpr int ACROSS = ALONG ? THREADS / ROWS : COLUMNS / CHUNK, CHUNKS = ROWS * COLUMNS / CHUNK / THREADS;
     static constexpr int WINDOWS = ALONG ? 1 : CHUNKS, TAPS = ALONG ? CHUNKS : 1;
     static INLINE int row(int i) { return threadIdx.x / ACROSS + i % WINDOWS * (THREADS / ACROSS); }
@@ -110,7 +111,7 @@ template <int ROWS, int COLUMNS, int PITCH, bool ALONG> struct Share {
 
 // `gathered` is the images, or for `INPUT_GRAD` the gradient. `other` is the filters, or for `WEIGHT_GRAD` the
 // gradient.
-TILED_KERNEL convolve(const T* gathered, const T* other, const Out* bias, Out* output, float* parts, Convolution c) {
+TILED_KERNEL convolve(const T* gathered, const T* other, const Out* bias, Out* output, float* partials, Convolution c) {
     extern __shared__ uint4 shared[];
     T* const tiles = (T*)shared;
     unsigned block = blockIdx.x;
@@ -119,22 +120,22 @@ TILED_KERNEL convolve(const T* gathered, const T* other, const Out* bias, Out* o
         block /= count;
         return digit;
     };
-    const int columns = FORM == INPUT_GRAD ? c.inputs : c.outputs, left = next((columns + BN - 1) / BN) * BN;
-    const int phase_x = FORM == INPUT_GRAD ? next(c.phases[1]) : 0;
-    const int phase_y = FORM == INPUT_GRAD ? next(c.phases[0]) : 0;
+    const int columns = DIRECTION == INPUT_GRAD ? c.inputs : c.outputs, left = next((columns + BN - 1) / BN) * BN;
+    const int phase_x = DIRECTION == INPUT_GRAD ? next(c.phases[1]) : 0;
+    const int phase_y = DIRECTION == INPUT_GRAD ? next(c.phases[0]) : 0;
     const int top = next((c.rows + BM - 1) / BM) * BM, group = block;
 
-    const int channels = FORM == INPUT_GRAD ? c.outputs : c.inputs, all_outputs = c.groups * c.outputs;
+    const int channels = DIRECTION == INPUT_GRAD ? c.outputs : c.inputs, all_outputs = c.groups * c.outputs;
     const Patches patches{gathered + group * channels, axis_of(c, 0, phase_y), axis_of(c, 1, phase_x), channels,
         c.groups * channels};
     const bool chunked = CHUNKED || channels % CHUNK == 0;
-    const int depth =
-        FORM == WEIGHT_GRAD ? c.batch * c.result[0] * c.result[1] : patches.down.taps * patches.across.taps * channels;
+    const int depth = DIRECTION == WEIGHT_GRAD ? c.batch * c.result[0] * c.result[1]
+                                               : patches.down.taps * patches.across.taps * channels;
     const Matrix second{other + group * c.outputs, all_outputs, 1, depth, c.outputs, CHUNKED};
     const int steps = (depth + BK - 1) / BK, share = (steps + gridDim.y - 1) / gridDim.y, first = blockIdx.y * share;
 
-    using A = Share<A_ACROSS ? BK : BM, A_ACROSS ? BM : BK, A_PITCH, A_ACROSS>;
-    using B = Share<BN, BK, B_PITCH, false>;
+    using A = ThreadChunks<A_ACROSS ? BK : BM, A_ACROSS ? BM : BK, A_PITCH, A_ACROSS>;
+    using B = ThreadChunks<BN, BK, B_PITCH, false>;
     Tap taps[A::TAPS];
     Window windows[A::WINDOWS];
     UNROLLED(i, A::TAPS) taps[i] = patches.tap(A::column(i) + (A_ACROSS ? top : first * BK));
@@ -172,7 +173,7 @@ TILED_KERNEL convolve(const T* gathered, const T* other, const Out* bias, Out* o
     });
 
     const int first_column = left + warp_left;
-    if (FORM == FORWARD && bias && blockIdx.y == 0) UNROLLED(j, NI) UNROLLED(odd, 2) {
+    if (DIRECTION == FORWARD && bias && blockIdx.y == 0) UNROLLED(j, NI) UNROLLED(odd, 2) {
         const int column = first_column + column_of(j, odd);
         const float added = column < columns ? widen(bias[group * columns + column]) : 0.0f;
         UNROLLED(i, MI) UNROLLED(h, 2) sums[i][j][2 * h + odd] += added;
@@ -181,7 +182,7 @@ TILED_KERNEL convolve(const T* gathered, const T* other, const Out* bias, Out* o
         UNROLLED(i, MI) UNROLLED(h, 2) {
             int row = top + warp_top + row_of(i, 2 * h);
             if (row >= c.rows) continue;
-            if (FORM == INPUT_GRAD) {
+            if (DIRECTION == INPUT_GRAD) {
                 const Pixel at = pixel_of(c, row);
                 const int y = at.y * c.stride[0] + phase_y, x = at.x * c.stride[1] + phase_x;
                 if (y >= c.image[0] || x >= c.image[1]) continue;
@@ -190,7 +191,7 @@ TILED_KERNEL convolve(const T* gathered, const T* other, const Out* bias, Out* o
             write_row(to + ((i64)row * c.groups + group) * columns + first_column, sums[i], h, columns - first_column);
         }
     };
-    if constexpr (sizeof(Out) == 4) store(gridDim.y > 1 ? parts + blockIdx.y * c.len : (float*)output);
-    else if (gridDim.y > 1) store(parts + blockIdx.y * c.len);
+    if constexpr (sizeof(Out) == 4) store(gridDim.y > 1 ? partials + blockIdx.y * c.len : (float*)output);
+    else if (gridDim.y > 1) store(partials + blockIdx.y * c.len);
     else store(output);
 }

@@ -71,7 +71,7 @@ KERNEL(THREADS) input_grad(const T* __restrict__ gradient, const T* __restrict__
 // A block takes one tap and input for 32 outputs, and the part `blockIdx.y` of the result's lines. Each warp takes
 // some.
 KERNEL(THREADS) weight_grad(const T* __restrict__ images, const T* __restrict__ gradient, const Out*, Out* filters,
-                            float* parts, Convolution c) {
+                            float* partials, Convolution c) {
     __shared__ float sums[THREADS];
     constexpr int WARPS = THREADS / 32;
     const int all_inputs = c.groups * c.inputs, all_outputs = c.groups * c.outputs;
@@ -96,6 +96,6 @@ KERNEL(THREADS) weight_grad(const T* __restrict__ images, const T* __restrict__ 
     if (threadIdx.x >= 32 || output >= all_outputs) return;
     for (int warp = 1; warp < WARPS; ++warp) sum += sums[warp * 32 + threadIdx.x];
     const i64 place = (i64)row * all_outputs + output;
-    if (gridDim.y > 1) parts[blockIdx.y * c.len + place] = sum;
+    if (gridDim.y > 1) partials[blockIdx.y * c.len + place] = sum;
     else filters[place] = narrow<Out>(sum);
 }

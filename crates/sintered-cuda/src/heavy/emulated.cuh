@@ -25,14 +25,14 @@ template <int PENDING> __noinline__ void await_copies() {
     if (copies.first == copies.end) copies.first = copies.end = copies.group = 0;
 }
 
-template <bool TURNED> __noinline__ void load_matrices(unsigned (&to)[4], const void* row) {
+template <bool TRANSPOSED> __noinline__ void load_matrices(unsigned (&to)[4], const void* row) {
     assert((size_t)row % 16 == 0);
     const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
     for (int m = 0; m < 4; ++m) {
         const auto halves = [&](int r) {
             return (const unsigned short*)__shfl_sync(ALL_LANES, (size_t)row, 8 * m + r);
         };
-        to[m] = TURNED ? halves(2 * t)[g] | (unsigned)halves(2 * t + 1)[g] << 16 : ((const unsigned*)halves(g))[t];
+        to[m] = TRANSPOSED ? halves(2 * t)[g] | (unsigned)halves(2 * t + 1)[g] << 16 : ((const unsigned*)halves(g))[t];
     }
 }
 

@@ -26,13 +26,13 @@ template <int PENDING> INLINE void await_copies() {
 }
 
 // Loads four matrices of 8 rows of 16 bytes. Lane `8m + r` points at row `r` of matrix `m`, and lane `4r + w` gets word
-// `w` of it in `to[m]`. If `TURNED`, each is first transposed as 8 by 8 halves.
-template <bool TURNED> INLINE void load_matrices(unsigned (&to)[4], const void* row) {
+// `w` of it in `to[m]`. If `TRANSPOSED`, each is first transposed as 8 by 8 halves.
+template <bool TRANSPOSED> INLINE void load_matrices(unsigned (&to)[4], const void* row) {
     const unsigned place = __cvta_generic_to_shared(row);
 #define LOAD(turn) \
     asm volatile("ldmatrix.sync.aligned.m8n8.x4" turn ".shared.b16 {%0, %1, %2, %3}, [%4];" \
                  : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(place) : "memory")
-    if constexpr (TURNED) LOAD(".trans");
+    if constexpr (TRANSPOSED) LOAD(".trans");
     else LOAD("");
 #undef LOAD
 }

@@ -21,8 +21,8 @@ KERNEL(256) narrow_dots(const float* __restrict__ x, Weights w, const float* bia
     const i64 output = (i64)blockIdx.x * 8 + threadIdx.x / 32, top = blockIdx.y * ROWS;
     if (output >= w.rows) return;
     float sums[ROWS] = {};
-    in_runs(w.columns, [&](auto run) {
-        constexpr int V = COUNT(run);
+    with_vector_width(w.columns, [&](auto vec) {
+        constexpr int V = COUNT(vec);
 #pragma unroll 4
         for (i64 input = threadIdx.x % 32 * V; input < w.columns; input += 32 * V) {
             float weights[V], values[V];
@@ -39,10 +39,10 @@ KERNEL(256) narrow_dots(const float* __restrict__ x, Weights w, const float* bia
     }
 }
 
-// For weights `[inputs, outputs]`. A thread makes a run of outputs, over the part `blockIdx.z` of the inputs.
-KERNEL(256) narrow_sums(const float* __restrict__ x, Weights w, const float* bias, float* parts, int count) {
-    in_runs(w.columns, [&](auto run) {
-        constexpr int V = COUNT(run);
+// For weights `[inputs, outputs]`. A thread makes a vector of outputs, over the part `blockIdx.z` of the inputs.
+KERNEL(256) narrow_sums(const float* __restrict__ x, Weights w, const float* bias, float* partials, int count) {
+    with_vector_width(w.columns, [&](auto vec) {
+        constexpr int V = COUNT(vec);
         const i64 output = ((i64)blockIdx.x * blockDim.x + threadIdx.x) * V, top = blockIdx.y * ROWS;
         if (output >= w.columns) return;
         float sums[ROWS][V], weights[V];
@@ -55,7 +55,7 @@ KERNEL(256) narrow_sums(const float* __restrict__ x, Weights w, const float* bia
             }
         }
         UNROLLED(r, ROWS) if (top + r < count) {
-            write(parts + (blockIdx.z * count + top + r) * w.columns + output, sums[r]);
+            write(partials + (blockIdx.z * count + top + r) * w.columns + output, sums[r]);
         }
     });
 }

@@ -1,5 +1,5 @@
-// Pooling over channels-last images. A thread makes a run of channels of one pixel, and the gradients gather from the
-// windows that cover it, so they need no atomics. A window size of 0 stands for adaptive windows.
+// Pooling over channels-last images. A thread makes a vector of channels of one pixel, and the gradients gather from
+// the windows that cover it, so they need no atomics. A window size of 0 stands for adaptive windows.
 
 struct Pooling {
     i64 batch, channels;
@@ -7,9 +7,9 @@ struct Pooling {
 };
 
 // `start + i · step` for `i` in `0..count`. `padded` also counts the taps that fall on padding.
-struct Reach { int start, count, step, padded; };
+struct WindowSpan { int start, count, step, padded; };
 
-INLINE Reach reach(const Pooling& p, int axis, int window) {
+INLINE WindowSpan span_of(const Pooling& p, int axis, int window) {
     const int len = p.image[axis], size = p.size[axis], padding = p.padding[axis], dilation = p.dilation[axis];
     if (size == 0) {
         const int windows = p.windows[axis], start = (u64)window * len / windows;
@@ -35,24 +35,24 @@ INLINE int2 covering(const Pooling& p, int axis, int place) {
         min(int((unsigned)padded / p.stride[axis]), windows - 1));
 }
 
-// Calls `f(run, own, y, x, other)` for runs of the images of `size`. `own` is the run's offset, and `other(y, x)` that
-// of the same channels in the images of `other_size`.
+// Calls `f(vec, own, y, x, other)` for vectors of the images of `size`. `own` is the vector's offset, and `other(y, x)`
+// that of the same channels in the images of `other_size`.
 template <class F>
 INLINE void each_pixel(const Pooling& p, const int (&size)[2], const int (&other_size)[2], F f) {
-    in_runs(p.channels, [&](auto run) {
-        const u64 runs = p.channels / COUNT(run);
-        FOR_EACH(index, i64(p.batch * size[0] * size[1] * runs)) {
-            const u64 pixel = index / runs, line = pixel / size[1], sample = line / size[0];
-            const i64 first = sample * other_size[0] * other_size[1] * p.channels + (index - pixel * runs) * COUNT(run);
+    with_vector_width(p.channels, [&](auto vec) {
+        const u64 vecs = p.channels / COUNT(vec);
+        FOR_EACH(index, i64(p.batch * size[0] * size[1] * vecs)) {
+            const u64 pixel = index / vecs, line = pixel / size[1], sample = line / size[0];
+            const i64 first = sample * other_size[0] * other_size[1] * p.channels + (index - pixel * vecs) * COUNT(vec);
             const auto other = [&](int y, int x) { return first + (i64)(y * other_size[1] + x) * p.channels; };
-            f(run, index * COUNT(run), int(line - sample * size[0]), int(pixel - line * size[1]), other);
+            f(vec, index * COUNT(vec), int(line - sample * size[0]), int(pixel - line * size[1]), other);
         }
     });
 }
 
 // Calls `f(y, x)` for each element of a window, and gives what its sum is divided by.
 template <class F> INLINE float each_tap(const Pooling& p, int y, int x, F f) {
-    const Reach down = reach(p, 0, y), across = reach(p, 1, x);
+    const WindowSpan down = span_of(p, 0, y), across = span_of(p, 1, x);
     for (int i = 0; i < down.count; ++i) {
 #pragma unroll 2
         for (int j = 0; j < across.count; ++j) f(down.start + i * down.step, across.start + j * across.step);
@@ -60,24 +60,24 @@ template <class F> INLINE float each_tap(const Pooling& p, int y, int x, F f) {
     return p.counts_padding ? (float)down.padded * across.padded : (float)down.count * across.count;
 }
 
-KERNEL(256) max_pool(const T* __restrict__ images, T* __restrict__ values, int* places, Pooling p) {
+KERNEL(256) max_pool(const T* __restrict__ images, T* __restrict__ values, int* indices, Pooling p) {
     each_pixel(p, p.windows, p.image, [&](auto length, i64 own, int y, int x, auto other) {
         constexpr int V = COUNT(length);
-        float best[V], run[V];
-        Run<int, V> where;
+        float best[V], vec[V];
+        Vector<int, V> where;
         UNROLLED(v, V) best[v] = -INF, where.at[v] = -1;
         each_tap(p, y, x, [&](int y, int x) {
-            read(run, images + other(y, x));
-            UNROLLED(v, V) if (where.at[v] < 0 || (best[v] == best[v] && !(run[v] <= best[v]))) {
-                best[v] = run[v], where.at[v] = y * p.image[1] + x;
+            read(vec, images + other(y, x));
+            UNROLLED(v, V) if (where.at[v] < 0 || (best[v] == best[v] && !(vec[v] <= best[v]))) {
+                best[v] = vec[v], where.at[v] = y * p.image[1] + x;
             }
         });
         write(values + own, best);
-        *(Run<int, V>*)(places + own) = where;
+        *(Vector<int, V>*)(indices + own) = where;
     });
 }
 
-KERNEL(256) max_pool_grad(const T* __restrict__ gradient, const int* __restrict__ places, T* __restrict__ slope,
+KERNEL(256) max_pool_grad(const T* __restrict__ gradient, const int* __restrict__ indices, T* __restrict__ dx,
                           Pooling p) {
     each_pixel(p, p.image, p.windows, [&](auto length, i64 own, int y, int x, auto other) {
         constexpr int V = COUNT(length);
@@ -86,12 +86,12 @@ KERNEL(256) max_pool_grad(const T* __restrict__ gradient, const int* __restrict_
         for (int i = down.x; i <= down.y; ++i) {
 #pragma unroll 1
             for (int j = across.x; j <= across.y; ++j) {
-                const Run<int, V> where = *(const Run<int, V>*)(places + other(i, j));
+                const Vector<int, V> where = *(const Vector<int, V>*)(indices + other(i, j));
                 read(g, gradient + other(i, j));
                 UNROLLED(v, V) sums[v] += where.at[v] == y * p.image[1] + x ? g[v] : 0.0f;
             }
         }
-        write(slope + own, sums);
+        write(dx + own, sums);
     });
 }
 
@@ -99,25 +99,25 @@ KERNEL(256) avg_pool(const T* __restrict__ images, T* __restrict__ means, Poolin
     each_pixel(p, p.windows, p.image, [&](auto length, i64 own, int y, int x, auto other) {
         constexpr int V = COUNT(length);
         // Each line is summed apart, which keeps the sum over a large window accurate.
-        float sums[V] = {}, line[V] = {}, run[V];
+        float sums[V] = {}, line[V] = {}, vec[V];
         int latest = -1;
         const float divisor = each_tap(p, y, x, [&](int y, int x) {
             if (y != latest) UNROLLED(v, V) sums[v] += line[v], line[v] = 0;
             latest = y;
-            read(run, images + other(y, x));
-            UNROLLED(v, V) line[v] += run[v];
+            read(vec, images + other(y, x));
+            UNROLLED(v, V) line[v] += vec[v];
         });
         UNROLLED(v, V) sums[v] = (sums[v] + line[v]) / divisor;
         write(means + own, sums);
     });
 }
 
-KERNEL(256) avg_pool_grad(const T* __restrict__ gradient, T* __restrict__ slope, Pooling p) {
+KERNEL(256) avg_pool_grad(const T* __restrict__ gradient, T* __restrict__ dx, Pooling p) {
     each_pixel(p, p.image, p.windows, [&](auto length, i64 own, int y, int x, auto other) {
         constexpr int V = COUNT(length);
         // What a window divides by along an axis, or 0 if its taps step over `place`.
         const auto divisor = [&](int axis, int window, int place) {
-            const Reach r = reach(p, axis, window);
+            const WindowSpan r = span_of(p, axis, window);
             return r.step > 1 && (place - r.start) % r.step != 0 ? 0.0f : float(p.counts_padding ? r.padded : r.count);
         };
         const int2 down = covering(p, 0, y), across = covering(p, 1, x);
@@ -131,6 +131,6 @@ KERNEL(256) avg_pool_grad(const T* __restrict__ gradient, T* __restrict__ slope,
                 UNROLLED(v, V) sums[v] += g[v] / count;
             }
         }
-        write(slope + own, sums);
+        write(dx + own, sums);
     });
 }

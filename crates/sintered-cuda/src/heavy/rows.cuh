@@ -21,7 +21,7 @@ template <class Combine> INLINE float over_row(float x, Combine combine) {
 
 INLINE float row_sum(float x) { return over_row(x, [](float a, float b) { return a + b; }); }
 
-// One thread's share of a row, in runs of `V` elements. Threads beyond the last row have an empty one.
+// One thread's share of a row, in vectors of `V` elements. Threads beyond the last row have an empty one.
 template <int V> struct Row {
     static constexpr int value = V;
     i64 index, start, width;
@@ -37,11 +37,11 @@ template <int V> struct Row {
 
 // Calls `f` on this block's rows.
 template <class F> INLINE void each_row(const Rows& m, F f) {
-    in_runs(m.width, [&](auto run) {
+    with_vector_width(m.width, [&](auto vec) {
         for (i64 first = (i64)blockIdx.x * blockDim.y; first < m.rows; first += (i64)gridDim.x * blockDim.y) {
             const i64 row = min(first + threadIdx.y, m.rows - 1);
             const bool live = row == first + threadIdx.y;
-            f(Row<COUNT(run)>{row, row * m.width, live ? m.width : 0, live && threadIdx.x == 0});
+            f(Row<COUNT(vec)>{row, row * m.width, live ? m.width : 0, live && threadIdx.x == 0});
         }
     });
 }

@@ -1,8 +1,8 @@
 // The products with a sparse matrix.
 
 KERNEL(256) sparse_matmul(const __grid_constant__ Lookup<T> lookup, T* result) {
-    lookup.strips.visit(lookup.sparse.rows, [&](auto run, i64 row, i64 column) {
-        float sums[COUNT(run)];
+    lookup.strips.visit(lookup.sparse.rows, [&](auto vec, i64 row, i64 column) {
+        float sums[COUNT(vec)];
         lookup.sum(row, column, sums);
         write(result + row * lookup.strips.width + column, sums);
     });
@@ -10,23 +10,24 @@ KERNEL(256) sparse_matmul(const __grid_constant__ Lookup<T> lookup, T* result) {
 
 // Adds to `sums` with atomics, so the order of the terms varies.
 KERNEL(256) sparse_matmul_grad(Sparse<T> sparse, Dense<const T> gradient, Dense<float> sums, Strips strips,
-                               Alarm alarm) {
-    if (alarm.is_raised()) return;
-    strips.visit(sparse.rows, [&](auto run, i64 row, i64 column) {
-        float g[COUNT(run)];
+                               ErrorFlag errors) {
+    if (errors.is_set()) return;
+    strips.visit(sparse.rows, [&](auto vec, i64 row, i64 column) {
+        float g[COUNT(vec)];
         read(g, gradient.at(row, column));
-        spread(sparse, sums, row, column, g);
+        add_to_selected_rows(sparse, sums, row, column, g);
     });
 }
 
-// Adds the terms in the order of the entries. A warp owns 32 runs of every `owners`th feature, a power of two, and
+// Adds the terms in the order of the entries. A warp owns 32 vectors of every `owners`th feature, a power of two, and
 // reads all the ids to find its own.
 KERNEL(256) ordered_sparse_matmul_grad(Sparse<T> sparse, Dense<const T> gradient, Dense<float> sums, Strips strips,
-                                       u32 owners, Alarm alarm) {
-    const i64 warp = ((i64)blockIdx.x * blockDim.x + threadIdx.x) / 32, first_column = warp / owners * 32 * strips.run;
-    if (alarm.is_raised() || first_column >= strips.width) return;
+                                       u32 owners, ErrorFlag errors) {
+    const i64 warp = ((i64)blockIdx.x * blockDim.x + threadIdx.x) / 32;
+    const i64 first_column = warp / owners * 32 * strips.vector_width;
+    if (errors.is_set() || first_column >= strips.width) return;
     const int lane = threadIdx.x % 32;
-    const i64 column = first_column + lane * strips.run;
+    const i64 column = first_column + lane * strips.vector_width;
     for (i64 first = 0; first < sparse.entries; first += 4 * 32) {
         u32 ids[4];
         UNROLLED(i, 4) ids[i] = first + 32 * i + lane < sparse.entries ? sparse.ids[first + 32 * i + lane] : ~0u;
@@ -36,11 +37,11 @@ KERNEL(256) ordered_sparse_matmul_grad(Sparse<T> sparse, Dense<const T> gradient
             for (u32 found = __ballot_sync(ALL_LANES, own_row >= 0); found; found &= found - 1) {
                 const int finder = __ffs(found) - 1, row = __shfl_sync(ALL_LANES, own_row, finder);
                 const u32 id = __shfl_sync(ALL_LANES, ids[i], finder);
-                if (column < strips.width) in_runs(strips.run, [&](auto run) {
-                    float g[COUNT(run)], sum[COUNT(run)];
+                if (column < strips.width) with_vector_width(strips.vector_width, [&](auto vec) {
+                    float g[COUNT(vec)], sum[COUNT(vec)];
                     read(g, gradient.at(row, column));
                     read(sum, sums.at(id, column));
-                    UNROLLED(v, COUNT(run)) sum[v] = fmaf(sparse.value(first + 32 * i + finder), g[v], sum[v]);
+                    UNROLLED(v, COUNT(vec)) sum[v] = fmaf(sparse.value(first + 32 * i + finder), g[v], sum[v]);
                     write(sums.at(id, column), sum);
                 });
             }
@@ -54,8 +55,8 @@ KERNEL(256) sparse_dots(Sparse<T> sparse, Dense<const T> gradient, Dense<const T
     const u32 id = entry < sparse.entries ? sparse.ids[entry] : ~0u;
     const i64 row = id < sparse.features ? sparse.row_of(entry) : -1;
     float sum = 0;
-    if (row >= 0) in_runs(strips.run, [&](auto run) {
-        constexpr int V = COUNT(run);
+    if (row >= 0) with_vector_width(strips.vector_width, [&](auto vec) {
+        constexpr int V = COUNT(vec);
 #pragma unroll 2
         for (i64 column = threadIdx.x % strips.lanes * V; column < strips.width; column += strips.lanes * V) {
             float g[V], weights[V];

@@ -157,8 +157,8 @@ struct Matrix {
     }
 };
 
-// Calls `use(index, stage)` for each of `count` tiles, while `fetch(index, stage)` runs `STAGES - 1` tiles ahead.
-// Copies that were started before arrive with the first tile.
+// A multi-stage software pipeline. It calls `use(index, stage)` for each of `count` tiles, while
+// `fetch(index, stage)` runs `STAGES - 1` tiles ahead. Copies that were started before arrive with the first tile.
 template <class Fetch, class Use> INLINE void pipeline(int count, Fetch fetch, Use use) {
 #pragma unroll 1
     for (int ahead = 0; ahead < count + STAGES - 1; ++ahead) {

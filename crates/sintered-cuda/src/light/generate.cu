@@ -1,3 +1,5 @@
+// Counting, and random numbers.
+
 KERNEL(256) iota(i64* y, i64 len) {
     FOR_EACH(i, len) y[i] = i;
 }
@@ -12,6 +14,7 @@ KERNEL(256) draw(const u64* key, u32* y, i64 words, u64 skip, i32 distribution) 
             for (int j = 0; j < 4; j += 2) {
                 f32 a = unit_interval(block.v[j]), b = unit_interval(block.v[j + 1]);
                 if (distribution == NORMAL) {
+                    // The Box-Muller transform makes two normal numbers of two uniform ones.
                     const f32 radius = sqrtf(-2 * logf(1 - a));
                     a = radius * cospif(2 * b), b = radius * sinpif(2 * b);
                 }

@@ -1,4 +1,4 @@
-//! Counting, and random numbers.
+//! Counting, and random numbers from Philox, which are bit for bit those of the CPU if they are uniform.
 
 use sintered_ir::op::{Distribution, Random};
 

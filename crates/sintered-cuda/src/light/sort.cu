@@ -1,5 +1,5 @@
-// A stable sort of the rows of a matrix of T. Each element finds its own place by counting those that come before it:
-// first within a run that a block holds, and then among the runs that are merged.
+// A stable merge sort of the rows of a matrix of T. Each element finds its own place by counting those that come
+// before it: first within a run that a block holds, and then, by binary search, among the runs that are merged.
 
 // Unsigned keys in the order of the values. Zeros are equal, and NaN is the largest.
 INLINE u32 key_of(f32 x) {
@@ -42,8 +42,8 @@ KERNEL(256) sort_runs(const T* x, Runs to, i64 rows, i64 len, i32 run, i32 desce
     if (!live) return;
     int place = 0;
     for (int other = 0; other < count; other++) {
-        const Key rival = keys[threadIdx.x - own + other];
-        place += rival < key || (rival == key && other < own);
+        const Key other_key = keys[threadIdx.x - own + other];
+        place += other_key < key || (other_key == key && other < own);
     }
     to.put(row, start, place, key, start + own);
 }
@@ -59,8 +59,8 @@ KERNEL(256) merge_runs(Runs from, Runs to, i64 rows, i64 len, i64 run) {
             i64 low = 0, high = min(min(run, from.keep), len - other);
             while (low < high) {
                 const i64 middle = (low + high) / 2;
-                const Key rival = from.keys[row * len + other + middle];
-                if (rival < key || (rival == key && other < own)) low = middle + 1; else high = middle;
+                const Key other_key = from.keys[row * len + other + middle];
+                if (other_key < key || (other_key == key && other < own)) low = middle + 1; else high = middle;
             }
             place += low;
         }

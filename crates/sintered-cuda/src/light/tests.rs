@@ -3,6 +3,7 @@ use sintered_ir::op::*;
 use sintered_ir::{DType, Layout, Number};
 
 use crate::recipe::{Array, Base, Ptr, Recipe};
+use crate::select::write_recipe;
 use crate::testing::{Sample, agree, contiguous, device};
 
 /// Indices below `limit`.
@@ -126,8 +127,9 @@ fn a_transposed_or_padded_factor_is_not_copied() {
         ptr: Ptr::start(Base::Buffer(buffer)),
         spec: sintered_ir::Spec::new(DType::F32, Layout::strided(&shape, &strides).unwrap()),
     };
-    let mut recipe = Recipe::new(device().0.context.hardware, false, true);
+    let mut recipe = Recipe::new(device().0.context.hardware, false);
     let (factors, product) = ([array(0, [3, 5], [1, 7]), array(1, [5, 4], [9, 1])], array(2, [3, 4], [4, 1]));
-    recipe.op(&Matmul { precision: Precision::of(DType::F32) }.into(), &factors, &[product]).unwrap();
+    let op = Matmul { precision: Precision::of(DType::F32) }.into();
+    write_recipe(&mut recipe, &op, &factors, &[product]).unwrap();
     assert_eq!((recipe.commands.len(), recipe.scratch_bytes), (1, 0));
 }

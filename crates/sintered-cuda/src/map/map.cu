@@ -1,13 +1,13 @@
-// A map whose outputs are all stored. `Fixed`, `fix` and `visit` are printed from its expression.
-INLINE void work(const Job& job, u32 block) {
-    if (!CAN_FAIL && job.alarm.is_raised()) return;
-    FIND_FIXED
-    const Index step = (Index)job.blocks * blockDim.x;
-    for (Index point = (Index)block * blockDim.x + threadIdx.x; point < job.kept.count; point += step) {
+// A map whose outputs are all stored. `Invariants`, `find_invariants` and `visit` come from `codegen.rs`.
+INLINE void work(const Params& params, u32 block) {
+    if (!CAN_FAIL && params.errors.is_set()) return;
+    FIND_INVARIANTS
+    const Index step = (Index)params.blocks * blockDim.x;
+    for (Index point = (Index)block * blockDim.x + threadIdx.x; point < params.kept.count; point += step) {
         Index at[ARRAYS] = {};
-        const Index quad = job.kept.locate(point, at);
-        visit(job, fixed, at, job.quads.lanes(quad));
+        const Index quad = params.kept.locate(point, at);
+        visit(params, invariants, at, params.quads.lanes(quad));
     }
 }
 
-JOB_KERNEL(map)
+BATCHABLE_KERNEL(map)

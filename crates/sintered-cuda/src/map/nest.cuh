@@ -1,4 +1,5 @@
-// Walking strided arrays four elements at a time; `nest.rs` is the other half. Needs ARRAYS, RANK and HUGE.
+// Visits strided arrays a quad, or four elements, at a time. `nest.rs` is the host's side, and defines ARRAYS, RANK and
+// HUGE.
 #if HUGE
 typedef u64 Index;
 struct Extent {

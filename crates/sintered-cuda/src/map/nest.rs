@@ -1,16 +1,17 @@
-//! The loops of a kernel that visits several strided arrays of one shape together; `nest.cuh` is the other half.
+//! The loops of a kernel that visits several strided arrays of one shape together. `nest.cuh` is the kernels' side.
 //!
-//! Each thread takes four elements of the innermost loop. They are neighbours, moved by one instruction, where that
-//! suits every array that is dense along it; else they lie a quarter of the line apart, so that neighbouring threads still
-//! touch neighbouring elements. Which it is, like every size and stride, is an argument, so one source serves all.
+//! Each thread takes a *quad*: four elements of the innermost loop, called its lanes. They are neighbours, moved by one
+//! vector instruction, where that suits every array that is dense along the loop. Otherwise they lie a quarter of the
+//! loop apart, so that neighbouring threads still touch neighbouring elements. That choice is an argument, like every
+//! size and stride, so one source serves all.
 
 use sintered_ir::{AxisSet, Layout};
 
-use crate::recipe::{Args, Array, Divisor, source};
+use crate::recipe::{Args, Array, Divisor, VECTOR_BYTES, source};
 
 /// The loops that a source has room for, unless it needs more.
 const RANK: usize = 5;
-/// The side of the tiles in which arrays of different memory orders are walked.
+/// The side of the tiles in which arrays of different memory orders are visited.
 const TILE: usize = 32;
 
 #[derive(Clone)]
@@ -20,20 +21,26 @@ struct Loop {
     strides: Vec<usize>,
 }
 
+impl Loop {
+    /// Whether a loop with these strides goes on, in every array, where this one ends. The two are then one loop.
+    fn continues_with(&self, outer_strides: &[usize]) -> bool {
+        self.strides.iter().zip(outer_strides).all(|(inner, &outer)| inner * self.size == outer)
+    }
+}
+
 /// Loops, the innermost first. There is at least one.
 #[derive(Clone)]
 pub struct Nest(Vec<Loop>);
 
 impl Nest {
+    /// `axes` come innermost first.
     fn new(arrays: &[Array], axes: impl Iterator<Item = usize>) -> Self {
         let mut loops: Vec<Loop> = Vec::new();
         for axis in axes {
             let strides: Vec<usize> = arrays.iter().map(|array| array.strides()[axis]).collect();
             let size = arrays[0].shape()[axis];
             match loops.last_mut() {
-                Some(inner) if inner.strides.iter().zip(&strides).all(|(a, &b)| a * inner.size == b) => {
-                    inner.size *= size
-                }
+                Some(inner) if inner.continues_with(&strides) => inner.size *= size,
                 _ => loops.push(Loop { size, strides }),
             }
         }
@@ -57,9 +64,11 @@ impl Nest {
     /// that it uses every byte of the cache lines that it touches.
     fn tile(&mut self) {
         let inner = &self.0[0];
-        let crosses = |outer: &Loop| outer.strides.iter().zip(&inner.strides).any(|(&a, &b)| a == 1 && b > 1);
+        let is_transposed = |(&outer, &inner): (&usize, &usize)| outer == 1 && inner > 1;
+        let is_dense_across = |outer: &Loop| outer.strides.iter().zip(&inner.strides).any(is_transposed);
+        let Some(other) = (1..self.0.len()).find(|&outer| is_dense_across(&self.0[outer])) else { return };
+        // A side divides its loop evenly, and holds whole quads.
         let side = |size: usize| (TILE / 4..=2 * TILE).rev().find(|&side| size.is_multiple_of(side) && side % 4 == 0);
-        let Some(other) = self.0.iter().skip(1).position(crosses).map(|position| position + 1) else { return };
         let (Some(across), Some(down)) = (side(inner.size), side(self.0[other].size)) else { return };
         if self.0.len() + 2 > RANK {
             return;
@@ -77,52 +86,74 @@ impl Nest {
     }
 }
 
-pub struct Walk {
+/// How the innermost loop is cut into quads: lane `j` of quad `q` is its element `q · pitch + j · gap`.
+struct Quads {
+    len: usize,
+    pitch: usize,
+    gap: usize,
+}
+
+/// How the lanes of a quad lie in one array.
+struct Lanes {
+    /// The elements from one to the next.
+    stride: usize,
+    /// Whether one vector instruction moves all four.
+    is_packed: bool,
+}
+
+/// All the loops of one kernel.
+pub struct IterationSpace {
     arrays: Vec<Array>,
+    /// The loops over the axes that the outputs have.
     pub kept: Nest,
+    /// The loops over the axes that are reduced.
     pub reduced: Nest,
-    /// Whether the quads lie along the innermost of the reduced loops, not of the kept ones.
+    /// Whether the quads lie along the innermost of the reduced loops, and not of the kept ones.
     pub along_reduced: bool,
-    /// The elements of that loop, and the distance between its quads and between the lanes of one.
-    quads: [usize; 3],
-    /// For each array, the elements between lanes, and whether a quad is one vector.
-    lanes: Vec<(usize, bool)>,
+    quads: Quads,
+    /// For each array.
+    lanes: Vec<Lanes>,
     /// Whether offsets need 64 bits.
     huge: bool,
 }
 
-impl Walk {
+impl IterationSpace {
     /// Visits `arrays`, which all have the shape of `leader`, in its memory order.
-    pub fn new(arrays: Vec<Array>, leader: &Layout, reduced: AxisSet) -> Self {
+    pub fn new(arrays: Vec<Array>, leader: &Layout, reduced_axes: AxisSet) -> Self {
         let axes: Vec<usize> = leader.order().into_iter().rev().filter(|&axis| leader.shape()[axis] != 1).collect();
-        let nest =
-            |wanted: bool| Nest::new(&arrays, axes.iter().copied().filter(|&axis| reduced.contains(axis) == wanted));
-        let along_reduced = axes.first().is_some_and(|&axis| reduced.contains(axis));
-        let mut nests = [nest(false), nest(true)];
-        if reduced.is_empty() {
-            nests[0].tile();
+        let mut kept = Nest::new(&arrays, axes.iter().copied().filter(|&axis| !reduced_axes.contains(axis)));
+        let mut reduced = Nest::new(&arrays, axes.iter().copied().filter(|&axis| reduced_axes.contains(axis)));
+        if reduced_axes.is_empty() {
+            kept.tile();
         }
 
-        let own = usize::from(along_reduced);
-        let outer = || nests[own].0[1..].iter().chain(&nests[1 - own].0);
-        let line = &nests[own].0[0];
-        let packs = |index: usize| {
-            let aligned = arrays[index].ptr.is_aligned((4 * arrays[index].dtype.size()).min(16));
-            line.strides[index] == 1 && aligned && outer().all(|level| level.strides[index].is_multiple_of(4))
+        let along_reduced = axes.first().is_some_and(|&axis| reduced_axes.contains(axis));
+        let (with_quads, other) = if along_reduced { (&mut reduced, &kept) } else { (&mut kept, &reduced) };
+        let (innermost, outer) = with_quads.0.split_first_mut().expect("a nest has at least one loop");
+        let is_dense = |index: usize| innermost.strides[index] == 1;
+        let can_pack = |index: usize| {
+            let quad_bytes = (4 * arrays[index].dtype.size()).min(VECTOR_BYTES);
+            let stays_aligned = outer.iter().chain(&other.0).all(|level| level.strides[index].is_multiple_of(4));
+            is_dense(index) && arrays[index].ptr.is_aligned(quad_bytes) && stays_aligned
         };
-        let mut dense = (0..arrays.len()).filter(|&index| line.strides[index] == 1).peekable();
-        let neighbours = dense.peek().is_some() && dense.all(packs);
-        let (len, count) = (line.size, line.size.div_ceil(4));
-        let (pitch, gap) = if neighbours { (4, 1) } else { (1, count) };
-        let lanes = (0..arrays.len()).map(|index| (line.strides[index] * gap, neighbours && packs(index))).collect();
-        let line = &mut nests[own].0[0];
-        line.size = count;
-        line.strides.iter_mut().for_each(|stride| *stride *= pitch);
+        let dense = || (0..arrays.len()).filter(|&index| is_dense(index));
+        let lanes_are_neighbours = dense().next().is_some() && dense().all(can_pack);
+
+        let (len, count) = (innermost.size, innermost.size.div_ceil(4));
+        let quads =
+            if lanes_are_neighbours { Quads { len, pitch: 4, gap: 1 } } else { Quads { len, pitch: 1, gap: count } };
+        let lanes_of = |index: usize| Lanes {
+            stride: innermost.strides[index] * quads.gap,
+            is_packed: lanes_are_neighbours && is_dense(index),
+        };
+        let lanes = (0..arrays.len()).map(lanes_of).collect();
+        // From here on, the innermost loop counts quads.
+        innermost.size = count;
+        innermost.strides.iter_mut().for_each(|stride| *stride *= quads.pitch);
 
         let points: usize = leader.shape().iter().map(|&size| size.max(1)).product();
-        let huge = arrays.iter().map(|array| array.span()).chain([points]).any(|reach| reach >= 1 << 31);
-        let [kept, reduced] = nests;
-        Self { arrays, kept, reduced, along_reduced, quads: [len, pitch, gap], lanes, huge }
+        let huge = arrays.iter().map(|array| array.span()).chain([points]).any(|extent| extent >= 1 << 31);
+        Self { arrays, kept, reduced, along_reduced, quads, lanes, huge }
     }
 
     fn rank(&self) -> usize {
@@ -144,19 +175,22 @@ impl Walk {
 
     /// As the C struct `Nest`.
     pub fn nest(&self, nest: &Nest) -> Args {
-        let idle = Loop { size: 1, strides: vec![0; self.arrays.len()] };
-        let loops = || nest.0.iter().chain(std::iter::repeat(&idle)).take(self.rank());
+        let unused = Loop { size: 1, strides: vec![0; self.arrays.len()] };
+        let loops = || nest.0.iter().chain(std::iter::repeat(&unused)).take(self.rank());
         let mut args = self.indices([nest.count(), nest.0.len()]);
-        loops().for_each(|level| if self.huge { args.push(level.size.max(1)) } else { args.push(Divisor(level.size)) });
+        for level in loops() {
+            if self.huge { args.push(level.size.max(1)) } else { args.push(Divisor(level.size)) }
+        }
         args.with(self.indices(loops().flat_map(|level| level.strides.iter().copied())))
     }
 
-    /// The fields `Strided arrays[ARRAYS]; Quads quads; Nest kept;`, with which a job begins.
-    pub fn job(&self) -> Args {
-        let mut job = Args::default();
-        for (array, &(gap, packed)) in self.arrays.iter().zip(&self.lanes) {
-            job.push(Args::default().with(array.ptr).with(self.indices([gap, packed.into()])));
+    /// The fields `Strided arrays[ARRAYS]; Quads quads; Nest kept;`, with which a kernel's `Params` begin.
+    pub fn params(&self) -> Args {
+        let mut params = Args::default();
+        for (array, lanes) in self.arrays.iter().zip(&self.lanes) {
+            params.push(Args::default().with(array.ptr).with(self.indices([lanes.stride, lanes.is_packed.into()])));
         }
-        job.with(self.indices(self.quads)).with(self.nest(&self.kept))
+        let Quads { len, pitch, gap } = self.quads;
+        params.with(self.indices([len, pitch, gap])).with(self.nest(&self.kept))
     }
 }

@@ -22,17 +22,17 @@ INLINE f64 floor_quotient(f64 a, f64 b) {
     return b == 0 ? a / b : copysign(round((a - rest) / b) - (rest != 0 && (rest < 0) != (b < 0)), a / b);
 }
 
-INLINE i64 quotient(const Alarm& alarm, i64 a, i64 b) {
-    if (b == 0) alarm.raise(0, Alarm::DIVISION, 0, 0);
+INLINE i64 quotient(const ErrorFlag& errors, i64 a, i64 b) {
+    if (b == 0) errors.raise(0, ErrorFlag::DIVISION, 0, 0);
     return b == 0 ? 0 : b == -1 ? (i64)(0 - (u64)a) : a / b;
 }
 
-INLINE i64 floor_quotient(const Alarm& alarm, i64 a, i64 b) {
-    const i64 q = quotient(alarm, a, b);
+INLINE i64 floor_quotient(const ErrorFlag& errors, i64 a, i64 b) {
+    const i64 q = quotient(errors, a, b);
     return q - ((u64)q * b != (u64)a && (a < 0) != (b < 0));
 }
 
-INLINE i64 floor_remainder(const Alarm& alarm, i64 a, i64 b) { return a - (u64)floor_quotient(alarm, a, b) * b; }
+INLINE i64 floor_remainder(const ErrorFlag& errors, i64 a, i64 b) { return a - (u64)floor_quotient(errors, a, b) * b; }
 
 INLINE i64 integer_power(i64 base, i64 exponent) {
     if (exponent < 0 && base != 1 && base != -1) return 0;

@@ -1,220 +1,187 @@
-//! From a plan's nodes to one script on its buffers, which are numbered: the arena, the inputs, and then the outputs.
+//! Turns the nodes of a plan into one list of commands, whose addresses are still symbolic.
 //!
-//! Jobs of one kernel that do not depend on each other are launched together. That is how an optimiser updates all of
-//! its parameters in a launch or two.
+//! Each node gives a recipe, which is its kernel launches and cuBLAS calls. That becomes a *stage*, which batching may
+//! merge with an earlier one. The stages between two all-reduce steps form a *segment*, which is what one CUDA graph
+//! holds. Without several ranks, the whole plan is one segment.
 
 use std::ops::Range;
 
-use sintered_ir::backend::Backend;
-use sintered_ir::graph::{Destination, Node, Operand};
+use sintered_ir::ensure;
+use sintered_ir::graph::{Node, Operand};
 use sintered_ir::op::{Op, Phase};
-use sintered_ir::plan::{Location, Plan};
-use sintered_ir::{Invalid, ensure};
+use sintered_ir::plan::Plan;
 
-use super::stops::Stop;
-use crate::Cuda;
-use crate::alarm::Steps;
+use super::all_reduce::AllReduceStep;
+use super::batching::{Access, Stage};
+use super::buffers::BufferTable;
+use crate::commands::{Bindings, CommandList};
 use crate::driver::Result;
-use crate::gpu::TICKETS;
-use crate::recipe::no_kernel;
-use crate::recipe::{Array, Base, Command, Hole, Launch, Ptr, Recipe};
-use crate::script::{Group, Script};
+use crate::error_flag::{StepLabel, StepLabels};
+use crate::gpu::Gpu;
+use crate::memory::Buffer;
+use crate::recipe::{Array, Command, Placeholder, Recipe};
+use crate::select;
 
-/// How many launches a job may move ahead of, to join others.
-const REACH: usize = 64;
-/// Stands for the flag among the buffers that a step touches.
-const FLAG: usize = usize::MAX;
-
+/// What the commands depend on, apart from the plan. Either can change between calls.
 #[derive(Clone, Copy, PartialEq)]
-pub struct Manner {
+pub struct LoweringOptions {
+    /// Whether atomic sums of floats are ruled out.
     pub deterministic: bool,
-    /// Whether steps may share launches. A profile needs them apart.
-    pub batched: bool,
+    /// Whether several nodes may share a launch.
+    pub batch_launches: bool,
 }
 
-pub struct Lowered {
-    pub manner: Manner,
-    pub script: Script,
-    /// If the steps are apart, the commands of each.
-    pub commands: Vec<Range<usize>>,
-    /// In order. Each has an empty stage of its own.
-    pub stops: Vec<Stop>,
+pub struct LoweredPlan {
+    pub options: LoweringOptions,
+    pub commands: CommandList,
+    /// In order. There is at least one.
+    pub segments: Vec<Segment>,
+    /// For each stage, its range of `commands`.
+    pub commands_of_stage: Vec<Range<usize>>,
+    /// The most scratch memory that any stage needs.
     pub scratch_bytes: usize,
-    pub uses_tickets: bool,
-    /// `None` if no step can fail.
-    pub steps: Option<Steps>,
+    pub uses_counters: bool,
+    /// A label for each node, to word its failure with, or `None` if no node can fail.
+    pub fallible_steps: Option<StepLabels>,
 }
 
-impl Lowered {
-    /// The stages before the first stop, between each two, and after the last.
-    pub fn legs(&self) -> impl Iterator<Item = Range<usize>> {
-        let ends = self.stops.iter().map(|stop| stop.stage).chain([self.commands.len()]);
-        ends.scan(0, |start, end| Some(std::mem::replace(start, end)..end))
-    }
-
-    /// The commands of these stages.
-    pub fn commands_of(&self, stages: Range<usize>) -> Range<usize> {
-        let start = |stage: usize| self.commands.get(stage).map_or(self.script.len(), |commands| commands.start);
-        start(stages.start)..start(stages.end)
-    }
+/// Commands that run without the host stepping in, and what the host does after them.
+pub struct Segment {
+    /// A range of [`LoweredPlan::commands`].
+    pub commands: Range<usize>,
+    /// A range of [`LoweredPlan::commands_of_stage`].
+    pub stages: Range<usize>,
+    /// `None` for the last segment.
+    pub all_reduce: Option<AllReduceStep>,
 }
 
-/// The bytes that each buffer must have.
-pub fn buffer_sizes(plan: &Plan) -> Vec<usize> {
-    let graph = &plan.graph;
-    let inputs = plan.read_only_inputs().map(|input| graph[graph.inputs[input]].bytes());
-    let outputs = graph.outputs.iter().map(|output| output.operand.spec.bytes());
-    [plan.arena_bytes].into_iter().chain(inputs).chain(outputs).collect()
-}
-
-/// Bytes of a buffer, and whether they are written.
-struct Touch(usize, Range<usize>, bool);
-
-/// Commands that are issued together, and all that they touch.
-struct Stage {
-    commands: Vec<Command>,
-    /// Whether they are jobs of one kernel.
-    is_batch: bool,
-    touches: Vec<Touch>,
-    scratch_bytes: usize,
-    tickets: usize,
-}
-
-impl Stage {
-    fn conflicts(&self, other: &Self) -> bool {
-        let clash =
-            |a: &Touch, b: &Touch| a.0 == b.0 && (a.2 || b.2) && a.1.start.max(b.1.start) < a.1.end.min(b.1.end);
-        self.touches.iter().any(|a| other.touches.iter().any(|b| clash(a, b)))
-    }
-
-    fn kernel(&self) -> Option<(&str, [usize; 3])> {
-        match self.commands.first() {
-            Some(Command::Launch(job)) if self.is_batch => Some((&job.source, job.block)),
-            _ => None,
-        }
-    }
-
-    /// Takes on the jobs of `other`, with scratch memory and tickets of their own.
-    fn join(&mut self, mut other: Self) {
-        let moved = |ptr: Ptr| match ptr.base {
-            Base::Scratch => ptr.plus(self.scratch_bytes),
-            Base::Tickets => ptr.plus(self.tickets * 4),
-            Base::Null | Base::Buffer(_) => ptr,
-        };
-        for hole in holes(&mut other.commands) {
-            if let Hole::Address(ptr) | Hole::Scalar(ptr) = hole {
-                *ptr = moved(*ptr);
-            }
-        }
-        self.commands.append(&mut other.commands);
-        self.touches.append(&mut other.touches);
-        self.scratch_bytes += other.scratch_bytes;
-        self.tickets += other.tickets;
-    }
-
-    fn into_groups(self) -> Vec<Group> {
-        if !self.is_batch || self.commands.len() == 1 {
-            return self.commands.into_iter().map(Group::One).collect();
-        }
-        let job = |command| if let Command::Launch(job) = command { Some(job) } else { None };
-        vec![Group::Jobs(self.commands.into_iter().filter_map(job).collect())]
+impl LoweredPlan {
+    /// Uploads the tables from which batched launches read their arguments. The context must be bound.
+    pub fn upload_batch_tables(&self, gpu: &Gpu, bindings: &Bindings<'_>) -> Result<Buffer> {
+        let tables = self.commands.batch_tables(bindings);
+        let buffer = gpu.allocator.allocate(tables.len())?;
+        // SAFETY: the buffer has that length.
+        unsafe { gpu.upload(&tables, buffer.address())? };
+        Ok(buffer)
     }
 }
 
-fn holes(commands: &mut [Command]) -> impl Iterator<Item = &mut Hole> {
-    let launches =
-        commands.iter_mut().filter_map(|command| if let Command::Launch(it) = command { Some(it) } else { None });
-    launches.flat_map(|launch| &mut launch.args.holes).map(|(_, hole)| hole)
+pub fn lower(gpu: &'static Gpu, plan: &Plan, buffers: &BufferTable, options: LoweringOptions) -> Result<LoweredPlan> {
+    let mut lowering = Lowering {
+        gpu,
+        plan,
+        buffers,
+        options,
+        closed_segments: Vec::new(),
+        open_segment: Vec::new(),
+        labels: Vec::new(),
+        any_can_fail: false,
+    };
+    for (index, node) in plan.graph.nodes.iter().enumerate() {
+        lowering.add_node(index, node)?;
+    }
+    lowering.finish()
 }
 
-struct Places<'a> {
+/// A plan that is being lowered, node by node.
+struct Lowering<'a> {
+    gpu: &'static Gpu,
     plan: &'a Plan,
-    sizes: Vec<usize>,
+    buffers: &'a BufferTable,
+    options: LoweringOptions,
+    /// The stages of each finished segment, and the step that ends it.
+    closed_segments: Vec<(Vec<Stage>, AllReduceStep)>,
+    /// The stages since the latest all-reduce step. A launch can join only one of these.
+    open_segment: Vec<Stage>,
+    labels: Vec<StepLabel>,
+    /// Whether any node so far can fail.
+    any_can_fail: bool,
 }
 
-impl Places<'_> {
-    /// Where an operand is, checked against the size of its buffer.
-    fn find(&self, operand: &Operand, written: bool) -> Result<(Array, Touch), Invalid> {
-        let first_output = self.sizes.len() - self.plan.graph.outputs.len();
-        let (buffer, start) = match self.plan.locations.get(operand.value.index()) {
-            _ if operand.spec.numel() == 0 => {
-                return Ok((Array { ptr: Ptr::NULL, spec: operand.spec.clone() }, Touch(0, 0..0, false)));
-            }
-            Some(&Some(Location::Arena(start))) => (0, start),
-            Some(&Some(Location::Input(input))) if !written => (input.saturating_add(1), 0),
-            Some(&Some(Location::Output(output))) => (output.saturating_add(first_output), 0),
-            _ => return Err(Invalid(format!("{operand:?} has no place"))),
-        };
-        let start = operand.offset.saturating_mul(operand.spec.dtype.size()).saturating_add(start);
-        let end = start.saturating_add(operand.spec.bytes());
-        let aligned = start.is_multiple_of(if written { 16 } else { operand.spec.dtype.size() });
-        ensure!(aligned && self.sizes.get(buffer).is_some_and(|&size| end <= size), "{operand:?} is out of place");
-        let array = Array { ptr: Ptr::start(Base::Buffer(buffer)).plus(start), spec: operand.spec.clone() };
-        Ok((array, Touch(buffer, start..end, written)))
+impl Lowering<'_> {
+    fn add_node(&mut self, index: usize, node: &Node) -> Result {
+        node.op.check(&node.input_specs(), &node.output_specs())?;
+        let (inputs, outputs) = (self.locate(&node.inputs, false)?, self.locate(&node.outputs, true)?);
+        let mut recipe = Recipe::new(self.gpu.context.hardware, self.options.deterministic);
+        recipe.checks_indices = node.can_fail;
+        // An all-reduce node has no commands. It ends a segment, and leaves an empty stage at the start of the next.
+        if let Op::Collective(op) = &node.op {
+            let parts = if op.phase == Phase::Start { &inputs[..op.parts.len()] } else { &outputs[..] };
+            let parts = parts.iter().map(|part| part.ptr).collect();
+            self.close_segment(AllReduceStep { op: op.clone(), parts, is_last_of_phase: true });
+        } else {
+            select::write_recipe(&mut recipe, &node.op, &inputs, &outputs)?;
+        }
+
+        let mut accesses: Vec<Access> = inputs.iter().map(|input| Access::to_array(input, false)).collect();
+        accesses.extend(outputs.iter().map(|output| Access::to_array(output, true)));
+        accesses.extend(self.connect_error_flag(index, node, &mut recipe)?);
+        self.labels.push(StepLabel { op: node.op.label(), rule: recipe.rule });
+        Stage::new(recipe, accesses, self.options.batch_launches).add_to(&mut self.open_segment);
+        Ok(())
     }
 
-    fn writes_state(&self, node: &Node) -> bool {
-        node.outputs.iter().any(|output| match self.plan.locations.get(output.value.index()) {
-            Some(&Some(Location::Output(output))) => {
-                self.plan.graph.outputs.get(output).is_some_and(|output| output.destination != Destination::Fresh)
+    fn locate(&self, operands: &[Operand], is_written: bool) -> Result<Vec<Array>> {
+        operands.iter().map(|operand| Ok(self.buffers.locate(self.plan, operand, is_written)?)).collect()
+    }
+
+    /// Gives the error flag to the kernels of a node that needs it, and a null pointer to those of any other.
+    ///
+    /// A node that can fail sets the flag. A node that writes state after such a node reads it, and writes nothing if
+    /// it is set. That is how a failed call changes no parameter, although the host cannot stop the launches.
+    fn connect_error_flag(&mut self, index: usize, node: &Node, recipe: &mut Recipe) -> Result<Option<Access>> {
+        let writes_state = node.outputs.iter().any(|output| self.buffers.is_state(self.plan, output));
+        let must_read_flag = writes_state && self.any_can_fail;
+        ensure!(
+            !must_read_flag || select::reads_error_flag(&node.op),
+            "step {index} would write state after a failure"
+        );
+        // The passes clear `node.can_fail` where they have shown that the inputs are valid.
+        let may_set_flag = node.can_fail && recipe.can_fail;
+        self.any_can_fail |= may_set_flag;
+
+        let uses_flag = may_set_flag || must_read_flag;
+        for placeholder in recipe.commands.iter_mut().flat_map(Command::placeholders_mut) {
+            if let Placeholder::ErrorFlag { step } = placeholder {
+                *step = uses_flag.then_some(index);
             }
-            _ => false,
+        }
+        Ok(uses_flag.then(|| Access::to_error_flag(may_set_flag)))
+    }
+
+    fn close_segment(&mut self, step: AllReduceStep) {
+        if let Some((_, previous)) = self.closed_segments.last_mut() {
+            previous.is_last_of_phase = previous.op.phase != step.op.phase;
+        }
+        self.closed_segments.push((std::mem::take(&mut self.open_segment), step));
+    }
+
+    /// Joins the stages of all segments into one list of commands, and compiles their kernels.
+    fn finish(self) -> Result<LoweredPlan> {
+        let (mut groups, mut commands_of_stage) = (Vec::new(), Vec::new());
+        let (mut scratch_bytes, mut uses_counters) = (0, false);
+        let mut segments = Vec::new();
+        let closed = self.closed_segments.into_iter().map(|(stages, step)| (stages, Some(step)));
+        for (stages, all_reduce) in closed.chain([(self.open_segment, None)]) {
+            let (first_command, first_stage) = (groups.len(), commands_of_stage.len());
+            for stage in stages {
+                scratch_bytes = scratch_bytes.max(stage.scratch_bytes);
+                uses_counters |= stage.counters > 0;
+                let start = groups.len();
+                groups.extend(stage.into_groups());
+                commands_of_stage.push(start..groups.len());
+            }
+            let (commands, stages) = (first_command..groups.len(), first_stage..commands_of_stage.len());
+            segments.push(Segment { commands, stages, all_reduce });
+        }
+        Ok(LoweredPlan {
+            options: self.options,
+            commands: CommandList::compile(self.gpu, groups)?,
+            segments,
+            commands_of_stage,
+            scratch_bytes,
+            uses_counters,
+            fallible_steps: self.any_can_fail.then(|| self.labels.into()),
         })
     }
-}
-
-/// Puts `stage` with the latest like it that it can get to, from stage `first` on, or else at the end.
-fn place(stages: &mut Vec<Stage>, first: usize, stage: Stage) {
-    let reachable = stages[first..].iter_mut().rev().take(REACH).take_while(|earlier| !earlier.conflicts(&stage));
-    let mut alike = reachable.filter(|earlier| earlier.kernel() == stage.kernel());
-    match alike.find(|earlier| earlier.tickets + stage.tickets <= TICKETS) {
-        Some(earlier) => earlier.join(stage),
-        None => stages.push(stage),
-    }
-}
-
-pub fn lower(cuda: Cuda, plan: &Plan, manner: Manner) -> Result<Lowered> {
-    let places = Places { plan, sizes: buffer_sizes(plan) };
-    let (mut stages, mut steps, mut can_fail) = (Vec::new(), Vec::new(), false);
-    let mut stops = Vec::<Stop>::new();
-    for (step, node) in plan.graph.nodes.iter().enumerate() {
-        node.op.check(&node.input_specs(), &node.output_specs())?;
-        let read = node.inputs.iter().map(|x| places.find(x, false));
-        let operands = read.chain(node.outputs.iter().map(|y| places.find(y, true)));
-        let (arrays, mut touches): (Vec<Array>, Vec<Touch>) = operands.collect::<Result<_, _>>()?;
-        let (inputs, outputs) = arrays.split_at(node.inputs.len());
-        let mut recipe = Recipe::new(cuda.0.context.hardware, manner.deterministic, node.can_fail);
-        if let Op::Collective(op) = &node.op {
-            let parts = if op.phase == Phase::Start { &inputs[..op.parts.len()] } else { outputs };
-            stops.push(Stop { stage: stages.len(), op: op.clone(), parts: parts.iter().map(|x| x.ptr).collect() });
-        } else if outputs.iter().any(|output| output.numel() > 0) {
-            recipe.op(&node.op, inputs, outputs).ok_or_else(|| no_kernel(&node.op))?;
-        }
-
-        let (raises, is_guarded) = (node.can_fail && recipe.can_fail, can_fail && places.writes_state(node));
-        ensure!(!is_guarded || cuda.stops_after_failure(&node.op), "step {step} would write state after a failure");
-        can_fail |= raises;
-        touches.extend((raises || is_guarded).then_some(Touch(FLAG, 0..1, raises)));
-        for hole in holes(&mut recipe.commands).filter(|hole| matches!(hole, Hole::Alarm(_))) {
-            *hole = Hole::Alarm((raises || is_guarded).then_some(step));
-        }
-        steps.push((node.op.label(), recipe.rule));
-        let Recipe { commands, scratch_bytes, tickets, .. } = recipe;
-        let is_batch = manner.batched && matches!(commands[..], [Command::Launch(Launch { is_job: true, .. })]);
-        let stage = Stage { commands, is_batch, touches, scratch_bytes, tickets };
-        // No job moves past a stop.
-        let open = stops.last().map_or(0, |stop| stop.stage);
-        if is_batch { place(&mut stages, open, stage) } else { stages.push(stage) }
-    }
-
-    let scratch_bytes = stages.iter().map(|stage| stage.scratch_bytes).max().unwrap_or(0);
-    let uses_tickets = stages.iter().any(|stage| stage.tickets > 0);
-    let (mut groups, mut commands) = (Vec::new(), Vec::new());
-    for stage in stages {
-        let start = groups.len();
-        groups.extend(stage.into_groups());
-        commands.push(start..groups.len());
-    }
-    let (script, steps) = (Script::new(cuda.0, groups)?, can_fail.then(|| steps.into()));
-    Ok(Lowered { manner, script, commands, stops, scratch_bytes, uses_tickets, steps })
 }

@@ -1,257 +1,236 @@
-//! Replays a plan as one CUDA Graph.
+//! Runs a compiled plan on a GPU, by replaying a CUDA graph.
 //!
-//! A graph is bound to addresses. State stays where it is, so it is used in place. A buffer that keeps moving, as
-//! arguments and results do, gets a stand-in in the workspace and is copied in or out. The first call finds no pattern
-//! yet, so it launches its kernels one by one, and the second captures them. Either way the same kernels run.
+//! Launching a kernel costs the host a few microseconds, which is longer than a small kernel runs. A *CUDA graph* is a
+//! recording of many launches. It is *captured* once, and then one call *replays* all of it. The catch is that the
+//! recording includes the address of every argument, while a caller passes different tensors each time.
+//!
+//! So each of the plan's buffers is given an address that stays the same from call to call:
+//!
+//! | Buffer | What the graph uses |
+//! |---|---|
+//! | Intermediate values, and the kernels' scratch memory | A part of the device's *workspace* |
+//! | An input in host memory, such as a learning rate | A part of the *host block*, which one copy sends to the workspace |
+//! | A tensor that stays where it is, such as a parameter | The tensor's own memory |
+//! | A tensor that keeps moving, such as each new batch or loss | A *staging buffer* in the workspace. The tensor is copied in before the replay, or out after it |
+//!
+//! Nobody declares which tensors move: [`tracking`] finds that out by comparing addresses between calls. A typical run
+//! therefore goes like this:
+//!
+//! 1. The first call has nothing to compare with, so it launches its kernels one by one, on the tensors themselves.
+//! 2. The second call sees which tensors have moved, gives them staging buffers, captures the graph and replays it.
+//! 3. Later calls only copy and replay. If an address in the graph changes after all, because a parameter was replaced
+//!    or the workspace grew, the call captures the graph again.
+//!
+//! The same kernels run in the same order either way, so the results do not depend on whether a graph was used.
+//!
+//! A call returns as soon as its work is queued. If a kernel then fails, the kernels after it leave state unchanged,
+//! and the host learns of the failure when it next waits: see [`crate::error_flag`].
+//!
+//! | Module | Runs | Job |
+//! |---|---|---|
+//! | [`buffers`] | at loading | Numbers the plan's buffers, and finds each operand in them |
+//! | [`lower`] | at loading | Turns the plan's nodes into commands, whose addresses are still symbolic |
+//! | [`batching`] | at loading | Merges independent launches of one kernel |
+//! | [`tracking`] | in each call | Notes where the caller's tensors are, and which of them keep moving |
+//! | [`staging`] | in each call | Lays out the workspace, and copies to and from the staging buffers |
+//! | [`capture`] | in each call | Captures the graph, and says whether it is still valid |
+//! | [`all_reduce`] | with several ranks | Does the steps between graphs that need the host |
 
+mod all_reduce;
+mod batching;
+mod buffers;
+mod capture;
 mod lower;
-mod stops;
+mod staging;
+mod tracking;
 
 use std::cell::Cell;
-use std::ops::Range;
 use std::time::Instant;
 
-use lower::{Lowered, Manner, buffer_sizes, lower};
 use parking_lot::Mutex;
+use sintered_ir::Fault;
 use sintered_ir::backend::{Executable, Memory, Observer};
-use sintered_ir::graph::Destination;
 use sintered_ir::plan::Plan;
-use sintered_ir::{Fault, Invalid};
-use smallvec::SmallVec;
 
-use crate::alarm::{CallId, FLAG_BYTES};
-use crate::driver::{Address, Graph, Result};
-use crate::eager::host_window;
-use crate::gpu::Queue;
-use crate::memory::Buffer;
-use crate::recipe::ALIGNMENT;
-use crate::script::{Binding, Bindings};
-use crate::{Cuda, is_deterministic};
+use self::buffers::BufferTable;
+use self::capture::CapturedGraphs;
+use self::lower::{LoweredPlan, LoweringOptions, Segment};
+use self::staging::Staging;
+use self::tracking::BufferTracker;
+use crate::commands::{Binding, Bindings};
+use crate::driver::Result;
+use crate::error_flag::CallId;
+use crate::gpu::{Gpu, Queue};
+use crate::recipe::is_deterministic;
 
-/// A buffer that moves twice within this many calls gets a stand-in, until it has stayed put for as long.
-const RESTLESS: u64 = 64;
-/// Stand-ins may take this much memory, or half as much as the arena. Beyond that, copies cost more than a graph saves.
-const STAND_IN_BYTES: usize = 64 << 20;
+/// Staging buffers may take this much memory in all, or half as much as the arena if that is more. Beyond that, the
+/// kernels are expected to be so long that the copies would cost more than a graph saves.
+const STAGING_BUDGET_BYTES: usize = 64 << 20;
 
 thread_local! {
-    /// The call that this thread's latest run was, if it could fail.
-    static LATEST: Cell<CallId> = const { Cell::new(CallId::NONE) };
+    /// The latest call of any plan on this thread, which is the one that [`Executable::wait`] asks about.
+    static LATEST_CALL: Cell<CallId> = const { Cell::new(CallId::NONE) };
 }
 
-pub struct Replay {
-    cuda: Cuda,
+/// A plan that has been loaded on a GPU.
+pub struct LoadedPlan {
+    gpu: &'static Gpu,
     plan: Plan,
-    sizes: Vec<usize>,
-    state: Mutex<State>,
+    buffers: BufferTable,
+    /// A call holds the lock until its work is queued, so calls from several threads take turns.
+    state: Mutex<ReplayState>,
 }
 
-#[derive(Default)]
-struct State {
-    /// One for each manner that has been asked for.
-    lowered: Vec<Lowered>,
-    calls: u64,
-    /// One for each buffer.
-    whereabouts: Vec<Whereabouts>,
-    captured: Option<Captured>,
-    /// What goes up from the host: the flag, and then the inputs that are there.
-    block: Vec<u8>,
-    bindings: Vec<Binding>,
+/// What one call leaves for the next.
+struct ReplayState {
+    /// The plan's commands, for each set of options that a call has needed. There is usually one.
+    lowerings: Vec<LoweredPlan>,
+    tracker: BufferTracker,
+    /// The latest capture, if there has been one.
+    captured: Option<CapturedGraphs>,
+    /// The address that the kernels use for each buffer. Every call fills it anew; it is kept only to save allocating.
+    addresses: Vec<Binding>,
 }
 
-#[derive(Clone, Copy, Default)]
-struct Whereabouts {
-    /// In device memory or, if `on_host`, in the block.
-    address: Address,
-    on_host: bool,
-    moved_in: u64,
-    restless: bool,
+/// How one call gets its kernels onto the device.
+enum LaunchMode<'a> {
+    /// One replay for each segment.
+    Replay(&'a CapturedGraphs),
+    /// One launch for each kernel.
+    OneByOne,
+    /// One launch for each kernel, with a wait after each node, so that a profiler can time it.
+    Profiled(Observer<'a>),
 }
 
-struct Captured {
-    /// One for each leg that has commands.
-    graphs: Vec<Option<Graph>>,
-    manner: Manner,
-    /// Those of the buffers. The first is the workspace's, and fixes those of the scratch memory and the flag.
-    addresses: Vec<Address>,
-    _tables: Buffer,
-}
-
-impl Whereabouts {
-    fn note(&mut self, address: Address, on_host: bool, call: u64) {
-        let moved = !on_host && address != self.address;
-        self.restless = (moved || self.restless) && call > 1 && call - self.moved_in <= RESTLESS && !on_host;
-        (self.address, self.on_host) = (address, on_host);
-        self.moved_in = if moved { call } else { self.moved_in };
+impl LoadedPlan {
+    /// Compiles the plan's kernels. Nothing is captured yet.
+    pub fn new(gpu: &'static Gpu, plan: &Plan) -> Result<Self> {
+        let buffers = BufferTable::new(plan);
+        let options = LoweringOptions { deterministic: is_deterministic(), batch_launches: true };
+        let state = ReplayState {
+            lowerings: vec![lower::lower(gpu, plan, &buffers, options)?],
+            tracker: BufferTracker::new(&buffers),
+            captured: None,
+            addresses: Vec::new(),
+        };
+        Ok(Self { gpu, plan: plan.clone(), buffers, state: Mutex::new(state) })
     }
 
-    /// Kernels count on buffers being aligned.
-    fn is_unaligned(&self) -> bool {
-        !self.address.is_multiple_of(16)
-    }
-}
+    /// Queues one call, on the tensors that the tracker has just seen. Gives the call's id if it can fail.
+    fn enqueue(&self, state: &mut ReplayState, profiler: Option<Observer<'_>>) -> Result<CallId> {
+        let (gpu, ReplayState { lowerings, tracker, captured, addresses }) = (self.gpu, state);
 
-impl Replay {
-    pub fn new(cuda: Cuda, plan: &Plan) -> Result<Self> {
-        let sizes = buffer_sizes(plan);
-        let lowered = vec![lower(cuda, plan, Manner { deterministic: is_deterministic(), batched: true })?];
-        let state = State { lowered, whereabouts: vec![Whereabouts::default(); sizes.len()], ..State::default() };
-        Ok(Self { cuda, plan: plan.clone(), sizes, state: Mutex::new(state) })
-    }
+        // 1. Choose the commands, and whether to replay them. A profiler needs each node launched on its own.
+        let options = LoweringOptions { deterministic: is_deterministic(), batch_launches: profiler.is_none() };
+        let lowered = self.find_or_lower(lowerings, options)?;
+        let use_graph = profiler.is_none() && self.is_graph_worthwhile(tracker, lowered);
 
-    fn first_output(&self) -> usize {
-        self.sizes.len() - self.plan.graph.outputs.len()
-    }
+        // 2. Give every buffer its address for this call.
+        let staging = Staging { buffers: &self.buffers, tracked: &tracker.tracked, use_graph };
+        let layout = staging.workspace_layout(lowered.scratch_bytes, tracker.host_block.len());
+        let mut queue = gpu.lock_queue()?;
+        let workspace = gpu.allocator.workspace(layout.total_bytes)?;
+        let regions = layout.at(workspace.address());
+        staging.assign_addresses(&regions, addresses);
+        let mut bindings = Bindings {
+            buffers: addresses,
+            scratch: regions.scratch,
+            counters: if lowered.uses_counters { queue.counters(gpu)? } else { 0 },
+            error_flag: if lowered.fallible_steps.is_some() { regions.host_block } else { 0 },
+            batch_tables: 0,
+        };
 
-    fn is_result(&self, buffer: usize) -> bool {
-        let output = buffer.checked_sub(self.first_output());
-        output.is_some_and(|output| self.plan.graph.outputs[output].destination == Destination::Fresh)
-    }
-
-    /// Notes where this call's buffers are, and gives the results and the origin of the inputs.
-    fn gather<'a>(
-        &self,
-        state: &mut State,
-        inputs: &mut dyn Iterator<Item = (&'a dyn Memory, usize)>,
-        outputs: &mut dyn Iterator<Item = &'a mut dyn Memory>,
-    ) -> Result<(SmallVec<[&'a mut Buffer; 8]>, CallId), Invalid> {
-        let (gpu, mut results, mut origin) = (self.cuda.0, SmallVec::new(), CallId::NONE);
-        state.calls += 1;
-        state.block.clear();
-        state.block.resize(FLAG_BYTES, 0);
-        for (index, (whereabouts, &size)) in state.whereabouts.iter_mut().zip(&self.sizes).enumerate().skip(1) {
-            let missing = || Invalid(format!("buffer {index} of the plan is missing"));
-            if index >= self.first_output() {
-                let buffer = Buffer::of_mut(outputs.next().ok_or_else(missing)?, gpu)?;
-                whereabouts.note(buffer.window(0, size)?, false, state.calls);
-                results.extend(self.is_result(index).then_some(buffer));
-                continue;
+        // 3. Capture a graph if there is none for these addresses. A graph owns the tables of its batched launches.
+        //    Without a graph they are uploaded for this call alone.
+        let batch_tables;
+        let mut mode = if use_graph {
+            if !captured.as_ref().is_some_and(|graphs| graphs.is_valid_for(lowered, &bindings)) {
+                *captured = Some(CapturedGraphs::capture(gpu, &mut queue, lowered, &bindings)?);
             }
-            let (memory, offset) = inputs.next().ok_or_else(missing)?;
-            if let Some(host) = memory.host() {
-                whereabouts.note(state.block.len() as Address, true, state.calls);
-                state.block.extend_from_slice(host_window(host, offset, size)?);
-                state.block.resize(state.block.len().next_multiple_of(16), 0);
-            } else {
-                let buffer = Buffer::of(memory, gpu)?;
-                whereabouts.note(buffer.window(offset, size)?, false, state.calls);
-                origin = origin.max(buffer.origin);
+            LaunchMode::Replay(captured.as_ref().expect("it was valid, or has just been captured"))
+        } else {
+            batch_tables = lowered.upload_batch_tables(gpu, &bindings)?;
+            bindings.batch_tables = batch_tables.address();
+            match profiler {
+                Some(observer) => LaunchMode::Profiled(observer),
+                None => LaunchMode::OneByOne,
             }
-        }
-        Ok((results, origin))
-    }
+        };
 
-    /// Queues the call. The workspace holds the arena, the scratch memory, the block and the stand-ins, in that order.
-    fn launch(&self, state: &mut State, manner: Manner, mut observer: Option<Observer<'_>>) -> Result<CallId> {
-        let (gpu, State { lowered, calls, whereabouts, captured, block, bindings }) = (self.cuda.0, state);
-        if !lowered.iter().any(|lowered| lowered.manner == manner) {
-            lowered.push(lower(self.cuda, &self.plan, manner)?);
-        }
-        let lowered = lowered.iter().find(|lowered| lowered.manner == manner).expect("it has just been added");
-        let whereabouts = &*whereabouts;
-        let room = |buffer: usize| self.sizes[buffer].next_multiple_of(ALIGNMENT);
-        let restless = || (0..self.sizes.len()).filter(|&buffer| whereabouts[buffer].restless);
-        let as_graph = *calls > 1
-            && observer.is_none()
-            && restless().count() < lowered.script.len()
-            && restless().map(room).sum::<usize>() <= STAND_IN_BYTES.max(self.plan.arena_bytes / 2);
-        let needs_stand_in = |place: &Whereabouts| place.is_unaligned() || (as_graph && place.restless);
-        let stood_in = || (0..self.sizes.len()).filter(|&buffer| needs_stand_in(&whereabouts[buffer]));
-
-        let mut queue = gpu.enter()?;
-        let fixed = [room(0), lowered.scratch_bytes, block.len().next_multiple_of(ALIGNMENT)];
-        let arena = queue.workspace(gpu, fixed.into_iter().chain(stood_in().map(room)).sum())?;
-        let (scratch, flag) = (arena + fixed[0] as Address, arena + (fixed[0] + fixed[1]) as Address);
-        let at = |address| Binding { address, value: 0 };
-        bindings.clear();
-        bindings.extend(whereabouts.iter().map(|place| at(place.address + if place.on_host { flag } else { 0 })));
-        bindings[0] = at(arena);
-        stood_in().fold(flag + fixed[2] as Address, |next, buffer| {
-            bindings[buffer] = at(next);
-            next + room(buffer) as Address
-        });
-        let tickets = if lowered.uses_tickets { queue.tickets(gpu)? } else { 0 };
-        let flag_if_used = if lowered.steps.is_some() { flag } else { 0 };
-        let mut bound = Bindings { buffers: bindings, scratch, tickets, flag: flag_if_used, tables: 0 };
-
-        let addresses = || bindings.iter().map(|binding| binding.address);
-        let current = |old: &Captured| old.manner == manner && old.addresses.iter().copied().eq(addresses());
-        let mut tables = None;
-        if !(as_graph && captured.as_ref().is_some_and(current)) {
-            let bytes = lowered.script.tables(&bound);
-            let buffer = Buffer::new(gpu, bytes.len())?;
-            bound.tables = buffer.address();
-            // SAFETY: the buffer has that length.
-            unsafe { gpu.upload(&bytes, buffer.address(), gpu.stream)? };
-            if as_graph {
-                let stream = gpu.capture_stream;
-                let capture = |commands: Range<usize>| {
-                    // SAFETY: nothing runs yet.
-                    let issue = || unsafe { lowered.script.issue(commands.clone(), &mut queue, stream, &bound) };
-                    (!commands.is_empty()).then(|| stream.capture(issue)).transpose()
-                };
-                let graphs = lowered.legs().map(|leg| lowered.commands_of(leg)).map(capture).collect::<Result<_>>()?;
-                *captured = Some(Captured { graphs, manner, addresses: addresses().collect(), _tables: buffer });
-            } else {
-                tables = Some(buffer);
-            }
-        }
-
-        let call = lowered.steps.as_ref().map(|steps| queue.ledger.begin(gpu, steps)).transpose()?;
-        call.inspect(|(_, flag)| block[..FLAG_BYTES].copy_from_slice(flag));
-        let mut id = call.map_or(CallId::NONE, |(call, _)| call);
-        // SAFETY: `gather` checked each buffer against its size, the workspace has room for all else, and the graph was
-        // captured at these very addresses.
+        // 4. Copy the inputs in, run the kernels, and copy the outputs out.
+        // SAFETY: the tracker has checked each tensor against its buffer's size, the workspace has room for all else,
+        // and any graph was captured at these very addresses.
         unsafe {
-            if call.is_some() || block.len() > FLAG_BYTES {
-                gpu.upload(block, flag, gpu.stream)?;
-            }
-            for buffer in stood_in().filter(|&buffer| !self.is_result(buffer)) {
-                gpu.stream.copy(whereabouts[buffer].address, bindings[buffer].address, self.sizes[buffer])?;
-            }
-            for (index, leg) in lowered.legs().enumerate() {
-                match captured.as_ref().filter(|_| as_graph) {
-                    Some(captured) => captured.graphs[index].iter().try_for_each(|graph| graph.launch(gpu.stream))?,
-                    None => self.issue(lowered, leg, &mut queue, &bound, &mut observer)?,
+            let steps = lowered.fallible_steps.as_ref();
+            let mut call = tracker.host_block.begin_call(gpu, &mut queue, steps, regions.host_block)?;
+            staging.copy_in(gpu.stream, &bindings)?;
+            for (index, segment) in lowered.segments.iter().enumerate() {
+                match &mut mode {
+                    LaunchMode::Replay(graphs) => graphs.replay(index, gpu.stream)?,
+                    LaunchMode::OneByOne => {
+                        lowered.commands.launch(segment.commands.clone(), &mut queue, gpu.stream, &bindings)?
+                    }
+                    LaunchMode::Profiled(observer) => {
+                        self.launch_timed(lowered, segment, &mut queue, &bindings, *observer)?
+                    }
                 }
-                if index < lowered.stops.len() {
-                    stops::pass(gpu, lowered, index, &mut queue, &bound, &mut id)?;
+                if let Some(all_reduce) = &segment.all_reduce {
+                    call = all_reduce.run(gpu, &mut queue, &bindings, steps, call)?;
                 }
             }
-            for buffer in stood_in().filter(|&buffer| buffer >= self.first_output()) {
-                gpu.stream.copy(bindings[buffer].address, whereabouts[buffer].address, self.sizes[buffer])?;
-            }
+            staging.copy_out(gpu.stream, &bindings)?;
+            Ok(call)
         }
-        drop(tables);
-        Ok(id)
     }
 
-    /// Launches the commands of these stages one by one. For an observer, it waits for each step.
+    fn find_or_lower<'a>(&self, known: &'a mut Vec<LoweredPlan>, options: LoweringOptions) -> Result<&'a LoweredPlan> {
+        if let Some(position) = known.iter().position(|lowered| lowered.options == options) {
+            return Ok(&known[position]);
+        }
+        known.push(lower::lower(self.gpu, &self.plan, &self.buffers, options)?);
+        Ok(&known[known.len() - 1])
+    }
+
+    /// A replay saves the host a call of the driver for each command, but costs a copy for each tensor that keeps
+    /// moving.
+    fn is_graph_worthwhile(&self, tracker: &BufferTracker, lowered: &LoweredPlan) -> bool {
+        if tracker.is_first_call() {
+            return false;
+        }
+        let copies = tracker.moving_buffers().count();
+        let copied_bytes: usize = tracker.moving_buffers().map(|buffer| self.buffers.padded_bytes(buffer)).sum();
+        let budget = STAGING_BUDGET_BYTES.max(self.plan.arena_bytes / 2);
+        copies < lowered.commands.len() && copied_bytes <= budget
+    }
+
+    /// Launches the nodes of a segment one at a time, and tells `observer` when each began, once it has finished.
     ///
     /// # Safety
-    /// As for [`Script::issue`](crate::script::Script::issue).
-    unsafe fn issue(
+    /// As for [`CommandList::launch`](crate::commands::CommandList::launch).
+    unsafe fn launch_timed(
         &self,
-        lowered: &Lowered,
-        stages: Range<usize>,
+        lowered: &LoweredPlan,
+        segment: &Segment,
         queue: &mut Queue,
         bindings: &Bindings<'_>,
-        observer: &mut Option<Observer<'_>>,
+        observer: Observer<'_>,
     ) -> Result {
-        let stream = self.cuda.0.stream;
-        for (step, commands) in lowered.commands.iter().enumerate().take(stages.end).skip(stages.start) {
-            let began = observer.is_some().then(|| stream.synchronize().map(|()| Instant::now())).transpose()?;
+        let stream = self.gpu.stream;
+        // This plan was lowered without batching, so each stage is the node with the same index.
+        for node in segment.stages.clone() {
+            stream.synchronize()?;
+            let began = Instant::now();
             // SAFETY: the caller's promise.
-            unsafe { lowered.script.issue(commands.clone(), queue, stream, bindings)? };
-            if let Some((observer, began)) = observer.as_mut().zip(began) {
-                stream.synchronize()?;
-                observer(step, began);
-            }
+            unsafe { lowered.commands.launch(lowered.commands_of_stage[node].clone(), queue, stream, bindings)? };
+            stream.synchronize()?;
+            observer(node, began);
         }
         Ok(())
     }
 }
 
-impl Executable for Replay {
+/// An error comes with the index of the node that failed, or with `None` if it belongs to no node.
+impl Executable for LoadedPlan {
     fn run<'a>(
         &self,
         inputs: &mut dyn Iterator<Item = (&'a dyn Memory, usize)>,
@@ -259,20 +238,24 @@ impl Executable for Replay {
         observer: Option<Observer<'_>>,
     ) -> Result<(), (Option<usize>, Fault)> {
         let state = &mut *self.state.lock();
-        let (results, origin) = self.gather(state, inputs, outputs).map_err(|why| (None, why.into()))?;
-        let manner = Manner { deterministic: is_deterministic(), batched: observer.is_none() };
-        let call = self.launch(state, manner, observer).map_err(|fault| (None, fault))?;
-        results.into_iter().for_each(|result| result.origin = origin.max(call));
-        LATEST.set(call);
+        let seen = state.tracker.observe_call(self.gpu.allocator, &self.buffers, inputs, outputs);
+        let seen = seen.map_err(|invalid| (None, invalid.into()))?;
+        let call = self.enqueue(state, observer).map_err(|fault| (None, fault))?;
+        // Whoever reads a result is told if this call failed. If it cannot fail, they are told of the calls behind its
+        // inputs. Ids rise with time, so the larger one is the later call.
+        for result in seen.results {
+            result.depends_on = call.max(seen.inputs_depend_on);
+        }
+        LATEST_CALL.set(call);
         Ok(())
     }
 
     fn wait(&self) -> Result<(), (Option<usize>, Fault)> {
-        let call = LATEST.take();
+        let call = LATEST_CALL.take();
         if call == CallId::NONE {
             return Ok(());
         }
-        let mut queue = self.cuda.0.wait_after(|| Ok(())).map_err(|fault| (None, fault))?;
-        queue.ledger.verdict(call).map_err(|(step, fault)| (Some(step), fault))
+        let mut queue = self.gpu.synchronize().map_err(|fault| (None, fault))?;
+        queue.errors.outcome(call).map_err(|failure| (Some(failure.step), failure.fault))
     }
 }

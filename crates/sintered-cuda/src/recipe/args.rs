@@ -1,22 +1,35 @@
-//! Kernel arguments, laid out as C lays them out, with holes for what is known only at launch.
+//! Kernel arguments, laid out as C lays them out, with placeholders for what is known only at launch.
 
-use super::Ptr;
+use super::array::Ptr;
 
 /// What is filled in at launch.
 #[derive(Clone, Copy, Debug)]
-pub enum Hole {
+pub enum Placeholder {
     Address(Ptr),
     /// The address of one element and eight zeros or, if it is on the host, null and its bytes.
     Scalar(Ptr),
-    /// The call's flag and this step's number. `None` if the step need not know of failures.
-    Alarm(Option<usize>),
+    /// The address of the call's error flag, and the step to report a failure as. Without a step, the kernel gets a
+    /// null address.
+    ErrorFlag {
+        step: Option<usize>,
+    },
+}
+
+impl Placeholder {
+    pub fn ptr_mut(&mut self) -> Option<&mut Ptr> {
+        match self {
+            Self::Address(ptr) | Self::Scalar(ptr) => Some(ptr),
+            Self::ErrorFlag { .. } => None,
+        }
+    }
 }
 
 /// The fields of a struct, or the parameters of a kernel.
 #[derive(Clone, Debug, Default)]
 pub struct Args {
     pub bytes: Vec<u8>,
-    pub holes: Vec<(usize, Hole)>,
+    /// Each with its offset in `bytes`.
+    pub placeholders: Vec<(usize, Placeholder)>,
     alignment: usize,
 }
 
@@ -27,7 +40,7 @@ pub struct Args {
 /// | `Ptr`, `Option<Ptr>` | any pointer |
 /// | `usize`, `i64`, `u64` | `i64`, `u64` |
 /// | `i32`, `u32`, `bool` | `i32`, `u32` |
-/// | `f32`, `f64`, [`Alarm`], [`Divisor`], [`Scalar`] | their namesakes |
+/// | `f32`, `f64`, [`ErrorFlag`], [`Divisor`], [`Scalar`] | their namesakes |
 /// | arrays, [`Args`] | arrays and structs |
 pub trait Arg {
     /// Appends itself, and gives the offset of its first byte.
@@ -55,9 +68,9 @@ impl Args {
         start
     }
 
-    fn hole(&mut self, hole: Hole, words: usize) -> usize {
+    fn placeholder(&mut self, placeholder: Placeholder, words: usize) -> usize {
         let start = self.raw(&[0; 16][..8 * words], 8);
-        self.holes.push((start, hole));
+        self.placeholders.push((start, placeholder));
         start
     }
 }
@@ -76,7 +89,7 @@ plain!(usize => u64, i64 => i64, u64 => u64, i32 => i32, u32 => u32, bool => u32
 
 impl Arg for Ptr {
     fn append(self, args: &mut Args) -> usize {
-        args.hole(Hole::Address(self), 1)
+        args.placeholder(Placeholder::Address(self), 1)
     }
 }
 
@@ -91,7 +104,7 @@ impl Arg for Args {
         let alignment = self.alignment.max(1);
         self.raw(&[], alignment);
         let start = args.raw(&self.bytes, alignment);
-        args.holes.extend(self.holes.iter().map(|&(offset, hole)| (start + offset, hole)));
+        args.placeholders.extend(self.placeholders.iter().map(|&(offset, placeholder)| (start + offset, placeholder)));
         start
     }
 }
@@ -102,13 +115,13 @@ impl<T: Arg, const N: usize> Arg for [T; N] {
     }
 }
 
-/// Lets a kernel ask whether the call has failed. To fail itself, it must get this from `Recipe::alarm`.
+/// Lets a kernel ask whether the call has failed. A kernel that can fail itself gets this from `Recipe::may_fail`.
 #[derive(Clone, Copy)]
-pub struct Alarm;
+pub struct ErrorFlag;
 
-impl Arg for Alarm {
+impl Arg for ErrorFlag {
     fn append(self, args: &mut Args) -> usize {
-        args.hole(Hole::Alarm(Some(0)), 2)
+        args.placeholder(Placeholder::ErrorFlag { step: Some(0) }, 2)
     }
 }
 
@@ -118,11 +131,12 @@ pub struct Scalar(pub Ptr);
 
 impl Arg for Scalar {
     fn append(self, args: &mut Args) -> usize {
-        args.hole(Hole::Scalar(self.0), 2)
+        args.placeholder(Placeholder::Scalar(self.0), 2)
     }
 }
 
-/// A size of at most 2³¹ that a kernel divides by. 0 counts as 1.
+/// A size of at most 2³¹ that a kernel divides by, with a multiplication and a shift (Granlund and Montgomery, 1994,
+/// "Division by Invariant Integers using Multiplication"). 0 counts as 1.
 #[derive(Clone, Copy)]
 pub struct Divisor(pub usize);
 
@@ -132,7 +146,9 @@ impl Divisor {
         let size = self.0.max(1) as u64;
         assert!(size <= 1 << 31, "{size} is too large for a 32-bit division");
         let shift = size.next_power_of_two().trailing_zeros();
-        [size as u32, ((((1 << shift) - size) << 32) / size + 1) as u32, shift]
+        let excess = (1 << shift) - size;
+        let multiplier = (excess << 32) / size + 1;
+        [size as u32, multiplier as u32, shift]
     }
 }
 

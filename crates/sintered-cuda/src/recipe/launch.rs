@@ -9,10 +9,15 @@ use super::args::{Arg, Args};
 /// The size of a block, unless a kernel has reason for another.
 pub const THREADS: usize = 256;
 
+/// A grid holds fewer blocks than this along its first axis.
+pub const MAX_BLOCKS: usize = 1 << 31;
+
 /// A whole source: `common.cuh`, a `#define` for each name and value, and `text`.
 pub fn source(text: &str, defines: &[(&str, &dyn Display)]) -> String {
     let mut source = String::from(include_str!("../common.cuh"));
-    defines.iter().for_each(|(name, value)| _ = writeln!(source, "#define {name} {value}"));
+    for (name, value) in defines {
+        _ = writeln!(source, "#define {name} {value}");
+    }
     source + text
 }
 
@@ -27,15 +32,15 @@ pub struct Launch {
     pub args: Args,
     /// Where each parameter lies in `args`.
     pub parameters: Vec<Range<usize>>,
-    /// Whether it is a `JOB_KERNEL`.
-    pub is_job: bool,
+    /// Whether it is a `BATCHABLE_KERNEL`, so that a plan may merge it with other launches of the same source.
+    pub is_batchable: bool,
 }
 
 impl Launch {
     /// The kernel called `name` in a [`source`], on one block of [`THREADS`].
     pub fn new(source: String, name: impl Into<Cow<'static, str>>) -> Self {
         let (name, args, parameters) = (name.into(), Args::default(), Vec::new());
-        Self { source, name, grid: [1; 3], block: [THREADS, 1, 1], shared: 0, args, parameters, is_job: false }
+        Self { source, name, grid: [1; 3], block: [THREADS, 1, 1], shared: 0, args, parameters, is_batchable: false }
     }
 
     /// The first axis holds 2³¹ - 1 blocks, but the others only 65,535.
@@ -70,9 +75,9 @@ impl Launch {
         self
     }
 
-    /// Gives a `JOB_KERNEL` its one parameter, and the blocks that the job takes.
+    /// Gives a `BATCHABLE_KERNEL` its one parameter, and the blocks that it takes.
     #[must_use]
-    pub fn job(self, job: Args, blocks: usize) -> Self {
-        Self { is_job: true, ..self.grid([blocks, 1, 1]).arg(job) }
+    pub fn batchable(self, params: Args, blocks: usize) -> Self {
+        Self { is_batchable: true, ..self.grid([blocks, 1, 1]).arg(params) }
     }
 }

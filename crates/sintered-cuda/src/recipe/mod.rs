@@ -1,113 +1,44 @@
-//! What an op does on the device, written down without touching one: launches and cuBLAS calls on symbolic pointers.
+//! What an op does on the device, written down without touching one: kernel launches and cuBLAS calls on symbolic
+//! pointers. A recipe is run alone for an eager op, or joined with those of a plan's other nodes.
 //!
-//! A recipe can be made just to see whether an op is supported, run alone, or joined with others in a graph.
+//! A recipe is made in two stages. A kernel's `select` function looks at the specs and either refuses them, with a
+//! reason, or gives a [`Writer`]. Only that generates source and launches, so asking whether an op is supported is
+//! cheap, and the answer cannot depend on where the operands lie.
 
 mod args;
-mod gemm;
+mod array;
+mod determinism;
 mod launch;
-mod policy;
 
-use std::ops::Deref;
+use sintered_ir::backend::NoKernel;
+use sintered_ir::{DType, Spec};
 
-pub use args::{Alarm, Args, Divisor, Hole, Scalar};
-pub use gemm::Product;
-pub use launch::{Launch, THREADS, source};
-use sintered_ir::op::Op;
-use sintered_ir::{DType, Layout, Spec};
-
-pub(crate) use self::policy::no_kernel;
-pub use self::policy::{is_deterministic, set_deterministic};
+pub use self::args::{Args, Divisor, ErrorFlag, Placeholder, Scalar};
+pub use self::array::{Array, Base, CHECKED, Ptr, VECTOR_BYTES};
+pub use self::determinism::{is_deterministic, set_deterministic};
+pub use self::launch::{Launch, MAX_BLOCKS, THREADS, source};
 use crate::driver::Hardware;
 use crate::driver::blas::Gemm;
-use crate::gpu::TICKETS;
-use crate::light;
 
 /// The alignment of scratch memory, which is what cuBLAS likes best.
-pub const ALIGNMENT: usize = 256;
+pub const SCRATCH_ALIGNMENT: usize = 256;
 
-/// Why a shape that was derived from checked ones cannot be refused.
-pub const CHECKED: &str = "the op passed its shape rule";
+/// How many counters [`Recipe::counters`] can give to one op.
+pub const MAX_COUNTERS: usize = 1 << 16;
 
-/// What a [`Ptr`] points into.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Base {
-    Null,
-    /// In a recipe, the op's inputs and then its outputs. In a plan, its buffers.
-    Buffer(usize),
-    Scratch,
-    Tickets,
-}
+/// Adds the commands of the kernel that was selected to a recipe, given the op's inputs and outputs. Only that of a
+/// user's op can still refuse.
+pub type Writer<'a> = Box<dyn FnOnce(&mut Recipe, &[Array], &[Array]) -> Result<(), NoKernel> + 'a>;
 
-/// An address that is known only at launch.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Ptr {
-    pub base: Base,
-    /// In bytes.
-    pub offset: usize,
-    /// Whether the base is known to be a multiple of 16.
-    pub aligned: bool,
-}
+/// The answer to a request for a kernel.
+pub type Selection<'a> = Result<Writer<'a>, NoKernel>;
 
-impl Ptr {
-    pub const NULL: Self = Self::start(Base::Null);
-
-    pub const fn start(base: Base) -> Self {
-        Self { base, offset: 0, aligned: true }
-    }
-
-    /// This many bytes further on.
-    pub fn plus(self, bytes: usize) -> Self {
-        Self { offset: self.offset + bytes, ..self }
-    }
-
-    /// Whether the address is sure to be a multiple of `bytes`, which is at most 16.
-    pub fn is_aligned(self, bytes: usize) -> bool {
-        self.aligned && self.offset.is_multiple_of(bytes)
-    }
-}
-
-/// A tensor on the device. It dereferences to its spec.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Array {
-    /// Its first element.
-    pub ptr: Ptr,
-    pub spec: Spec,
-}
-
-impl Deref for Array {
-    type Target = Spec;
-
-    fn deref(&self) -> &Spec {
-        &self.spec
-    }
-}
-
-impl Array {
-    /// The same memory under another layout, from `offset` elements after the first.
-    pub fn view(&self, layout: Layout, offset: usize) -> Self {
-        Self { ptr: self.ptr.plus(offset * self.dtype.size()), spec: Spec::new(self.dtype, layout) }
-    }
-
-    /// `len` places of `axis`, from `start`.
-    pub fn narrow(&self, axis: usize, start: usize, len: usize) -> Self {
-        let (layout, offset) = self.layout.slice(axis, start, len, 1).expect(CHECKED);
-        self.view(layout, offset)
-    }
-
-    pub fn permuted(&self, axes: &[usize]) -> Self {
-        self.view(self.layout.permute(axes).expect(CHECKED), 0)
-    }
-
-    /// With the last two axes swapped.
-    pub fn transposed(&self) -> Self {
-        let rank = self.rank();
-        self.permuted(&(0..rank - 2).chain([rank - 1, rank - 2]).collect::<Vec<_>>())
-    }
-
-    /// `None` if strides cannot express that.
-    pub fn reshaped(&self, shape: &[usize]) -> Option<Self> {
-        Some(self.view(self.layout.reshape(shape).expect(CHECKED)?, 0))
-    }
+/// Accepts a call. `write` runs only if the kernel is wanted.
+pub fn accept<'a>(write: impl FnOnce(&mut Recipe, &[Array], &[Array]) + 'a) -> Selection<'a> {
+    Ok(Box::new(|recipe, inputs, outputs| {
+        write(recipe, inputs, outputs);
+        Ok(())
+    }))
 }
 
 #[derive(Clone)]
@@ -116,29 +47,58 @@ pub enum Command {
     Gemm(Gemm<Ptr>),
 }
 
+impl Command {
+    pub fn placeholders_mut(&mut self) -> impl Iterator<Item = &mut Placeholder> {
+        let placeholders = match self {
+            Self::Launch(launch) => &mut launch.args.placeholders[..],
+            Self::Gemm(_) => &mut [],
+        };
+        placeholders.iter_mut().map(|(_, placeholder)| placeholder)
+    }
+
+    /// Whether it takes an address within `base`. A [`Scalar`] does not count, since it can be passed by value.
+    pub fn addresses(&self, base: Base) -> bool {
+        match self {
+            Self::Gemm(Gemm { a, b, c, .. }) => [a, b, c].iter().any(|matrices| matrices.start.base == base),
+            Self::Launch(launch) => {
+                let mut placeholders = launch.args.placeholders.iter();
+                placeholders
+                    .any(|(_, placeholder)| matches!(placeholder, Placeholder::Address(ptr) if ptr.base == base))
+            }
+        }
+    }
+}
+
 pub struct Recipe {
     pub hardware: Hardware,
     /// Whether every run must give the same bits, which rules out atomic sums of floats.
     pub deterministic: bool,
-    /// False if an earlier step has checked this op's indices. They must still not be trusted.
-    pub checks: bool,
-    /// What a value that is given to `raise_value` breaks.
-    pub rule: &'static str,
+    /// False if an earlier step has checked this op's indices. That step may have failed, so a kernel must still not
+    /// follow an index that is out of range.
+    pub checks_indices: bool,
     pub commands: Vec<Command>,
+    /// The temporary memory that the commands need.
     pub scratch_bytes: usize,
-    pub tickets: usize,
+    /// How many counters they need.
+    pub counters: usize,
+    /// Whether any of them can set the error flag.
     pub can_fail: bool,
+    /// The rule that is broken by a value which a kernel gives to `raise_value`.
+    pub rule: &'static str,
 }
 
 impl Recipe {
-    pub fn new(hardware: Hardware, deterministic: bool, checks: bool) -> Self {
-        let (commands, rule) = (Vec::new(), "the values must be valid");
-        Self { hardware, deterministic, checks, rule, commands, scratch_bytes: 0, tickets: 0, can_fail: false }
-    }
-
-    /// Adds the commands of a checked op. `None` if it has no kernel; the recipe is then of no use.
-    pub fn op(&mut self, op: &Op, inputs: &[Array], outputs: &[Array]) -> Option<()> {
-        light::select(self, op, inputs, outputs)
+    pub fn new(hardware: Hardware, deterministic: bool) -> Self {
+        Self {
+            hardware,
+            deterministic,
+            checks_indices: true,
+            commands: Vec::new(),
+            scratch_bytes: 0,
+            counters: 0,
+            can_fail: false,
+            rule: "the values must be valid",
+        }
     }
 
     /// Adds a launch, unless its grid is empty.
@@ -149,15 +109,15 @@ impl Recipe {
     }
 
     /// Temporary memory with arbitrary contents, which lasts until the op ends.
-    pub fn workspace(&mut self, bytes: usize) -> Ptr {
+    pub fn scratch_bytes(&mut self, bytes: usize) -> Ptr {
         let start = Ptr::start(Base::Scratch).plus(self.scratch_bytes);
-        self.scratch_bytes += bytes.next_multiple_of(ALIGNMENT);
+        self.scratch_bytes += bytes.next_multiple_of(SCRATCH_ALIGNMENT);
         start
     }
 
     /// A temporary array.
     pub fn scratch_like(&mut self, spec: Spec) -> Array {
-        Array { ptr: self.workspace(spec.bytes()), spec }
+        Array { ptr: self.scratch_bytes(spec.bytes()), spec }
     }
 
     /// A temporary contiguous array.
@@ -165,40 +125,20 @@ impl Recipe {
         self.scratch_like(Spec::contiguous(dtype, shape).expect(CHECKED))
     }
 
-    /// `u32` counters that are zero, and that the kernel must leave so. `None` if the op has used up its 65,536.
-    pub fn tickets(&mut self, count: usize) -> Option<Ptr> {
-        let start = Ptr::start(Base::Tickets).plus(self.tickets * 4);
-        (self.tickets + count <= TICKETS).then(|| self.tickets += count).map(|()| start)
+    /// `u32` counters that are zero, and that the kernel must leave so. Blocks count their arrivals in them, so that
+    /// the last block knows to finish a reduction. `None` if the op has used up its [`MAX_COUNTERS`].
+    pub fn counters(&mut self, count: usize) -> Option<Ptr> {
+        if self.counters + count > MAX_COUNTERS {
+            return None;
+        }
+        let start = Ptr::start(Base::Counters).plus(self.counters * size_of::<u32>());
+        self.counters += count;
+        Some(start)
     }
 
-    /// The argument through which a kernel fails.
-    pub fn alarm(&mut self) -> Alarm {
+    /// Notes that the op can fail, and gives the argument through which a kernel does so.
+    pub fn may_fail(&mut self) -> ErrorFlag {
         self.can_fail = true;
-        Alarm
-    }
-
-    /// `x` as `dtype`, contiguous and aligned: itself if it is all that, and else a copy.
-    pub fn contiguous(&mut self, x: &Array, dtype: DType) -> Array {
-        if x.dtype == dtype && x.is_contiguous() && x.ptr.is_aligned(16) {
-            return x.clone();
-        }
-        let copy = self.scratch(dtype, x.shape());
-        self.copy(x, &copy);
-        copy
-    }
-
-    /// `x` as `dtype` and aligned: itself, or a copy in the same memory order without gaps or broadcasts.
-    pub fn converted(&mut self, x: &Array, dtype: DType) -> Array {
-        if x.dtype == dtype && x.ptr.is_aligned(16) {
-            return x.clone();
-        }
-        let copy = self.scratch_like(Spec::new(dtype, x.packed()));
-        self.copy(x, &copy);
-        copy
-    }
-
-    /// As [`Recipe::converted`], in its own dtype.
-    pub fn aligned(&mut self, x: &Array) -> Array {
-        self.converted(x, x.dtype)
+        ErrorFlag
     }
 }

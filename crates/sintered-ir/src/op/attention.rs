@@ -32,8 +32,8 @@ pub struct Attention {
     pub limited: bool,
     /// The share of the weights that is dropped.
     pub dropout: Option<Number>,
-    /// The number formats. Queries, keys, values and the gradient of the result are factors. A kernel may also round the
-    /// weights and their gradients, which are factors that it makes itself.
+    /// The number formats. Queries, keys, values and the gradient of the result are factors. A kernel may also round
+    /// the weights and their gradients, which are factors that it makes itself.
     pub precision: Precision,
 }
 

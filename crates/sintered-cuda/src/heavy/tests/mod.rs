@@ -22,7 +22,7 @@ thread_local! {
 }
 
 /// Gives a recipe this thread's settings, which leave other tests alone.
-pub fn pose(recipe: &mut Recipe) {
+pub fn apply_test_settings(recipe: &mut Recipe) {
     recipe.hardware.multiprocessors = MULTIPROCESSORS.get().unwrap_or(recipe.hardware.multiprocessors);
     recipe.deterministic |= DETERMINISTIC.get();
 }

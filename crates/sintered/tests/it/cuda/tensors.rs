@@ -137,3 +137,16 @@ fn a_users_op_runs_its_own_source() {
         assert!(error.starts_with("reverse: ") && error.contains(fact), "{error}");
     }
 }
+
+#[test]
+fn an_explanation_says_why_the_gpu_decomposes_an_op() {
+    let attend = compile(|x: &Tensor| x.scaled_dot_product_attention(x, x, AttentionOptions::new()));
+    let explain = |x: Tensor| attend.explain(&x.to(gpu())).unwrap();
+    assert_eq!(explain(Tensor::ones([1, 2, 3, 8])).decomposition_reasons(), []);
+
+    let wide_heads = explain(Tensor::ones([1, 2, 3, 300]));
+    assert_eq!(wide_heads.decomposition_reasons(), [("attention", "a head has more than 256 features")]);
+    assert!(wide_heads.to_string().ends_with("Decomposed attention: a head has more than 256 features.\n"));
+    let doubles = explain(Tensor::ones([1, 2, 3, 8]).cast(DType::F64));
+    assert_eq!(doubles.decomposition_reasons(), [("attention", "the CUDA kernel does not take f64")]);
+}

@@ -30,7 +30,8 @@ template <class T, class A> struct Prod {
     INLINE T result(i64) const { return (T)total; }
 };
 
-// Sums of distances from the first value seen, which is near the mean however large that is.
+// The shifted-data algorithm: it sums the distances from the first value seen, which is near the mean however large
+// that is (Chan, Golub and LeVeque, 1983, "Algorithms for Computing the Sample Variance").
 template <class T> struct Variance {
     f64 centre, sum, squares, count;
     INLINE void clear() { centre = sum = squares = count = 0; }
@@ -62,14 +63,15 @@ template <class T, bool LARGEST> struct Extreme {
     INLINE T result(i64) const { return best; }
 };
 
-// The position of the first extreme.
+// The position of the first extreme. NaN wins.
 template <class T, bool LARGEST> struct Search {
     T best;
     i64 place;
     INLINE void clear() { best = LARGEST ? lowest<T>() : highest<T>(), place = highest<i64>(); }
     INLINE void add(T x, i64 at) {
         const bool ties = x == best || (x != x && best != best);
-        if (ties ? at < place : x != x || (LARGEST ? x > best : x < best)) best = x, place = at;
+        const bool wins = x != x || (LARGEST ? x > best : x < best);
+        if (ties ? at < place : wins) best = x, place = at;
     }
     INLINE void merge(const Search& other) { add(other.best, other.place); }
     INLINE i64 result(i64) const { return place; }

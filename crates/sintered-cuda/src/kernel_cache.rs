@@ -1,4 +1,5 @@
-//! Compiled code: each distinct source is compiled once, kept on disk, and loaded for good.
+//! The cache of compiled kernels. Each distinct source is compiled once, kept on disk, and stays loaded until the
+//! process ends.
 
 use std::ffi::CString;
 use std::path::{Path, PathBuf};
@@ -10,8 +11,7 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 
-use crate::driver::{Result, check, failure, nvrtc, output, sys};
-use crate::gpu::Gpu;
+use crate::driver::{Context, Result, System, check, failure, nvrtc, output, sys};
 
 /// A file of the cache is this line, the SHA-256 of the image, and the image.
 const FORMAT: &[u8] = b"sintered kernel 1\n";
@@ -30,14 +30,15 @@ unsafe impl Sync for Function {}
 // SAFETY: as above.
 unsafe impl Send for Module {}
 
-/// One source. Whoever finds it empty compiles it, while others wait.
-type Slot = Arc<Mutex<Option<Module>>>;
+/// The module of one source. Whoever finds it empty compiles it, while others wait.
+type ModuleCell = Arc<Mutex<Option<Module>>>;
 
-#[derive(Default)]
-pub struct Modules {
-    by_source: Mutex<HashMap<String, Slot>>,
-    /// The dynamic shared memory that functions have been allowed, by their handle.
-    allowed: Mutex<HashMap<usize, usize>>,
+pub struct KernelCache {
+    context: &'static Context,
+    system: System,
+    by_source: Mutex<HashMap<String, ModuleCell>>,
+    /// The dynamic shared memory that each function has been allowed, by its handle.
+    shared_limits: Mutex<HashMap<usize, usize>>,
 }
 
 fn cache_folder() -> Option<PathBuf> {
@@ -48,7 +49,7 @@ fn cache_folder() -> Option<PathBuf> {
 }
 
 /// The image in a file of the cache, unless it is damaged or of another version.
-fn unwrap_image(file: &[u8]) -> Option<&[u8]> {
+fn verified_image(file: &[u8]) -> Option<&[u8]> {
     let (sum, image) = file.strip_prefix(FORMAT)?.split_at_checked(32)?;
     (*Sha256::digest(image) == *sum).then_some(image)
 }
@@ -58,19 +59,26 @@ fn store(path: &Path, image: &[u8]) -> std::io::Result<()> {
     sintered_atomic::replace(path, |file| file.write_all(&[FORMAT, &Sha256::digest(image), image].concat()))
 }
 
-impl Gpu {
-    fn slot(&self, source: &str) -> Slot {
-        let mut slots = self.modules.by_source.lock();
-        slots.get(source).cloned().unwrap_or_else(|| slots.entry(source.to_owned()).or_default().clone())
+impl KernelCache {
+    pub fn new(context: &'static Context, system: System) -> Self {
+        Self { context, system, by_source: Mutex::default(), shared_limits: Mutex::default() }
+    }
+
+    fn cell(&self, source: &str) -> ModuleCell {
+        let mut cells = self.by_source.lock();
+        cells.get(source).cloned().unwrap_or_else(|| cells.entry(source.to_owned()).or_default().clone())
     }
 
     fn module(&self, source: &str) -> Result<Module> {
-        let slot = self.slot(source);
-        let mut module = slot.lock();
-        module.map_or_else(|| self.build(source).map(|built| *module.insert(built)), Ok)
+        let cell = self.cell(source);
+        let mut module = cell.lock();
+        match *module {
+            Some(loaded) => Ok(loaded),
+            None => Ok(*module.insert(self.load_or_compile(source)?)),
+        }
     }
 
-    fn build(&self, source: &str) -> Result<Module> {
+    fn load_or_compile(&self, source: &str) -> Result<Module> {
         self.context.bind()?;
         // SAFETY: the image is what NVRTC made, and the call writes the handle.
         let load = |image: &[u8]| unsafe { output(|module| sys::cuModuleLoadData(module, image.as_ptr().cast())) };
@@ -78,7 +86,7 @@ impl Gpu {
         let key = Sha256::new().chain_update(format!("{name} {arch} {nvrtc:?}\n")).chain_update(source).finalize();
         let path = cache_folder().map(|folder| folder.join(format!("{key:x}")));
         let file = path.as_ref().and_then(|path| fs::read(path).ok());
-        if let Some(Ok(module)) = file.as_deref().and_then(unwrap_image).map(load) {
+        if let Some(Ok(module)) = file.as_deref().and_then(verified_image).map(load) {
             return Ok(Module(module));
         }
         let image = nvrtc::compile(source, arch)?;
@@ -89,26 +97,30 @@ impl Gpu {
 
     /// Compiles those of `sources` that are new, on all cores.
     pub fn compile_all<'a>(&self, sources: impl Iterator<Item = &'a str>) -> Result {
-        let mut new: Vec<&str> = sources.filter(|source| self.slot(source).lock().is_none()).collect();
+        let mut new: Vec<&str> = sources.filter(|source| self.cell(source).lock().is_none()).collect();
         // The longest go first, since they tend to take longest.
         new.sort_unstable_by_key(|source| (std::cmp::Reverse(source.len()), *source));
         new.dedup();
         let next = AtomicUsize::new(0);
-        let work =
-            || std::iter::from_fn(|| new.get(next.fetch_add(1, Relaxed))).try_for_each(|s| self.module(s).map(drop));
+        let work = || {
+            while let Some(source) = new.get(next.fetch_add(1, Relaxed)) {
+                self.module(source)?;
+            }
+            Ok(())
+        };
         if new.len() <= 1 {
             return work();
         }
-        let helpers = thread::available_parallelism().map_or(1, usize::from).min(new.len()) - 1;
+        let workers = thread::available_parallelism().map_or(1, usize::from).min(new.len()) - 1;
         thread::scope(|scope| {
             // NVRTC recurses deeply on long expressions.
             let spawn = |_| thread::Builder::new().stack_size(16 << 20).spawn_scoped(scope, work).ok();
-            let helpers: Vec<_> = (0..helpers).filter_map(spawn).collect();
-            let join = |helper: thread::ScopedJoinHandle<'_, Result>| {
-                helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+            let workers: Vec<_> = (0..workers).filter_map(spawn).collect();
+            let join = |worker: thread::ScopedJoinHandle<'_, Result>| {
+                worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
             };
             let own = work();
-            helpers.into_iter().map(join).fold(own, Result::and)
+            workers.into_iter().map(join).fold(own, Result::and)
         })
     }
 
@@ -123,7 +135,7 @@ impl Gpu {
         let function = function.map_err(|_| missing())?;
         // Static shared memory counts towards the default limit of 48 KiB too, so ask well below it.
         if shared > 16 << 10 {
-            let mut allowed = self.modules.allowed.lock();
+            let mut allowed = self.shared_limits.lock();
             let allowed = allowed.entry(function.addr()).or_default();
             if *allowed < shared {
                 let which = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
@@ -142,6 +154,7 @@ impl Gpu {
             // SAFETY: the function is loaded, the driver has the symbol, and the call writes the size.
             unsafe { output(|size| sys::cuFuncGetParamInfo(function.0, index, &mut offset, size)).ok() }
         };
+        // The call came with CUDA 12.4.
         (self.system.driver >= 12_040).then(|| (0..).map_while(size).collect())
     }
 }
@@ -159,8 +172,8 @@ mod tests {
         let fixture = b"sintered kernel 1\n\xba\x78\x16\xbf\x8f\x01\xcf\xea\x41\x41\x40\xde\x5d\xae\x22\x23\
                         \xb0\x03\x61\xa3\x96\x17\x7a\x9c\xb4\x10\xff\x61\xf2\x00\x15\xadabc";
         assert_eq!(file, fixture);
-        assert_eq!(unwrap_image(&file), Some(&b"abc"[..]));
-        assert!((0..file.len()).all(|len| unwrap_image(&file[..len]).is_none()));
-        assert_eq!(unwrap_image(&[b"sintered kernel 2\n", &file[FORMAT.len()..]].concat()), None);
+        assert_eq!(verified_image(&file), Some(&b"abc"[..]));
+        assert!((0..file.len()).all(|len| verified_image(&file[..len]).is_none()));
+        assert_eq!(verified_image(&[b"sintered kernel 2\n", &file[FORMAT.len()..]].concat()), None);
     }
 }

@@ -1,5 +1,5 @@
-// Gives a map the result of a sparse product as it is computed. The map's arrays are walked in runs along its rows.
-struct Port {
+// Gives a map the result of a sparse product as it is computed. The map's arrays are visited in vectors along its rows.
+struct Callback {
     Lookup<f32> lookup;
 
     INLINE Quad<f32> load(u64 at) const {
