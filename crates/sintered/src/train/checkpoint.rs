@@ -1,6 +1,6 @@
 //! One checkpoint: a safetensors file whose metadata holds its version, its step and a checksum of all the rest.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -173,7 +173,7 @@ impl Checkpoint {
 }
 
 /// The latest of `steps` whose checkpoint is whole, with what is wrong with each later one.
-pub(super) fn latest_whole(folder: &Path, steps: &BTreeSet<u64>) -> Result<(Checkpoint, Vec<Error>)> {
+pub(super) fn latest_whole(folder: &Path, steps: &[u64]) -> Result<(Checkpoint, Vec<Error>)> {
     let mut damaged = Vec::new();
     for &step in steps.iter().rev() {
         match Checkpoint::try_read(&files::path(folder, step)) {

@@ -1,12 +1,10 @@
 //! A run's folder of checkpoints: who may write to it, which files stay, and which one a run resumes from.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
-
-use sintered_core::internal::sorting::by_name;
 
 use super::checkpoint::{Best, Checkpoint, latest_whole, with_best};
 use super::data_fingerprint::{DataFingerprint, for_each_loader};
@@ -69,8 +67,8 @@ pub struct Checkpoints {
     keep: usize,
     maximize: bool,
     settings: BTreeMap<String, String>,
-    /// The steps that the folder has a checkpoint of.
-    steps: BTreeSet<u64>,
+    /// The steps that the folder has a checkpoint of, in rising order.
+    steps: Vec<u64>,
     /// Whether those are of an earlier run that has been neither resumed nor cleared.
     holds_other_run: bool,
     best: Option<Best>,
@@ -79,7 +77,7 @@ pub struct Checkpoints {
     /// On rank 0, the fingerprint of each loader's data.
     data: BTreeMap<String, DataFingerprint>,
     /// The buffers that held an infinity when the run began.
-    unbounded: BTreeSet<String>,
+    unbounded: Vec<String>,
     /// Where cleared checkpoints wait until a new one has been saved.
     cleared: Option<PathBuf>,
 }
@@ -129,7 +127,7 @@ impl Checkpoints {
     pub fn open_in_group(folder: impl AsRef<Path>, group: &Group) -> Result<Self> {
         let (folder, communicator) = (folder.as_ref().to_owned(), group.communicator.clone());
         let steps = communicator.on_rank_0(|| files::steps(&folder))?;
-        let steps: BTreeSet<u64> = communicator.broadcast("list checkpoints", &steps)?;
+        let steps: Vec<u64> = communicator.broadcast("list checkpoints", &steps)?;
         Ok(Self {
             folder,
             locked: false,
@@ -143,7 +141,7 @@ impl Checkpoints {
             best: None,
             records: BTreeMap::new(),
             data: BTreeMap::new(),
-            unbounded: BTreeSet::new(),
+            unbounded: Vec::new(),
             cleared: None,
         })
     }
@@ -366,7 +364,9 @@ impl Checkpoints {
             let _ = File::open(&self.folder).and_then(|folder| folder.sync_all());
             Ok(())
         })?;
-        self.steps.insert(step);
+        if self.steps.last() != Some(&step) {
+            self.steps.push(step);
+        }
         self.best = best;
         self.prune()?;
         Ok(self.path(step))
@@ -442,13 +442,14 @@ impl Checkpoints {
 
     fn changed_settings(&self, checkpoint: &Checkpoint) -> Vec<String> {
         let shown = |value: Option<&String>| value.map_or("not set".to_owned(), |value| format!("{value:?}"));
-        let names = checkpoint.settings.keys().chain(self.settings.keys());
+        let mut of_either = checkpoint.settings.clone();
+        of_either.extend(self.settings.clone());
         let difference = |name: &String| {
             let (was, is) = (checkpoint.settings.get(name), self.settings.get(name));
             let name = if name == MONITOR_SETTING { "the monitored score" } else { name };
             (was != is).then(|| format!("{name} was {}, but is now {}", shown(was), shown(is)))
         };
-        by_name(names.map(|name| (name, ()))).into_keys().filter_map(difference).collect()
+        of_either.keys().filter_map(difference).collect()
     }
 
     /// Removes the checkpoints that are neither among the latest nor the best, and those that `clear` set aside.

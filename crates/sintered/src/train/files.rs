@@ -1,9 +1,10 @@
 //! The files of a folder of checkpoints: their names, the lock, and moving them aside.
 
-use std::collections::BTreeSet;
 use std::fs::{self, File, TryLockError};
 use std::io;
 use std::path::{Path, PathBuf};
+
+use sintered_core::internal::sorting;
 
 use crate::{Error, Result};
 
@@ -26,13 +27,16 @@ pub(super) fn file_names(folder: &Path) -> io::Result<Vec<String>> {
     }
 }
 
-/// The steps that the folder has a checkpoint of.
-pub(super) fn steps(folder: &Path) -> Result<BTreeSet<u64>> {
+/// The steps that the folder has a checkpoint of, in rising order.
+pub(super) fn steps(folder: &Path) -> Result<Vec<u64>> {
     let step = |name: &String| {
         let step = name.strip_prefix("step-")?.strip_suffix(".safetensors")?.parse().ok()?;
         (file_name(step) == *name).then_some(step)
     };
-    Ok(file_names(folder).map_err(|cause| Error::file(folder, cause))?.iter().filter_map(step).collect())
+    let names = file_names(folder).map_err(|cause| Error::file(folder, cause))?;
+    let mut steps: Vec<_> = names.iter().filter_map(step).collect();
+    sorting::sort_by(&mut steps, Ord::cmp);
+    Ok(steps)
 }
 
 /// Makes and locks the folder, and removes what a killed run was writing.

@@ -1,7 +1,5 @@
 //! Which state must be finite to be worth saving.
 
-use std::collections::BTreeSet;
-
 use sintered_core::internal::{Saving, require};
 
 use crate::module::{Detail, Entry, Visitor};
@@ -11,7 +9,7 @@ use crate::{Buffer, Result, State, Stateful, Tensor, no_grad};
 ///
 /// Any buffer may hold minus infinity, as a mask does. Plus infinity is allowed in a buffer that has never been written
 /// or is named in `unbounded`, since a running minimum starts there.
-pub(super) fn check(state: &dyn Stateful, unbounded: &BTreeSet<String>, step: u64) -> Result<()> {
+pub(super) fn check(state: &dyn Stateful, unbounded: &[String], step: u64) -> Result<()> {
     let refusal = |name: &str| format!("{name:?} is not finite after step {step}, so the run is not saved");
     for (name, value) in parameters(state) {
         require!(all(&value.is_finite())?, "checkpoint", "{}", refusal(&name));
@@ -26,11 +24,11 @@ pub(super) fn check(state: &dyn Stateful, unbounded: &BTreeSet<String>, step: u6
 }
 
 /// The buffers that have been given an infinity before the run's first step.
-pub(super) fn unbounded(state: &dyn Stateful) -> Result<BTreeSet<String>> {
-    let mut names = BTreeSet::new();
+pub(super) fn unbounded(state: &dyn Stateful) -> Result<Vec<String>> {
+    let mut names = Vec::new();
     for (name, buffer) in buffers(state) {
         if !is_unchanged(&buffer) && !all(&buffer.tensor().ne(f64::INFINITY))? {
-            names.insert(name);
+            names.push(name);
         }
     }
     Ok(names)

@@ -61,14 +61,20 @@ pub(super) fn scatter(communicator: &Communicator, read: Option<Checkpoint>, fol
     }
 
     let own_prefix = format!("{RANKS}{}.", communicator.rank);
-    let own = tensors.iter().filter_map(|(name, x)| Some((name.strip_prefix(&own_prefix)?.to_owned(), x.clone())));
-    let own = by_name(own);
-    tensors.retain(|name, _| !name.starts_with(RANKS));
+    let (mut own, mut common) = (Vec::new(), BTreeMap::new());
+    for (name, tensor) in tensors {
+        if let Some(name) = name.strip_prefix(&own_prefix) {
+            own.push((name.to_owned(), tensor));
+        } else if !name.starts_with(RANKS) {
+            common.insert(name, tensor);
+        }
+    }
+    let mut tensors = common;
     if let Some(random) = tensors.get_mut(RANDOM) {
         let generator = Generator::new(0);
-        generator.load_state_dict([(String::new(), random.clone())].into())?;
+        generator.load_state_dict(by_name([(String::new(), random.clone())]))?;
         generator.branch(communicator.rank);
-        *random = generator.state_dict().remove("").expect("a generator is one tensor");
+        *random = generator.state_dict().into_values().next().expect("a generator is one tensor");
     }
     tensors.extend(own);
 

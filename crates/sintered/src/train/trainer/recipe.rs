@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 use sintered_core::internal::OnExit;
-use sintered_core::internal::sorting::by_name;
+use sintered_core::internal::sorting::{self, by_name};
 
 use super::options::{Options, StepOptions};
 use super::schedule_samples::ScheduleSamples;
@@ -62,7 +62,7 @@ impl SavedRecipe {
 struct Structure {
     settings: Settings,
     /// For each setting that is an enum's variant, all the variants of that enum.
-    variants: BTreeMap<String, &'static [&'static str]>,
+    variants: Vec<(String, &'static [&'static str])>,
 }
 
 impl Structure {
@@ -76,11 +76,11 @@ impl Structure {
             Detail::Variant { held, all } => {
                 // An enum inside another has the same name too, but both variants count.
                 let mut name = format!("the variant of {name}");
-                while variants.contains_key(&name) {
+                while settings.contains_key(&name) {
                     name.insert_str(0, "the variant in ");
                 }
                 settings.insert(name.clone(), held.into());
-                variants.insert(name, all);
+                variants.push((name, all));
             }
             Detail::Data { .. } | Detail::Scores => {}
         });
@@ -134,8 +134,8 @@ impl<'r> Recipe<'r> {
 
     /// The record for a checkpoint that is saved now.
     pub fn record(&self) -> String {
-        let mut changed = self.current_settings();
-        changed.retain(|name, value| self.start.get(name) != Some(value));
+        let has_changed = |(name, value): &(String, String)| self.start.get(name) != Some(value);
+        let changed = by_name(self.current_settings().into_iter().filter(has_changed));
         // A schedule whose past rates change cannot be recognised by them.
         let past_rates_change =
             self.options.conventions.schedule_stretches || self.current_first_rate() != self.first_rate;
@@ -152,7 +152,7 @@ impl<'r> Recipe<'r> {
         let mut differences = Vec::new();
         for (name, is) in &self.start {
             let Some(was) = saved.conflict(name, is) else { continue };
-            let is_renamed_variant = variants.get(name).is_some_and(|all| !all.contains(&was));
+            let is_renamed_variant = variants.iter().any(|(setting, all)| setting == name && !all.contains(&was));
             if !is_renamed_variant {
                 differences.push(format!("{name} was {was}, but is now {is}"));
             }
@@ -226,12 +226,14 @@ impl<'r> Recipe<'r> {
 
 fn step_settings(options: &StepOptions<'_>) -> Settings {
     let limit = |limit: Option<f64>| limit.map_or("not set".to_owned(), |limit| limit.to_string());
-    let dtypes = by_name(options.model.parameters().iter().map(|(_, param)| (param.dtype().to_string(), ())));
+    let mut dtypes: Vec<_> = options.model.parameters().iter().map(|(_, param)| param.dtype().to_string()).collect();
+    sorting::sort_by(&mut dtypes, Ord::cmp);
+    dtypes.dedup();
     let settings = [
         ("clip_grad_norm", limit(options.clip_norm)),
         ("clip_grad_value", limit(options.clip_value)),
         ("precision", format!("{:?}", options.precision)),
-        ("the model's dtype", dtypes.into_keys().collect::<Vec<_>>().join(" and ")),
+        ("the model's dtype", dtypes.join(" and ")),
     ];
     by_name(settings.into_iter().map(|(name, value)| (name.to_owned(), value)))
 }

@@ -8,6 +8,12 @@
 //! | `Validate` | an epoch or the validation interval has ended, or the run is about to finish | The model is scored and compared with the best so far, and a checkpoint is saved. |
 //! | `Train` | otherwise | One train step is taken, and now and then logged. |
 //!
+//! Each pass through the loop is one state, so a stop is noticed between any two steps. Before the loop,
+//! [`setup`](super::setup) has given all ranks the weights of rank 0 and loaded any run that is to be resumed. After it,
+//! [`conclude`](TrainingLoop::conclude) may restore the best weights.
+//!
+//! `options.conventions` differ from their defaults only for a [front end](super::frontend) such as NNUE's trainer.
+//!
 //! # What the ranks agree on
 //!
 //! Every rank runs this loop and goes through the same states, so that their collectives match. The state follows from
@@ -22,7 +28,9 @@
 //! | after validation's last batch | whether a signal cut it short on any rank, and then its metrics |
 //! | at the end | whether a signal has come late |
 //!
-//! Only rank 0 prints and writes files. If any rank fails, the others get its error from their next collective.
+//! Before validating, the ranks also take the batch norm statistics of rank 0, by a broadcast. Only rank 0 prints and
+//! writes files, and the others wait to learn whether a checkpoint was written. If any rank fails, the others get its
+//! error from their next collective.
 
 use std::cell::Cell;
 use std::sync::Arc;
@@ -56,6 +64,7 @@ pub(super) struct TrainingLoop<'r, 'a> {
     pub group: &'r Group,
     pub callbacks: &'r mut Callbacks<'a>,
     pub counters: &'r Counters,
+    /// Takes the train steps.
     pub epochs: TrainingEpochs<'r>,
     /// `None` without validation data. The `Validate` state then has only the training scores to go by.
     pub validator: Option<Validator<'r>>,
@@ -66,6 +75,7 @@ pub(super) struct TrainingLoop<'r, 'a> {
     pub console: Console,
     /// Set by a callback on this rank.
     pub stop_requested: Cell<bool>,
+    /// Set by the step that reaches a multiple of `checkpoint_every`, and cleared by any save.
     pub is_checkpoint_due: bool,
     /// The scores of the last validation since `fit` was called.
     pub last_scores: Option<Scores>,
@@ -115,6 +125,7 @@ impl TrainingLoop<'_, '_> {
         let any_rank_asked_to_stop = self.group.any(asked_to_stop)?;
         let is_validation_due = self.is_validation_due();
 
+        // A run that has nothing left to do finishes even if it was asked to stop.
         if let Some(ending) = self.ending()
             && !is_validation_due
         {
@@ -248,6 +259,7 @@ impl TrainingLoop<'_, '_> {
         self.call_back(Event::Checkpoint, scores.as_ref())
     }
 
+    /// The plain trainer saves nothing here, and its run goes on from the last checkpoint.
     fn save_after_data_failure(&mut self) -> Result<()> {
         let conventions = &self.options.conventions;
         let has_trained = self.counters.step.get() > conventions.first_step;
@@ -326,7 +338,7 @@ impl TrainingLoop<'_, '_> {
             Ending::Finished | Ending::StoppedEarly => self.final_scores()?,
         };
 
-        // A signal that came after the last state was chosen must still reach the program.
+        // The program must learn of a signal even if the run has finished meanwhile, so that it starts nothing more.
         let was_signalled = self.group.any(signal::caught().is_some())?;
         let ending = if was_signalled { Ending::Interrupted } else { ending };
         let deferred = (was_signalled && self.group.rank() == 0).then(|| Arc::new(DeferredSignal));
