@@ -1,7 +1,7 @@
 //! The per-thread context: every mode and every recorder that is scoped to a closure, as `no_grad` is.
 //!
-//! They are all fields of one [`Context`], which `compile/guards.rs` destructures exhaustively. So a new field does not
-//! compile until that file says whether a compiled plan depends on it.
+//! They are all fields of one [`ThreadContext`], which `compile/guards.rs` destructures exhaustively. So a new field
+//! does not compile until that file says whether a compiled plan depends on it.
 
 use std::cell::{Cell, RefCell};
 
@@ -10,7 +10,7 @@ use crate::trace::Trace;
 use crate::{Generator, Precision, Tensor, autograd, profile};
 
 /// The modes and recorders that are active on one thread.
-pub(crate) struct Context {
+pub(crate) struct ThreadContext {
     pub modes: Cell<Modes>,
     /// A `bool` tensor that must be true for any parameter or buffer to change. A loss scaler sets it to skip a step.
     pub update_condition: Scoped<Tensor>,
@@ -39,8 +39,8 @@ pub(crate) struct Modes {
 }
 
 thread_local! {
-    static CONTEXT: Context = const {
-        Context {
+    static CONTEXT: ThreadContext = const {
+        ThreadContext {
             modes: Cell::new(Modes { grad: true, evaluating: false, precision: Precision::F32 }),
             update_condition: Scoped::unset(),
             generator: Scoped::unset(),
@@ -54,7 +54,7 @@ thread_local! {
     };
 }
 
-impl Context {
+impl ThreadContext {
     /// Shows `f` this thread's context.
     #[inline]
     pub fn with<R>(f: impl FnOnce(&Self) -> R) -> R {
@@ -135,29 +135,29 @@ impl<T> Scoped<T> {
 impl Modes {
     #[inline]
     pub fn current() -> Self {
-        Context::with(|context| context.modes.get())
+        ThreadContext::with(|context| context.modes.get())
     }
 
     #[inline]
     pub fn scope<R>(self, f: impl FnOnce() -> R) -> R {
         // This guard is not generic, unlike `set_during`, since there is a scope for each `no_grad` in a program.
-        struct Restore(Modes);
+        struct RestoreModes(Modes);
 
-        impl Drop for Restore {
+        impl Drop for RestoreModes {
             #[inline]
             fn drop(&mut self) {
                 self.0.make_current();
             }
         }
 
-        let _restore = Restore(self.make_current());
+        let _restore = RestoreModes(self.make_current());
         f()
     }
 
     /// Returns the modes that were current before.
     #[inline]
     fn make_current(self) -> Self {
-        Context::with(|context| context.modes.replace(self))
+        ThreadContext::with(|context| context.modes.replace(self))
     }
 }
 

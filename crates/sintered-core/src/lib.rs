@@ -1,5 +1,5 @@
-//! The core of Sintered: tensors, ops, autograd, state, tracing and `compile`. Use it through the `sintered` crate: this
-//! one is internal, and promises nothing.
+//! The core of Sintered: tensors, ops, autograd, state, tracing and `compile`. Use it through the `sintered` crate:
+//! this one is internal, and promises nothing.
 //!
 //! Its modules are private. [`api`] lists what users get, and [`internal`] the little more that `sintered` may use.
 
@@ -56,6 +56,6 @@ pub mod api {
 
     /// Values made of tensors, such as batches, and how they are taken apart and put together again.
     pub mod container {
-        pub use crate::container::{Flat, Reader, Tensors};
+        pub use crate::container::{Flat, FlatReader, Tensors};
     }
 }

@@ -7,7 +7,7 @@ use foldhash::HashMap;
 use sintered_ir::Spec;
 use sintered_ir::op::Op;
 
-use crate::context::Context;
+use crate::context::ThreadContext;
 use crate::sorting;
 
 /// A Chrome trace holds the first this many launches. The table counts all of them.
@@ -25,7 +25,7 @@ const MAX_EVENTS: usize = 1_000_000;
 pub fn profile<R>(f: impl FnOnce() -> R) -> (R, Profile) {
     let mut recorder =
         Some(Profiler { began: Instant::now(), indices: HashMap::default(), kernels: Vec::new(), events: Vec::new() });
-    let result = Context::with(|context| context.profiler.scope(&mut recorder, f));
+    let result = ThreadContext::with(|context| context.profiler.scope(&mut recorder, f));
     let Profiler { began, kernels, events, .. } = recorder.expect("nothing takes an open profile away");
     let mut by_time = kernels.clone();
     sorting::sort_by_key(&mut by_time, |kernel| std::cmp::Reverse(kernel.time));
@@ -50,12 +50,12 @@ struct KernelLaunch {
 
 #[inline]
 pub(crate) fn is_on() -> bool {
-    Context::with(|context| context.profiler.is_set())
+    ThreadContext::with(|context| context.profiler.is_set())
 }
 
 /// Records one launch of a kernel, which started at `began` and took `time`.
 pub(crate) fn note(op: &Op, inputs: &[Spec], outputs: &[Spec], began: Instant, time: Duration) {
-    Context::with(|context| {
+    ThreadContext::with(|context| {
         context.profiler.with(|profiler| {
             let kernel = *profiler.indices.entry((op.clone(), inputs.to_vec())).or_insert(profiler.kernels.len());
             if kernel == profiler.kernels.len() {

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use sintered_ir::op::philox;
 
-use crate::context::{Context, set_during};
+use crate::context::{ThreadContext, set_during};
 use crate::trace;
 
 /// A stream of random numbers (Philox 4x32-10): a seed, and a count of the blocks used.
@@ -31,19 +31,19 @@ struct GeneratorState {
 
 /// How many [`with_generator`] scopes are open on this thread.
 pub(crate) fn scope_depth() -> usize {
-    Context::with(|context| context.generator_depth.get())
+    ThreadContext::with(|context| context.generator_depth.get())
 }
 
 /// Restarts this thread's random numbers from `seed`.
 #[track_caller]
 pub fn manual_seed(seed: u64) {
     trace::forbid("manual_seed");
-    Context::with(|context| context.generator.replace(Some(Generator::new(seed))));
+    ThreadContext::with(|context| context.generator.replace(Some(Generator::new(seed))));
 }
 
 /// Runs `f` with this thread drawing from `generator`.
 pub fn with_generator<R>(generator: &Generator, f: impl FnOnce() -> R) -> R {
-    Context::with(|Context { generator: current, generator_depth: depth, .. }| {
+    ThreadContext::with(|ThreadContext { generator: current, generator_depth: depth, .. }| {
         set_during(depth, depth.get() + 1, || current.scope(&mut Some(generator.clone()), f))
     })
 }
@@ -135,7 +135,7 @@ impl Generator {
     /// The stream that this thread draws from. Until it is seeded, that is one of its own, from the system's entropy.
     #[doc(hidden)]
     pub fn current() -> Self {
-        Context::with(|context| {
+        ThreadContext::with(|context| {
             context.generator.with(|current| current.clone()).unwrap_or_else(|| {
                 let own = Self::from_entropy();
                 context.generator.replace(Some(own.clone()));

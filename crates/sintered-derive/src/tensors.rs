@@ -55,7 +55,7 @@ pub fn tensors(input: &DeriveInput) -> Result<TokenStream> {
                 match *self { #(#flattens)* }
             }
 
-            fn rebuild(reader: &mut ::sintered::container::Reader<'_>) -> Self {
+            fn rebuild(reader: &mut ::sintered::container::FlatReader<'_>) -> Self {
                 match #tag {
                     #(#tags => #rebuilds,)*
                     tag => ::core::panic!("rebuild: `{}` has no variant {tag}", ::core::stringify!(#name)),

@@ -58,7 +58,7 @@ fn at_least(least: u64) -> RangedU64ValueParser<usize> {
 
 struct Example {
     ids: Vec<u32>,
-    /// How many of them are given, and not learned.
+    /// How many of them are the prompt, which is left out of the loss.
     prompt: usize,
 }
 
@@ -137,7 +137,7 @@ fn main() -> Result<()> {
     };
     let all: Vec<_> = lines.iter().map(read).collect::<Result<_>>()?;
     let cut = all.iter().filter(|example| example.ids.len() > max_len).count();
-    // Made now, so that a bad path does not cost the training.
+    // The folder is made now, so that a bad path is found before the training and not after it.
     std::fs::create_dir_all(&args.out).map_err(|cause| Error::file(&args.out, cause))?;
 
     manual_seed(0);

@@ -46,7 +46,7 @@ fn main() -> Result<()> {
     let model = ResNet::from_pretrained(source)?.with_new_head(pictures.classes());
     model.to_device(args.device)?;
     println!("{} pictures to train on and {} held out, of {:?}", kept.len(), held_out.len(), model.labels());
-    // Made now, so that a bad path does not cost the training.
+    // The folder is made now, so that a bad path is found before the training and not after it.
     std::fs::create_dir_all(&args.out).map_err(|cause| Error::file(&args.out, cause))?;
 
     let (tests, loader) = (held_out.len(), |transform, indices| {

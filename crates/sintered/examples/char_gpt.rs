@@ -46,7 +46,7 @@ impl Gpt {
         Self { tokens: Embedding::new(VOCAB, WIDTH), body, head: Linear::new(WIDTH, VOCAB) }
     }
 
-    /// How badly each byte of `[batch, CONTEXT + 1]` is foreseen from those before it.
+    /// The cross-entropy of predicting each byte of `[batch, CONTEXT + 1]` from those before it.
     fn loss(&self, windows: &Tensor) -> Tensor {
         let x =
             self.body.forward_masked(&self.tokens.forward(&windows.narrow(1, 0, CONTEXT)), &AttentionMask::causal());
@@ -62,7 +62,7 @@ impl Gpt {
         });
         let (mut text, mut unseen) = (prompt.to_vec(), prompt.len());
         while text.len() < len {
-            // The model knows no longer context, so a full cache starts again from its last half.
+            // The model was not trained on a longer context, so a full KV cache is refilled from its last half.
             if cache.len() == CONTEXT {
                 cache.clear();
                 unseen = CONTEXT / 2;
@@ -133,7 +133,7 @@ fn main() -> sintered::Result<()> {
 
     model.eval();
     let written = no_grad(|| model.write(&bytes[..8], 400, device));
-    // A model can write any byte, and some would drive a terminal.
+    // A model can write any byte, including control characters, which are not safe to print.
     let shown = String::from_utf8_lossy(&written).replace(|c: char| c.is_control() && c != '\n', " ");
     println!("\n{shown}\n");
 

@@ -16,7 +16,7 @@ use sintered::train::Ending;
 use sintered::{Error, Result};
 use sintered_samples::{TEST_IMAGES, TEST_LABELS, TRAIN_IMAGES, TRAIN_LABELS};
 
-/// Of all ranks together, so their number does not change what is learned.
+/// The batch size of all ranks together, so that the number of ranks does not change what is learned.
 const BATCH_SIZE: usize = 128;
 const PEAK_RATE: f64 = 5e-3;
 const CLASSES: [&str; 10] =

@@ -58,7 +58,7 @@ enum Task {
     Numbers,
 }
 
-/// An error about the file names the one of these that settles it.
+/// How to read the file. If the file is ambiguous, the error names the option that decides the matter.
 #[derive(clap::Args)]
 #[command(next_help_heading = "Reading the file")]
 struct Dialect {

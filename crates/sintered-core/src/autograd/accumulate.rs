@@ -5,7 +5,7 @@ use std::sync::Arc;
 use sintered_ir::Spec;
 use smallvec::SmallVec;
 
-use super::node::{Node, NodeKind};
+use super::node::{GradNode, NodeKind};
 use crate::error::require;
 use crate::state::{SparseGrad, SparseGradCells, StateCell, update_atomically, widened};
 use crate::{Device, Result, Tensor};
@@ -38,7 +38,7 @@ impl Contributions {
         Self { dense: Vec::with_capacity(8), sparse: Vec::new(), reached_argument: false }
     }
 
-    pub fn push(&mut self, node: &Node, g: &Tensor) {
+    pub fn push(&mut self, node: &GradNode, g: &Tensor) {
         match &node.kind {
             NodeKind::Param { value, grad } => {
                 let (spec, device) = value.describe();

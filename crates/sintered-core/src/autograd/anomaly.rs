@@ -6,7 +6,7 @@ use std::cell::RefCell;
 use foldhash::HashMap;
 
 use super::Gradients;
-use crate::context::{Context, OnExit, set_during};
+use crate::context::{OnExit, ThreadContext, set_during};
 use crate::dispatch::Outputs;
 use crate::error::{InOp, require};
 use crate::{Error, Result, Tensor};
@@ -29,7 +29,7 @@ thread_local! {
 /// detect_anomaly(|| (w.tensor().sqrt() * 0.0).backward());
 /// ```
 pub fn detect_anomaly<R>(f: impl FnOnce() -> R) -> R {
-    let outer = Context::with(|context| context.anomaly_watch.get());
+    let outer = ThreadContext::with(|context| context.anomaly_watch.get());
     let _forget = OnExit(|| {
         if !outer {
             CALL_SITES.take();
@@ -40,11 +40,11 @@ pub fn detect_anomaly<R>(f: impl FnOnce() -> R) -> R {
 
 #[inline]
 pub(crate) fn is_watching() -> bool {
-    Context::with(|context| context.anomaly_watch.get() && !context.trace.is_set())
+    ThreadContext::with(|context| context.anomaly_watch.get() && !context.trace.is_set())
 }
 
 fn watching<R>(on: bool, f: impl FnOnce() -> R) -> R {
-    Context::with(|context| set_during(&context.anomaly_watch, on, f))
+    ThreadContext::with(|context| set_during(&context.anomaly_watch, on, f))
 }
 
 fn any_nan<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> Result<bool> {

@@ -13,7 +13,7 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use sintered_ir::op::Op;
 
-use crate::context::Context;
+use crate::context::ThreadContext;
 use crate::dispatch::try_apply;
 use crate::error::InOp;
 use crate::tensor::WeakTensor;
@@ -37,7 +37,7 @@ pub fn checkpoint<R>(f: impl FnOnce() -> R) -> R {
     if is_taping() || !is_grad_enabled() {
         return f();
     }
-    Context::with(|context| context.tape.scope(&mut Some(TapeRecorder::default()), f))
+    ThreadContext::with(|context| context.tape.scope(&mut Some(TapeRecorder::default()), f))
 }
 
 /// The tape of the open checkpoint.
@@ -50,18 +50,18 @@ pub(crate) struct TapeRecorder {
 
 #[inline]
 pub(crate) fn is_taping() -> bool {
-    Context::with(|context| context.tape.is_set())
+    ThreadContext::with(|context| context.tape.is_set())
 }
 
 /// Runs `f` without recording its ops on the tape. Its results then count as coming from outside the checkpoint.
 pub(crate) fn untaped<R>(f: impl FnOnce() -> R) -> R {
-    Context::with(|context| context.tape.unset_during(|_| f()))
+    ThreadContext::with(|context| context.tape.unset_during(|_| f()))
 }
 
 /// Records an op that has just run, if a checkpoint is open.
 #[inline]
 pub(crate) fn tape(op: impl FnOnce() -> Op, inputs: &[&Tensor], outputs: &[Tensor]) {
-    Context::with(|context| context.tape.with(|recorder| recorder.note(op(), inputs, outputs)));
+    ThreadContext::with(|context| context.tape.with(|recorder| recorder.note(op(), inputs, outputs)));
 }
 
 impl TapeRecorder {
@@ -124,7 +124,7 @@ impl SavedTensor {
             tape.lock().slots[slot].savers += 1;
             Some(Self::Recomputed(tape.clone(), slot))
         };
-        Context::with(|context| context.tape.with(taped)).flatten().unwrap_or_else(|| Self::Stored(x.detach()))
+        ThreadContext::with(|context| context.tape.with(taped)).flatten().unwrap_or_else(|| Self::Stored(x.detach()))
     }
 
     pub fn fetch(self) -> Result<Tensor> {

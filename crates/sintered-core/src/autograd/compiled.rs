@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::node::{Node, NodeKind, already_freed};
+use super::node::{GradNode, NodeKind, already_freed};
 use super::{Edge, Edges, Gradients};
 use crate::{Result, Tensor};
 
@@ -32,7 +32,7 @@ impl CompiledNode {
     /// Adds a node whose inputs have these `edges`, and gives the edge of its first result.
     pub fn attach(edges: Edges, depends_on_result: Arc<[bool]>, call: Option<Arc<dyn CompiledCall>>) -> Edge {
         Edge {
-            node: Node::new(edges, NodeKind::Compiled(Self { depends_on_result, call: Mutex::new(call) })),
+            node: GradNode::new(edges, NodeKind::Compiled(Self { depends_on_result, call: Mutex::new(call) })),
             output: 0,
         }
     }

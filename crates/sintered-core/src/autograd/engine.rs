@@ -11,7 +11,7 @@ use smallvec::{SmallVec, smallvec};
 
 use super::accumulate::Contributions;
 use super::anomaly::{is_watching, watch_backward};
-use super::node::{Node, NodeKind, already_freed};
+use super::node::{GradNode, NodeKind, already_freed};
 use super::{Edge, Gradients};
 use crate::context::Modes;
 use crate::error::{InOp, OrPanic, require};
@@ -120,7 +120,7 @@ impl Backward {
             "backward: a parameter's gradient cannot be differentiated; with `create_graph`, call `grad` on the \
              parameters, or else choose `retain_graph`"
         );
-        let role = |node: &Node| match node.kind {
+        let role = |node: &GradNode| match node.kind {
             NodeKind::Param { .. } | NodeKind::Argument | NodeKind::SparseLookup { .. } => NodeRole::FinalTarget,
             _ => NodeRole::Intermediate,
         };
@@ -158,13 +158,13 @@ impl Backward {
     /// function that is being traced. That happens if an argument was computed from another argument or from a
     /// parameter. A trace cannot see that graph, and treats its arguments as leaves.
     fn may_continue_beyond_arguments(&self, inputs: &[Edge]) -> bool {
-        let is_argument = |node: &Node| matches!(node.kind, NodeKind::Argument);
+        let is_argument = |node: &GradNode| matches!(node.kind, NodeKind::Argument);
         let wants_param = inputs.iter().any(|input| matches!(input.node.kind, NodeKind::Param { .. }));
         let reaches_argument = || self.reachable_nodes(0).iter().any(|node| is_argument(node));
         inputs.iter().any(|input| is_argument(&input.node)) || (wants_param && reaches_argument())
     }
 
-    fn reachable_nodes(&self, oldest: u64) -> Vec<&Arc<Node>> {
+    fn reachable_nodes(&self, oldest: u64) -> Vec<&Arc<GradNode>> {
         reachable(&mut self.roots.iter().filter_map(|(y, _)| y.grad_edge()), oldest)
     }
 
@@ -173,14 +173,14 @@ impl Backward {
         // The id of each input's node, with the input's index. They are sorted for binary search.
         let mut by_node: Vec<(u64, usize)> = inputs.iter().map(Edge::id).zip(0..).collect();
         sorting::sort_keyed(&mut by_node);
-        let inputs_at = |node: &Node| {
+        let inputs_at = |node: &GradNode| {
             let from_node_on = &by_node[by_node.partition_point(|&(id, _)| id < node.id)..];
             &from_node_on[..from_node_on.partition_point(|&(id, _)| id == node.id)]
         };
-        let role = |node: &Node| if inputs_at(node).is_empty() { NodeRole::Intermediate } else { NodeRole::Target };
+        let role = |node: &GradNode| if inputs_at(node).is_empty() { NodeRole::Intermediate } else { NodeRole::Target };
 
         let mut found = vec![None; inputs.len()];
-        let mut collect = |node: &Node, output, g: &Tensor| {
+        let mut collect = |node: &GradNode, output, g: &Tensor| {
             for &(_, index) in inputs_at(node) {
                 if inputs[index].output == output {
                     found[index] = Some(g.clone());
@@ -198,8 +198,8 @@ impl Backward {
         self,
         op: &str,
         oldest: u64,
-        role: &dyn Fn(&Node) -> NodeRole,
-        collect: &mut dyn FnMut(&Node, usize, &Tensor),
+        role: &dyn Fn(&GradNode) -> NodeRole,
+        collect: &mut dyn FnMut(&GradNode, usize, &Tensor),
     ) -> Result<()> {
         trace::with(|trace| self.roots.iter().try_for_each(|(y, _)| trace.check_tracked(y))).transpose().in_op(op)?;
         let mut traversal = Traversal::new(self.reachable_nodes(oldest), role);
@@ -268,7 +268,7 @@ enum NodeRole {
 
 /// A node that the backward pass has yet to visit.
 struct PendingNode {
-    node: Arc<Node>,
+    node: Arc<GradNode>,
     is_target: bool,
     /// Whether some target lies behind this node, so that its derivative has to run.
     propagates: bool,
@@ -284,10 +284,10 @@ struct Traversal {
 }
 
 /// The nodes that the roots depend on, in topological order. Nodes with an id below `oldest` are left out.
-pub(super) fn reachable<'a>(roots: &mut dyn Iterator<Item = &'a Edge>, oldest: u64) -> Vec<&'a Arc<Node>> {
+pub(super) fn reachable<'a>(roots: &mut dyn Iterator<Item = &'a Edge>, oldest: u64) -> Vec<&'a Arc<GradNode>> {
     let mut seen = HashSet::with_capacity(64);
-    let mut nodes: Vec<&Arc<Node>> = Vec::with_capacity(64);
-    let mut visit = |nodes: &mut Vec<&'a Arc<Node>>, Edge { node, .. }: &'a Edge| {
+    let mut nodes: Vec<&Arc<GradNode>> = Vec::with_capacity(64);
+    let mut visit = |nodes: &mut Vec<&'a Arc<GradNode>>, Edge { node, .. }: &'a Edge| {
         if node.id >= oldest && seen.insert(node.id) {
             nodes.push(node);
         }
@@ -307,7 +307,7 @@ pub(super) fn reachable<'a>(roots: &mut dyn Iterator<Item = &'a Edge>, oldest: u
 }
 
 impl Traversal {
-    fn new(nodes: Vec<&Arc<Node>>, role: &dyn Fn(&Node) -> NodeRole) -> Self {
+    fn new(nodes: Vec<&Arc<GradNode>>, role: &dyn Fn(&GradNode) -> NodeRole) -> Self {
         let mut traversal = Self { pending: Vec::with_capacity(nodes.len()) };
         for node in nodes {
             let role = role(node);

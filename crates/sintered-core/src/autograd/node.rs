@@ -16,12 +16,12 @@ use crate::{Error, Result, Tensor, is_grad_enabled};
 /// A reference to one output of a node.
 #[derive(Clone)]
 pub(crate) struct Edge {
-    pub(super) node: Arc<Node>,
+    pub(super) node: Arc<GradNode>,
     pub(super) output: usize,
 }
 
 /// One op in the autograd graph, or one of its leaves.
-pub(super) struct Node {
+pub(super) struct GradNode {
     /// From [`crate::trace::next_id`]. A node is made after its inputs, so sorting by id gives a topological order.
     pub id: u64,
     pub edges: Edges,
@@ -63,7 +63,7 @@ pub(super) enum NodeKind {
 
 impl Edge {
     fn without_inputs(kind: NodeKind) -> Self {
-        Self { node: Node::new(Edges::new(), kind), output: 0 }
+        Self { node: GradNode::new(Edges::new(), kind), output: 0 }
     }
 
     pub fn leaf() -> Self {
@@ -123,7 +123,7 @@ pub(crate) fn attach(call: &Arc<Call>, saves: Saves, inputs: &[&Tensor], outputs
         saved.extend(inputs.iter().enumerate().map(|(index, x)| keep(saves.inputs, index, x)));
         saved.extend(outputs.iter().enumerate().map(|(index, y)| keep(saves.outputs, index, y)));
     }
-    let node = Node::new(edges(inputs), NodeKind::Primitive { call: call.clone(), saved: Mutex::new(Some(saved)) });
+    let node = GradNode::new(edges(inputs), NodeKind::Primitive { call: call.clone(), saved: Mutex::new(Some(saved)) });
     link(&node, outputs, rules(&call.op).differentiable_outputs())
 }
 
@@ -143,7 +143,7 @@ pub(crate) fn attach_rule(
     let saved = Box::new(kept.map(|x| Some(SavedTensor::new(x))).collect());
     let specs = outputs.iter().map(TensorMeta::of).collect();
     let kind = NodeKind::Custom { name, outputs: specs, rule: Mutex::new(Some((rule, saved))) };
-    link(&Node::new(edges, kind), outputs, usize::MAX)
+    link(&GradNode::new(edges, kind), outputs, usize::MAX)
 }
 
 /// Adds a node for the views `parts`, which cover `axis` of `whole` in order, if `whole` is tracked.
@@ -152,7 +152,7 @@ pub(crate) fn attach_parts(whole: &Tensor, axis: usize, parts: Outputs) -> Outpu
         return parts;
     }
     let outputs = parts.iter().map(TensorMeta::of).collect();
-    link(&Node::new(edges(&[whole]), NodeKind::Split { axis, outputs }), parts, usize::MAX)
+    link(&GradNode::new(edges(&[whole]), NodeKind::Split { axis, outputs }), parts, usize::MAX)
 }
 
 /// Adds a node for `rows`, which are the rows `ids` of the parameter `table`, if that is tracked.
@@ -161,7 +161,7 @@ pub(crate) fn attach_sparse_lookup(table: &Tensor, cells: &Arc<SparseGradCells>,
         return rows;
     }
     let kind = NodeKind::SparseLookup { table: table.spec().clone(), cells: cells.clone(), ids: ids.clone() };
-    link(&Node::new(edges(&[table]), kind), smallvec::smallvec![rows], usize::MAX).swap_remove(0)
+    link(&GradNode::new(edges(&[table]), kind), smallvec::smallvec![rows], usize::MAX).swap_remove(0)
 }
 
 /// A cotangent for every output, with zeros for those that got none.
@@ -171,14 +171,14 @@ fn or_zeros(cotangents: Gradients, outputs: &[TensorMeta]) -> Vec<Tensor> {
 }
 
 /// Points the floats among the first `differentiable` of `outputs` at `node`.
-fn link(node: &Arc<Node>, mut outputs: Outputs, differentiable: usize) -> Outputs {
+fn link(node: &Arc<GradNode>, mut outputs: Outputs, differentiable: usize) -> Outputs {
     for (output, y) in outputs.iter_mut().enumerate().take(differentiable).filter(|(_, y)| y.dtype().is_float()) {
         y.set_grad_edge(Edge { node: node.clone(), output });
     }
     outputs
 }
 
-impl Node {
+impl GradNode {
     pub fn new(edges: Edges, kind: NodeKind) -> Arc<Self> {
         Arc::new(Self { id: crate::trace::next_id(), edges, kind })
     }
@@ -262,7 +262,7 @@ impl Node {
 }
 
 /// Drops the nodes behind this one in a loop, since recursion would overflow the stack on a long chain.
-impl Drop for Node {
+impl Drop for GradNode {
     fn drop(&mut self) {
         let mut pending: SmallVec<[Edge; 8]> = self.edges.drain(..).flatten().collect();
         while let Some(edge) = pending.pop() {

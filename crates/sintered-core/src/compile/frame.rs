@@ -15,7 +15,7 @@ use super::guards::GuardFailure;
 use super::program::move_to_devices;
 use super::traced::{PlanInput, StateEffect};
 use crate::container::Flat;
-use crate::context::Context;
+use crate::context::ThreadContext;
 use crate::custom_op::{CustomOpCall, RunningPlan};
 use crate::error::InOp;
 use crate::state::CellGuard;
@@ -119,7 +119,7 @@ impl CallFrame {
             let pairs = plan.custom_ops.iter().zip(self.custom_ops.drain(..));
             let replaced = pairs.map(|(old, new)| [old.clone(), new]).collect();
             let mut running = Some(RunningPlan { locked: plan.state_ids.clone(), replaced });
-            Context::with(|context| context.running_plan.scope(&mut running, || self.execute(plan)))
+            ThreadContext::with(|context| context.running_plan.scope(&mut running, || self.execute(plan)))
         };
         if let Err(error) = &outcome {
             plan.program.abandon_collectives(error);

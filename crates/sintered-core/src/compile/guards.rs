@@ -5,7 +5,7 @@ use std::fmt;
 
 use crate::Tensor;
 use crate::container::Flat;
-use crate::context::{Context, Modes};
+use crate::context::{Modes, ThreadContext};
 use crate::state::GuardedFlag;
 use crate::tensor::TensorMeta;
 use crate::trace::Precondition;
@@ -20,7 +20,7 @@ pub(super) struct ContextGuard {
 
 impl ContextGuard {
     pub fn current() -> Self {
-        Context::with(|context| Self {
+        ThreadContext::with(|context| Self {
             modes: context.modes.get(),
             has_update_condition: context.update_condition.is_set(),
         })
@@ -30,8 +30,8 @@ impl ContextGuard {
     ///
     /// This names every field of the context, so that a new field does not compile until it is dealt with here.
     pub fn allow_plans() -> bool {
-        Context::with(|context| {
-            let Context {
+        ThreadContext::with(|context| {
+            let ThreadContext {
                 // `ContextGuard` covers these. The condition's value is passed to the plan as one more argument.
                 modes: _,
                 update_condition: _,
@@ -92,7 +92,7 @@ impl Guards {
 
     pub fn check(&self, arguments: &Flat) -> Result<(), GuardFailure> {
         if self.context != ContextGuard::current() {
-            return Err(GuardFailure::Context { was: self.context, is: ContextGuard::current() });
+            return Err(GuardFailure::ThreadContext { was: self.context, is: ContextGuard::current() });
         }
         if self.structure != arguments.words || self.arguments.len() != arguments.tensors.len() {
             return Err(GuardFailure::Structure);
@@ -117,7 +117,7 @@ pub(super) enum GuardFailure {
     Structure,
     Argument { index: usize, was: TensorMeta, is: TensorMeta },
     RequiresGrad { index: usize },
-    Context { was: ContextGuard, is: ContextGuard },
+    ThreadContext { was: ContextGuard, is: ContextGuard },
     Flag(&'static str),
     State { was: Precondition, is: Precondition },
 }
@@ -130,7 +130,7 @@ impl fmt::Display for GuardFailure {
             Self::RequiresGrad { index } => {
                 write!(f, "tensor {index} of the argument changed whether, or as what, it requires a gradient")
             }
-            Self::Context { was, is } => write!(f, "the scoped modes changed from {was:?} to {is:?}"),
+            Self::ThreadContext { was, is } => write!(f, "the scoped modes changed from {was:?} to {is:?}"),
             Self::Flag(meaning) => write!(f, "{meaning} changed"),
             Self::State { was: Precondition::Holds(was), is: Precondition::Holds(is) } => {
                 write!(f, "a parameter or buffer changed from {was} to {is}")

@@ -14,7 +14,7 @@ use sintered_ir::graph::{Destination, Graph, Node, Operand, Output, ValueId};
 use sintered_ir::op::Op;
 use sintered_ir::plan::Plan;
 
-use super::loaded_plan::LoadedPlan;
+use super::plan_runner::PlanRunner;
 use crate::error::InOp;
 use crate::{Device, Result, Tensor};
 
@@ -43,7 +43,7 @@ struct SubgraphUse {
 }
 
 struct SharedSubgraph {
-    loaded: LoadedPlan,
+    runner: PlanRunner,
     device: Device,
     /// These keep the constants alive, so that no other tensor can take the address of one.
     _inputs: Vec<InvariantInput>,
@@ -79,7 +79,7 @@ impl HoistedPart {
     }
 
     pub fn plans(&self) -> impl Iterator<Item = &Plan> {
-        self.uses.iter().map(|part| &part.subgraph.loaded.plan)
+        self.uses.iter().map(|part| &part.subgraph.runner.plan)
     }
 
     /// Appends the results to the program's `inputs`, and first recomputes those that are out of date. `version` takes
@@ -115,7 +115,7 @@ impl SharedSubgraph {
             return Ok(subgraph);
         }
         let subgraph = Arc::new(Self {
-            loaded: LoadedPlan::new(graph, device)?,
+            runner: PlanRunner::new(graph, device)?,
             device,
             _inputs: inputs,
             cached: Mutex::new(None),
@@ -126,10 +126,10 @@ impl SharedSubgraph {
 
     fn run(&self, inputs: &[Option<Tensor>]) -> Result<Vec<Tensor>> {
         let mut results = Vec::new();
-        for spec in self.loaded.output_specs() {
+        for spec in self.runner.output_specs() {
             results.push(Tensor::allocate(spec.clone(), self.device).in_op("compile")?);
         }
-        self.loaded.run(inputs, results.iter_mut())?;
+        self.runner.run(inputs, results.iter_mut())?;
         Ok(results)
     }
 }

@@ -27,7 +27,7 @@ mod frame;
 mod guards;
 mod hoisted;
 mod joint;
-mod loaded_plan;
+mod plan_runner;
 mod program;
 mod result_edges;
 mod rewrite;

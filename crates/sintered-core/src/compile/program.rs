@@ -6,7 +6,7 @@ use sintered_ir::op::Op;
 use sintered_ir::passes;
 
 use super::hoisted::{HoistedPart, InvariantInput};
-use super::loaded_plan::LoadedPlan;
+use super::plan_runner::PlanRunner;
 use crate::error::InOp;
 use crate::{Device, Error, Result, Tensor};
 
@@ -15,7 +15,7 @@ pub(super) struct DeviceProgram {
     /// What depends only on invariant inputs. It runs again only when one of those changes.
     pub hoisted: HoistedPart,
     /// What every call runs. Its inputs are those of the graph, followed by the results of the hoisted part.
-    pub main: LoadedPlan,
+    pub main: PlanRunner,
 }
 
 impl DeviceProgram {
@@ -26,7 +26,7 @@ impl DeviceProgram {
             passes::optimise(graph, device.backend(), &is_invariant).in_op("compile")?;
         Ok(Self {
             device,
-            main: LoadedPlan::new(main, device)?,
+            main: PlanRunner::new(main, device)?,
             hoisted: HoistedPart::new(&hoisted, invariants, device)?,
         })
     }

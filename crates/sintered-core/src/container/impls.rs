@@ -1,6 +1,6 @@
 //! [`Tensors`] for tensors, whole numbers and the standard containers.
 
-use super::{Flat, Reader, Tensors};
+use super::{Flat, FlatReader, Tensors};
 use crate::Tensor;
 
 impl Tensors for Tensor {
@@ -8,7 +8,7 @@ impl Tensors for Tensor {
         flat.tensors.push(self.clone());
     }
 
-    fn rebuild(reader: &mut Reader<'_>) -> Self {
+    fn rebuild(reader: &mut FlatReader<'_>) -> Self {
         reader.tensor()
     }
 
@@ -24,7 +24,7 @@ macro_rules! words {
                 flat.words.push(*self as u64);
             }
 
-            fn rebuild(reader: &mut Reader<'_>) -> Self {
+            fn rebuild(reader: &mut FlatReader<'_>) -> Self {
                 $read(reader.word())
             }
 
@@ -40,7 +40,7 @@ words!(u8, u16, u32, u64, usize, i8, i16, i32, i64, isize);
 impl Tensors for () {
     fn flatten(&self, _: &mut Flat) {}
 
-    fn rebuild(_: &mut Reader<'_>) {}
+    fn rebuild(_: &mut FlatReader<'_>) {}
 
     fn for_each_tensor(&mut self, _: &mut dyn FnMut(&mut Tensor)) {}
 }
@@ -50,7 +50,7 @@ impl<T: Tensors> Tensors for Box<T> {
         T::flatten(self, flat);
     }
 
-    fn rebuild(reader: &mut Reader<'_>) -> Self {
+    fn rebuild(reader: &mut FlatReader<'_>) -> Self {
         Self::new(T::rebuild(reader))
     }
 
@@ -69,7 +69,7 @@ macro_rules! sequences {
                 self.iter().for_each(|part| part.flatten(flat));
             }
 
-            fn rebuild(reader: &mut Reader<'_>) -> Self {
+            fn rebuild(reader: &mut FlatReader<'_>) -> Self {
                 let $len = usize::rebuild(reader);
                 let $next = |_: usize| T::rebuild(reader);
                 $collect
@@ -95,7 +95,7 @@ macro_rules! tuples {
                 $(self.$index.flatten(flat);)*
             }
 
-            fn rebuild(reader: &mut Reader<'_>) -> Self {
+            fn rebuild(reader: &mut FlatReader<'_>) -> Self {
                 ($($part::rebuild(reader),)*)
             }
 

@@ -37,7 +37,7 @@ pub trait Tensors: Sized {
     fn flatten(&self, flat: &mut Flat);
 
     /// Reads back the parts that [`flatten`](Self::flatten) wrote, in the same order.
-    fn rebuild(reader: &mut Reader<'_>) -> Self;
+    fn rebuild(reader: &mut FlatReader<'_>) -> Self;
 
     /// Lets `f` replace every tensor. All else stays as it is, skipped fields too.
     fn for_each_tensor(&mut self, f: &mut dyn FnMut(&mut Tensor));
@@ -75,19 +75,19 @@ impl Flat {
     }
 
     /// A reader at its start.
-    pub fn reader(&self) -> Reader<'_> {
-        Reader { tensors: self.tensors.iter(), words: self.words.iter() }
+    pub fn reader(&self) -> FlatReader<'_> {
+        FlatReader { tensors: self.tensors.iter(), words: self.words.iter() }
     }
 }
 
 /// A position in a [`Flat`], for [`Tensors::rebuild`].
 #[derive(Clone, Debug)]
-pub struct Reader<'a> {
+pub struct FlatReader<'a> {
     pub(crate) tensors: slice::Iter<'a, Tensor>,
     pub(crate) words: slice::Iter<'a, u64>,
 }
 
-impl Reader<'_> {
+impl FlatReader<'_> {
     fn tensor(&mut self) -> Tensor {
         self.tensors.next().expect("rebuild: more tensors are read than `flatten` wrote").clone()
     }

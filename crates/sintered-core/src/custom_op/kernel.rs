@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 
 use super::{CpuInput, CpuOutput, CustomOp, TensorType};
 use crate::autograd::with_derivative;
-use crate::context::Context;
+use crate::context::ThreadContext;
 use crate::dispatch::try_apply;
 use crate::{Result, Tensor, no_grad, trace};
 
@@ -53,7 +53,8 @@ pub(crate) struct RunningPlan {
 
 /// Panics if this thread is about to wait for state that its own compiled call has locked.
 pub(crate) fn refuse_deadlock(state: u64) {
-    let is_ours = Context::with(|context| context.running_plan.with(|plan| plan.locked.binary_search(&state).is_ok()));
+    let is_ours =
+        ThreadContext::with(|context| context.running_plan.with(|plan| plan.locked.binary_search(&state).is_ok()));
     assert!(
         is_ours != Some(true),
         "CustomOp: the kernel uses a parameter or buffer that its compiled function has locked; pass the value as an input"
@@ -93,7 +94,9 @@ impl UserOp {
             let [_, new] = plan.replaced.iter().find(|[old, _]| Arc::ptr_eq(&old.user.op, &self.op))?;
             Some(new.user.op.clone())
         };
-        Context::with(|context| context.running_plan.with(replacement)).flatten().unwrap_or_else(|| self.op.clone())
+        ThreadContext::with(|context| context.running_plan.with(replacement))
+            .flatten()
+            .unwrap_or_else(|| self.op.clone())
     }
 }
 

@@ -7,7 +7,7 @@ mod product;
 pub(crate) use compact::DistinctIds;
 pub(crate) use product::Parts;
 
-use crate::container::{Flat, Reader};
+use crate::container::{Flat, FlatReader};
 use crate::error::{InOp, OrPanic, require};
 use crate::{DType, Device, Result, Tensor, Tensors};
 
@@ -45,7 +45,7 @@ impl Tensors for SparseTensor {
         self.features.flatten(flat);
     }
 
-    fn rebuild(reader: &mut Reader<'_>) -> Self {
+    fn rebuild(reader: &mut FlatReader<'_>) -> Self {
         Self {
             ids: Tensors::rebuild(reader),
             offsets: Tensors::rebuild(reader),

@@ -5,7 +5,7 @@
 //! compiled.
 
 use crate::Tensor;
-use crate::context::Context;
+use crate::context::ThreadContext;
 
 /// Runs `f`. The parameters and buffers that it updates keep their old values unless `condition` is true. Nested
 /// conditions must all be true.
@@ -19,7 +19,7 @@ pub fn update_only_if<R>(condition: &Tensor, f: impl FnOnce() -> R) -> R {
 
 /// The condition that is in force on this thread, if any.
 pub fn update_condition() -> Option<Tensor> {
-    Context::with(|context| context.update_condition.with(|condition| condition.clone()))
+    ThreadContext::with(|context| context.update_condition.with(|condition| condition.clone()))
 }
 
 /// Runs `f` with no condition in force. It is for an update that has applied the condition itself.
@@ -29,7 +29,7 @@ pub fn without_update_condition<R>(f: impl FnOnce() -> R) -> R {
 
 /// Runs `f` with `condition` in place of any other.
 pub(crate) fn with_update_condition<R>(mut condition: Option<Tensor>, f: impl FnOnce() -> R) -> R {
-    Context::with(|context| context.update_condition.scope(&mut condition, f))
+    ThreadContext::with(|context| context.update_condition.scope(&mut condition, f))
 }
 
 /// The value to store when state is set to `new`. A value of another shape or dtype cannot be mixed with the old one,

@@ -33,7 +33,7 @@ pub(crate) use state::{Precondition, RandomUse, TracedCell};
 pub(crate) use threads::{note_state_access, watching_other_threads};
 pub(crate) use values::{materialized, materialized_if_constant};
 
-use crate::context::Context;
+use crate::context::ThreadContext;
 use crate::custom_op::CustomOpCall;
 use crate::dispatch::Outputs;
 use crate::state::GuardedFlag;
@@ -130,7 +130,7 @@ pub(crate) fn next_id() -> u64 {
 /// Whether this thread is recording ops, and not running them.
 #[inline]
 pub fn is_open() -> bool {
-    Context::with(|context| context.trace.is_set())
+    ThreadContext::with(|context| context.trace.is_set())
 }
 
 /// Whether ops must be recorded exactly as they are called, as the ONNX export needs in order to compare traces at
@@ -144,7 +144,7 @@ pub(crate) fn is_verbatim() -> bool {
 /// Calls `f` on the open trace, if there is one. The trace is borrowed meanwhile, so `f` must not apply any op.
 #[inline]
 pub(crate) fn with<R>(f: impl FnOnce(&mut Trace) -> R) -> Option<R> {
-    Context::with(|context| context.trace.with(f))
+    ThreadContext::with(|context| context.trace.with(f))
 }
 
 /// Runs `f` in a new trace.
@@ -186,12 +186,12 @@ pub(crate) fn record_call<R>(arguments: Option<Vec<Tensor>>, f: impl FnOnce() ->
 
 /// Runs `f` with `trace` open, in place of any other.
 pub(crate) fn resume<R>(trace: &mut Option<Trace>, f: impl FnOnce() -> R) -> R {
-    Context::with(|context| context.trace.scope(trace, f))
+    ThreadContext::with(|context| context.trace.scope(trace, f))
 }
 
 /// Runs `f` eagerly, even inside a trace.
 pub fn suspended<R>(f: impl FnOnce() -> R) -> R {
-    Context::with(|context| context.trace.unset_during(|_| f()))
+    ThreadContext::with(|context| context.trace.unset_during(|_| f()))
 }
 
 /// The message for something that would happen only once, during tracing, and not on each call as it does eagerly.

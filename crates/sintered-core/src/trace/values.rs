@@ -7,7 +7,7 @@ use sintered_ir::graph::{Node, Operand, ValueId};
 use sintered_ir::op::Op;
 
 use super::{Dependencies, Trace, TraceInput};
-use crate::context::Context;
+use crate::context::ThreadContext;
 use crate::dispatch::try_apply;
 use crate::error::InOp;
 use crate::{Generator, Result, Tensor, autograd, no_grad};
@@ -42,7 +42,7 @@ fn materialize(x: &Tensor, inputs: fn(&Trace) -> AvailableInputs) -> Result<Tens
         trace.evaluate(&[symbol.value])?;
         trace.elements_of(x, symbol.value)
     };
-    Context::with(|context| context.trace.unset_during(evaluate))
+    ThreadContext::with(|context| context.trace.unset_during(evaluate))
 }
 
 impl Trace {

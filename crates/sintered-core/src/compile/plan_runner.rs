@@ -11,14 +11,14 @@ use sintered_ir::{Fault, Spec, passes};
 use crate::error::InOp;
 use crate::{Device, Result, Tensor, profile};
 
-pub(super) struct LoadedPlan {
+pub(super) struct PlanRunner {
     pub plan: Plan,
     executable: Box<dyn Executable>,
-    /// For each input that the plan only reads, its position among the inputs that [`LoadedPlan::run`] is given.
+    /// For each input that the plan only reads, its position among the inputs that [`PlanRunner::run`] is given.
     read_positions: Vec<usize>,
 }
 
-impl LoadedPlan {
+impl PlanRunner {
     pub fn new(mut graph: Graph, device: Device) -> Result<Self> {
         let kept = passes::drop_unused_inputs(&mut graph);
         let plan = Plan::new(graph, device.backend().costs().arena);
