@@ -94,7 +94,7 @@ impl LoadedPlan {
                 Some(&Some(Location::Arena(start))) => (0, start),
                 Some(&Some(Location::Input(input))) => (input.saturating_add(1), 0),
                 Some(&Some(Location::Output(output))) => (output.saturating_add(self.first_output), 0),
-                _ => return Err(Invalid(format!("{operand:?} has no place"))),
+                _ => return Err(Invalid(format!("{operand:?} has no location"))),
             };
             let start = operand.offset.saturating_mul(operand.spec.dtype.size()).saturating_add(start);
             let end = start.saturating_add(operand.spec.bytes());

@@ -52,10 +52,10 @@ impl Kernel for AttentionBackward {
     fn run(&self, inputs: Inputs<'_>, outputs: Outputs<'_, '_>) -> Result<(), Fault> {
         let p = &self.problem;
         let (inputs, AttentionGradOutputs { dq, dk, dv }) = (self.op.inputs(inputs), AttentionGradOutputs::of(outputs));
-        let (gradients, groups) =
-            ([dq, dk, dv].map(|output| Disjoint::new(output.take::<f32>())), p.heads / p.group_size);
+        let gradients = [dq, dk, dv].map(|output| Disjoint::new(output.take::<f32>()));
+        let groups = p.heads / p.group_size;
         let work = (p.group_size * p.queries).saturating_mul(p.keys * (3 * p.depth + 2 * p.width));
-        let member_head = |task: usize, member: usize| {
+        let head_of = |task: usize, member: usize| {
             let (batch, group) = (task / groups, task % groups);
             let index = group * p.group_size + member;
             let head = p.head(&inputs.forward, batch, index);
@@ -71,17 +71,18 @@ impl Kernel for AttentionBackward {
         AttentionProblem::for_each(p.batch * groups, work, &|task| {
             // A thread usually goes on to the next task. If each is one block, fetching is a large share of its time.
             let mut ahead = [PrefetchRegion::NOTHING; 5];
-            if (STRIP..=BLOCK_SIDE).contains(&p.keys) && p.queries <= BLOCK_SIDE && task + 1 < p.batch * groups {
-                let HeadWithGradient { head, gradients: [dq, dk, dv], .. } = member_head(task + 1, 0);
-                let outputs = [(dq, p.queries, p.depth), (dk, p.keys, p.depth), (dv, p.keys, p.width)];
-                let ([dq, dk, dv], [k, v]) = (
-                    outputs.map(|(x, rows, len)| PrefetchRegion::result(x, rows, len)),
-                    p.first_keys(&head, BLOCK_SIDE),
-                );
-                ahead = [dq, dk, dv, k, v].map(|ahead| ahead.over(2 * p.group_size * p.keys.div_ceil(STRIP)));
+            let is_one_block = (STRIP..=BLOCK_SIDE).contains(&p.keys) && p.queries <= BLOCK_SIDE;
+            if is_one_block && task + 1 < p.batch * groups {
+                let HeadWithGradient { head, gradients: [dq, dk, dv], .. } = head_of(task + 1, 0);
+                let dq = PrefetchRegion::result(dq, p.queries, p.depth);
+                let dk = PrefetchRegion::result(dk, p.keys, p.depth);
+                let dv = PrefetchRegion::result(dv, p.keys, p.width);
+                let [k, v] = p.first_keys(&head, BLOCK_SIDE);
+                let products = 2 * p.group_size * p.keys.div_ceil(STRIP);
+                ahead = [dq, dk, dv, k, v].map(|region| region.over(products));
             }
             // SAFETY: the views are those of the checked specs, and each task has its own heads of all three outputs.
-            unsafe { self.group(&|member| member_head(task, member), &mut ahead) };
+            unsafe { self.group(&|member| head_of(task, member), &mut ahead) };
         });
         Ok(())
     }
@@ -89,9 +90,9 @@ impl Kernel for AttentionBackward {
 
 impl AttentionBackward {
     /// # Safety
-    /// `member_head` must give valid views for each head of one group, whose gradients nothing else may use.
-    unsafe fn group<'a>(&self, member_head: &dyn Fn(usize) -> HeadWithGradient<'a>, ahead: &mut [PrefetchRegion]) {
-        let (p, HeadWithGradient { head, gradients, .. }) = (&self.problem, member_head(0));
+    /// `head_of` must give valid views for each head of one group, whose gradients nothing else may use.
+    unsafe fn group<'a>(&self, head_of: &dyn Fn(usize) -> HeadWithGradient<'a>, ahead: &mut [PrefetchRegion]) {
+        let (p, HeadWithGradient { head, gradients, .. }) = (&self.problem, head_of(0));
         let features = p.depth.max(p.width);
         let len = p.packed_len(BLOCK_SIDE, features).max(p.packed_len(features, BLOCK_SIDE));
         let mut packs = [len; 3].map(ThreadScratch::new::<f32>);
@@ -99,7 +100,7 @@ impl AttentionBackward {
         // SAFETY: the rows and blocks are cut to the sizes of the head.
         unsafe {
             let clear = |target, rows, len| (0..rows).for_each(|row| output_row(target, row, len).fill(0.0));
-            (0..p.group_size).for_each(|member| clear(member_head(member).gradients[0], p.queries, p.depth));
+            (0..p.group_size).for_each(|member| clear(head_of(member).gradients[0], p.queries, p.depth));
             clear(gradients[1], p.keys, p.depth);
             clear(gradients[2], p.keys, p.width);
             for range in blocks(0..head.seen(p.queries - 1, &(0..head.keys)), BLOCK_SIDE) {
@@ -110,9 +111,9 @@ impl AttentionBackward {
                     v_transposed: p.pack(v.transposed(), [p.width, count], v_transposed_pack),
                     range,
                 };
-                for member_head in (0..p.group_size).map(member_head) {
+                for member in (0..p.group_size).map(head_of) {
                     for queries in blocks(head.first_seeing(keys.range.start)..p.queries, BLOCK_SIDE) {
-                        self.block(&member_head, queries, &keys, ahead);
+                        self.block(&member, queries, &keys, ahead);
                     }
                 }
             }
@@ -125,12 +126,12 @@ impl AttentionBackward {
     /// As [`AttentionBackward::group`], and the ranges must lie in the head.
     unsafe fn block(
         &self,
-        member_head: &HeadWithGradient<'_>,
+        member: &HeadWithGradient<'_>,
         queries: Range<usize>,
         keys: &PackedKeys,
         ahead: &mut [PrefetchRegion],
     ) {
-        let (p, head, stride) = (&self.problem, &member_head.head, odd_line_stride(BLOCK_SIDE));
+        let (p, head, stride) = (&self.problem, &member.head, odd_line_stride(BLOCK_SIDE));
         let (square, pack_len) = (BLOCK_SIDE * stride, p.packed_len(BLOCK_SIDE, p.depth.max(p.width)));
         let mut scratch = ThreadScratch::new::<f32>(2 * square + pack_len);
         let (weights, rest) = scratch.slice::<f32>(2 * square + pack_len).split_at_mut(square);
@@ -140,10 +141,10 @@ impl AttentionBackward {
             for strip in blocks(queries.clone(), STRIP) {
                 let (seen, start) = (head.seen(strip.end - 1, &keys.range), (strip.start - queries.start) * stride);
                 let (weights, d_scores) = (&mut weights[start..], &mut d_scores[start..]);
-                let (q, g, rows) = (head.q.at(strip.start, 0), member_head.g.at(strip.start, 0), strip.len());
+                let (q, g, rows) = (head.q.at(strip.start, 0), member.g.at(strip.start, 0), strip.len());
                 let [scores, products] =
                     [&mut *weights, &mut *d_scores].map(|to| ResultView::new(to.as_mut_ptr(), stride));
-                let result = PrefetchRegion::block(member_head.result.at(strip.start, 0), rows, p.width);
+                let result = PrefetchRegion::block(member.result.at(strip.start, 0), rows, p.width);
                 p.multiply(
                     [rows, p.depth, seen],
                     q,
@@ -157,22 +158,21 @@ impl AttentionBackward {
                     dots::multiply(p.isa, sizes, q.at(packed_rows, 0), k, scores.at(packed_rows, 0));
                 }
                 p.multiply([rows, p.width, seen], g, keys.v_transposed, products, &mut [result]);
-                with_simd!(p.isa, |s| self.differentiate(s, member_head, (&strip, &keys.range), [weights, d_scores]));
+                with_simd!(p.isa, |s| self.differentiate(s, member, (&strip, &keys.range), [weights, d_scores]));
                 let next = PrefetchRegion::block(head.q.at(strip.end, 0), STRIP.min(p.queries - strip.end), p.depth);
                 let d_scores = MatrixView::row_major(d_scores.as_ptr(), stride);
                 p.multiply(
                     [rows, seen, p.depth],
                     d_scores,
                     keys.k,
-                    member_head.gradients[0].at(strip.start, 0),
+                    member.gradients[0].at(strip.start, 0),
                     &mut [next],
                 );
             }
             let seen = head.seen(queries.end - 1, &keys.range);
-            for (left, right, features, target) in [
-                (d_scores, head.q, p.depth, member_head.gradients[1]),
-                (weights, member_head.g, p.width, member_head.gradients[2]),
-            ] {
+            for (left, right, features, target) in
+                [(d_scores, head.q, p.depth, member.gradients[1]), (weights, member.g, p.width, member.gradients[2])]
+            {
                 let right = p.pack(right.at(queries.start, 0), [queries.len(), features], pack);
                 for strip in blocks(0..seen, STRIP) {
                     let first_key = keys.range.start + strip.start;
@@ -193,7 +193,7 @@ impl AttentionBackward {
     unsafe fn differentiate<S: Simd>(
         &self,
         s: S,
-        member_head: &HeadWithGradient<'_>,
+        member: &HeadWithGradient<'_>,
         (strip, keys): (&Range<usize>, &Range<usize>),
         [weights, d_scores]: [&mut [f32]; 2],
     ) {
@@ -204,7 +204,7 @@ impl AttentionBackward {
                 let mut row_dots = [0.0; STRIP];
                 for (row_dot, query) in row_dots.iter_mut().zip(strip.clone()) {
                     // SAFETY: the op's shape rule leaves no gaps in the rows of the result and its gradient.
-                    let [g, y] = [member_head.g, member_head.result]
+                    let [g, y] = [member.g, member.result]
                         .map(|x| unsafe { std::slice::from_raw_parts(x.at(query, 0).data, width) });
                     *row_dot = sum_vectors(
                         s,
@@ -215,9 +215,9 @@ impl AttentionBackward {
                 }
                 let rows = weights.chunks_mut(stride).zip(d_scores.chunks_mut(stride));
                 for ((query, row_dot), (weights, d_scores)) in strip.clone().zip(row_dots).zip(rows) {
-                    let row = QueryRow { query, first_key: keys.start, seen: member_head.head.seen(query, keys) };
-                    let [largest, inverse_sum] = member_head.statistics[query];
-                    member_head.head.differentiate(s, row, [weights, d_scores], [largest, inverse_sum, row_dot]);
+                    let row = QueryRow { query, first_key: keys.start, seen: member.head.seen(query, keys) };
+                    let [largest, inverse_sum] = member.statistics[query];
+                    member.head.differentiate(s, row, [weights, d_scores], [largest, inverse_sum, row_dot]);
                     if row.seen < keys.len() {
                         for row in [&mut weights[row.seen..], &mut d_scores[row.seen..]] {
                             let zeros = row.len().min(STRIP);

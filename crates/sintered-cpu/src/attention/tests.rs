@@ -42,9 +42,9 @@ fn reference(op: &Attention, sizes: [usize; 7], inputs: [&Array; 4], extras: [&[
         let kept = |j: usize| f64::from(uniform[row * keys.next_multiple_of(4) + j] >= rate) / (1.0 - rate);
         (0..seen).for_each(|j| add(&mut y[row * width..], weights[j] / sum * kept(j), &v[key(j) * width..], width));
         for (j, weight) in weights.iter().map(|weight| weight / sum).enumerate() {
-            let slope = weight * (dot(g, &v[key(j) * width..], width) * kept(j) - dot(g, &y[row * width..], width));
-            add(&mut dq[row * depth..], slope * scale, &k[key(j) * depth..], depth);
-            add(&mut dk[key(j) * depth..], slope * scale, q, depth);
+            let d_score = weight * (dot(g, &v[key(j) * width..], width) * kept(j) - dot(g, &y[row * width..], width));
+            add(&mut dq[row * depth..], d_score * scale, &k[key(j) * depth..], depth);
+            add(&mut dk[key(j) * depth..], d_score * scale, q, depth);
             add(&mut dv[key(j) * width..], weight * kept(j), g, width);
         }
     }

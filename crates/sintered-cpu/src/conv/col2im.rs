@@ -54,14 +54,20 @@ impl Col2Im {
         // Bands are made of rows, so a single row is stood on end. That moves nothing in memory.
         let g = if g.y.input == 1 && g.y.is_pointwise() { ConvGeometry { y: g.x, x: g.y, ..g } } else { g };
         let channels = AxisSplit::by_len(g.inputs, COLUMNS, LINE);
-        let taps = AxisSplit::by_len(g.taps(), if channels.count == 1 { COLUMNS / g.inputs } else { 1 }, 1);
-        let wanted = chunks_for(g.work() + 4.0 * g.lens()[0] as f64);
-        let others = g.groups * channels.count;
-        let band = (g.output_pixels() * others / wanted.min(16)).clamp(BAND / 4, BAND);
-        let images = AxisSplit::by_len(g.batch, band / (g.y.output * g.x.output), 1);
-        let height = band.div_ceil(g.x.output).max(if taps.piece_len > g.x.taps { 4 * g.y.taps } else { 1 });
-        let rows = AxisSplit::by_len(g.y.input, if images.piece_len > 1 { g.y.input } else { height * g.y.stride }, 1);
-        let (depth, tasks) = (AxisSplit::by_len(g.outputs, DEPTH, LINE), images.count * rows.count * others);
+        let taps_at_once = if channels.count == 1 { COLUMNS / g.inputs } else { 1 };
+        let taps = AxisSplit::by_len(g.taps(), taps_at_once, 1);
+        let depth = AxisSplit::by_len(g.outputs, DEPTH, LINE);
+
+        let wanted = chunks_for(g.work() + 4.0 * (g.input_pixels() * g.input_channels()) as f64);
+        let tasks_per_band = g.groups * channels.count;
+        let band_pixels = (g.output_pixels() * tasks_per_band / wanted.min(16)).clamp(BAND / 4, BAND);
+        let images = AxisSplit::by_len(g.batch, band_pixels / (g.y.output * g.x.output), 1);
+        // Where several rows of taps are multiplied together, neighbouring bands repeat the rows between them.
+        let least_height = if taps.piece_len > g.x.taps { 4 * g.y.taps } else { 1 };
+        let output_rows = band_pixels.div_ceil(g.x.output).max(least_height);
+        let band_rows = if images.piece_len > 1 { g.y.input } else { output_rows * g.y.stride };
+        let rows = AxisSplit::by_len(g.y.input, band_rows, 1);
+        let tasks = images.count * rows.count * tasks_per_band;
         Self { isa, g, images, rows, channels, taps, depth, tasks, chunks: wanted.min(tasks) }
     }
 

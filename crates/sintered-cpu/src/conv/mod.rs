@@ -9,7 +9,7 @@
 //! | [`flipped`] | input gradients with stride 1 and few channels |
 //! | [`col2im`] | any other input gradient |
 //!
-//! [`direct`] chooses among the last three. A *tap* is one position of a filter.
+//! [`mod@direct`] chooses among the last three. A *tap* is one position of a filter.
 
 mod col2im;
 mod depthwise;

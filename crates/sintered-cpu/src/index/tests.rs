@@ -23,7 +23,7 @@ fn integers(dtype: DType, layout: Layout, limit: usize, seed: u64) -> Array {
     Array::new(dtype, layout, std::iter::repeat_with(|| rng.usize(..limit) as f64))
 }
 
-/// An index with `count` places on `axis`: one of its own for each element, and one broadcast along the other axes.
+/// An index with `count` positions on `axis`: one of its own for each element, and one broadcast along the other axes.
 fn indices(shape: [usize; 3], axis: usize, count: usize) -> [Array; 2] {
     let (mut sizes, mut strides) = (shape, [0; 3]);
     (sizes[axis], strides[axis]) = (count, 1);

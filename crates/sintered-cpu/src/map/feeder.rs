@@ -229,11 +229,11 @@ impl Feeder<'_> {
                 }
 
                 let has_short_blocks = shape.lines > block_lines && block_lines < GATHERED_BLOCKS;
-                for (index, fold) in reductions.iter().enumerate() {
-                    let (cell, totals) = (self.cells[bytecode.reduced_cells[index]], views[fold.operand]);
+                for (index, reducer) in reductions.iter().enumerate() {
+                    let (cell, totals) = (self.cells[bytecode.reduced_cells[index]], views[reducer.operand]);
                     let mut values =
                         ValueBlock { cell, lines, rows_in_line: shape.rows_in_line, columns: shape.columns };
-                    if has_short_blocks && fold.sums_columns(totals) {
+                    if has_short_blocks && reducer.sums_columns(totals) {
                         let running_sum = self.buffer(routes.len() + reductions.len() + index);
                         let gathered = first / block_lines % GATHERED_BLOCKS;
                         values.sum_into(isa, running_sum, gathered == 0);
@@ -243,7 +243,7 @@ impl Feeder<'_> {
                         }
                         values = ValueBlock { cell: CellAddress::moving(running_sum, 0), lines: 1, ..values };
                     }
-                    fold.add_lines(isa, values, totals.at(at));
+                    reducer.add_lines(isa, values, totals.at(at));
                 }
             }
         }

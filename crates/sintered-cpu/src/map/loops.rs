@@ -45,7 +45,7 @@ impl LoopNest {
         let (columns, outer) = self.0.split_last().expect("there are two loops at least");
         let across = |operand: usize| columns.strides[operand];
         let reduced = |axis: &MapLoop| {
-            axis.size > 1 && reductions.operands().any(|fold| across(fold) != 0 && axis.strides[fold] == 0)
+            axis.size > 1 && reductions.operands().any(|output| across(output) != 0 && axis.strides[output] == 0)
         };
         let transposed = |axis: &MapLoop| (0..inputs).any(|input| across(input) > 1 && axis.strides[input] == 1);
         if let Some(best) = outer.iter().rposition(reduced).or_else(|| outer.iter().rposition(transposed)) {

@@ -8,10 +8,10 @@
 //! |---|---|
 //! | a copy ([`view`]) | one input stored unchanged |
 //! | machine code ([`jit`]) | [`bytecode`] over contiguous `f32` rows, with sums at most, on AVX2 and AVX-512 |
-//! | the [`interpreter`], fed by [`feeder`] | any other bytecode: `f32` and `bool` values, stored in any dtype and strides |
+//! | the [`interpreter`], fed by [`feeder`] | any other bytecode: `f32` and `bool` values, with any dtype and strides |
 //! | [`plain`] | `f64` and integers |
 //!
-//! Reductions add to the totals of [`totals`].
+//! A reduction ends in 64-bit [`totals`], to which [`reduce_vectors`] adds the interpreter's values.
 
 mod bytecode;
 mod call;

@@ -86,8 +86,10 @@ unsafe fn run_once(
         let (run, to) = (&mut values[var.index()][..len], views[operand].at(at));
         // SAFETY: the caller has the outputs and totals of the tile to itself.
         unsafe {
-            match reductions.iter().find(|fold| fold.operand == operand) {
-                Some(fold) => (0..rows).for_each(|row| fold.add_row(&run[row * columns..][..columns], to.at([row, 0]))),
+            match reductions.iter().find(|reducer| reducer.operand == operand) {
+                Some(reducer) => {
+                    (0..rows).for_each(|row| reducer.add_row(&run[row * columns..][..columns], to.at([row, 0])))
+                }
                 None => store(view_of(run), to, size),
             }
         }

@@ -78,7 +78,7 @@ fn part_of(total: usize, parts: usize, index: usize) -> Range<usize> {
 /// The rows and columns of a tile of about `area` elements.
 fn tile_size(loops: &LoopNest, reductions: &Reductions, area: usize) -> [usize; 2] {
     let has_transposed_operand = loops.columns().strides.iter().any(|&stride| stride > 1);
-    let has_column_totals = reductions.operands().any(|fold| loops.tile_strides(fold)[1] != 0);
+    let has_column_totals = reductions.operands().any(|output| loops.tile_strides(output)[1] != 0);
     let least_rows = if has_transposed_operand || has_column_totals { loops.rows().size.clamp(1, TALL) } else { 1 };
     let columns = loops.columns().size.min((area / least_rows).next_multiple_of(STRIP)).max(1);
     // Narrow rows are run several to a strip, so a tile holds a whole number of such groups.
@@ -99,7 +99,7 @@ impl TileGrid {
 
         let (mut free, mut reduced) = (Vec::new(), Vec::new());
         let mut add_axis = |of: &MapLoop, tiles: usize, step: TileOrigin| {
-            let is_kept_by_all = reductions.operands().all(|fold| of.strides[fold] != 0);
+            let is_kept_by_all = reductions.operands().all(|output| of.strides[output] != 0);
             let axes = if is_kept_by_all { &mut free } else { &mut reduced };
             if tiles != 1 {
                 axes.push(GridAxis { tiles, step });

@@ -35,7 +35,7 @@ pub(super) struct Reducer {
 }
 
 pub(super) struct Reductions {
-    reductions: Vec<Reducer>,
+    reducers: Vec<Reducer>,
     slot_len: usize,
 }
 
@@ -64,11 +64,11 @@ impl Partial {
 impl Reductions {
     pub fn new(map: &Map, inputs: usize, outputs: &[Spec], domain: &Layout) -> Self {
         let (order, mut slot_len) = (domain.order(), 0);
-        let mut reductions = Vec::new();
+        let mut reducers = Vec::new();
         for (output, (fold, spec)) in map.folds.iter().zip(outputs).enumerate() {
             let Some(fold) = fold else { continue };
             const FITS: &str = "a reduced output has the rank of the domain";
-            let fold = Reducer {
+            let reducer = Reducer {
                 reduction: fold.reduction,
                 integer: !Kind::of(spec.dtype).is_float(),
                 output,
@@ -79,23 +79,23 @@ impl Reductions {
                 count: fold.axes.count(domain.shape()),
                 offset: slot_len,
             };
-            slot_len += fold.extent();
-            reductions.push(fold);
+            slot_len += reducer.extent();
+            reducers.push(reducer);
         }
         // A whole number of cache lines, so that threads on different slots share none.
-        Self { reductions, slot_len: slot_len.next_multiple_of(8) }
+        Self { reducers, slot_len: slot_len.next_multiple_of(8) }
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Reducer> {
-        self.reductions.iter()
+        self.reducers.iter()
     }
 
     pub fn len(&self) -> usize {
-        self.reductions.len()
+        self.reducers.len()
     }
 
     pub fn is_empty(&self) -> bool {
-        self.reductions.is_empty()
+        self.reducers.is_empty()
     }
 
     /// How many totals a slot has.
@@ -105,12 +105,12 @@ impl Reductions {
 
     /// The index of each among the map's operands.
     pub fn operands(&self) -> impl Iterator<Item = usize> {
-        self.iter().map(|fold| fold.operand)
+        self.iter().map(|reducer| reducer.operand)
     }
 
     /// The layout of an operand's totals, if it is a reduction.
     pub fn layout(&self, operand: usize) -> Option<&Layout> {
-        self.iter().find(|fold| fold.operand == operand).map(|fold| &fold.layout)
+        self.iter().find(|reducer| reducer.operand == operand).map(|reducer| &reducer.layout)
     }
 
     pub fn begin(&self, slots: usize) -> Result<Totals, Fault> {
@@ -119,23 +119,23 @@ impl Reductions {
         }
         let mut memory = Workspace::new::<f64>(slots * self.slot_len)?;
         for slot in memory.slice::<f64>().chunks_exact_mut(self.slot_len) {
-            self.iter().for_each(|fold| slot[fold.offset..][..fold.extent()].fill(fold.identity()));
+            self.iter().for_each(|reducer| slot[reducer.offset..][..reducer.extent()].fill(reducer.identity()));
         }
         Ok(Totals { start: memory.slice().as_mut_ptr(), memory: Some(memory) })
     }
 
-    /// The first total of `fold` in `slot`.
+    /// The first total of `reducer` in `slot`.
     #[inline]
-    pub fn totals_of(&self, fold: &Reducer, totals: &Totals, slot: usize) -> *mut f64 {
-        totals.start.wrapping_add(slot * self.slot_len + fold.offset)
+    pub fn totals_of(&self, reducer: &Reducer, totals: &Totals, slot: usize) -> *mut f64 {
+        totals.start.wrapping_add(slot * self.slot_len + reducer.offset)
     }
 
     /// Points the views of reduced outputs at their totals in `slot`.
     #[inline]
     pub fn redirect(&self, views: &mut [TileView], totals: &Totals, slot: usize) {
-        for fold in self.iter() {
-            let start = self.totals_of(fold, totals, slot).cast();
-            views[fold.operand] = TileView { start, dtype: DType::F64, ..views[fold.operand] };
+        for reducer in self.iter() {
+            let start = self.totals_of(reducer, totals, slot).cast();
+            views[reducer.operand] = TileView { start, dtype: DType::F64, ..views[reducer.operand] };
         }
     }
 
@@ -143,17 +143,17 @@ impl Reductions {
     pub fn finish(&self, totals: Totals, mut outputs: Outputs<'_, '_>) {
         let Some(mut memory) = totals.memory else { return };
         let (first, others) = memory.slice::<f64>().split_at_mut(self.slot_len);
-        for fold in self.iter() {
-            let (totals, len) = (&mut first[fold.offset..][..fold.extent()], fold.len);
-            for other in others.chunks_exact(self.slot_len).map(|slot| &slot[fold.offset..][..fold.extent()]) {
+        for reducer in self.iter() {
+            let (totals, len) = (&mut first[reducer.offset..][..reducer.extent()], reducer.len);
+            for other in others.chunks_exact(self.slot_len).map(|slot| &slot[reducer.offset..][..reducer.extent()]) {
                 let run = |run: usize, i: usize| {
-                    if fold.reduction == Reduction::Variance { other[run * len + i] } else { 0.0 }
+                    if reducer.reduction == Reduction::Variance { other[run * len + i] } else { 0.0 }
                 };
                 let partial = |i| Partial { value: other[i], squares: run(1, i), count: run(2, i) };
                 // SAFETY: `totals` holds all of this reduction's runs.
-                unsafe { fold.merge::<1>(totals.as_mut_ptr(), len, partial) };
+                unsafe { reducer.merge::<1>(totals.as_mut_ptr(), len, partial) };
             }
-            fold.store(totals, outputs.take(fold.output));
+            reducer.store(totals, outputs.take(reducer.output));
         }
     }
 }

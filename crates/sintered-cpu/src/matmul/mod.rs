@@ -8,7 +8,7 @@
 //! | [`split`], [`epilogue_feed`] | running the chunks on threads, split-K, and handing finished blocks to a fused map |
 //! | [`pack`], [`microkernel`], [`dots`] | the inner routines, which are compiled for each instruction set |
 //! | [`view`], [`prefetch`] | the unchecked views that those take |
-//! | [`pairs`], [`plain`] | `bf16` dot-product instructions, and `f64` and `i64` |
+//! | [`pairs`], [`mod@plain`] | `bf16` dot-product instructions, and `f64` and `i64` |
 
 pub(crate) mod blocked;
 pub(crate) mod dots;

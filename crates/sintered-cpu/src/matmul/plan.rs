@@ -16,18 +16,21 @@
 //!                 for each panel of the packed block:
 //!                     micro-kernel: add to one register tile of the result  stays in registers
 //!
-//!            left                  right                   result
-//!       ┌───┬─────┬───┐      ┌────┬───────┬────┐     ┌────┬───────┬────┐
-//!       │   │     │   │      ├────┼─┬─┬─┬─┼────┤     │    │       │    │
-//! strip ├───┼─────┼───┤  ·   │    │▒│▒│▒│▒│    │  =  ├────┼───────┼────┤
-//!       │   │▒▒▒▒▒│   │      ├────┼─┴─┴─┴─┼────┤     │    │▒▒▒▒▒▒▒│    │
-//!       └───┴─────┴───┘      └────┴───────┴────┘     └────┴───────┴────┘
-//!            block            one block, in panels      task's columns
+//!             left                   right                    result
+//!       ┌───┬───────┬───┐      ┌───┬───────┬───┐        ┌───┬───────┬───┐
+//!       │   │       │   │      │   │       │   │        │   │       │   │
+//!       ├───┼───────┼───┤      ├───┼─┬─┬─┬─┼───┤        ├───┼───────┼───┤
+//! strip │   │▒▒▒▒▒▒▒│   │  ·   │   │▒│▒│▒│▒│   │  adds  │   │▒▒▒▒▒▒▒│   │ strip
+//!       ├───┼───────┼───┤      ├───┼─┴─┴─┴─┼───┤   to   ├───┼───────┼───┤
+//!       └───┴───────┴───┘      └───┴───────┴───┘        └───┴───────┴───┘
+//!          block of k         that block, in panels       task's columns
 //! ```
 //!
 //! A *task* is one piece of the rows, one of the columns and one of `k`, in one matrix of the batch. *Packing* copies a
 //! block of the right factor into *panels*, each as wide as a *register tile* (6 rows by 2 or 4 vectors), which the
 //! micro-kernel then reads in order. Each task packs for itself, so tasks share nothing and never wait for each other.
+//! A left factor is either *strided*, an array in memory, or *gathered*: a convolution's patches, made a strip at a
+//! time.
 //!
 //! # The three decisions
 //!
@@ -115,7 +118,7 @@ pub(super) struct MatmulPlan {
     pub strip_rows: usize,
     /// The tasks of the whole batch.
     pub tasks: usize,
-    /// How many runs of consecutive tasks the thread pool is given.
+    /// The thread pool is given the tasks in this many *chunks*, each a run of consecutive tasks.
     pub chunks: usize,
     /// Whether the next block and strip are prefetched while this one is multiplied.
     pub prefetch: bool,
@@ -126,6 +129,7 @@ pub(super) struct MatmulPlan {
 impl MatmulPlan {
     pub fn new(problem: &MatmulProblem, widths: VectorWidths) -> Self {
         let access = FactorAccess::choose(problem, widths.lanes);
+        // About one for each 9 µs of work, up to 64.
         let wanted_chunks = chunks_for(total_work(problem));
         let splits = split_into_tasks(problem, &access, widths, wanted_chunks);
         let strip_rows = strip_rows(problem, &access, widths, &splits);
@@ -224,12 +228,14 @@ impl FactorAccess {
         let block_fits_l1 = |k_stride: usize| k_stride.saturating_mul(usual_depth) <= L1_FLOATS;
         let is_compact = |k_stride: usize| block_fits_l1(k_stride) || k_stride <= 4 * LINE;
 
-        let (left_streams, copy_left) = match left {
-            LeftFactor::Strided(left) if left.has_contiguous_rows() || is_compact(left.column) => (false, false),
-            LeftFactor::Strided(left) if left.has_contiguous_columns() && n <= THIN => (true, false),
-            LeftFactor::Strided(_) => (false, true),
-            LeftFactor::Gathered(_) | LeftFactor::GatheredTransposed(_) => (false, false),
+        // The micro-kernel reads single elements of the left factor, so any strides will do unless they scatter a
+        // strip.
+        let scattered_left = match left {
+            LeftFactor::Strided(left) if !left.has_contiguous_rows() && !is_compact(left.column) => Some(left),
+            _ => None,
         };
+        let left_streams = scattered_left.is_some_and(|left| left.has_contiguous_columns() && n <= THIN);
+        let copy_left = scattered_left.is_some() && !left_streams;
 
         let right_has_long_rows = right.has_contiguous_rows() && !is_compact(right.row);
         let right_streams = right_has_long_rows && m <= THIN;
@@ -407,6 +413,7 @@ fn split_into_tasks(
         if tasks >= wanted_chunks {
             return splits;
         }
+        // A tie goes to the earlier axis.
         let mut cheapest = &mut rows;
         for axis in [&mut columns, &mut summed] {
             if axis.overhead_of_halving() < cheapest.overhead_of_halving() {

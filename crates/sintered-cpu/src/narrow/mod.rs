@@ -45,14 +45,13 @@ pub(crate) fn prepare(isa: Isa, op: &NarrowMatmul, inputs: &[Spec], outputs: &[S
         let (least, unit) = if transposed { (LINE, LINE) } else { (SHORTEST_RUN, BLOCK) };
         // An even number of tasks divides among two threads however few they are.
         let count = n.div_ceil(width.max(least));
-        (
-            AxisSplit::by_count(m, 1, 1),
-            AxisSplit::by_count(n, if count > 1 { count.next_multiple_of(2) } else { 1 }, unit),
-        )
+        let count = if count > 1 { count.next_multiple_of(2) } else { 1 };
+        (AxisSplit::by_count(m, 1, 1), AxisSplit::by_count(n, count, unit))
     } else {
-        let columns =
-            AxisSplit::by_len(n, if n >= ENOUGH_TASKS * panels::WIDTH { panels::WIDTH } else { BLOCK }, BLOCK);
-        (AxisSplit::by_count(m, ENOUGH_TASKS.div_ceil(columns.count).min(m / FEWEST_TASK_ROWS), TILE_ROWS), columns)
+        let width = if n >= ENOUGH_TASKS * panels::WIDTH { panels::WIDTH } else { BLOCK };
+        let columns = AxisSplit::by_len(n, width, BLOCK);
+        let row_pieces = ENOUGH_TASKS.div_ceil(columns.count).min(m / FEWEST_TASK_ROWS);
+        (AxisSplit::by_count(m, row_pieces, TILE_ROWS), columns)
     };
     Box::new(NarrowProduct { isa, dtype, transposed, k, rows, columns })
 }

@@ -52,9 +52,9 @@ fn max_pooling_takes_the_first_largest_and_sends_the_gradient_there() {
 
         let got = run(isa, MaxPool { axes }, &[&x]).unwrap();
         let largest = winners.iter().map(|winner| winner.map_or(f64::NEG_INFINITY, |at| values[at]));
-        let places = winners.iter().map(|winner| winner.map_or(-1.0, |at| (at % (shape[2] * shape[3])) as f64));
+        let indices = winners.iter().map(|winner| winner.map_or(-1.0, |at| (at % (shape[2] * shape[3])) as f64));
         assert_close(&got[0].values(), &Vec::from_iter(largest), 0.0, (isa, shape, axes));
-        assert_close(&got[1].values(), &Vec::from_iter(places), 0.0, (isa, shape, axes));
+        assert_close(&got[1].values(), &Vec::from_iter(indices), 0.0, (isa, shape, axes));
 
         let (gradient, mut want) = (Array::random(got[0].spec.layout.clone(), 2), vec![0.0; values.len()]);
         winners.iter().zip(gradient.values()).for_each(|(winner, g)| winner.iter().for_each(|&at| want[at] += g));

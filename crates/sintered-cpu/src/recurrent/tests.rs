@@ -106,14 +106,14 @@ impl Case {
     }
 }
 
-/// Runs `op` again, with output `heir` taking the place of its first input, and checks that nothing changes.
-fn assert_same_in_place(isa: Isa, op: Op, inputs: &[&Array], heir: usize, want: &[Array]) {
+/// Runs `op` again, with output `overwriting` taking the place of its first input, and checks that nothing changes.
+fn assert_same_in_place(isa: Isa, op: Op, inputs: &[&Array], overwriting: usize, want: &[Array]) {
     let specs = |arrays: Vec<&Array>| arrays.into_iter().map(|array| array.spec.clone()).collect::<Vec<_>>();
     let kernel = CheckedKernel::new(isa, &op, &specs(inputs.to_vec()), &specs(want.iter().collect())).unwrap();
     let mut outputs: Vec<_> = want.iter().map(|array| Array::poisoned(array.spec.clone())).collect();
-    outputs[heir].buffer.copy_from_slice(&inputs[0].buffer);
+    outputs[overwriting].buffer.copy_from_slice(&inputs[0].buffer);
     let mut sources: Vec<_> = inputs.iter().map(|input| InputLocation::Memory(&input.buffer, 0)).collect();
-    sources[0] = InputLocation::Output(heir);
+    sources[0] = InputLocation::Output(overwriting);
     let mut targets: Vec<_> = outputs.iter_mut().map(|output| &mut output.buffer as &mut dyn Memory).collect();
     kernel.launch(&sources, &mut targets).unwrap();
     assert!(izip!(&outputs, want).all(|(got, want)| got.raw::<f32>() == want.raw::<f32>()), "{op:?} on {isa}");
@@ -130,10 +130,11 @@ fn every_cell_and_its_gradient_match_the_reference() {
         let cotangents = [random(&sizes, 5), random(case.floats[3].spec.shape(), 6)];
         let loss = |results: &[Vec<f64>; 2]| izip!(results, &cotangents).map(|(y, g)| dot(y, &g.values())).sum::<f64>();
 
-        // A direction for each of the projected input, the first state and the hidden product, and the slope along it.
+        // A direction for each of the projected input, the first state and the hidden product, and the derivative along
+        // it.
         let directions =
             [random(shape, 7), random(case.floats[3].spec.shape(), 8), random(shape, 9)].map(|x| x.values());
-        let slopes = [0, 1, 2].map(|which| {
+        let derivatives = [0, 1, 2].map(|which| {
             let (mut values, mut nudge) = (values.clone(), still.clone());
             let moved = if which == 2 { &mut nudge } else { &mut values[3 * which] };
             izip!(moved, &directions[which]).for_each(|(x, direction)| *x += STEP * direction);
@@ -154,7 +155,7 @@ fn every_cell_and_its_gradient_match_the_reference() {
             let op = RecurrentGrad { layer: case.op.clone() };
             let gradients = run(isa, op.clone(), &inputs).unwrap();
             let got = izip!(gradients.iter().cycle(), &directions).map(|(g, direction)| dot(&g.values(), direction));
-            assert_close(&got.collect::<Vec<_>>(), &slopes, 2e-4, label);
+            assert_close(&got.collect::<Vec<_>>(), &derivatives, 2e-4, label);
             assert_same_in_place(isa, op.into(), &inputs, 0, &gradients);
         }
     }

@@ -38,7 +38,9 @@ pub(super) struct TimeLoop {
     /// What both factors are rounded to, if they are.
     rounding: Option<Precision>,
     batch: usize,
+    /// The width of the carry.
     depth: usize,
+    /// The runs of hidden units in a product: one for each gate going forward, and one going back.
     parts: usize,
     hidden: usize,
     lanes: usize,
@@ -129,17 +131,26 @@ pub(super) trait CellKernel: Sync {
 
 impl TimeLoop {
     pub fn new(layer: &RecurrentShape, [batch, depth, parts, hidden]: [usize; 4]) -> Self {
-        let (isa, steps, rounding) =
-            (layer.isa, layer.steps, Some(layer.op.precision).filter(|formats| formats.is_mixed()));
+        let (isa, precision) = (layer.isa, layer.op.precision);
+        let rounding = precision.is_mixed().then_some(precision);
         let (lanes, panel) = (isa.lanes(), tile_width(isa));
         let weights = depth * parts * hidden;
-        let groups_of = |least: usize| 1 << (batch / least).max(1).ilog2();
-        let streamed = weights > STREAMED_WEIGHTS;
-        let (usual, fewest) = if weights <= CACHED_WEIGHTS { (12, 2) } else { (16, 4) };
-        let groups = groups_of(if streamed { 32 } else { usual });
+        let (cached, streamed) = (weights <= CACHED_WEIGHTS, weights > STREAMED_WEIGHTS);
+
+        // Each group reads all the weights, so the further away those are, the more sequences it needs.
+        let group_sequences = if cached {
+            12
+        } else if streamed {
+            32
+        } else {
+            16
+        };
+        let groups: usize = 1 << (batch / group_sequences).max(1).ilog2();
         // Two small groups use their weights poorly, but still beat passing the carry between cores.
-        let halved = !streamed && batch >= 2 * fewest && weights.saturating_mul(steps * batch) >= 8 * CHUNK;
-        let groups = if halved { groups.max(2) } else { groups };
+        let fills_two_small_groups = batch >= if cached { 4 } else { 8 };
+        let is_worth_two_threads = weights.saturating_mul(layer.steps * batch) >= 8 * CHUNK;
+        let groups = if !streamed && fills_two_small_groups && is_worth_two_threads { groups.max(2) } else { groups };
+
         // Reading a weight takes as long as using it for about four sequences.
         let work = weights.saturating_mul(batch.max(4));
         // Each chunk fetches the whole carry from other cores, so their number grows more slowly than the work.
@@ -236,7 +247,7 @@ impl TimeLoop {
                 let from = weight.matrix().at(row, part * self.hidden + unit);
                 let data = packed.at((unit / self.panel * self.parts + part) * self.depth + row);
                 let to = Panels { data, row: self.panel, panel: self.block() };
-                // SAFETY: the rectangle lies in the caller's weight, and no other chunk writes its place.
+                // SAFETY: the rectangle lies in the caller's weight, and no other chunk writes its panels.
                 unsafe { pack(self.isa, from, rows.min(self.depth - row), units.min(self.hidden - unit), to) };
             }
         });

@@ -63,11 +63,11 @@ fn cross_entropy_and_its_gradient_follow_their_formulas() {
 
         let gradient = Array::random(Layout::strided(&[rows], &[stride]).unwrap(), 2);
         let g = gradient.values();
-        let slope = |(row, column): (usize, usize)| {
+        let d_logit = |(row, column): (usize, usize)| {
             class(row).map_or(0.0, |class| g[row] * (y[row * width + column].exp() - f64::from(class == column)))
         };
         let got = run(isa, CrossEntropyGrad { loss }, &[&gradient, &x, &classes, &got[1]]).unwrap();
-        let want: Vec<_> = iproduct!(0..rows, 0..width).map(slope).collect();
+        let want: Vec<_> = iproduct!(0..rows, 0..width).map(d_logit).collect();
         assert_close(&got[0].values(), &want, 1e-6, (isa, rows, width));
     }
 }

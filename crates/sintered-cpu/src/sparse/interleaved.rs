@@ -2,7 +2,7 @@
 //!
 //! A narrow block of the source's columns is copied together, so that it stays in the first- or second-level cache. One
 //! list's sum then fills too few registers to hide an addition's latency, so several lists are summed side by side.
-//! Lists are sorted by length, so that those end nearly together and the end of their loop is predictable.
+//! Lists are sorted by length, so that neighbours end nearly together and their loop is predictable.
 
 use std::ops::Range;
 
@@ -51,8 +51,7 @@ unsafe impl bytemuck::Zeroable for SortedList {}
 unsafe impl bytemuck::Pod for SortedList {}
 
 /// Fills `order` with the lists from `first` on, each window of them in order of length, by a counting sort.
-/// `len` gives the length of a
-/// list's ids up to the first that is out of range.
+/// `len` gives the length of a list's ids up to the first that is out of range.
 #[inline(always)]
 pub(super) fn sort(lists: Lists<'_>, first: usize, order: &mut [SortedList], len: impl Fn(&[i32]) -> usize) {
     /// Longer lists are left in any order, since their ends are a small part of them.

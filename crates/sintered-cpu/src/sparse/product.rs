@@ -30,9 +30,13 @@ pub(crate) fn select<'a>(isa: Isa, op: &'a SparseMatmul, inputs: &'a [Spec]) -> 
 fn prepare(isa: Isa, op: &SparseMatmul, pattern: SparseShape, table: DenseShape) -> Box<dyn Kernel> {
     // Where rows of the table are used again and again, a chunk keeps to one block of it. Else it reads them whole.
     let interleaves = interleaved::is_faster(table, pattern.entries);
-    let chunk = match interleaves {
-        true => [pattern.rows.div_ceil((pattern.entries / (16 * REUSE * table.rows.max(1))).max(1)), BLOCK],
-        false => [CHUNK.div_ceil(pattern.nnz() * table.width.max(16)), table.width],
+    let chunk = if interleaves {
+        // Each chunk copies its block of the table, so it needs enough entries to repay that many times over.
+        let row_pieces = (pattern.entries / (16 * REUSE * table.rows.max(1))).max(1);
+        [pattern.rows.div_ceil(row_pieces), BLOCK]
+    } else {
+        let work_per_row = pattern.nnz() * table.width.max(16);
+        [CHUNK.div_ceil(work_per_row), table.width]
     };
     let grid = ChunkGrid { size: [pattern.rows, table.width], chunk };
     Box::new(SparseProduct { isa, op: op.clone(), pattern, table, grid, interleaves })

@@ -18,10 +18,7 @@ const IDS_AHEAD: usize = 96;
 
 /// The columns in one block.
 pub(super) fn block_width(isa: Isa) -> usize {
-    fn of<S: Simd>(_: S) -> usize {
-        VECTORS * S::LANES
-    }
-    with_simd!(isa, |s| of(s))
+    VECTORS * isa.lanes()
 }
 
 /// What the sums are added to.

@@ -4,16 +4,16 @@ use sintered_ir::{DType, Layout};
 use crate::simd::Isa;
 use crate::testing::{Array, assert_close, run};
 
-/// `(place, row, feature, value)`.
+/// `(position, row, feature, value)`.
 type Entry = (usize, usize, usize, f64);
 
 /// A random sparse matrix, as a kernel's inputs and as its entries.
 fn matrix(sparsity: Sparsity, [rows, features, nnz]: [usize; 3]) -> (Vec<Array>, Vec<Entry>) {
     let mut rng = fastrand::Rng::with_seed(rows as u64);
-    let (mut ids, mut offsets, mut places) = (Vec::new(), vec![0.0], Vec::new());
+    let (mut ids, mut offsets, mut positions) = (Vec::new(), vec![0.0], Vec::new());
     for row in 0..rows {
         for _ in 0..rng.usize(..=nnz) {
-            places.push((ids.len(), row));
+            positions.push((ids.len(), row));
             ids.push(rng.usize(..features) as f64);
         }
         if !sparsity.ragged {
@@ -25,7 +25,8 @@ fn matrix(sparsity: Sparsity, [rows, features, nnz]: [usize; 3]) -> (Vec<Array>,
     let layout = Layout::contiguous(&shape).unwrap();
     let values = Array::random(layout.clone(), 1);
     let numbers = if sparsity.valued { values.values() } else { vec![1.0; ids.len()] };
-    let entries = places.iter().map(|&(place, row)| (place, row, ids[place] as usize, numbers[place])).collect();
+    let entries =
+        positions.iter().map(|&(position, row)| (position, row, ids[position] as usize, numbers[position])).collect();
     let offsets = sparsity.ragged.then(|| Array::new(DType::I64, Layout::contiguous(&[rows + 1]).unwrap(), offsets));
     let parts = [Array::new(DType::I32, layout, ids)].into_iter().chain(offsets);
     (parts.chain(sparsity.valued.then_some(values)).collect(), entries)
@@ -58,11 +59,11 @@ fn sparse_products_match_the_reference() {
         let mut product = if adds { bias.values().repeat(rows) } else { vec![0.0; rows * width] };
         let mut grad = if adds { sum.values() } else { vec![0.0; features * width] };
         let mut dots = vec![0.0; parts[0].spec.numel()];
-        for &(place, row, feature, value) in &entries {
+        for &(position, row, feature, value) in &entries {
             for (at, from) in (row * width..).zip(feature * width..(feature + 1) * width) {
                 product[at] += value * t[from];
                 grad[from] += value * gs[at];
-                dots[place] += gs[at] * t[from];
+                dots[position] += gs[at] * t[from];
             }
         }
         for isa in Isa::available() {

@@ -20,11 +20,27 @@ use crate::pool::{self, Disjoint};
 use crate::scratch::Workspace;
 use crate::simd::Isa;
 
-/// The floats in one block of a group's gradients, unless the features are so many that it must be larger: as the
-/// rows lie, and where they are interleaved.
-const GROUP_FLOATS: [usize; 2] = [128 << 10, 32 << 10];
-/// How many entries a group should have for each feature, to repay the visit to that feature's row. Likewise.
-const ENTRIES_PER_FEATURE: [usize; 2] = [16, 32];
+/// How the rows are grouped for one of the two inner loops.
+struct Grouping {
+    /// The floats in one block of a group's gradients, unless the features are so many that it must be larger.
+    block_floats: usize,
+    /// How many entries a group should have for each feature, to repay the visit to that feature's row.
+    entries_per_feature: usize,
+}
+
+const IN_PLACE: Grouping = Grouping { block_floats: 128 << 10, entries_per_feature: 16 };
+const INTERLEAVED: Grouping = Grouping { block_floats: 32 << 10, entries_per_feature: 32 };
+
+impl Grouping {
+    /// The rows of each of some even groups, for blocks of `block_width` columns.
+    fn group_rows(&self, pattern: &SparseShape, features: usize, block_width: usize) -> usize {
+        let rows_in_cache = self.block_floats / block_width;
+        let rows_to_repay = features.saturating_mul(self.entries_per_feature) / pattern.nnz();
+        let groups = pattern.rows.div_ceil(rows_in_cache.max(rows_to_repay)).max(1);
+        pattern.rows.div_ceil(groups).max(1)
+    }
+}
+
 /// Each chunk copies the gradients that it reads, so there are no more than it takes to keep many threads busy.
 const MAX_CHUNKS: usize = 16;
 
@@ -46,17 +62,14 @@ pub(crate) fn select<'a>(isa: Isa, op: &'a SparseMatmulGrad, inputs: &'a [Spec])
 }
 
 fn prepare(isa: Isa, op: &SparseMatmulGrad, pattern: SparseShape, gradient: DenseShape) -> Box<dyn Kernel> {
-    let (features, blocks) = (op.features, [block_width(isa).min(gradient.width).max(1), BLOCK]);
-    let groups = [0, 1].map(|way| {
-        let rows =
-            (GROUP_FLOATS[way] / blocks[way]).max(features.saturating_mul(ENTRIES_PER_FEATURE[way]) / pattern.nnz());
-        pattern.rows.div_ceil(pattern.rows.div_ceil(rows).max(1)).max(1)
-    });
+    let features = op.features;
+    let source = DenseShape { rows: INTERLEAVED.group_rows(&pattern, features, BLOCK), ..gradient };
+    let entries = source.rows * pattern.nnz();
     // Interleaving sorts the features of each group, which is a waste if most are unused.
-    let entries = groups[1] * pattern.nnz();
-    let interleaves =
-        entries >= features && interleaved::is_faster(DenseShape { rows: groups[1], ..gradient }, entries);
-    let (group, block) = (groups[usize::from(interleaves)], blocks[usize::from(interleaves)]);
+    let interleaves = entries >= features && interleaved::is_faster(source, entries);
+    let block = if interleaves { BLOCK } else { block_width(isa).min(gradient.width).max(1) };
+    let group = if interleaves { source.rows } else { IN_PLACE.group_rows(&pattern, features, block) };
+
     let blocks = gradient.width.div_ceil(block).max(1);
     let chunks = ((pattern.entries + features).saturating_mul(gradient.width) / CHUNK).clamp(1, MAX_CHUNKS);
     // A chunk that takes a share of the features reads that share of the entries, but would copy the whole block.

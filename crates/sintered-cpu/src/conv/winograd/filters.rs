@@ -9,7 +9,7 @@ use super::accuracy::AccuracyReport;
 use super::repair;
 use super::stack::{MatrixStack, TransformedTiles};
 use super::tile::TAPS;
-use super::tiling::{ImageTiling, channel_blocks};
+use super::tiling::{BlockSizes, ImageTiling, channel_blocks};
 use super::transform::{TilePointers, Transform, apply};
 use crate::matmul::microkernel::BlockProduct;
 use crate::matmul::prefetch::PrefetchRegion;
@@ -20,11 +20,11 @@ use crate::product::{Epilogue, Factors, Product};
 use crate::scratch::ThreadScratch;
 use crate::simd::MAX_LANES;
 
-/// The tiles, input channels and output channels of a block: the fastest on a Zen 3 for 32 to 512 channels.
-const MANY_TILES: [usize; 3] = [48, 64, 128];
-const FEW_TILES: [usize; 3] = [256, 48, 64];
+/// The blocks that are fastest on a Zen 3 for 32 to 512 channels.
+const MANY_TILES: BlockSizes = BlockSizes { tiles: 48, inputs: 64, outputs: 128 };
+const FEW_TILES: BlockSizes = BlockSizes { tiles: 256, inputs: 48, outputs: 64 };
 /// The most input channels of a task: a block, and a rest that is too short to be another.
-const MAX_ROWS: usize = MANY_TILES[1] + MAX_LANES;
+const MAX_ROWS: usize = MANY_TILES.inputs + MAX_LANES;
 /// Each part repeats the last transform. On a Zen 3, 16 tasks take up to 9% more time in all than 4.
 const ENOUGH_TASKS: usize = 16;
 
@@ -42,13 +42,14 @@ pub(super) struct WinogradWeightGradient {
 impl WinogradWeightGradient {
     pub fn new(tiling: ImageTiling) -> Self {
         let (count, inputs, outputs) = (tiling.count(), tiling.input.channels, tiling.output.channels);
-        let few_tiles = count <= tiling.tile.as_many_as(FEW_TILES[0]) && inputs.max(outputs) > FEW_TILES[2];
-        let [depth, rows, columns] = if few_tiles { FEW_TILES } else { MANY_TILES };
-        let (rows, columns) = (channel_blocks(inputs, rows, LINE), channel_blocks(outputs, columns, LINE));
+        let few_tiles = count <= tiling.tile.as_many_as(FEW_TILES.tiles) && inputs.max(outputs) > FEW_TILES.outputs;
+        let sizes = if few_tiles { FEW_TILES } else { MANY_TILES };
+        let (rows, columns) =
+            (channel_blocks(inputs, sizes.inputs, LINE), channel_blocks(outputs, sizes.outputs, LINE));
         let wanted = chunks_for((count * tiling.tile.positions()) as f64 * (inputs * outputs) as f64);
         let blocks = rows.count * columns.count;
         let parts = AxisSplit::by_count(count, wanted.min(ENOUGH_TASKS).div_ceil(blocks).min(count / 32), 1);
-        let depth = AxisSplit::by_len(parts.piece_len, depth, 1).piece_len;
+        let depth = AxisSplit::by_len(parts.piece_len, sizes.tiles, 1).piece_len;
         Self { tiling, few_tiles, rows, columns, parts, depth, chunks: wanted.min(blocks * parts.count) }
     }
 

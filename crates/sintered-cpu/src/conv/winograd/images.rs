@@ -11,7 +11,7 @@ use super::accuracy::AccuracyReport;
 use super::repair;
 use super::stack::{MatrixStack, TransformedTiles};
 use super::tile::{MAX_POSITIONS, TAPS};
-use super::tiling::{ImageTiling, MAX_CHANNELS, ZEROS, channel_blocks};
+use super::tiling::{BlockSizes, ImageTiling, MAX_CHANNELS, ZEROS, channel_blocks};
 use super::transform::{Transform, apply};
 use crate::matmul::epilogue_feed::EpilogueFeed;
 use crate::matmul::microkernel::BlockProduct;
@@ -24,12 +24,12 @@ use crate::pool::{self, Disjoint};
 use crate::product::{Epilogue, Factors, Packing, Product};
 use crate::scratch::{ThreadScratch, Workspace};
 
-/// The tiles, input channels and output channels of a block, and the width of a unit. On a Zen 3 the times for 64 to
-/// 512 channels are within about 7% of the best blocks', which leave fewer tasks.
-const MANY_TILES: [usize; 4] = [24, 128, 128, 64];
-const FEW_TILES: [usize; 4] = [128, 64, 32, 32];
+/// With these blocks, and the unit widths in [`WinogradConv::new`], a Zen 3's times for 64 to 512 channels are within
+/// about 7% of the best blocks', which leave fewer tasks.
+const MANY_TILES: BlockSizes = BlockSizes { tiles: 24, inputs: 128, outputs: 128 };
+const FEW_TILES: BlockSizes = BlockSizes { tiles: 128, inputs: 64, outputs: 32 };
 /// The most tiles of a task.
-const MAX_TILES: usize = FEW_TILES[0].next_multiple_of(TILE_ROWS);
+const MAX_TILES: usize = FEW_TILES.tiles.next_multiple_of(TILE_ROWS);
 /// Up to this many pairs of channels, the filters are transformed first however few the tiles.
 const SMALL_FILTERS: usize = 8192;
 /// The most elements of transformed filters that are worth keeping: they should stay in a shared cache.
@@ -38,7 +38,7 @@ const KEPT: usize = 3 << 20;
 pub(super) struct WinogradConv {
     tiling: ImageTiling,
     /// Whether the filters are read flipped and transposed.
-    reversed: bool,
+    flipped: bool,
     /// Whether the images are transformed first, rather than the filters.
     few_tiles: bool,
     /// A task is a block of tiles and a block of output channels.
@@ -62,24 +62,26 @@ struct ChunkScratch {
 }
 
 impl WinogradConv {
-    pub fn new(tiling: ImageTiling, reversed: bool) -> Self {
+    pub fn new(tiling: ImageTiling, flipped: bool) -> Self {
         let (count, inputs, outputs) = (tiling.count(), tiling.input.channels, tiling.output.channels);
         let (positions, tile_width) = (tiling.tile.positions(), tile_width(tiling.isa));
         let few_tiles = count < outputs && inputs * outputs > SMALL_FILTERS;
-        let [tiles, depth, columns, unit] = if few_tiles { FEW_TILES } else { MANY_TILES };
-        let unit_width = unit.next_multiple_of(tile_width);
-        let (depth, columns) = (channel_blocks(inputs, depth, LINE), channel_blocks(outputs, columns, unit_width));
-        let tiles = if few_tiles { tiles } else { tiling.tile.as_many_as(tiles).next_multiple_of(TILE_ROWS) };
+        let (sizes, least_unit_width) = if few_tiles { (FEW_TILES, 32usize) } else { (MANY_TILES, 64) };
+        let unit_width = least_unit_width.next_multiple_of(tile_width);
+        let depth = channel_blocks(inputs, sizes.inputs, LINE);
+        let columns = channel_blocks(outputs, sizes.outputs, unit_width);
+        let tiles =
+            if few_tiles { sizes.tiles } else { tiling.tile.as_many_as(sizes.tiles).next_multiple_of(TILE_ROWS) };
         let tiles = AxisSplit::by_len(count, tiles, TILE_ROWS);
         let chunks =
             chunks_for((count * positions) as f64 * (inputs * outputs) as f64).min(tiles.count * columns.count);
-        Self { tiling, reversed, few_tiles, tiles, columns, depth, unit_width, tile_width, chunks }
+        Self { tiling, flipped, few_tiles, tiles, columns, depth, unit_width, tile_width, chunks }
     }
 
     /// The `[in, out]` matrix of a tap.
     fn tap(&self, filters: &[f32], tap: usize) -> MatrixView {
         let (inputs, outputs) = (self.tiling.input.channels, self.tiling.output.channels);
-        match self.reversed {
+        match self.flipped {
             false => MatrixView::row_major(filters[tap * inputs * outputs..].as_ptr(), outputs),
             true => MatrixView::row_major(filters[(TAPS - 1 - tap) * inputs * outputs..].as_ptr(), inputs).transposed(),
         }
@@ -278,7 +280,7 @@ impl Product for WinogradConv {
     fn packing(&self) -> Option<Packing> {
         let numbers = [
             self.tiling.tile as usize,
-            usize::from(self.reversed),
+            usize::from(self.flipped),
             self.depth.piece_len,
             self.unit_width,
             self.tile_width,

@@ -37,8 +37,11 @@ use crate::simd::{Isa, MAX_LANES};
 pub(super) fn candidates(direction: ConvDirection, g: &ConvGeometry) -> &'static [TileKind] {
     let both = |test: fn(&ConvAxis) -> bool| test(&g.y) && test(&g.x);
     let dense = g.groups == 1 && g.inputs.min(g.outputs) >= MAX_LANES && g.input_pixels() > 0;
+    let is_3x3 = both(|axis| axis.taps == 3 && axis.dilation == 1);
+    if !dense || !is_3x3 {
+        return &[];
+    }
     match direction {
-        _ if !(dense && both(|axis| axis.taps == 3 && axis.dilation == 1)) => &[],
         _ if both(|axis| axis.stride == 1) => &[TileKind::Two, TileKind::Four],
         ConvDirection::Forward | ConvDirection::WeightGradient if both(|axis| axis.stride == 2) => &[TileKind::Strided],
         ConvDirection::InputGradient if both(|axis| axis.stride == 2 && axis.padding == 1) => &[TileKind::StridedBack],

@@ -18,6 +18,13 @@ pub(super) const MAX_CHANNELS: usize = 512;
 /// Stands for the padding, and for a missing bias.
 pub(super) static ZEROS: [f32; MAX_CHANNELS] = [0.0; MAX_CHANNELS];
 
+/// The sizes that a kernel aims for in what it multiplies at a time.
+pub(super) struct BlockSizes {
+    pub tiles: usize,
+    pub inputs: usize,
+    pub outputs: usize,
+}
+
 /// A batch of images, as tiles see them.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct TiledImages {

@@ -22,7 +22,8 @@ pub(super) struct RoutineKey {
     pub code: Vec<Instruction>,
     /// The cells below this are operands.
     pub operands: usize,
-    /// The operands that are read, then those that are stored, and then the sums.
+    /// A *stream* is an operand that the routine steps through, row by row. These are the operands that are read, then
+    /// those that are stored, and then the sums.
     pub streams: Vec<(usize, OperandRole)>,
     /// The cell that each sum adds up.
     pub reduced_cells: Vec<usize>,

@@ -65,13 +65,13 @@ impl JitKernel {
             };
             streams.push((operand, role));
         }
-        for fold in reductions.iter() {
-            let role = match loops.tile_strides(fold.operand) {
-                [_, 0] if fold.is_sum() => OperandRole::RowSum,
-                [0, _] if fold.is_sum() => OperandRole::ColumnSum,
+        for reducer in reductions.iter() {
+            let role = match loops.tile_strides(reducer.operand) {
+                [_, 0] if reducer.is_sum() => OperandRole::RowSum,
+                [0, _] if reducer.is_sum() => OperandRole::ColumnSum,
                 _ => return None,
             };
-            streams.push((fold.operand, role));
+            streams.push((reducer.operand, role));
         }
 
         let [rows, columns] = [loops.rows().size, loops.columns().size];
@@ -122,13 +122,13 @@ impl JitKernel {
                 // SAFETY: the block lies in the tile, each role was found from the loops' strides, and the sums have
                 // room for a block's rows or columns and a vector more.
                 unsafe { self.routine.run(&mut streams, call.splats, size, scratch.as_mut_ptr()) };
-                for (fold, sums) in reductions.iter().zip(sums.chunks_exact(room)) {
-                    let strides = loops.tile_strides(fold.operand);
+                for (reducer, sums) in reductions.iter().zip(sums.chunks_exact(room)) {
+                    let strides = loops.tile_strides(reducer.operand);
                     let axis = usize::from(strides[1] != 0);
-                    let totals = reductions.totals_of(fold, call.totals, slot);
-                    let totals = totals.wrapping_add(loops.offset(fold.operand, outer, [row, column]));
+                    let totals = reductions.totals_of(reducer, call.totals, slot);
+                    let totals = totals.wrapping_add(loops.offset(reducer.operand, outer, [row, column]));
                     // SAFETY: these are the totals of the block's rows or columns, in the caller's slot.
-                    unsafe { fold.add_sums(self.isa, &sums[..size[axis]], totals, strides[axis]) };
+                    unsafe { reducer.add_sums(self.isa, &sums[..size[axis]], totals, strides[axis]) };
                 }
             }
         }

@@ -179,7 +179,8 @@ impl<'a> Splat for Recorder<'a> {
 
 macro_rules! recorded {
     ($($name:ident($($argument:ident),*) => $op:expr,)*) => {
-        $(fn $name(self $(, $argument: Self)*) -> Self {
+        $(#[inline(never)]
+        fn $name(self $(, $argument: Self)*) -> Self {
             self.recorder.push($op, &[self.id $(, $argument.id)*])
         })*
     };
