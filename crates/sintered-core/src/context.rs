@@ -105,6 +105,7 @@ impl<T> Scoped<T> {
         Some(f(self.value.borrow_mut().as_mut()?))
     }
 
+    #[inline(never)]
     pub fn replace(&self, value: Option<T>) -> Option<T> {
         self.is_set.set(value.is_some());
         self.value.replace(value)
@@ -112,28 +113,42 @@ impl<T> Scoped<T> {
 
     /// Runs `f` with `value` in place of the current one. Afterwards `value` holds whatever `f` has made of it.
     pub fn scope<R>(&self, value: &mut Option<T>, f: impl FnOnce() -> R) -> R {
-        let mut swap = || *value = self.replace(value.take());
-        swap();
-        let _restore = OnExit(swap);
+        self.swap(value);
+        let _restore = OnExit(|| self.swap(value));
         f()
+    }
+
+    #[inline(never)]
+    fn swap(&self, value: &mut Option<T>) {
+        std::mem::swap(&mut *self.value.borrow_mut(), value);
+        self.is_set.set(self.value.borrow().is_some());
     }
 
     /// Unsets the value while `f` runs, and passes it to `f` as an argument.
     pub fn unset_during<R>(&self, f: impl FnOnce(Option<&mut T>) -> R) -> R {
-        struct Restore<'a, T>(&'a Scoped<T>, Option<T>);
-
-        impl<T> Drop for Restore<'_, T> {
-            fn drop(&mut self) {
-                self.0.replace(self.1.take());
-            }
+        if !self.is_set() {
+            return f(None);
         }
+        let mut restore = Restore { scoped: self, value: None };
+        self.swap(&mut restore.value);
+        f(restore.value.as_mut())
+    }
+}
 
-        if self.is_set() { f(Restore(self, self.replace(None)).1.as_mut()) } else { f(None) }
+/// Puts a value back into a [`Scoped`] when it is dropped.
+struct Restore<'a, T> {
+    scoped: &'a Scoped<T>,
+    value: Option<T>,
+}
+
+impl<T> Drop for Restore<'_, T> {
+    fn drop(&mut self) {
+        self.scoped.swap(&mut self.value);
     }
 }
 
 impl Modes {
-    #[inline]
+    #[inline(never)]
     pub fn current() -> Self {
         ThreadContext::with(|context| context.modes.get())
     }
@@ -155,7 +170,7 @@ impl Modes {
     }
 
     /// Returns the modes that were current before.
-    #[inline]
+    #[inline(never)]
     fn make_current(self) -> Self {
         ThreadContext::with(|context| context.modes.replace(self))
     }

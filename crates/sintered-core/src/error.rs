@@ -1,4 +1,6 @@
 //! The one error type, and how a failure becomes a panic at the caller's line.
+//!
+//! Nearly every function can fail, so errors are built out of line: a copy at each call would lengthen every build.
 
 use std::fmt;
 use std::path::Path;
@@ -51,8 +53,42 @@ impl Error {
         self.0.cause.downcast_ref()
     }
 
-    fn new(kind: ErrorKind, subject: Option<String>, cause: Cause) -> Self {
-        Self(Box::new(Details { kind, subject, cause }))
+    #[inline(never)]
+    fn new(kind: ErrorKind, subject: Option<&str>, cause: Cause) -> Self {
+        Self(Box::new(Details { kind, subject: subject.map(str::to_owned), cause }))
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn with_message(kind: ErrorKind, op: &str, message: &dyn fmt::Display) -> Self {
+        Self::new(kind, Some(op), message.to_string().into())
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn with_path(path: &Path, cause: Cause) -> Self {
+        Self::new(ErrorKind::File, Some(&path.to_string_lossy()), cause)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn with_subject(mut self, op: &str) -> Self {
+        self.0.subject = Some(op.to_owned());
+        self
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn of_fault(op: &str, fault: Fault) -> Self {
+        let kind = match fault {
+            Fault::Other(cause) => return Self::new(ErrorKind::Other, Some(op), cause),
+            Fault::Invalid(_) => ErrorKind::Invalid,
+            Fault::OutOfMemory(_) | Fault::DeviceFull { .. } => ErrorKind::OutOfMemory,
+            Fault::Index { .. } | Fault::Value { .. } | Fault::DivisionByZero | Fault::Earlier { .. } => {
+                ErrorKind::Value
+            }
+        };
+        Self::with_message(kind, op, &fault)
     }
 
     /// What the error wraps, with its subject if it has one.
@@ -62,17 +98,17 @@ impl Error {
 
     #[doc(hidden)]
     pub fn invalid(op: &str, message: impl fmt::Display) -> Self {
-        Self::new(ErrorKind::Invalid, Some(op.to_owned()), message.to_string().into())
+        Self::with_message(ErrorKind::Invalid, op, &message)
     }
 
     #[doc(hidden)]
     pub fn value(op: &str, message: String) -> Self {
-        Self::new(ErrorKind::Value, Some(op.to_owned()), message.into())
+        Self::with_message(ErrorKind::Value, op, &message)
     }
 
     /// A failure of kind [`ErrorKind::File`], for a reader of your own. Its message starts with `path`.
     pub fn file(path: impl AsRef<Path>, cause: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
-        Self::new(ErrorKind::File, Some(path.as_ref().display().to_string()), cause.into())
+        Self::with_path(path.as_ref(), cause.into())
     }
 }
 
@@ -125,24 +161,14 @@ impl<T> InOp<T> for Result<T, Invalid> {
 impl<T> InOp<T> for Result<T, Fault> {
     #[inline]
     fn in_op(self, op: &str) -> Result<T> {
-        self.map_err(|fault| {
-            let (kind, cause) = match fault {
-                Fault::Other(cause) => (ErrorKind::Other, cause),
-                Fault::Invalid(_) => (ErrorKind::Invalid, fault.to_string().into()),
-                Fault::OutOfMemory(_) | Fault::DeviceFull { .. } => (ErrorKind::OutOfMemory, fault.to_string().into()),
-                Fault::Index { .. } | Fault::Value { .. } | Fault::DivisionByZero | Fault::Earlier { .. } => {
-                    (ErrorKind::Value, fault.to_string().into())
-                }
-            };
-            Error::new(kind, Some(op.to_owned()), cause)
-        })
+        self.map_err(|fault| Error::of_fault(op, fault))
     }
 }
 
 impl<T> InOp<T> for Result<T> {
     #[inline]
     fn in_op(self, op: &str) -> Result<T> {
-        self.map_err(|Error(details)| Error::new(details.kind, Some(op.to_owned()), details.cause))
+        self.map_err(|error| error.with_subject(op))
     }
 }
 
@@ -158,9 +184,16 @@ impl<T> OrPanic<T> for Result<T> {
     fn or_panic(self) -> T {
         match self {
             Ok(value) => value,
-            Err(error) => panic!("{error}"),
+            Err(error) => panic_with(error),
         }
     }
+}
+
+#[cold]
+#[inline(never)]
+#[track_caller]
+fn panic_with(error: Error) -> ! {
+    panic!("{error}")
 }
 
 /// Returns an [`ErrorKind::Invalid`] error for the op unless the condition holds.

@@ -5,6 +5,7 @@
 
 use std::borrow::Cow;
 use std::fmt;
+use std::sync::LazyLock;
 
 use parking_lot::RwLock;
 use sintered_ir::expr::{self, Expr, Term, TermType};
@@ -65,7 +66,7 @@ macro_rules! __formula {
     ($name:expr, |$($term:ident),*| => $results:expr) => {{
         static FORMULA: std::sync::LazyLock<$crate::api::Formula> =
             std::sync::LazyLock::new(|| $crate::api::Formula::from_fn($name, |[$($term),*]| $results));
-        &*FORMULA
+        $crate::api::Formula::force(&FORMULA)
     }};
     ($name:expr, |$($term:ident),*| $result:expr) => {
         $crate::__formula!($name, |$($term),*| => [$result])
@@ -94,6 +95,13 @@ impl Formula {
         body: for<'a> fn([Term<'a>; N]) -> [Term<'a>; M],
     ) -> Self {
         Self::new(name, body)
+    }
+
+    /// Builds the formula if this is its first use. One copy of that check serves every formula.
+    #[inline(never)]
+    #[doc(hidden)]
+    pub fn force(formula: &LazyLock<Self>) -> &Self {
+        formula
     }
 
     /// As [`new`](Self::new), where the number of operands or results depends on options.

@@ -50,10 +50,12 @@ pub fn stateful(input: &DeriveInput) -> Result<TokenStream> {
         #[automatically_derived]
         #[allow(unused_variables, unused_imports)]
         impl #parameters ::sintered::Stateful for #name #arguments #bounds {
+            #[inline]
             fn visit_state(&self, visitor: &mut ::sintered::module::Visitor<'_>) {
                 match *self { #(#patterns => { #identities #visits })* }
             }
 
+            #[inline]
             fn copy_state(&self, copier: &mut ::sintered::module::Copier) -> Self {
                 use ::sintered::module::skipped::{Cloned as _, Refused as _};
                 match *self { #(#patterns => #copies,)* }

@@ -35,7 +35,9 @@ impl Explanation {
         let gradients = traced.joint.iter().flat_map(|joint| joint.gradients().cloned());
         graph.outputs.extend(gradients.map(|operand| Output { operand, destination: Destination::Fresh }));
         trace::inline_constants(&mut graph, &mut traced.trace.input_sources.clone());
-        let decomposition_reasons: Vec<_> = traced.trace.decomposed.iter().copied().collect();
+        let mut decomposition_reasons = traced.trace.decomposed.clone();
+        crate::sorting::sort_by(&mut decomposition_reasons, Ord::cmp);
+        decomposition_reasons.dedup();
         let mut decomposed: Vec<_> = decomposition_reasons.iter().map(|&(op, _)| op).collect();
         decomposed.dedup();
         let entry = CachedPlan::build(traced, Vec::new(), rewrites)?;

@@ -71,7 +71,7 @@ fn apply_instead(call: &Call, op: Op, inputs: Outputs) -> Result<Outputs> {
 
 /// Computes the op from lighter ones. An open trace notes `reason`, which a compiled function's explanation shows.
 pub(super) fn decompose(call: &Call, inputs: &[&Tensor], reason: &'static str) -> Result<Outputs> {
-    trace::with(|trace| trace.decomposed.insert((call.op.name(), reason)));
+    trace::with(|trace| trace.decomposed.push((call.op.name(), reason)));
     // The products in a decomposition round as its op does, whatever the mode is by now.
     let mode = call.op.formats().map_or(Precision::F32, Precision::giving);
     conform(call, with_precision(mode, || rules(&call.op).decompose(inputs))?)

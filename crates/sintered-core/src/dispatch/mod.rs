@@ -8,7 +8,7 @@ mod fallback;
 
 use std::sync::Arc;
 
-use sintered_ir::op::{Op, Operands, View};
+use sintered_ir::op::{Op, OperandList, Operands, View};
 use sintered_ir::{Invalid, Spec};
 use smallvec::{SmallVec, smallvec};
 
@@ -20,8 +20,7 @@ use crate::{Result, Tensor, is_grad_enabled, no_grad, trace};
 /// The results of an op.
 pub type Outputs = SmallVec<[Tensor; 3]>;
 
-/// The inputs of an op, on the stack unless they are unusually many.
-type Inputs<'a> = SmallVec<[&'a Tensor; 12]>;
+type Inputs<'a> = OperandList<&'a Tensor>;
 
 /// Applies an op with one output, or panics at the caller's line. `name` is what the user called.
 #[track_caller]
@@ -42,7 +41,9 @@ pub fn try_apply(name: &str, op: impl Into<Op>, inputs: &[&Tensor]) -> Result<Ou
 
 /// As [`try_apply`], for a heavy op's struct of inputs.
 pub(crate) fn try_apply_named<'a>(name: &str, op: impl Into<Op>, inputs: impl Operands<&'a Tensor>) -> Result<Outputs> {
-    apply_op(name, op.into(), &inputs.in_order().collect::<Inputs>())
+    let mut list = Inputs::new();
+    inputs.append_to(&mut list);
+    apply_op(name, op.into(), &list)
 }
 
 /// The part of [`try_apply`] that is compiled only once.

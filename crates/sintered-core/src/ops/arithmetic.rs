@@ -95,6 +95,7 @@ macro_rules! operators {
         impl ops::$operator<$tensor> for $scalar {
             type Output = Tensor;
 
+            #[inline]
             #[track_caller]
             fn $method(self, other: $tensor) -> Tensor {
                 $method(self.argument(), other.argument()).or_panic()

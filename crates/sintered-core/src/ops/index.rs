@@ -24,6 +24,7 @@ macro_rules! indices {
     ($([$($generics:tt)*] $indices:ty: |$this:ident, $device:pat_param| $tensor:expr;)*) => {$(
         impl<$($generics)*> Indices for $indices {}
         impl<$($generics)*> sealed::Indices for $indices {
+            #[inline]
             fn tensor(&self, $device: Device) -> Result<Tensor> {
                 let $this = self;
                 $tensor

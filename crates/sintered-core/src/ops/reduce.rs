@@ -18,6 +18,7 @@ macro_rules! reductions {
     ($($(#[$doc:meta])* $whole:ident $partial:ident |$x:ident, $axes:ident| $body:expr;)*) => {$(
         $(#[$doc])*
         #[track_caller]
+        #[inline]
         pub fn $whole(&self) -> Self {
             self.reduced(stringify!($whole), (AxisSet::all(self.rank()), false), |$x, $axes| $body)
         }
@@ -90,8 +91,14 @@ impl Tensor {
     #[track_caller]
     fn reduced(&self, op: &str, (axes, keep): (AxisSet, bool), f: impl Fn(&Self, AxisSet) -> Result<Self>) -> Self {
         let kept = f(self, axes).in_op(op).or_panic();
+        if keep { kept } else { kept.without_axes(axes) }
+    }
+
+    /// Removes `axes`, which have size 1.
+    #[inline(never)]
+    fn without_axes(self, axes: AxisSet) -> Self {
         let rest: Dims = (0..self.rank()).filter(|&axis| !axes.contains(axis)).map(|axis| self.shape()[axis]).collect();
-        if keep { kept } else { kept.reshape(&rest[..]) }
+        self.reshape(&rest[..])
     }
 
     /// At least `f32`, since a variance overflows 16 bits long before its root does.

@@ -66,34 +66,40 @@ macro_rules! integers {
 
 integers!(usize, isize, i32, u32, i64);
 
+/// The integers as `i64`. It is compiled once for each type of integer, and not for each type of shape.
+#[inline(never)]
+fn widen<I: Integer>(integers: &[I]) -> sealed::List {
+    integers.iter().map(|integer| integer.wide()).collect()
+}
+
 macro_rules! shapes {
     ($([$($generics:tt)*] $shape:ty: |$this:pat_param| $list:expr;)*) => {$(
         impl<$($generics)*> Shape for $shape {}
         impl<$($generics)*> sealed::Shape for $shape {
             fn list(&self) -> sealed::List {
                 let $this = self;
-                $list.into_iter().collect()
+                widen($list)
             }
         }
     )*};
 }
 
 shapes! {
-    [I: Integer] I: |size| [size.wide()];
-    [I: Integer, const N: usize] [I; N]: |sizes| sizes.map(I::wide);
-    [I: Integer, const N: usize] &[I; N]: |sizes| sizes.map(I::wide);
-    [I: Integer] &[I]: |sizes| sizes.iter().map(|size| size.wide());
-    [I: Integer] Vec<I>: |sizes| sizes.iter().map(|size| size.wide());
-    [I: Integer] &Vec<I>: |sizes| sizes.iter().map(|size| size.wide());
-    [] (): |()| [0; 0];
-    [A: Integer] (A,): |(a,)| [a.wide()];
-    [A: Integer, B: Integer] (A, B): |(a, b)| [a.wide(), b.wide()];
-    [A: Integer, B: Integer, C: Integer] (A, B, C): |(a, b, c)| [a.wide(), b.wide(), c.wide()];
-    [A: Integer, B: Integer, C: Integer, D: Integer] (A, B, C, D): |(a, b, c, d)| [a.wide(), b.wide(), c.wide(), d.wide()];
+    [I: Integer] I: |size| &[size.wide()];
+    [I: Integer, const N: usize] [I; N]: |sizes| sizes;
+    [I: Integer, const N: usize] &[I; N]: |sizes| *sizes;
+    [I: Integer] &[I]: |sizes| sizes;
+    [I: Integer] Vec<I>: |sizes| sizes;
+    [I: Integer] &Vec<I>: |sizes| sizes;
+    [] (): |()| &[0i64; 0];
+    [A: Integer] (A,): |(a,)| &[a.wide()];
+    [A: Integer, B: Integer] (A, B): |(a, b)| &[a.wide(), b.wide()];
+    [A: Integer, B: Integer, C: Integer] (A, B, C): |(a, b, c)| &[a.wide(), b.wide(), c.wide()];
+    [A: Integer, B: Integer, C: Integer, D: Integer] (A, B, C, D): |(a, b, c, d)| &[a.wide(), b.wide(), c.wide(), d.wide()];
     [A: Integer, B: Integer, C: Integer, D: Integer, E: Integer] (A, B, C, D, E):
-        |(a, b, c, d, e)| [a.wide(), b.wide(), c.wide(), d.wide(), e.wide()];
+        |(a, b, c, d, e)| &[a.wide(), b.wide(), c.wide(), d.wide(), e.wide()];
     [A: Integer, B: Integer, C: Integer, D: Integer, E: Integer, F: Integer] (A, B, C, D, E, F):
-        |(a, b, c, d, e, f)| [a.wide(), b.wide(), c.wide(), d.wide(), e.wide(), f.wide()];
+        |(a, b, c, d, e, f)| &[a.wide(), b.wide(), c.wide(), d.wide(), e.wide(), f.wide()];
 }
 
 impl<S: Shape> Axes for S {}

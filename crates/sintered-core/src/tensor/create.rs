@@ -5,6 +5,7 @@ use std::ops::Range;
 use sintered_ir::op::Iota;
 use sintered_ir::{Layout, Number, Spec};
 
+use super::sealed::Operand as _;
 use super::{Argument, sizes};
 use crate::dispatch::apply;
 use crate::error::{InOp, OrPanic, require};
@@ -40,11 +41,16 @@ impl Tensor {
 
     /// As [`from_slice`](Self::from_slice), for a shape that comes from outside.
     pub fn try_from_slice<T: Element>(elements: &[T], shape: impl Shape) -> Result<Self> {
-        let spec = new_spec("from_slice", T::DTYPE, &shape.list())?;
-        let (have, want) = (elements.len(), spec.numel());
+        Self::copy_of(bytemuck::cast_slice(elements), T::DTYPE, &shape.list())
+    }
+
+    #[inline(never)]
+    fn copy_of(elements: &[u8], dtype: DType, shape: &[i64]) -> Result<Self> {
+        let spec = new_spec("from_slice", dtype, shape)?;
+        let (have, want) = (elements.len() / dtype.size(), spec.numel());
         require!(have == want, "from_slice", "shape {:?} needs {want} elements, but there are {have}", spec.shape());
-        Self::on_host(spec, |bytes| {
-            bytes.copy_from_slice(bytemuck::cast_slice(elements));
+        Self::on_host(spec, &mut |bytes| {
+            bytes.copy_from_slice(elements);
             Ok(())
         })
     }
@@ -60,7 +66,13 @@ impl Tensor {
         shape: impl Shape,
         fill: impl FnOnce(&mut [u8]) -> Result<()>,
     ) -> Result<Self> {
-        Self::on_host(new_spec("from_fill", dtype, &shape.list())?, |bytes| {
+        let mut fill = Some(fill);
+        Self::zeroed_and_filled(dtype, &shape.list(), &mut |bytes| fill.take().map_or(Ok(()), |fill| fill(bytes)))
+    }
+
+    #[inline(never)]
+    fn zeroed_and_filled(dtype: DType, shape: &[i64], fill: &mut dyn FnMut(&mut [u8]) -> Result<()>) -> Result<Self> {
+        Self::on_host(new_spec("from_fill", dtype, shape)?, &mut |bytes| {
             bytes.fill(0);
             fill(bytes)?;
             if dtype == DType::Bool {
@@ -70,13 +82,7 @@ impl Tensor {
         })
     }
 
-    fn on_host(spec: Spec, fill: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<Self> {
-        let mut fill = Some(fill);
-        Self::filled_once(spec, &mut |bytes| fill.take().map_or(Ok(()), |fill| fill(bytes)))
-    }
-
-    /// The part of [`Tensor::on_host`] that is compiled only once.
-    fn filled_once(spec: Spec, fill: &mut dyn FnMut(&mut [u8]) -> Result<()>) -> Result<Self> {
+    fn on_host(spec: Spec, fill: &mut dyn FnMut(&mut [u8]) -> Result<()>) -> Result<Self> {
         let mut tensor = Self::allocate(spec, Device::cpu()).in_op("tensor")?;
         fill(tensor.memory_mut().and_then(|memory| memory.host_mut()).expect("new CPU memory is ours to write"))?;
         Ok(tensor)
@@ -86,7 +92,7 @@ impl Tensor {
     #[doc(hidden)]
     pub fn from_number(number: Number) -> Self {
         let dtype = number.kind().dtype();
-        let write = |bytes: &mut [u8]| {
+        let write = &mut |bytes: &mut [u8]| {
             number.write(dtype, bytes);
             Ok(())
         };
@@ -96,19 +102,20 @@ impl Tensor {
     /// `f32` zeros.
     #[track_caller]
     pub fn zeros(shape: impl Shape) -> Self {
-        Self::constant("zeros", DType::F32, &shape.list(), 0).or_panic()
+        Self::constant("zeros", DType::F32, Device::cpu(), &shape.list(), 0.argument()).or_panic()
     }
 
     /// `f32` ones.
     #[track_caller]
     pub fn ones(shape: impl Shape) -> Self {
-        Self::constant("ones", DType::F32, &shape.list(), 1).or_panic()
+        Self::constant("ones", DType::F32, Device::cpu(), &shape.list(), 1.argument()).or_panic()
     }
 
     /// One value everywhere: `f32` for a float, `i64` for an integer and `bool` for a `bool`.
     #[track_caller]
     pub fn full(shape: impl Shape, value: impl Scalar) -> Self {
-        Self::constant("full", default_dtype(&value.argument()), &shape.list(), value).or_panic()
+        Self::constant("full", default_dtype(&value.argument()), Device::cpu(), &shape.list(), value.argument())
+            .or_panic()
     }
 
     /// Zeros with this tensor's shape, dtype and device.
@@ -144,25 +151,32 @@ impl Tensor {
     /// One value everywhere, with this tensor's dtype and device.
     #[track_caller]
     pub fn new_full(&self, shape: impl Shape, value: impl Scalar) -> Self {
-        let spec = new_spec("new_full", self.dtype(), &shape.list()).or_panic();
-        Self::filled(&spec, self.device(), value).in_op("new_full").or_panic()
+        Self::constant("new_full", self.dtype(), self.device(), &shape.list(), value.argument()).or_panic()
     }
 
-    fn constant(op: &str, dtype: DType, shape: &[i64], value: impl Scalar) -> Result<Self> {
-        Self::filled(&new_spec(op, dtype, shape)?, Device::cpu(), value).in_op(op)
+    fn constant(op: &str, dtype: DType, device: Device, shape: &[i64], value: Argument<'_>) -> Result<Self> {
+        Self::filled_with(&new_spec(op, dtype, shape)?, device, value).in_op(op)
     }
 
     /// One value everywhere in a dense layout.
     pub(crate) fn filled(spec: &Spec, device: Device, value: impl Scalar) -> Result<Self> {
-        value.argument().check_fits("full", spec.dtype)?;
-        value.argument().into_tensor().try_to(device)?.try_copy(spec)
+        Self::filled_with(spec, device, value.argument())
+    }
+
+    fn filled_with(spec: &Spec, device: Device, value: Argument<'_>) -> Result<Self> {
+        value.check_fits("full", spec.dtype)?;
+        value.into_tensor().try_to(device)?.try_copy(spec)
     }
 
     /// Evenly spaced values up to but without the end: `arange(5)`, `arange(2..5)` or `arange((0.0, 1.0, 0.25))`.
     /// Integers give `i64` and floats `f32`.
     #[track_caller]
     pub fn arange(steps: impl Steps) -> Self {
-        let [start, end, step] = steps.bounds();
+        Self::range(steps.bounds())
+    }
+
+    #[track_caller]
+    fn range([start, end, step]: [Number; 3]) -> Self {
         let count = match (start, end, step) {
             (Number::I64(start), Number::I64(end), Number::I64(step)) if step != 0 => {
                 let distance = (i128::from(end) - i128::from(start)) * i128::from(step.signum());

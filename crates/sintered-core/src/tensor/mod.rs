@@ -9,6 +9,7 @@ mod read;
 
 use std::fmt;
 use std::hash::BuildHasher;
+use std::mem::ManuallyDrop;
 use std::sync::{Arc, OnceLock, Weak};
 
 pub use arguments::{Argument, Axes, Integer, Keep, Operand, Scalar, Shape, existing_axis, sizes};
@@ -38,8 +39,26 @@ use crate::{DType, Device};
 #[derive(Clone)]
 pub struct Tensor {
     inner: Arc<TensorInner>,
-    /// The output of the autograd node that computed it, like PyTorch's `grad_fn`. `None` if it requires no gradient.
-    grad_edge: Option<Edge>,
+    grad_edge: GradEdge,
+}
+
+/// The output of the autograd node that computed a tensor, like PyTorch's `grad_fn`. `None` if it requires no gradient.
+///
+/// It is dropped out of line, since a copy of that code wherever a tensor is dropped would lengthen every build.
+#[derive(Clone)]
+struct GradEdge(ManuallyDrop<Option<Edge>>);
+
+impl GradEdge {
+    fn new(edge: Option<Edge>) -> Self {
+        Self(ManuallyDrop::new(edge))
+    }
+}
+
+impl Drop for GradEdge {
+    #[inline(never)]
+    fn drop(&mut self) {
+        *self.0 = None;
+    }
 }
 
 struct TensorInner {
@@ -88,7 +107,7 @@ pub(crate) struct WeakTensor(Weak<TensorInner>);
 impl WeakTensor {
     /// The tensor, detached, if anybody still holds it.
     pub fn tensor(&self) -> Option<Tensor> {
-        Some(Tensor { inner: self.0.upgrade()?, grad_edge: None })
+        Some(Tensor { inner: self.0.upgrade()?, grad_edge: GradEdge::new(None) })
     }
 }
 
@@ -135,7 +154,7 @@ impl Tensor {
 
     /// Whether a backward pass can go through this tensor.
     pub fn requires_grad(&self) -> bool {
-        self.grad_edge.is_some()
+        self.grad_edge.0.is_some()
     }
 
     /// The same elements, through which no gradient flows.
@@ -145,7 +164,7 @@ impl Tensor {
 
     /// As [`detach`](Self::detach), but without cloning the handle, so that the memory can still be reused in place.
     pub(crate) fn into_detached(self) -> Self {
-        Self { inner: self.inner, grad_edge: None }
+        Self { inner: self.inner, grad_edge: GradEdge::new(None) }
     }
 
     #[doc(hidden)]
@@ -163,15 +182,15 @@ impl Tensor {
     }
 
     pub(crate) fn grad_edge(&self) -> Option<&Edge> {
-        self.grad_edge.as_ref()
+        self.grad_edge.0.as_ref()
     }
 
     pub(crate) fn with_grad_edge(&self, grad_edge: Option<Edge>) -> Self {
-        Self { inner: self.inner.clone(), grad_edge }
+        Self { inner: self.inner.clone(), grad_edge: GradEdge::new(grad_edge) }
     }
 
     pub(crate) fn set_grad_edge(&mut self, grad_edge: Edge) {
-        self.grad_edge = Some(grad_edge);
+        *self.grad_edge.0 = Some(grad_edge);
     }
 
     /// A number that identifies the tensor. Its clones and detached copies share it, and no other live tensor has it.
@@ -186,7 +205,7 @@ impl Tensor {
 
     fn assemble(spec: Spec, device: Device, storage: Storage) -> Self {
         let fingerprint = fingerprint(&spec);
-        Self { inner: Arc::new(TensorInner { spec, fingerprint, device, storage }), grad_edge: None }
+        Self { inner: Arc::new(TensorInner { spec, fingerprint, device, storage }), grad_edge: GradEdge::new(None) }
     }
 
     /// An uninitialised tensor, to be written through [`Tensor::memory_mut`].
@@ -200,7 +219,7 @@ impl Tensor {
     pub(crate) fn recycle<T: Element + bytemuck::Pod>(&mut self, shape: &[usize]) -> crate::Result<&mut [T]> {
         let spec = Spec::contiguous(T::DTYPE, shape).in_op("tensor")?;
         let bytes = spec.bytes();
-        self.grad_edge = None;
+        *self.grad_edge.0 = None;
         let fits = self.device().is_cpu() && self.memory_mut().is_some_and(|memory| memory.size() >= bytes);
         match Arc::get_mut(&mut self.inner).filter(|_| fits) {
             Some(value) => (value.fingerprint, value.spec) = (fingerprint(&spec), spec),

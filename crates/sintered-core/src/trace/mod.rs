@@ -16,7 +16,7 @@ mod state;
 mod threads;
 mod values;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -89,7 +89,7 @@ pub(crate) struct Trace {
     /// Whether the function drew from a generator that it had made itself.
     pub made_generator: bool,
     /// The name of each op that was recorded as its decomposition, and the reason.
-    pub decomposed: BTreeSet<(&'static str, &'static str)>,
+    pub decomposed: Vec<(&'static str, &'static str)>,
     /// See [`is_verbatim`].
     pub verbatim: bool,
     /// The users' ops that were applied, in order.
@@ -128,7 +128,7 @@ pub(crate) fn next_id() -> u64 {
 }
 
 /// Whether this thread is recording ops, and not running them.
-#[inline]
+#[inline(never)]
 pub fn is_open() -> bool {
     ThreadContext::with(|context| context.trace.is_set())
 }
@@ -136,7 +136,7 @@ pub fn is_open() -> bool {
 /// Whether ops must be recorded exactly as they are called, as the ONNX export needs in order to compare traces at
 /// different sizes. Ops then take no shortcut that depends on a size being 1, on a layout, or on the kernels that a
 /// device has.
-#[inline]
+#[inline(never)]
 pub(crate) fn is_verbatim() -> bool {
     with(|trace| trace.verbatim).unwrap_or(false)
 }
@@ -166,7 +166,7 @@ pub(crate) fn record_call<R>(arguments: Option<Vec<Tensor>>, f: impl FnOnce() ->
         flags: Vec::new(),
         random_uses: Vec::new(),
         made_generator: false,
-        decomposed: BTreeSet::new(),
+        decomposed: Vec::new(),
         verbatim: false,
         custom_ops: Vec::new(),
         state_accesses: 0,

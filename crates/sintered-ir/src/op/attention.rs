@@ -1,6 +1,6 @@
 //! Scaled dot-product attention and its gradient.
 
-use super::operands::{check_count, next, operands};
+use super::operands::{OperandList, append, check_count, next, operands};
 use super::{Operands, Precision, Primitive, common_float, has_contiguous_rows, mixed_dtypes};
 use crate::{DType, Invalid, Layout, Number, Spec, ensure};
 
@@ -56,8 +56,8 @@ pub struct AttentionInputs<T> {
 }
 
 impl<T> Operands<T> for AttentionInputs<T> {
-    fn in_order(self) -> impl Iterator<Item = T> {
-        [self.q, self.k, self.v].into_iter().chain(self.mask).chain(self.key_len).chain(self.random_key)
+    fn append_to(self, list: &mut OperandList<T>) {
+        append(list, &mut [Some(self.q), Some(self.k), Some(self.v), self.mask, self.key_len, self.random_key]);
     }
 }
 
@@ -169,8 +169,10 @@ pub struct AttentionGradInputs<T> {
 }
 
 impl<T> Operands<T> for AttentionGradInputs<T> {
-    fn in_order(self) -> impl Iterator<Item = T> {
-        [self.gradient].into_iter().chain(self.outputs.in_order()).chain(self.forward.in_order())
+    fn append_to(self, list: &mut OperandList<T>) {
+        append(list, &mut [Some(self.gradient)]);
+        self.outputs.append_to(list);
+        self.forward.append_to(list);
     }
 }
 

@@ -24,6 +24,7 @@ mod sparse;
 mod tiled;
 
 use std::fmt;
+use std::hash::{BuildHasher, Hash, Hasher};
 
 pub use attention::{
     Attention, AttentionGrad, AttentionGradInputs, AttentionGradOutputs, AttentionInputs, AttentionOutputs, Causal,
@@ -35,7 +36,7 @@ pub use index::{ArgReduce, Combine, Gather, GatherInputs, Scatter, ScatterInputs
 pub use map::{Fold, Map, Reduction};
 pub use movement::{Concat, Pad, View};
 pub use narrow::{NarrowMatmul, NarrowMatmulInputs};
-pub use operands::Operands;
+pub use operands::{OperandList, Operands};
 pub use pooling::{
     AvgPool, AvgPoolGrad, MaxPool, MaxPoolGrad, MaxPoolGradInputs, MaxPoolOutputs, PoolAxis, WindowSpan,
 };
@@ -161,16 +162,40 @@ macro_rules! with_primitives {
 macro_rules! declare_op {
     ($($name:ident),*) => {
         /// Any primitive. It dereferences to its [`Primitive`] facts.
-        #[derive(Debug, PartialEq, Eq, Hash)]
+        #[derive(Debug, Eq)]
         pub enum Op {
             $(#[doc = concat!("See [`", stringify!($name), "`].")] $name($name)),*
         }
 
-        // The derived form is several kilobytes of code, and would be compiled again for each module that uses it.
+        // The derived forms of these three traits are several kilobytes of code each, and would be compiled again for
+        // each module that uses them.
         impl Clone for Op {
             #[inline(never)]
             fn clone(&self) -> Self {
                 match self { $(Self::$name(op) => Self::$name(op.clone())),* }
+            }
+        }
+
+        impl PartialEq for Op {
+            #[inline(never)]
+            fn eq(&self, other: &Self) -> bool {
+                match (self, other) {
+                    $((Self::$name(a), Self::$name(b)) => a == b,)*
+                    _ => false,
+                }
+            }
+        }
+
+        impl Hash for Op {
+            fn hash<H: Hasher>(&self, state: &mut H) {
+                #[inline(never)]
+                fn digest(op: &Op) -> u64 {
+                    let mut hasher = foldhash::quality::FixedState::default().build_hasher();
+                    std::mem::discriminant(op).hash(&mut hasher);
+                    match op { $(Op::$name(op) => op.hash(&mut hasher)),* }
+                    hasher.finish()
+                }
+                state.write_u64(digest(self));
             }
         }
 

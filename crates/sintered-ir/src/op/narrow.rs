@@ -1,6 +1,6 @@
 //! The product of `f32` activations with weights that are stored in fewer bits.
 
-use super::operands::{check_count, next};
+use super::operands::{OperandList, append, check_count, next};
 use super::product::check_bias;
 use super::{Operands, Precision, Primitive};
 use crate::{DType, Invalid, Spec, ensure};
@@ -38,8 +38,8 @@ impl<T> NarrowMatmulInputs<T> {
 }
 
 impl<T> Operands<T> for NarrowMatmulInputs<T> {
-    fn in_order(self) -> impl Iterator<Item = T> {
-        [self.x, self.weights].into_iter().chain(self.scales).chain(self.bias)
+    fn append_to(self, list: &mut OperandList<T>) {
+        append(list, &mut [Some(self.x), Some(self.weights), self.scales, self.bias]);
     }
 }
 

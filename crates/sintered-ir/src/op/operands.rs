@@ -14,12 +14,32 @@
 
 use std::ops::RangeInclusive;
 
+use smallvec::SmallVec;
+
 use crate::{Invalid, Spec, ensure};
 
+/// A flat list of operands, on the stack unless they are unusually many.
+pub type OperandList<T> = SmallVec<[T; 12]>;
+
 /// A struct that names the inputs or the outputs of an op.
-pub trait Operands<T> {
-    /// The flat list. Optional operands that are absent are left out.
-    fn in_order(self) -> impl Iterator<Item = T>;
+pub trait Operands<T>: Sized {
+    /// Adds the operands to the end of `list`, in order. Optional ones that are absent are left out.
+    fn append_to(self, list: &mut OperandList<T>);
+
+    /// The flat list.
+    fn in_order(self) -> smallvec::IntoIter<[T; 12]> {
+        let mut list = OperandList::new();
+        self.append_to(&mut list);
+        list.into_iter()
+    }
+}
+
+/// Moves those of `operands` that are present to the end of `list`.
+#[inline(never)]
+pub(super) fn append<T>(list: &mut OperandList<T>, operands: &mut [Option<T>]) {
+    for operand in operands.iter_mut().filter_map(Option::take) {
+        list.push(operand);
+    }
 }
 
 /// The next item of a list that has passed its op's shape rule.
@@ -83,8 +103,8 @@ macro_rules! operands {
         }
 
         impl<T> $crate::op::Operands<T> for $name<T> {
-            fn in_order(self) -> impl Iterator<Item = T> {
-                [$(self.$field),+].into_iter()$($(.chain(self.$optional))+)?
+            fn append_to(self, list: &mut $crate::op::OperandList<T>) {
+                $crate::op::operands::append(list, &mut [$(Some(self.$field),)+ $($(self.$optional,)+)?]);
             }
         }
     };

@@ -2,7 +2,7 @@
 //!
 //! Each takes its dense matrices first, whose rows must be contiguous, and then the [`SparseMatrix`].
 
-use super::operands::{check_count, next};
+use super::operands::{OperandList, append, check_count, next};
 use super::{Cut, Join, Operands, Primitive, Reduction, common_float};
 use crate::{DType, Invalid, Spec, ensure};
 
@@ -31,8 +31,8 @@ pub struct SparseMatrix<T> {
 }
 
 impl<T> Operands<T> for SparseMatrix<T> {
-    fn in_order(self) -> impl Iterator<Item = T> {
-        [self.ids].into_iter().chain(self.offsets).chain(self.values)
+    fn append_to(self, list: &mut OperandList<T>) {
+        append(list, &mut [Some(self.ids), self.offsets, self.values]);
     }
 }
 
@@ -137,8 +137,10 @@ pub struct SparseMatmulInputs<T> {
 }
 
 impl<T> Operands<T> for SparseMatmulInputs<T> {
-    fn in_order(self) -> impl Iterator<Item = T> {
-        [self.table].into_iter().chain(self.sparse.in_order()).chain(self.bias)
+    fn append_to(self, list: &mut OperandList<T>) {
+        append(list, &mut [Some(self.table)]);
+        self.sparse.append_to(list);
+        append(list, &mut [self.bias]);
     }
 }
 
@@ -193,8 +195,10 @@ pub struct SparseMatmulGradInputs<T> {
 }
 
 impl<T> Operands<T> for SparseMatmulGradInputs<T> {
-    fn in_order(self) -> impl Iterator<Item = T> {
-        [self.gradient].into_iter().chain(self.sparse.in_order()).chain(self.sum)
+    fn append_to(self, list: &mut OperandList<T>) {
+        append(list, &mut [Some(self.gradient)]);
+        self.sparse.append_to(list);
+        append(list, &mut [self.sum]);
     }
 }
 
@@ -258,8 +262,9 @@ pub struct SparseDotsInputs<T> {
 }
 
 impl<T> Operands<T> for SparseDotsInputs<T> {
-    fn in_order(self) -> impl Iterator<Item = T> {
-        [self.x, self.table].into_iter().chain(self.sparse.in_order())
+    fn append_to(self, list: &mut OperandList<T>) {
+        append(list, &mut [Some(self.x), Some(self.table)]);
+        self.sparse.append_to(list);
     }
 }
 

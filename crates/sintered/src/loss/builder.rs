@@ -24,6 +24,7 @@ macro_rules! loss {
         ///
         #[doc = concat!("This is the mean, with the defaults of [`", stringify!($name), "`].")]
         #[track_caller]
+        #[inline]
         pub fn $function($($input: &Tensor),*) -> Tensor {
             $name::new().forward($($input),*)
         }
@@ -38,6 +39,7 @@ macro_rules! loss {
         }
 
         impl Default for $name {
+            #[inline]
             fn default() -> Self {
                 Self::new()
             }
@@ -45,6 +47,7 @@ macro_rules! loss {
 
         impl $name {
             /// A loss that takes the mean, with each option at its default.
+            #[inline]
             pub fn new() -> Self {
                 Self { $($option: $default,)* $($tensor: None,)* reduction: $crate::Reduction::Mean }
             }
@@ -53,6 +56,7 @@ macro_rules! loss {
                 $(#[$option_doc])*
                 #[doc = concat!("The default is `", stringify!($default), "`.")]
                 #[track_caller]
+                #[inline]
                 pub fn $option(mut self, $option: $type) -> Self {
                     $(assert!($valid, "{}: `{}` must be {}, not {}", stringify!($name), stringify!($option), $rule, $option);)?
                     self.$option = $option;
@@ -69,6 +73,7 @@ macro_rules! loss {
             )*
 
             /// How the individual losses are reduced.
+            #[inline]
             pub fn reduction(mut self, reduction: $crate::Reduction) -> Self {
                 self.reduction = reduction;
                 self
@@ -76,11 +81,13 @@ macro_rules! loss {
 
             #[doc = concat!("The loss of tensors as [`", stringify!($function), "`] describes them.")]
             #[track_caller]
+            #[inline]
             pub fn forward(&self, $($input: &Tensor),*) -> Tensor {
                 sintered_core::internal::OrPanic::or_panic(self.try_forward($($input),*))
             }
 
             /// As [`forward`](Self::forward), with an error in place of a panic.
+            #[inline]
             pub fn try_forward(&self, $($input: &Tensor),*) -> Result<Tensor> {
                 sintered_core::internal::InOp::in_op(self.compute($($input),*), stringify!($function))
             }

@@ -13,10 +13,12 @@ use crate::{BatchNormOptions, Buffer, ConvOptions, DType, Device, Formula, Gener
 macro_rules! handles {
     ($($handle:ident $copy:ident),*) => {$(
         impl Stateful for $handle {
+            #[inline]
             fn visit_state(&self, visitor: &mut Visitor<'_>) {
                 visitor.meet(Entry::$handle(self));
             }
 
+            #[inline]
             fn copy_state(&self, copier: &mut Copier) -> Self {
                 copier.$copy(self)
             }
@@ -45,10 +47,12 @@ macro_rules! stateless {
 macro_rules! settings {
     ($([$($generics:tt)*] $ty:ty),*) => {$(
         impl<$($generics)*> Stateful for $ty {
+            #[inline]
             fn visit_state(&self, visitor: &mut Visitor<'_>) {
                 visitor.show(Detail::Setting(self));
             }
 
+            #[inline]
             fn copy_state(&self, _: &mut Copier) -> Self {
                 *self
             }

@@ -60,10 +60,11 @@ impl Visitor<'_> {
     pub fn child<T: Stateful + ?Sized>(&mut self, name: impl Display, part: &T) {
         let parent = self.descend(&name);
         part.visit_state(self);
-        self.name.truncate(parent);
+        self.ascend(parent);
     }
 
     /// Appends `name` to the current name, and returns the length that that had before.
+    #[inline(never)]
     fn descend(&mut self, name: &dyn Display) -> usize {
         let parent = self.name.len();
         if parent > 0 {
@@ -77,8 +78,15 @@ impl Visitor<'_> {
         parent
     }
 
+    /// Goes back to the name that was current before a [`descend`](Self::descend).
+    #[inline(never)]
+    fn ascend(&mut self, parent: usize) {
+        self.name.truncate(parent);
+    }
+
     /// Reports `entry` under the current name.
     #[doc(hidden)]
+    #[inline(never)]
     pub fn meet(&mut self, entry: Entry<'_>) {
         (self.action)(&self.name, entry);
     }
@@ -92,6 +100,7 @@ impl Visitor<'_> {
         self.show(Detail::Kind(kind));
     }
 
+    #[inline(never)]
     pub(crate) fn show(&mut self, detail: Detail<'_>) {
         (self.on_detail)(&self.name, detail);
     }

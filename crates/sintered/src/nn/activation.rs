@@ -15,6 +15,7 @@ macro_rules! activations {
         pub struct $name;
 
         impl Layer for $name {
+            #[inline]
             fn forward(&self, x: &Tensor) -> Tensor {
                 x.$method()
             }
@@ -28,12 +29,14 @@ macro_rules! activations {
 
         impl $name {
             $(#[$doc])*
+            #[inline]
             pub fn new($setting: $ty) -> Self {
                 Self($setting)
             }
         }
 
         impl Layer for $name {
+            #[inline]
             fn forward(&self, x: &Tensor) -> Tensor {
                 x.$method(self.0)
             }

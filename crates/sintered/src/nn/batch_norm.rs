@@ -77,6 +77,7 @@ macro_rules! batch_norm {
         impl $name {
             /// A layer with a momentum of 0.1 and an `eps` of 1e-5.
             #[track_caller]
+            #[inline]
             pub fn new(channels: usize) -> Self {
                 Self(BatchNorm::new(channels))
             }
@@ -84,6 +85,7 @@ macro_rules! batch_norm {
             /// The weight of each new batch: `running = (1 - momentum) · running + momentum · batch`.
             #[must_use]
             #[track_caller]
+            #[inline]
             pub fn momentum(self, momentum: f64) -> Self {
                 Self(BatchNorm { options: self.0.options.momentum(momentum), ..self.0 })
             }
@@ -91,18 +93,21 @@ macro_rules! batch_norm {
             /// The number that is added to the variance before its square root is taken.
             #[must_use]
             #[track_caller]
+            #[inline]
             pub fn eps(self, eps: f64) -> Self {
                 Self(BatchNorm { options: self.0.options.eps(eps), ..self.0 })
             }
 
             /// Leaves out the weight and the bias.
             #[must_use]
+            #[inline]
             pub fn without_affine(self) -> Self {
                 Self(BatchNorm { weight: None, bias: None, ..self.0 })
             }
 
             /// Keeps no running statistics, and uses the batch's in evaluation too.
             #[must_use]
+            #[inline]
             pub fn without_running_stats(self) -> Self {
                 Self(BatchNorm { running: None, ..self.0 })
             }
@@ -113,33 +118,39 @@ macro_rules! batch_norm {
             /// If its shape is not `[channels]`.
             #[must_use]
             #[track_caller]
+            #[inline]
             pub fn with_weight(self, weight: Param) -> Self {
                 let weight = with_shape_checked(concat!(stringify!($name), "::with_weight"), weight, &[self.0.channels]);
                 Self(BatchNorm { weight: Some(weight), ..self.0 })
             }
 
             /// The scale, `[channels]`, if there is one.
+            #[inline]
             pub fn weight(&self) -> Option<&Param> {
                 self.0.weight.as_ref()
             }
 
             /// The shift, `[channels]`, if there is one.
+            #[inline]
             pub fn bias(&self) -> Option<&Param> {
                 self.0.bias.as_ref()
             }
 
             /// The running mean, `[channels]`, if it is kept.
+            #[inline]
             pub fn running_mean(&self) -> Option<&Buffer> {
                 self.0.running.as_ref().map(|running| &running.running_mean)
             }
 
             /// The running unbiased variance, `[channels]`, if it is kept.
+            #[inline]
             pub fn running_var(&self) -> Option<&Buffer> {
                 self.0.running.as_ref().map(|running| &running.running_var)
             }
         }
 
         impl Layer for $name {
+            #[inline]
             fn forward(&self, x: &Tensor) -> Tensor {
                 let (shape, channels) = (x.shape(), self.0.channels);
                 assert!(

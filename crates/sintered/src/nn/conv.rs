@@ -71,6 +71,7 @@ macro_rules! conv {
         impl $name {
             /// Pads so that the output has the input's size. See [`ConvOptions::same_padding`].
             #[must_use]
+            #[inline]
             pub fn same_padding(self) -> Self {
                 Self { options: self.options.same_padding(), causal: false, ..self }
             }
@@ -142,12 +143,14 @@ macro_rules! conv {
             /// If `groups` does not divide both channel counts, or if it follows `with_weight` or `with_bias`.
             #[must_use]
             #[track_caller]
+            #[inline]
             pub fn groups(self, groups: usize) -> Self {
                 Self { filters: self.filters.grouped(groups), options: self.options.groups(groups), ..self }
             }
 
             /// Leaves the bias out, as is usual before batch norm.
             #[must_use]
+            #[inline]
             pub fn without_bias(self) -> Self {
                 Self { filters: Filters { bias: None, ..self.filters }, ..self }
             }
@@ -158,6 +161,7 @@ macro_rules! conv {
             /// If its shape differs from that of the layer's own.
             #[must_use]
             #[track_caller]
+            #[inline]
             pub fn with_weight(self, weight: Param) -> Self {
                 let weight = with_shape_checked(concat!(stringify!($name), "::with_weight"), weight, &self.weight().shape());
                 Self { filters: Filters { weight, rng: None, ..self.filters }, ..self }
@@ -169,23 +173,27 @@ macro_rules! conv {
             /// If its shape is not `[outputs]`.
             #[must_use]
             #[track_caller]
+            #[inline]
             pub fn with_bias(self, bias: Param) -> Self {
                 let bias = Some(with_shape_checked(concat!(stringify!($name), "::with_bias"), bias, &[self.filters.outputs]));
                 Self { filters: Filters { bias, rng: None, ..self.filters }, ..self }
             }
 
             #[doc = concat!("The weight, ", $weight, ".")]
+            #[inline]
             pub fn weight(&self) -> &Param {
                 &self.filters.weight
             }
 
             /// The bias, `[outputs]`, if there is one.
+            #[inline]
             pub fn bias(&self) -> Option<&Param> {
                 self.filters.bias.as_ref()
             }
         }
 
         impl Layer for $name {
+            #[inline]
             fn forward(&self, x: &Tensor) -> Tensor {
                 let (weight, bias) = (self.weight().tensor(), self.bias().map(Param::tensor));
                 if !self.causal {

@@ -56,12 +56,14 @@ macro_rules! channel_dropout {
             /// # Panics
             /// If `p` is not between 0 and 1.
             #[track_caller]
+            #[inline]
             pub fn new(p: f64) -> Self {
                 Self(Dropout::new(p))
             }
         }
 
         impl Layer for $name {
+            #[inline]
             fn forward(&self, x: &Tensor) -> Tensor {
                 let (name, mut shape) = (stringify!($name), x.shape().to_vec());
                 let has_channels = matches!(x.rank().checked_sub($rank), Some(1 | 2));

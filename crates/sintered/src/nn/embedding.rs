@@ -82,6 +82,7 @@ macro_rules! table_methods {
         /// If the table has no such row.
         #[must_use]
         #[track_caller]
+        #[inline]
         pub fn padding_idx(mut self, index: i64) -> Self {
             self.table = self.table.with_padding_idx(stringify!($name), index);
             self
@@ -93,6 +94,7 @@ macro_rules! table_methods {
         /// If its shape is not `[count, width]`.
         #[must_use]
         #[track_caller]
+        #[inline]
         pub fn with_weight(mut self, weight: Param) -> Self {
             let weight =
                 with_shape_checked(concat!(stringify!($name), "::with_weight"), weight, &self.weight().shape());
@@ -107,12 +109,14 @@ macro_rules! table_methods {
         /// Optimisers leave every other row alone, as `torch.optim.SparseAdam` does: no weight decay or momentum is
         /// applied to it.
         #[must_use]
+        #[inline]
         pub fn sparse_grad(mut self, sparse_grad: bool) -> Self {
             self.table = self.table.with_sparse_grad(sparse_grad);
             self
         }
 
         /// The table, `[count, width]`.
+        #[inline]
         pub fn weight(&self) -> &Param {
             &self.table.weight
         }

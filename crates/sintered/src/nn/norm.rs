@@ -40,6 +40,7 @@ macro_rules! norm_methods {
         /// If it is negative.
         #[must_use]
         #[track_caller]
+        #[inline]
         pub fn eps(self, eps: f64) -> Self {
             assert!(eps >= 0.0, "{}: eps must not be negative, but is {eps}", stringify!($name));
             Self { eps: eps.into(), ..self }
@@ -47,6 +48,7 @@ macro_rules! norm_methods {
 
         /// Leaves out all parameters.
         #[must_use]
+        #[inline]
         pub fn without_affine(self) -> Self {
             Self { affine: self.affine.without_parameters(), ..self }
         }
@@ -57,6 +59,7 @@ macro_rules! norm_methods {
         /// If its shape is not that of the layer's own.
         #[must_use]
         #[track_caller]
+        #[inline]
         pub fn with_weight(mut self, weight: Param) -> Self {
             let op = concat!(stringify!($name), "::with_weight");
             self.affine.weight = Some(with_shape_checked(op, weight, &self.affine.shape));
@@ -64,6 +67,7 @@ macro_rules! norm_methods {
         }
 
         /// The scale, if there is one.
+        #[inline]
         pub fn weight(&self) -> Option<&Param> {
             self.affine.weight.as_ref()
         }
@@ -71,12 +75,14 @@ macro_rules! norm_methods {
         $(
             /// Leaves the shift out.
             #[must_use]
+            #[inline]
             pub fn without_bias(mut self) -> Self {
                 self.affine.$bias = None;
                 self
             }
 
             /// The shift, if there is one.
+            #[inline]
             pub fn bias(&self) -> Option<&Param> {
                 self.affine.$bias.as_ref()
             }
@@ -206,12 +212,14 @@ macro_rules! instance_norms {
         impl $name {
             /// A layer with an `eps` of 1e-5.
             #[track_caller]
+            #[inline]
             pub fn new(channels: usize) -> Self {
                 Self { affine: Affine::new(&[channels]).without_parameters(), eps: EPS }
             }
 
             /// Adds the parameters `weight` and `bias`, each `[channels]`.
             #[must_use]
+            #[inline]
             pub fn affine(self) -> Self {
                 Self { affine: Affine::new(&self.affine.shape), ..self }
             }
@@ -220,6 +228,7 @@ macro_rules! instance_norms {
         }
 
         impl Layer for $name {
+            #[inline]
             fn forward(&self, x: &Tensor) -> Tensor {
                 let ([weight, bias], shape, channels) = (self.affine.tensors(), x.shape(), self.affine.shape[0]);
                 let batch = if shape.len() == $rank - 1 { x.unsqueeze(0) } else { x.clone() };

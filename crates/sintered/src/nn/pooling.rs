@@ -12,6 +12,7 @@ macro_rules! pools {
         pub struct $name($setting);
 
         impl Layer for $name {
+            #[inline]
             fn forward(&self, x: &Tensor) -> Tensor {
                 x.$method(self.0)
             }

@@ -232,6 +232,7 @@ macro_rules! recurrent_layer {
             /// # Panics
             /// If `hidden` is 0.
             #[track_caller]
+            #[inline]
             pub fn new(inputs: usize, hidden: usize) -> Self {
                 Self(RecurrentStack::new(stringify!($name), RecurrentCell::$cell, inputs, hidden))
             }
@@ -242,6 +243,7 @@ macro_rules! recurrent_layer {
             /// If `layers` is 0.
             #[must_use]
             #[track_caller]
+            #[inline]
             pub fn layers(self, layers: usize) -> Self {
                 assert!(layers > 0, concat!(stringify!($name), ": the number of layers must be at least 1"));
                 Self(self.0.with_new_weights(|settings| settings.layers = layers))
@@ -250,12 +252,14 @@ macro_rules! recurrent_layer {
             /// Whether each layer also reads the sequences backwards, with weights of its own. Its output is then the
             /// two directions side by side. This initialises the weights again.
             #[must_use]
+            #[inline]
             pub fn bidirectional(self, bidirectional: bool) -> Self {
                 Self(self.0.with_new_weights(|settings| settings.directions = 1 + usize::from(bidirectional)))
             }
 
             /// Leaves the biases out.
             #[must_use]
+            #[inline]
             pub fn without_bias(mut self) -> Self {
                 self.0.settings.has_bias = false;
                 self.0.params.iter_mut().for_each(|params| params.truncate(2));
@@ -264,6 +268,7 @@ macro_rules! recurrent_layer {
 
             /// Whether the input and the output are `[batch, steps, ..]`. The state's shape stays as it is.
             #[must_use]
+            #[inline]
             pub fn batch_first(mut self, batch_first: bool) -> Self {
                 self.0.settings.batch_first = batch_first;
                 self
@@ -275,6 +280,7 @@ macro_rules! recurrent_layer {
             /// If `p` is not between 0 and 1.
             #[must_use]
             #[track_caller]
+            #[inline]
             pub fn dropout(self, p: f64) -> Self {
                 Self(RecurrentStack { dropout: Dropout::new(p), ..self.0 })
             }
@@ -284,6 +290,7 @@ macro_rules! recurrent_layer {
             /// `[steps, batch, inputs]` gives `[steps, batch, directions · hidden]`, and each tensor of the state is
             /// `[layers · directions, batch, hidden]`. For one sequence alone, the batch axis may be left out of all.
             #[track_caller]
+            #[inline]
             pub fn forward(&self, x: &Tensor) -> (Tensor, $state) {
                 self.forward_with(x, None, None)
             }
@@ -294,6 +301,7 @@ macro_rules! recurrent_layer {
             /// PyTorch's `pack_padded_sequence`: the padding beyond a length is ignored and gives an output of zeros,
             /// and the backward direction starts at the sequence's own end.
             #[track_caller]
+            #[inline]
             pub fn forward_with(
                 &self,
                 x: &Tensor,
@@ -309,6 +317,7 @@ macro_rules! recurrent_layer {
             /// # Panics
             /// If the layer is bidirectional.
             #[track_caller]
+            #[inline]
             pub fn step(&self, x: &Tensor, state: Option<&$state>) -> (Tensor, $state) {
                 let (y, next) = self.0.step(x, &state.map(RecurrentState::parts).unwrap_or_default()).or_panic();
                 (y, RecurrentState::from_parts(&next))

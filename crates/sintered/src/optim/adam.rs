@@ -89,6 +89,7 @@ macro_rules! adam {
             /// AMSGrad: every group divides by the largest second moment so far, and not by the latest. See Reddi, Kale
             /// and Kumar, "On the Convergence of Adam and Beyond" (2018).
             #[must_use]
+            #[inline]
             pub fn amsgrad(self, amsgrad: bool) -> Self {
                 let groups = self.groups.without_state("max_exp_avg_sq");
                 Self { groups: if amsgrad { groups.with_state("max_exp_avg_sq") } else { groups }, ..self }

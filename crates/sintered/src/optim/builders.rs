@@ -19,6 +19,7 @@ macro_rules! group_builders {
         /// Makes the latest group's learning rate this multiple of the base rate.
         #[must_use]
         #[track_caller]
+        #[inline]
         pub fn lr_scale(self, scale: f64) -> Self {
             self.groups.latest().lr_scale().set($crate::optim::non_negative("lr_scale", scale));
             self
@@ -27,6 +28,7 @@ macro_rules! group_builders {
         /// Sets the latest group's weight decay.
         #[must_use]
         #[track_caller]
+        #[inline]
         pub fn weight_decay(self, decay: f64) -> Self {
             self.setting("weight_decay", decay)
         }
@@ -37,12 +39,14 @@ macro_rules! group_builders {
         /// Unless `min <= max`.
         #[must_use]
         #[track_caller]
+        #[inline]
         pub fn clip_weights(mut self, min: f64, max: f64) -> Self {
             self.groups = self.groups.with_bounds(min, max);
             self
         }
 
         #[track_caller]
+        #[inline]
         fn setting(mut self, name: &'static str, value: f64) -> Self {
             self.groups = self.groups.with_setting(name, $crate::optim::non_negative(name, value));
             self
@@ -56,6 +60,7 @@ macro_rules! settings {
         $(#[$doc])*
         #[must_use]
         #[track_caller]
+        #[inline]
         pub fn $name(self, $name: f64) -> Self {
             self.setting(stringify!($name), $crate::optim::$check(stringify!($name), $name))
         }
@@ -70,6 +75,7 @@ macro_rules! betas {
         /// Unless both are at least 0 and below 1.
         #[must_use]
         #[track_caller]
+        #[inline]
         pub fn betas(self, beta1: f64, beta2: f64) -> Self {
             assert!(beta1 < 1.0 && beta2 < 1.0, "optim: the betas must be below 1, not {beta1} and {beta2}");
             self.setting("beta1", beta1).setting("beta2", beta2)

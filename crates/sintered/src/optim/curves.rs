@@ -26,6 +26,7 @@ macro_rules! min_lr {
         /// The rate that it falls to; 0 by default.
         #[must_use]
         #[track_caller]
+        #[inline]
         pub fn min_lr(self, min_lr: f64) -> Self {
             Self { min_lr: non_negative("min_lr", min_lr), ..self }
         }

@@ -101,7 +101,7 @@ impl Checkpoint {
             let rest = full.strip_prefix(name)?;
             Some((if rest.is_empty() { rest } else { rest.strip_prefix('.')? }.to_owned(), tensor.clone()))
         };
-        let restored = SavedState::of(part).restore(self.tensors.iter().filter_map(inside).collect());
+        let restored = SavedState::of(part).restore(by_name(self.tensors.iter().filter_map(inside)));
         restored.map_err(|faults| Error::file(&self.path, format!("under {name:?}, {faults}")))
     }
 

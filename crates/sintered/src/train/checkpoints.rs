@@ -228,7 +228,8 @@ impl Checkpoints {
         let advice: Vec<String> = self.communicator.broadcast("resume", &objections.advice)?;
 
         // Everything is checked before anything is loaded, so that a refusal changes nothing and lists all differences.
-        let data = checkpoint.record(DATA).and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default();
+        let data =
+            checkpoint.record(DATA).and_then(|json| serde_json::from_slice(json.as_bytes()).ok()).unwrap_or_default();
         let target = SavedState::of(&RunState::new().with("", state).with(RANDOM, &Generator::current()));
         self.communicator.on_rank_0(|| {
             let differences = [self.changed_settings(&checkpoint), other_data(&data, state), objections.differences];

@@ -25,6 +25,7 @@ macro_rules! stack {
             /// # Panics
             /// If that is 0.
             #[track_caller]
+            #[inline]
             pub fn new(config: &TransformerConfig, layers: usize) -> Self {
                 assert!(layers > 0, "{}: the number of layers must be at least 1", stringify!($name));
                 Self { layers: (0..layers).map(|_| $layer::new(config)).collect(), norm: None, config: config.clone() }
@@ -32,16 +33,19 @@ macro_rules! stack {
 
             /// Adds a layer norm after the last layer, which a pre-norm stack needs.
             #[must_use]
+            #[inline]
             pub fn final_norm(self, final_norm: bool) -> Self {
                 Self { norm: final_norm.then(|| self.config.norm()), ..self }
             }
 
             /// The layers, in order.
+            #[inline]
             pub fn layers(&self) -> &[$layer] {
                 &self.layers
             }
 
             #[track_caller]
+            #[inline]
             fn apply_final_norm(&self, x: Tensor) -> Tensor {
                 match &self.norm {
                     Some(norm) => norm.forward(&x),

@@ -41,7 +41,7 @@ struct SavedRecipe {
 impl SavedRecipe {
     /// Checkpoints of version 1 have no record.
     fn parse(record: Option<&str>) -> Option<Self> {
-        serde_json::from_str(record?).ok()
+        serde_json::from_slice(record?.as_bytes()).ok()
     }
 
     fn latest(&self, name: &str) -> Option<&String> {
