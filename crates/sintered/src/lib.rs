@@ -23,7 +23,7 @@
 //! | `files` | on | [`save`], [`load`] and the rest of [`io`]; CSV, token and standard data sets; saving a profile |
 //! | `distributed` | on | [`distributed`]: data-parallel training |
 //! | `trainer` | on | [`train`]: the trainer, checkpoints, metrics and logs. It needs the two above. |
-//! | `signals` | on | The trainer catches Ctrl-C and SIGTERM, and saves a checkpoint before it stops. |
+//! | `signals` | on | [`StopSignal`](train::StopSignal). The trainer catches Ctrl-C and SIGTERM, and saves a checkpoint before it stops. |
 //! | `cuda` | off | NVIDIA GPUs |
 //! | `download` | off | Fetching the standard data sets |
 //! | `image` | off | Image files and folders |
@@ -114,8 +114,10 @@ pub mod prelude {
         Lookahead, LossScaler, MultiStepLr, Muon, OneCycle, Optimizer, PolynomialLr, RAdam, Ranger, ReduceOnPlateau,
         RmsProp, Schedule, Scheduler, Sgd, StepLr, clip_grad_norm, clip_grad_value, grads_are_finite,
     };
+    #[cfg(feature = "signals")]
+    pub use crate::train::StopSignal;
     #[cfg(feature = "trainer")]
-    pub use crate::train::{Accuracy, Checkpoints, Confusion, Metric, Outcome, RunState, Scores, StopSignal, Trainer};
+    pub use crate::train::{Accuracy, Checkpoints, Confusion, Metric, Outcome, RunState, Scores, Trainer};
     pub use crate::{AttentionOptions, BagMode};
     pub use crate::{Backward, checkpoint, grad, no_grad};
     pub use crate::{Bernoulli, Categorical, Normal};

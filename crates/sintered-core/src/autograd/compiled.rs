@@ -4,8 +4,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::node::{GradNode, NodeKind, already_freed};
-use super::{Edge, Edges, Gradients};
+use super::{Gradients, already_freed};
 use crate::{Result, Tensor};
 
 /// The backward pass of one call, with the tensors that the call saved. A result whose cotangent is `None` takes no
@@ -29,12 +28,8 @@ pub(crate) struct CompiledNode {
 impl CompiledNode {
     pub(super) const NAME: &str = "a compiled function";
 
-    /// Adds a node whose inputs have these `edges`, and gives the edge of its first result.
-    pub fn attach(edges: Edges, depends_on_result: Arc<[bool]>, call: Option<Arc<dyn CompiledCall>>) -> Edge {
-        Edge {
-            node: GradNode::new(edges, NodeKind::Compiled(Self { depends_on_result, call: Mutex::new(call) })),
-            output: 0,
-        }
+    pub fn new(depends_on_result: Arc<[bool]>, call: Option<Arc<dyn CompiledCall>>) -> Self {
+        Self { depends_on_result, call: Mutex::new(call) }
     }
 
     pub(super) fn outputs(&self) -> usize {

@@ -10,8 +10,9 @@ use foldhash::{HashSet, HashSetExt};
 use smallvec::{SmallVec, smallvec};
 
 use super::accumulate::Contributions;
+use super::already_freed;
 use super::anomaly::{is_watching, watch_backward};
-use super::node::{GradNode, NodeKind, already_freed};
+use super::node::{GradNode, NodeKind};
 use super::{Edge, Gradients};
 use crate::context::Modes;
 use crate::error::{InOp, OrPanic, require};

@@ -59,3 +59,9 @@ impl Tensor {
         if self.requires_grad() { self.clone() } else { self.with_grad_edge(Some(Edge::leaf())) }
     }
 }
+
+/// The error for a backward pass that needs the saved tensors of the op `name`, which an earlier one has freed.
+fn already_freed(op: &str, name: &str) -> crate::Error {
+    let remedy = "pass `retain_graph(true)` to the first `Backward`, or run the forward pass again";
+    crate::Error::invalid(op, format_args!("an earlier backward pass freed what {name} saved; {remedy}"))
+}

@@ -105,10 +105,11 @@ impl PartialEq for Edge {
     }
 }
 
-/// The error for a backward pass that needs the saved tensors of the op `name`, which an earlier one has freed.
-pub(super) fn already_freed(op: &str, name: &str) -> Error {
-    let remedy = "pass `retain_graph(true)` to the first `Backward`, or run the forward pass again";
-    Error::invalid(op, format_args!("an earlier backward pass freed what {name} saved; {remedy}"))
+impl CompiledNode {
+    /// Adds the node to the graph, with these `edges` for its inputs, and gives the edge of its first result.
+    pub fn attach(self, edges: Edges) -> Edge {
+        Edge { node: GradNode::new(edges, NodeKind::Compiled(self)), output: 0 }
+    }
 }
 
 pub(crate) fn edges(inputs: &[&Tensor]) -> Edges {

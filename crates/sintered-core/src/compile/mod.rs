@@ -9,7 +9,7 @@
 //! 3. **Build** a plan from the trace if none matches it (`cached_plan.rs`). That applies the user's rewrites
 //!    (`rewrite.rs`) and the back end's passes (`program.rs`), and hoists out the work that need not run on every call
 //!    (`hoisted.rs`).
-//! 4. **Run** the plan with its state locked, and commit the new state (`frame.rs`, `loaded_plan.rs`).
+//! 4. **Run** the plan with its state locked, and commit the new state (`frame.rs`, `plan_runner.rs`).
 //! 5. **Connect** the results to the caller's autograd graph (`result_edges.rs`). If the caller can differentiate them,
 //!    their backward pass was traced too (`joint.rs`), and is a program of its own (`backward.rs`).
 //!

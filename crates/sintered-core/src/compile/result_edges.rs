@@ -95,8 +95,8 @@ impl ResultEdges {
 
     /// Adds the nodes of one call, and points its results at them. `call` is its backward pass, if it has one.
     pub fn attach(&self, arguments: &[Tensor], results: &mut [Tensor], call: Option<Arc<dyn CompiledCall>>) {
-        let differentiable =
-            call.map(|call| CompiledNode::attach(self.input_edges(arguments), self.differentiable.clone(), Some(call)));
+        let differentiable = call
+            .map(|call| CompiledNode::new(self.differentiable.clone(), Some(call)).attach(self.input_edges(arguments)));
         let freed = (!self.freed.is_empty()).then(|| self.freed_node(arguments, differentiable.as_ref()));
 
         for (result, target) in results.iter_mut().zip(&self.results) {
@@ -120,7 +120,7 @@ impl ResultEdges {
         let new_node = || {
             let mut edges = self.input_edges(arguments);
             edges.extend(differentiable.cloned().map(Some));
-            CompiledNode::attach(edges, self.freed.clone(), None)
+            CompiledNode::new(self.freed.clone(), None).attach(edges)
         };
         // A node that points only at parameters is the same for every call.
         let has_tracked_argument = matches!(self.inputs.first(), Some(TrackedInput::Argument(_)));

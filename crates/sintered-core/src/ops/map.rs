@@ -2,10 +2,10 @@
 
 use sintered_ir::expr::{Adjoint, AdjointInput, Gradient};
 use sintered_ir::op::{Fold, Map, Reduction};
-use sintered_ir::{AxisSet, Layout};
+use sintered_ir::Layout;
 use smallvec::SmallVec;
 
-use super::reduce::spread;
+use super::reduce::{broadcast_axes, spread};
 use crate::autograd::{BackwardStep, Gradients, Rules, Saves};
 use crate::dispatch::{Outputs, try_apply_reusing};
 use crate::error::{InOp, OrPanic};
@@ -99,10 +99,4 @@ fn unfolded_cotangents(map: &Map, step: &mut BackwardStep<'_>, domain: &Layout) 
         (Some(g), Some(fold)) => spread(fold, &step.input(0).cast(g.dtype()), step.output(output), &g),
     };
     cotangents.into_iter().enumerate().map(unfold).collect()
-}
-
-/// The axes of `to` along which a tensor of shape `from` is repeated.
-pub(super) fn broadcast_axes(from: &[usize], to: &[usize]) -> AxisSet {
-    let added = to.len() - from.len();
-    (0..to.len()).filter(|&axis| to[axis] != 1 && (axis < added || from[axis - added] == 1)).collect()
 }

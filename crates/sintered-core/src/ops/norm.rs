@@ -3,7 +3,8 @@
 use sintered_ir::op::{Fold, Norm, NormGrad, NormGradInputs, NormInputs, NormOutputs, Operands, Reduction};
 use sintered_ir::{AxisSet, Kind, Number};
 
-use super::map::{broadcast_axes, into_array};
+use super::map::into_array;
+use super::reduce::broadcast_axes;
 use crate::autograd::{BackwardStep, Gradients, Rules, Saves};
 use crate::dispatch::{Outputs, try_apply_named};
 use crate::error::{InOp, OrPanic, require};

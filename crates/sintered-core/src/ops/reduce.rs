@@ -6,7 +6,6 @@ use sintered_ir::{AxisSet, Dims, Kind};
 use smallvec::smallvec;
 
 use super::copy::conversion;
-use super::map::broadcast_axes;
 use crate::dispatch::try_apply;
 use crate::error::{InOp, OrPanic, require};
 use crate::formula::formula;
@@ -180,4 +179,10 @@ pub fn spread(Fold { reduction, axes }: Fold, x: &Tensor, y: &Tensor, g: &Tensor
             others.apply(&[g, &rest, nonzero, &(zero_sum - zero), &other_zeros])
         }
     }
+}
+
+/// The axes of `to` along which a tensor of shape `from` is repeated.
+pub(super) fn broadcast_axes(from: &[usize], to: &[usize]) -> AxisSet {
+    let added = to.len() - from.len();
+    (0..to.len()).filter(|&axis| to[axis] != 1 && (axis < added || from[axis - added] == 1)).collect()
 }

@@ -1,30 +1,17 @@
 //! Reading or writing several cells atomically, so that no other thread sees some of them changed and others not.
 //!
-//! To avoid deadlock, cells are always locked in the order of their ids, here and in a compiled call. Inside a trace no
-//! lock is needed, since the trace has its own copy of the state.
+//! Inside a trace no lock is needed, since the trace has its own copy of the state.
 
 use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+use super::lock_order::{LockOrder, lock_order};
 use super::{CellGuard, StateCell};
-use crate::{Result, Tensor, sorting, trace};
+use crate::{Result, Tensor, trace};
 
 /// The value of each of some cells. Only a gradient's cell can be empty.
 pub(crate) type CellValues = SmallVec<[Option<Tensor>; 8]>;
-
-/// The id of each of some cells, with its position among them.
-pub(super) type LockOrder = SmallVec<[(u64, usize); 8]>;
-
-/// The order in which to lock the cells with these ids.
-pub(super) fn lock_order(ids: &mut dyn Iterator<Item = u64>) -> LockOrder {
-    let mut order = LockOrder::new();
-    for (position, id) in ids.enumerate() {
-        order.push((id, position));
-    }
-    sorting::sort_keyed(&mut order);
-    order
-}
 
 /// Locks cells in the order of their ids, and returns their guards in the order of `cells`.
 ///

@@ -9,7 +9,7 @@ use parking_lot::{ArcRwLockReadGuard, ArcRwLockWriteGuard, RawRwLock, RwLock, Rw
 use sintered_ir::Spec;
 use smallvec::SmallVec;
 
-use super::atomic::lock_order;
+use super::lock_order::lock_order;
 use super::{MasterWeight, State, widened};
 use crate::custom_op::refuse_deadlock;
 use crate::dispatch::Outputs;

@@ -11,6 +11,7 @@ mod cell;
 mod condition;
 mod entries;
 mod hyper;
+mod lock_order;
 mod master;
 mod mode;
 mod param;

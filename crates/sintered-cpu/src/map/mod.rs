@@ -17,6 +17,7 @@ mod bytecode;
 mod call;
 mod epilogue;
 mod feeder;
+mod held;
 mod interpreter;
 mod jit;
 mod loops;

@@ -1,11 +1,10 @@
 //! Evaluates any expression with the reference functions, a run of elements at a time. It serves `f64` and integers.
-//!
-//! A value is held as an `f64` or, for integers and `bool`s, as the bits of an `i64` in one.
 
 use half::{bf16, f16};
 use sintered_ir::expr::{Binary, Expr, Instr, Var};
 use sintered_ir::{DType, Kind, Number};
 
+use super::held::{held_integer, hold_integer, to_held};
 use super::totals::Reductions;
 use super::uniform::Uniform;
 use super::view::{TileView, convert};
@@ -14,24 +13,6 @@ use crate::scratch::ThreadScratch;
 const RUN: usize = 128;
 
 pub(super) struct DivisionByZero;
-
-fn hold_integer(x: i64) -> f64 {
-    f64::from_bits(x.cast_unsigned())
-}
-
-fn held_integer(x: f64) -> i64 {
-    x.to_bits().cast_signed()
-}
-
-#[inline]
-pub(super) fn to_held(number: Number) -> f64 {
-    if number.kind().is_float() { number.to_f64() } else { hold_integer(number.to_i64()) }
-}
-
-#[inline]
-pub(super) fn from_held(held: f64, kind: Kind) -> Number {
-    if kind.is_float() { Number::F64(held) } else { Number::I64(held_integer(held)) }.cast(kind.dtype())
-}
 
 /// # Safety
 /// Each view must be valid for `size`, and those written, or added to, must be used by no other thread.

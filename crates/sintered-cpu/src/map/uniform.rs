@@ -5,7 +5,7 @@ use sintered_ir::expr::{Binary, Expr, Instr, Var};
 use sintered_ir::{DType, Fault, Kind, Number, Spec};
 use smallvec::SmallVec;
 
-use super::plain::{from_held, to_held};
+use super::held::{from_held, to_held};
 
 /// The uniform values, held as the plain evaluator holds them. It has room for the longest expression that fusion
 /// makes, so that a warm call does not allocate.

@@ -7,6 +7,7 @@
 mod attention;
 mod collective;
 mod custom;
+mod factors;
 mod fused;
 mod index;
 mod map;

@@ -2,7 +2,6 @@
 
 use super::PieceKind::{self, Bishop, King, Knight, Pawn, Queen, Rook};
 use super::attacks::{END_RANKS, Squares, attacks, bit, home_rank};
-use super::{Move, MoveKind};
 use crate::error::ensure;
 
 /// The code of a square without a piece.
@@ -149,13 +148,6 @@ impl Board {
 
     pub(crate) fn en_passant(&self) -> Option<u8> {
         self.en_passant
-    }
-
-    /// Whether the move takes a piece, or promotes a pawn.
-    #[inline]
-    pub(crate) fn is_tactical(&self, played: Move) -> bool {
-        matches!(played.kind, MoveKind::Promotion(_) | MoveKind::EnPassant)
-            || self.side(!self.black) & bit(played.to) != 0
     }
 
     #[inline]

@@ -7,6 +7,7 @@ mod board;
 mod fen;
 mod inputs;
 mod moves;
+mod piece_kind;
 mod position;
 
 pub(crate) use self::attacks::{Squares, bit};
@@ -14,5 +15,6 @@ pub use self::board::Board;
 pub use self::inputs::{Chess768, KingBuckets, MaterialBuckets};
 pub use self::moves::Move;
 pub(crate) use self::moves::MoveKind;
-pub use self::position::{Piece, PieceKind, Position};
+pub use self::piece_kind::PieceKind;
+pub use self::position::{Piece, Position};
 pub(crate) use self::position::{pack, unpack};

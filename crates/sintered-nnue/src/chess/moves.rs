@@ -59,6 +59,13 @@ impl fmt::Display for Move {
 }
 
 impl Board {
+    /// Whether the move takes a piece, or promotes a pawn.
+    #[inline]
+    pub(crate) fn is_tactical(&self, played: Move) -> bool {
+        matches!(played.kind, MoveKind::Promotion(_) | MoveKind::EnPassant)
+            || self.side(!self.black) & bit(played.to) != 0
+    }
+
     /// Where the mover's piece on `from` could go if checks did not matter, leaving castling aside.
     #[inline]
     pub(crate) fn targets(&self, from: u8) -> u64 {

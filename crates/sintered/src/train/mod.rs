@@ -32,6 +32,7 @@ pub use self::outcome::Outcome;
 pub use self::progress::Progress;
 pub use self::run_state::RunState;
 pub use self::scores::{ConfusionMatrix, Scores};
+#[cfg(feature = "signals")]
 pub use self::signal::StopSignal;
 pub use self::trainer::{Ending, Fit, Status, Trainer};
 

@@ -7,6 +7,10 @@ use sintered::Result;
 
 use crate::config::Config;
 
+/// The names that every tokenizer knows, in the order in which new tokens get their ids.
+pub(super) const STANDARD: [&str; 7] =
+    ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];
+
 const KEY: &str = "tokenizer_class";
 pub(super) const REMEDY: &str =
     "to use tokenizer.json as it is, set \"tokenizer_class\" to \"PreTrainedTokenizerFast\" in tokenizer_config.json";
@@ -135,8 +139,7 @@ impl TokenizerClass {
     /// pads with.
     pub fn special_tokens(self) -> Vec<(&'static str, Option<&'static str>)> {
         const END: &str = "<|endoftext|>";
-        let [bos, eos, unk, sep, pad, cls, mask] =
-            super::special::STANDARD.map(|name| move |token: &'static str| (name, Some(token)));
+        let [bos, eos, unk, sep, pad, cls, mask] = STANDARD.map(|name| move |token: &'static str| (name, Some(token)));
         let sentence = [bos("<s>"), eos("</s>")];
         let encoder = [sep("</s>"), cls("<s>"), pad("<pad>"), mask("<mask>")];
         let infilling = [

@@ -10,14 +10,10 @@ use serde_json::{Map, Value, json};
 use sintered::Result;
 use tokenizers::AddedToken;
 
-use super::class::TokenizerClass;
+use super::class::{STANDARD, TokenizerClass};
 use crate::config::Config;
 use crate::keys;
 use crate::source::ModelFiles;
-
-/// The names that every tokenizer knows, in the order in which new tokens get their ids.
-pub(super) const STANDARD: [&str; 7] =
-    ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];
 
 const LISTED: &str = "added_tokens_decoder";
 /// A list of special tokens without names, or an object of those with names of the model's own.

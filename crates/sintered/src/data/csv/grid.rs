@@ -5,7 +5,6 @@ use std::fmt::{self, Display};
 use super::Csv;
 use super::dialect::Delimited;
 use super::rows::DataRows;
-use super::summary::first_summary_row;
 use crate::data::unicode::normalized;
 
 /// What follows each cell of a column. A file that holds it is refused.
@@ -96,15 +95,12 @@ impl Grid {
             lines.push(row.line);
         })?;
 
-        let grid = Self { delimiter: text.delimiter, header_line: data.header.line, rows, columns, lines };
-        if let Some(row) = first_summary_row(&grid) {
-            return Err(format!(
-                "line {} holds the totals or other statistics of the rows above it; remove it and any rows below it or, \
-                 if it is data, move it further up",
-                grid.lines.line_of(row)
-            ));
-        }
-        Ok(grid)
+        Ok(Self { delimiter: text.delimiter, header_line: data.header.line, rows, columns, lines })
+    }
+
+    /// The line of the file on which a row starts.
+    pub fn line_of(&self, row: usize) -> usize {
+        self.lines.line_of(row)
     }
 
     /// Says which cell a fault is in.

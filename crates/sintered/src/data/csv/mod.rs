@@ -144,8 +144,14 @@ impl Csv {
 
     fn read_path(&self, path: &Path) -> Result<Table> {
         let bytes = read_bytes(path).map_err(|cause| Error::file(path, cause))?;
-        let grid = decode(bytes).and_then(|text| Grid::new(&Delimited::new(text, self)?, self));
-        Ok(Table::new(path, grid.map_err(|cause| Error::file(path, cause))?, self.clone()))
+        let grid = self.parse(bytes).map_err(|cause| Error::file(path, cause))?;
+        Ok(Table::new(path, grid, self.clone()))
+    }
+
+    fn parse(&self, bytes: Vec<u8>) -> Result<Grid, String> {
+        let grid = Grid::new(&Delimited::new(decode(bytes)?, self)?, self)?;
+        summary::refuse_summary(&grid)?;
+        Ok(grid)
     }
 
     fn allows_quotes(&self) -> bool {

@@ -1,9 +1,9 @@
 //! The cells of one column as numbers, or the reason why a cell is none.
 
-use super::ambiguous_marks::MarkMeaning;
-use super::grid::Quoted;
+use super::ambiguous_marks::{AmbiguousMarks, MarkMeaning};
+use super::grid::{Grid, Quoted};
 use super::numbers::{ambiguous_mark, is_amount, is_missing, is_number};
-use super::{DecimalMark, Table};
+use super::{Csv, DecimalMark};
 
 const MISSING: &str = "the number is missing; fill it in, or set `fill`";
 
@@ -16,7 +16,9 @@ enum Custom {
 }
 
 pub(super) struct NumberReader<'a> {
-    table: &'a Table,
+    grid: &'a Grid,
+    marks: &'a AmbiguousMarks,
+    options: &'a Csv,
     pub column: usize,
     mark: DecimalMark,
     /// What an ambiguous point and an ambiguous comma mean in this column, once one has been met.
@@ -24,13 +26,13 @@ pub(super) struct NumberReader<'a> {
 }
 
 impl<'a> NumberReader<'a> {
-    pub fn new(table: &'a Table, column: usize, mark: DecimalMark) -> Self {
-        Self { table, column, mark, meanings: [None; 2] }
+    pub fn new(grid: &'a Grid, marks: &'a AmbiguousMarks, options: &'a Csv, column: usize, mark: DecimalMark) -> Self {
+        Self { grid, marks, options, column, mark, meanings: [None; 2] }
     }
 
     pub fn float(&mut self, cell: &str) -> Result<f32, String> {
         if is_missing(cell) {
-            return Ok(self.table.options.fill.ok_or(MISSING)? as f32);
+            return Ok(self.options.fill.ok_or(MISSING)? as f32);
         }
         match self.mark_of(cell, Custom::Counts)?.parse(cell) {
             Some(value) if (value as f32).is_finite() => Ok(value as f32),
@@ -41,7 +43,7 @@ impl<'a> NumberReader<'a> {
 
     pub fn integer(&mut self, cell: &str) -> Result<i64, String> {
         if is_missing(cell) {
-            let fill = self.table.options.fill.ok_or(MISSING)?;
+            let fill = self.options.fill.ok_or(MISSING)?;
             if fill as i64 as f64 != fill {
                 return Err(format!("the number is missing, and the `fill` of {fill} is not an integer"));
             }
@@ -56,7 +58,7 @@ impl<'a> NumberReader<'a> {
 
     /// The decimal mark to read `cell` with.
     fn mark_of(&mut self, cell: &str, custom: Custom) -> Result<DecimalMark, String> {
-        let Table { grid, marks, options, .. } = self.table;
+        let Self { grid, marks, options, .. } = *self;
         let Some(mark) = ambiguous_mark(cell).filter(|_| options.decimal_mark.is_none()) else { return Ok(self.mark) };
         match *self.meanings[mark as usize].get_or_insert_with(|| marks.meaning(grid, self.column, mark)) {
             MarkMeaning::Decimals => Ok(mark),

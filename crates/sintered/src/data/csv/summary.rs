@@ -18,8 +18,18 @@ enum Statistic {
     Other,
 }
 
+/// Refuses a table that ends in rows of statistics.
+pub(super) fn refuse_summary(grid: &Grid) -> Result<(), String> {
+    let Some(row) = first_summary_row(grid) else { return Ok(()) };
+    Err(format!(
+        "line {} holds the totals or other statistics of the rows above it; remove it and any rows below it or, if it is \
+         data, move it further up",
+        grid.line_of(row)
+    ))
+}
+
 /// The first of the last rows that call themselves statistics, if one of them is indeed that of the rows above.
-pub(super) fn first_summary_row(grid: &Grid) -> Option<usize> {
+fn first_summary_row(grid: &Grid) -> Option<usize> {
     const FEWEST_DATA_ROWS: usize = 2;
     // The rows at the end that are named as statistics, from the last upwards.
     let mut named = Vec::new();

@@ -19,9 +19,9 @@ use crate::{Error, Result, Tensor};
 /// the file, the line and the column.
 pub struct Table {
     path: PathBuf,
-    pub(super) grid: Grid,
-    pub(super) marks: AmbiguousMarks,
-    pub(super) options: Csv,
+    grid: Grid,
+    marks: AmbiguousMarks,
+    options: Csv,
 }
 
 /// A column of labels as class numbers.
@@ -37,6 +37,10 @@ pub struct Labels {
 impl Table {
     pub(super) fn new(path: &Path, grid: Grid, options: Csv) -> Self {
         Self { path: path.into(), marks: AmbiguousMarks::new(&grid), grid, options }
+    }
+
+    fn number_reader(&self, column: usize, mark: DecimalMark) -> NumberReader<'_> {
+        NumberReader::new(&self.grid, &self.marks, &self.options, column, mark)
     }
 
     /// How many rows of data there are. There is at least one.
@@ -80,7 +84,7 @@ impl Table {
         let mark = self.shown_mark(&columns);
         let mut readers = Vec::new();
         for &column in &columns {
-            readers.push((NumberReader::new(self, column, mark), self.cells(column)));
+            readers.push((self.number_reader(column, mark), self.cells(column)));
         }
         Tensor::from_fill([self.rows(), columns.len()], |values: &mut [f32]| {
             for (row, values) in values.chunks_mut(columns.len().max(1)).enumerate() {
@@ -100,7 +104,7 @@ impl Table {
     /// missing numbers are treated as by [`numbers`](Self::numbers).
     pub fn integers(&self, column: &str) -> Result<Tensor> {
         let column = self.find(column)?;
-        let mut reader = NumberReader::new(self, column, self.shown_mark(&[column]));
+        let mut reader = self.number_reader(column, self.shown_mark(&[column]));
         Tensor::from_fill(self.rows(), |values: &mut [i64]| {
             for (row, (value, cell)) in values.iter_mut().zip(self.cells(column)).enumerate() {
                 *value = reader.integer(cell).map_err(|cause| self.cell_error(row, column, &cause))?;

@@ -47,6 +47,7 @@ impl StopSignal {
     }
 
     /// Whether a signal has come.
+    #[cfg(feature = "signals")]
     pub fn requested(&self) -> bool {
         FLAGS.requested.load(SeqCst)
     }
@@ -63,6 +64,7 @@ impl StopSignal {
     }
 
     /// Forgets the signals so far, for a program that means to go on training after one.
+    #[cfg(feature = "signals")]
     pub fn reset() {
         if caught().is_some() {
             let listeners = LISTENERS.lock();

@@ -15,8 +15,9 @@ use super::options::Options;
 use super::run_folder::RunFolder;
 use super::training_loop::TrainingLoop;
 use super::validator::Validator;
+use crate::train::Scores;
 use crate::train::data_fingerprint::DataOnly;
-use crate::train::{Scores, StopSignal};
+use crate::train::signal::StopSignal;
 use crate::{Generator, Result};
 
 /// The body of [`Trainer::fit`](super::Trainer::fit).
