@@ -28,7 +28,7 @@ fn clamped<'a>(x: Term<'a>, min: Term<'a>, max: Term<'a>) -> Term<'a> {
     (x.gt(min) & x.lt(max)).select(x, x.maximum(min).minimum(max).detach())
 }
 
-/// As [`clamped`], with no upper bound.
+/// As `clamped`, with no upper bound.
 pub fn at_least<'a>(x: Term<'a>, min: impl IntoTerm<'a> + Copy) -> Term<'a> {
     x.gt(min).select(x, x.maximum(min).detach())
 }

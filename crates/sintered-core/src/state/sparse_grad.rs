@@ -31,12 +31,12 @@ impl SparseGrad {
         Self { values: Self { ids: slots, values }.to_dense(ids.numel()), ids }
     }
 
-    /// From the contents of [`SparseGradCells::cells`].
+    /// From the contents of `SparseGradCells::cells`.
     pub fn from_cells(contents: &[Option<Tensor>]) -> Option<Self> {
         Some(Self { ids: contents[0].clone()?, values: contents[1].clone()? })
     }
 
-    /// As contents for [`SparseGradCells::cells`].
+    /// As contents for `SparseGradCells::cells`.
     pub fn into_cells(self) -> Result<[Option<Tensor>; 2]> {
         Ok([Some(self.ids.detach().try_pack()?), Some(self.values.detach().try_pack()?)])
     }
