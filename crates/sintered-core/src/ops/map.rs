@@ -1,8 +1,8 @@
 //! The derivative of a map: another map, found symbolically, whose outputs are summed over broadcast axes.
 
+use sintered_ir::Layout;
 use sintered_ir::expr::{Adjoint, AdjointInput, Gradient};
 use sintered_ir::op::{Fold, Map, Reduction};
-use sintered_ir::Layout;
 use smallvec::SmallVec;
 
 use super::reduce::{broadcast_axes, spread};

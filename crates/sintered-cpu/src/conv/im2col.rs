@@ -48,7 +48,7 @@ pub(super) fn pointwise_input_gradient(g: ConvGeometry) -> MatmulProblem {
 
 /// Row-major matrices of `channels` columns, side by side.
 fn by_group(groups: usize, channels: usize) -> StridedBatch {
-    StridedBatch { batch: smallvec![(groups, channels)], row: groups * channels, column: 1 }
+    StridedBatch { batch: smallvec![(groups, channels)], row_stride: groups * channels, column_stride: 1 }
 }
 
 struct PatchMatrix {

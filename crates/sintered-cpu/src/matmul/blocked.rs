@@ -463,8 +463,13 @@ impl Product for BlockedMatmul {
     fn packing(&self) -> Option<Packing> {
         // A pointwise convolution and its input gradient read the same filters with different strides.
         let MatmulProblem { batch, ref right, .. } = self.problem;
-        let format =
-            PackedFormat::Panels.tag(&[self.widths.tile_width, self.plan.block_depth, batch, right.row, right.column]);
+        let format = PackedFormat::Panels.tag(&[
+            self.widths.tile_width,
+            self.plan.block_depth,
+            batch,
+            right.row_stride,
+            right.column_stride,
+        ]);
         Some(Packing { len: self.packed_len()?, format })
     }
 

@@ -55,9 +55,9 @@ fn prepare(isa: Isa, pairs: bool, inputs: ProductInputs<&Spec>, result: &Spec) -
     let (mut left, mut right) = (StridedBatch::of(a), StridedBatch::of(b));
     // Matrices that follow each other and share their second factor are one taller matrix.
     while let (Some(&(len, stride)), Some((_, 0))) = (left.batch.last(), right.batch.last())
-        && (m == 1 || stride == m * left.row)
+        && (m == 1 || stride == m * left.row_stride)
     {
-        (left.row, m) = (stride / m, m * len);
+        (left.row_stride, m) = (stride / m, m * len);
         left.batch.pop();
         right.batch.pop();
     }

@@ -34,7 +34,7 @@ impl Bf16Matmul {
     /// For `batch` products of `m` by `k` and `k` by `n` matrices, where `k` is not 0.
     pub fn new(isa: Isa, [batch, m, k, n]: [usize; 4], left: StridedBatch, right: StridedBatch) -> Self {
         let factors = [(left, m), (right.transposed(), n)].map(|(from, len)| {
-            let by_rows = from.column == 1 || from.row != 1;
+            let by_rows = from.column_stride == 1 || from.row_stride != 1;
             PairedFactor { from, batch, len, depth: k, by_rows }
         });
         let (left, right) = (LeftFactor::Strided(factors[0].pairs()), factors[1].pairs().transposed());
@@ -54,7 +54,7 @@ impl PairedFactor {
     fn pairs(&self) -> StridedBatch {
         let (count, width) = self.lines();
         let (row, column) = if self.by_rows { (width, 1) } else { (1, width) };
-        StridedBatch { batch: smallvec![(self.batch, count * width)], row, column }
+        StridedBatch { batch: smallvec![(self.batch, count * width)], row_stride: row, column_stride: column }
     }
 
     fn pair_up(&self, isa: Isa, data: &[f32]) -> Result<Workspace, Fault> {
@@ -79,7 +79,7 @@ impl PairedFactor {
     /// An odd depth ends in half a pair, whose other half is 0.
     #[inline(always)]
     fn fill(&self, matrix: &[f32], line: usize, to: &mut [u32]) {
-        let StridedBatch { row, column, .. } = self.from;
+        let StridedBatch { row_stride: row, column_stride: column, .. } = self.from;
         if !self.by_rows {
             let first = &matrix[2 * line * column..][..self.len];
             if 2 * line + 1 < self.depth {

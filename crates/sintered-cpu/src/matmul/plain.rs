@@ -46,7 +46,7 @@ impl PlainMatmul {
         let rows = (result.len() / n).div_ceil(chunks_for(8.0 * result.len() as f64 * k as f64));
         pool::for_each_chunk(result, rows * n, |chunk, result| {
             for (row, result) in (chunk * rows..).zip(result.chunks_mut(n)) {
-                let (a_start, b_start) = (left.offset(row / m) + row % m * left.row, right.offset(row / m));
+                let (a_start, b_start) = (left.offset(row / m) + row % m * left.row_stride, right.offset(row / m));
                 match bias {
                     Some(bias) => result.copy_from_slice(bias),
                     None => result.fill(T::zeroed()),
@@ -56,9 +56,9 @@ impl PlainMatmul {
                 {
                     let mut sums = [T::zeroed(); BLOCK];
                     for p in depth {
-                        let (x, b) = (a[a_start + p * left.column], &b[b_start + p * right.row..]);
+                        let (x, b) = (a[a_start + p * left.column_stride], &b[b_start + p * right.row_stride..]);
                         for (sum, j) in sums.iter_mut().zip(columns.clone()) {
-                            *sum = add(*sum, mul(x, b[j * right.column]));
+                            *sum = add(*sum, mul(x, b[j * right.column_stride]));
                         }
                     }
                     result[columns].iter_mut().zip(sums).for_each(|(total, sum)| *total = add(*total, sum));

@@ -30,7 +30,7 @@
 //! block of the right factor into *panels*, each as wide as a *register tile* (6 rows by 2 or 4 vectors), which the
 //! micro-kernel then reads in order. Each task packs for itself, so tasks share nothing and never wait for each other.
 //! A left factor is either *strided*, an array in memory, or *gathered*: a convolution's patches, made a strip at a
-//! time.
+//! time. For the gradient of the filters, the factor is the transpose of those patches (`GatheredTransposed`).
 //!
 //! # The three decisions
 //!
@@ -87,7 +87,7 @@ impl VectorWidths {
 pub(super) enum RightAccess {
     /// Register tiles ([`super::microkernel`]), from panels that are packed first. This is the usual case.
     PackedPanels,
-    /// Register tiles, straight from the factor's contiguous rows.
+    /// Register tiles, straight from the factor's contiguous rows. Only a ragged last panel is packed.
     RowsInPlace,
     /// Dot products ([`super::dots`]), straight from the factor's contiguous columns.
     ColumnsInPlace,
@@ -192,6 +192,7 @@ impl FactorAccess {
     /// Dot products have theirs along `k`, so they want the larger factor to be contiguous along `k`.
     fn prefers_dot_products(problem: &MatmulProblem, lanes: usize) -> bool {
         let MatmulProblem { m, k, n, ref left, ref right, .. } = *problem;
+        // Only register tiles have `bf16` instructions, and a transposed strip is not contiguous along `k`.
         let is_supported = !problem.bf16_pairs && !matches!(left, LeftFactor::GatheredTransposed(_));
         let suits_few_rows = m <= THIN && right.has_contiguous_columns();
         let suits_few_columns = n < lanes.max(THIN) && left.has_contiguous_rows();
@@ -207,7 +208,7 @@ impl FactorAccess {
             copy_left: !problem.left.has_contiguous_rows(),
             left_streams: false,
             right_streams: false,
-            // The lanes are added up once for each block, so blocks are deep.
+            // The lanes are added up once for each block, so blocks are deep: equal ones, of at most 2,048.
             block_depth: AxisSplit::by_len(problem.k, 8 * BLOCK_DEPTH, LINE).piece_len,
         }
     }
@@ -219,28 +220,30 @@ impl FactorAccess {
         const STREAMED_ROWS: usize = 8;
 
         let MatmulProblem { m, k, n, ref left, ref right, .. } = *problem;
-        // A strip of this kind takes a cache line for each step along `k`, so fewer steps fit.
         let left_is_transposed_copy = matches!(left, LeftFactor::GatheredTransposed(_));
+        // A transposed strip takes a cache line for each step along `k`, so fewer steps fit.
         let depth_limit = if left_is_transposed_copy { BLOCK_DEPTH / 2 } else { BLOCK_DEPTH };
         let usual_depth = AxisSplit::by_len(k, depth_limit, LINE).piece_len;
 
-        // Both take a factor's stride along `k`. A *compact* block lies close enough together to be read in place.
+        // A factor's block is *compact* if it fits the L1 cache, or if its steps along `k` are so close together that
+        // reading them is nearly sequential.
         let block_fits_l1 = |k_stride: usize| k_stride.saturating_mul(usual_depth) <= L1_FLOATS;
         let is_compact = |k_stride: usize| block_fits_l1(k_stride) || k_stride <= 4 * LINE;
 
         // The micro-kernel reads single elements of the left factor, so any strides will do unless they scatter a
         // strip.
         let scattered_left = match left {
-            LeftFactor::Strided(left) if !left.has_contiguous_rows() && !is_compact(left.column) => Some(left),
+            LeftFactor::Strided(left) if !left.has_contiguous_rows() && !is_compact(left.column_stride) => Some(left),
             _ => None,
         };
         let left_streams = scattered_left.is_some_and(|left| left.has_contiguous_columns() && n <= THIN);
         let copy_left = scattered_left.is_some() && !left_streams;
 
-        let right_has_long_rows = right.has_contiguous_rows() && !is_compact(right.row);
+        let right_has_long_rows = right.has_contiguous_rows() && !is_compact(right.row_stride);
         let right_streams = right_has_long_rows && m <= THIN;
         let right_is_whole_vectors = right.has_contiguous_rows() && n % lanes == 0;
-        let packing_gains_nothing = block_fits_l1(right.row) || (m <= FEW_ROWS && is_compact(right.row));
+        // Many rows read a block many times, so it must fit the L1 cache. For few rows it need only be compact.
+        let packing_gains_nothing = block_fits_l1(right.row_stride) || (m <= FEW_ROWS && is_compact(right.row_stride));
         let right_in_place = right_streams || (right_is_whole_vectors && packing_gains_nothing);
 
         // Where memory is the limit, a shallower block reads fewer runs of it side by side. With few rows and a
@@ -269,9 +272,10 @@ impl FactorAccess {
     fn max_task_columns(&self, problem: &MatmulProblem) -> usize {
         let columns_in_l2 = PACKED_BLOCK_FLOATS / self.block_depth.max(1);
         match self.right {
+            // A shallow block would allow more columns than a strip of the result has room for in the cache.
             RightAccess::PackedPanels => columns_in_l2.min(1024),
-            RightAccess::CopiedColumns => columns_in_l2.max(THIN),
-            // Nothing is copied, so the limit is the result: up to four of its rows take 16 KB of the L1 cache.
+            RightAccess::CopiedColumns => columns_in_l2,
+            // No block is kept, so the limit is the result: up to four of its rows take 16 KB of the L1 cache.
             RightAccess::RowsInPlace | RightAccess::ColumnsInPlace => 4096 / problem.m.min(4),
         }
     }
@@ -309,9 +313,10 @@ impl SplitCosts {
 
     fn new(problem: &MatmulProblem, access: &FactorAccess, widths: VectorWidths) -> Self {
         let recopy = Self::RECOPY * widths.arithmetic_speed() as f64;
-        let right_is_copied = access.right == RightAccess::PackedPanels;
+        // `CopiedColumns` counts as a reread, since only the thin factor of a dot product is ever copied.
+        let right_is_packed = access.right == RightAccess::PackedPanels;
         let left_is_copied = access.copy_left || problem.left.is_gathered();
-        let repeat_right = if right_is_copied { recopy } else { Self::REREAD };
+        let repeat_right = if right_is_packed { recopy } else { Self::REREAD };
         let repeat_left = if left_is_copied { recopy } else { Self::REREAD };
 
         // Streams run down the left factor's columns and along the right factor's rows. A cut across them breaks each
@@ -381,6 +386,7 @@ fn split_into_tasks(
     wanted_chunks: usize,
 ) -> TaskSplits {
     /// The most blocks whose sums are added one after another, since the rounding error grows with their number.
+    /// Blocks that are shallower than [`SHALLOW_BLOCK_DEPTH`] are counted in groups of that depth.
     const MAX_BLOCKS_IN_A_SUM: usize = 256;
 
     let MatmulProblem { batch, m, k, n, .. } = *problem;
@@ -389,7 +395,8 @@ fn split_into_tasks(
 
     let pieces_to_fit_cache = n.div_ceil(access.max_task_columns(problem));
     let pieces_for_accuracy = k.div_ceil(MAX_BLOCKS_IN_A_SUM * block_depth.max(SHALLOW_BLOCK_DEPTH));
-    // The partial results never take more memory than the factors.
+    // The partial results never take more memory than the factors, and sixteen for each chunk are enough to balance
+    // the load. These limits overrule `pieces_for_accuracy`.
     let max_partials = ((m + n).saturating_mul(k) / (m * n)).clamp(1, 16 * MAX_CHUNKS);
 
     let mut rows = HalvedAxis { len: m, unit: TILE_ROWS, pieces: 1, max_pieces: usize::MAX, cost: costs.rows };
@@ -449,7 +456,7 @@ mod tests {
 
     /// The plan on AVX2 for a row-major left factor, and a right one that is row-major or column-major.
     fn plan([m, k, n]: [usize; 3], right_is_row_major: bool) -> MatmulPlan {
-        let row_major = |row| StridedBatch { batch: SmallVec::new(), row, column: 1 };
+        let row_major = |row| StridedBatch { batch: SmallVec::new(), row_stride: row, column_stride: 1 };
         let right = if right_is_row_major { row_major(n) } else { row_major(k).transposed() };
         let problem = MatmulProblem::stacked([1, m, k, n], LeftFactor::Strided(row_major(k)), right);
         MatmulPlan::new(&problem, VectorWidths { lanes: 8, tile_width: 16 })

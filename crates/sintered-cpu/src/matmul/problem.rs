@@ -18,9 +18,9 @@ pub(crate) struct StridedBatch {
     /// The length and stride of each leading axis, outermost first.
     pub batch: SmallVec<[(usize, usize); 4]>,
     /// The stride from one row to the next.
-    pub row: usize,
+    pub row_stride: usize,
     /// The stride from one column to the next.
-    pub column: usize,
+    pub column_stride: usize,
 }
 
 impl StridedBatch {
@@ -29,19 +29,19 @@ impl StridedBatch {
         // The stride of an axis of one element is free, and 1 opens the fast paths.
         let stride = |axis: usize| if spec.shape()[axis] == 1 { 1 } else { spec.strides()[axis] };
         let batch = spec.axes().take(leading).filter(|&(len, _)| len != 1).collect();
-        Self { batch, row: stride(leading), column: stride(leading + 1) }
+        Self { batch, row_stride: stride(leading), column_stride: stride(leading + 1) }
     }
 
     pub fn has_contiguous_rows(&self) -> bool {
-        self.column == 1
+        self.column_stride == 1
     }
 
     pub fn has_contiguous_columns(&self) -> bool {
-        self.row == 1
+        self.row_stride == 1
     }
 
     pub fn transposed(self) -> Self {
-        Self { row: self.column, column: self.row, ..self }
+        Self { row_stride: self.column_stride, column_stride: self.row_stride, ..self }
     }
 
     /// Where a matrix of the batch starts.
@@ -55,13 +55,17 @@ impl StridedBatch {
     }
 
     pub fn matrix(&self, data: &[f32], index: usize) -> MatrixView {
-        MatrixView { data: data.as_ptr().wrapping_add(self.offset(index)), row: self.row, column: self.column }
+        MatrixView {
+            data: data.as_ptr().wrapping_add(self.offset(index)),
+            row: self.row_stride,
+            column: self.column_stride,
+        }
     }
 
     /// The elements that matrices of this size reach.
     pub fn span(&self, rows: usize, columns: usize) -> usize {
         let mut span = 1;
-        for &(len, stride) in self.batch.iter().chain(&[(rows, self.row), (columns, self.column)]) {
+        for &(len, stride) in self.batch.iter().chain(&[(rows, self.row_stride), (columns, self.column_stride)]) {
             if len == 0 {
                 return 0;
             }

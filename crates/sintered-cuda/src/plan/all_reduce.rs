@@ -24,14 +24,14 @@ pub struct AllReduceStep {
     pub op: Collective,
     /// The terms that a start reads, or the sums that a wait writes.
     pub parts: Vec<Ptr>,
-    /// Whether it is the last of several starts in a row, or the last of several waits in a row.
+    /// Whether it is the last start before a wait, or the last wait before a start or the end of the plan.
     pub is_last_of_phase: bool,
 }
 
 impl AllReduceStep {
     /// Does the step, in the middle of `call`. Gives the call that the kernels after it report failures to.
     ///
-    /// `steps` is `None`, and `call` is [`CallId::NONE`], if no kernel of the plan can fail.
+    /// `node_labels` is `None`, and `call` is [`CallId::NONE`], if no kernel of the plan can fail.
     ///
     /// # Safety
     /// As for [`CommandList::launch`](crate::commands::CommandList::launch).
@@ -40,15 +40,16 @@ impl AllReduceStep {
         gpu: &Gpu,
         queue: &mut MutexGuard<'_, Queue>,
         bindings: &Bindings<'_>,
-        steps: Option<&StepLabels>,
+        node_labels: Option<&StepLabels>,
         call: CallId,
     ) -> Result<CallId> {
         let addresses: SmallVec<[Address; 16]> = self.parts.iter().map(|&part| bindings.address(part)).collect();
-        let must_track_errors = self.is_last_of_phase && steps.is_some();
+        let must_track_errors = self.is_last_of_phase && node_labels.is_some();
         match self.op.phase {
             Phase::Start => {
                 // Once every rank has made its last start, all of them go on to update their parameters. So this is
                 // the last moment at which a rank can withdraw, and it must first learn whether its kernels failed.
+                // If it does withdraw, its communicator tells the others, whose waits then fail.
                 if must_track_errors {
                     gpu.stream.synchronize()?;
                     queue.errors.read_reports(call);
@@ -68,7 +69,7 @@ impl AllReduceStep {
                 }
                 // The report of `call` was read at the last start, so the remaining kernels count as a new call.
                 // SAFETY: a plan that can fail has room for an error flag there.
-                unsafe { HostBlock::new().begin_call(gpu, queue, steps, bindings.error_flag) }
+                unsafe { HostBlock::new().begin_call(gpu, queue, node_labels, bindings.error_flag) }
             }
         }
     }

@@ -40,9 +40,10 @@ pub struct LoweredPlan {
     pub commands_of_stage: Vec<Range<usize>>,
     /// The most scratch memory that any stage needs.
     pub scratch_bytes: usize,
+    /// Whether a kernel needs the device's [counters](Recipe::counters), by which the last block finishes a reduction.
     pub uses_counters: bool,
     /// A label for each node, to word its failure with, or `None` if no node can fail.
-    pub fallible_steps: Option<StepLabels>,
+    pub node_labels: Option<StepLabels>,
 }
 
 /// Commands that run without the host stepping in, and what the host does after them.
@@ -128,7 +129,8 @@ impl Lowering<'_> {
     /// Gives the error flag to the kernels of a node that needs it, and a null pointer to those of any other.
     ///
     /// A node that can fail sets the flag. A node that writes state after such a node reads it, and writes nothing if
-    /// it is set. That is how a failed call changes no parameter, although the host cannot stop the launches.
+    /// it is set. The plan's scheduler has put every write of state after every node that can fail. That is how a failed
+    /// call changes no parameter, although the host cannot stop the launches.
     fn connect_error_flag(&mut self, index: usize, node: &Node, recipe: &mut Recipe) -> Result<Option<Access>> {
         let writes_state = node.outputs.iter().any(|output| self.buffers.is_state(self.plan, output));
         let must_read_flag = writes_state && self.any_can_fail;
@@ -181,7 +183,7 @@ impl Lowering<'_> {
             commands_of_stage,
             scratch_bytes,
             uses_counters,
-            fallible_steps: self.any_can_fail.then(|| self.labels.into()),
+            node_labels: self.any_can_fail.then(|| self.labels.into()),
         })
     }
 }

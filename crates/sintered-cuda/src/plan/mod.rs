@@ -4,11 +4,12 @@
 //! recording of many launches. It is *captured* once, and then one call *replays* all of it. The catch is that the
 //! recording includes the address of every argument, while a caller passes different tensors each time.
 //!
-//! So each of the plan's buffers is given an address that stays the same from call to call:
+//! So each of the plan's buffers is given an address that stays the same from call to call. Most lie in the *workspace*,
+//! one block of memory for each device, which all plans borrow in turn and which grows to fit the largest:
 //!
 //! | Buffer | What the graph uses |
 //! |---|---|
-//! | Intermediate values, and the kernels' scratch memory | A part of the device's *workspace* |
+//! | Intermediate values, and the kernels' scratch memory | A part of the workspace |
 //! | An input in host memory, such as a learning rate | A part of the *host block*, which one copy sends to the workspace |
 //! | A tensor that stays where it is, such as a parameter | The tensor's own memory |
 //! | A tensor that keeps moving, such as each new batch or loss | A *staging buffer* in the workspace. The tensor is copied in before the replay, or out after it |
@@ -21,10 +22,11 @@
 //! 3. Later calls only copy and replay. If an address in the graph changes after all, because a parameter was replaced
 //!    or the workspace grew, the call captures the graph again.
 //!
-//! The same kernels run in the same order either way, so the results do not depend on whether a graph was used.
+//! A plan goes without a graph under a profiler, and where the copies would cost more than the graph saves. The same
+//! kernels run in the same order either way, so the results do not depend on whether a graph was used.
 //!
-//! A call returns as soon as its work is queued. If a kernel then fails, the kernels after it leave state unchanged,
-//! and the host learns of the failure when it next waits: see [`crate::error_flag`].
+//! A call returns as soon as its work is queued, unless it must wait for other ranks. If a kernel then fails, that call
+//! leaves state unchanged, and the host learns of the failure when it next waits: see [`crate::error_flag`].
 //!
 //! | Module | Runs | Job |
 //! |---|---|---|
@@ -136,7 +138,7 @@ impl LoadedPlan {
             buffers: addresses,
             scratch: regions.scratch,
             counters: if lowered.uses_counters { queue.counters(gpu)? } else { 0 },
-            error_flag: if lowered.fallible_steps.is_some() { regions.host_block } else { 0 },
+            error_flag: if lowered.node_labels.is_some() { regions.host_block } else { 0 },
             batch_tables: 0,
         };
 
@@ -161,8 +163,8 @@ impl LoadedPlan {
         // SAFETY: the tracker has checked each tensor against its buffer's size, the workspace has room for all else,
         // and any graph was captured at these very addresses.
         unsafe {
-            let steps = lowered.fallible_steps.as_ref();
-            let mut call = tracker.host_block.begin_call(gpu, &mut queue, steps, regions.host_block)?;
+            let node_labels = lowered.node_labels.as_ref();
+            let mut call = tracker.host_block.begin_call(gpu, &mut queue, node_labels, regions.host_block)?;
             staging.copy_in(gpu.stream, &bindings)?;
             for (index, segment) in lowered.segments.iter().enumerate() {
                 match &mut mode {
@@ -175,7 +177,7 @@ impl LoadedPlan {
                     }
                 }
                 if let Some(all_reduce) = &segment.all_reduce {
-                    call = all_reduce.run(gpu, &mut queue, &bindings, steps, call)?;
+                    call = all_reduce.run(gpu, &mut queue, &bindings, node_labels, call)?;
                 }
             }
             staging.copy_out(gpu.stream, &bindings)?;
@@ -229,7 +231,8 @@ impl LoadedPlan {
     }
 }
 
-/// An error comes with the index of the node that failed, or with `None` if it belongs to no node.
+/// An error comes with the index of the node that failed, or with `None` if it belongs to no node. A node's failure
+/// that an all-reduce finds also has `None`.
 impl Executable for LoadedPlan {
     fn run<'a>(
         &self,

@@ -35,7 +35,8 @@ pub struct TrackedBuffer {
 }
 
 impl TrackedBuffer {
-    /// Its first real address will count as a move, so a tensor that is elsewhere in the second call keeps moving.
+    /// Its first real address will count as a move. So within the first window, one move is enough to keep moving, and
+    /// a new batch is staged from the second call on.
     const UNSEEN: Self = Self { location: CallerLocation::Device(0), keeps_moving: false, last_move: 0 };
 
     /// Notes the location in the call with this number, counting from 1.

@@ -66,7 +66,7 @@ fn with_epilogue(fuser: &Fuser, product: Placed<'_>, node: &Node, is_state: &[bo
     // The kernel accumulates the product in the first output, and the epilogue then overwrites it. That can be an
     // output of the map, if nothing else needs the product. It cannot be state, whose old value is still to be read.
     let can_accumulate = |output: &LoopOutput| {
-        output.is_stored() && output.operand.spec == result.spec && !is_state[output.operand.value]
+        output.is_elementwise() && output.operand.spec == result.spec && !is_state[output.operand.value]
     };
     let accumulator =
         if fuser.is_used_elsewhere(result.value) { None } else { map.outputs.iter().position(can_accumulate) };

@@ -34,7 +34,8 @@ pub(super) struct LoopOutput {
 }
 
 impl LoopOutput {
-    pub fn is_stored(&self) -> bool {
+    /// Whether each iteration writes an element of its own, and nothing is reduced.
+    pub fn is_elementwise(&self) -> bool {
         self.reduction.is_none()
     }
 }
@@ -91,7 +92,7 @@ impl LoopNest {
 
     /// The operand whose order in memory the loops should follow: the first stored output, or else the largest input.
     fn leading_operand(&self) -> &Operand {
-        if let Some(stored) = self.outputs.iter().find(|output| output.is_stored()) {
+        if let Some(stored) = self.outputs.iter().find(|output| output.is_elementwise()) {
             return &stored.operand;
         }
         let mut largest = self.inputs.first().unwrap_or(&self.outputs[0].operand);
@@ -105,7 +106,7 @@ impl LoopNest {
 
     /// Whether every output is reduced.
     pub fn only_reduces(&self) -> bool {
-        !self.outputs.iter().any(LoopOutput::is_stored)
+        !self.outputs.iter().any(LoopOutput::is_elementwise)
     }
 
     /// The first input that is a view of `value`.
@@ -129,7 +130,7 @@ impl LoopNest {
         let mut builder = LoopBuilder::default();
         let own_results = builder.append(self);
         for (index, output) in self.outputs.iter().enumerate() {
-            if output.is_stored() {
+            if output.is_elementwise() {
                 builder.known.push((output.operand.clone(), own_results[index]));
             }
         }
@@ -258,8 +259,8 @@ impl LoopBuilder {
         for (index, &(var, dtype)) in nest.expr.outputs().iter().enumerate() {
             let result = vars[var.index()];
             // Storing a 16-bit float rounds it, and a reader must see that whether or not it goes through memory.
-            let is_stored = nest.outputs[index].is_stored();
-            results.push(if is_stored { self.expr.push(Instr::Cast(result, dtype)) } else { result });
+            let is_elementwise = nest.outputs[index].is_elementwise();
+            results.push(if is_elementwise { self.expr.push(Instr::Cast(result, dtype)) } else { result });
         }
         results
     }

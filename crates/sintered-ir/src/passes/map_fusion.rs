@@ -33,8 +33,10 @@
 //! d = map { g * y }
 //! ```
 //!
-//! Maps also merge through a transpose or a reshape between them, since one of them can take on the loops of the other
-//! ([`LoopNest::reshaped`]). A reduced result is complete only when the loops end, so a map never merges with the
+//! Views are no longer nodes by now, but layouts of operands. Maps merge even if one reads the other's result transposed
+//! or reshaped, since one can take on the loops of the other ([`LoopNest::reshaped`]).
+//!
+//! A reduced result is complete only when the loops end, so a map never merges with the
 //! producer of a reduction that it reads. A map that can fail, through integer division, is left alone.
 //!
 //! A value of a 16-bit dtype is still rounded where it used to be stored. A product and a sum may be rounded once where
@@ -64,16 +66,17 @@ enum Rewritten {
 
 /// Rewrites `consumer` for as long as that is possible, and then adds it to the graph.
 fn fuse_and_place(fuser: &mut Fuser, mut consumer: LoopNest, costs: &FusionCosts) {
-    // The result takes the position of the last producer that it replaces, if its inputs exist by then. The inputs of
-    // that producer then need to be kept no longer than before.
+    // The result takes the position of the latest-standing producer that it replaces, if its inputs exist by then. The
+    // inputs of that producer then need to be kept no longer than before.
     let mut preferred_position = None;
     while let Some(rewritten) = (RewriteSearch { fuser, consumer: &consumer, costs }).first_rewrite() {
         match rewritten {
             Rewritten::Recomputed(nest) => consumer = nest,
             Rewritten::MergedWithProducer { merged, position, has_earlier_readers } => {
                 if has_earlier_readers {
-                    // Readers of the producer stand before the consumer, and need the result at this very position. So
-                    // the rewriting stops here: another merge could add an input that is written later.
+                    // Readers of the producer stand before the consumer, and need the result at this very position.
+                    // `can_merge` has checked that all its inputs exist by then. The rewriting stops here, because
+                    // another merge could add an input that is written later.
                     return fuser.replace(position, merged.into_node());
                 }
                 fuser.remove(position);
@@ -128,17 +131,19 @@ impl RewriteSearch<'_> {
             return None;
         }
 
-        // The producer's inputs are the sources of `input`. Recomputing pays if the consumer reads a large one anyway.
-        // It also pays if the consumer is a reduction and the last reader of an uncached `input`, which can then die
-        // earlier, while the source stays alive.
-        let is_large = |operand: &Operand| operand.span() * costs.negligible_read_ratio > input.span();
+        // The producer's inputs are the *sources* of `input`, and one is *major* unless it is negligible beside `input`.
+        // Recomputing can pay only if a major source is at hand, in one of two ways:
+        // - The consumer reads it anyway.
+        // - It stays alive anyway, and `input` can then be freed earlier. That needs a consumer that only reduces and is
+        //   the last reader of `input`, and an `input` that is too big for the cache.
+        let is_major = |operand: &Operand| operand.span() * costs.negligible_read_ratio > input.span();
         let frees_input = self.consumer.only_reduces()
             && !fuser.is_used_later(input.value)
             && input.bytes() >= costs.min_uncached_bytes;
         let is_at_hand = |source: &Operand| {
             self.consumer.input_of(source.value).is_some() || (frees_input && fuser.is_used_later(source.value))
         };
-        if !producer.node.inputs.iter().any(|source| is_large(source) && is_at_hand(source)) {
+        if !producer.node.inputs.iter().any(|source| is_major(source) && is_at_hand(source)) {
             return None;
         }
 
@@ -146,15 +151,16 @@ impl RewriteSearch<'_> {
         let copy = producer.with_only_outputs(&|value| value == input.value);
         let is_cheap =
             copy.expr.cost(costs.slow_instruction_cost) <= costs.max_recomputed_cost && !copy.needs_64_bits();
-        // A maximum or a sum that was taken of the original must still fit the copy, to the last bit.
+        // Without its other outputs, the copy might fuse a multiply and an add that the original rounds apart. The two
+        // must agree to the last bit, or `x - max(x)` could exceed 0.
         let rounds_alike = copy.multiply_add_count(input.value) == producer.multiply_add_count(input.value);
         if !is_cheap || !rounds_alike {
             return None;
         }
 
         let fused = copy.followed_by(&consumer, &|_| false);
-        let large_reads = |nest: &LoopNest| nest.inputs.iter().filter(|operand| is_large(operand)).count();
-        let (before, after) = (large_reads(&consumer), large_reads(&fused));
+        let major_reads = |nest: &LoopNest| nest.inputs.iter().filter(|operand| is_major(operand)).count();
+        let (before, after) = (major_reads(&consumer), major_reads(&fused));
         let gains = after < before || (after == before && frees_input);
         (gains && self.is_within_limits(&fused)).then_some(Rewritten::Recomputed(fused))
     }
@@ -193,7 +199,7 @@ impl RewriteSearch<'_> {
         Some(Rewritten::MergedWithProducer { merged, position: placed.position, has_earlier_readers })
     }
 
-    /// Rewrite 3. The sibling is the last map before the consumer that reads the value of `input`.
+    /// Rewrite 3. The only candidate is the most recently placed node that reads the value of `input`.
     fn merge_with_sibling(&self, input: &Operand) -> Option<Rewritten> {
         if input.bytes() < self.costs.min_uncached_bytes {
             return None;
@@ -218,9 +224,10 @@ impl RewriteSearch<'_> {
     fn align_with(&self, producer: Placed<'_>, input: &Operand) -> Option<Aligned> {
         let output = producer.node.output_index(input.value)?;
         let producer = LoopNest::of(producer.node)?;
-        if !producer.outputs[output].is_stored() {
+        if !producer.outputs[output].is_elementwise() {
             return None;
         }
+        // A node writes the whole of its value, so a dense view of as many elements has no offset.
         let (as_written, as_read) = (&producer.outputs[output].operand.spec, &input.spec);
         Some(match self.consumer.reshaped(as_read, as_written) {
             Some(consumer) => Aligned { producer, consumer },

@@ -92,6 +92,6 @@ pub struct TileFootprint {
 pub struct TileRequest {
     /// How many bytes of its cut operands one tile should have.
     pub tile_bytes: usize,
-    /// The fewest rows that a tile may have. At least 1.
+    /// The fewest rows that a tile other than the last may have. At least 1.
     pub min_rows: usize,
 }

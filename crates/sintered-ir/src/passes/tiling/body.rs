@@ -66,9 +66,10 @@ impl Loop<'_> {
                 return None;
             }
             // A weight that all tiles share is packed once, before the loop.
+            let is_weight_shared = || ProductInputs::of(&member.cut.inputs).second.is_none();
             if self.target.runs(Pass::PackWeights)
                 && let Some(packing) = packing::packing_for(&node, self.target.backend)
-                && ProductInputs::of(&member.cut.inputs).second.is_none()
+                && is_weight_shared()
             {
                 let packed = packing::push_pack(outer, &node, packing::weight(&member.node), packing);
                 node = packing::with_packed_weight(node, self.read_live_in(&mut body, &packed, None));
@@ -84,6 +85,7 @@ impl Loop<'_> {
         for (index, input) in node.inputs.iter_mut().enumerate() {
             let cut_axis = member.cut.inputs[index];
             *input = match body.tile_values[input.value] {
+                // The cut axis is the outermost, so the offset lies within the first row and is the same in every tile.
                 Some(value) => Operand { value, spec: self.tile_spec(body, input, cut_axis), offset: input.offset },
                 None => self.read_live_in(body, input, cut_axis),
             };
@@ -93,6 +95,7 @@ impl Loop<'_> {
             node.outputs[index] = body.graph.new_value(spec);
             body.tile_values[whole.value] = Some(node.outputs[index].value);
             if member.output_mode(index) == OutputMode::Accumulated {
+                debug_assert_eq!(node.op.addend(), Some(node.inputs.len()), "an op that has its addend offers no cut");
                 let sum_so_far = body.graph.new_value(whole.spec.clone());
                 body.accumulators[whole.value] = Some(sum_so_far.value);
                 node.inputs.push(sum_so_far);

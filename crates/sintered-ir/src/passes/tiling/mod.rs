@@ -19,8 +19,9 @@
 //!   it, as of `x` above, and *shared* if every tile reads all of it, as of `w1`, or adds to all of it.
 //! - A *chain* is the ops that will run in one loop. They are its *members*.
 //! - The back end *requests* a size of tile for each op, and a chain uses the largest request among its members. Most
-//!   ops want tiles that fit the cache. An op with a high cost for each call wants fewer, larger ones, which are
-//!   *coarse*.
+//!   ops want tiles that fit the cache. An op with a high cost for each call, such as a sparse product with a large
+//!   table, wants fewer, larger ones, which are *coarse*. They overflow a core's own cache, but stay in the shared one
+//!   and still save memory.
 //!
 //! # Steps
 //!
@@ -76,9 +77,10 @@ impl Tiler<'_> {
         let is_large = self.is_large(&node);
         let reads_chain = self.chain.is_read_by(&node);
 
-        // A tiled node writes new memory, so an update in place stays out. A small node does too, unless the tiles are
-        // coarse, because calling its kernel once for each tile would cost more than it saves.
+        // Calling a small node's kernel once for each tile costs more than it saves, unless the node reads a chain whose
+        // tiles are coarse, and so few.
         let is_worth_tiling = is_large || (reads_chain && self.is_coarse(self.chain.tile_bytes()));
+        // A tiled node writes new memory, so an update in place stays out.
         let may_be_tiled = is_worth_tiling && !any_marked(&self.is_updated_in_place, &node.outputs);
         let mut candidates = if may_be_tiled { Member::candidates(&node, self.costs) } else { Vec::new() };
 

@@ -1,5 +1,5 @@
-//! How far a run has come. Everything that decides what the training loop does next is here or in the loader, and both
-//! are saved, so a run can be resumed after any step.
+//! How far a run has come. These counters and the loader's position are saved with each checkpoint,
+//! so a run can be resumed after any step.
 
 use super::frontend::{LossSum, Migration};
 use super::options::StepOptions;

@@ -4,9 +4,11 @@
 //! |---|---|---|
 //! | `Finish` | a limit or early stopping has been reached, and the last step has been validated | The loop ends. |
 //! | `Interrupt` | a signal or a callback asks for a stop | A checkpoint is saved, and the loop ends. |
-//! | `Checkpoint` | `checkpoint_every` steps have passed | A checkpoint is saved. |
+//! | `Checkpoint` | `checkpoint_every` steps have passed, and that step has not scheduled a validation | A checkpoint is saved. |
 //! | `Validate` | an epoch or the validation interval has ended, or the run is about to finish | The model is scored and compared with the best so far, and a checkpoint is saved. |
 //! | `Train` | otherwise | One train step is taken, and now and then logged. |
+//!
+//! A run without a folder saves no checkpoints and catches no signals, so Ctrl-C ends its process at once.
 //!
 //! Each pass through the loop is one state, so a stop is noticed between any two steps. Before the loop,
 //! [`setup`](super::setup) has given all ranks the weights of rank 0 and loaded any run that is to be resumed. After it,
@@ -17,7 +19,8 @@
 //! # What the ranks agree on
 //!
 //! Every rank runs this loop and goes through the same states, so that their collectives match. The state follows from
-//! the [`Counters`], which are the same on all ranks. Whatever only one rank can know is all-reduced before it is used:
+//! the counts of steps, epochs and validations, which are the same on all ranks. Whatever only one rank can know is
+//! all-reduced before it is used:
 //!
 //! | When | What is all-reduced |
 //! |---|---|
@@ -75,7 +78,7 @@ pub(super) struct TrainingLoop<'r, 'a> {
     pub console: Console,
     /// Set by a callback on this rank.
     pub stop_requested: Cell<bool>,
-    /// Set by the step that reaches a multiple of `checkpoint_every`, and cleared by any save.
+    /// Set by the step that reaches a multiple of `checkpoint_every` and schedules no validation. Any save clears it.
     pub is_checkpoint_due: bool,
     /// The scores of the last validation since `fit` was called.
     pub last_scores: Option<Scores>,
@@ -125,7 +128,7 @@ impl TrainingLoop<'_, '_> {
         let any_rank_asked_to_stop = self.group.any(asked_to_stop)?;
         let is_validation_due = self.is_validation_due();
 
-        // A run that has nothing left to do finishes even if it was asked to stop.
+        // A run that has nothing left to do finishes even if it was asked to stop. `conclude` still reports a signal.
         if let Some(ending) = self.ending()
             && !is_validation_due
         {
@@ -188,7 +191,7 @@ impl TrainingLoop<'_, '_> {
             None => has_epoch_ended,
         };
         self.counters.set_validation_scheduled(calls_for_validation);
-        // A validation saves a checkpoint anyway.
+        // A scheduled validation saves a checkpoint anyway.
         self.is_checkpoint_due = has_just_passed(self.options.checkpoint_every) && !calls_for_validation;
         Ok(())
     }
@@ -247,10 +250,10 @@ impl TrainingLoop<'_, '_> {
         Ok(Some(scores))
     }
 
-    /// Saves a checkpoint if the run has a folder. A run whose loss is not finite fails here, and is not saved.
+    /// Saves a checkpoint if the run has a folder. A run whose loss or weights are not finite fails here, unsaved.
     fn save(&mut self, reason: SaveReason) -> Result<()> {
         self.is_checkpoint_due = false;
-        self.finite_unlogged_sums()?;
+        self.check_and_sum_unlogged()?;
         let Some(folder) = &mut self.folder else { return Ok(()) };
         folder.prepare_to_write(&self.console)?;
         folder.save(self.counters.step.get(), reason)?;
@@ -259,7 +262,7 @@ impl TrainingLoop<'_, '_> {
         self.call_back(Event::Checkpoint, scores.as_ref())
     }
 
-    /// The plain trainer saves nothing here, and its run goes on from the last checkpoint.
+    /// Saves only if a front end's conventions ask for it. Any other run will resume from its last checkpoint.
     fn save_after_data_failure(&mut self) -> Result<()> {
         let conventions = &self.options.conventions;
         let has_trained = self.counters.step.get() > conventions.first_step;
@@ -271,7 +274,7 @@ impl TrainingLoop<'_, '_> {
 
     /// Logs the training scores since the last log, and gives them. `None` if there has been no step since.
     fn log_training_scores(&mut self) -> Result<Option<Scores>> {
-        let sums = self.finite_unlogged_sums()?;
+        let sums = self.check_and_sum_unlogged()?;
         if let Some(folder) = &mut self.folder {
             folder.prepare_to_write(&self.console)?;
         }
@@ -301,7 +304,9 @@ impl TrainingLoop<'_, '_> {
     }
 
     /// The sums of the training metrics since the last log, over all ranks. Reading them waits for the device.
-    fn finite_unlogged_sums(&self) -> Result<Sums> {
+    ///
+    /// It fails on every rank if the loss is not finite.
+    fn check_and_sum_unlogged(&self) -> Result<Sums> {
         let sums = self.counters.unlogged.sums(self.group)?;
         if sums.loss().is_finite() {
             return Ok(sums);
@@ -330,7 +335,7 @@ impl TrainingLoop<'_, '_> {
     fn conclude(&mut self, ending: Ending) -> Result<Fit> {
         let (steps, epochs) = (self.counters.step.get(), self.counters.epochs.get());
         if self.folder.is_none() {
-            // Saving checks the weights, but nothing was saved, and no loss has been computed from the last update.
+            // The last update may have made a weight NaN or infinite. No loss shows that, and no save has checked it.
             self.group.agree(finite::check_trained(self.options.step.model, steps))?;
         }
         let scores = match ending {
@@ -341,6 +346,7 @@ impl TrainingLoop<'_, '_> {
         // The program must learn of a signal even if the run has finished meanwhile, so that it starts nothing more.
         let was_signalled = self.group.any(signal::caught().is_some())?;
         let ending = if was_signalled { Ending::Interrupted } else { ending };
+        // If the program drops the `Fit` without asking for its ending, the signal ends the process then.
         let deferred = (was_signalled && self.group.rank() == 0).then(|| Arc::new(DeferredSignal));
         Ok(Fit { ending, steps, epochs, scores, _signal: deferred })
     }
@@ -356,7 +362,8 @@ impl TrainingLoop<'_, '_> {
         } else if let Some(scores) = self.last_scores.take() {
             return Ok(scores);
         }
-        // These weights came from a checkpoint, which keeps the training scores but not the validation scores.
+        // The best weights have just been restored, or a finished run has been resumed. Either way they came from a
+        // checkpoint, which keeps the training scores but not the validation scores.
         let mut scores = self.counters.last_interval.scores()?;
         scores.merge("", self.validation_scores(&|| false)?.unwrap_or_default());
         Ok(scores)
