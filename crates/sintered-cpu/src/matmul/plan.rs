@@ -247,7 +247,8 @@ impl FactorAccess {
         let right_in_place = right_streams || (right_is_whole_vectors && packing_gains_nothing);
 
         // Where memory is the limit, a shallower block reads fewer runs of it side by side. With few rows and a
-        // row-major right factor, that is up to 25% faster on a Zen 3.
+        // row-major right factor, that is up to 25% faster on a Zen 3. A gathered left factor keeps deep blocks, since
+        // gathering has a set-up for each block.
         let deepest = if right_streams {
             STREAMED_ROWS
         } else if left_streams {
@@ -395,8 +396,8 @@ fn split_into_tasks(
 
     let pieces_to_fit_cache = n.div_ceil(access.max_task_columns(problem));
     let pieces_for_accuracy = k.div_ceil(MAX_BLOCKS_IN_A_SUM * block_depth.max(SHALLOW_BLOCK_DEPTH));
-    // The partial results never take more memory than the factors, and sixteen for each chunk are enough to balance
-    // the load. These limits overrule `pieces_for_accuracy`.
+    // The partial results never take more memory than the factors, and there are at most 1,024 of them. These
+    // limits overrule `pieces_for_accuracy`.
     let max_partials = ((m + n).saturating_mul(k) / (m * n)).clamp(1, 16 * MAX_CHUNKS);
 
     let mut rows = HalvedAxis { len: m, unit: TILE_ROWS, pieces: 1, max_pieces: usize::MAX, cost: costs.rows };

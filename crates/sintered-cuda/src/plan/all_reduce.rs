@@ -61,7 +61,8 @@ impl AllReduceStep {
             }
             Phase::Wait => {
                 // Another rank may need this device before the sums can come, so the queue is unlocked meanwhile. The
-                // call keeps the workspace, which holds its intermediate values.
+                // call keeps the workspace, which holds its intermediate values, and a call that runs meanwhile gets
+                // another.
                 // SAFETY: the caller's promise.
                 MutexGuard::unlocked(queue, || unsafe { collective::wait(gpu, &self.op, &addresses) })?;
                 if !must_track_errors {

@@ -227,7 +227,7 @@ impl RewriteSearch<'_> {
         if !producer.outputs[output].is_elementwise() {
             return None;
         }
-        // A node writes the whole of its value, so a dense view of as many elements has no offset.
+        // Offsets need no comparing: a node writes its whole value, and `reshaped` accepts only views of all of it.
         let (as_written, as_read) = (&producer.outputs[output].operand.spec, &input.spec);
         Some(match self.consumer.reshaped(as_read, as_written) {
             Some(consumer) => Aligned { producer, consumer },

@@ -7,6 +7,10 @@ use crate::{Layout, Spec};
 /// The position of the ids among the inputs of a sparse product, and of its gradient.
 const IDS: usize = 1;
 
+/// The most ops in one batch. Their results are all alive at once, so without a limit a loop over hundreds of lookups
+/// would need memory for all of them, where it needed it for one.
+const MAX_BATCHED_OPS: usize = 16;
+
 /// Whether the rows of this sparse op can be interleaved with those of others.
 pub(super) fn can_interleave(node: &Node) -> bool {
     // Ragged rows have a vector of ids, and padded ones a matrix.
@@ -21,7 +25,8 @@ pub(super) fn are_alike(first: &Node, other: &Node, count: usize) -> bool {
     let has_same_shape = |input: usize| first.inputs[input].spec.shape() == other.inputs[input].spec.shape();
     // A sparse op numbers its rows with an `i32`.
     let rows_fit = first.inputs[IDS].spec.shape()[0].saturating_mul(count) <= i32::MAX as usize;
-    rows_fit
+    count <= MAX_BATCHED_OPS
+        && rows_fit
         && first.op == other.op
         && first.inputs.len() == other.inputs.len()
         && (0..first.inputs.len()).all(has_same_shape)

@@ -1,8 +1,9 @@
 //! Batches the sparse products that share a table, as when several views of each sample go through one sparse layer.
 //!
-//! Any number of them become one product, whose rows are those of the views *interleaved*: row 0 of each view, then row
-//! 1 of each, and so on. The table is then brought into cache once for all views. Read as a matrix with one row for
-//! each sample, the result has the views side by side, so concatenating them copies nothing.
+//! There may be any number of them. Up to sixteen at a time become one product, whose rows are those of the views
+//! *interleaved*: row 0 of each view, then row 1 of each, and so on. The table is then brought into cache once for all
+//! those views. Read as a matrix with one row for each sample, the result has the views side by side, so concatenating
+//! them copies nothing.
 //!
 //! ```text
 //! a = sparse_matmul(table, ids_a)                 ids = interleave(ids_a, ids_b, ids_c)

@@ -95,7 +95,8 @@ impl Loop<'_> {
             node.outputs[index] = body.graph.new_value(spec);
             body.tile_values[whole.value] = Some(node.outputs[index].value);
             if member.output_mode(index) == OutputMode::Accumulated {
-                debug_assert_eq!(node.op.addend(), Some(node.inputs.len()), "an op that has its addend offers no cut");
+                // The optional last input is still absent, since an op that was given one offers no cut.
+                debug_assert_eq!(node.op.addend(), Some(node.inputs.len()));
                 let sum_so_far = body.graph.new_value(whole.spec.clone());
                 body.accumulators[whole.value] = Some(sum_so_far.value);
                 node.inputs.push(sum_so_far);

@@ -30,7 +30,7 @@ pub(super) fn push_loop(
         return false;
     };
 
-    // The tiled node sees each output as a vector, in which the tiles' parts follow each other.
+    // The tiled node sees each output as a vector: the tiles' parts one after another, or else their sum.
     let (mut outputs, mut final_reductions) = (Vec::new(), Vec::new());
     for live_out in &tiled.live_outs {
         let (whole, len) = (live_out.operand, live_out.operand.numel());

@@ -18,6 +18,8 @@
 //! - A [`Cut`](crate::op::Cut) is one way to run an op on tiles. An operand is *cut* if each tile has its own rows of
 //!   it, as of `x` above, and *shared* if every tile reads all of it, as of `w1`, or adds to all of it.
 //! - A *chain* is the ops that will run in one loop. They are its *members*.
+//! - A *task* is a run of neighbouring tiles. Tasks run in parallel. Where an op adds each tile's result to a running
+//!   sum, each task has an *accumulator* of its own, and these are added up at the end.
 //! - The back end *requests* a size of tile for each op, and a chain uses the largest request among its members. Most
 //!   ops want tiles that fit the cache. An op with a high cost for each call, such as a sparse product with a large
 //!   table, wants fewer, larger ones, which are *coarse*. They overflow a core's own cache, but stay in the shared one

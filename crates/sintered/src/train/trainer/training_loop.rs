@@ -5,7 +5,7 @@
 //! | `Finish` | a limit or early stopping has been reached, and the last step has been validated | The loop ends. |
 //! | `Interrupt` | a signal or a callback asks for a stop | A checkpoint is saved, and the loop ends. |
 //! | `Checkpoint` | `checkpoint_every` steps have passed, and that step has not scheduled a validation | A checkpoint is saved. |
-//! | `Validate` | an epoch or the validation interval has ended, or the run is about to finish | The model is scored and compared with the best so far, and a checkpoint is saved. |
+//! | `Validate` | `validate_every` steps have passed (or, if that is unset, an epoch has ended), or the run is about to finish | The model is scored and compared with the best so far, and a checkpoint is saved. |
 //! | `Train` | otherwise | One train step is taken, and now and then logged. |
 //!
 //! A run without a folder saves no checkpoints and catches no signals, so Ctrl-C ends its process at once.
@@ -114,7 +114,8 @@ impl TrainingLoop<'_, '_> {
 
     fn start(&mut self) -> Result<()> {
         self.call_back(Event::Start, None)?;
-        // Running a finished program again leaves its log as it is.
+        // Running a finished program again leaves its log as it is. A folder is *occupied* if it holds an earlier run
+        // that this one replaces. That run is moved aside only by the first `prepare_to_write`.
         let has_work = self.ending().is_none() || self.is_validation_due();
         match &mut self.folder {
             Some(folder) if has_work => folder.open_log_unless_occupied(),
@@ -229,7 +230,8 @@ impl TrainingLoop<'_, '_> {
 
         self.console.print_validation(self.counters, &scores);
         if let Some(folder) = &mut self.folder {
-            // The training scores are in the log already, but their confusion matrix is not.
+            // The training scores are in the log already, but no confusion matrix is. This one is validation's, or
+            // else training's.
             validation_scores.confusion = scores.confusion.clone();
             folder.log(self.counters.step.get(), &validation_scores)?;
         }

@@ -181,6 +181,25 @@ fn any_number_of_sparse_views_of_one_table_become_one_product() {
 }
 
 #[test]
+fn a_long_loop_of_sparse_lookups_does_not_keep_all_their_results() {
+    manual_seed(0);
+    let (rows, width, lookup) = (64, 256, SparseLinear::new(96, 256));
+    let total = |views: &Vec<SparseTensor>| {
+        let results = views.iter().map(|view| lookup.forward(view).tanh());
+        results.reduce(|sum, result| sum + result).unwrap()
+    };
+    let views = sparse_views(rows, 200);
+    let plan = compile(|views: &Vec<SparseTensor>| no_grad(|| total(views))).explain(&views).unwrap();
+    assert!(plan.arena_bytes() < 64 * rows * width * 4, "{} bytes", plan.arena_bytes());
+
+    let step = |views: &Vec<SparseTensor>| grad(&total(views).mean(), &[lookup.weight(), lookup.bias().unwrap()]);
+    let views = sparse_views(rows, 37);
+    for (got, want) in compile(step).call(&views).iter().zip(step(&views)) {
+        crate::checks::assert_near(got, &crate::checks::values(&want));
+    }
+}
+
+#[test]
 fn sparse_views_that_are_concatenated_apart_or_have_other_rows_are_batched_apart() {
     let lookup = SparseLinear::new(96, 8);
     let forward = |views: &Vec<SparseTensor>| {
