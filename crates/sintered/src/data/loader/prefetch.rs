@@ -11,6 +11,9 @@ use std::thread::{self, JoinHandle};
 
 use parking_lot::{Condvar, Mutex};
 
+/// Threads that wait for room are woken once the queue's capacity, divided by this, is free.
+const REFILL_DIVISOR: usize = 16;
+
 /// Dropping it closes the queue, and waits for each thread to finish the result that it is making.
 pub(super) struct Prefetcher<T> {
     queue: Arc<PrefetchQueue<T>>,
@@ -80,7 +83,11 @@ impl<T: Send + 'static> Prefetcher<T> {
             let index = state.ready.iter().position(|&(ready, _)| ready == number);
             if let Some((_, result)) = index.and_then(|index| state.ready.remove(index)) {
                 state.claimed -= 1;
-                self.queue.has_room.notify_one();
+                // Waking a thread can cost more than a small result does, so a long queue is refilled in bursts.
+                let room = state.capacity.saturating_sub(state.claimed);
+                if room >= state.capacity / REFILL_DIVISOR {
+                    self.queue.has_room.notify_one();
+                }
                 return Some(result);
             }
             if state.running_threads == 0 {
@@ -164,7 +171,7 @@ mod tests {
 
     #[test]
     fn results_come_by_number_and_never_beyond_the_capacity() {
-        for (threads, capacity) in [(1, 1), (3, 3), (4, 9)] {
+        for (threads, capacity) in [(1, 1), (3, 3), (4, 9), (1, 40), (3, 70)] {
             let asked_for = Arc::new(AtomicU64::new(5));
             let seen_by_threads = Arc::clone(&asked_for);
             let work = move |queue: &PrefetchQueue<(u64, u64)>| {
