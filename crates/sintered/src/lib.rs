@@ -21,8 +21,9 @@
 //! | Feature | Default | Adds |
 //! |---|---|---|
 //! | `files` | on | [`save`], [`load`] and the rest of [`io`]; CSV, token and standard data sets; saving a profile |
+//! | `onnx` | on | [`OnnxExport`](io::OnnxExport) |
 //! | `distributed` | on | [`distributed`]: data-parallel training |
-//! | `trainer` | on | [`train`]: the trainer, checkpoints, metrics and logs. It needs the two above. |
+//! | `trainer` | on | [`train`]: the trainer, checkpoints, metrics and logs. It needs `files` and `distributed`. |
 //! | `signals` | on | [`StopSignal`](train::StopSignal). The trainer catches Ctrl-C and SIGTERM, and saves a checkpoint before it stops. |
 //! | `cuda` | off | NVIDIA GPUs |
 //! | `download` | off | Fetching the standard data sets |
@@ -31,8 +32,9 @@
 
 #![forbid(unsafe_code)]
 #![warn(missing_debug_implementations)]
-// Layers, loaders and files have private parts that only the trainer calls. The default build finds what nobody does.
-#![cfg_attr(not(feature = "trainer"), allow(dead_code, unused_imports))]
+// Layers, loaders and files have private parts that only the trainer or the ONNX export calls. The default build finds
+// what nobody does.
+#![cfg_attr(not(all(feature = "onnx", feature = "trainer")), allow(dead_code, unused_imports))]
 
 // The derives name this crate as its users do.
 extern crate self as sintered;

@@ -24,6 +24,7 @@ mod version;
 // What users call.
 mod idx;
 mod npy_file;
+#[cfg(feature = "onnx")]
 mod onnx;
 mod tensor_file;
 pub(crate) mod tokens;
@@ -33,6 +34,7 @@ use std::path::Path;
 
 pub use self::idx::{parse_idx, read_idx};
 pub use self::npy_file::{read_npy, write_npy};
+#[cfg(feature = "onnx")]
 pub use self::onnx::OnnxExport;
 pub use self::tensor_file::TensorFile;
 pub use self::tokens::{TokenFormat, write_tokens};
