@@ -147,7 +147,9 @@ impl<'r> RunFiles<'r> {
         // What is still there is the same export, perhaps cut short when the run was killed.
         files.retain(|(name, _)| !folder.join(name).exists());
         atomic::write_folder(&folder, &files)?;
-        self.settings.println(format_args!("exported {}", folder.display()));
+        if !files.is_empty() {
+            self.settings.println(format_args!("exported {}", folder.display()));
+        }
         Ok(Some(folder))
     }
 

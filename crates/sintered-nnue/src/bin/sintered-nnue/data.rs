@@ -58,7 +58,7 @@ pub enum Command {
         /// Its format, if the extension does not tell it
         #[arg(long)]
         format: Option<Format>,
-        /// How many games to play, of about 100 positions each
+        /// How many games to play, of about 60 positions each
         #[arg(long, default_value_t = 1000)]
         games: usize,
         /// The same seed gives the same games

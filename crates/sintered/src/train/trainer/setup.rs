@@ -105,6 +105,7 @@ fn set_up_and_run(
         stop_requested: Cell::new(false),
         is_checkpoint_due: false,
         last_scores: None,
+        last_lr: options.step.optimizer.lr(),
     };
     training_loop.run()
 }

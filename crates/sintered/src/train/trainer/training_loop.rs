@@ -82,6 +82,8 @@ pub(super) struct TrainingLoop<'r, 'a> {
     pub is_checkpoint_due: bool,
     /// The scores of the last validation since `fit` was called.
     pub last_scores: Option<Scores>,
+    /// The learning rate that the last step used. The optimiser's own is already that of the next.
+    pub last_lr: f64,
 }
 
 impl TrainingLoop<'_, '_> {
@@ -102,9 +104,9 @@ impl TrainingLoop<'_, '_> {
             match self.next_state()? {
                 State::Train => self.train()?,
                 State::Validate => self.validate()?,
-                State::Checkpoint => self.save(SaveReason::Progress)?,
+                State::Checkpoint => self.save_progress()?,
                 State::Interrupt => {
-                    self.save(SaveReason::Progress)?;
+                    self.save_progress()?;
                     return Ok(Ending::Interrupted);
                 }
                 State::Finish(ending) => return Ok(ending),
@@ -206,7 +208,7 @@ impl TrainingLoop<'_, '_> {
     }
 
     fn after_step(&mut self) -> Result<()> {
-        // The log comes before the scheduler moves on, so that it has the rate that this step used.
+        self.last_lr = self.options.step.optimizer.lr();
         let is_log_due = self.steps_counted_for_logs().is_multiple_of(self.options.log_every);
         let scores = if is_log_due { self.log_training_scores()? } else { None };
         if let Some(scheduler) = &self.options.scheduler {
@@ -252,6 +254,15 @@ impl TrainingLoop<'_, '_> {
         Ok(Some(scores))
     }
 
+    /// The `Checkpoint` and `Interrupt` states.
+    fn save_progress(&mut self) -> Result<()> {
+        // The validation would log these scores, but after a resume it would not know their learning rate.
+        if self.is_validation_due() {
+            self.log_training_scores()?;
+        }
+        self.save(SaveReason::Progress)
+    }
+
     /// Saves a checkpoint if the run has a folder. A run whose loss or weights are not finite fails here, unsaved.
     fn save(&mut self, reason: SaveReason) -> Result<()> {
         self.is_checkpoint_due = false;
@@ -286,7 +297,7 @@ impl TrainingLoop<'_, '_> {
             return Ok(None);
         }
         let mut scores = self.counters.unlogged.score(&sums);
-        scores.set("lr", self.options.step.optimizer.lr());
+        scores.set("lr", self.last_lr);
         // The confusion matrix of a few batches would only hide that of the last validation.
         scores.confusion = None;
         self.console.show(&scores);

@@ -81,3 +81,31 @@ fn someone_elses_log_is_left_alone() {
     assert_says(RunLog::open(&folder, 0), &["log.csv lacks the header"]);
     assert_eq!(fs::read_to_string(folder.path().join("log.csv")).unwrap(), "date,weight\n");
 }
+
+#[test]
+fn the_logged_rate_is_the_one_that_its_step_used() {
+    let expected = [(3, 0.3), (4, 0.4), (6, 0.6), (8, 0.8)].map(|(step, lr)| (step.to_string(), lr.to_string()));
+    for stop_at in [None, Some(4), Some(5), Some(8)] {
+        let folder = tempfile::tempdir().unwrap();
+        let run = |stop_at: Option<u64>| {
+            manual_seed(0);
+            let loader = DataLoader::new(TensorDataset::new(Tensor::ones([8, 2]), Tensor::ones([8, 1])).unwrap(), 2);
+            let model = Linear::new(2, 1);
+            let opt = Sgd::new(model.parameters(), 1.0);
+            let loss = |batch: &Batch| model.forward(&batch.inputs).tanh().square().mean();
+            let trainer = Trainer::new(&model, &opt, loss).schedule(|step: usize| (step + 1) as f64 / 10.0);
+            let mut trainer = trainer.epochs(2).log_every(3).folder(folder.path()).quiet(true).on_step(|status| {
+                if Some(status.step()) == stop_at {
+                    status.stop();
+                }
+                Ok(())
+            });
+            trainer.fit(&loader).unwrap();
+        };
+        run(stop_at);
+        run(None);
+        let rates = logged(&folder).into_iter().filter(|row| row[1] == "lr");
+        let rates: Vec<_> = rates.map(|row| (row[0].clone(), row[2].clone())).collect();
+        assert_eq!(rates, expected, "stopped at {stop_at:?}");
+    }
+}
