@@ -179,7 +179,7 @@ impl ProgressHandler for FileTransfer {
         // Xet storage reports ten times a second whether bytes flow or not, and has timeouts of its own.
         *self.last_heard.lock().unwrap_or_else(PoisonError::into_inner) = Instant::now();
         match event {
-            DownloadEvent::NormalInit { total_bytes, .. } => _ = self.size.set(*total_bytes),
+            DownloadEvent::Start { total_bytes, .. } => _ = self.size.set(*total_bytes),
             DownloadEvent::Progress { files } => {
                 let flowing = files.iter().filter(|file| file.status == FileStatus::InProgress);
                 flowing.for_each(|file| self.show(file.bytes_completed, file.total_bytes));
