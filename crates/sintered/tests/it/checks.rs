@@ -50,3 +50,17 @@ pub fn assert_refused<T: Debug>(facts: &[&str], call: impl FnOnce() -> T) {
 pub fn assert_near(got: &Tensor, want: &[f64]) {
     assert_close(got, want, 1e-5, got);
 }
+
+/// A command that runs the calling test again in a new process. `shell` runs before it, and needs a Unix shell. If the
+/// tests are for another processor, `TEST_EMULATOR` names what runs them.
+pub fn rerun_test(shell: &str) -> std::process::Command {
+    let mut words: Vec<std::ffi::OsString> = Vec::new();
+    if !shell.is_empty() {
+        words.extend(["sh", "-c", &format!("{shell}\nexec \"$@\""), "sh"].map(Into::into));
+    }
+    words.extend(std::env::var_os("TEST_EMULATOR"));
+    words.push(std::env::current_exe().unwrap().into());
+    let mut command = std::process::Command::new(&words[0]);
+    command.args(&words[1..]).args(["--exact", std::thread::current().name().unwrap(), "--nocapture"]);
+    command
+}

@@ -62,11 +62,7 @@ fn an_open_file_that_is_replaced_or_deleted_gives_what_it_held() {
 fn more_shards_can_be_open_than_a_process_has_file_handles() {
     const CHILD: &str = "SINTERED_TEST_FEW_HANDLES";
     if std::env::var_os(CHILD).is_none() {
-        let child = std::process::Command::new("sh")
-            .args(["-c", "ulimit -n 200 && exec \"$0\" more_shards_can_be_open_than"])
-            .arg(std::env::current_exe().unwrap())
-            .env(CHILD, "1")
-            .output();
+        let child = crate::checks::rerun_test("ulimit -n 200 || exit").env(CHILD, "1").output();
         let report = String::from_utf8(child.unwrap().stdout).unwrap();
         return assert!(report.contains("1 passed"), "{report}");
     }

@@ -177,8 +177,7 @@ fn a_save_removes_the_temporary_file_of_a_killed_writer_but_not_of_a_live_one() 
     }
 
     let folder = tempfile::tempdir().unwrap();
-    let mut writer = Command::new(std::env::current_exe().unwrap())
-        .args(["a_save_removes_the_temporary_file_of_a_killed_writer", "--nocapture"])
+    let mut writer = crate::checks::rerun_test("")
         .env(FOLDER, folder.path())
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())

@@ -197,10 +197,7 @@ fn loading_a_new_model_takes_little_more_memory_than_its_weights() {
     let ((_folder, path), source) = (scratch_path(), model());
     source.cast(DType::BF16);
     save(&source, &path).unwrap();
-    let child = std::process::Command::new(std::env::current_exe().unwrap())
-        .arg("weights::loading_a_new_model_takes_little_more_memory_than_its_weights")
-        .env("SINTERED_TEST_WEIGHTS", &path)
-        .output();
+    let child = crate::checks::rerun_test("").env("SINTERED_TEST_WEIGHTS", &path).output();
     let report = String::from_utf8(child.unwrap().stdout).unwrap();
     assert!(report.contains("1 passed"), "{report}");
 }

@@ -1,7 +1,5 @@
 //! Dumping passes and switching them off. The variables are read once, so each setting gets a process of its own.
 
-use std::process::Command;
-
 use sintered::distributed::{DataParallel, Group};
 use sintered::prelude::*;
 
@@ -18,8 +16,8 @@ const PART: &str = "SINTERED_TEST_PART";
 /// Runs the current test again in a child process with these variables, and gives its standard error.
 #[track_caller]
 fn in_child(part: &str, variables: &[(&str, &str)]) -> String {
-    let mut command = Command::new(std::env::current_exe().unwrap());
-    command.args([std::thread::current().name().unwrap(), "--exact", "--nocapture", "--include-ignored"]);
+    let mut command = crate::checks::rerun_test("");
+    command.arg("--include-ignored");
     command.env_remove(DISABLE).env_remove(DUMP).env_remove("SINTERED_GRAPHS");
     let output = command.env(PART, part).envs(variables.iter().copied()).output().unwrap();
     let [stdout, stderr] = [output.stdout, output.stderr].map(|text| String::from_utf8(text).unwrap());

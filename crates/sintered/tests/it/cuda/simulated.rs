@@ -1,8 +1,7 @@
 //! What only the simulator can stage or count. Each test runs itself again in a process of its own.
 
-use std::env::{self, current_exe};
+use std::env;
 use std::fs;
-use std::process::Command;
 
 use sintered::ErrorKind;
 use sintered::prelude::*;
@@ -25,8 +24,8 @@ fn alone(settings: &[(&str, &str)], body: impl FnOnce()) {
         "this needs tools/cuda-sim/run; on a GPU, pass `--skip simulated`"
     );
     let log = tempfile::NamedTempFile::new().unwrap();
-    let mut command = Command::new(current_exe().unwrap());
-    command.args([std::thread::current().name().unwrap(), "--exact"]).envs(settings.iter().copied());
+    let mut command = crate::checks::rerun_test("");
+    command.envs(settings.iter().copied());
     command.env("SINTERED_TEST_BODY", place).env("CUDA_SIM_CALLS", log.path());
     let output = command.output().unwrap();
     let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();

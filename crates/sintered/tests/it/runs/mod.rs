@@ -52,15 +52,9 @@ fn contents(folder: impl AsRef<Path>) -> BTreeMap<PathBuf, Vec<u8>> {
 }
 
 /// Runs the calling test again in a new process, in which [`childs_folder`] gives `folder`. `shell` runs before it.
-/// If the tests are for another processor, `TEST_EMULATOR` names what runs them.
 fn rerun(folder: &Path, shell: &str) -> Command {
-    let mut command = Command::new("sh");
-    command
-        .arg("-c")
-        .arg(format!("{shell}\nexec $TEST_EMULATOR \"$@\""))
-        .arg("sh")
-        .arg(std::env::current_exe().unwrap());
-    command.args(["--exact", std::thread::current().name().unwrap(), "--nocapture"]).env("CHILDS_FOLDER", folder);
+    let mut command = crate::checks::rerun_test(shell);
+    command.env("CHILDS_FOLDER", folder);
     command
 }
 
