@@ -108,17 +108,23 @@ const MIN_MATMUL_ROWS: usize = 24;
 /// that. On a Zen 5, the benchmark's `nnue` workload took 7% longer with 1, and no less time with 8.
 const TILE_BYTES_PER_TABLE_BYTE: usize = 3;
 
+/// A much wider op in the same chain shrinks the tiles, and with them the sparse op's own part, while the cost of its
+/// table stays. This bounds that. On a Zen 5, forty concatenated lookups took 2 to 4 times as long without it.
+const MAX_TABLE_BYTES_PER_TILE_BYTE: usize = 2;
+
 /// A table may exceed [`TILE_BYTES`] if the batch has this many times its bytes, which leaves room for several tiles.
 const BATCH_BYTES_PER_TABLE_BYTE: usize = 16;
 
 /// Most kernels run well on a tile that fits the cache, provided that what all tiles share fits too.
 fn tile_request(op: &Op, footprint: TileFootprint) -> Option<TileRequest> {
-    let TileFootprint { cut_bytes, shared_bytes, .. } = footprint;
+    let TileFootprint { rows, cut_bytes, shared_bytes } = footprint;
     let is_sparse = matches!(op, Op::SparseMatmul(_) | Op::SparseMatmulGrad(_) | Op::SparseDots(_));
     if is_sparse && shared_bytes > MINOR_OPERAND_BYTES {
         let max_table_bytes = TILE_BYTES.max(cut_bytes / BATCH_BYTES_PER_TABLE_BYTE);
         let tile_bytes = TILE_BYTES_PER_TABLE_BYTE * shared_bytes.max(TILE_BYTES);
-        return (shared_bytes <= max_table_bytes).then_some(TileRequest { tile_bytes, min_rows: 1 });
+        let bytes_per_row = (cut_bytes / rows.max(1)).max(1);
+        let min_rows = (shared_bytes / MAX_TABLE_BYTES_PER_TILE_BYTE).div_ceil(bytes_per_row);
+        return (shared_bytes <= max_table_bytes).then_some(TileRequest { tile_bytes, min_rows });
     }
     let min_rows = if matches!(op, Op::Matmul(_)) { MIN_MATMUL_ROWS } else { 1 };
     (shared_bytes <= TILE_BYTES).then_some(TileRequest { tile_bytes: TILE_BYTES, min_rows })

@@ -200,6 +200,18 @@ fn a_long_loop_of_sparse_lookups_does_not_keep_all_their_results() {
 }
 
 #[test]
+fn a_wide_op_does_not_cut_narrow_sparse_ops_into_tiny_tiles() {
+    let (lookup, head) = (SparseLinear::new(96, 512), Linear::new(40 * 512, 1));
+    let step = |views: &Vec<SparseTensor>| {
+        let hidden = Tensor::cat(&views.iter().map(|view| lookup.forward(view)).collect::<Vec<_>>(), 1);
+        grad(&head.forward(&hidden.squared_clipped_relu()).square().mean(), &[lookup.weight()])
+    };
+    let plan = compile(step).explain(&sparse_views(64, 40)).unwrap();
+    let is_tiled_gradient = |kernel: &String| kernel.starts_with("tiled(") && kernel.contains("sparse_matmul_grad");
+    assert!(!plan.kernels().iter().any(is_tiled_gradient), "{plan}");
+}
+
+#[test]
 fn sparse_views_that_are_concatenated_apart_or_have_other_rows_are_batched_apart() {
     let lookup = SparseLinear::new(96, 8);
     let forward = |views: &Vec<SparseTensor>| {
