@@ -105,10 +105,9 @@ impl<T> Scoped<T> {
         Some(f(self.value.borrow_mut().as_mut()?))
     }
 
-    #[inline(never)]
-    pub fn replace(&self, value: Option<T>) -> Option<T> {
-        self.is_set.set(value.is_some());
-        self.value.replace(value)
+    pub fn replace(&self, mut value: Option<T>) -> Option<T> {
+        self.swap(&mut value);
+        value
     }
 
     /// Runs `f` with `value` in place of the current one. Afterwards `value` holds whatever `f` has made of it.
