@@ -372,8 +372,9 @@ impl Product for WinogradConv {
         let (work, packed) = (16.0 * packed.len() as f64, Disjoint::new(packed));
         // A unit of one panel is just rows, so threads can share those too. All of them read the result, so it
         // takes several to repay moving it between their caches.
-        let can_cut_rows = self.unit_width == self.tile_width;
-        let pieces = if can_cut_rows { (tasks_to_fill_threads(work) / 2).div_ceil(units).clamp(1, LINE) } else { 1 };
+        let threads = tasks_to_fill_threads(work);
+        let cuts_rows = self.unit_width == self.tile_width && threads >= 4;
+        let pieces = if cuts_rows { threads.div_ceil(units).min(LINE) } else { 1 };
         for_each_range(units * pieces, work, &|tasks| {
             let mut local = ThreadScratch::new::<f32>(len);
             let taps = MatrixStack::carve(&mut local.slice(len), TAPS, self.unit_size());
