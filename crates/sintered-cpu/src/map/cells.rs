@@ -63,7 +63,7 @@ impl CellGrid {
     }
 
     pub fn slots(&self) -> Slots {
-        Slots { count: self.slot_counts().iter().product(), are_cleared_by_tiles: self.sums_columns }
+        Slots { count: self.slot_counts().iter().product(), are_cleared_by_tasks: self.sums_columns }
     }
 
     /// Counts a finished rectangle, and calls `run` with the slot, rows and columns of each cell that it completes.

@@ -68,7 +68,7 @@ impl MapEpilogue {
         let mut inputs = SmallVec::<[Input; 32]>::from_slice(&[Input::Output(0)]);
         inputs.extend_from_slice(others);
         let (first_output, loops) = (inputs.len(), &self.prepared.loops);
-        let no_slots = Slots { count: 0, are_cleared_by_tiles: false };
+        let no_slots = Slots { count: 0, are_cleared_by_tasks: false };
         let (slots, cells) = self.cells.as_ref().map_or((no_slots, 1), |grid| (grid.slots(), grid.cells()));
         // A small product would notice the workspace.
         let (one_counter, mut counters) = ([AtomicU32::new(0)], None);
@@ -82,7 +82,7 @@ impl MapEpilogue {
                 starts[first_output] = starts[0];
                 let (call, height) = (MapCall { starts: &starts, ..*call }, loops.rows().size);
                 let run = |slot: usize, [rows, columns]: [Range<usize>; 2]| {
-                    if slots.are_cleared_by_tiles {
+                    if slots.are_cleared_by_tasks {
                         // SAFETY: this is a cell, and no other in its slot has these columns.
                         unsafe { self.prepared.reductions.clear_columns(call.totals, slot, &columns) };
                     }

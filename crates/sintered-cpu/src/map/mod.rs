@@ -78,9 +78,14 @@ struct MapKernel {
 
 impl Kernel for MapKernel {
     fn run(&self, inputs: Inputs<'_>, outputs: Outputs<'_, '_>) -> Result<(), Fault> {
-        let slots = Slots { count: self.grid.slots, are_cleared_by_tiles: false };
+        let tasks_are_slots = self.grid.slots > 1 && self.grid.tasks() == self.grid.slots;
+        let slots = Slots { count: self.grid.slots, are_cleared_by_tasks: tasks_are_slots };
         self.prepared.run(inputs, outputs, slots, &|call| {
             for_each_range(self.grid.tasks(), self.grid.work, &|tasks| {
+                if tasks_are_slots {
+                    // SAFETY: each task is in one range, and no other task uses its slot.
+                    tasks.clone().for_each(|slot| unsafe { self.prepared.reductions.clear_slot(call.totals, slot) });
+                }
                 // SAFETY: the tiles of all tasks cover the domain once, and those of tasks that share a slot add to
                 // different totals.
                 self.grid.for_each_tile(tasks, |tile| unsafe { self.prepared.run_tile(call, tile) });

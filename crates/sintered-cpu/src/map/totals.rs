@@ -53,8 +53,9 @@ pub(super) struct Reductions {
 #[derive(Clone, Copy)]
 pub(super) struct Slots {
     pub count: usize,
-    /// Whether each tile will call [`Reductions::clear_columns`], which saves a pass over all the slots.
-    pub are_cleared_by_tiles: bool,
+    /// Whether each task will call [`Reductions::clear_slot`] or [`Reductions::clear_columns`], which saves a pass over
+    /// all the slots.
+    pub are_cleared_by_tasks: bool,
 }
 
 /// The totals of every slot during one call.
@@ -143,7 +144,7 @@ impl Reductions {
         let mut memory = Workspace::new::<f64>(slots.count * self.slot_len)?;
         let all = memory.slice::<f64>();
         let work = CLEARING_COST * all.len() as f64;
-        if !slots.are_cleared_by_tiles {
+        if !slots.are_cleared_by_tasks {
             for_each_slice(all, LINE, work, &|line, totals| self.clear(line * LINE, totals));
         }
         Ok(Totals { start: memory.slice().as_mut_ptr(), memory: Some(memory) })
@@ -159,6 +160,16 @@ impl Reductions {
                 totals[start..end].fill(reducer.identity());
             }
         }
+    }
+
+    /// Sets all the totals of a slot to their identities.
+    ///
+    /// # Safety
+    /// The slot must exist, and no other thread may use it.
+    pub unsafe fn clear_slot(&self, totals: &Totals, slot: usize) {
+        let first = slot * self.slot_len;
+        // SAFETY: the caller's promise.
+        self.clear(first, unsafe { std::slice::from_raw_parts_mut(totals.start.add(first), self.slot_len) });
     }
 
     /// Sets the totals of some columns to their identities, where each reduction has one result for each column.
