@@ -21,7 +21,9 @@ use crate::matmul::microkernel::BlockProduct;
 use crate::matmul::prefetch::PrefetchRegion;
 use crate::matmul::split::SplitK;
 use crate::matmul::view::{LINE, MatrixView, Panels, tile_width};
-use crate::partition::{AxisSplit, CLEAR_GAIN, estimated_job_time, estimated_time, even_part, slots_for, subranges};
+use crate::partition::{
+    AxisSplit, BARRIER_WORK, CLEAR_GAIN, estimated_job_time, estimated_time, even_part, slots_for, subranges,
+};
 use crate::pool::Disjoint;
 use crate::product::{Epilogue, Factors, Product};
 use crate::scratch::{ThreadScratch, Workspace};
@@ -34,6 +36,8 @@ const FEW_TILES: BlockSizes = BlockSizes { tiles: 256, inputs: 48, outputs: 64 }
 const MAX_ROWS: usize = MANY_TILES.inputs + MAX_LANES;
 /// Each part repeats the last transform. On a Zen 3, 16 tasks take up to 9% more time in all than 4.
 const ENOUGH_TASKS: usize = 16;
+/// With fewer multiply-adds, moving the images and the result between cores can cost more than sharing a block saves.
+const LEAST_WORK_TO_SHARE: f64 = 16.0 * BARRIER_WORK;
 /// For many threads, up to this many elements of transformed tiles may be kept in memory.
 const MAX_SHARED_ELEMENTS: usize = 5 << 20;
 
@@ -66,6 +70,9 @@ impl WinogradWeightGradient {
     }
 
     fn fitted_to_threads(self) -> Self {
+        if self.tiling.work() < LEAST_WORK_TO_SHARE {
+            return self;
+        }
         let can_share_tiles = self.transformed_elements() <= MAX_SHARED_ELEMENTS;
         let mut best = (CLEAR_GAIN * self.estimated_time(), self);
         for shares in 1..=self.rows.piece_len / LINE {

@@ -46,7 +46,7 @@ impl ImageTaskSearch<'_> {
         }
         let strip_widths = [self.unit_width, 2 * LINE, LINE].into_iter().filter(|_| count <= MAX_STAGED_TILES);
         let all_strips = strip_widths.map(|width| Some(AxisSplit::by_step(self.columns.len, width)));
-        let mut best = (CLEAR_GAIN * self.time(usual), usual);
+        let mut best = (CLEAR_GAIN * self.time(usual) - self.cost_of_leaving_one_thread(usual), usual);
         for strips in [None].into_iter().chain(all_strips) {
             for tasks_per_thread in [1, 2, 3, 4, 8] {
                 let pieces = tasks_per_thread * threads / strips.unwrap_or(self.columns).count;
@@ -61,6 +61,16 @@ impl ImageTaskSearch<'_> {
             }
         }
         best.1
+    }
+
+    /// A single task finds the transformed filters in its own cache. Other threads would have to fetch them from there.
+    fn cost_of_leaving_one_thread(&self, usual: ImageTasks) -> f64 {
+        /// For each element, in multiply-adds.
+        const FETCH_COST: f64 = 12.0;
+
+        let ImageTiling { tile, input, output, .. } = *self.tiling;
+        let filters = tile.filter_positions() * input.channels * output.channels;
+        if usual.tiles.count * self.columns.count == 1 { FETCH_COST * filters as f64 } else { 0.0 }
     }
 
     /// The estimated time of a call, in multiply-adds.
