@@ -7,7 +7,7 @@ use crate::kernel::{Input, Inputs, Kernel, Outputs};
 use crate::map::MapKernel;
 use crate::map::prepared::{Evaluator, PreparedMap};
 use crate::map::tiles::TileGrid;
-use crate::simd::Isa;
+use crate::simd::{FlushDenormals, Isa};
 use crate::testing::assert_close;
 
 /// Floats after each output that must stay as they are.
@@ -32,6 +32,8 @@ fn both_ways(isa: Isa, map: &Map, specs: &[Spec], inputs: &[Vec<f32>]) -> [Vec<V
         let reads: Vec<_> = inputs.iter().map(|input| Input::Bytes(bytemuck::cast_slice(input))).collect();
         let writes = results.iter_mut().zip(&outputs).map(|(all, spec)| &mut all[..spec.numel()]);
         let mut writes: Vec<_> = writes.map(bytemuck::cast_slice_mut).collect();
+        // The back end does this around every kernel. Without it, a result would depend on which thread computes it.
+        let _flush = FlushDenormals::begin();
         kernel.run(Inputs(&reads), Outputs(&mut writes)).unwrap();
         results
     })
