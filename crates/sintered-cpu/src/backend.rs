@@ -12,6 +12,7 @@ use smallvec::SmallVec;
 use crate::custom::CustomCall;
 use crate::executable::LoadedPlan;
 use crate::kernel::{Input, Inputs, Outputs, Selection, SignedKernel, accept};
+use crate::matmul::grouped::{self, GroupedAxis};
 use crate::memory::HostBuffer;
 use crate::simd::{FlushDenormals, Isa};
 use crate::timeline::Signature;
@@ -44,6 +45,8 @@ fn select<'a>(isa: Isa, op: &'a Op, inputs: &'a [Spec], outputs: &'a [Spec]) -> 
             accept(move || product::alone(plan_product(&outputs[0])))
         }
         Op::NarrowMatmul(op) => accept(move || narrow::prepare(isa, op, inputs, outputs)),
+        Op::GroupedMatmul(op) => grouped::select(isa, GroupedAxis::Rows, op.precision, inputs),
+        Op::GroupedMatmulGrad(op) => grouped::select(isa, GroupedAxis::Depth, op.precision, inputs),
         Op::Recurrent(op) => recurrent::select_forward(isa, op, inputs),
         Op::RecurrentGrad(op) => recurrent::select_backward(isa, op, inputs),
         Op::MaxPool(op) => pooling::select_max(isa, op, &inputs[0], outputs),

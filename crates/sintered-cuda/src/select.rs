@@ -41,6 +41,7 @@ pub fn select<'a>(hardware: Hardware, op: &'a Op, inputs: &[Spec], outputs: &[Sp
             heavy(&|| conv::select(hardware, op, direction, inputs, &outputs[0]))
         }
         Op::NarrowMatmul(op) => heavy(&|| narrow::select(op, inputs)),
+        Op::GroupedMatmul(_) | Op::GroupedMatmulGrad(_) => Err(NoKernel("cuBLAS needs the group sizes on the host")),
         Op::Attention(op) => heavy(&|| attention::select_forward(hardware, op, inputs)),
         Op::AttentionGrad(op) => heavy(&|| attention::select_backward(hardware, op, inputs)),
         Op::Recurrent(op) => heavy(&|| recurrent::select_forward(hardware, op, inputs)),

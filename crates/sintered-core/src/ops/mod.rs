@@ -14,6 +14,7 @@ mod distance;
 mod dynamic;
 mod einsum;
 mod embedding;
+mod grouped;
 mod index;
 mod join;
 mod map;

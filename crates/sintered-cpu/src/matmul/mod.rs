@@ -9,11 +9,13 @@
 //! | [`split`], [`epilogue_feed`] | running the tasks on threads, split-K, and handing finished blocks to a fused map |
 //! | [`pack`], [`microkernel`], [`dots`] | the inner routines, which are compiled for each instruction set |
 //! | [`view`], [`prefetch`] | the unchecked views that those take |
+//! | [`grouped`] | groups of rows whose sizes are known only during the call |
 //! | [`pairs`], [`mod@plain`] | `bf16` dot-product instructions, and `f64` and `i64` |
 
 pub(crate) mod blocked;
 pub(crate) mod dots;
 pub(crate) mod epilogue_feed;
+pub(crate) mod grouped;
 pub(crate) mod microkernel;
 pub(crate) mod pack;
 mod pairs;

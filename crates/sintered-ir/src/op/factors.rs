@@ -2,7 +2,7 @@
 
 use smallvec::{SmallVec, smallvec};
 
-use super::{Op, Precision, ProductInputs};
+use super::{GroupedInputs, Op, Precision, ProductInputs};
 
 impl Op {
     /// The number formats, if this is a matmul, a convolution or one of its gradients.
@@ -13,7 +13,7 @@ impl Op {
         }
     }
 
-    /// The number formats of any op that has them: those of [`Op::precision`], attention and recurrent layers.
+    /// The number formats of any op that has them: those of [`Op::precision`], grouped matmuls, attention and recurrent layers.
     pub fn formats(&self) -> Option<Precision> {
         self.clone().formats_mut().copied()
     }
@@ -25,6 +25,8 @@ impl Op {
             Self::Conv(conv) => Some(&mut conv.precision),
             Self::ConvInputGrad(op) => Some(&mut op.conv.precision),
             Self::ConvWeightGrad(op) => Some(&mut op.conv.precision),
+            Self::GroupedMatmul(op) => Some(&mut op.precision),
+            Self::GroupedMatmulGrad(op) => Some(&mut op.precision),
             Self::Attention(attention) => Some(&mut attention.precision),
             Self::AttentionGrad(op) => Some(&mut op.attention.precision),
             Self::Recurrent(layer) => Some(&mut layer.precision),
@@ -44,6 +46,10 @@ impl Op {
             Self::AttentionGrad(op) => {
                 let at = op.inputs(0..);
                 smallvec![at.gradient, at.forward.q, at.forward.k, at.forward.v]
+            }
+            Self::GroupedMatmul(_) | Self::GroupedMatmulGrad(_) => {
+                let at = GroupedInputs::positions();
+                smallvec![at.first, at.second]
             }
             _ if self.precision().is_some() => {
                 let at = ProductInputs::positions();

@@ -9,6 +9,7 @@ mod collective;
 mod custom;
 mod factors;
 mod fused;
+mod grouped;
 mod index;
 mod map;
 mod movement;
@@ -33,6 +34,7 @@ pub use attention::{
 pub use collective::{Carrier, Collective, Dispatch, Exchange, Phase};
 pub use custom::{Barrier, Custom, CustomKernel};
 pub use fused::{Fused, FusedSparseGrad, Pack, Packing};
+pub use grouped::{GroupedInputs, GroupedMatmul, GroupedMatmulGrad};
 pub use index::{ArgReduce, Combine, Gather, GatherInputs, Scatter, ScatterInputs};
 pub use map::{Fold, Map, Reduction};
 pub use movement::{Concat, Pad, View};
@@ -149,7 +151,7 @@ macro_rules! with_primitives {
             Attention, AttentionGrad,
             Scan, ArgSort, Check,
             Matmul, Conv, ConvInputGrad, ConvWeightGrad,
-            NarrowMatmul,
+            NarrowMatmul, GroupedMatmul, GroupedMatmulGrad,
             Recurrent, RecurrentGrad,
             SparseMatmul, SparseMatmulGrad, SparseDots,
             MaxPool, MaxPoolGrad, AvgPool, AvgPoolGrad,

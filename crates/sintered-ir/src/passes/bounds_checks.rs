@@ -9,11 +9,13 @@
 //! them along an axis that is no longer. Kernels still check them. What changes is the schedule, since every write to
 //! state waits for the last node that can fail. So the gradient of an embedding does not hold back the updates of other
 //! weights, and a scatter into a KV cache can run in place even if a token is sampled after it. It is bit-exact.
+//!
+//! The group sizes of a grouped matmul are likewise known to be good once a node has checked them against as many rows.
 
 use foldhash::HashSet;
 
 use crate::graph::{Graph, Operand, ValueId};
-use crate::op::{Gather, Op, Scatter};
+use crate::op::{Gather, GroupedInputs, Op, Scatter};
 
 /// Some indices, however they are broadcast, and the size that they are checked against.
 #[derive(PartialEq, Eq, Hash)]
@@ -40,6 +42,7 @@ impl BoundsCheck {
 
 pub(super) fn eliminate_bounds_checks(mut graph: Graph) -> Graph {
     let mut checked: HashSet<BoundsCheck> = HashSet::default();
+    let mut checked_group_sizes: HashSet<BoundsCheck> = HashSet::default();
     // For each value, a number that all its elements are known to be below.
     let mut known_limits = graph.table(usize::MAX);
     for node in &mut graph.nodes {
@@ -51,6 +54,10 @@ pub(super) fn eliminate_bounds_checks(mut graph: Graph) -> Graph {
                 let (indices, limit) = (&node.inputs[1], size(axis));
                 let is_first_check = checked.insert(BoundsCheck::new(indices, limit));
                 node.can_fail &= is_first_check && known_limits[indices.value] > limit;
+            }
+            Op::GroupedMatmul(_) | Op::GroupedMatmulGrad(_) => {
+                let sizes = GroupedInputs::of(&node.inputs).sizes;
+                node.can_fail &= checked_group_sizes.insert(BoundsCheck::new(sizes, size(0)));
             }
             _ => {}
         }

@@ -48,6 +48,6 @@ pub use self::sequential::Sequential;
 pub use self::shape::{Flatten, FlattenAxes, Reshape};
 pub use self::sparse_linear::SparseLinear;
 pub use self::transformer::{
-    AttentionMask, KvCache, MultiheadAttention, Transformer, TransformerConfig, TransformerDecoder,
+    AttentionMask, KvCache, MixtureOfExperts, MultiheadAttention, Transformer, TransformerConfig, TransformerDecoder,
     TransformerDecoderLayer, TransformerEncoder, TransformerEncoderLayer,
 };

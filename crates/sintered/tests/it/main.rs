@@ -10,6 +10,7 @@ mod datasets;
 mod derivatives;
 mod devices;
 mod docs;
+mod experts;
 mod field_cases;
 mod files;
 mod formats;

@@ -3,6 +3,7 @@
 mod attention;
 mod cache;
 mod config;
+mod experts;
 mod layers;
 mod mask;
 mod stacks;
@@ -10,6 +11,7 @@ mod stacks;
 pub use attention::MultiheadAttention;
 pub use cache::KvCache;
 pub use config::TransformerConfig;
+pub use experts::MixtureOfExperts;
 pub use layers::{TransformerDecoderLayer, TransformerEncoderLayer};
 pub use mask::AttentionMask;
 pub use stacks::{Transformer, TransformerDecoder, TransformerEncoder};
