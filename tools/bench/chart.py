@@ -1,39 +1,53 @@
-"""Draws docs/benchmark.svg from the tables of step times in docs/performance.md. It needs matplotlib."""
+"""Draws docs/benchmark.svg from a table of step times, as peers/compare.py prints it. It needs matplotlib.
 
+python tools/bench/chart.py [FILE]    # by default, the first such table in docs/performance.md
+"""
+
+import re
+import sys
 from pathlib import Path
 
 import matplotlib.pyplot as plt
 
 DOCS = Path(__file__).parents[2] / "docs"
-WORKLOADS = ["tiny", "mlp", "cnn", "resnet", "gpt", "lstm", "nnue"]
-PEERS = ["PyTorch", "torch.compile", "JAX", "burn", "candle", "fastnn", "acyclib"]
-OURS = "Compiled"
+COLOURS = {"eager": "#8a97a8", "compiled": "#d9541e"}
+# As in `12.5 (2.31x)`.
+SPEED_UP = re.compile(r"\(([\d.]+)x\)")
 
 
-def slowdowns(page: str) -> dict[str, dict[str, float]]:
-    """For each workload, each peer's time over ours. The first table that has a contender counts."""
-    found: dict[str, dict[str, float]] = {workload: {} for workload in WORKLOADS}
+def speed_ups(page: str) -> dict[str, dict[str, float]]:
+    """For each workload, the speed-up of each of our modes over the fastest peer."""
     for block in page.split("\n\n"):
-        header, *rows = ([cell.strip(" `") for cell in line.split("|")[1:-1]] for line in block.splitlines())
-        for row in (row for row in rows if row and row[0] in found and set(PEERS) & set(header)):
-            times = {name: cell.split()[0].replace(",", "") for name, cell in zip(header, row, strict=True) if cell}
-            for name in (name for name in [OURS, *PEERS] if name in times):
-                found[row[0]].setdefault(name, float(times[name]))
-    return {workload: {peer: ms[peer] / ms[OURS] for peer in PEERS if peer in ms} for workload, ms in found.items()}
+        table = [[cell.strip(" `") for cell in line.split("|")[1:-1]] for line in block.splitlines() if "|" in line]
+        if not (table and SPEED_UP.search(block)):
+            continue
+        modes = {column: name.lower() for column, name in enumerate(table[0]) if name.lower() in COLOURS}
+        if modes:
+            return {
+                row[0]: {mode: float(found[1]) for at, mode in modes.items() if (found := SPEED_UP.search(row[at]))}
+                for row in table[2:]
+            }
+    sys.exit("there is no table with speed-ups in a column named `eager` or `compiled`")
 
 
 def main() -> None:
-    plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "font.family": "sans-serif", "font.size": 9})
-    figure, panels = plt.subplots(1, len(WORKLOADS), figsize=(11, 2.7), sharex=True, sharey=True, layout="constrained")
-    for panel, (workload, peers) in zip(panels, slowdowns((DOCS / "performance.md").read_text()).items(), strict=True):
-        ratios = {"Sintered": 1.0} | peers
-        bars = panel.barh([*ratios], [*ratios.values()], color=["#d9541e"] + ["#8a97a8"] * len(peers), log=True)
-        panel.bar_label(bars, [f"{ratio:.{1 if ratio < 10 else 0}f}x" for ratio in ratios.values()], padding=2)
-        panel.set(title=workload, xlim=(0.5, 3000), xticks=[])
-        panel.tick_params(which="both", length=0)
-        panel.spines[["top", "right", "bottom"]].set_visible(False)
-    panels[0].invert_yaxis()
-    figure.suptitle("Time of a training step, as a multiple of Sintered's compiled step (log scale; shorter is faster)")
+    workloads = speed_ups(Path(sys.argv[1] if len(sys.argv) > 1 else DOCS / "performance.md").read_text())
+    plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "font.family": "sans-serif", "font.size": 8})
+    figure, panel = plt.subplots(figsize=(11, 3.2), layout="constrained")
+    for shift, (mode, colour) in zip((-0.2, 0.2), COLOURS.items(), strict=True):
+        ratios = {at + shift: modes[mode] for at, modes in enumerate(workloads.values()) if mode in modes}
+        # Bars start at the peer's speed, so one that loses points down.
+        heights = [ratio - 1 for ratio in ratios.values()]
+        bars = panel.bar([*ratios], heights, width=0.4, bottom=1, color=colour, label=mode)
+        panel.bar_label(bars, [f"{ratio:.{1 if ratio < 10 else 0}f}" for ratio in ratios.values()], padding=2)
+    panel.axhline(1, color="black", linewidth=0.8)
+    panel.set_yscale("log")
+    panel.margins(x=0.01, y=0.1)
+    panel.set_xticks(range(len(workloads)), [name.replace("-", "\n").replace(":", "\n") for name in workloads])
+    panel.tick_params(which="both", length=0, labelleft=False)
+    panel.spines[:].set_visible(False)
+    panel.legend(frameon=False)
+    figure.suptitle("Sintered's training steps: speed-up over the fastest of PyTorch and JAX (log scale)")
     figure.savefig(DOCS / "benchmark.svg", metadata={"Date": None})
 
 

@@ -1,4 +1,5 @@
-//! Case files: a workload's name, sizes and optimiser as metadata, its weights as `param.*` and one batch as `input.*`.
+//! Case files: a workload's name, sizes and optimiser as metadata, its weights as `param.*` and its batch as `input.*`.
+//! Any further batches are `input1.*`, `input2.*` and so on.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -9,61 +10,81 @@ use sintered::module::Parameters;
 use sintered::prelude::*;
 
 use crate::Result;
-use crate::gpt::Gpt;
-use crate::models::{CharLstm, Cnn, Dense, ResNet, Workload};
-use crate::nnue::{Nnue, Views};
+use crate::models::{self, Model, Pair, Sizes, Views, Workload};
 
 /// A workload that is ready to train.
 pub struct Case<I> {
     pub model: Box<dyn Workload<I>>,
     pub optimizer: Box<dyn Optimizer>,
-    pub batch: Batch<I>,
+    /// There is at least one. Steps take them in turn.
+    pub batches: Vec<Batch<I>>,
 }
 
-/// A case with either sort of input.
+/// A case with any sort of input.
 pub enum AnyCase {
     Dense(Case<Tensor>),
+    Pair(Case<Pair>),
     Sparse(Case<Views>),
 }
+
+/// Gives a tensor of one batch by its name.
+type Input<'a> = &'a dyn Fn(&str) -> Result<Tensor>;
 
 impl AnyCase {
     pub fn read(path: &Path) -> Result<Self> {
         let TensorFile { tensors, metadata, .. } = TensorFile::read(path)?;
-        Self::new(tensors, &metadata).map_err(|cause| format!("{}: {cause}", path.display()).into())
+        Self::new(&tensors, &metadata).map_err(|cause| format!("{}: {cause}", path.display()).into())
     }
 
-    fn new(mut tensors: BTreeMap<String, Tensor>, metadata: &BTreeMap<String, String>) -> Result<Self> {
+    fn new(tensors: &BTreeMap<String, Tensor>, metadata: &BTreeMap<String, String>) -> Result<Self> {
         let text = |key: &str| metadata.get(key).ok_or_else(|| format!("it is not a case: its metadata lacks `{key}`"));
-        let (name, sizes): (_, Value) = (text("workload")?, serde_json::from_str(text("sizes")?)?);
+        let (name, sizes) = (text("workload")?, Sizes(serde_json::from_str(text("sizes")?)?));
         let spec = serde_json::from_str(text("optimizer")?)?;
-        let mut input = |name: &str| tensors.remove(name).ok_or_else(|| format!("it lacks the tensor `{name}`"));
-        let targets = input("input.y")?;
-        if name != "nnue" {
-            let batch = Batch { inputs: input("input.x")?, targets };
-            return Case::new(model(name, &sizes)?, tensors, &spec, batch).map(Self::Dense);
+        match models::build(name, &sizes)? {
+            Model::Dense(model) => Case::new(model, tensors, &spec, |input| input("x")).map(Self::Dense),
+            Model::Pair(model, second) => {
+                Case::new(model, tensors, &spec, |input| Ok([input("x")?, input(second)?])).map(Self::Pair)
+            }
+            Model::Sparse(model) => {
+                let features = sizes.get("features")?;
+                let view = |ids: Tensor| SparseTensor::from_padded(ids.try_to_vec::<i32>()?, ids.size(-1), features);
+                let views = |input: Input<'_>| Ok([view(input("us")?)?, view(input("them")?)?]);
+                Case::new(model, tensors, &spec, views).map(Self::Sparse)
+            }
         }
-        let features = size(&sizes, "features")?;
-        let view = |ids: Tensor| SparseTensor::from_padded(ids.try_to_vec::<i32>()?, ids.size(-1), features);
-        let batch = Batch { inputs: [view(input("input.us")?)?, view(input("input.them")?)?], targets };
-        Case::new(Box::new(Nnue::new(features, size(&sizes, "hidden")?)), tensors, &spec, batch).map(Self::Sparse)
     }
 }
 
 impl<I: Tensors> Case<I> {
     fn new(
         model: Box<dyn Workload<I>>,
-        weights: BTreeMap<String, Tensor>,
+        tensors: &BTreeMap<String, Tensor>,
         spec: &Value,
-        batch: Batch<I>,
+        read_inputs: impl Fn(Input<'_>) -> Result<I>,
     ) -> Result<Self> {
-        let weights = weights.into_iter().map(|(name, value)| (name.trim_start_matches("param.").to_owned(), value));
-        model.load_state_dict(weights.collect())?;
-        Ok(Self { optimizer: optimizer(model.parameters(), spec)?, model, batch })
+        let read_batch = |prefix: String| -> Result<Batch<I>> {
+            let input = |name: &str| {
+                let name = format!("{prefix}.{name}");
+                tensors.get(&name).cloned().ok_or_else(|| format!("it lacks the tensor `{name}`").into())
+            };
+            Ok(Batch { inputs: read_inputs(&input)?, targets: input("y")? })
+        };
+        let numbered = (1..).map(|index| format!("input{index}"));
+        let further = numbered.take_while(|prefix| tensors.contains_key(&format!("{prefix}.y")));
+        let batches = ["input".to_owned()].into_iter().chain(further).map(read_batch).collect::<Result<Vec<_>>>()?;
+
+        if batches[0].targets.dtype() == DType::F64 {
+            model.cast(DType::F64);
+        }
+        let weight = |(name, value): (&String, &Tensor)| Some((name.strip_prefix("param.")?.to_owned(), value.clone()));
+        model.load_state_dict(tensors.iter().filter_map(weight).collect())?;
+        Ok(Self { optimizer: optimizer(model.parameters(), spec)?, model, batches })
     }
 
     pub fn into_device(self, device: Device) -> Result<Self> {
         self.model.to_device(device)?;
-        Ok(Self { batch: self.batch.into_device(device)?, ..self })
+        let batches = self.batches.into_iter().map(|batch| batch.into_device(device));
+        Ok(Self { batches: batches.collect::<sintered::Result<_>>()?, ..self })
     }
 
     /// Trains on one batch, and gives its loss.
@@ -74,27 +95,6 @@ impl<I: Tensors> Case<I> {
         self.optimizer.step();
         loss
     }
-}
-
-fn size(sizes: &Value, key: &str) -> Result<usize> {
-    Ok(sizes[key].as_u64().ok_or_else(|| format!("it lacks the size `{key}`"))? as usize)
-}
-
-pub fn model(name: &str, sizes: &Value) -> Result<Box<dyn Workload>> {
-    let size = |key: &str| size(sizes, key);
-    Ok(match name {
-        "tiny" => Box::new(Dense::tiny(size("inputs")?, size("hidden")?, size("outputs")?)),
-        "mlp" => Box::new(Dense::mlp(size("inputs")?, size("hidden")?, size("outputs")?)),
-        "cnn" => Box::new(Cnn::new(size("side")?, size("width")?, size("hidden")?)),
-        "resnet" => Box::new(ResNet::new(size("width")?)),
-        "lstm" => Box::new(CharLstm::new(size("vocab")?, size("width")?, size("hidden")?, size("layers")?)),
-        "gpt" => Box::new(Gpt::new(size("vocab")?, size("context")?, size("width")?, size("heads")?, size("layers")?)),
-        _ => {
-            return Err(
-                format!("the workload `{name}` is not one of tiny, mlp, cnn, resnet, gpt, lstm and nnue").into()
-            );
-        }
-    })
 }
 
 fn optimizer(params: Parameters, spec: &Value) -> Result<Box<dyn Optimizer>> {

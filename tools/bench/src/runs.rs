@@ -23,7 +23,7 @@ const WARM_UP: u64 = 5;
 fn read(path: &Path) -> Result<Case<Tensor>> {
     match AnyCase::read(path).map_err(|cause| Error::other(cause.to_string()))? {
         AnyCase::Dense(case) => Ok(case),
-        AnyCase::Sparse(_) => Err(Error::other("this needs a case with dense inputs")),
+        _ => Err(Error::other("this needs a case with one dense input")),
     }
 }
 
@@ -56,12 +56,12 @@ impl Dataset for Repeated {
 /// The mean step of the trainer, with its progress, logs and report, and that of a compiled loop with no loader.
 pub fn trainer(path: &Path, time: Duration) -> Result<()> {
     let (ours, bare, folder) = (read(path)?, read(path)?, tempfile::tempdir()?);
-    let (bare_step, size) = (step(&bare, None), ours.batch.inputs.size(0));
+    let (bare_step, size) = (step(&bare, None), ours.batches[0].inputs.size(0));
     let (mut totals, mut steps, mut last) = ([Duration::ZERO; 2], 0, Instant::now());
     (Trainer::new(&*ours.model, &ours.optimizer, |batch| ours.model.loss(batch)).folder(folder.path()))
         .on_step(|status| {
             let turn = Instant::now();
-            bare_step.call(&bare.batch).item();
+            bare_step.call(&bare.batches[0]).item();
             if status.step() > WARM_UP {
                 (totals, steps) = ([totals[0] + (turn - last), totals[1] + turn.elapsed()], steps + 1);
             }
@@ -69,7 +69,7 @@ pub fn trainer(path: &Path, time: Duration) -> Result<()> {
             last = Instant::now();
             Ok(())
         })
-        .fit(&DataLoader::new(Repeated(ours.batch.clone()), size))?;
+        .fit(&DataLoader::new(Repeated(ours.batches[0].clone()), size))?;
     let [trainer, bare] = totals.map(|total| 1e3 * total.as_secs_f64() / f64::from(steps));
     let percent = 100.0 * (trainer / bare - 1.0);
     println!("{}", json!({ "steps": steps, "trainer_ms": trainer, "bare_ms": bare, "overhead_percent": percent }));
@@ -88,7 +88,7 @@ pub fn ranks(group: &Group, path: &Path, time: Duration) -> Result<()> {
             group.barrier()?;
             let start = Instant::now();
             if turn > 0 || group.rank() == 0 {
-                step.try_call(&own.batch)?.item();
+                step.try_call(&own.batches[0])?.item();
             }
             if turn == 1 {
                 group.barrier()?;

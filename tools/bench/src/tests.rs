@@ -3,8 +3,8 @@
 use serde_json::json;
 use sintered::prelude::*;
 
-use crate::case::{Case, model};
-use crate::nnue::{Nnue, Views};
+use crate::case::Case;
+use crate::models::{self, Model, Nnue, Sizes, Views};
 
 /// Asserts that three steps have the CPU's losses, eagerly and compiled, and that the plan decomposes nothing.
 #[track_caller]
@@ -14,9 +14,11 @@ fn trains_alike<I: Tensors + Sync>(name: &str, precision: Precision, make: impl 
         let case = make().into_device(device).unwrap();
         let step = compile(|batch: &Batch<I>| case.step(batch, precision));
         if compiled {
-            assert_eq!(step.explain(&case.batch).unwrap().decomposed(), [""; 0], "{name} in {precision}");
+            assert_eq!(step.explain(&case.batches[0]).unwrap().decomposed(), [""; 0], "{name} in {precision}");
         }
-        [(); 3].map(|()| if compiled { step.call(&case.batch) } else { case.step(&case.batch, precision) }.item())
+        [(); 3].map(|()| {
+            if compiled { step.call(&case.batches[0]) } else { case.step(&case.batches[0], precision) }.item()
+        })
     };
     let (want, tolerance) = (losses(Device::cpu(), false), if precision == Precision::F32 { 1e-4 } else { 5e-3 });
     assert!(want[2] < want[0], "{name} does not learn: {want:?}");
@@ -33,9 +35,10 @@ fn dense(name: &str, precision: Precision, batch: fn() -> [Tensor; 2]) {
         "vocab": 12, "context": 5, "heads": 2, "layers": 1,
     });
     trains_alike(name, precision, || {
-        let (model, [inputs, targets]) = (model(name, &sizes).unwrap(), batch());
+        let Ok(Model::Dense(model)) = models::build(name, &Sizes(sizes.clone())) else { panic!("{name} is not dense") };
+        let [inputs, targets] = batch();
         let optimizer = Box::new(Sgd::new(model.parameters(), 1e-3).momentum(0.9));
-        Case { model, optimizer, batch: Batch { inputs, targets } }
+        Case { model, optimizer, batches: vec![Batch { inputs, targets }] }
     });
 }
 
@@ -73,7 +76,7 @@ fn the_sparse_workload_trains_as_on_the_cpu() {
         let view = |step: i32| SparseTensor::from_padded((0..18).map(|at| at * step % 20).collect::<Vec<_>>(), 3, 20);
         let (model, inputs) = (Box::new(Nnue::new(20, 8)), [3, 7].map(|step| view(step).unwrap()));
         let optimizer = Box::new(AdamW::new(model.parameters(), 1e-2));
-        Case { model, optimizer, batch: Batch { inputs, targets: Tensor::rand([6, 1]) } }
+        Case { model, optimizer, batches: vec![Batch { inputs, targets: Tensor::rand([6, 1]) }] }
     });
 }
 

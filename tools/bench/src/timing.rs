@@ -15,6 +15,8 @@ pub enum Span {
     Time(Duration),
     /// Exactly so often, which is at least once.
     Steps(usize),
+    /// Once for each of so many batches. They differ in cost, so their mean counts, and not their median.
+    Batches(usize),
 }
 
 /// Runs the checked steps as the warm-up, then times further steps.
@@ -25,7 +27,7 @@ pub fn report(step: impl Fn() -> f64, span: Span, device: Device) -> Value {
     device.reset_peak_memory();
     losses.extend((1..CHECKED_STEPS).map(|_| step()));
     json!({
-        "step_ms": median_over(step, span) * 1e3,
+        "step_ms": average_over(step, span) * 1e3,
         "first_step_ms": first.as_secs_f64() * 1e3,
         "losses": losses,
         "peak_rss_mb": peak_rss_mb(),
@@ -35,13 +37,13 @@ pub fn report(step: impl Fn() -> f64, span: Span, device: Device) -> Value {
 
 /// The median time of `work`, repeated for `time` and at least thrice.
 pub fn median_seconds<T>(work: impl Fn() -> T, time: Duration) -> f64 {
-    median_over(work, Span::Time(time))
+    average_over(work, Span::Time(time))
 }
 
-fn median_over<T>(work: impl Fn() -> T, span: Span) -> f64 {
+fn average_over<T>(work: impl Fn() -> T, span: Span) -> f64 {
     let (fewest, time) = match span {
         Span::Time(time) => (3, time),
-        Span::Steps(count) => (count, Duration::ZERO),
+        Span::Steps(count) | Span::Batches(count) => (count, Duration::ZERO),
     };
     let (begin, mut times) = (Instant::now(), Vec::new());
     while times.len() < fewest || begin.elapsed() < time {
@@ -49,7 +51,10 @@ fn median_over<T>(work: impl Fn() -> T, span: Span) -> f64 {
         std::hint::black_box(work());
         times.push(start.elapsed().as_secs_f64());
     }
-    median(&mut times)
+    match span {
+        Span::Batches(count) => times.iter().sum::<f64>() / count as f64,
+        _ => median(&mut times),
+    }
 }
 
 /// Of one value at least.

@@ -1,11 +1,8 @@
-//! The models of `peers/workloads.py`, written as a user would write them.
+//! The `tiny`, `mlp`, `cnn`, `resnet` and `lstm` workloads.
 
 use sintered::prelude::*;
 
-/// A model with its loss.
-pub trait Workload<I = Tensor>: Module {
-    fn loss(&self, batch: &Batch<I>) -> Tensor;
-}
+use super::Workload;
 
 /// Three linear layers.
 #[derive(Module)]

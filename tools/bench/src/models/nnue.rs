@@ -2,7 +2,7 @@
 
 use sintered::prelude::*;
 
-use crate::models::Workload;
+use super::Workload;
 
 /// The features of each position as its mover sees them, and as the opponent does.
 pub type Views = [SparseTensor; 2];
