@@ -26,7 +26,7 @@ def parse() -> argparse.Namespace:
     add = parser.add_argument
     add("ops", nargs="*", help="ops, families, or patterns such as '*pool2d'; all by default")
     add("--seed", type=int, default=0)
-    add("--draws", type=int, default=2, metavar="N", help="cases for each op (default: 2)")
+    add("--draws", type=int, default=3, metavar="N", help="cases for each op (default: 3)")
     add("--draw", type=int, metavar="K", help="only the case that the table calls #K")
     add("--size", action="append", choices=SIZES, default=[], help="draw only this size; may be repeated")
     add("--dtype", action="append", choices=[*NUMBERS, "bool"], default=[], help="likewise")

@@ -52,7 +52,8 @@ def size_in_bytes(shape: Any, dtype: str) -> int:
 
 @cache
 def pool(normal: bool) -> torch.Tensor:
-    generator = torch.Generator().manual_seed(0)
+    """Its seed is not the one that PyTorch's side runs with, whose random results would then depend on the inputs."""
+    generator = torch.Generator().manual_seed(1 + normal)
     return torch.randn(POOL, generator=generator) if normal else torch.rand(POOL, generator=generator)
 
 
