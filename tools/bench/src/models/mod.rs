@@ -4,6 +4,7 @@ mod basic;
 mod dlrm;
 mod gnn;
 mod mobilenet;
+mod moe;
 mod nnue;
 mod pinn;
 mod transformers;
@@ -16,6 +17,7 @@ use self::basic::{CharLstm, Cnn, Dense, ResNet};
 use self::dlrm::Dlrm;
 use self::gnn::{Aggregation, Gnn};
 use self::mobilenet::MobileNet;
+use self::moe::Moe;
 pub use self::nnue::{Nnue, Views};
 use self::pinn::Pinn;
 use self::transformers::{Gpt, Text, Vit};
@@ -66,6 +68,7 @@ pub fn build(name: &str, sizes: &Sizes) -> Result<Model> {
         "unet" => pair("t", UNet::new(size("width")?)),
         "mobilenet" => dense(MobileNet::new(size("classes")?)),
         "vit" => dense(Vit::new(size("side")?, size("patch")?, size("width")?, size("heads")?, size("layers")?)),
+        "moe" => dense(Moe::new(sizes)?),
         "gnn-mean" => gnn(Aggregation::Mean)?,
         "gnn-max" => gnn(Aggregation::Max)?,
         "gnn-attention" => gnn(Aggregation::Attention)?,
