@@ -194,6 +194,7 @@ macro_rules! conv {
 
         impl Layer for $name {
             #[inline]
+            #[track_caller]
             fn forward(&self, x: &Tensor) -> Tensor {
                 let (weight, bias) = (self.weight().tensor(), self.bias().map(Param::tensor));
                 if !self.causal {

@@ -209,6 +209,7 @@ fn dequantized_copy(weight: &QuantizedWeight) -> Param {
 }
 
 impl Layer for Linear {
+    #[track_caller]
     fn forward(&self, x: &Tensor) -> Tensor {
         let bias = self.bias.as_ref().map(Param::tensor);
         let y = match &self.quantized {

@@ -286,6 +286,7 @@ impl MultiheadAttention {
 }
 
 impl Layer for MultiheadAttention {
+    #[track_caller]
     fn forward(&self, x: &Tensor) -> Tensor {
         self.forward_masked(x, &AttentionMask::none())
     }

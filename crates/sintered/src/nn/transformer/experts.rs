@@ -120,6 +120,7 @@ impl MixtureOfExperts {
 }
 
 impl Layer for MixtureOfExperts {
+    #[track_caller]
     fn forward(&self, x: &Tensor) -> Tensor {
         self.route_and_run(x).0
     }

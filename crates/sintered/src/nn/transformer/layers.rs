@@ -113,6 +113,7 @@ impl TransformerEncoderLayer {
 }
 
 impl Layer for TransformerEncoderLayer {
+    #[track_caller]
     fn forward(&self, x: &Tensor) -> Tensor {
         self.forward_masked(x, &AttentionMask::none())
     }

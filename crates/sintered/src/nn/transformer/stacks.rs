@@ -92,6 +92,7 @@ impl TransformerEncoder {
 }
 
 impl Layer for TransformerEncoder {
+    #[track_caller]
     fn forward(&self, x: &Tensor) -> Tensor {
         self.forward_masked(x, &AttentionMask::none())
     }
