@@ -39,7 +39,7 @@ fn select<'a>(isa: Isa, op: &'a Op, inputs: &'a [Spec], outputs: &'a [Spec]) -> 
         Op::Check(op) => accept(|| sequence::check::prepare(op, inputs)),
         Op::Iota(_) => accept(random::iota),
         Op::Random(op) => accept(move || random::prepare(isa, op)),
-        Op::Matmul(op) if matmul::is_plain(op, inputs) => accept(|| matmul::plain(inputs)),
+        Op::Matmul(op) if matmul::is_wide(op, inputs) => accept(move || matmul::prepare_wide(isa, inputs)),
         Op::Matmul(_) | Op::Conv(_) | Op::ConvInputGrad(_) | Op::ConvWeightGrad(_) => {
             let plan_product = fused::select_product(isa, op, inputs)?;
             accept(move || product::alone(plan_product(&outputs[0])))

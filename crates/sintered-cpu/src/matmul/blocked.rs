@@ -54,6 +54,7 @@ struct MatmulArguments<'a> {
     left_scratch: usize,
 }
 
+#[derive(Clone)]
 struct MatmulTask {
     /// Which matrix of the batch.
     matrix: usize,
@@ -373,11 +374,24 @@ impl BlockedMatmul {
         let task = &MatmulTask { matrix, rows: 0..m, columns: 0..n, partial: 0, depth: 0..k };
         let (left_scratch, right_scratch) = scratch.split_at_mut(call.left_scratch);
         let target = self.biased_target(call, task, result);
+        let later = &MatmulTask { matrix: matrix + self.plan.matrices_ahead, ..task.clone() };
+        let mut regions;
+        let ahead = match &self.problem.left {
+            LeftFactor::Strided(left) if later.matrix > matrix && later.matrix < self.problem.batch => {
+                regions = [
+                    PrefetchRegion::block(left.matrix(call.left, later.matrix), m, k),
+                    self.right_block_region(call, later, 0),
+                    PrefetchRegion::result(self.target(later, result), m, n),
+                ];
+                &mut regions[..]
+            }
+            _ => &mut [],
+        };
         // SAFETY: the caller's promise, and the matrix is one strip and one block.
         unsafe {
             let left = self.left_strip(call, matrix, [0..m, 0..k], left_scratch);
             let right = self.right_block(call, task, &task.depth, right_scratch);
-            right.multiply(self, [m, k, n], left, target, &mut []);
+            right.multiply(self, [m, k, n], left, target, ahead);
         }
         self.finish_strip(task, 0..m, feed);
     }
@@ -432,7 +446,10 @@ impl RightBlock {
                     Self::Panels(in_place).multiply(of, [m, k, done], left, target, ahead);
                     Self::Panels(rest).multiply(of, [m, k, n - done], left, target.at(0, done), ahead);
                 }
-                Self::Columns(right) => dots::multiply(of.isa, [m, k, n], left, right, target),
+                Self::Columns(right) => {
+                    ahead.iter_mut().for_each(PrefetchRegion::fetch_all);
+                    dots::multiply(of.isa, [m, k, n], left, right, target);
+                }
             }
         }
     }

@@ -7,10 +7,12 @@
 //! | [`tasks`] | cutting the product into tasks for the threads |
 //! | [`blocked`] | running those loops |
 //! | [`split`], [`epilogue_feed`] | running the tasks on threads, split-K, and handing finished blocks to a fused map |
-//! | [`pack`], [`microkernel`], [`dots`] | the inner routines, which are compiled for each instruction set |
+//! | [`pack`], [`square`], [`microkernel`], [`dots`] | the inner routines, which are compiled for each instruction set |
 //! | [`view`], [`prefetch`] | the unchecked views that those take |
 //! | [`grouped`] | groups of rows whose sizes are known only during the call |
-//! | [`pairs`], [`mod@plain`] | `bf16` dot-product instructions, and `f64` and `i64` |
+//! | [`tiny`] | batches of matrices that are too small for a register tile |
+//! | [`pairs`] | `bf16` dot-product instructions |
+//! | [`wide`] | `f64` and `i64` |
 
 pub(crate) mod blocked;
 pub(crate) mod dots;
@@ -19,23 +21,26 @@ pub(crate) mod grouped;
 pub(crate) mod microkernel;
 pub(crate) mod pack;
 mod pairs;
-mod plain;
 mod plan;
 pub(crate) mod prefetch;
 pub(crate) mod problem;
 pub(crate) mod split;
+pub(crate) mod square;
 mod tasks;
 #[cfg(test)]
 pub(crate) mod tests;
+mod tiny;
 pub(crate) mod view;
+mod wide;
 
 use blocked::BlockedMatmul;
 use pairs::Bf16Matmul;
-pub(crate) use plain::{is_plain, plain};
-use problem::{LeftFactor, MatmulProblem, Placement, StridedBatch, sizes};
+use problem::{LeftFactor, MatmulProblem, Placement, StridedProduct};
 use sintered_ir::backend::NoKernel;
 use sintered_ir::op::{Matmul, Precision, ProductInputs};
 use sintered_ir::{DType, Fault, Spec};
+use tiny::TinyMatmul;
+pub(crate) use wide::{is_wide, prepare_wide};
 
 use crate::product::{Epilogue, Factors, PlanProduct, Product, require_unrounded_f32};
 use crate::simd::Isa;
@@ -54,33 +59,19 @@ fn prepare(isa: Isa, pairs: bool, inputs: ProductInputs<&Spec>, result: &Spec) -
     if result.numel() == 0 {
         return Box::new(EmptyProduct);
     }
-    let ProductInputs { first: a, second: b, bias } = inputs;
-    let [mut m, k, n] = sizes(a, b);
-    let (mut left, mut right) = (StridedBatch::of(a), StridedBatch::of(b));
-    // Matrices that follow each other and share their second factor are one taller matrix.
-    while let (Some(&(len, stride)), Some((_, 0))) = (left.batch.last(), right.batch.last())
-        && (m == 1 || stride == m * left.row_stride)
-    {
-        (left.row_stride, m) = (stride / m, m * len);
-        left.batch.pop();
-        right.batch.pop();
-    }
-    let batch = result.numel() / (m * n);
+    let product = StridedProduct::of(inputs.first, inputs.second);
+    let [_, _, k, _] = product.sizes;
     if pairs && k > 0 {
-        return Box::new(Bf16Matmul::new(isa, [batch, m, k, n], left, right));
+        return Box::new(Bf16Matmul::new(isa, product.sizes, product.left, product.right));
     }
-    // A column-major matrix times a vector fills whole vectors only as the transposed product.
-    let is_matrix_times_vector = n == 1 && m > 1;
-    let problem = if is_matrix_times_vector && left.has_contiguous_columns() && bias.is_none() {
-        let (left, right) = (LeftFactor::Strided(right.transposed()), left.transposed());
-        MatmulProblem {
-            placement: Placement::Column,
-            swapped: true,
-            ..MatmulProblem::stacked([batch, 1, k, m], left, right)
-        }
-    } else {
-        MatmulProblem::stacked([batch, m, k, n], LeftFactor::Strided(left), right)
-    };
+    if let Some(tiny) = TinyMatmul::new(isa, &product) {
+        return Box::new(tiny);
+    }
+    let swapped = product.is_better_transposed() && inputs.bias.is_none();
+    let StridedProduct { sizes, left, right } = if swapped { product.transposed() } else { product };
+    let placement = if swapped { Placement::Column } else { Placement::Stacked };
+    let problem =
+        MatmulProblem { placement, swapped, ..MatmulProblem::stacked(sizes, LeftFactor::Strided(left), right) };
     Box::new(BlockedMatmul::new(isa, problem))
 }
 

@@ -123,6 +123,8 @@ pub(super) struct MatmulPlan {
     pub prefetch: bool,
     /// Whether each matrix is so small that it is one task, one block and one strip, and the loops can be skipped.
     pub skip_loops: bool,
+    /// If they are, how many matrices further on the one that is prefetched lies. 0 for none.
+    pub matrices_ahead: usize,
 }
 
 impl MatmulPlan {
@@ -149,9 +151,20 @@ impl MatmulPlan {
             tasks,
             work: total_work(problem),
             prefetch,
+            matrices_ahead: matrices_ahead(problem),
             skip_loops: is_one_step && !prefetch,
         }
     }
+}
+
+/// A batch of small matrices that comes from memory is read in too many short runs for the processor to fetch it ahead.
+fn matrices_ahead(problem: &MatmulProblem) -> usize {
+    /// Working through this many floats takes about as long as a fetch from memory.
+    const DISTANCE: f64 = 1024.0;
+
+    let floats = elements_touched(problem);
+    let is_cached = problem.batch as f64 * floats <= 2.0 * PACKED_BLOCK_FLOATS as f64;
+    if is_cached || floats > 4.0 * L1_FLOATS as f64 { 0 } else { (DISTANCE / floats).ceil() as usize }
 }
 
 /// The elements of both factors and the result, for one matrix of the batch.
@@ -223,6 +236,8 @@ impl FactorAccess {
         const FEW_ROWS: usize = 6 * TILE_ROWS;
         /// How many rows of a streaming right factor are read side by side. On a Zen 3, 4 and 16 are slower.
         const STREAMED_ROWS: usize = 8;
+        /// A shorter row ends before the processor has begun to fetch it ahead.
+        const STREAM_LEN: usize = 256;
 
         let MatmulProblem { m, k, n, ref left, ref right, .. } = *problem;
         let left_is_transposed_copy = matches!(left, LeftFactor::GatheredTransposed(_));
@@ -245,18 +260,19 @@ impl FactorAccess {
         let copy_left = scattered_left.is_some() && !left_streams;
 
         let right_has_long_rows = right.has_contiguous_rows() && !is_compact(right.row_stride);
-        let right_streams = right_has_long_rows && m <= THIN;
+        let right_is_hardly_reused = right_has_long_rows && m <= THIN;
+        let right_streams = right_is_hardly_reused && n >= STREAM_LEN;
         let right_is_whole_vectors = right.has_contiguous_rows() && n % lanes == 0;
         // Many rows read a block many times, so it must fit the L1 cache. For few rows it need only be compact.
         let packing_gains_nothing = block_fits_l1(right.row_stride) || (m <= FEW_ROWS && is_compact(right.row_stride));
-        let right_in_place = right_streams || (right_is_whole_vectors && packing_gains_nothing);
+        let right_in_place = right_is_hardly_reused || (right_is_whole_vectors && packing_gains_nothing);
 
         // Where memory is the limit, a shallower block reads fewer runs of it side by side. With few rows and a
         // row-major right factor, that is up to 25% faster on a Zen 3. A gathered left factor keeps deep blocks, since
         // gathering has a set-up for each block.
         let deepest = if right_streams {
             STREAMED_ROWS
-        } else if left_streams {
+        } else if left_streams || right_is_hardly_reused {
             SHALLOW_BLOCK_DEPTH
         } else if m <= FEW_ROWS && right_has_long_rows && !left.is_gathered() {
             2 * SHALLOW_BLOCK_DEPTH

@@ -73,6 +73,12 @@ impl PrefetchRegion {
         self.lines > 0
     }
 
+    /// Fetches all that is left.
+    pub fn fetch_all(&mut self) {
+        self.per_fetch = self.lines;
+        self.fetch();
+    }
+
     /// Fetches the next few lines.
     #[inline(always)]
     pub fn fetch(&mut self) {

@@ -7,9 +7,42 @@ use smallvec::SmallVec;
 
 use super::view::MatrixView;
 
-/// `[m, k, n]` of checked factors `[.., m, k]` and `[.., k, n]`.
-pub(super) fn sizes(a: &Spec, b: &Spec) -> [usize; 3] {
-    [a.shape()[a.rank() - 2], a.shape()[a.rank() - 1], b.shape()[b.rank() - 1]]
+/// The factors of a matmul, as they lie in memory.
+#[derive(Clone)]
+pub(super) struct StridedProduct {
+    /// `[batch, m, k, n]`.
+    pub sizes: [usize; 4],
+    pub left: StridedBatch,
+    pub right: StridedBatch,
+}
+
+impl StridedProduct {
+    /// From checked factors `[.., m, k]` and `[.., k, n]`.
+    pub fn of(a: &Spec, b: &Spec) -> Self {
+        let [mut m, k, n] = [a.shape()[a.rank() - 2], a.shape()[a.rank() - 1], b.shape()[b.rank() - 1]];
+        let (mut left, mut right) = (StridedBatch::of(a), StridedBatch::of(b));
+        // Matrices that follow each other and share their second factor are one taller matrix.
+        while let (Some(&(len, stride)), Some((_, 0))) = (left.batch.last(), right.batch.last())
+            && (m == 1 || (m > 1 && stride == m * left.row_stride))
+        {
+            (left.row_stride, m) = (stride / m, m * len);
+            left.batch.pop();
+            right.batch.pop();
+        }
+        Self { sizes: [left.batch.iter().map(|&(len, _)| len).product(), m, k, n], left, right }
+    }
+
+    /// A column-major matrix times a vector fills whole vectors only as the transposed product.
+    pub fn is_better_transposed(&self) -> bool {
+        let [_, m, _, n] = self.sizes;
+        n == 1 && m > 1 && self.left.has_contiguous_columns()
+    }
+
+    /// `rightᵀ · leftᵀ`.
+    pub fn transposed(self) -> Self {
+        let [batch, m, k, n] = self.sizes;
+        Self { sizes: [batch, n, k, m], left: self.right.transposed(), right: self.left.transposed() }
+    }
 }
 
 /// A batch of matrices with any strides.
@@ -45,6 +78,7 @@ impl StridedBatch {
     }
 
     /// Where a matrix of the batch starts.
+    #[inline]
     pub fn offset(&self, mut index: usize) -> usize {
         let Some((&(_, outermost), inner)) = self.batch.split_first() else { return 0 };
         let mut offset = 0;
@@ -54,7 +88,7 @@ impl StridedBatch {
         offset + index * outermost
     }
 
-    pub fn matrix(&self, data: &[f32], index: usize) -> MatrixView {
+    pub fn matrix<T>(&self, data: &[T], index: usize) -> MatrixView<T> {
         MatrixView {
             data: data.as_ptr().wrapping_add(self.offset(index)),
             row: self.row_stride,

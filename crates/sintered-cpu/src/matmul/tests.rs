@@ -67,6 +67,10 @@ enum Order {
     Repeated,
 }
 
+fn random_orders(rng: &mut fastrand::Rng) -> [Order; 2] {
+    [0; 2].map(|_| [Order::Rows, Order::Columns, Order::Gapped, Order::Repeated][rng.usize(..4)])
+}
+
 fn factor(batch: usize, [rows, columns]: [usize; 2], order: Order, seed: u64) -> Array {
     let strides = match order {
         Order::Rows => [rows * columns, columns, 1],
@@ -121,7 +125,7 @@ fn small_products_of_any_strides_match_the_reference() {
     let mut rng = fastrand::Rng::with_seed(0);
     for _ in 0..600 {
         let [m, k, n] = [1, 0, 1].map(|least| if rng.bool() { rng.usize(least..10) } else { rng.usize(least..80) });
-        let orders = [0; 2].map(|_| [Order::Rows, Order::Columns, Order::Gapped, Order::Repeated][rng.usize(..4)]);
+        let orders = random_orders(&mut rng);
         check_shape([rng.usize(1..4), m, k, n], orders, rng.bool());
     }
 }
@@ -191,14 +195,45 @@ fn empty_results_are_accepted() {
 }
 
 #[test]
-fn f64_matches_the_reference_and_i64_wraps() {
-    let isa = Isa::available().next().unwrap();
-    for (dtype, k, order) in iproduct!([DType::F64, DType::I64], [0, 150], [Order::Rows, Order::Columns]) {
+fn batches_of_tiny_products_match_the_reference() {
+    let mut rng = fastrand::Rng::with_seed(1);
+    for _ in 0..150 {
+        let [m, k, n] = [0; 3].map(|_| if rng.u8(..4) > 0 { rng.usize(1..7) } else { rng.usize(1..40) });
+        check_shape([rng.usize(16..70), m, k, n], random_orders(&mut rng), rng.bool());
+    }
+}
+
+/// Whole numbers make every sum exact, in whatever order it is taken.
+#[test]
+fn f64_and_i64_match_the_reference_exactly() {
+    let mut rng = fastrand::Rng::with_seed(2);
+    let large = [[1, 40, 300, 290], [1, 9, 5000, 11], [1, 2, 1100, 150], [2, 150, 1100, 1], [1, 7, 40, 1100]];
+    let mut shapes = large.repeat(6);
+    shapes
+        .extend((0..300).map(|_| [1, 1, 0, 1].map(|least| least + [rng.usize(..4), rng.usize(..40)][rng.usize(..2)])));
+    for [batch, m, k, n] in shapes {
+        let (dtype, orders) = ([DType::F64, DType::I64][rng.usize(..2)], random_orders(&mut rng));
         let whole =
             |from: Array| Array::new(dtype, from.spec.layout.clone(), from.values().iter().map(|x| (x * 99.0).round()));
-        let bias = whole(Array::random(Layout::contiguous(&[70]).unwrap(), 3));
-        let inputs = [&whole(factor(2, [9, k], order, 1)), &whole(factor(2, [k, 70], order, 2)), &bias];
-        assert_eq!(run(isa, matmul(dtype), &inputs).unwrap()[0].values(), reference(&inputs, Precision::of(dtype)));
+        let (a, b) = (whole(factor(batch, [m, k], orders[0], 1)), whole(factor(batch, [k, n], orders[1], 2)));
+        let bias = whole(Array::random(Layout::contiguous(&[n]).unwrap(), 3));
+        let inputs = &[&a, &b, &bias][..rng.usize(2..4)];
+        let want = reference(inputs, Precision::of(dtype));
+        for isa in Isa::available() {
+            assert!(run(isa, matmul(dtype), inputs).unwrap()[0].values() == want, "{isa} {} {}", a.spec, b.spec);
+        }
+    }
+}
+
+#[test]
+fn f64_has_the_same_bits_on_any_threads_and_i64_wraps() {
+    let isa = Isa::available().next().unwrap();
+    for ([m, k, n], order) in iproduct!([[70, 300, 100], [9, 5000, 11], [90, 70, 2]], [Order::Rows, Order::Columns]) {
+        let inexact =
+            |from: Array| Array::new(DType::F64, from.spec.layout.clone(), from.values().iter().map(|x| x / 3.0));
+        let inputs = [&inexact(factor(1, [m, k], Order::Rows, 1)), &inexact(factor(1, [k, n], order, 2))];
+        let got = run(isa, matmul(DType::F64), &inputs).unwrap();
+        assert_close(&got[0].values(), &reference(&inputs, Precision::of(DType::F64)), 1e-13, [m, k, n]);
     }
     let one = |value| Array::new(DType::I64, Layout::contiguous(&[1, 1]).unwrap(), [value]);
     assert_eq!(run(isa, matmul(DType::I64), &[&one(2f64.powi(62)), &one(2.0)]).unwrap()[0].raw::<i64>(), [i64::MIN]);

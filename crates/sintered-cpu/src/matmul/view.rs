@@ -41,14 +41,14 @@ pub(crate) fn odd_line_stride(len: usize) -> usize {
 
 /// Element `i, j` is at `data + i · row + j · column`.
 #[derive(Clone, Copy)]
-pub(crate) struct MatrixView {
-    pub data: *const f32,
+pub(crate) struct MatrixView<T = f32> {
+    pub data: *const T,
     pub row: usize,
     pub column: usize,
 }
 
-impl MatrixView {
-    pub fn row_major(data: *const f32, row: usize) -> Self {
+impl<T> MatrixView<T> {
+    pub fn row_major(data: *const T, row: usize) -> Self {
         Self { data, row, column: 1 }
     }
 
@@ -86,21 +86,21 @@ impl Panels {
 
 /// Where a block of a product goes, and what is added to it.
 #[derive(Clone, Copy)]
-pub(crate) struct ResultView {
-    pub data: *mut f32,
+pub(crate) struct ResultView<T = f32> {
+    pub data: *mut T,
     pub row: usize,
     /// Null for nothing.
-    pub addend: *const f32,
+    pub addend: *const T,
     pub addend_row: usize,
 }
 
-impl ResultView {
-    pub fn new(data: *mut f32, row: usize) -> Self {
+impl<T: Copy> ResultView<T> {
+    pub fn new(data: *mut T, row: usize) -> Self {
         Self { data, row, addend: std::ptr::null(), addend_row: 0 }
     }
 
     /// Adds `bias` to each row.
-    pub fn biased(self, bias: Option<&[f32]>) -> Self {
+    pub fn biased(self, bias: Option<&[T]>) -> Self {
         bias.map_or(self, |bias| Self { addend: bias.as_ptr(), addend_row: 0, ..self })
     }
 
