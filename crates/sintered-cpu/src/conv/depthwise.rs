@@ -6,6 +6,7 @@ use std::ops::Range;
 use sintered_ir::Fault;
 use sintered_ir::op::ConvDirection;
 
+use super::addend::Addend;
 use super::geometry::{ConvAxis, ConvGeometry};
 use crate::matmul::split::SplitK;
 use crate::partition::{AxisSplit, even_part, slots_for};
@@ -49,9 +50,10 @@ struct WindowSum {
     factors: [*const f32; 2],
     rows: (usize, [isize; 2]),
     columns: (usize, [isize; 2]),
-    /// Null for nothing.
-    addend: *const f32,
+    addend: Addend,
     result: *mut f32,
+    /// How far the second factor and the result move on from one sum of a run to the next.
+    steps: [usize; 2],
 }
 
 fn tap_range(direction: ConvDirection, axis: &ConvAxis, position: usize) -> TapRange {
@@ -87,7 +89,7 @@ impl Depthwise {
             }
         }
         let pieces = AxisSplit::by_len(width, (PIECE / g.groups).max(16), 1);
-        Self { isa, direction, g, height, pieces, runs, period }
+        Self { isa: isa.for_rows_of(g.groups), direction, g, height, pieces, runs, period }
     }
 
     /// # Safety
@@ -110,11 +112,12 @@ impl Depthwise {
                 factors: [weights, factors.first.as_ptr().wrapping_add(source.wrapping_mul(channels))],
                 rows,
                 columns: (across.count, across.steps),
-                addend: factors.bias.map_or(std::ptr::null(), <[f32]>::as_ptr),
+                addend: Addend::of(factors.bias, 0),
+                steps: [advance, self.period],
                 result: result.wrapping_add((row * self.pieces.len + first + start * self.period) * channels),
             };
             // SAFETY: a tap range holds only taps and sources that exist, and the positions lie in the piece.
-            unsafe { self.sums(sum, end - start, [advance, self.period]) };
+            unsafe { self.sums(sum, end - start) };
         }
     }
 
@@ -137,97 +140,106 @@ impl Depthwise {
                 factors,
                 rows: (1, [0; 2]),
                 columns: (readers.len(), [1, x.stride as isize]),
-                addend: result,
+                addend: Addend::Earlier,
+                steps: [y.dilation * x.input, x.taps],
                 result,
             };
             // SAFETY: these taps read pixels that exist.
-            unsafe { self.sums(sum, down.count, [y.dilation * x.input, x.taps]) };
+            unsafe { self.sums(sum, down.count) };
         }
     }
 
-    /// Takes `count` sums, moving the second factor and the result on by `steps` pixels each time.
+    /// Takes a run of `count` sums.
     ///
     /// # Safety
     /// All that they read and write must be valid.
-    unsafe fn sums(&self, mut sum: WindowSum, count: usize, steps: [usize; 2]) {
+    unsafe fn sums(&self, mut sum: WindowSum, mut count: usize) {
         let channels = self.g.groups;
         for stride in sum.rows.1.iter_mut().chain(&mut sum.columns.1) {
             *stride = stride.wrapping_mul(channels as isize);
         }
+        sum.steps = sum.steps.map(|step| step.wrapping_mul(channels));
         with_simd!(self.isa, |s| s.enter(
             #[inline(always)]
             move || {
-                for _ in 0..count {
+                while count > 0 {
                     // SAFETY: the caller's promise.
-                    unsafe { all_channels(s, &sum, channels) };
-                    let result = sum.result.wrapping_add(steps[1].wrapping_mul(channels));
-                    if sum.addend == sum.result {
-                        sum.addend = result;
-                    }
-                    (sum.factors[1], sum.result) =
-                        (sum.factors[1].wrapping_add(steps[0].wrapping_mul(channels)), result);
+                    let done = unsafe {
+                        match count {
+                            1 => all_channels::<_, 1, 8>(s, &sum, channels),
+                            2 => all_channels::<_, 2, 4>(s, &sum, channels),
+                            3 | 5 | 6 | 9 => all_channels::<_, 3, 2>(s, &sum, channels),
+                            _ => all_channels::<_, 4, 2>(s, &sum, channels),
+                        }
+                    };
+                    let [source_step, result_step] = sum.steps.map(|step| step.wrapping_mul(done));
+                    sum.factors[1] = sum.factors[1].wrapping_add(source_step);
+                    sum.result = sum.result.wrapping_add(result_step);
+                    count -= done;
                 }
             }
         ));
     }
 }
 
+/// Takes `P` sums at once, which share their loads of the first factor, and gives that number.
 #[inline(always)]
-unsafe fn all_channels<S: Simd>(s: S, sum: &WindowSum, channels: usize) {
+unsafe fn all_channels<S: Simd, const P: usize, const V: usize>(s: S, sum: &WindowSum, channels: usize) -> usize {
     let mut at = 0;
     // SAFETY: each call keeps to the caller's channels.
     unsafe {
-        while at + 8 * S::LANES <= channels {
-            some_channels::<S, 8>(s, sum, at, S::LANES);
-            at += 8 * S::LANES;
-        }
-        if at + 4 * S::LANES <= channels {
-            some_channels::<S, 4>(s, sum, at, S::LANES);
-            at += 4 * S::LANES;
+        while at + V * S::LANES <= channels {
+            some_channels::<S, P, V>(s, sum, at, S::LANES);
+            at += V * S::LANES;
         }
         while at < channels {
-            some_channels::<S, 1>(s, sum, at, channels - at);
+            some_channels::<S, P, 1>(s, sum, at, channels - at);
             at += S::LANES;
         }
     }
+    P
 }
 
 /// `V` vectors of up to `len` channels each, from channel `at`.
 #[inline(always)]
-unsafe fn some_channels<S: Simd, const V: usize>(s: S, sum: &WindowSum, at: usize, len: usize) {
+#[expect(clippy::needless_range_loop, reason = "each shape would compile iterators of its own")]
+unsafe fn some_channels<S: Simd, const P: usize, const V: usize>(s: S, sum: &WindowSum, at: usize, len: usize) {
     let step = |[a, b]: [*const f32; 2], by: [isize; 2]| [a.wrapping_offset(by[0]), b.wrapping_offset(by[1])];
-    let (mut sums, mut row) = ([s.zero(); V], step(sum.factors, [at as isize; 2]));
+    let (mut sums, mut row) = ([[s.zero(); V]; P], step(sum.factors, [at as isize; 2]));
     // SAFETY: the caller's promise.
     unsafe {
         for _ in 0..sum.rows.0 {
             let mut pair = row;
             for _ in 0..sum.columns.0 {
-                for (j, sum) in sums.iter_mut().enumerate() {
-                    let [a, b] = step(pair, [(j * S::LANES) as isize; 2]);
-                    *sum = s.read_up_to(a, len).mul_add(s.read_up_to(b, len), *sum);
+                for j in 0..V {
+                    let shared = s.read_up_to(pair[0].add(j * S::LANES), len);
+                    for p in 0..P {
+                        let own = s.read_up_to(pair[1].add(p * sum.steps[0] + j * S::LANES), len);
+                        sums[p][j] = shared.mul_add(own, sums[p][j]);
+                    }
                 }
                 pair = step(pair, sum.columns.1);
             }
             row = step(row, sum.rows.1);
         }
-        for (j, &(mut total)) in sums.iter().enumerate() {
-            if !sum.addend.is_null() {
-                total = total + s.read_up_to(sum.addend.add(at + j * S::LANES), len);
+        for p in 0..P {
+            for j in 0..V {
+                let to = sum.result.add(p * sum.steps[1] + at + j * S::LANES);
+                let addend = match sum.addend {
+                    Addend::Nothing => s.zero(),
+                    Addend::Bias(bias) => s.read_up_to(bias.add(at + j * S::LANES), len),
+                    Addend::Earlier => s.read_up_to(to, len),
+                };
+                s.write_up_to(to, len, sums[p][j] + addend);
             }
-            s.write_up_to(sum.result.add(at + j * S::LANES), len, total);
         }
     }
 }
 
 impl Product for Depthwise {
     fn run(&self, factors: Factors<'_>, result: &mut [f32], epilogue: Option<Epilogue<'_>>) -> Result<(), Fault> {
-        let ([images, filters, outputs], channels) = (self.g.lens(), self.g.groups);
-        let lens = match self.direction {
-            ConvDirection::Forward => [images, filters],
-            ConvDirection::InputGradient => [outputs, filters],
-            ConvDirection::WeightGradient => [outputs, images],
-        };
-        assert!([factors.first.len(), factors.second.len()] == lens);
+        let ([_, filters, _], channels) = (self.g.lens(), self.g.groups);
+        assert!([factors.first.len(), factors.second.len(), result.len()] == self.g.lens_in_order(self.direction));
         assert!(factors.bias.is_none_or(|bias| bias.len() == channels));
         let (rows, work) = (self.g.batch * self.height, 4.0 * self.g.work());
         let tasks = rows * self.pieces.count;

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use sintered_ir::op::Conv;
+use sintered_ir::op::{Conv, ConvDirection};
 
 /// The height or the width of a convolution.
 #[derive(Clone, Copy, Debug)]
@@ -85,6 +85,16 @@ impl ConvGeometry {
     pub fn lens(&self) -> [usize; 3] {
         let filters = self.taps() * self.inputs * self.output_channels();
         [self.input_pixels() * self.input_channels(), filters, self.output_pixels() * self.output_channels()]
+    }
+
+    /// The elements of the two factors of one direction, and of what it computes.
+    pub fn lens_in_order(&self, direction: ConvDirection) -> [usize; 3] {
+        let [images, filters, result] = self.lens();
+        match direction {
+            ConvDirection::Forward => [images, filters, result],
+            ConvDirection::InputGradient => [result, filters, images],
+            ConvDirection::WeightGradient => [result, images, filters],
+        }
     }
 
     /// The multiply-adds of the direct method.

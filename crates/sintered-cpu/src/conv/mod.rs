@@ -3,21 +3,22 @@
 //! | Method | Serves |
 //! |---|---|
 //! | [`winograd`] | 3x3 filters, where its cost model says that it saves time |
-//! | [`depthwise`] | groups of one channel |
-//! | [`merged_groups`] | other groups that are too narrow to fill a vector |
+//! | [`depthwise`] | groups of one channel, if there are enough of them to fill half a vector |
+//! | [`planar`] | groups with too few channels to fill a vector, where its cost model says that it saves time |
 //! | [`im2col`] | any other forward pass or weight gradient |
 //! | [`flipped`] | input gradients with stride 1 and few channels |
 //! | [`col2im`] | any other input gradient |
 //!
 //! [`mod@direct`] chooses among the last three. A *tap* is one position of a filter.
 
+mod addend;
 mod col2im;
 mod depthwise;
 mod direct;
 mod flipped;
 mod geometry;
 mod im2col;
-mod merged_groups;
+mod planar;
 #[cfg(test)]
 mod tests;
 mod winograd;
@@ -25,7 +26,7 @@ mod winograd;
 use depthwise::Depthwise;
 use direct::direct;
 use geometry::ConvGeometry;
-use merged_groups::MergedGroups;
+use planar::PlanarConv;
 use sintered_ir::Spec;
 use sintered_ir::backend::NoKernel;
 use sintered_ir::op::{Conv, ConvArrays, ConvDirection, ProductInputs};
@@ -59,11 +60,15 @@ pub(crate) fn work(isa: Isa, conv: &Conv, direction: ConvDirection, inputs: &[Sp
 }
 
 fn prepare(isa: Isa, direction: ConvDirection, g: ConvGeometry) -> Box<dyn Product> {
-    match winograd::choose(isa, direction, &g) {
-        Some(tile) => winograd::prepare(isa, direction, tile, &g),
-        None if g.groups > 1 && g.inputs == 1 && g.outputs == 1 => Box::new(Depthwise::new(isa, direction, g)),
-        None => {
-            MergedGroups::new(isa, direction, g).map_or_else(|| direct(isa, direction, g), |merged| Box::new(merged))
-        }
+    if let Some(tile) = winograd::choose(isa, direction, &g) {
+        return winograd::prepare(isa, direction, tile, &g);
+    }
+    let is_depthwise = g.groups > 1 && g.inputs == 1 && g.outputs == 1;
+    if is_depthwise && 2 * g.groups >= isa.lanes() {
+        return Box::new(Depthwise::new(isa, direction, g));
+    }
+    match PlanarConv::new(isa, direction, g) {
+        Some(planar) if planar.work() < direct::work(isa, direction, &g) => Box::new(planar),
+        _ => direct(isa, direction, g),
     }
 }

@@ -4,6 +4,7 @@ use sintered_ir::{DType, Layout};
 
 use super::ConvDirection;
 use super::geometry::ConvGeometry;
+use super::planar::PlanarConv;
 use super::winograd::{self, TileKind};
 use crate::matmul::tests::exercise;
 use crate::product::Product;
@@ -157,6 +158,37 @@ fn convolutions_that_span_blocks_and_threads_match_the_reference() {
     }
 }
 
+impl Case {
+    fn check_planar(&self) {
+        self.check_method(3e-6, |isa, direction, g| Some(Box::new(PlanarConv::new(isa, direction, g)?)));
+    }
+}
+
+#[test]
+fn planes_match_the_reference_with_any_options() {
+    let mut rng = fastrand::Rng::with_seed(3);
+    for _ in 0..200 {
+        let groups = [1, 1, 2, 3, 19][rng.usize(..5)];
+        let [inputs, outputs] = [0; 2].map(|_| [1, 1, 2, 3, 4, 5, 6, 19][rng.usize(..8)]);
+        let images = [rng.usize(1..4), groups * inputs, rng.usize(1..14), rng.usize(1..14)];
+        let filters = [groups * outputs, inputs, rng.usize(1..5), rng.usize(1..5)];
+        Case::new(random_conv(&mut rng, groups), images, filters).inspect(|case| case.check_planar());
+    }
+}
+
+#[test]
+fn planes_match_the_reference_across_bands_and_blocks_of_terms() {
+    for (conv, images, filters) in [
+        (conv(1, 1, 1), [2, 3, 45, 151], [2, 3, 3, 3]),
+        (conv(2, 3, 2), [1, 4, 67, 71], [6, 2, 7, 7]),
+        (conv(1, 2, 1), [1, 37, 13, 19], [7, 37, 5, 5]),
+        (conv(1, 1, 9), [23, 36, 5, 4], [36, 4, 3, 3]),
+        (Conv { padding: [[0, 0], [2, 1]], ..conv(3, 0, 1) }, [2, 1, 1, 5000], [3, 1, 1, 5]),
+    ] {
+        Case::new(conv, images, filters).unwrap().check_planar();
+    }
+}
+
 #[test]
 fn depthwise_convolutions_with_any_options_match_the_reference() {
     let mut rng = fastrand::Rng::with_seed(1);
@@ -231,11 +263,12 @@ fn a_nan_or_an_infinity_reaches_only_the_results_that_use_it() {
         case.check_method(3e-6, |isa, direction, g| Some(super::direct(isa, direction, g)));
         case.check_winograd();
     }
-    let mut grouped = Case::new(conv(1, 0, 4), [1, 8, 6, 6], [8, 2, 3, 3]).unwrap();
-    for array in [&mut grouped.images, &mut grouped.gradient] {
-        bytemuck::cast_slice_mut(&mut array.buffer)[8 * 7] = f32::NAN;
+    for (special, poisoned) in iproduct!([f32::NAN, f32::INFINITY], 0..2) {
+        let mut grouped = Case::new(conv(1, 0, 4), [1, 8, 6, 6], [8, 2, 3, 3]).unwrap();
+        let array = if poisoned == 0 { &mut grouped.images } else { &mut grouped.gradient };
+        bytemuck::cast_slice_mut(&mut array.buffer)[8 * 6] = special;
+        grouped.check_planar();
     }
-    grouped.check(3e-6);
 }
 
 #[test]
