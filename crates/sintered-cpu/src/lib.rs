@@ -7,7 +7,7 @@
 //! |---|---|
 //! | The back end: choosing kernels, running plans, the compiler's passes | `backend`, `executable`, `tiled`, `pipeline` |
 //! | Kernels made of others | `fused`, `movement`, `conv`, `attention`, `recurrent`, `narrow` |
-//! | Kernels | `matmul`, `map`, `sparse`, `norm`, `softmax`, `pooling`, `index`, `sequence`, `random`, `custom`, `collective` |
+//! | Kernels | `matmul`, `map`, `sparse`, `norm`, `softmax`, `pooling`, `index`, `resample`, `sequence`, `random`, `custom`, `collective` |
 //! | What a kernel is | `kernel`, `product` |
 //! | Threads, memory and vectors | `partition`, `pool`, `timeline`, `scratch`, `memory`, `simd` |
 //!
@@ -38,6 +38,7 @@ mod pooling;
 mod product;
 mod random;
 mod recurrent;
+mod resample;
 mod scratch;
 mod sequence;
 mod softmax;

@@ -35,6 +35,9 @@ impl Kernel for Padding {
 }
 
 pub(crate) fn pad(isa: Isa, op: &Pad, inputs: &[Spec], outputs: &[Spec]) -> Box<dyn Kernel> {
+    if let Some(in_one_pass) = crate::resample::pad(isa, op, &inputs[0], &outputs[0]) {
+        return in_one_pass;
+    }
     let mut builder = Builder::default();
     let value = builder.push(Instr::Const(op.value));
     let fill =

@@ -27,6 +27,7 @@ pub(crate) const PASSES: &[Pass] = &[
     Pass::HoistScalars,
     Pass::FuseMaps,
     Pass::EliminateDeadCode,
+    Pass::FuseGathers,
     // Save memory, and keep in cache what passes between the kernels that are left.
     Pass::Rematerialise,
     Pass::EliminateDeadCode,

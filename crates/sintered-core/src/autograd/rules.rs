@@ -169,6 +169,7 @@ impl Rules for op::Barrier {}
 impl Rules for op::Pack {}
 impl Rules for op::Fused {}
 impl Rules for op::FusedSparseGrad {}
+impl Rules for op::IndexedMap {}
 impl Rules for op::Tiled {}
 
 macro_rules! table {

@@ -1,8 +1,13 @@
 //! Looking up rows of a table by id, one by one or pooled in bags.
 
+use sintered_ir::op::{Fold, Reduction, has_contiguous_rows};
+use sintered_ir::{AxisSet, Kind};
+
 use crate::error::{InOp, OrPanic, require};
 use crate::formula::formula;
-use crate::{Keep, Result, Tensor};
+use crate::sparse::Parts;
+use crate::trace::is_verbatim;
+use crate::{DType, Keep, Result, Tensor};
 
 /// How [`Tensor::embedding_bag`] pools the rows of a bag.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -66,30 +71,81 @@ impl Tensor {
     ) -> Result<Self> {
         const OP: &str = "embedding_bag";
         require!(ids.rank() == 2, OP, "the ids must have shape [bags, len], not {:?}", ids.shape());
-        let mut rows = self.rows_by_id(ids).in_op(OP)?;
+        require!(self.rank() == 2, OP, "the table must have shape [count, width], not {:?}", self.shape());
+        require!(ids.dtype().is_integer(), OP, "indices must be integers, not {}", ids.dtype());
         require!(self.dtype().is_float(), OP, "needs a float table, not {}", self.dtype());
         if let Some(weights) = weights {
             require!(mode == BagMode::Sum, OP, "weights need BagMode::Sum, not {mode:?}");
             let (got, want) = (weights.shape(), ids.shape());
             require!(got == want, OP, "the weights have shape {got:?}, but the ids have {want:?}");
-            rows = rows.try_mul(weights.unsqueeze(-1)).in_op(OP)?;
         }
+        let len = ids.shape()[1];
         let padding = padding_row(OP, padding_idx, self.shape()[0])?;
-        let Some(padding) = padding.filter(|_| ids.shape()[1] > 0) else {
-            return Ok(match mode {
-                BagMode::Mean if ids.shape()[1] > 0 => rows.mean_axis(1),
-                BagMode::Max if ids.shape()[1] > 0 => first_largest(&rows),
-                _ => rows.sum_axis(1),
-            });
-        };
-        let present = ids.ne(padding).unsqueeze(-1);
-        if mode == BagMode::Max {
-            let largest = first_largest(&present.where_cond(&rows, f64::NEG_INFINITY));
-            return Ok(present.any_axis(1).where_cond(largest, 0.0));
+        let present = padding.filter(|_| len > 0).map(|padding| ids.ne(padding));
+        let present = present.as_ref();
+        if mode == BagMode::Max && len > 0 {
+            return self.bag_maxima(ids, present).in_op(OP);
         }
-        let sum = present.where_cond(&rows, 0.0).sum_axis(1);
+        let sums = self.bag_sums(ids, weights, present).in_op(OP)?;
         let mean = formula!(OP, |sum, count| sum / count.maximum(1.0).cast(sum.dtype()));
-        Ok(if mode == BagMode::Sum { sum } else { mean.apply(&[&sum, &present.sum_axis(1)]) })
+        Ok(match (mode, present) {
+            (BagMode::Mean, Some(present)) => mean.apply(&[&sums, &present.sum_axis(Keep(1))]),
+            (BagMode::Mean, None) => sums / len.max(1),
+            _ => sums,
+        }
+        .cast(self.dtype()))
+    }
+
+    /// The weighted sum of the rows of each bag that are `present`, which is at least `f32`.
+    fn bag_sums(&self, ids: &Self, weights: Option<&Self>, present: Option<&Self>) -> Result<Self> {
+        let is_plain = |x: &Self| x.dtype() == DType::F32 && x.device() == ids.device();
+        let sizes_fit = [self.shape()[0], ids.shape()[0]].into_iter().all(|size| i32::try_from(size).is_ok());
+        // The sparse product would copy any other table whole.
+        if is_plain(self)
+            && weights.is_none_or(is_plain)
+            && has_contiguous_rows(self.spec())
+            && sizes_fit
+            && !is_verbatim()
+        {
+            return self.bag_sums_by_product(ids, weights, present);
+        }
+        let mut rows = self.rows_by_id(ids)?;
+        if let Some(weights) = weights {
+            rows = rows.try_mul(weights.unsqueeze(-1))?;
+        }
+        if let Some(present) = present {
+            rows = present.unsqueeze(-1).where_cond(rows, 0.0);
+        }
+        Ok(rows.reduce(Reduction::Sum, AxisSet::from_iter([1]), Kind::of(self.dtype()).dtype())?.squeeze(1))
+    }
+
+    /// The bags are the rows of a sparse matrix, so nothing is stored for each id, in either direction.
+    fn bag_sums_by_product(&self, ids: &Self, weights: Option<&Self>, present: Option<&Self>) -> Result<Self> {
+        ids.check_ids("embedding_bag", self.shape()[0])?;
+        let (mut ids, mut weights) = (ids.cast(DType::I32), weights.cloned());
+        if let Some(present) = present {
+            // A sparse row ends at its first -1, so the ids move to the front, and all the padding to one more place.
+            let (bags, len) = (ids.shape()[0], ids.shape()[1]);
+            let places = present.where_cond(present.cumsum(1) - 1, len);
+            ids = ids.new_full([bags, len + 1], -1).scatter(1, &places, &present.where_cond(&ids, -1));
+            weights = weights.map(|weights| weights.new_zeros(ids.shape()).scatter_add(1, &places, &weights));
+        }
+        Parts { ids: &ids, offsets: None, values: weights.as_ref() }.times(self, None)
+    }
+
+    /// The largest of each column among the rows of each bag that are `present`. As in PyTorch, the first of equal rows
+    /// gets the whole gradient. Only that element is read again, so the backward pass never sees the other rows.
+    fn bag_maxima(&self, ids: &Self, present: Option<&Self>) -> Result<Self> {
+        let mut rows = self.detach().rows_by_id(ids)?;
+        if let Some(present) = present {
+            rows = present.unsqueeze(-1).where_cond(rows, f64::NEG_INFINITY);
+        }
+        let winners = first_largest(&rows)?;
+        let largest = self.try_gather(0, &ids.try_gather(1, &winners)?)?;
+        let Some(present) = present else { return Ok(largest) };
+        // If a bag has nothing above minus infinity, the first largest can be padding.
+        let of_padding = present.any_axis(Keep(1)).where_cond(self.new_full((), f64::NEG_INFINITY), 0.0);
+        Ok(present.try_gather(1, &winners)?.where_cond(largest, of_padding))
     }
 
     fn rows_by_id(&self, ids: &Self) -> Result<Self> {
@@ -98,9 +154,17 @@ impl Tensor {
     }
 }
 
-/// The maximum along axis 1. As in PyTorch, the first of equal rows gets the whole gradient.
-fn first_largest(rows: &Tensor) -> Tensor {
-    rows.gather(1, &rows.argmax(Keep(1))).squeeze(1)
+/// `argmax(1)` of `[bags, len, width]`, in two maps, which unlike that op fuse with the gather of the rows.
+fn first_largest(rows: &Tensor) -> Result<Tensor> {
+    let len = rows.shape()[1];
+    if len > 1 << f32::MANTISSA_DIGITS || is_verbatim() {
+        return Ok(rows.argmax(1));
+    }
+    let places = Tensor::arange(len).cast(DType::F32).try_to(rows.device())?.unsqueeze(1);
+    let candidates =
+        formula!("embedding_bag", |x, largest, place| (x.eq(largest) | x.ne(x)).select(place, f64::INFINITY));
+    let first = Fold { reduction: Reduction::Min, axes: AxisSet::from_iter([1]) };
+    Ok(candidates.try_fold(&[rows, &rows.max_axis(Keep(1)), &places], &[Some(first)])?[0].squeeze(1).cast(DType::I64))
 }
 
 /// The row that `padding_idx` means in a table of `count`.

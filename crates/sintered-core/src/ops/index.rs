@@ -1,11 +1,11 @@
 //! Finding, reading and writing elements by index. Indices count from 0 and do not wrap.
 
-use sintered_ir::op::{ArgReduce, Combine, Gather, Scatter};
-use sintered_ir::{AxisSet, Dims};
+use sintered_ir::op::{ArgReduce, Combine, Gather, Scatter, ScatterInputs};
+use sintered_ir::{AxisSet, Dims, Spec};
 use smallvec::smallvec;
 
 use crate::autograd::{BackwardStep, Gradients, Rules, Saves};
-use crate::dispatch::{apply, try_apply};
+use crate::dispatch::{Outputs, apply, try_apply};
 use crate::error::{InOp, OrPanic, require};
 use crate::tensor::{axis_index, axis_set};
 use crate::{Axes, DType, Device, Integer, Result, Tensor};
@@ -172,6 +172,31 @@ impl Tensor {
         Ok(column.broadcast_to(&shape))
     }
 
+    /// The first entry alone of each axis along which the tensor is broadcast, among those that `may_cut` picks.
+    pub(super) fn without_repeats(&self, may_cut: impl Fn(usize) -> bool) -> Result<Self> {
+        let is_broadcast = |axis: usize| self.numel() > 0 && self.spec().strides()[axis] == 0;
+        let mut cut =
+            (0..self.rank()).filter(|&axis| is_broadcast(axis) && may_cut(axis) && !crate::trace::is_verbatim());
+        cut.try_fold(self.clone(), |x, axis| x.try_slice(axis, 0, 1, 1))
+    }
+
+    /// Fails as [`index_select`](Self::index_select) would, unless each of these integers is in `0..limit`.
+    #[doc(hidden)]
+    pub fn check_ids(&self, op: &str, limit: usize) -> Result<()> {
+        let zeros = Self::zero(&Spec::contiguous(DType::Bool, &[limit]).in_op(op)?, self.device());
+        try_apply(op, Gather { axis: 0 }, &[&zeros, &as_index(op, self)?.flatten()]).map(drop)
+    }
+
+    /// These integers as `i64`, after [`check_ids`](Self::check_ids). An exported graph keeps only what its results
+    /// depend on, so there they are looked up in a list of all the ids.
+    pub(super) fn checked_ids(&self, op: &str, limit: usize) -> Result<Self> {
+        if crate::trace::is_verbatim() {
+            let all = Self::arange(limit).try_to(self.device())?;
+            return all.try_index_select(0, &self.flatten())?.try_reshape(self.shape());
+        }
+        self.check_ids(op, limit).map(|()| self.cast(DType::I64))
+    }
+
     fn select_entries(&self, axis: usize, ids: &Self) -> Result<Self> {
         let index = self.entry_index(axis, ids)?;
         let entries = try_apply("index_select", Gather { axis }, &[&self.with_an_axis(), &index])?.swap_remove(0);
@@ -187,7 +212,7 @@ impl Tensor {
         cut().try_fold(self.clone(), |x, axis| x.try_slice(axis, 0, index[axis], 1))
     }
 
-    fn scattered(&self, op: &str, axis: i64, index: &Self, values: &Self, combine: Combine) -> Result<Self> {
+    pub(super) fn scattered(&self, op: &str, axis: i64, index: &Self, values: &Self, combine: Combine) -> Result<Self> {
         let axis = axis_index(op, axis, self.shape())?;
         let (x, index) = (self.with_an_axis(), as_index(op, index)?.with_an_axis());
         let values = values.with_an_axis().corner(op, "values", index.shape(), None)?;
@@ -210,7 +235,10 @@ fn only_axis(axis: usize, shape: &[usize]) -> Dims {
 
 fn as_index(op: &str, index: &Tensor) -> Result<Tensor> {
     require!(index.dtype().is_integer(), op, "indices must be integers, not {}", index.dtype());
-    Ok(index.cast(DType::I64))
+    if index.dtype() == DType::I64 {
+        return Ok(index.clone());
+    }
+    Ok(index.without_repeats(|_| true)?.cast(DType::I64).broadcast_to(index.shape()))
 }
 
 impl Rules for ArgReduce {}
@@ -230,7 +258,13 @@ impl Rules for Gather {
 
 impl Rules for Scatter {
     fn saves(&self, wanted: &[bool]) -> Option<Saves> {
-        Some(Saves::NOTHING.input_if(wanted[2] || self.combine == Combine::Replace, 1))
+        match self.combine {
+            Combine::Add => Some(Saves::NOTHING.input_if(wanted[2], 1)),
+            Combine::Replace => Some(Saves::NOTHING.input(1)),
+            Combine::Multiply => Some(Saves::inputs(ScatterInputs { x: true, index: true, values: true })),
+            // `scatter_reduce` gives these a derivative, which depends on whether the old element takes part.
+            Combine::Max | Combine::Min => None,
+        }
     }
 
     /// A value gets the gradient of the element that it went to. What was replaced gets none.
@@ -239,6 +273,9 @@ impl Rules for Scatter {
         let gather = |x: &Tensor| apply("backward", Gather { axis }, &[x, step.input(1)]);
         if self.combine == Combine::Add {
             return smallvec![step.wanted[0].then(|| g.clone()), None, step.wanted[2].then(|| gather(g))];
+        }
+        if self.combine == Combine::Multiply {
+            return super::scatter::product_gradients(axis, &step);
         }
         let replace = |x: &Tensor, values: &Tensor| apply("backward", self.clone(), &[x, step.input(1), values]);
         let survivors = || {
@@ -249,5 +286,9 @@ impl Rules for Scatter {
         };
         let untouched = || replace(g, &Tensor::zero(&specs[2], g.device()));
         smallvec![step.wanted[0].then(untouched), None, step.wanted[2].then(survivors)]
+    }
+
+    fn decompose(&self, inputs: &[&Tensor]) -> Result<Outputs> {
+        Ok(smallvec![super::scatter::by_sorting(self, ScatterInputs::of(inputs.iter().copied()))?])
     }
 }

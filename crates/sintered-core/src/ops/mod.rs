@@ -28,6 +28,7 @@ mod random;
 mod rearrange;
 mod recurrent;
 mod reduce;
+mod resample;
 mod resize;
 mod sample_norm;
 mod scan;

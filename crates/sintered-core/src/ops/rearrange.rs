@@ -1,6 +1,7 @@
 //! Copies that move, repeat or blank out elements by their position.
 
 use sintered_ir::Dims;
+use sintered_ir::op::{ResampledAxis, Sampling};
 
 use crate::error::{InOp, OrPanic, require};
 use crate::tensor::{axis_set, existing_axis};
@@ -10,11 +11,10 @@ impl Tensor {
     /// Reverses the order of these axes' entries.
     #[track_caller]
     pub fn flip(&self, axes: impl Shape) -> Self {
-        let reversed = |x: Self, axis: usize| {
-            let len = x.shape()[axis];
-            x.try_pick(axis, len, |place| len - 1 - place)
-        };
-        axis_set("flip", &axes.list(), self.shape()).or_panic().iter().try_fold(self.clone(), reversed).or_panic()
+        let axes = axis_set("flip", &axes.list(), self.shape()).or_panic();
+        let changes = |&axis: &usize| self.shape()[axis] > 0;
+        let flipped = axes.iter().filter(changes).map(|axis| self.permuted_axis(axis, Sampling::Flip));
+        self.try_resample("flip", flipped.collect()).or_panic()
     }
 
     /// Moves the entries of each of `axes` on by its shift; those that leave one end come in at the other. With no
@@ -32,15 +32,15 @@ impl Tensor {
         }
         assert!(!shifts.is_empty(), "roll: needs at least one shift");
         assert!(shifts.len() == axes.len(), "roll: the shifts {shifts:?} do not pair up with the axes {axes:?}");
-        let mut x = self.clone();
+        let mut moves = vec![0; self.rank()];
         for (&shift, &axis) in shifts.iter().zip(&axes) {
-            let len = x.shape()[existing_axis("roll", axis, x.shape()).or_panic()];
-            let moved = shift.rem_euclid(len.max(1) as i64) as usize;
-            if moved > 0 {
-                x = Self::cat(&[x.narrow(axis, len - moved, moved), x.narrow(axis, 0, len - moved)], axis);
-            }
+            let axis = existing_axis("roll", axis, self.shape()).or_panic();
+            let len = self.shape()[axis].max(1);
+            moves[axis] = (moves[axis] + shift.rem_euclid(len as i64) as usize) % len;
         }
-        x
+        let moved = (0..self.rank()).filter(|&axis| moves[axis] > 0);
+        self.try_resample("roll", moved.map(|axis| self.permuted_axis(axis, Sampling::Roll(moves[axis]))).collect())
+            .or_panic()
     }
 
     /// Repeats each entry of `axis` this many times in a row. [`repeat_each`](Self::repeat_each) takes a count for
@@ -109,16 +109,9 @@ impl Tensor {
         zeros.try_scatter(-1, &index, &ones).in_op(OP)
     }
 
-    /// Gives `axis` `len` entries, each a copy of the one that `source` names. The axes keep their order in memory, so
-    /// the channels of a pixel move as one.
-    pub(super) fn try_pick(&self, axis: usize, len: usize, source: impl Fn(usize) -> usize) -> Result<Self> {
-        let order = self.preferred_order();
-        let back = sintered_ir::inverse(&order);
-        let ids = Self::from_fill(len, |ids: &mut [i64]| {
-            ids.iter_mut().enumerate().for_each(|(place, id)| *id = source(place) as i64);
-            Ok(())
-        });
-        Ok(self.permute(&order[..]).try_index_select(back[axis], &ids?.try_to(self.device())?)?.permute(&back[..]))
+    /// An axis that keeps its size.
+    fn permuted_axis(&self, axis: usize, sampling: Sampling) -> ResampledAxis {
+        ResampledAxis { axis, old: self.shape()[axis], new: self.shape()[axis], sampling }
     }
 
     /// For each place of a matrix, the diagonal that it lies on.

@@ -1,5 +1,6 @@
 //! Changing the size of axes: padding their ends, and resampling them.
 
+use sintered_ir::op::{ResampledAxis, Sampling};
 use sintered_ir::{Dims, Kind, MAX_ELEMENTS, Number};
 use smallvec::smallvec;
 
@@ -77,8 +78,13 @@ impl Tensor {
         let Some((leading, &[channels, height, width])) = split else {
             panic!("pixel_shuffle: shape {shape:?} must end in channels that {factor}² divides, a height and a width");
         };
-        let planes = leading.iter().product::<usize>() * (channels / block);
-        let pixels = self.reshape([planes, factor, factor, height, width]).permute([0, 3, 1, 4, 2]);
+        let images = leading.iter().product::<usize>();
+        let mut pixels =
+            self.reshape([images, channels / block, factor, factor, height, width]).permute([0, 1, 4, 2, 5, 3]);
+        if self.preferred_order().last() == Some(&leading.len()) {
+            // Channels-last images stay so.
+            pixels = pixels.try_ordered(&[0, 2, 3, 4, 5, 1]).in_op("pixel_shuffle").or_panic();
+        }
         pixels.reshape([leading, &[channels / block, height * factor, width * factor]].concat())
     }
 
@@ -87,6 +93,7 @@ impl Tensor {
         let fits = odd.is_empty() && pairs.len() <= shape.len();
         require!(fits, "pad", "{amounts:?} is not a pair of amounts for each of the last axes of shape {shape:?}");
         let (mut x, mut padded, mut starts) = (self.clone(), Dims::from_slice(shape), smallvec![0; shape.len()]);
+        let mut resampled = Vec::new();
         for (axis, &[before, after]) in (0..shape.len()).rev().zip(pairs).filter(|(_, pair)| **pair != [0; 2]) {
             let len = shape[axis] as i64;
             let (new, kept) = (len.saturating_add(before).saturating_add(after), len + before.min(0));
@@ -103,17 +110,20 @@ impl Tensor {
                 "pad",
                 "axis {axis} of shape {shape:?} cannot take {before} and {after} in mode {mode:?}"
             );
-            let (new, first) = (new as usize, -before.min(0));
-            let pick = |source: &dyn Fn(i64) -> i64| x.try_pick(axis, new, |at| source(at as i64 - before) as usize);
-            x = match mode {
-                PadMode::Constant(_) => x.try_slice(axis, first as usize, kept as usize, 1),
-                PadMode::Reflect => pick(&|at| at.abs().min(2 * (len - 1) - at)),
-                PadMode::Replicate => pick(&|at| at.clamp(0, len - 1)),
-                PadMode::Circular => pick(&|at| first + (at - first).rem_euclid(kept)),
-            }?;
-            (padded[axis], starts[axis]) = (new, before.max(0) as usize);
+            if matches!(mode, PadMode::Constant(_) | PadMode::Circular) {
+                x = x.try_slice(axis, -before.min(0) as usize, kept as usize, 1)?;
+            }
+            (padded[axis], starts[axis]) = (new as usize, before.max(0) as usize);
+            let sampling = match mode {
+                PadMode::Constant(_) => continue,
+                PadMode::Circular if most <= 0 => continue,
+                PadMode::Circular => Sampling::Wrap(starts[axis]),
+                PadMode::Reflect => Sampling::Reflect(before),
+                PadMode::Replicate => Sampling::Replicate(before),
+            };
+            resampled.push(ResampledAxis { axis, old: x.shape()[axis], new: padded[axis], sampling });
         }
-        let PadMode::Constant(value) = mode else { return Ok(x) };
+        let PadMode::Constant(value) = mode else { return x.try_resample("pad", resampled) };
         value.argument().check_fits("pad", self.dtype())?;
         x.try_embed(&padded, starts, smallvec![1; shape.len()], Number::F64(value).cast(self.dtype()))
     }
@@ -127,42 +137,15 @@ impl Tensor {
         require!(!size.contains(&0) && !shape[2..].contains(&0), OP, "cannot resample shape {shape:?} to {size:?}");
         let blends = mode != Interpolation::Nearest;
         require!(dtype.is_float() || !blends, OP, "needs a float tensor, not {dtype}; convert it with `cast`");
-        let mut x = if blends { self.cast(Kind::of(dtype).dtype()) } else { self.clone() };
+        let sampling = match mode {
+            Interpolation::Nearest => Sampling::Nearest,
+            Interpolation::Bilinear { align_corners } => Sampling::Linear(align_corners),
+            Interpolation::Bicubic { align_corners } => Sampling::Cubic(align_corners),
+        };
         // The last axis first: its entries are the shortest runs in memory, and best moved before the others grow.
-        for (axis, &new) in (2..shape.len()).zip(&size).rev().filter(|&(axis, &new)| new != shape[axis]) {
-            let old = shape[axis];
-            x = match mode {
-                Interpolation::Nearest => x.try_pick(axis, new, |at| (at as u128 * old as u128 / new as u128) as usize),
-                Interpolation::Bilinear { align_corners } => x.blend(axis, new, align_corners, 1, |d| 1.0 - d),
-                Interpolation::Bicubic { align_corners } => x.blend(axis, new, align_corners, 2, cubic),
-            }?;
-        }
-        Ok(x.cast(dtype))
-    }
-
-    /// Resamples an axis as a sum over the `reach` entries on each side, each times the `weight` of its distance.
-    fn blend(&self, axis: usize, new: usize, aligned: bool, reach: i32, weight: fn(f64) -> f64) -> Result<Self> {
-        let old = self.shape()[axis] as f64;
-        let centre = |at: usize| match aligned {
-            true => at as f64 * (old - 1.0) / (new.max(2) - 1) as f64,
-            false => (at as f64 + 0.5) * old / new as f64 - 0.5,
-        };
-        let column: Vec<usize> = (axis..self.rank()).map(|other| if other == axis { new } else { 1 }).collect();
-        let term = |tap: i32| {
-            let source = |at: usize| centre(at).floor() + f64::from(tap);
-            let entries = self.try_pick(axis, new, |at| source(at).clamp(0.0, old - 1.0) as usize)?;
-            let weights = (0..new).map(|at| weight((centre(at) - source(at)).abs())).collect();
-            entries.try_mul(Self::from_vec::<f64>(weights, &column).cast(self.dtype()).try_to(self.device())?)
-        };
-        (1 - reach..reach).try_fold(term(reach)?, |sum, tap| sum.try_add(term(tap)?))
-    }
-}
-
-fn cubic(distance: f64) -> f64 {
-    const A: f64 = -0.75;
-    if distance <= 1.0 {
-        ((A + 2.0) * distance - (A + 3.0)) * distance * distance + 1.0
-    } else {
-        A * (((distance - 5.0) * distance + 8.0) * distance - 4.0)
+        let changed = (2..shape.len()).zip(size).rev().filter(|&(axis, new)| new != shape[axis]);
+        let axes = changed.map(|(axis, new)| ResampledAxis { axis, old: shape[axis], new, sampling }).collect();
+        let x = if blends { self.cast(Kind::of(dtype).dtype()) } else { self.clone() };
+        Ok(x.try_resample(OP, axes)?.cast(dtype))
     }
 }

@@ -2,11 +2,16 @@
 
 use std::borrow::Borrow;
 
-use sintered_ir::{Dims, broadcast_shapes};
+use sintered_ir::op::{Combine, Scatter, ScatterInputs};
+use sintered_ir::{Dims, Number, broadcast_shapes};
+use smallvec::smallvec;
 
+use crate::autograd::{BackwardStep, Gradients};
+use crate::dispatch::apply;
 use crate::error::{InOp, OrPanic, require};
+use crate::formula::formula;
 use crate::tensor::axis_index;
-use crate::{DType, Integer, Result, Tensor, custom_grad};
+use crate::{DType, Formula, GradContext, Integer, Result, Tensor, custom_grad};
 
 /// How [`Tensor::scatter_reduce`] combines the values that meet at one place.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -66,9 +71,8 @@ impl Tensor {
             indices.iter().try_fold(Dims::new(), |all, index| broadcast_shapes(&all, index.shape())).in_op(OP)?;
         let mut rows = Self::full((), 0);
         for (index, &size) in indices.iter().zip(shape) {
-            // Looked up, so that an index beyond its own axis is an error and not a place in the next row.
-            let checked = Self::arange(size).try_to(self.device())?.try_index_select(0, &index.flatten())?;
-            rows = (rows * size).try_add(checked.reshape(index.shape()))?;
+            // An index beyond its own axis is an error, and not a place in the next row.
+            rows = (rows * size).try_add(index.checked_ids(OP, size)?)?;
         }
         let (all, table) = ([&picked[..], &shape[count..]].concat(), self.flatten_axes(0, count - 1));
         values.spec().expand(&all).in_op(OP)?;
@@ -79,45 +83,122 @@ impl Tensor {
     }
 
     fn reduce_into(&self, axis: usize, index: &Self, values: &Self, reduce: ScatterReduce, own: bool) -> Result<Self> {
-        let values = values.corner("scatter_reduce", "values", index.shape(), None)?;
-        let ones = Self::full((), 1).try_to(self.device())?.broadcast_to(index.shape());
-        let hits = ones.new_zeros(self.shape()).try_scatter_add(axis, index, &ones)?;
-        let counts = if own { hits.ge(0) } else { hits.eq(0) };
-        let sums = || counts.where_cond(self, 0).try_scatter_add(axis, index, &values);
-        let combined = |x: &Self, values: &Self, f: fn(&Self, &Self) -> Self| {
-            let new = x.scatter_combined(axis, index, values, f)?;
-            Ok::<_, crate::Error>(if own { hits.gt(0).where_cond(f(x, &new), x) } else { new })
+        const OP: &str = "scatter_reduce";
+        let values = values.corner(OP, "values", index.shape(), None)?;
+        self.corner(OP, "input", index.shape(), Some(axis))?;
+        let counts = (!own || reduce == ScatterReduce::Mean).then(|| self.count_hits(axis, index)).transpose()?;
+        // Where the old element takes part.
+        let is_kept = counts.as_ref().filter(|_| !own).map(|counts| counts.eq(0));
+        let combined = |x: &Self, values: &Self, combine: Combine| {
+            let start = match &is_kept {
+                Some(is_kept) => is_kept.where_cond(x, Self::from_number(identity(combine, x.dtype())).cast(x.dtype())),
+                None => x.clone(),
+            };
+            start.scattered(OP, axis as i64, index, values, combine)
         };
-        let extreme: fn(&Self, &Self) -> Self = match reduce {
-            ScatterReduce::Sum => return sums(),
+        let extreme = match reduce {
+            ScatterReduce::Sum => return combined(self, &values, Combine::Add),
+            ScatterReduce::Prod => return combined(self, &values, Combine::Multiply),
             ScatterReduce::Mean => {
-                let divisors = (&hits + counts.cast(DType::I64)).cast(self.dtype());
-                return Ok(if self.dtype().is_float() { sums()? / divisors } else { sums()?.div_floor(divisors) });
+                let (sums, counts) = (combined(self, &values, Combine::Add)?, counts.as_ref().expect("a mean counts"));
+                let divisors = if own { counts + 1 } else { counts.clamp_min(1) }.cast(self.dtype());
+                return Ok(if self.dtype().is_float() { sums / divisors } else { sums.div_floor(divisors) });
             }
-            ScatterReduce::Prod => return combined(self, &values, |a, b| a * b),
-            ScatterReduce::Max => |a, b| a.maximum(b),
-            ScatterReduce::Min => |a, b| a.minimum(b),
+            ScatterReduce::Max => Combine::Max,
+            ScatterReduce::Min => Combine::Min,
         };
         let y = combined(&self.detach(), &values.detach(), extreme)?;
-        // Halving at each step of the scan would share a tie among three unevenly.
-        let shares = move |step: &crate::GradContext<'_>| {
-            let (y, index, g) = (step.output(0), step.input(2), step.grad(0));
-            let own = step.input(0).eq(y).logical_and(step.input(3)).cast(g.dtype());
-            let given = step.input(1).eq(y.gather(axis, index)).cast(g.dtype());
-            let share = g / own.scatter_add(axis, index, &given).clamp_min(1);
-            vec![Some(&share * own), Some(share.gather(axis, index) * given), None, None]
-        };
-        Ok(custom_grad("scatter_reduce", &[self, &values, index, &counts], |_| vec![y], shares).swap_remove(0))
+        let is_kept = is_kept.unwrap_or_else(|| Self::full((), true));
+        let shares = move |step: &GradContext<'_>| share_among_ties(axis, step);
+        Ok(custom_grad(OP, &[self, &values, index, &is_kept], |_| vec![y], shares).swap_remove(0))
     }
 
-    /// Replaces each indexed element by the values that land on it, combined. Sorted by index they form runs, the last
-    /// of each run ends up with the whole, and the last is what `scatter` keeps.
-    fn scatter_combined(&self, axis: usize, index: &Self, values: &Self, f: fn(&Self, &Self) -> Self) -> Result<Self> {
-        let (index, order) = index.sort(axis);
-        let runs = values.gather(axis, &order).doubling_scan(axis, |earlier, later, gap| {
-            let len = later.size(axis);
-            index.narrow(axis, 0, len).eq(index.narrow(axis, gap, len)).where_cond(f(&earlier, &later), later)
-        });
-        self.try_scatter(axis, &index, &runs)
+    /// How many elements of `index` name each place of this tensor, in a shape that broadcasts to it.
+    fn count_hits(&self, axis: usize, index: &Self) -> Result<Self> {
+        let covers = |other: usize| other != axis && index.shape()[other] == self.shape()[other];
+        let distinct = index.without_repeats(covers)?;
+        let size = |other: usize| if covers(other) { distinct.shape()[other] } else { self.shape()[other] };
+        let ones = Self::full((), 1).try_to(self.device())?.broadcast_to(distinct.shape());
+        ones.new_zeros((0..self.rank()).map(size).collect::<Vec<_>>()).try_scatter_add(axis, &distinct, &ones)
     }
+}
+
+/// The number that leaves any other as it is.
+fn identity(combine: Combine, dtype: DType) -> Number {
+    let (least, most) = match dtype {
+        DType::Bool => (0, 1),
+        DType::U8 => (0, u8::MAX.into()),
+        DType::I32 => (i32::MIN.into(), i32::MAX.into()),
+        _ => (i64::MIN, i64::MAX),
+    };
+    match combine {
+        Combine::Add | Combine::Replace => Number::I64(0),
+        Combine::Multiply => Number::I64(1),
+        Combine::Max if dtype.is_float() => Number::F64(f64::NEG_INFINITY),
+        Combine::Min if dtype.is_float() => Number::F64(f64::INFINITY),
+        Combine::Max => Number::I64(least),
+        Combine::Min => Number::I64(most),
+    }
+}
+
+/// The derivative of a maximum or a minimum: the elements that equal it share its gradient evenly.
+fn share_among_ties(axis: usize, step: &GradContext<'_>) -> Vec<Option<Tensor>> {
+    const OP: &str = "scatter_reduce";
+    let ([x, values, index, is_kept], y) = ([0, 1, 2, 3].map(|input| step.input(input)), step.output(0));
+    let own = formula!(OP, |x, y, is_kept| (x.eq(y) & is_kept).cast(x.dtype())).apply(&[x, y, is_kept]);
+    let given = formula!(OP, |value, y| value.eq(y).cast(y.dtype())).apply(&[values, &y.gather(axis, index)]);
+    let share =
+        formula!(OP, |g, ties| g / ties.maximum(1.0)).apply(&[step.grad(0), &own.scatter_add(axis, index, &given)]);
+    let d_values = step.needs_grad(1).then(|| share.gather(axis, index) * given);
+    vec![step.needs_grad(0).then(|| share * own), d_values, None, None]
+}
+
+/// The derivative of a product: each factor gets the product of the others. Zeros are counted, so that none is divided by.
+pub(super) fn product_gradients(axis: usize, step: &BackwardStep<'_>) -> Gradients {
+    const OP: &str = "scatter_reduce";
+    let ScatterInputs { x, index, values } = ScatterInputs::of(step.inputs());
+    let scattered = |combine: Combine, term: &Formula| {
+        let [x, values] = [x, values].map(|factors| term.apply(&[factors.tensor()]));
+        apply(OP, Scatter { axis, combine }, &[&x, index.tensor(), &values])
+    };
+    let nonzero_product = scattered(Combine::Multiply, formula!(OP, |x| x.eq(0.0).select(1.0, x)));
+    let zero_count = scattered(Combine::Add, formula!(OP, |x| x.eq(0.0).cast(x.dtype())));
+    // This sum is 0, but a second derivative flows through it to a single other zero.
+    let zero_sum =
+        crate::is_grad_enabled().then(|| scattered(Combine::Add, formula!(OP, |x| x.eq(0.0).select(x, 0.0))));
+    let scaled = step.g() * nonzero_product;
+
+    let others = formula!(OP, |x, scaled, zero_count, zero_sum| {
+        let is_zero = x.eq(0.0);
+        let other_zeros = zero_count - is_zero.cast(x.dtype());
+        let of_one_zero = other_zeros.eq(1.0).select(zero_sum - is_zero.select(x, 0.0), 0.0);
+        scaled / is_zero.select(1.0, x) * other_zeros.eq(0.0).select(1.0, of_one_zero)
+    });
+    let gradient = |factors: &Tensor, at_factors: &dyn Fn(&Tensor) -> Tensor| {
+        let zero_sum = zero_sum.as_ref().map_or_else(|| scaled.new_zeros(()), at_factors);
+        others.apply(&[factors, &at_factors(&scaled), &at_factors(&zero_count), &zero_sum])
+    };
+    smallvec![
+        x.gradient(|| gradient(x.tensor(), &Tensor::clone)),
+        None,
+        values.gradient(|| gradient(values.tensor(), &|totals| totals.gather(axis, index.tensor()))),
+    ]
+}
+
+/// A scatter from those that add or replace. Sorted by index, the values form runs. A scan leaves the whole of each run
+/// in its last value, and the last is what a replacing scatter keeps.
+pub(super) fn by_sorting(op: &Scatter, ScatterInputs { x, index, values }: ScatterInputs<&Tensor>) -> Result<Tensor> {
+    let combine: fn(&Tensor, &Tensor) -> Tensor = match op.combine {
+        Combine::Add => |a, b| a + b,
+        Combine::Replace => |_, b| b.clone(),
+        Combine::Multiply => |a, b| a * b,
+        Combine::Max => |a, b| a.maximum(b),
+        Combine::Min => |a, b| a.minimum(b),
+    };
+    let (axis, (index, order)) = (op.axis, index.sort(op.axis));
+    let runs = values.gather(axis, &order).doubling_scan(axis, |earlier, later, gap| {
+        let len = later.size(axis);
+        index.narrow(axis, 0, len).eq(index.narrow(axis, gap, len)).where_cond(combine(&earlier, &later), later)
+    });
+    x.try_scatter(axis, &index, &combine(&x.try_gather(axis, &index)?, &runs))
 }

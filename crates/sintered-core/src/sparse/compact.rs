@@ -1,7 +1,11 @@
 //! Finds the distinct ids of a batch, as `unique` does, but with results of fixed shapes so that it can be compiled.
 
+use sintered_ir::op::{self, DistinctIdsOutputs, Operands};
+
 use super::{Parts, SparseTensor};
-use crate::error::InOp;
+use crate::autograd::Rules;
+use crate::dispatch::{Outputs, try_apply};
+use crate::error::{InOp, OrPanic};
 use crate::{DType, Param, Result, Tensor};
 
 /// The distinct values among some ids, where `-1` stands for none.
@@ -13,20 +17,40 @@ pub(crate) struct DistinctIds {
 }
 
 impl DistinctIds {
-    /// For a vector of `i64` ids from `-1` to below `limit`.
+    /// For a vector of `i64` ids. Any that is not in `0..limit` stands for none.
     pub fn of(ids: &Tensor, limit: usize) -> Self {
-        let (count, capacity) = (ids.numel(), ids.numel().min(limit));
+        let outputs = try_apply("distinct_ids", op::DistinctIds { limit }, &[&ids.contiguous()]).or_panic();
+        let DistinctIdsOutputs { distinct, slots } = DistinctIdsOutputs::of(outputs);
+        Self { ids: distinct, slots }
+    }
+}
+
+impl Tensor {
+    /// The `ids` and the `slots` of `DistinctIds::of`.
+    #[doc(hidden)]
+    pub fn distinct_ids(&self, limit: usize) -> (Self, Self) {
+        let DistinctIds { ids, slots } = DistinctIds::of(self, limit);
+        (ids, slots)
+    }
+}
+
+impl Rules for op::DistinctIds {
+    /// By sorting, after which equal ids are neighbours.
+    fn decompose(&self, inputs: &[&Tensor]) -> Result<Outputs> {
+        let (ids, limit) = (inputs[0], self.limit as i64);
+        let (count, capacity) = (ids.numel(), ids.numel().min(self.limit));
         if count == 0 {
-            return Self { ids: ids.clone(), slots: ids.clone() };
+            return Ok(DistinctIdsOutputs { distinct: ids.clone(), slots: ids.clone() }.in_order().collect());
         }
-        let (sorted, order) = ids.lt(0).where_cond(limit as i64, ids).sort(0);
+        let (sorted, order) = ids.lt(0).where_cond(limit, ids.clamp_max(limit)).sort(0);
         let is_new_id = sorted.narrow(0, 1, count - 1).ne(sorted.narrow(0, 0, count - 1)).cast(DType::I64);
         let slots = Tensor::cat(&[&ids.new_zeros([1]), &is_new_id], 0).cumsum(0);
-        let is_real = sorted.lt(limit as i64);
+        let is_real = sorted.lt(limit);
         // Each `-1` was replaced by `limit`, so those sort last. They take a slot too, which may be one beyond the
         // capacity.
         let distinct = ids.new_full([capacity + 1], -1).scatter(0, &slots, &is_real.where_cond(sorted, -1));
-        Self { ids: distinct.narrow(0, 0, capacity), slots: ids.scatter(0, &order, &is_real.where_cond(slots, -1)) }
+        let slots = ids.scatter(0, &order, &is_real.where_cond(slots, -1));
+        Ok(DistinctIdsOutputs { distinct: distinct.narrow(0, 0, capacity), slots }.in_order().collect())
     }
 }
 

@@ -1,11 +1,11 @@
 //! Changing some entries of a parameter or a buffer in place, at a cost that depends on those alone.
 
-use sintered_ir::op::{Combine, Gather, Scatter};
-use sintered_ir::{DType, Spec};
+use sintered_ir::DType;
+use sintered_ir::op::{Combine, Scatter};
 
 use super::{Buffer, Param, State, StateValues, update};
-use crate::dispatch::{try_apply, try_apply_reusing};
-use crate::error::{InOp, OrPanic, require};
+use crate::dispatch::try_apply_reusing;
+use crate::error::{OrPanic, require};
 use crate::tensor::existing_axis;
 use crate::{Indices, Integer, Result, Tensor, trace};
 
@@ -57,11 +57,10 @@ fn replace(op: &str, state: &dyn State, axis: usize, ids: &Tensor, values: &Tens
         require!(size > 0 || index.numel() == 0, op, "axis {axis} of shape {:?} is empty", inputs[0].shape());
         if trace::is_open() && index.numel() > 0 {
             // A plan updates state in place only with an op that cannot fail, but a scatter fails on an id out of
-            // range. So the ids are checked first, by gathering them from a broadcast zero of the same length.
+            // range. So the ids are checked first.
             let other_axes = (0..index.rank()).filter(|&other| other != axis);
             let ids = other_axes.fold(index.clone(), |x, other| x.narrow(other, 0, 1));
-            let zeros = Tensor::zero(&Spec::contiguous(DType::Bool, &[size]).in_op(op)?, index.device());
-            try_apply(op, Gather { axis: 0 }, &[&zeros, &ids.flatten()])?;
+            ids.check_ids(op, size)?;
         }
         inputs.extend([index, values.detach()]);
         try_apply_reusing(op, Scatter { axis, combine: Combine::Replace }, inputs)

@@ -42,6 +42,7 @@ fn work(node: &Node) -> Option<f64> {
         // Packing reads its input in the wrong order, and may transform it.
         Op::Pack(_) => 24.0 * elements,
         Op::Map(map) => of_map(map, elements),
+        Op::IndexedMap(op) => 16.0 * op.domain().numel() as f64 + of_map(&op.map, op.domain().numel() as f64),
         Op::Fused(Fused { epilogue: Some(map), .. }) => of_product() + of_map(map, node.outputs[0].numel() as f64),
         _ if node.flops() > 0.0 => of_product(),
         _ => 16.0 * elements,

@@ -32,16 +32,6 @@ impl<const N: usize> StridedLoops<N> {
         self.outer.iter().map(|axis| axis.0).product::<usize>() * self.line.0
     }
 
-    /// What it costs to move an element at each point, in multiply-adds. Starting a line costs as much as a few dozen.
-    pub fn work(&self) -> f64 {
-        super::ELEMENT_COST * (self.len() + 16 * self.len() / self.line.0.max(1)) as f64
-    }
-
-    /// The number of points in a whole line.
-    pub fn line_len(&self) -> usize {
-        self.line.0
-    }
-
     /// Each tensor's stride within a line.
     pub fn steps(&self) -> [usize; N] {
         self.line.1

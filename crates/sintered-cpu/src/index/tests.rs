@@ -2,7 +2,7 @@
 
 use itertools::iproduct;
 use sintered_ir::backend::{InputLocation, Kernel};
-use sintered_ir::op::{ArgReduce, Combine, Gather, Scatter};
+use sintered_ir::op::{ArgReduce, Combine, DistinctIds, Gather, Scatter};
 use sintered_ir::{DType, Fault, Layout};
 
 use crate::backend::CheckedKernel;
@@ -12,13 +12,27 @@ use crate::testing::{Array, assert_close, run};
 const DTYPES: [DType; 8] =
     [DType::F32, DType::F64, DType::BF16, DType::F16, DType::I64, DType::I32, DType::U8, DType::Bool];
 
+pub(super) const COMBINES: [Combine; 5] =
+    [Combine::Add, Combine::Replace, Combine::Multiply, Combine::Max, Combine::Min];
+
+pub(super) fn combined(combine: Combine, total: f64, value: f64) -> f64 {
+    match combine {
+        Combine::Add => total + value,
+        Combine::Replace => value,
+        Combine::Multiply => total * value,
+        Combine::Max | Combine::Min if total.is_nan() || value.is_nan() => f64::NAN,
+        Combine::Max => total.max(value),
+        Combine::Min => total.min(value),
+    }
+}
+
 /// Contiguous, reversed in memory order, and with gaps.
 fn layouts(shape: [usize; 3]) -> [Layout; 3] {
     let gaps = Layout::strided(&shape, &[2 * shape[1] * shape[2] + 3, 2 * shape[2], 2]);
     [Layout::contiguous(&shape), Layout::ordered(&shape, &[2, 1, 0]), gaps].map(Result::unwrap)
 }
 
-fn integers(dtype: DType, layout: Layout, limit: usize, seed: u64) -> Array {
+pub(super) fn integers(dtype: DType, layout: Layout, limit: usize, seed: u64) -> Array {
     let mut rng = fastrand::Rng::with_seed(seed);
     Array::new(dtype, layout, std::iter::repeat_with(|| rng.usize(..limit) as f64))
 }
@@ -42,7 +56,11 @@ fn targets(shape: [usize; 3], axis: usize, index: &Array) -> Vec<usize> {
 fn cases() -> impl Iterator<Item = (DType, [usize; 3], usize, usize)> {
     let small = iproduct!(DTYPES, [[3, 4, 5], [1, 1, 9], [2, 1, 1]], 0..3, [0, 1, 7]);
     let large = iproduct!([DType::F32, DType::U8], [[41, 13, 131]], 0..3, [90]);
-    small.chain(large).chain([(DType::BF16, [41, 2, 700], 0, 90)])
+    small.chain(large).chain([
+        (DType::BF16, [41, 2, 700], 0, 90),
+        (DType::F32, [50, 1, 31], 0, 700),
+        (DType::I64, [50, 1, 1], 0, 700),
+    ])
 }
 
 #[test]
@@ -61,13 +79,15 @@ fn gather_reads_the_indexed_elements() {
 
 #[test]
 fn scatter_combines_values_in_order() {
-    for ((dtype, shape, axis, count), combine) in iproduct!(cases(), [Combine::Add, Combine::Replace]) {
+    for ((dtype, shape, axis, count), combine) in iproduct!(cases(), COMBINES) {
         for (layout, index) in iproduct!(layouts(shape), &indices(shape, axis, count)) {
             let x = integers(dtype, layout, 4, 1);
-            let values = integers(dtype, Layout::contiguous(index.spec.shape()).unwrap(), 4, 2);
+            // Products stay exact in every dtype.
+            let limit = if combine == Combine::Multiply { 2 } else { 4 };
+            let values = integers(dtype, Layout::contiguous(index.spec.shape()).unwrap(), limit, 2);
             let mut want = x.values();
             for (at, value) in targets(shape, axis, index).into_iter().zip(values.values()) {
-                want[at] = if combine == Combine::Add { want[at] + value } else { value };
+                want[at] = combined(combine, want[at], value);
             }
             let want = Array::new(dtype, x.spec.packed(), want).values();
             for isa in Isa::available() {
@@ -75,6 +95,37 @@ fn scatter_combines_values_in_order() {
                 assert_close(&got[0].values(), &want, 0.0, (&x.spec, &index.spec, axis, combine, isa));
             }
         }
+    }
+}
+
+#[test]
+fn nan_wins_a_scattered_maximum_or_minimum_whenever_it_comes() {
+    for (dtype, combine, isa) in
+        iproduct!(&DTYPES[..4], [Combine::Max, Combine::Min], Isa::available().collect::<Vec<_>>())
+    {
+        let rows = |dtype, step, values: &[f64]| {
+            let layout = Layout::strided(&[values.len(), 19], &[19, step]).unwrap();
+            Array::new(dtype, layout, values.iter().flat_map(|&value| [value; 19]))
+        };
+        let (x, index) = (rows(*dtype, 1, &[f64::NAN, 0.0, 0.0]), rows(DType::I64, 0, &[0.0, 1.0, 1.0, 2.0, 2.0]));
+        let values = rows(*dtype, 1, &[1.0, f64::NAN, 1.0, 1.0, f64::NAN]);
+        let got = run(isa, Scatter { axis: 0, combine }, &[&x, &index, &values]).unwrap();
+        assert!(got[0].values().iter().all(|value| value.is_nan()), "{dtype} {combine:?} {isa}");
+    }
+}
+
+#[test]
+fn distinct_ids_are_sorted_and_each_id_finds_its_own() {
+    for (count, limit) in iproduct!([1, 5, 300], [1, 64, 200]) {
+        let mut rng = fastrand::Rng::with_seed(4);
+        let ids: Vec<f64> = (0..count).map(|_| rng.i64(-2..limit as i64 + 2) as f64).collect();
+        let mut distinct: Vec<f64> = (0..limit).map(|id| id as f64).filter(|id| ids.contains(id)).collect();
+        let slot = |id: &f64| distinct.iter().position(|own| own == id).map_or(-1.0, |slot| slot as f64);
+        let slots: Vec<f64> = ids.iter().map(slot).collect();
+        distinct.resize(count.min(limit), -1.0);
+        let ids = Array::new(DType::I64, Layout::contiguous(&[count]).unwrap(), ids);
+        let got = run(Isa::chosen().unwrap(), DistinctIds { limit }, &[&ids]).unwrap();
+        assert_eq!([got[0].values(), got[1].values()], [distinct, slots]);
     }
 }
 

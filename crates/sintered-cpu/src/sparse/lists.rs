@@ -85,7 +85,7 @@ impl DenseShape {
 
 /// The middle step of a counting sort: replaces the size of each bucket by where it starts.
 #[inline(always)]
-pub(super) fn counts_to_starts<T: Copy + Default + Add<Output = T>>(counts: &mut [T]) {
+pub(crate) fn counts_to_starts<T: Copy + Default + Add<Output = T>>(counts: &mut [T]) {
     let mut start = T::default();
     for count in counts {
         (*count, start) = (start, start + *count);

@@ -15,6 +15,8 @@ mod tests;
 pub(crate) mod transposed;
 mod transposition;
 
+pub(crate) use lists::counts_to_starts;
+
 /// What one multiplication costs, in multiply-adds of a dense matmul, which reads far less for each.
 const MULTIPLY_COST: f64 = 4.0;
 /// What sorting one entry costs, likewise.

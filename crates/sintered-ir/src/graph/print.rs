@@ -14,6 +14,10 @@ impl Op {
                 None => self.name().into(),
             },
             Self::FusedSparseGrad(fused) => format!("{}+{}", fused.map.name(), self.name()),
+            Self::IndexedMap(op) => {
+                let gather = if op.gathered.contains(&true) { "gather+" } else { "" };
+                format!("{gather}{}{}", op.map.name(), if op.scatter.is_some() { "+scatter" } else { "" })
+            }
             Self::Tiled(tiled) => {
                 let mut labels = String::new();
                 for node in &tiled.body.graph.nodes {
@@ -30,6 +34,7 @@ impl Op {
         let mut text = String::new();
         match self {
             Self::Map(map) => describe_map(&mut text, map),
+            Self::IndexedMap(op) => describe_map(&mut text, &op.map),
             Self::Fused(fused) => {
                 if fused.packed {
                     text += "packed weights";

@@ -2,7 +2,7 @@
 
 use super::operands::operands;
 use super::{Primitive, check_axis, common_dtype, exactly};
-use crate::{AxisSet, DType, Invalid, Spec, ensure};
+use crate::{AxisSet, DType, Invalid, Layout, Spec, ensure};
 
 /// The index of the first largest or smallest element along an axis, which stays with size 1. NaN wins.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -33,7 +33,8 @@ impl Primitive for ArgReduce {
 
 /// `out[.., j, ..] = x[.., index[.., j, ..], ..]`, for [`GatherInputs`].
 ///
-/// An index that is broadcast along the other axes selects whole slices, as an embedding does.
+/// An index that is broadcast along the other axes selects whole slices, as an embedding does. The result then keeps the
+/// memory order of `x`, so that the channels of a pixel move as one. Otherwise it takes that of the index.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Gather {
     /// The axis indexed.
@@ -58,7 +59,9 @@ impl Primitive for Gather {
     fn infer(&self, inputs: &[Spec]) -> Result<Vec<Spec>, Invalid> {
         let GatherInputs { x, index } = GatherInputs::checked(inputs)?;
         check_index(x, index, self.axis)?;
-        Ok(vec![Spec::contiguous(x.dtype, index.shape())?])
+        let is_broadcast = index.axes().any(|(size, stride)| size > 1 && stride == 0);
+        let order = if is_broadcast { x.order() } else { index.order() };
+        Ok(vec![Spec::new(x.dtype, Layout::ordered(index.shape(), &order)?)])
     }
 
     fn can_fail(&self) -> bool {
@@ -73,6 +76,19 @@ pub enum Combine {
     Add,
     /// Replaces it. Among equal indices, the last wins.
     Replace,
+    /// Multiplies it.
+    Multiply,
+    /// Keeps the larger. NaN wins.
+    Max,
+    /// Keeps the smaller. NaN wins.
+    Min,
+}
+
+impl Combine {
+    /// Whether every back end has a kernel for it. The others have a decomposition.
+    pub fn is_light(self) -> bool {
+        matches!(self, Self::Add | Self::Replace)
+    }
 }
 
 /// A copy of `x` with `values[.., j, ..]` combined into `[.., index[.., j, ..], ..]`, for [`ScatterInputs`].
@@ -121,6 +137,36 @@ impl Primitive for Scatter {
 
     fn can_fail(&self) -> bool {
         true
+    }
+}
+
+/// The distinct values of a contiguous vector of ids, in results whose shapes are fixed: [`DistinctIdsOutputs`]. An id
+/// outside `0..limit` stands for none.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct DistinctIds {
+    /// How many ids there could be.
+    pub limit: usize,
+}
+
+operands! {
+    /// The outputs of a [`DistinctIds`].
+    pub struct DistinctIdsOutputs {
+        /// The distinct ids in rising order, padded with `-1` to the largest number that there could be.
+        distinct,
+        /// For each of the given ids, its index among those, or `-1`.
+        slots,
+    }
+}
+
+impl Primitive for DistinctIds {
+    fn name(&self) -> &'static str {
+        "distinct_ids"
+    }
+
+    fn infer(&self, inputs: &[Spec]) -> Result<Vec<Spec>, Invalid> {
+        let [ids] = exactly(inputs)?;
+        ensure!(*ids == Spec::contiguous(DType::I64, &[ids.numel()])?, "expected a contiguous i64 vector, not {ids}");
+        Ok(vec![Spec::contiguous(DType::I64, &[ids.numel().min(self.limit)])?, ids.clone()])
     }
 }
 

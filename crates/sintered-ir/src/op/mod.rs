@@ -11,6 +11,7 @@ mod factors;
 mod fused;
 mod grouped;
 mod index;
+mod indexed_map;
 mod map;
 mod movement;
 mod narrow;
@@ -20,6 +21,7 @@ mod precision;
 mod product;
 mod random;
 mod recurrent;
+mod resample;
 mod rows;
 mod sequence;
 mod sparse;
@@ -35,7 +37,8 @@ pub use collective::{Carrier, Collective, Dispatch, Exchange, Phase};
 pub use custom::{Barrier, Custom, CustomKernel};
 pub use fused::{Fused, FusedSparseGrad, Pack, Packing};
 pub use grouped::{GroupedInputs, GroupedMatmul, GroupedMatmulGrad};
-pub use index::{ArgReduce, Combine, Gather, GatherInputs, Scatter, ScatterInputs};
+pub use index::{ArgReduce, Combine, DistinctIds, DistinctIdsOutputs, Gather, GatherInputs, Scatter, ScatterInputs};
+pub use indexed_map::{IndexedMap, IndexedMapInputs, RowSource, RowTarget};
 pub use map::{Fold, Map, Reduction};
 pub use movement::{Concat, Pad, View};
 pub use narrow::{NarrowMatmul, NarrowMatmulInputs};
@@ -50,6 +53,7 @@ pub use recurrent::{
     Recurrent, RecurrentCell, RecurrentGrad, RecurrentGradInputs, RecurrentGradOutputs, RecurrentInputs,
     RecurrentOutputs,
 };
+pub use resample::{Resample, ResampledAxis, Sampling, Tap};
 pub use rows::{
     CrossEntropy, CrossEntropyGrad, CrossEntropyGradInputs, CrossEntropyInputs, CrossEntropyOutputs, Norm, NormGrad,
     NormGradInputs, NormInputs, NormOutputs, Softmax, SoftmaxGrad, SoftmaxGradInputs,
@@ -148,6 +152,7 @@ macro_rules! with_primitives {
     ($then:ident) => {
         $then! {
             View, Map, ArgReduce, Concat, Pad, Gather, Scatter, Iota, Random,
+            Resample, DistinctIds, IndexedMap,
             Attention, AttentionGrad,
             Scan, ArgSort, Check,
             Matmul, Conv, ConvInputGrad, ConvWeightGrad,

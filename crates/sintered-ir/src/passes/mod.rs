@@ -21,6 +21,7 @@ mod concats;
 mod dead_code;
 mod epilogues;
 mod fuser;
+mod gather_fusion;
 mod hoisting;
 mod loop_nest;
 mod map_fusion;
@@ -92,6 +93,7 @@ impl Optimised {
             Pass::HoistScalars => hoisting::hoist_scalars(graph),
             Pass::GuardStateWrites => state_writes::guard_state_writes(graph, target.backend),
             Pass::FuseMaps => map_fusion::fuse_maps(graph, &costs.fusion),
+            Pass::FuseGathers => gather_fusion::fuse_gathers(graph, target),
             Pass::Rematerialise => rematerialisation::rematerialise(graph, costs),
             Pass::TileLoops => tiling::tile_loops(graph, target),
             Pass::PackWeights => packing::pack_weights(graph, target.backend, stable),

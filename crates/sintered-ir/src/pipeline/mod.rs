@@ -61,6 +61,9 @@ declare_passes! {
     GuardStateWrites = "guard_state_writes",
     /// Merges maps with each other. Every later pass sees the fused maps, and so the true traffic to memory.
     FuseMaps = "fuse_maps",
+    /// Merges gathers and scatters of rows with the maps between them. It follows map fusion, since each takes only one
+    /// map, and precedes the passes that would spend effort on the values that it removes.
+    FuseGathers = "fuse_gathers",
     /// Drops activations after the forward pass and computes them again. It follows map fusion and common
     /// subexpression elimination, which would undo it, and precedes the passes that hide a map inside another op.
     Rematerialise = "rematerialise",

@@ -6,8 +6,6 @@ use super::Layer;
 use super::weights::{WeightRng, with_shape_checked};
 use crate::{BagMode, DType, Module, Param, Result, Tensor};
 
-/// It takes a table, ids and a padding id.
-type LookupOp<'a> = &'a dyn Fn(&Tensor, &Tensor, Option<i64>) -> Result<Tensor>;
 /// A learned table with a row for each id.
 #[derive(Debug, Module)]
 struct EmbeddingTable {
@@ -48,28 +46,46 @@ impl EmbeddingTable {
         Self { sparse_grad, ..self }
     }
 
-    /// Looks `ids` up with `op`.
-    ///
-    /// For a sparse gradient, it first gathers a small table with one row for each id, and gives `op` that. The
-    /// gradient of the small table is then the sparse gradient of the whole one.
-    #[track_caller]
-    fn look_up(&self, ids: &Tensor, op: LookupOp<'_>) -> Tensor {
+    /// Whether looking these ids up gives the table a sparse gradient. Ids that are not integers are left for the op to refuse.
+    fn is_sparse_for(&self, table: &Tensor, ids: &Tensor) -> bool {
+        self.sparse_grad && table.requires_grad() && ids.dtype().is_integer() && ids.numel() > 0
+    }
+
+    /// The rows `rows_read`, whose gradient is the sparse gradient of the rows `ids`. An id of `-1` gets none.
+    fn rows_with_sparse_grad(&self, ids: &Tensor, rows_read: &Tensor) -> Result<Tensor> {
+        let rows_with_grad =
+            self.padding_idx.map_or_else(|| ids.clone(), |padding| ids.eq(padding).where_cond(-1, ids));
+        self.weight.lookup_rows(rows_read, &rows_with_grad).in_op("embedding")
+    }
+
+    fn look_up(&self, ids: &Tensor) -> Result<Tensor> {
         let table = self.weight.tensor();
-        let has_ids = ids.dtype().is_integer() && ids.numel() > 0;
-        if !(self.sparse_grad && table.requires_grad() && has_ids) {
-            return op(&table, ids, self.padding_idx).or_panic();
+        if !self.is_sparse_for(&table, ids) {
+            return table.try_embedding(ids, self.padding_idx);
         }
-        let (flat_ids, count) = (ids.flatten().cast(DType::I64), ids.numel() as i64);
-        let mut small_ids = Tensor::arange(count).to(ids.device());
-        let (mut rows_read, mut rows_with_grad) = (flat_ids.clone(), flat_ids.clone());
-        if let Some(padding) = self.padding_idx {
-            // The padding row is the last of the small table, and gets no gradient.
-            rows_read = Tensor::cat(&[&flat_ids, &flat_ids.new_full([1], padding)], 0);
-            rows_with_grad = rows_read.eq(padding).where_cond(-1, &rows_read);
-            small_ids = flat_ids.eq(padding).where_cond(count, small_ids);
+        let flat_ids = ids.flatten().cast(DType::I64);
+        self.rows_with_sparse_grad(&flat_ids, &flat_ids)?.try_reshape([ids.shape(), &table.shape()[1..]].concat())
+    }
+
+    /// For a sparse gradient, it first gathers a small table of the rows that are used, and pools those. The gradient of
+    /// the small table is then the sparse gradient of the whole one.
+    fn pool(&self, ids: &Tensor, mode: BagMode, weights: Option<&Tensor>) -> Result<Tensor> {
+        let table = self.weight.tensor();
+        if !self.is_sparse_for(&table, ids) {
+            return table.try_embedding_bag(ids, mode, weights, self.padding_idx);
         }
-        let small_table = self.weight.lookup_rows(&rows_read, &rows_with_grad).in_op("embedding").or_panic();
-        op(&small_table, &small_ids.reshape(ids.shape()), self.padding_idx.map(|_| count)).or_panic()
+        let flat_ids = ids.flatten().cast(DType::I64);
+        flat_ids.check_ids("embedding", table.shape()[0])?;
+        let (mut used, mut slots) = flat_ids.distinct_ids(table.shape()[0]);
+        let padding_slot = self.padding_idx.map(|padding| {
+            // The padding gets one more row, whose place is known beforehand.
+            let slot = used.numel() as i64;
+            slots = flat_ids.eq(padding).where_cond(slot, &slots);
+            used = Tensor::cat(&[&used, &used.new_full([1], -1)], 0);
+            slot
+        });
+        let small_table = self.rows_with_sparse_grad(&used, &used.clamp_min(0))?;
+        small_table.try_embedding_bag(&slots.reshape(ids.shape()), mode, weights, padding_slot)
     }
 }
 
@@ -153,8 +169,9 @@ impl Embedding {
 }
 
 impl Layer for Embedding {
+    #[track_caller]
     fn forward(&self, ids: &Tensor) -> Tensor {
-        self.table.look_up(ids, &Tensor::try_embedding)
+        self.table.look_up(ids).or_panic()
     }
 }
 
@@ -188,12 +205,13 @@ impl EmbeddingBag {
     /// The sum of each bag's vectors times `weights`, which has the shape of `ids`. It needs [`BagMode::Sum`].
     #[track_caller]
     pub fn forward_weighted(&self, ids: &Tensor, weights: &Tensor) -> Tensor {
-        self.table.look_up(ids, &|table, ids, padding| table.try_embedding_bag(ids, self.mode, Some(weights), padding))
+        self.table.pool(ids, self.mode, Some(weights)).or_panic()
     }
 }
 
 impl Layer for EmbeddingBag {
+    #[track_caller]
     fn forward(&self, ids: &Tensor) -> Tensor {
-        self.table.look_up(ids, &|table, ids, padding| table.try_embedding_bag(ids, self.mode, None, padding))
+        self.table.pool(ids, self.mode, None).or_panic()
     }
 }

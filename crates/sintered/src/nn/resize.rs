@@ -53,6 +53,7 @@ impl Upsample {
 }
 
 impl Layer for Upsample {
+    #[track_caller]
     fn forward(&self, x: &Tensor) -> Tensor {
         let (old, numbers) = (x.shape().get(2..).unwrap_or_default(), &self.numbers);
         assert!(
@@ -88,6 +89,7 @@ impl Pad {
 }
 
 impl Layer for Pad {
+    #[track_caller]
     fn forward(&self, x: &Tensor) -> Tensor {
         x.pad(&self.amounts[..], self.mode)
     }

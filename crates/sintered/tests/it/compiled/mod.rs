@@ -6,6 +6,7 @@ mod extending;
 mod failures;
 mod gradients;
 mod guards;
+mod message_passing;
 mod plans;
 pub mod random_graphs;
 mod scripts;

@@ -49,6 +49,7 @@ const PROGRAMS: &[(&str, Program)] = &[
     ("lower_vector_products", matrix_times_vector),
     ("hoist_scalars", small_ops),
     ("fuse_maps", small_ops),
+    ("fuse_gathers", message_passing),
     ("rematerialise", large_activations),
     ("tile_loops", wide_hidden_layer),
     ("pack_weights", shared_weight),
@@ -75,6 +76,13 @@ fn sparse_layer(device: Device) {
         let results: Vec<Tensor> = views.iter().map(|view| layer.forward(view)).collect();
         let loss = head.forward(&Tensor::cat(&results, 1).tanh()).square().sum();
         grad(&loss, &[layer.weight(), layer.bias().unwrap(), head.weight()])
+    });
+}
+
+fn message_passing(device: Device) {
+    let edges = Tensor::arange(10_000).remainder(97).reshape([2, 5000]);
+    assert_compiled_equals_eager((Tensor::randn([97, 64]), edges), device, |(x, edges)| {
+        vec![x.index_add(0, &edges.select(0, 1), &x.index_select(0, &edges.select(0, 0)).tanh())]
     });
 }
 

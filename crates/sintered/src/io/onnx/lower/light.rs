@@ -19,7 +19,7 @@ pub(super) fn lower(graph: &mut OnnxGraph, node: &Node, inputs: &[LoweredTensor]
         }
         Op::Pad(op) if op.steps.iter().all(|&step| step == 1) => pad(graph, op, &inputs[0], node.outputs[0].spec.dtype),
         Op::Gather(op) => gather(graph, GatherInputs::of(inputs), op.axis),
-        Op::Scatter(op) => {
+        Op::Scatter(op) if op.combine.is_light() => {
             let operands = expand_all(graph, inputs);
             let ScatterInputs { x, index, values } = ScatterInputs::of(&operands[..]);
             let index = without_negative_indexing(graph, index);
