@@ -43,7 +43,8 @@ impl SideBySideCopies {
         for (input, (layout, offset)) in places.into_iter().enumerate().filter(|(_, (layout, _))| layout.numel() > 0) {
             let (dtype, elements) = (inputs[input].dtype, layout.numel() as f64);
             let map = Map::new(Expr::convert(dtype, dtype));
-            let mut copy = prepare_alone(isa, &map, &inputs[input..=input], &[Spec::new(dtype, layout)]);
+            let domain = layout.packed();
+            let mut copy = prepare_alone(isa, &map, &inputs[input..=input], &[Spec::new(dtype, layout)], &domain);
             // Even a single element is copied as a tile, since nothing here is set up for each call.
             copy.evaluator = Evaluator::Copy(0);
             // Each part is cut as finely as the whole is worth.

@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 
 use super::call::{MapCall, MapTile};
 use super::cells::CellGrid;
-use super::prepared::PreparedMap;
+use super::prepared::{PreparedMap, Starts};
 use super::totals::Slots;
 use crate::kernel::{Input, Inputs, Outputs};
 use crate::memory::STREAMED_BYTES;
@@ -63,7 +63,7 @@ impl MapEpilogue {
         product: &dyn Product,
         factors: Factors<'_>,
         others: &[Input<'_>],
-        outputs: Outputs<'_, '_>,
+        mut outputs: Outputs<'_, '_>,
     ) -> Result<(), Fault> {
         let mut inputs = SmallVec::<[Input; 32]>::from_slice(&[Input::Output(0)]);
         inputs.extend_from_slice(others);
@@ -73,7 +73,7 @@ impl MapEpilogue {
         // A small product would notice the workspace.
         let (one_counter, mut counters) = ([AtomicU32::new(0)], None);
         let finished = if cells > 1 { counters.insert(Workspace::new::<u32>(cells)?).counters() } else { &one_counter };
-        self.prepared.run(Inputs(&inputs), outputs, slots, &|call| {
+        let run_product = |call: &MapCall<'_>| {
             let finish = |FinishedBlock { rows, columns, data }: FinishedBlock| {
                 assert!(columns.end <= loops.columns().size);
                 // The result is reached through the product's own pointer, since that has it borrowed.
@@ -109,6 +109,10 @@ impl MapEpilogue {
                 }
             }
             product.run(Factors { alongside: &alongside, ..factors }, result, Some(&finish))
-        })
+        };
+        let mut starts = Starts::new();
+        self.prepared.locate(Inputs(&inputs), &mut outputs, &mut starts);
+        // SAFETY: these are the starts of borrowed operands, whose lengths have been checked.
+        unsafe { self.prepared.run(&starts, slots, &run_product) }
     }
 }

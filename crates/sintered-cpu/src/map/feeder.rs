@@ -13,12 +13,14 @@ use super::reduce_vectors::ValueBlock;
 use super::totals::Reductions;
 use super::view::{self, TileView};
 use crate::scratch::ThreadScratch;
-use crate::simd::{Isa, Simd};
+use crate::simd::{Isa, MAX_LANES, Simd};
 
 /// The floats in a buffer. It holds the longest line: 64 rows of 63 columns.
-const BUFFER: usize = STRIP * STRIP;
+const BUFFER: usize = view::MAX_CONVERTED;
 /// The elements in a block, if some operand goes through a buffer.
 const BUFFERED_BLOCK: usize = 2048;
+/// With many strided operands a block is smaller, so that they and their buffers hold at most this many floats.
+const ALL_BUFFERS: usize = 8192;
 /// The elements in a block otherwise. It bounds how many values are summed in `f32`.
 const BLOCK: usize = 256 * STRIP;
 
@@ -134,10 +136,14 @@ impl Feeder<'_> {
         let Bytecode { reads, writes, .. } = self.bytecode;
         let end_to_end = rows_can_join && reads.iter().all(lies_end_to_end) && writes.iter().all(lies_end_to_end);
         let wide = if end_to_end { 0 } else { columns - columns % STRIP };
+        // A block has the rows of a whole square of a transposed operand.
+        let is_transposed = reads.iter().chain(writes).any(|&operand| self.views[operand].is_transposed());
+        let least_lines = if is_transposed { rows.min(MAX_LANES) } else { 1 };
+        let longest = (self.buffered_block() / least_lines / STRIP).max(1) * STRIP;
         // SAFETY: the rectangles below lie within the tile, and each line fits a buffer.
         unsafe {
-            for column in (0..wide).step_by(BUFFERED_BLOCK) {
-                let shape = LineShape { lines: rows, rows_in_line: 1, columns: BUFFERED_BLOCK.min(wide - column) };
+            for column in (0..wide).step_by(longest) {
+                let shape = LineShape { lines: rows, rows_in_line: 1, columns: longest.min(wide - column) };
                 self.feed([0, column], shape);
             }
             if wide < columns {
@@ -151,6 +157,13 @@ impl Feeder<'_> {
                 }
             }
         }
+    }
+
+    fn buffered_block(&self) -> usize {
+        let Bytecode { reads, writes, .. } = self.bytecode;
+        let is_gathered = |&&operand: &&usize| self.views[operand].strides[1] > 1;
+        let gathered = reads.iter().chain(writes).filter(is_gathered).count();
+        BUFFERED_BLOCK.min(1 << (ALL_BUFFERS / (2 * gathered).max(1)).max(STRIP).ilog2())
     }
 
     fn buffer(&self, index: usize) -> *mut f32 {
@@ -178,7 +191,7 @@ impl Feeder<'_> {
                 uses_buffers = true;
             }
         }
-        let block_lines = (if uses_buffers { BUFFERED_BLOCK } else { BLOCK } / width).max(1);
+        let block_lines = (if uses_buffers { self.buffered_block() } else { BLOCK } / width).max(1);
 
         for first in (0..shape.lines).step_by(block_lines) {
             let lines = block_lines.min(shape.lines - first);
@@ -225,7 +238,7 @@ impl Feeder<'_> {
                     let cells = &*self.cells;
                     with_simd!(isa, |s| s.enter(
                         #[inline(always)]
-                        || interpreter::run(s, &bytecode.code, cells, &prefetched, lines, width)
+                        || interpreter::run(s, isa, &bytecode.code, cells, &prefetched, lines, width)
                     ));
                 }
 

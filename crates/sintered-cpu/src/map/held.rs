@@ -1,15 +1,15 @@
-//! How the plain evaluator holds a value of any dtype: as an `f64` or, for integers and `bool`s, as the bits of an `i64`
+//! How a uniform value of any dtype is held: as an `f64` or, for integers and `bool`s, as the bits of an `i64`
 //! in one.
 
 use sintered_ir::{Kind, Number};
 
 #[inline]
-pub(super) fn hold_integer(x: i64) -> f64 {
+fn hold_integer(x: i64) -> f64 {
     f64::from_bits(x.cast_unsigned())
 }
 
 #[inline]
-pub(super) fn held_integer(x: f64) -> i64 {
+fn held_integer(x: f64) -> i64 {
     x.to_bits().cast_signed()
 }
 

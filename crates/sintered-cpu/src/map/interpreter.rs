@@ -1,11 +1,12 @@
 //! An interpreter whose one register is a strip of 64 floats, held in vector registers. An instruction combines it with
 //! strips in memory, so its dispatch is shared by 64 elements.
 
-use half::{bf16, f16};
+use sintered_ir::DType;
 use sintered_ir::expr::Binary;
 
+use super::lanewise::{self, Arrays};
 use super::opcode::{self, Opcode};
-use crate::simd::{Simd, Vector, math, prefetch};
+use crate::simd::{Isa, Simd, Vector, math, prefetch};
 
 pub(super) const STRIP: usize = 64;
 /// The most vectors in a strip.
@@ -128,6 +129,7 @@ pub(super) struct PrefetchedCell {
 #[expect(clippy::needless_range_loop, reason = "constant indices are what keeps the accumulator in registers")]
 pub(super) unsafe fn run<S: Simd>(
     s: S,
+    isa: Isa,
     code: &[Instruction],
     cells: &[CellAddress],
     prefetched: &[PrefetchedCell],
@@ -189,7 +191,7 @@ pub(super) unsafe fn run<S: Simd>(
                 opcode::simple!(s, instr.opcode, each, opcode => {
                     store!(spill.0.as_mut_ptr());
                     let other = (opcode as u8 >= Opcode::DivFloor as u8).then(|| &*strip(0).cast::<[f32; STRIP]>());
-                    run_out_of_line(s, opcode, &mut spill.0, other);
+                    run_out_of_line(s, isa, opcode, &mut spill.0, other);
                     for i in 0..STRIP / S::LANES {
                         x[i] = s.read(spill.0.as_ptr().add(i * S::LANES));
                     }
@@ -212,10 +214,23 @@ struct Spill([f32; STRIP]);
 
 /// Runs an instruction that would crowd the accumulator out of its registers anyway.
 #[inline(never)]
-fn run_out_of_line<S: Simd>(s: S, opcode: Opcode, strip: &mut [f32; STRIP], other: Option<&[f32; STRIP]>) {
-    let by_lane = |strip: &mut [f32; STRIP], f: &dyn Fn(f64, f64) -> f64| {
-        strip.iter_mut().zip(other.unwrap_or(&[0.0; STRIP])).for_each(|(x, &a)| *x = f((*x).into(), a.into()) as f32);
-    };
+fn run_out_of_line<S: Simd>(s: S, isa: Isa, opcode: Opcode, strip: &mut [f32; STRIP], other: Option<&[f32; STRIP]>) {
+    if let Some(other) = other {
+        let accumulator = *strip;
+        let (f, [a, b]) = match opcode {
+            Opcode::DivFloor => (Binary::DivFloor, [&accumulator, other]),
+            Opcode::DivFloorInto => (Binary::DivFloor, [other, &accumulator]),
+            Opcode::Rem => (Binary::Rem, [&accumulator, other]),
+            Opcode::RemOf => (Binary::Rem, [other, &accumulator]),
+            Opcode::Pow => (Binary::Pow, [&accumulator, other]),
+            Opcode::PowOf => (Binary::Pow, [other, &accumulator]),
+            _ => unreachable!("{opcode:?} takes one argument"),
+        };
+        let function = lanewise::binary(f, DType::F32).expect("f32 has every function of two values");
+        let arguments = [a, b, b].map(|argument| argument.as_ptr().cast());
+        // SAFETY: all are strips of `f32`, and the result's is borrowed mutably.
+        return unsafe { function(isa, Arrays { out: strip.as_mut_ptr().cast(), arguments, len: STRIP }) };
+    }
     macro_rules! each {
         (|$x:ident| $body:expr) => {
             s.enter(
@@ -231,25 +246,14 @@ fn run_out_of_line<S: Simd>(s: S, opcode: Opcode, strip: &mut [f32; STRIP], othe
     }
     let reducible = |strip: &[f32; STRIP]| strip.iter().fold(true, |all, x| all & (x.abs() <= math::SINE_RANGE));
     opcode::elementary!(s, opcode, each, _ => {});
-    match opcode {
-        Opcode::Sin | Opcode::Cos => {
-            let (angles, turns) = (*strip, u32::from(opcode == Opcode::Cos));
-            each!(|x| math::sine(s, x, turns));
-            // Only the lanes out of range are redone, so that no value depends on its neighbours.
-            if !reducible(&angles) {
-                let exact = if opcode == Opcode::Cos { f64::cos } else { f64::sin };
-                let far = strip.iter_mut().zip(angles).filter(|(_, angle)| angle.abs() > math::SINE_RANGE);
-                far.for_each(|(y, angle)| *y = exact(angle.into()) as f32);
-            }
+    if let Opcode::Sin | Opcode::Cos = opcode {
+        let (angles, turns) = (*strip, u32::from(opcode == Opcode::Cos));
+        each!(|x| math::sine(s, x, turns));
+        // Only the lanes out of range are redone, so that no value depends on its neighbours.
+        if !reducible(&angles) {
+            let exact = if opcode == Opcode::Cos { f64::cos } else { f64::sin };
+            let far = strip.iter_mut().zip(angles).filter(|(_, angle)| angle.abs() > math::SINE_RANGE);
+            far.for_each(|(y, angle)| *y = exact(angle.into()) as f32);
         }
-        Opcode::RoundToF16 => strip.iter_mut().for_each(|x| *x = f16::from_f32(*x).to_f32()),
-        Opcode::RoundToBf16 => strip.iter_mut().for_each(|x| *x = bf16::from_f32(*x).to_f32()),
-        Opcode::DivFloor => by_lane(strip, &Binary::DivFloor.float()),
-        Opcode::DivFloorInto => by_lane(strip, &|x, a| Binary::DivFloor.float()(a, x)),
-        Opcode::Rem => by_lane(strip, &Binary::Rem.float()),
-        Opcode::RemOf => by_lane(strip, &|x, a| Binary::Rem.float()(a, x)),
-        Opcode::Pow => by_lane(strip, &f64::powf),
-        Opcode::PowOf => by_lane(strip, &|x, a| a.powf(x)),
-        _ => {}
     }
 }

@@ -2,7 +2,6 @@
 
 use sintered_ir::Layout;
 
-use super::totals::Reductions;
 use super::view::TileView;
 
 /// One loop, with each operand's step along it.
@@ -10,6 +9,8 @@ use super::view::TileView;
 pub(super) struct MapLoop {
     pub size: usize,
     pub strides: Vec<usize>,
+    /// Orders the loops as they are nested in memory, from the outermost.
+    pub depth: usize,
 }
 
 /// Loops from outermost to innermost. The last two, rows and columns, always exist.
@@ -24,7 +25,7 @@ impl LoopNest {
         for axis in domain.order().into_iter().filter(|&axis| domain.shape()[axis] != 1) {
             let (size, strides) =
                 (domain.shape()[axis], operands.iter().map(|layout| layout.strides()[axis]).collect());
-            let inner = MapLoop { size, strides };
+            let inner = MapLoop { size, strides, depth: loops.len() + 1 };
             let continues = |outer: &MapLoop| outer.strides.iter().zip(&inner.strides).all(|(&a, &b)| a == b * size);
             match loops.last_mut() {
                 Some(outer) if continues(outer) => {
@@ -34,40 +35,36 @@ impl LoopNest {
             }
         }
         while loops.len() < 2 {
-            loops.insert(0, MapLoop { size: 1, strides: vec![0; operands.len()] });
+            loops.insert(0, MapLoop { size: 1, strides: vec![0; operands.len()], depth: 0 });
         }
         Self(loops)
     }
 
-    /// Makes rows of the loop that serves a tile best: one that a reduction runs along, or one in which a transposed
-    /// input is contiguous.
-    pub fn choose_rows(&mut self, inputs: usize, reductions: &Reductions) {
-        let (columns, outer) = self.0.split_last().expect("there are two loops at least");
-        let across = |operand: usize| columns.strides[operand];
-        let reduced = |axis: &MapLoop| {
-            axis.size > 1 && reductions.operands().any(|output| across(output) != 0 && axis.strides[output] == 0)
-        };
-        let transposed = |axis: &MapLoop| (0..inputs).any(|input| across(input) > 1 && axis.strides[input] == 1);
-        if let Some(best) = outer.iter().rposition(reduced).or_else(|| outer.iter().rposition(transposed)) {
-            let last = self.0.len() - 1;
-            self.0[best..last].rotate_left(1);
-        }
+    /// Makes these two loops the rows and the columns.
+    pub fn make_innermost(&mut self, [rows, columns]: [usize; 2]) {
+        let last = self.0.len() - 1;
+        self.0[columns..].rotate_left(1);
+        self.0[rows - usize::from(rows > columns)..last].rotate_left(1);
     }
 
     /// Makes the innermost loop exactly this long, keeping the order of the elements. False if it cannot be.
     pub fn set_columns(&mut self, columns: usize) -> bool {
         let last = self.0.len() - 1;
-        let MapLoop { size, strides } = self.0[last].clone();
+        let MapLoop { size, strides, depth } = self.0[last].clone();
         if size != columns && size.is_multiple_of(columns) {
-            self.0[last] =
-                MapLoop { size: size / columns, strides: strides.iter().map(|stride| stride * columns).collect() };
-            self.0.push(MapLoop { size: columns, strides });
+            let row_strides = strides.iter().map(|stride| stride * columns).collect();
+            self.0[last] = MapLoop { size: size / columns, strides: row_strides, depth };
+            self.0.push(MapLoop { size: columns, strides, depth: depth + 1 });
         }
         size.is_multiple_of(columns)
     }
 
     pub fn is_empty(&self) -> bool {
         self.0.iter().any(|axis| axis.size == 0)
+    }
+
+    pub fn all(&self) -> &[MapLoop] {
+        &self.0
     }
 
     pub fn outer(&self) -> &[MapLoop] {

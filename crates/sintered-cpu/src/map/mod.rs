@@ -1,47 +1,57 @@
 //! The map kernel, which runs every pointwise op, copy and reduction.
 //!
-//! When a map is [`prepared`], [`loops`] turns the operands' layouts into loops, and [`tiles`] cuts the two innermost
-//! into *tiles* for the threads. As an [`epilogue`], it takes its tiles from a product instead, or from
+//! When a map is [`prepared`], [`loops`] turns the operands' layouts into loops, [`tile_axes`] chooses two of them, and
+//! [`tiles`] cuts those into *tiles* for the threads. As an [`epilogue`], it takes its tiles from a product instead, or from
 //! [`cells`] of its result. On each call, [`uniform`] first computes what is the same at every element. Each
 //! tile then goes to one evaluator:
 //!
 //! | Evaluator | Serves |
 //! |---|---|
 //! | a copy ([`view`]) | one input stored unchanged |
-//! | machine code ([`jit`]) | [`bytecode`] over contiguous `f32` rows, with sums at most, on AVX2 and AVX-512 |
+//! | machine code ([`jit`]) | [`bytecode`] over contiguous rows, with sums at most, on AVX2 and AVX-512 |
 //! | the [`interpreter`], fed by [`feeder`] | any other bytecode: `f32` and `bool` values, with any dtype and strides |
-//! | [`plain`] | `f64` and integers |
+//! | [`typed`], with the loops of [`lanewise`] | `f64`, integers, and maps that only convert or only combine `bool`s |
 //!
 //! A reduction ends in 64-bit [`totals`], to which [`reduce_vectors`] adds the interpreter's values.
+//!
+//! Two kinds of map are first rewritten, since their rows would be short: a reduction over a few values is [`unrolled`],
+//! and a small input that is broadcast along the innermost axis is [`expanded`].
 
 mod bytecode;
 mod call;
 mod cells;
 mod copies;
 mod epilogue;
+mod expanded;
 mod feeder;
 mod held;
 mod interpreter;
 mod jit;
+mod lanewise;
 mod loops;
 mod opcode;
-mod plain;
 mod prepared;
 mod reduce_vectors;
 #[cfg(test)]
 mod tests;
+mod tile_axes;
 mod tiles;
 mod totals;
+mod typed;
 mod uniform;
+mod unrolled;
 mod view;
 
+use call::MapCall;
 pub(crate) use copies::SideBySideCopies;
 pub(crate) use epilogue::MapEpilogue;
-use prepared::PreparedMap;
+use expanded::WithExpandedInputs;
+use prepared::{PreparedMap, Starts};
 use sintered_ir::op::Map;
 use sintered_ir::{Fault, Layout, Spec};
 use tiles::TileGrid;
 use totals::Slots;
+use unrolled::UnrolledReduction;
 
 use crate::kernel::{Inputs, Kernel, Outputs};
 use crate::partition::for_each_range;
@@ -49,15 +59,19 @@ use crate::simd::Isa;
 
 /// The kernel for a map. The outputs may have any layouts in which their elements do not overlap.
 pub(crate) fn prepare(isa: Isa, map: &Map, inputs: &[Spec], outputs: &[Spec]) -> Box<dyn Kernel> {
-    let prepared = prepare_alone(isa, map, inputs, outputs);
-    let grid = TileGrid::new(&prepared, prepared.work_per_element());
-    Box::new(MapKernel { prepared, grid })
+    let domain = leading_layout(map, inputs, outputs);
+    if let Some(kernel) = UnrolledReduction::new(isa, map, inputs, outputs, &domain) {
+        return Box::new(kernel);
+    }
+    match WithExpandedInputs::new(isa, map, inputs, outputs, &domain) {
+        Some(kernel) => Box::new(kernel),
+        None => Box::new(MapKernel::new(isa, map, inputs, outputs, &domain)),
+    }
 }
 
-fn prepare_alone(isa: Isa, map: &Map, inputs: &[Spec], outputs: &[Spec]) -> PreparedMap {
-    let domain = leading_layout(map, inputs, outputs);
-    let mut prepared = PreparedMap::new(isa, map, inputs, outputs, &domain);
-    prepared.loops.choose_rows(inputs.len(), &prepared.reductions);
+fn prepare_alone(isa: Isa, map: &Map, inputs: &[Spec], outputs: &[Spec], domain: &Layout) -> PreparedMap {
+    let mut prepared = PreparedMap::new(isa, map, inputs, outputs, domain);
+    tile_axes::choose(&mut prepared.loops, inputs.len(), &prepared.reductions);
     prepared.use_jit();
     prepared
 }
@@ -76,11 +90,19 @@ struct MapKernel {
     grid: TileGrid,
 }
 
-impl Kernel for MapKernel {
-    fn run(&self, inputs: Inputs<'_>, outputs: Outputs<'_, '_>) -> Result<(), Fault> {
+impl MapKernel {
+    /// The loops follow the order of `domain` in memory.
+    fn new(isa: Isa, map: &Map, inputs: &[Spec], outputs: &[Spec], domain: &Layout) -> Self {
+        let prepared = prepare_alone(isa, map, inputs, outputs, domain);
+        Self { grid: TileGrid::new(&prepared, prepared.work_per_element()), prepared }
+    }
+
+    /// # Safety
+    /// As for [`PreparedMap::run`].
+    unsafe fn run_at(&self, starts: &[*mut u8]) -> Result<(), Fault> {
         let tasks_are_slots = self.grid.slots > 1 && self.grid.tasks() == self.grid.slots;
         let slots = Slots { count: self.grid.slots, are_cleared_by_tasks: tasks_are_slots };
-        self.prepared.run(inputs, outputs, slots, &|call| {
+        let run_tiles = |call: &MapCall<'_>| {
             for_each_range(self.grid.tasks(), self.grid.work, &|tasks| {
                 if tasks_are_slots {
                     // SAFETY: each task is in one range, and no other task uses its slot.
@@ -91,6 +113,17 @@ impl Kernel for MapKernel {
                 self.grid.for_each_tile(tasks, |tile| unsafe { self.prepared.run_tile(call, tile) });
             });
             Ok(())
-        })
+        };
+        // SAFETY: the caller's promise.
+        unsafe { self.prepared.run(starts, slots, &run_tiles) }
+    }
+}
+
+impl Kernel for MapKernel {
+    fn run(&self, inputs: Inputs<'_>, mut outputs: Outputs<'_, '_>) -> Result<(), Fault> {
+        let mut starts = Starts::new();
+        self.prepared.locate(inputs, &mut outputs, &mut starts);
+        // SAFETY: these are the starts of borrowed operands, whose lengths have been checked.
+        unsafe { self.run_at(&starts) }
     }
 }

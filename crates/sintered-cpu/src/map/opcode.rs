@@ -54,12 +54,14 @@ pub(super) enum Opcode {
     Sqrt,
     MaskToFloat,
     FloatToMask,
-    // The rest need many registers, or go lane by lane, so they run in `run_out_of_line`.
+    // The rest need many registers, or wider lanes, so they run in `run_out_of_line`.
     Sign,
     Floor,
     Ceil,
     Round,
     Trunc,
+    RoundToF16,
+    RoundToBf16,
     Exp,
     Expm1,
     Log,
@@ -69,8 +71,6 @@ pub(super) enum Opcode {
     Tanh,
     Sigmoid,
     Erf,
-    RoundToF16,
-    RoundToBf16,
     DivFloor,
     DivFloorInto,
     Rem,
@@ -141,8 +141,8 @@ impl Opcode {
     /// Roughly its time, in simple instructions.
     pub fn cost(self) -> usize {
         match self {
-            Self::Div | Self::DivInto | Self::Sqrt => 5,
-            _ if self as u8 >= Self::RoundToF16 as u8 => 200,
+            Self::Div | Self::DivInto | Self::Sqrt | Self::RoundToF16 | Self::RoundToBf16 => 5,
+            _ if self as u8 >= Self::DivFloor as u8 => 60,
             _ if self as u8 >= Self::Exp as u8 => 16,
             _ => 1,
         }
@@ -213,6 +213,8 @@ macro_rules! elementary {
             Opcode::Ceil => $each!(|x| x.ceil()),
             Opcode::Round => $each!(|x| x.round()),
             Opcode::Trunc => $each!(|x| x.trunc()),
+            Opcode::RoundToF16 => $each!(|x| $crate::simd::math::round_to_f16($s, x)),
+            Opcode::RoundToBf16 => $each!(|x| $crate::simd::math::round_to_bf16($s, x)),
             Opcode::Exp => $each!(|x| $crate::simd::math::exp($s, x)),
             Opcode::Expm1 => $each!(|x| $crate::simd::math::expm1($s, x)),
             Opcode::Log => $each!(|x| $crate::simd::math::log($s, x)),

@@ -2,19 +2,20 @@
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use sintered_ir::expr::Instr;
+use sintered_ir::expr::{Instr, Var};
 use sintered_ir::op::Map;
-use sintered_ir::{Fault, Layout, Spec};
+use sintered_ir::{DType, Fault, Kind, Layout, Spec};
 use smallvec::SmallVec;
 
 use super::bytecode::Bytecode;
 use super::call::{MapCall, MapTile};
+use super::feeder;
 use super::jit::JitKernel;
 use super::loops::LoopNest;
 use super::totals::{Reductions, Slots};
+use super::typed::{Evaluation, Program};
 use super::uniform::{self, Uniform};
 use super::view::{self, TileView};
-use super::{feeder, plain};
 use crate::kernel::{Input, Inputs, Outputs};
 use crate::simd::Isa;
 
@@ -26,8 +27,7 @@ pub(super) enum Evaluator {
     Copy(usize),
     Interpreter(Bytecode),
     Jit(Bytecode, JitKernel),
-    /// For `f64` and integers.
-    Plain,
+    Typed(Program),
 }
 
 /// A map made ready for fixed specs, apart from how its tiles are shared out.
@@ -42,6 +42,39 @@ pub(super) struct PreparedMap {
     uniform: Uniform,
     pub reductions: Reductions,
     pub evaluator: Evaluator,
+}
+
+/// The first element of each input, and then of each output. Such a list is filled in place, since moving one would
+/// copy all of its unused room.
+pub(super) type Starts = SmallVec<[*mut u8; 40]>;
+
+/// Fills `starts`, and checks that each operand has the `bytes` that its spec spans.
+pub(super) fn locate_operands(inputs: Inputs<'_>, outputs: &mut Outputs<'_, '_>, bytes: &[usize], starts: &mut Starts) {
+    let first_output = inputs.0.len();
+    assert_eq!(first_output + outputs.0.len(), bytes.len());
+    starts.extend(std::iter::repeat_n(std::ptr::null_mut(), first_output));
+    for (output, &bytes) in outputs.0.iter_mut().zip(&bytes[first_output..]) {
+        assert!(output.len() >= bytes);
+        starts.push(output.as_mut_ptr());
+    }
+    for (index, input) in inputs.0.iter().enumerate() {
+        starts[index] = match *input {
+            Input::Bytes(input) => input[..bytes[index]].as_ptr().cast_mut(),
+            Input::Output(output) => starts[first_output + output],
+        };
+    }
+}
+
+/// Whether a map does more than convert elements and combine `bool`s, which are faster in their own dtypes.
+fn computes_in_f32(map: &Map, uniform: &Uniform) -> bool {
+    let expr = &map.expr;
+    let computes = |(var, instr): (Var, Instr)| {
+        let reads_floats = instr.operands().any(|operand| expr.kind(operand) == Kind::F32);
+        reads_floats && !matches!(instr, Instr::Cast(..)) && !uniform.contains(var)
+    };
+    let only_moves_floats =
+        expr.inputs().iter().chain(expr.outputs().iter().map(|(_, dtype)| dtype)).all(|&dtype| dtype == DType::F32);
+    only_moves_floats || map.folds.iter().any(Option::is_some) || expr.vars().any(computes)
 }
 
 impl PreparedMap {
@@ -66,7 +99,10 @@ impl PreparedMap {
             (&[Instr::Input(input)], &[(_, dtype)]) if reductions.is_empty() && dtype == inputs[input].dtype => {
                 Evaluator::Copy(input)
             }
-            _ => Bytecode::compile(map, &specs, &uniform).map_or(Evaluator::Plain, Evaluator::Interpreter),
+            _ => match computes_in_f32(map, &uniform).then(|| Bytecode::compile(map, &specs, &uniform)).flatten() {
+                Some(bytecode) => Evaluator::Interpreter(bytecode),
+                None => Evaluator::Typed(Program::compile(map, &specs, &uniform)),
+            },
         };
         Self {
             isa,
@@ -82,7 +118,7 @@ impl PreparedMap {
 
     /// Changes to machine code if there is any for this map. The loops must stay as they are from now on.
     pub fn use_jit(&mut self) {
-        self.evaluator = match std::mem::replace(&mut self.evaluator, Evaluator::Plain) {
+        self.evaluator = match std::mem::replace(&mut self.evaluator, Evaluator::Single) {
             Evaluator::Interpreter(bytecode) => {
                 match JitKernel::new(self.isa, &bytecode, &self.specs, &self.loops, &self.reductions) {
                     Some(jit) => Evaluator::Jit(bytecode, jit),
@@ -111,39 +147,26 @@ impl PreparedMap {
             Evaluator::Interpreter(bytecode) | Evaluator::Jit(bytecode, _) => {
                 bytecode.cost() + 2 * self.reductions.len() + 1
             }
-            Evaluator::Plain => 40 * self.map.expr.instrs().len(),
+            Evaluator::Typed(program) => program.cost + 2 * self.reductions.len() + 1,
         }
     }
 
+    pub fn locate(&self, inputs: Inputs<'_>, outputs: &mut Outputs<'_, '_>, starts: &mut Starts) {
+        locate_operands(inputs, outputs, &self.bytes, starts);
+    }
+
     /// Sets up one call, lets `run_tiles` run every tile once using these slots, and stores the reductions.
-    pub fn run(
+    ///
+    /// # Safety
+    /// Each operand must be valid for its spec from its start, and nothing else may use the outputs' elements. An output
+    /// may share elements only with an input that has the same spec and start.
+    pub unsafe fn run(
         &self,
-        inputs: Inputs<'_>,
-        outputs: Outputs<'_, '_>,
+        starts: &[*mut u8],
         slots: Slots,
         run_tiles: &dyn Fn(&MapCall<'_>) -> Result<(), Fault>,
     ) -> Result<(), Fault> {
-        let first_output = inputs.0.len();
-        assert_eq!(first_output + outputs.0.len(), self.bytes.len());
-        for (input, &bytes) in inputs.0.iter().zip(&self.bytes) {
-            if let Input::Bytes(input) = input {
-                assert!(input.len() >= bytes);
-            }
-        }
-        for (output, &bytes) in outputs.0.iter().zip(&self.bytes[first_output..]) {
-            assert!(output.len() >= bytes);
-        }
-
-        // The lists here are filled in place, since moving one would copy all of its unused room.
-        let mut starts = SmallVec::<[*mut u8; 32]>::new();
-        starts.extend(std::iter::repeat_n(std::ptr::null_mut(), first_output));
-        starts.extend(outputs.0.iter_mut().map(|output| output.as_mut_ptr()));
-        for (index, input) in inputs.0.iter().enumerate() {
-            starts[index] = match *input {
-                Input::Bytes(bytes) => bytes.as_ptr().cast_mut(),
-                Input::Output(output) => starts[first_output + output],
-            };
-        }
+        let first_output = self.map.expr.inputs().len();
         let element =
             |operand: usize| TileView { start: starts[operand], dtype: self.specs[operand].dtype, strides: [0; 2] };
 
@@ -167,11 +190,12 @@ impl PreparedMap {
         }
         let totals = self.reductions.begin(slots)?;
         let divided_by_zero = &AtomicBool::new(false);
-        run_tiles(&MapCall { starts: &starts, numbers: &numbers, splats: &splats, totals: &totals, divided_by_zero })?;
+        run_tiles(&MapCall { starts, numbers: &numbers, splats: &splats, totals: &totals, divided_by_zero })?;
         if divided_by_zero.load(Relaxed) {
             return Err(Fault::DivisionByZero);
         }
-        self.reductions.finish(totals, outputs);
+        // SAFETY: the caller's promise.
+        unsafe { self.reductions.finish(self.isa, totals, starts) };
         Ok(())
     }
 
@@ -184,7 +208,7 @@ impl PreparedMap {
             // SAFETY: the caller's promise.
             return unsafe { jit.run_tile(loops, reductions, call, tile) };
         }
-        let mut views = SmallVec::<[TileView; 32]>::new();
+        let mut views = SmallVec::<[TileView; 40]>::new();
         let steps = loops.rows().strides.iter().zip(&loops.columns().strides);
         views.extend(specs.iter().zip(call.starts).zip(steps).map(|((spec, &start), (&down, &across))| TileView {
             start,
@@ -201,8 +225,10 @@ impl PreparedMap {
                 Evaluator::Single | Evaluator::Jit(..) => unreachable!("these need no views"),
                 &Evaluator::Copy(input) => view::copy(*isa, views[input], views[specs.len() - 1], size),
                 Evaluator::Interpreter(bytecode) => feeder::run(*isa, bytecode, reductions, call.splats, &views, size),
-                Evaluator::Plain => {
-                    if plain::run(&map.expr, uniform, call.numbers, reductions, &views, size).is_err() {
+                Evaluator::Typed(program) => {
+                    let inputs = map.expr.inputs().len();
+                    let evaluation = Evaluation { isa: *isa, program, reductions, views: &views, inputs };
+                    if evaluation.run(uniform, call.numbers, size).is_err() {
                         call.divided_by_zero.store(true, Relaxed);
                     }
                 }

@@ -66,7 +66,7 @@ impl Reducer {
         // SAFETY: the caller's promise.
         unsafe {
             match totals.strides {
-                [0, _] if Self::keeps_columns(totals) => with_simd!(isa, |s| s.enter(
+                [0, across] if across != 0 => with_simd!(isa, |s| s.enter(
                     #[inline(always)]
                     || self.add_columns(s, block, totals)
                 )),
@@ -115,7 +115,7 @@ impl Reducer {
                     count: lines as f64,
                 };
                 // SAFETY: these are the totals of columns within the block.
-                unsafe { self.merge_floats::<1>(totals.at([0, column]).start.cast(), run, partial) };
+                unsafe { self.merge_floats(totals.at([0, column]).start.cast(), totals.strides[1], run, partial) };
                 lane += run;
             }
         }
@@ -169,11 +169,11 @@ impl Reducer {
                 unsafe {
                     let values = std::slice::from_raw_parts(cell.start.add(line * cell.line + row * len), piece);
                     let to = totals.at([line * rows_in_line + row, column]).start.cast();
-                    if Self::keeps_columns(totals) {
-                        self.merge_floats::<1>(to, piece, |i| Partial::single(values[i].into()));
+                    if totals.strides[1] != 0 {
+                        self.merge_floats(to, totals.strides[1], piece, |i| Partial::single(values[i].into()));
                     } else {
                         let partial = self.reduce_along(s, values);
-                        self.merge_floats::<0>(to, 1, |_| partial);
+                        self.merge_floats(to, 1, 1, |_| partial);
                     }
                 }
             }

@@ -2,11 +2,14 @@ use fastrand::Rng;
 use sintered_ir::backend::{InputLocation, Kernel, Memory};
 use sintered_ir::expr::{Binary, Builder, Expr, Instr, Unary, Var};
 use sintered_ir::op::{Concat, Fold, Map, Op, Pad, Reduction};
-use sintered_ir::{AxisSet, DType, Fault, Kind, Layout, Number};
+use sintered_ir::{AxisSet, DType, Fault, Kind, Layout, Number, Spec};
 
 use crate::backend::CheckedKernel;
 use crate::simd::Isa;
 use crate::testing::{Array, assert_close, run};
+
+const DTYPES: [DType; 8] =
+    [DType::F32, DType::F64, DType::BF16, DType::F16, DType::I64, DType::I32, DType::U8, DType::Bool];
 
 fn vector(dtype: DType, values: &[f64]) -> Array {
     Array::new(dtype, Layout::contiguous(&[values.len()]).unwrap(), values.iter().copied())
@@ -58,6 +61,147 @@ fn unary_functions_keep_their_error_bounds_at_every_scale() {
                 near || got as f32 == want as f32 || (got.is_nan() && want.is_nan()),
                 "{f:?}({x:e}) on {isa}: {got:e}, not {want:e}"
             );
+        }
+    }
+}
+
+/// Asserts that `got` is within so many units in the last place of an `f64`, or that both are too small to be normal.
+#[track_caller]
+fn assert_within_ulps(got: f64, want: f64, ulps: f64, case: impl std::fmt::Debug) {
+    let near = (got - want).abs() <= (ulps * (want.abs().next_up() - want.abs())).max(f64::MIN_POSITIVE);
+    let is_same = got.to_bits() == want.to_bits() || (got.is_nan() && want.is_nan());
+    let zeros_differ = got == 0.0 && want == 0.0 && !is_same;
+    assert!(is_same || (near && !zeros_differ), "{case:?}: {got:e}, not {want:e}");
+}
+
+/// Special values, and random ones of everyday and of extreme sizes.
+fn doubles(rng: &mut Rng, count: usize) -> Vec<f64> {
+    let sizes = [0.0, 1.0, 0.5, 2.0, 3.0, 2.5, 709.7, 709.8, 708.3, 746.0, 1e22, 1.7e308, f64::INFINITY, f64::NAN];
+    let mut values: Vec<f64> = sizes.iter().flat_map(|&x| [x, -x]).collect();
+    values.extend((0..count).map(|_| (rng.f64() - 0.5) * 2f64.powi(rng.i32(-6..11))));
+    values.extend((0..count / 4).map(|_| (rng.f64() - 0.5) * 2f64.powi(rng.i32(-900..1000))));
+    values.extend((0..count / 4).map(|_| f64::from(rng.i32(-99999..99999)) * std::f64::consts::FRAC_PI_2));
+    values
+}
+
+#[test]
+fn unary_functions_of_doubles_keep_their_error_bounds_at_every_scale() {
+    let values = doubles(&mut Rng::with_seed(1), 20_000);
+    let x = vector(DType::F64, &values);
+    for (isa, &f) in itertools::iproduct!(Isa::available().collect::<Vec<_>>(), Unary::ALL) {
+        let ulps = match f {
+            Unary::Exp | Unary::Log => 2.0,
+            Unary::Expm1 | Unary::Log1p | Unary::Erf | Unary::Sin | Unary::Cos => 3.0,
+            Unary::Tanh | Unary::Sigmoid => 4.0,
+            _ => 0.0,
+        };
+        let y = run(isa, function(DType::F64, 1, |x| Instr::Unary(f, x[0])), &[&x]).unwrap();
+        for (&x, got) in values.iter().zip(y[0].values()) {
+            assert_within_ulps(got, f.float()(x), ulps, (f, x, isa));
+        }
+    }
+}
+
+#[test]
+fn powers_and_remainders_match_the_reference_at_every_scale() {
+    let values = doubles(&mut Rng::with_seed(2), 100);
+    let (mut a, mut b): (Vec<f64>, Vec<f64>) = itertools::iproduct!(&values, &values).unzip();
+    // Powers that are nearly as large as a float can be need the most accurate logarithm.
+    let mut rng = Rng::with_seed(3);
+    for base in (0..3000).map(|_| 0.5 + rng.f64()) {
+        a.push(base);
+        b.push(700.0 / base.ln());
+    }
+    let (isas, functions) = (Isa::available().collect::<Vec<_>>(), [Binary::Pow, Binary::Rem, Binary::DivFloor]);
+    for (isa, f, dtype) in itertools::iproduct!(isas, functions, [DType::F64, DType::F32]) {
+        let (a, b) = (vector(dtype, &a), vector(dtype, &b));
+        let y = run(isa, function(dtype, 2, |x| Instr::Binary(f, x[0], x[1])), &[&a, &b]).unwrap();
+        for (a, b, got) in itertools::izip!(a.values(), b.values(), y[0].values()) {
+            let want = Number::F64(f.float()(a, b)).cast(dtype).to_f64();
+            if dtype == DType::F64 {
+                assert_within_ulps(got, want, if f == Binary::Pow { 1.0 } else { 0.0 }, (f, a, b, isa));
+            } else if [a, b, want].iter().all(|&x| !(x as f32).is_subnormal()) {
+                assert_within_ulps(got, want, if f == Binary::Pow { 2f64.powi(29) } else { 0.0 }, (f, a, b, isa));
+            }
+        }
+    }
+}
+
+#[test]
+fn powers_that_a_float_holds_are_exact() {
+    let cases = itertools::iproduct!(-300..300i64, 0..53).filter_map(|(a, b)| Some((a, b, a.checked_pow(b)?)));
+    let cases: Vec<_> = cases.filter(|&(.., power)| power.unsigned_abs() < 1 << 53).collect();
+    let a = vector(DType::F64, &Vec::from_iter(cases.iter().map(|&(a, ..)| a as f64)));
+    let b = vector(DType::F64, &Vec::from_iter(cases.iter().map(|&(_, b, _)| f64::from(b))));
+    for isa in Isa::available() {
+        let y = run(isa, function(DType::F64, 2, |x| Instr::Binary(Binary::Pow, x[0], x[1])), &[&a, &b]).unwrap();
+        assert_close(&y[0].values(), &Vec::from_iter(cases.iter().map(|&(.., power)| power as f64)), 0.0, isa);
+    }
+}
+
+/// Values at the ends of each dtype's range, and halfway between those of the 16-bit floats.
+fn edge_values(dtype: DType) -> Array {
+    let floats =
+        [0.0, 0.5, 1.00390625, 1.01171875, 1.00048828125, 1.00146484375, 3e-8, 2.9e-8, 6.1e-5, 65519.0, 65520.0];
+    let large = [255.9, 3.4e38, 9.3e18, f64::INFINITY, f64::NAN];
+    let integers = [1, 2, 7, 128, 255, 256, 46341, (1 << 31) - 1, 1 << 31, (1 << 51) - 1, (1 << 53) + 1, i64::MAX];
+    let mut numbers: Vec<_> = floats.iter().chain(&large).flat_map(|&x| [x, -x]).map(Number::F64).collect();
+    numbers.extend(integers.iter().flat_map(|&x| [x, -x]).chain([i64::MIN]).map(Number::I64));
+    let mut array = Array::poisoned(Spec::contiguous(dtype, &[numbers.len()]).unwrap());
+    numbers.iter().zip(array.buffer.chunks_mut(dtype.size())).for_each(|(number, bytes)| number.write(dtype, bytes));
+    array
+}
+
+/// Asserts that the map gives exactly the reference's elements, of which `check` compares only the nearest `f64`s.
+#[track_caller]
+fn check_exactly(isa: Isa, map: &Map, inputs: &[&Array]) {
+    let got = run(isa, map.clone(), inputs).unwrap().swap_remove(0);
+    let elements = |x: &Array| -> Vec<Number> {
+        let offsets = x.spec.expand(got.spec.shape()).unwrap().offsets().collect::<Vec<_>>();
+        offsets.iter().map(|at| Number::read(x.spec.dtype, &x.buffer[at * x.spec.dtype.size()..])).collect()
+    };
+    let columns: Vec<_> = inputs.iter().map(|input| elements(input)).collect();
+    for (at, got) in elements(&got).into_iter().enumerate() {
+        let arguments: Vec<Number> = columns.iter().map(|column| column[at]).collect();
+        let want = map.expr.eval(&arguments).unwrap()[0];
+        let are_nan = got.to_f64().is_nan() && want.to_f64().is_nan();
+        assert!(got == want || are_nan, "{map:?} of {arguments:?} on {isa}: {got}, not {want}");
+    }
+}
+
+#[test]
+fn conversions_round_wrap_and_saturate_as_the_reference_does() {
+    for (isa, from, to) in itertools::iproduct!(Isa::available().collect::<Vec<_>>(), DTYPES, DTYPES) {
+        let x = edge_values(from);
+        check_exactly(isa, &Map::new(Expr::convert(from, to)), &[&x]);
+        // Arithmetic brings in the interpreter and machine code, which round by themselves.
+        for stored in [to, Kind::of(to).dtype()].into_iter().filter(|_| to.is_float()) {
+            let mut builder = Builder::default();
+            let input = builder.input(from);
+            let rounded = builder.push(Instr::Cast(input, if stored == to { DType::F32 } else { to }));
+            let y = builder.push(Instr::Unary(Unary::Neg, rounded));
+            check_exactly(isa, &Map::new(builder.finish(&[(y, stored)])), &[&x]);
+        }
+    }
+}
+
+#[test]
+fn narrow_integers_give_the_results_of_64_bits() {
+    let isas: Vec<Isa> = Isa::available().collect();
+    for (isa, dtype, &f) in itertools::iproduct!(isas, [DType::U8, DType::I32, DType::I64], Binary::ALL) {
+        let (mut a, mut b) = (edge_values(dtype), edge_values(dtype));
+        a.spec = Spec::contiguous(dtype, &[a.spec.numel(), 1]).unwrap();
+        for divisor in b.buffer.chunks_mut(dtype.size()).filter(|bytes| f.divides() && bytes.iter().all(|&x| x == 0)) {
+            Number::I64(3).write(dtype, divisor);
+        }
+        // The result is stored as it is, or a further step sees whether it overflowed.
+        for then in [None, Some(Unary::Abs), Some(Unary::Sign), Some(Unary::Neg), Some(Unary::Relu)] {
+            let mut builder = Builder::default();
+            let (x, y) = (builder.input(dtype), builder.input(dtype));
+            let result = builder.push(Instr::Binary(f, x, y));
+            let result = builder.push(Instr::Cast(result, DType::I64));
+            let result = then.map_or(result, |then| builder.push(Instr::Unary(then, result)));
+            check_exactly(isa, &Map::new(builder.finish(&[(result, dtype)])), &[&a, &b]);
         }
     }
 }
@@ -173,7 +317,7 @@ fn random_expr(rng: &mut Rng, dtypes: &[DType], main: DType) -> Expr {
 
 #[test]
 fn random_maps_match_the_reference_on_every_route() {
-    const SHAPES: [&[usize]; 12] = [
+    const SHAPES: [&[usize]; 17] = [
         &[],
         &[5],
         &[0, 3],
@@ -186,11 +330,14 @@ fn random_maps_match_the_reference_on_every_route() {
         &[2, 67, 17],
         &[3, 2, 5, 7],
         &[2, 2100],
+        &[300, 2, 3],
+        &[5, 140, 7],
+        &[2, 40, 9, 4],
+        &[18, 3, 11, 2, 2],
+        &[150, 29],
     ];
-    const DTYPES: [DType; 8] =
-        [DType::F32, DType::F64, DType::BF16, DType::F16, DType::I64, DType::I32, DType::U8, DType::Bool];
     let isas: Vec<Isa> = Isa::available().collect();
-    for seed in 0..1500 {
+    for seed in 0..2500 {
         let rng = &mut Rng::with_seed(seed);
         let shape = if seed % 100 == 0 { &[3, 700, 40] } else { SHAPES[rng.usize(..SHAPES.len())] };
         let main = [DType::F32, DType::F32, DType::F32, DType::F64, DType::I64][rng.usize(..5)];
@@ -220,14 +367,63 @@ fn random_maps_match_the_reference_on_every_route() {
 }
 
 #[test]
+fn every_reduction_over_every_choice_of_axes_matches_the_reference() {
+    use Reduction::{Max, Mean, Min, Prod, Sum, Variance};
+    let isas: Vec<Isa> = Isa::available().collect();
+    let shapes = [[2, 33, 9, 4], [70, 2, 3, 5], [3, 17, 2, 20]];
+    let cases = itertools::iproduct!(shapes, 0..16, [Sum, Mean, Variance, Prod, Max, Min], DTYPES);
+    for (seed, (shape, axes, reduction, dtype)) in cases.enumerate() {
+        let rng = &mut Rng::with_seed(seed as u64);
+        if !dtype.is_float() && matches!(reduction, Mean | Variance) {
+            continue;
+        }
+        let mut order = [0, 1, 2, 3];
+        rng.shuffle(&mut order);
+        let value = || match reduction {
+            Prod if dtype.is_float() => [1.0, -1.0, 1.0, 1.03125][rng.usize(..4)],
+            Prod => f64::from(u8::from(rng.u16(..500) != 0)),
+            _ => f64::from(rng.i8(-3..100)),
+        };
+        let x = Array::new(dtype, Layout::ordered(&shape, &order).unwrap(), std::iter::repeat_with(value));
+        let result =
+            if dtype == DType::Bool && matches!(reduction, Sum | Prod) { DType::I64 } else { Kind::of(dtype).dtype() };
+        let mut map = Map::new(Expr::convert(dtype, result));
+        map.folds[0] = Some(Fold { reduction, axes: (0..4).filter(|axis| axes >> axis & 1 == 1).collect() });
+        check(isas[rng.usize(..isas.len())], &map, &[x], 1e-5);
+    }
+}
+
+#[test]
+fn copies_between_any_two_orders_place_each_element() {
+    let isas: Vec<Isa> = Isa::available().collect();
+    for seed in 0..600 {
+        let rng = &mut Rng::with_seed(seed);
+        let shape = [(); 3].map(|()| [2, 3, 4, 7, 9, 16, 37, 141][rng.usize(..8)]);
+        let dtype = [DType::U8, DType::F16, DType::F32, DType::I64][rng.usize(..4)];
+        let (x, mut order) = (random_input(rng, dtype, &shape[seed as usize % 2..]), [0, 1, 2]);
+        rng.shuffle(&mut order);
+        if shape.iter().product::<usize>() < 50_000 {
+            let copy = Map::copy(&Spec::new(dtype, Layout::ordered(&shape, &order).unwrap()));
+            check_exactly(isas[rng.usize(..isas.len())], &copy, &[&x]);
+        }
+    }
+}
+
+#[test]
 fn outputs_can_overwrite_inputs_that_other_outputs_still_read() {
-    let mut builder = Builder::default();
-    let (a, b) = (builder.input(DType::F32), builder.input(DType::F32));
-    let sum = builder.push(Instr::Binary(Binary::Add, a, b));
-    let mut map = Map::new(builder.finish(&[(sum, DType::F32), (a, DType::F32), (b, DType::F32)]));
-    map.folds[2] = Some(Fold { reduction: Reduction::Sum, axes: AxisSet::all(1) });
-    for isa in Isa::available() {
-        let mut arrays = [1, 2].map(|seed| Array::random(Layout::contiguous(&[100_003]).unwrap(), seed));
+    let isas: Vec<Isa> = Isa::available().collect();
+    for (isa, dtype, shape) in itertools::iproduct!(isas, [DType::F32, DType::F64], [[1, 100_003], [3, 999], [999, 3]])
+    {
+        let mut builder = Builder::default();
+        let (a, b) = (builder.input(dtype), builder.input(dtype));
+        let sum = builder.push(Instr::Binary(Binary::Add, a, b));
+        let mut map = Map::new(builder.finish(&[(sum, dtype), (a, dtype), (b, dtype)]));
+        let axes = AxisSet::from_iter([usize::from(shape[0] != 3)]);
+        map.folds[2] = Some(Fold { reduction: Reduction::Sum, axes });
+
+        let layout = Layout::contiguous(&shape).unwrap();
+        let mut arrays =
+            [1, 2].map(|seed| Array::new(dtype, layout.clone(), Array::random(layout.clone(), seed).values()));
         let (want, specs) = (reference(&map, &arrays), arrays.each_ref().map(|x| x.spec.clone()));
         let op = Op::from(map.clone());
         let outputs = op.infer(&specs).unwrap();
@@ -236,7 +432,7 @@ fn outputs_can_overwrite_inputs_that_other_outputs_still_read() {
         let kernel = CheckedKernel::new(isa, &op, &specs, &outputs).unwrap();
         kernel.launch(&[InputLocation::Output(0), InputLocation::Output(1)], &mut [a, b, &mut total.buffer]).unwrap();
         for (got, want) in arrays.iter().chain([&total]).zip(&want) {
-            assert_close(&got.values(), want, 1e-6, isa);
+            assert_close(&got.values(), want, 1e-6, (isa, dtype, shape));
         }
     }
 }

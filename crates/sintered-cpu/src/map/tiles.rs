@@ -13,6 +13,7 @@ use super::loops::{LoopNest, MapLoop};
 use super::prepared::{Evaluator, PreparedMap};
 use super::totals::Reductions;
 use crate::partition::{chunks_for, even_part, slots_for, tasks_to_fill_threads};
+use crate::simd::MAX_LANES;
 
 /// Each slot's totals are cleared and merged, which this many elements for each of them hide.
 const ELEMENTS_PER_TOTAL: usize = 64;
@@ -23,9 +24,10 @@ const FEW_SLOTS: usize = 16;
 const WORK_PER_TOTAL: f64 = 2500.0;
 /// The most elements in a tile.
 const TILE: usize = 1 << 14;
-/// A tile has this many rows where it can. A transposed operand then uses whole cache lines, and a column total is
-/// touched once for many elements.
+/// A tile has this many rows where it can, if it has totals for its columns. Each is then touched once for many elements.
 const TALL: usize = 32;
+/// With a transposed operand it is about square, so that both ways it has runs of several cache lines.
+const SQUARE: usize = 128;
 
 /// Where a tile starts, or how far it is from another.
 #[derive(Clone, Copy)]
@@ -43,6 +45,8 @@ struct GridAxis {
     tiles: usize,
     /// From one tile to the next along it.
     step: TileOrigin,
+    /// That of its loop.
+    depth: usize,
 }
 
 /// A task is one tile of the free axes, for one slot's share of the reduced axes.
@@ -65,7 +69,7 @@ fn tile_count(axes: &[GridAxis]) -> usize {
 /// The origin of tile number `index` along `axes`, counted from `origin`.
 #[inline]
 fn locate(axes: &[GridAxis], mut index: usize, mut origin: TileOrigin) -> TileOrigin {
-    for &GridAxis { tiles, step } in axes.iter().rev() {
+    for &GridAxis { tiles, step, .. } in axes.iter().rev() {
         let along = index % tiles;
         index /= tiles;
         origin.outer += along * step.outer;
@@ -79,11 +83,31 @@ fn locate(axes: &[GridAxis], mut index: usize, mut origin: TileOrigin) -> TileOr
 fn tile_size(loops: &LoopNest, reductions: &Reductions, area: usize) -> [usize; 2] {
     let has_transposed_operand = loops.columns().strides.iter().any(|&stride| stride > 1);
     let has_column_totals = reductions.operands().any(|output| loops.tile_strides(output)[1] != 0);
-    let least_rows = if has_transposed_operand || has_column_totals { loops.rows().size.clamp(1, TALL) } else { 1 };
+    let wanted_rows = if has_transposed_operand {
+        SQUARE
+    } else if has_column_totals {
+        TALL
+    } else {
+        1
+    };
+    let least_rows = loops.rows().size.clamp(1, wanted_rows);
     let columns = loops.columns().size.min((area / least_rows).next_multiple_of(STRIP)).max(1);
-    // Narrow rows are run several to a strip, so a tile holds a whole number of such groups.
-    let rows = (area / columns).max(1).next_multiple_of(if columns < STRIP { STRIP } else { 1 });
+    // Narrow rows are run several to a strip, and transposed ones in squares. A tile holds a whole number of such groups.
+    let group = if columns < STRIP {
+        STRIP
+    } else if has_transposed_operand {
+        MAX_LANES
+    } else {
+        1
+    };
+    let rows = (area / columns).max(1).next_multiple_of(group);
     [rows, columns]
+}
+
+/// Tiles along an outer loop that lies within their columns in memory share cache lines. They should all fit in cache.
+fn largest_area(loops: &LoopNest) -> usize {
+    let within = loops.outer().iter().filter(|outer| outer.depth > loops.columns().depth);
+    (TILE / within.map(|outer| outer.size.max(1)).product::<usize>()).max(TILE / 8)
 }
 
 impl TileGrid {
@@ -107,7 +131,8 @@ impl TileGrid {
         let affordable_slots = hidden_slots.min(1 << well_hidden_slots.max(FEW_SLOTS).ilog2());
         let uncut_tasks = if sums_columns { affordable_slots * outer_steps.max(1) } else { usize::MAX };
         let least_area = if reductions.is_empty() { 1 } else { least_reduced_area(size[1]).max(1) };
-        let area = elements.div_ceil(wanted_tasks.min(uncut_tasks)).max(least_area).min(TILE).next_multiple_of(STRIP);
+        let area = elements.div_ceil(wanted_tasks.min(uncut_tasks)).max(least_area).min(largest_area(loops));
+        let area = area.next_multiple_of(STRIP);
         let [rows, mut columns] = tile_size(loops, reductions, area);
         if sums_columns {
             // Narrow tiles are slow. Machine code sums a column alike in any tile, so it needs them only for many threads.
@@ -122,7 +147,7 @@ impl TileGrid {
         let mut add_axis = |of: &MapLoop, tiles: usize, step: TileOrigin| {
             let axes = if is_kept_by_all(of) { &mut free } else { &mut reduced };
             if tiles != 1 {
-                axes.push(GridAxis { tiles, step });
+                axes.push(GridAxis { tiles, step, depth: of.depth });
             }
         };
         let mut steps_within = outer_steps;
@@ -132,6 +157,9 @@ impl TileGrid {
         }
         add_axis(loops.rows(), size[0].div_ceil(rows), TileOrigin { row: rows, ..NO_MOVE });
         add_axis(loops.columns(), size[1].div_ceil(columns), TileOrigin { column: columns, ..NO_MOVE });
+        // Tiles that are neighbours in memory run one after another.
+        free.sort_by_key(|axis| axis.depth);
+        reduced.sort_by_key(|axis| axis.depth);
 
         let slots = wanted_tasks.min(tile_count(&reduced)).min(affordable_slots).max(1);
         Self { free, reduced, slots, work, tile: [rows, columns], size }

@@ -4,6 +4,9 @@
 //! of a sum does not grow with its length. Threads that reduce into the same result get a *slot* each, with totals of
 //! its own, and the slots are merged along a fixed tree at the end.
 //!
+//! Where the innermost reduced axes are short, as in a group of a few channels, each of their elements has a total of its
+//! own. The loops then run across the groups, and each *group* of totals is merged at the end.
+//!
 //! A variance keeps a count, a mean and a sum of squared deviations, so a large mean costs it no accuracy. These are
 //! merged by the parallel form of Welford's algorithm (Chan, Golub and LeVeque, 1979, "Updating Formulae and a Pairwise
 //! Algorithm for Computing Sample Variances").
@@ -11,11 +14,11 @@
 use std::ops::Range;
 
 use sintered_ir::op::{Map, Reduction};
-use sintered_ir::{DType, Fault, Kind, Layout, Number, Spec};
+use sintered_ir::{AxisSet, DType, Dims, Fault, Kind, Layout, Spec};
 
+use super::lanewise::{self, Arrays};
 use super::view::TileView;
-use crate::kernel::Outputs;
-use crate::partition::{SlotTree, for_each_slice};
+use crate::partition::{SlotTree, for_each_slice, for_each_slice_pair};
 use crate::pool::Disjoint;
 use crate::scratch::Workspace;
 use crate::simd::{Isa, Simd};
@@ -25,17 +28,21 @@ const LINE: usize = 8;
 /// Clearing a total, and merging one, in multiply-adds. Totals are seldom in cache.
 const CLEARING_COST: f64 = 60.0;
 const MERGING_COST: f64 = 100.0;
+/// Innermost reduced axes with fewer elements than this have a total for each, if that many values go into it.
+const LONG_GROUP: usize = 64;
+const LEAST_VALUES_PER_TOTAL: usize = 16;
 
 /// One reduced output. Its totals are `f64`, or the bits of an `i64` for integers and `bool`s.
 pub(super) struct Reducer {
     pub reduction: Reduction,
     integer: bool,
-    /// Its index among the map's outputs, and among all its operands.
-    output: usize,
+    /// Its index among the map's operands.
     pub operand: usize,
     /// How the totals lie, in the order of the loops.
     layout: Layout,
     pub len: usize,
+    /// How many neighbouring totals make one result.
+    group: usize,
     /// The output, with its axes in that order.
     stored: Spec,
     /// How many values make one result.
@@ -85,6 +92,16 @@ impl Partial {
     }
 }
 
+/// The reduced axes whose elements each get a total.
+fn grouped_axes(reduced: AxisSet, domain: &Layout) -> AxisSet {
+    let shape = domain.shape();
+    let from_innermost = domain.order().into_iter().rev().filter(|&axis| shape[axis] != 1);
+    let innermost: AxisSet = from_innermost.take_while(|&axis| reduced.contains(axis)).collect();
+    let group = innermost.count(shape);
+    let pays = (1..LONG_GROUP).contains(&group) && reduced.count(shape) >= group * LEAST_VALUES_PER_TOTAL;
+    if pays { innermost } else { AxisSet::default() }
+}
+
 impl Reductions {
     pub fn new(map: &Map, inputs: usize, outputs: &[Spec], domain: &Layout) -> Self {
         let (order, mut slot_len) = (domain.order(), 0);
@@ -92,13 +109,16 @@ impl Reductions {
         for (output, (fold, spec)) in map.folds.iter().zip(outputs).enumerate() {
             let Some(fold) = fold else { continue };
             const FITS: &str = "a reduced output has the rank of the domain";
+            let grouped = grouped_axes(fold.axes, domain);
+            let size = |axis: usize| if grouped.contains(axis) { domain.shape()[axis] } else { spec.shape()[axis] };
+            let layout = Layout::ordered(&(0..spec.rank()).map(size).collect::<Dims>(), &order).expect(FITS);
             let reducer = Reducer {
                 reduction: fold.reduction,
                 integer: !Kind::of(spec.dtype).is_float(),
-                output,
                 operand: inputs + output,
-                layout: Layout::ordered(spec.shape(), &order).expect(FITS),
-                len: spec.numel(),
+                len: layout.numel(),
+                layout,
+                group: grouped.count(domain.shape()),
                 stored: Spec::new(spec.dtype, spec.permute(&order).expect(FITS)),
                 count: fold.axes.count(domain.shape()),
                 offset: slot_len,
@@ -112,6 +132,10 @@ impl Reductions {
 
     pub fn iter(&self) -> impl Iterator<Item = &Reducer> {
         self.reducers.iter()
+    }
+
+    pub fn get(&self, index: usize) -> &Reducer {
+        &self.reducers[index]
     }
 
     pub fn len(&self) -> usize {
@@ -202,7 +226,10 @@ impl Reductions {
     }
 
     /// Merges the slots, and writes the results.
-    pub fn finish(&self, totals: Totals, mut outputs: Outputs<'_, '_>) {
+    ///
+    /// # Safety
+    /// `starts` must have the first element of each operand, and nothing else may use the reduced outputs.
+    pub unsafe fn finish(&self, isa: Isa, totals: Totals, starts: &[*mut u8]) {
         let Some(mut memory) = totals.memory else { return };
         let all = memory.slice::<f64>();
         let slots = all.len() / self.slot_len;
@@ -210,7 +237,10 @@ impl Reductions {
             self.merge_slots(slots, &Disjoint::new(all));
         }
         for reducer in self.iter() {
-            reducer.store(&all[reducer.offset..][..reducer.extent()], outputs.take(reducer.output));
+            let totals = &mut all[reducer.offset..][..reducer.extent()];
+            reducer.merge_groups(totals);
+            // SAFETY: the caller's promise.
+            unsafe { reducer.store(isa, totals, starts[reducer.operand]) };
         }
     }
 
@@ -222,7 +252,7 @@ impl Reductions {
                 let [start, end] = [results.start, results.end].map(|at| at.saturating_sub(first).min(reducer.len));
                 let locate = |slot: usize| all.as_ptr().wrapping_add(slot * self.slot_len + reducer.offset + start);
                 // SAFETY: both slots hold all of this reduction's runs, and the tree gives each call its own results.
-                unsafe { reducer.merge_totals(locate(into), locate(from), end - start) };
+                unsafe { reducer.merge_totals(locate(into), locate(from), 1, end - start) };
                 first += reducer.len;
             }
         };
@@ -247,85 +277,117 @@ impl Reducer {
         if self.integer { f64::from_bits(integer.cast_unsigned()) } else { float }
     }
 
-    fn store(&self, totals: &[f64], bytes: &mut [u8]) {
-        let (totals, divisor) = match self.reduction {
-            Reduction::Mean => (totals, self.count as f64),
-            Reduction::Variance => (&totals[self.len..2 * self.len], self.count as f64),
-            _ => (totals, 1.0),
-        };
-        let dtype = self.stored.dtype;
-        if dtype == DType::F32 && self.stored.is_contiguous() {
-            let results = &mut bytes.as_chunks_mut::<4>().0[..self.len];
-            return for_each_slice(results, 1, MERGING_COST * self.len as f64, &|first, results| {
-                for (to, total) in results.iter_mut().zip(&totals[first..]) {
-                    *to = ((total / divisor) as f32).to_ne_bytes();
-                }
-            });
+    /// Merges each group of totals, and moves the results to the start of each run.
+    fn merge_groups(&self, totals: &mut [f64]) {
+        if self.group == 1 {
+            return;
         }
-        for (offset, total) in self.stored.offsets().zip(totals) {
-            let result =
-                if self.integer { Number::I64(total.to_bits().cast_signed()) } else { Number::F64(total / divisor) };
-            result.write(dtype, &mut bytes[offset * dtype.size()..]);
+        let (results, start) = (self.len / self.group, totals.as_mut_ptr());
+        for member in 1..self.group {
+            // SAFETY: these are the first total of each group, and another of each.
+            unsafe { self.merge_totals(start, start.wrapping_add(member), self.group, results) };
+        }
+        for run in totals.chunks_exact_mut(self.len.max(1)) {
+            (0..results).for_each(|result| run[result] = run[result * self.group]);
         }
     }
 
-    /// Merges `count` totals of one slot into those of another.
+    /// Turns totals into results, and stores them.
+    ///
+    /// # Safety
+    /// `output` must be the first element of this reduction's output, which nothing else may use.
+    unsafe fn store(&self, isa: Isa, totals: &mut [f64], output: *mut u8) {
+        let first = if self.reduction == Reduction::Variance { self.len } else { 0 };
+        let (results, dtype) = (&mut totals[first..][..self.stored.numel()], self.stored.dtype);
+        let is_mean = matches!(self.reduction, Reduction::Mean | Reduction::Variance);
+        let wide = if self.integer { DType::I64 } else { DType::F64 };
+        let output = TileView { start: output, dtype, strides: [0, 1] };
+        let divide = |results: &mut [f64]| {
+            if is_mean {
+                results.iter_mut().for_each(|total| *total /= self.count as f64);
+            }
+        };
+        if !self.stored.is_contiguous() {
+            divide(results);
+            for (offset, result) in self.stored.offsets().zip(results) {
+                let result = TileView { start: std::ptr::from_mut(result).cast(), dtype: wide, strides: [0; 2] };
+                // SAFETY: the offset is that of an element of the output.
+                unsafe { output.skip(offset).write(result.read()) };
+            }
+            return;
+        }
+        // SAFETY: the caller's promise, and the output is contiguous.
+        let bytes = unsafe { std::slice::from_raw_parts_mut(output.start, results.len() * dtype.size()) };
+        let work = MERGING_COST * results.len() as f64;
+        for_each_slice_pair((results, LINE), (bytes, LINE * dtype.size()), work, &|_, results, bytes| {
+            divide(results);
+            // SAFETY: both have this many elements of their dtypes.
+            unsafe {
+                lanewise::convert(
+                    isa,
+                    [wide, dtype],
+                    Arrays::unary(results.as_ptr().cast(), bytes.as_mut_ptr(), results.len()),
+                )
+            };
+        });
+    }
+
+    /// Merges `count` totals into as many others. Both lie `stride` apart.
     ///
     /// # Safety
     /// Those totals, in all their runs, must be valid and used by no other thread.
-    unsafe fn merge_totals(&self, into: *mut f64, from: *const f64, count: usize) {
+    unsafe fn merge_totals(&self, into: *mut f64, from: *const f64, stride: usize, count: usize) {
         let is_variance = self.reduction == Reduction::Variance;
         // SAFETY: the caller's promise.
         unsafe {
-            let run = |run: usize, i: usize| if is_variance { *from.add(run * self.len + i) } else { 0.0 };
-            self.merge::<1>(into, count, |i| Partial { value: *from.add(i), squares: run(1, i), count: run(2, i) });
-        }
-    }
-
-    /// Merges `partial(i)` into the total `i · STRIDE` after `to`, for each `i` below `count`.
-    ///
-    /// # Safety
-    /// Those totals, in all their runs, must be valid and used by no other thread.
-    #[inline(always)]
-    unsafe fn merge<const STRIDE: usize>(&self, to: *mut f64, count: usize, partial: impl Fn(usize) -> Partial) {
-        // SAFETY: the caller's promise.
-        unsafe {
+            let total = |run: usize, i: usize| {
+                if run == 0 || is_variance { *from.add(run * self.len + i * stride) } else { 0.0 }
+            };
             if self.integer {
-                for i in 0..count {
-                    let total = to.add(i * STRIDE).cast::<i64>();
-                    let (a, b) = (*total, partial(i).value.to_bits().cast_signed());
-                    *total = match self.reduction {
-                        Reduction::Max => a.max(b),
-                        Reduction::Min => a.min(b),
-                        Reduction::Prod => a.wrapping_mul(b),
-                        Reduction::Sum | Reduction::Mean | Reduction::Variance => a.wrapping_add(b),
-                    }
-                }
-            } else if self.reduction == Reduction::Prod {
-                for i in 0..count {
-                    *to.add(i * STRIDE) *= partial(i).value;
-                }
+                self.merge_integers(into.cast(), stride, count, |i| total(0, i).to_bits().cast_signed());
             } else {
-                self.merge_floats::<STRIDE>(to, count, partial);
+                self.merge_floats(into, stride, count, |i| Partial {
+                    value: total(0, i),
+                    squares: total(1, i),
+                    count: total(2, i),
+                });
             }
         }
     }
 
-    /// As [`Reducer::merge`], for just the reductions that run on vectors: those of floats, but for products.
+    /// As [`Reducer::merge_floats`], for integers and `bool`s.
     ///
     /// # Safety
     /// As for that.
     #[inline(always)]
-    pub unsafe fn merge_floats<const STRIDE: usize>(
-        &self,
-        to: *mut f64,
-        count: usize,
-        partial: impl Fn(usize) -> Partial,
-    ) {
+    pub unsafe fn merge_integers(&self, to: *mut i64, stride: usize, count: usize, value: impl Fn(usize) -> i64) {
+        macro_rules! each {
+            ($combine:path) => {
+                for i in 0..count {
+                    // SAFETY: the caller promises these totals.
+                    unsafe { *to.add(i * stride) = $combine(*to.add(i * stride), value(i)) };
+                }
+            };
+        }
+        match self.reduction {
+            Reduction::Max => each!(i64::max),
+            Reduction::Min => each!(i64::min),
+            Reduction::Prod => each!(i64::wrapping_mul),
+            Reduction::Sum | Reduction::Mean | Reduction::Variance => each!(i64::wrapping_add),
+        }
+    }
+
+    /// Merges `partial(i)` into the total `i · stride` after `to`, for each `i` below `count`. The compiler vectorises
+    /// this for a stride of 1.
+    ///
+    /// # Safety
+    /// Those totals, in all their runs, must be valid and used by no other thread.
+    #[inline(always)]
+    pub unsafe fn merge_floats(&self, to: *mut f64, stride: usize, count: usize, partial: impl Fn(usize) -> Partial) {
         macro_rules! each {
             (|$total:ident, $part:ident| $body:expr) => {
                 for i in 0..count {
-                    let ($total, $part) = (to.wrapping_add(i * STRIDE), partial(i));
+                    let ($total, $part) = (to.wrapping_add(i * stride), partial(i));
                     // SAFETY: the caller promises these totals.
                     unsafe { $body }
                 }
@@ -334,11 +396,12 @@ impl Reducer {
         let len = self.len;
         match self.reduction {
             Reduction::Sum | Reduction::Mean => each!(|total, part| *total += part.value),
+            Reduction::Prod => each!(|total, part| *total *= part.value),
             Reduction::Max => {
-                each!(|total, part| *total = if *total > part.value || (*total).is_nan() { *total } else { part.value })
+                each!(|total, part| *total = if (*total > part.value) | (*total).is_nan() { *total } else { part.value })
             }
             Reduction::Min => {
-                each!(|total, part| *total = if *total < part.value || (*total).is_nan() { *total } else { part.value })
+                each!(|total, part| *total = if (*total < part.value) | (*total).is_nan() { *total } else { part.value })
             }
             Reduction::Variance => each!(|mean, part| {
                 let (squares, seen) = (mean.add(len), mean.add(2 * len));
@@ -347,33 +410,6 @@ impl Reducer {
                 *squares += part.squares + delta * (*seen * weight) * delta;
                 *seen += part.count;
             }),
-            Reduction::Prod => unreachable!("a product takes the plain path"),
-        }
-    }
-
-    /// Whether each column of a tile has a total of its own. The totals lie densely in the order of the loops, so those
-    /// are then neighbours.
-    #[inline(always)]
-    pub fn keeps_columns(totals: TileView) -> bool {
-        assert!(totals.strides[1] <= 1);
-        totals.strides[1] == 1
-    }
-
-    /// Adds a row of values from the plain evaluator.
-    ///
-    /// # Safety
-    /// `totals` must be valid for a row of that length, and used by no other thread.
-    pub unsafe fn add_row(&self, values: &[f64], totals: TileView) {
-        let (to, single) = (totals.start.cast::<f64>(), |i: usize| Partial::single(values[i]));
-        // SAFETY: the caller's promise.
-        unsafe {
-            if Self::keeps_columns(totals) {
-                self.merge::<1>(to, values.len(), single);
-            } else if self.is_sum() {
-                *to += values.iter().sum::<f64>();
-            } else {
-                self.merge::<0>(to, values.len(), single);
-            }
         }
     }
 

@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 use super::held::{from_held, to_held};
 
-/// The uniform values, held as the plain evaluator holds them. It has room for the longest expression that fusion
+/// The uniform values, as [`super::held`] holds them. It has room for the longest expression that fusion
 /// makes, so that a warm call does not allocate.
 pub(super) type Numbers = SmallVec<[f64; 96]>;
 

@@ -4,10 +4,17 @@
 //! An output may be the very memory of an input, so these are pointers and not slices. Every `unsafe` function here
 //! needs its views to be valid for `size` rows and columns, and what it writes to be used by no other thread.
 
-use half::{bf16, f16};
+use std::mem::MaybeUninit;
+
 use sintered_ir::{DType, Number};
 
-use crate::simd::{Isa, MAX_LANES, Simd};
+use super::lanewise::{self, Arrays, Loop};
+use crate::simd::{Isa, MAX_LANES, Simd, prefetch};
+
+/// The most elements that are converted to or from lanes at once.
+pub(super) const MAX_CONVERTED: usize = 4096;
+/// A rectangle is transposed in squares if both of its sides have this many elements.
+pub(super) const LEAST_SQUARE: usize = 6;
 
 #[derive(Clone, Copy)]
 pub(super) struct TileView {
@@ -23,6 +30,23 @@ impl TileView {
         Self { start: start.cast(), dtype: DType::F32, strides: [width, 1] }
     }
 
+    /// Whether these rows and columns lie one after another, without gaps.
+    #[inline]
+    pub fn is_dense(self, [rows, columns]: [usize; 2]) -> bool {
+        (columns == 1 || self.strides[1] == 1) && (rows == 1 || self.strides[0] == columns)
+    }
+
+    /// Whether its columns are contiguous, and its rows are not.
+    #[inline]
+    pub fn is_transposed(self) -> bool {
+        self.strides[0] == 1 && self.strides[1] > 1
+    }
+
+    #[inline]
+    fn transposed(self) -> Self {
+        Self { strides: [self.strides[1], self.strides[0]], ..self }
+    }
+
     #[inline]
     pub fn skip(self, elements: usize) -> Self {
         Self { start: self.start.wrapping_add(elements * self.dtype.size()), ..self }
@@ -31,6 +55,12 @@ impl TileView {
     #[inline]
     pub fn at(self, [row, column]: [usize; 2]) -> Self {
         self.skip(row * self.strides[0] + column * self.strides[1])
+    }
+
+    /// Where an element is, for a `T` of the dtype's size.
+    #[inline(always)]
+    fn element<T>(self, row: usize, column: usize) -> *mut T {
+        self.start.cast::<T>().wrapping_add(row * self.strides[0] + column * self.strides[1])
     }
 
     /// The first element.
@@ -47,124 +77,240 @@ impl TileView {
     }
 }
 
-/// Writes `f` of each element of `from` to `to`, as the given types whatever their dtypes say.
+/// Copies between views of one dtype.
+pub(super) unsafe fn copy(isa: Isa, mut from: TileView, mut to: TileView, mut size: [usize; 2]) {
+    if from.is_dense(size) && to.is_dense(size) {
+        (from.strides, to.strides, size) = ([0, 1], [0, 1], [1, size[0] * size[1]]);
+    }
+    // Writes are to run along the rows, if those are not too short for it.
+    if size[1] == 1 || (to.is_transposed() && size[0] >= LEAST_SQUARE) {
+        (from, to, size) = (from.transposed(), to.transposed(), [size[1], size[0]]);
+    }
+    let (bytes, has_contiguous_rows) = (from.dtype.size(), from.strides[1] == 1 && to.strides[1] == 1);
+    let is_transposing = from.is_transposed() && to.strides[1] == 1 && size[0].min(size[1]) >= LEAST_SQUARE;
+    macro_rules! on_vectors {
+        ($copy:expr) => {
+            with_simd!(isa, |s| s.enter(
+                #[inline(always)]
+                move || $copy(s, from, to, size)
+            ))
+        };
+    }
+    // SAFETY: each type has the size of the elements, and the rest is the caller's promise.
+    unsafe {
+        match bytes {
+            4 | 8 if has_contiguous_rows => {
+                let words = bytes / 4;
+                (from.strides[0], to.strides[0], size[1]) =
+                    (words * from.strides[0], words * to.strides[0], words * size[1]);
+                with_simd!(isa, |s| s.enter(
+                    #[inline(always)]
+                    move || copy_rows_of_words(s, from, to, size)
+                ));
+            }
+            _ if has_contiguous_rows && size[1] * bytes >= 8 => {
+                (0..size[0]).for_each(|row| from.at([row, 0]).start.copy_to(to.at([row, 0]).start, size[1] * bytes));
+            }
+            4 if from.strides[1] == 0 && to.strides[1] == 1 => on_vectors!(fill_rows_of_words),
+            4 if is_transposing => on_vectors!(transpose_words),
+            1 if is_transposing => on_vectors!(transpose::<_, u8>),
+            2 if is_transposing => on_vectors!(transpose::<_, u16>),
+            8 if is_transposing => on_vectors!(transpose::<_, u64>),
+            1 => on_vectors!(copy_elements::<_, u8>),
+            2 => on_vectors!(copy_elements::<_, u16>),
+            4 => on_vectors!(copy_elements::<_, u32>),
+            _ => on_vectors!(copy_elements::<_, u64>),
+        }
+    }
+}
+
 #[inline(always)]
-pub(super) unsafe fn convert<A: Copy, B: Copy>(
-    from: TileView,
-    to: TileView,
-    [rows, columns]: [usize; 2],
-    f: impl Fn(A) -> B,
-) {
+unsafe fn copy_rows_of_words<S: Simd>(s: S, from: TileView, to: TileView, [rows, columns]: [usize; 2]) {
+    let whole = columns - columns % S::LANES;
     for row in 0..rows {
-        // SAFETY: every offset is that of an element within `size`.
+        let (from, to) = (from.element::<f32>(row, 0), to.element::<f32>(row, 0));
+        // SAFETY: each access lies within the row.
         unsafe {
-            let (a, b) =
-                (from.start.cast::<A>().add(row * from.strides[0]), to.start.cast::<B>().add(row * to.strides[0]));
-            match (from.strides[1], to.strides[1]) {
-                (1, 1) => {
-                    for i in 0..columns {
-                        b.add(i).write_unaligned(f(a.add(i).read_unaligned()));
-                    }
-                }
-                (0, 1) => {
-                    let value = f(a.read_unaligned());
-                    for i in 0..columns {
-                        b.add(i).write_unaligned(value);
-                    }
-                }
-                (p, q) => {
-                    for i in 0..columns {
-                        b.add(i * q).write_unaligned(f(a.add(i * p).read_unaligned()));
-                    }
-                }
+            for column in (0..whole).step_by(S::LANES) {
+                s.write(to.add(column), s.read(from.add(column)));
+            }
+            if whole < columns {
+                s.write_up_to(to.add(whole), columns - whole, s.read_up_to(from.add(whole), columns - whole));
             }
         }
     }
 }
 
-/// Copies between views of one dtype.
-pub(super) unsafe fn copy(isa: Isa, from: TileView, to: TileView, size: [usize; 2]) {
-    // SAFETY: each type has the size of the elements, and the rest is the caller's promise.
-    unsafe {
-        match from.dtype.size() {
-            1 => convert(from, to, size, |x: u8| x),
-            2 => convert(from, to, size, |x: u16| x),
-            4 => with_simd!(isa, |s| s.enter(
-                #[inline(always)]
-                || copy_words(s, from, to, size)
-            )),
-            _ => convert(from, to, size, |x: u64| x),
+/// Repeats one element of `from` along each row of `to`.
+#[inline(always)]
+unsafe fn fill_rows_of_words<S: Simd>(s: S, from: TileView, to: TileView, [rows, columns]: [usize; 2]) {
+    for row in 0..rows {
+        // SAFETY: each access lies within the row.
+        unsafe {
+            let value = s.splat(from.element::<f32>(row, 0).read());
+            for column in (0..columns).step_by(S::LANES) {
+                s.write_up_to(to.element::<f32>(row, 0).add(column), columns - column, value);
+            }
         }
     }
 }
 
-/// Copies 4-byte elements, through registers in squares where the two views run in different directions.
+/// Moves squares through registers, from contiguous columns to contiguous rows.
 #[inline(always)]
-unsafe fn copy_words<S: Simd>(s: S, mut from: TileView, mut to: TileView, mut size: [usize; 2]) {
-    if size[0] > 1 && to.strides[0] == 1 && to.strides[1] != 1 {
-        from.strides.reverse();
-        to.strides.reverse();
-        size.reverse();
-    }
-    let transposing = from.strides[0] == 1 && from.strides[1] > 1 && to.strides[1] == 1;
-    let in_squares = |len: usize| if transposing { len - len % S::LANES } else { 0 };
-    let (rows, columns) = (in_squares(size[0]), in_squares(size[1]));
-    // SAFETY: the squares, the columns to their right and the rows below them all lie within `size`.
-    unsafe {
+unsafe fn transpose_words<S: Simd>(s: S, from: TileView, to: TileView, [rows, columns]: [usize; 2]) {
+    /// How far down each column is fetched ahead. The processor does not follow so many streams by itself.
+    const AHEAD: usize = 32;
+    for row in (0..rows).step_by(S::LANES) {
         for column in (0..columns).step_by(S::LANES) {
-            for row in (0..rows).step_by(S::LANES) {
-                let mut square = [s.zero(); MAX_LANES];
+            let (height, width) = (rows - row, columns - column);
+            let mut square = [s.zero(); MAX_LANES];
+            // SAFETY: only the part of the square that lies within `size` is read and written.
+            unsafe {
                 for (i, vector) in square[..S::LANES].iter_mut().enumerate() {
-                    *vector = s.read(from.start.cast::<f32>().add(row + (column + i) * from.strides[1]));
+                    let start = from.element::<f32>(row, column + i.min(width - 1));
+                    prefetch(start.wrapping_add(AHEAD));
+                    *vector = s.read_up_to(start, height);
                 }
                 s.transpose(&mut square);
                 for (i, &vector) in square[..S::LANES].iter().enumerate() {
-                    s.write(to.start.cast::<f32>().add((row + i) * to.strides[0] + column), vector);
+                    if i < height {
+                        s.write_up_to(to.element(row + i, column), width, vector);
+                    }
                 }
             }
         }
-        for (at, size) in [([0, columns], [rows, size[1] - columns]), ([rows, 0], [size[0] - rows, size[1]])] {
-            if size[1] > 0 {
-                convert(
-                    from.at(at),
-                    to.at(at),
-                    size,
-                    #[inline(always)]
-                    |x: u32| x,
-                );
+    }
+}
+
+/// As [`transpose_words`], for elements of another size. The compiler finds the shuffles.
+#[inline(always)]
+unsafe fn transpose<S: Simd, T: Copy + Default>(_: S, from: TileView, to: TileView, [rows, columns]: [usize; 2]) {
+    const SIDE: usize = 8;
+    let [whole_rows, whole_columns] = [rows - rows % SIDE, columns - columns % SIDE];
+    // SAFETY: the squares, the columns to their right and the rows below them all lie within `size`.
+    unsafe {
+        for row in (0..whole_rows).step_by(SIDE) {
+            for column in (0..whole_columns).step_by(SIDE) {
+                let mut square = [[T::default(); SIDE]; SIDE];
+                for (i, line) in square.iter_mut().enumerate() {
+                    let start = from.element::<T>(row, column + i);
+                    prefetch(start.wrapping_byte_add(128).cast());
+                    *line = start.cast::<[T; SIDE]>().read();
+                }
+                for i in 0..SIDE {
+                    let start = to.element::<T>(row + i, column);
+                    square.iter().enumerate().for_each(|(j, line)| start.add(j).write(line[i]));
+                }
             }
         }
+        copy_singly::<T>(from.at([0, whole_columns]), to.at([0, whole_columns]), [whole_rows, columns - whole_columns]);
+        copy_singly::<T>(from.at([whole_rows, 0]), to.at([whole_rows, 0]), [rows - whole_rows, columns]);
     }
 }
 
-/// Fills `f32` lanes from any dtype. A `bool` becomes a mask.
+/// Copies with any strides. The compiler vectorises the loops whose stride it knows.
+#[inline(always)]
+unsafe fn copy_elements<S: Simd, T: Copy>(_: S, from: TileView, to: TileView, size @ [rows, columns]: [usize; 2]) {
+    macro_rules! with_stride {
+        ($stride:literal) => {
+            for row in 0..rows {
+                let (from, to) = (from.element::<T>(row, 0), to.element::<T>(row, 0));
+                for column in 0..columns {
+                    to.add(column).write(from.add(column * $stride).read());
+                }
+            }
+        };
+    }
+    // SAFETY: every offset is that of an element within `size`.
+    unsafe {
+        match (from.strides[1], to.strides[1]) {
+            _ if columns < MAX_LANES => copy_singly::<T>(from, to, size),
+            (0, 1) => {
+                for row in 0..rows {
+                    let value = from.element::<T>(row, 0).read();
+                    std::slice::from_raw_parts_mut(to.element::<T>(row, 0), columns).fill(value);
+                }
+            }
+            (2, 1) if S::TUNED => with_stride!(2),
+            (3, 1) if S::TUNED => with_stride!(3),
+            (4, 1) if S::TUNED => with_stride!(4),
+            _ => copy_singly::<T>(from, to, size),
+        }
+    }
+}
+
+/// Copies one element at a time. Rows that are too short for a loop are walked down instead.
+#[inline(never)]
+unsafe fn copy_singly<T: Copy>(mut from: TileView, mut to: TileView, [mut rows, mut columns]: [usize; 2]) {
+    if columns < 8 && rows > columns {
+        (from, to, rows, columns) = (from.transposed(), to.transposed(), columns, rows);
+    }
+    for row in 0..rows {
+        for column in 0..columns {
+            // SAFETY: both elements lie within `size`.
+            unsafe { to.element::<T>(row, column).write(from.element::<T>(row, column).read()) };
+        }
+    }
+}
+
+/// Fills dense `f32` lanes from at most [`MAX_CONVERTED`] elements of any dtype. A `bool` becomes a mask.
 pub(super) unsafe fn widen(isa: Isa, from: TileView, to: TileView, size: [usize; 2]) {
-    // SAFETY: each arm reads the type of its dtype, and the rest is the caller's promise.
+    let convert = match from.dtype {
+        // SAFETY: the caller's promise.
+        DType::F32 => return unsafe { copy(isa, from, to, size) },
+        DType::Bool => lanewise::bool_to_mask(),
+        other => lanewise::cast(other, DType::F32).expect("every dtype converts to f32"),
+    };
+    let mut staging = Staging::uninit();
+    let staged = staging_view(&mut staging, from.dtype, size);
+    // SAFETY: the caller's promise, and the staging buffer holds `size`.
     unsafe {
-        match from.dtype {
-            DType::F32 => copy(isa, from, to, size),
-            DType::F64 => convert(from, to, size, |x: f64| x as f32),
-            DType::BF16 => convert(from, to, size, |x: u16| u32::from(x) << 16),
-            DType::F16 => convert(from, to, size, f16::to_f32),
-            DType::I64 => convert(from, to, size, |x: i64| x as f32),
-            DType::I32 => convert(from, to, size, |x: i32| x as f32),
-            DType::U8 => convert(from, to, size, |x: u8| f32::from(x)),
-            DType::Bool => convert(from, to, size, |x: u8| u32::from(x != 0).wrapping_neg()),
-            other => unreachable!("cannot load {other}"),
+        if !convert_in_place(isa, convert, from, to, size) {
+            copy(isa, from, staged, size);
+            convert(isa, Arrays::unary(staged.start, to.start, size[0] * size[1]));
         }
     }
 }
 
-/// Stores `f32` lanes as a dtype of that kind, or masks as `bool`.
+/// Stores at most [`MAX_CONVERTED`] dense `f32` lanes as a dtype of that kind, or masks as `bool`.
 pub(super) unsafe fn narrow(isa: Isa, from: TileView, to: TileView, size: [usize; 2]) {
-    // SAFETY: each arm writes the type of its dtype, and the rest is the caller's promise.
+    let lanes = match to.dtype {
+        // SAFETY: the caller's promise.
+        DType::F32 => return unsafe { copy(isa, from, to, size) },
+        DType::Bool => DType::I32,
+        _ => DType::F32,
+    };
+    let convert = lanewise::cast(lanes, to.dtype).expect("the interpreter makes only floats and masks");
+    let mut staging = Staging::uninit();
+    let staged = staging_view(&mut staging, to.dtype, size);
+    // SAFETY: the caller's promise, and the staging buffer holds `size`.
     unsafe {
-        match to.dtype {
-            DType::F32 => copy(isa, from, to, size),
-            DType::BF16 => convert(from, to, size, bf16::from_f32),
-            DType::F16 => convert(from, to, size, f16::from_f32),
-            DType::Bool => convert(from, to, size, |mask: u32| u8::from(mask != 0)),
-            other => unreachable!("the interpreter makes no {other}"),
+        if !convert_in_place(isa, convert, from, to, size) {
+            convert(isa, Arrays::unary(from.start, staged.start, size[0] * size[1]));
+            copy(isa, staged, to, size);
         }
     }
+}
+
+/// Where strided elements lie densely while they are converted.
+type Staging = MaybeUninit<[u64; MAX_CONVERTED]>;
+
+fn staging_view(staging: &mut Staging, dtype: DType, [rows, columns]: [usize; 2]) -> TileView {
+    assert!(rows * columns <= MAX_CONVERTED);
+    TileView { start: staging.as_mut_ptr().cast(), dtype, strides: [columns, 1] }
+}
+
+/// Converts without a copy, if the views have long contiguous rows. Says whether they do.
+unsafe fn convert_in_place(isa: Isa, convert: Loop, from: TileView, to: TileView, size: [usize; 2]) -> bool {
+    let has_long_rows = from.strides[1] == 1 && to.strides[1] == 1 && size[1] >= 128;
+    let [rows, len] = match size {
+        _ if from.is_dense(size) && to.is_dense(size) => [1, size[0] * size[1]],
+        _ if has_long_rows => size,
+        _ => return false,
+    };
+    for row in 0..rows {
+        // SAFETY: the caller's promise.
+        unsafe { convert(isa, Arrays::unary(from.at([row, 0]).start, to.at([row, 0]).start, len)) };
+    }
+    true
 }

@@ -64,6 +64,12 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    fn store_f16(self, to: &mut [half::f16], v: F32x8) {
+        // SAFETY: `self` proves F16C, and the slice has just been cut to the elements that are written.
+        unsafe { _mm_storeu_si128(to[..8].as_mut_ptr().cast(), _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(v.0)) }
+    }
+
+    #[inline(always)]
     fn load_i8(self, from: &[i8]) -> F32x8 {
         // SAFETY: `self` proves AVX2, and the slice has just been cut to the elements that are read.
         F32x8(unsafe { _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(from[..8].as_ptr().cast()))) })

@@ -1,4 +1,4 @@
-//! Sixteen lanes on x86-64 with AVX-512 F and DQ. Masks are widened to vectors here; where one is made and used in the
+//! Sixteen lanes on x86-64 with AVX-512 F, DQ, BW and VL. Masks are widened to vectors here; where one is made and used in the
 //! same function, the compiler keeps it in a mask register.
 
 use std::arch::x86_64::{_mm512_castps_si512 as int, _mm512_castsi512_ps as float, _mm512_movm_epi32 as widen, *};
@@ -16,7 +16,9 @@ pub(crate) struct F32x16(__m512);
 
 impl Avx512 {
     pub fn detect() -> Option<Self> {
-        (is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512dq")).then_some(Self(()))
+        let has_floats = is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512dq");
+        let has_bytes = is_x86_feature_detected!("avx512bw") && is_x86_feature_detected!("avx512vl");
+        (has_floats && has_bytes).then_some(Self(()))
     }
 
     pub(super) fn bf16_dots(self) -> Option<Bf16Dots> {
@@ -38,11 +40,11 @@ impl Multiplier for Bf16Dots {
 
     #[inline(always)]
     fn enter_multiplier<R>(self, f: impl FnOnce() -> R) -> R {
-        #[target_feature(enable = "avx512f,avx512dq,avx512bf16")]
+        #[target_feature(enable = "avx512f,avx512dq,avx512bw,avx512vl,avx512bf16")]
         fn enter<R>(f: impl FnOnce() -> R) -> R {
             f()
         }
-        // SAFETY: `self` proves all three features.
+        // SAFETY: `self` proves all these features.
         unsafe { enter(f) }
     }
 
@@ -77,11 +79,11 @@ impl Simd for Avx512 {
 
     #[inline(always)]
     fn enter<R>(self, f: impl FnOnce() -> R) -> R {
-        #[target_feature(enable = "avx512f,avx512dq")]
+        #[target_feature(enable = "avx512f,avx512dq,avx512bw,avx512vl")]
         fn enter<R>(f: impl FnOnce() -> R) -> R {
             f()
         }
-        // SAFETY: only `detect` makes an `Avx512`, and it checks both features.
+        // SAFETY: only `detect` makes an `Avx512`, and it checks these features.
         unsafe { enter(f) }
     }
 
@@ -109,6 +111,12 @@ impl Simd for Avx512 {
     fn load_f16(self, from: &[half::f16]) -> F32x16 {
         // SAFETY: `self` proves AVX-512, and the slice has just been cut to the elements that are read.
         F32x16(unsafe { _mm512_cvtph_ps(_mm256_loadu_si256(from[..16].as_ptr().cast())) })
+    }
+
+    #[inline(always)]
+    fn store_f16(self, to: &mut [half::f16], v: F32x16) {
+        // SAFETY: `self` proves AVX-512, and the slice has just been cut to the elements that are written.
+        unsafe { _mm256_storeu_si256(to[..16].as_mut_ptr().cast(), _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(v.0)) }
     }
 
     #[inline(always)]

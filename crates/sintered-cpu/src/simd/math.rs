@@ -50,6 +50,28 @@ pub(crate) fn minimum<V: Vector>(a: V, b: V) -> V {
     b.min(a).or(b.ne(b))
 }
 
+/// The nearest `bf16`, with ties to even.
+#[inline(always)]
+pub(crate) fn round_to_bf16<S: Splat>(s: S, x: S::V) -> S::V {
+    const LAST_BIT: u32 = 1 << 16;
+    // A set mask is -1.
+    let is_odd = x.and(s.bits(LAST_BIT)).int_eq(s.bits(LAST_BIT));
+    let rounded = x.int_add(s.bits(LAST_BIT / 2 - 1)).int_sub(is_odd);
+    x.ne(x).select(s.splat(f32::NAN), rounded).and(s.bits(!(LAST_BIT - 1)))
+}
+
+/// The nearest `f16`, with ties to even.
+#[inline(always)]
+pub(crate) fn round_to_f16<S: Splat>(s: S, x: S::V) -> S::V {
+    let size = s.splat(65536.0).min(abs(s, x));
+    // Adding a number that is 13 bits larger rounds off the 13 bits that an `f16` lacks.
+    let power = size.and(s.splat(f32::INFINITY)).max(s.splat(half::f16::MIN_POSITIVE.to_f32_const()));
+    let rounder = power * s.splat(8192.0);
+    let rounded = size + rounder - rounder;
+    let overflows = s.splat(half::f16::MAX.to_f32_const()).lt(rounded);
+    signed_as(s, overflows.select(s.splat(f32::INFINITY), rounded), x)
+}
+
 /// Splits `eˣ` into `(1 + q) · scale`, to be doubled where `x > 0`. That keeps `scale` finite up to the overflow of the
 /// result itself. Returns `q`, `scale` and the mask of `x > 0`.
 #[inline(always)]

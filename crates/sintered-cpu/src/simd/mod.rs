@@ -14,6 +14,7 @@ mod denormals;
 #[macro_use]
 mod isa;
 pub(crate) mod math;
+pub(crate) mod math64;
 mod multiplier;
 #[cfg(target_arch = "aarch64")]
 pub(crate) mod neon;

@@ -126,6 +126,12 @@ pub(crate) trait Simd: Splat<V: ConcreteVector> + Send + Sync + 'static {
         self.load(&lanes)
     }
 
+    /// Rounds to the first `LANES` elements. Panics if there are fewer.
+    #[inline(always)]
+    fn store_f16(self, to: &mut [f16], v: Self::V) {
+        half::slice::HalfFloatSliceExt::convert_from_f32_slice(&mut to[..Self::LANES], &self.lanes(v)[..Self::LANES]);
+    }
+
     /// As [`Simd::load_bf16`].
     #[inline(always)]
     fn load_i8(self, from: &[i8]) -> Self::V {

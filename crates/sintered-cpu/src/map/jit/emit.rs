@@ -4,27 +4,28 @@
 //! A row is done several vectors at a time, with their instructions interleaved to hide each other's latency; then one
 //! at a time; and then one under a mask. Only registers that the caller saves are used, and no stack.
 
+use sintered_ir::DType;
+
 use super::record::{NodeOp, VectorNode};
 use super::registers::{AllocatedStep, RegisterPlan, allocate};
-use super::x86::RegisterOrMemory::{Code, General, Memory, Register};
+use super::x86::RegisterOrMemory::{Code, Element, General, Memory, Register};
 use super::x86::{self, Arithmetic, Assembler, Condition, Gpr, Masking, RegisterOrMemory};
 
 // The arguments, in the order of the System V convention.
 const STREAMS: Gpr = Gpr::Rdi;
 const UNIFORMS: Gpr = Gpr::Rsi;
 const ROWS: Gpr = Gpr::Rdx;
-const ROW_BYTES: Gpr = Gpr::Rcx;
+const COLUMNS: Gpr = Gpr::Rcx;
 const SCRATCH: Gpr = Gpr::R8;
 const TAIL: RegisterOrMemory = Memory(Gpr::R9, None, 0);
 
-/// The bytes of the row that are done, and those that are left.
+/// The elements of the row that are done, and those that are left.
 const DONE: Gpr = Gpr::R10;
 const LEFT: Gpr = Gpr::R11;
 const POINTER: Gpr = Gpr::Rax;
 
 /// The first vector registers serve within one step: three for its scalar arguments, and a spare.
 const SPARE: u8 = 3;
-const MANTISSA_BITS: u8 = 23;
 /// The mask registers.
 const CONDITION: u8 = 1;
 const TAIL_MASK: u8 = 2;
@@ -106,15 +107,15 @@ impl Emitter<'_> {
 
     fn columns(&mut self, plan: &RegisterPlan) {
         self.code.clear(DONE);
-        self.code.load(LEFT, General(ROW_BYTES));
+        self.code.load(LEFT, General(COLUMNS));
         for vectors in [self.unroll, 1] {
-            let bytes = self.bytes(vectors.into());
-            self.code.arithmetic(Arithmetic::Compare, LEFT, bytes);
+            let elements = usize::from(vectors) * self.code.lanes;
+            self.code.arithmetic(Arithmetic::Compare, LEFT, elements);
             let top = self.code.jump_forward(Condition::Below);
             plan.steps.iter().for_each(|step| self.step(step, Iteration::Vectors(vectors)));
-            self.code.arithmetic(Arithmetic::Add, DONE, bytes);
-            self.code.arithmetic(Arithmetic::Sub, LEFT, bytes);
-            self.code.arithmetic(Arithmetic::Compare, LEFT, bytes);
+            self.code.arithmetic(Arithmetic::Add, DONE, elements);
+            self.code.arithmetic(Arithmetic::Sub, LEFT, elements);
+            self.code.arithmetic(Arithmetic::Compare, LEFT, elements);
             self.code.jump_back(Condition::NotBelow, top);
             self.code.bind_here(top);
         }
@@ -174,7 +175,7 @@ impl Emitter<'_> {
                         scalars += 1;
                     }
                 }
-                if let NodeOp::Load(stream) | NodeOp::LoadOne(stream) | NodeOp::Store(stream) = op {
+                if let NodeOp::Load(stream, _) | NodeOp::LoadOne(stream) | NodeOp::Store(stream, _) = op {
                     self.point_at(stream);
                 }
                 for vector in 0..vectors {
@@ -204,13 +205,20 @@ impl Emitter<'_> {
 
     /// One vector's share of a node. The terms of a row's sum are gathered in the spare register.
     fn compute(&mut self, op: NodeOp, to: u8, arguments: &[u8], vector: u8, iteration: Iteration) {
-        let (masks, element) = (self.has_masks(), Memory(POINTER, Some(DONE), self.bytes(vector.into())));
+        let (masks, first_element) = (self.has_masks(), usize::from(vector) * self.code.lanes);
         let code = &mut self.code;
         match (op, arguments) {
-            (NodeOp::Load(_), []) | (NodeOp::Store(_), [_]) => {
+            (NodeOp::Load(_, dtype), []) | (NodeOp::Store(_, dtype), [_]) => {
+                let element = Element(POINTER, DONE, dtype.size(), first_element * dtype.size());
+                let [load, store] = match dtype {
+                    DType::Bool => x86::MOVE_BYTES,
+                    DType::BF16 => x86::MOVE_WORDS,
+                    DType::F16 => x86::MOVE_HALVES,
+                    _ => [x86::LOAD, x86::STORE],
+                };
                 let (plain, masked, masking, register) = match *arguments {
-                    [from] => (x86::STORE, x86::MASKED_STORE, Masking::Merging(TAIL_MASK), from),
-                    _ => (x86::LOAD, x86::MASKED_LOAD, Masking::Zeroing(TAIL_MASK), to),
+                    [from] => (store, x86::MASKED_STORE, Masking::Merging(TAIL_MASK), from),
+                    _ => (load, x86::MASKED_LOAD, Masking::Zeroing(TAIL_MASK), to),
                 };
                 match iteration {
                     Iteration::Vectors(_) => code.vector(plain, register, 0, element),
@@ -228,7 +236,7 @@ impl Emitter<'_> {
                 Iteration::Vectors(_) => code.vector(x86::ADD, SPARE, SPARE, Register(a)),
             },
             (NodeOp::Unary(instruction), &[a]) => code.vector(instruction, to, 0, Register(a)),
-            (NodeOp::Shift(way), &[a]) => code.shift(way, MANTISSA_BITS, to, a),
+            (NodeOp::Shift(way, bits), &[a]) => code.shift(way, bits, to, a),
             (NodeOp::Compare(how), &[a, b]) if masks => {
                 code.vector(how, CONDITION, a, Register(b));
                 code.vector(x86::MASK_TO_VECTOR, to, 0, Register(CONDITION));

@@ -1,12 +1,14 @@
 //! What a routine is compiled from, and remembered by.
 
+use sintered_ir::DType;
+
 use crate::map::interpreter::Instruction;
 
 /// How a routine uses an operand.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum OperandRole {
-    /// It reads or writes contiguous rows.
-    Dense,
+    /// It reads or writes contiguous rows. With 16 lanes they may also be of `bool`s or 16-bit floats.
+    Dense(DType),
     /// It reads one value for each row.
     Row,
     /// It writes the sum of each row, and over the vector's room after that.

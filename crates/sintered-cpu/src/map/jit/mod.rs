@@ -1,6 +1,7 @@
 //! A just-in-time (JIT) compiler for maps, so that their values stay in registers and nothing is dispatched.
 //!
-//! It serves maps of `f32` rows that end in stores or sums, on AVX2 and AVX-512. [`record`] finds the vector
+//! It serves maps of `f32` rows that end in stores or sums, on AVX2 and AVX-512. The latter also converts `bool`s and 16-bit
+//! floats as it loads and stores them. [`record`] finds the vector
 //! instructions of the bytecode, [`registers`] allocates their registers, [`emit`] and [`x86`] write the loops, and
 //! [`routine`] makes those callable. The code depends on the expression and on which operands are broadcast ([`key`]),
 //! never on sizes.
@@ -38,8 +39,8 @@ const SMALL: usize = 1024;
 pub(super) struct JitKernel {
     isa: Isa,
     routine: Arc<Routine>,
-    /// The operands that are read or stored.
-    operands: Vec<usize>,
+    /// The operands that are read or stored, with the bytes of an element.
+    operands: Vec<(usize, usize)>,
     /// Whether each row of every operand carries on from the one before.
     end_to_end: bool,
 }
@@ -59,7 +60,8 @@ impl JitKernel {
         let mut streams = Vec::new();
         for &operand in &operands {
             let role = match (specs[operand].dtype, loops.tile_strides(operand)) {
-                (DType::F32, [_, 1]) => OperandRole::Dense,
+                (DType::F32, [_, 1]) => OperandRole::Dense(DType::F32),
+                (dtype @ (DType::BF16 | DType::F16 | DType::Bool), [_, 1]) if lanes == 16 => OperandRole::Dense(dtype),
                 (DType::F32, [_, 0]) if bytecode.reads.contains(&operand) => OperandRole::Row,
                 _ => return None,
             };
@@ -86,6 +88,7 @@ impl JitKernel {
         }
         let (code, reduced_cells) = (bytecode.code.clone(), bytecode.reduced_cells.clone());
         let routine = Routine::of(RoutineKey { lanes, code, operands: specs.len(), streams, reduced_cells })?;
+        let operands = operands.iter().map(|&operand| (operand, specs[operand].dtype.size())).collect();
         Some(Self { isa, routine, operands, end_to_end })
     }
 
@@ -109,10 +112,10 @@ impl JitKernel {
         for column in columns.clone().step_by(width) {
             for row in rows.clone().step_by(height) {
                 let size = [height.min(rows.end - row), width.min(columns.end - column)];
-                let mut streams = SmallVec::<[RowPointer; 32]>::new();
-                for &operand in &self.operands {
-                    let start = call.starts[operand].wrapping_add(4 * loops.offset(operand, outer, [row, column]));
-                    streams.push(RowPointer { start, step: 4 * loops.rows().strides[operand] });
+                let mut streams = SmallVec::<[RowPointer; 40]>::new();
+                for &(operand, bytes) in &self.operands {
+                    let start = call.starts[operand].wrapping_add(bytes * loops.offset(operand, outer, [row, column]));
+                    streams.push(RowPointer { start, step: bytes * loops.rows().strides[operand] });
                 }
                 for (operand, sums) in reductions.operands().zip(sums.chunks_exact_mut(room)) {
                     let by_row = loops.columns().strides[operand] == 0;

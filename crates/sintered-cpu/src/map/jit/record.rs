@@ -4,27 +4,31 @@
 
 use std::cell::RefCell;
 
+use sintered_ir::DType;
+
 use super::key::{OperandRole, RoutineKey};
 use super::x86::{self, Shift, VectorOp};
 use crate::map::opcode::{self, Opcode};
-use crate::simd::{Splat, Vector};
+use crate::simd::{Splat, Vector, math};
 
 /// Longer code would not stay in the processor's instruction cache.
 const MAX_NODES: usize = 1024;
+const MANTISSA_BITS: u8 = 23;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum NodeOp {
     Constant(u32),
     Uniform(usize),
-    /// These four name a stream.
-    Load(usize),
+    /// These four name a stream. The first and third convert between lanes and a dtype, whose bits are at the low end of
+    /// a lane unless it is `f16`.
+    Load(usize, DType),
     LoadOne(usize),
-    Store(usize),
+    Store(usize, DType),
     AddToRow(usize),
     Unary(VectorOp),
     Binary(VectorOp),
-    /// Shifts by a mantissa's bits.
-    Shift(Shift),
+    /// Shifts by so many bits.
+    Shift(Shift, u8),
     MulAdd {
         negated: bool,
     },
@@ -42,7 +46,7 @@ impl NodeOp {
     }
 
     pub fn is_effect(self) -> bool {
-        matches!(self, Self::Store(_) | Self::AddToRow(_))
+        matches!(self, Self::Store(..) | Self::AddToRow(_))
     }
 }
 
@@ -108,23 +112,36 @@ impl<'a> CellValues<'a> {
         if let Some(&(_, value)) = self.stored.iter().rfind(|&&(stored, _)| stored == cell) {
             return value;
         }
-        let op = match self.stream(cell) {
-            Some((stream, OperandRole::Row)) => NodeOp::LoadOne(stream),
-            Some((stream, _)) => NodeOp::Load(stream),
-            None => NodeOp::Uniform(cell - self.key.operands),
-        };
-        self.recorder.push(op, &[])
+        let s = self.recorder;
+        match self.stream(cell) {
+            Some((stream, OperandRole::Dense(dtype))) => {
+                let loaded = s.push(NodeOp::Load(stream, dtype), &[]);
+                match dtype {
+                    DType::BF16 => s.push(NodeOp::Shift(Shift::Left, 16), &[loaded.id]),
+                    DType::Bool => loaded.int_to_float().ne(s.zero()),
+                    _ => loaded,
+                }
+            }
+            Some((stream, _)) => s.push(NodeOp::LoadOne(stream), &[]),
+            None => s.push(NodeOp::Uniform(cell - self.key.operands), &[]),
+        }
     }
 
     fn write(&mut self, cell: usize, value: RecordedVector<'a>) {
         self.stored.push((cell, value));
-        if let Some((stream, OperandRole::Dense)) = self.stream(cell) {
-            self.recorder.push(NodeOp::Store(stream), &[value.id]);
+        let s = self.recorder;
+        if let Some((stream, OperandRole::Dense(dtype))) = self.stream(cell) {
+            let bits = match dtype {
+                DType::BF16 => s.push(NodeOp::Shift(Shift::RightKeepingSign, 16), &[math::round_to_bf16(s, value).id]),
+                DType::Bool => value.and(s.bits(1)),
+                _ => value,
+            };
+            s.push(NodeOp::Store(stream, dtype), &[bits.id]);
         }
     }
 }
 
-/// What the bytecode does to each vector, in order. `None` if it has an opcode that goes lane by lane, or is too long.
+/// What the bytecode does to each vector, in order. `None` if it has an opcode that only the interpreter runs, or is too long.
 pub(super) fn record(key: &RoutineKey) -> Option<Vec<VectorNode>> {
     let nodes = RefCell::default();
     let s = Recorder(&nodes);
@@ -162,8 +179,8 @@ pub(super) fn record(key: &RoutineKey) -> Option<Vec<VectorNode>> {
         if key.streams[stream].1 == OperandRole::RowSum {
             s.push(NodeOp::AddToRow(stream), &[term.id]);
         } else {
-            let sum = s.push(NodeOp::Load(stream), &[]) + term;
-            s.push(NodeOp::Store(stream), &[sum.id]);
+            let sum = s.push(NodeOp::Load(stream, DType::F32), &[]) + term;
+            s.push(NodeOp::Store(stream, DType::F32), &[sum.id]);
         }
     }
     Some(nodes.take()).filter(|nodes| nodes.len() <= MAX_NODES)
@@ -219,8 +236,8 @@ impl Vector for RecordedVector<'_> {
         int_add(b) => NodeOp::Binary(x86::INT_ADD),
         int_sub(b) => NodeOp::Binary(x86::INT_SUB),
         int_eq(b) => NodeOp::Compare(x86::INT_EQUAL),
-        int_to_exponent() => NodeOp::Shift(Shift::Left),
-        exponent_to_int() => NodeOp::Shift(Shift::RightKeepingSign),
+        int_to_exponent() => NodeOp::Shift(Shift::Left, MANTISSA_BITS),
+        exponent_to_int() => NodeOp::Shift(Shift::RightKeepingSign, MANTISSA_BITS),
         int_to_float() => NodeOp::Unary(x86::INT_TO_FLOAT),
     }
 

@@ -22,7 +22,7 @@ pub(super) struct RowPointer {
     pub step: usize,
 }
 
-/// Takes the streams, the uniform values, the rows, the bytes of one, scratch memory, and a mask of the last vector.
+/// Takes the streams, the uniform values, the rows, the columns, scratch memory, and a mask of the last vector.
 #[cfg(target_arch = "x86_64")]
 pub(super) type RoutineFn = unsafe extern "sysv64" fn(*mut RowPointer, *const f32, usize, usize, *mut f32, *const u32);
 #[cfg(not(target_arch = "x86_64"))]
@@ -73,6 +73,6 @@ impl Routine {
         static MASKS: [[u32; MAX_LANES]; 2] = [[u32::MAX; MAX_LANES], [0; MAX_LANES]];
         let tail = &MASKS.as_flattened()[MAX_LANES - (columns & (self.lanes - 1))..];
         // SAFETY: the caller's promise.
-        unsafe { (self.entry)(streams.as_mut_ptr(), uniforms.as_ptr(), rows, 4 * columns, scratch, tail.as_ptr()) }
+        unsafe { (self.entry)(streams.as_mut_ptr(), uniforms.as_ptr(), rows, columns, scratch, tail.as_ptr()) }
     }
 }

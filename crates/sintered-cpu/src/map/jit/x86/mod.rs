@@ -28,6 +28,8 @@ pub(super) enum RegisterOrMemory {
     General(Gpr),
     /// A base, an index and a displacement in bytes.
     Memory(Gpr, Option<Gpr>, usize),
+    /// A base, an index, the bytes that each step of the index moves (1, 2 or 4), and a displacement in bytes.
+    Element(Gpr, Gpr, usize, usize),
     /// This byte of the code itself. The instruction must have no immediate.
     Code(usize),
 }
@@ -97,6 +99,10 @@ pub(super) const BLEND_BY_MASK: VectorOp = with_66(2, 0x65);
 pub(super) const SHUFFLE_QUARTERS: VectorOp = with_66(3, 0x23);
 pub(super) const MASK_TO_VECTOR: VectorOp = VectorOp { prefix: 2, ..with_66(2, 0x38) };
 pub(super) const VECTOR_TO_MASK: VectorOp = VectorOp { prefix: 2, ..with_66(2, 0x39) };
+/// A load and a store each: of the low 8 and the low 16 bits of each lane, and of its float as an `f16`.
+pub(super) const MOVE_BYTES: [VectorOp; 2] = [with_66(2, 0x31), VectorOp { prefix: 2, ..with_66(2, 0x31) }];
+pub(super) const MOVE_WORDS: [VectorOp; 2] = [with_66(2, 0x33), VectorOp { prefix: 2, ..with_66(2, 0x33) }];
+pub(super) const MOVE_HALVES: [VectorOp; 2] = [with_66(2, 0x13), with_66(3, 0x1D).with(0)];
 
 /// The mask register of a 16-lane instruction, and what becomes of the lanes that it leaves out.
 #[derive(Clone, Copy)]
@@ -141,6 +147,7 @@ impl RegisterOrMemory {
             Self::Register(number) => number >> 3,
             Self::General(register) => register as u8 >> 3,
             Self::Memory(base, index, _) => (index.map_or(0, |index| index as u8 >> 3) << 1) | (base as u8 >> 3),
+            Self::Element(base, index, ..) => Self::Memory(base, Some(index), 0).extensions(),
             Self::Code(_) => 0,
         }
     }
@@ -209,6 +216,11 @@ impl Assembler {
             RegisterOrMemory::Memory(base, index, displacement) => {
                 let index = index.map_or(NO_INDEX, |index| index as u8 & 7);
                 self.emit(&[SIB_AND_DISPLACEMENT | register, (index << 3) | (base as u8 & 7)]);
+                self.number(displacement);
+            }
+            RegisterOrMemory::Element(base, index, bytes, displacement) => {
+                let scale = (bytes.ilog2() as u8) << 6;
+                self.emit(&[SIB_AND_DISPLACEMENT | register, scale | ((index as u8 & 7) << 3) | (base as u8 & 7)]);
                 self.number(displacement);
             }
             RegisterOrMemory::Code(at) => {

@@ -261,3 +261,22 @@ fn jumps_reach_their_targets_near_and_far() {
         });
     }
 }
+
+#[test]
+fn narrow_elements_are_loaded_and_stored_by_a_scaled_index() {
+    let moves = [
+        (MOVE_BYTES, 1, "vpmovzxbd", "vpmovdb", ""),
+        (MOVE_WORDS, 2, "vpmovzxwd", "vpmovdw", ""),
+        (MOVE_HALVES, 2, "vcvtph2ps", "vcvtps2ph", ",0"),
+        ([LOAD, STORE], 4, "vmovups", "vmovups", ""),
+    ];
+    for (([load, store], bytes, loading, storing, rounding), (number, vector)) in iproduct!(moves, sample_vectors(16)) {
+        let element = RegisterOrMemory::Element(Gpr::Rax, Gpr::R10, bytes, 48);
+        let text = if bytes == 1 { "[rax+r10+48]".into() } else { format!("[rax+r10*{bytes}+48]") };
+        let want = format!("{loading} {vector}{{k2}}{{z}},{text}; {storing} {text}{{k2}},{vector}{rounding}");
+        check(16, &want, |code| {
+            code.masked(load, Masking::Zeroing(2), number, 0, element);
+            code.masked(store, Masking::Merging(2), number, 0, element);
+        });
+    }
+}

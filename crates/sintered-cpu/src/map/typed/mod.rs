@@ -1,0 +1,125 @@
+//! The evaluator for `f64`, integers and `bool`s. It applies one function at a time to a short run of elements, as the
+//! vectorised interpreters of databases do (Boncz, Zukowski and Nes, 2005, "MonetDB/X100: Hyper-Pipelining Query
+//! Execution").
+//!
+//! A run lies in an operand's own memory if that is dense, and otherwise in a buffer that stays in the first-level cache.
+
+mod program;
+mod reduce;
+
+pub(super) use program::Program;
+use program::{RUN_BYTES, RunId, Step};
+use smallvec::SmallVec;
+
+use super::lanewise::Arrays;
+use super::totals::Reductions;
+use super::uniform::Uniform;
+use super::view::{self, TileView};
+use crate::scratch::ThreadScratch;
+use crate::simd::Isa;
+
+/// A run has this many rows if an operand is transposed, so that whole cache lines of that are used.
+const TRANSPOSED_ROWS: usize = 8;
+
+pub(super) struct DivisionByZero;
+
+/// A program at work on one tile.
+pub(super) struct Evaluation<'a> {
+    pub isa: Isa,
+    pub program: &'a Program,
+    pub reductions: &'a Reductions,
+    /// The inputs, and then the outputs.
+    pub views: &'a [TileView],
+    pub inputs: usize,
+}
+
+impl Evaluation<'_> {
+    /// # Safety
+    /// Each view must be valid for the tile, and those written, or added to, must be used by no other thread.
+    pub unsafe fn run(
+        &self,
+        uniform: &Uniform,
+        numbers: &[f64],
+        [rows, columns]: [usize; 2],
+    ) -> Result<(), DivisionByZero> {
+        let Program { runs, splats, buffers, run_len, .. } = self.program;
+        let mut scratch = ThreadScratch::new::<u8>(buffers * RUN_BYTES);
+        let buffers = scratch.slice::<u8>(buffers * RUN_BYTES).as_mut_ptr();
+        let mut places = SmallVec::<[*mut u8; 128]>::new();
+        places.extend(runs.iter().map(|run| buffers.wrapping_add(run.buffer * RUN_BYTES)));
+
+        let is_transposed = self.views.iter().any(|view| view.is_transposed());
+        let least_height = if is_transposed { TRANSPOSED_ROWS.min(rows) } else { 1 };
+        let width = columns.min(run_len / least_height);
+        let height = rows.min(run_len / width);
+        for &(var, run) in splats {
+            let first = TileView { start: places[run], dtype: runs[run].dtype, strides: [0; 2] };
+            // SAFETY: the buffer holds a run.
+            unsafe {
+                first.write(uniform.number(numbers, var));
+                view::copy(self.isa, first, TileView { strides: [0, 1], ..first }, [1, height * width]);
+            }
+        }
+        for row in (0..rows).step_by(height) {
+            for column in (0..columns).step_by(width) {
+                let size = [height.min(rows - row), width.min(columns - column)];
+                // SAFETY: the caller's promise, and `size` from here lies within the tile and fits a run.
+                unsafe { self.run_steps([row, column], size, buffers, &mut places)? };
+            }
+        }
+        Ok(())
+    }
+
+    /// Computes, stores and reduces the elements of `size` from `at`. `places` says where each run lies.
+    unsafe fn run_steps(
+        &self,
+        at: [usize; 2],
+        size: [usize; 2],
+        buffers: *mut u8,
+        places: &mut [*mut u8],
+    ) -> Result<(), DivisionByZero> {
+        let Self { isa, program: Program { steps, runs, .. }, reductions, views, inputs } = *self;
+        let len = size[0] * size[1];
+        let buffer = |run: RunId| buffers.wrapping_add(runs[run].buffer * RUN_BYTES);
+        let dense = |run: RunId, start: *mut u8| TileView { start, dtype: runs[run].dtype, strides: [size[1], 1] };
+        for &step in steps {
+            // SAFETY: the views are valid for `size` from `at`, and a buffer holds a run. A step's result has a buffer
+            // or an output to itself: an input that lies in an output has been copied before anything is written there.
+            unsafe {
+                match step {
+                    Step::Load { input, to } => {
+                        let is_overwritten = views[inputs..].iter().any(|output| output.start == views[input].start);
+                        let from = views[input].at(at);
+                        if from.is_dense(size) && !is_overwritten {
+                            places[to] = from.start;
+                        } else {
+                            places[to] = buffer(to);
+                            view::copy(isa, from, dense(to, places[to]), size);
+                        }
+                    }
+                    Step::Apply { function, arguments: [a, b, c], to } => {
+                        let output = runs[to].output.map(|output| views[output].at(at));
+                        places[to] = output.filter(|output| output.is_dense(size)).map_or(buffer(to), |to| to.start);
+                        function(isa, Arrays { out: places[to], arguments: [places[a], places[b], places[c]], len });
+                    }
+                    Step::CheckDivisors(from) => {
+                        if std::slice::from_raw_parts(places[from].cast::<i64>(), len).contains(&0) {
+                            return Err(DivisionByZero);
+                        }
+                    }
+                    Step::Store { from, output } => {
+                        let to = views[output].at(at);
+                        if to.start != places[from] {
+                            view::copy(isa, dense(from, places[from]), to, size);
+                        }
+                    }
+                    Step::Reduce { from, reduction } => {
+                        let reducer = reductions.get(reduction);
+                        reducer.add_run(isa, dense(from, places[from]), size, views[reducer.operand].at(at));
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+}
