@@ -79,6 +79,12 @@ impl Rules for Map {
             let axes = broadcast_axes(step.input_specs[input].shape(), domain.shape());
             map.folds[output] = (!axes.is_empty()).then_some(Fold { reduction: Reduction::Sum, axes });
         }
+        // Where one tensor is all that is read, following its order in memory saves a transposition.
+        let mut varying = operands.iter().filter(|operand| operand.numel() > 1);
+        let domain = match (varying.next(), varying.next()) {
+            (Some(only), None) if only.shape() == domain.shape() && only.spec().is_dense() => only.spec().packed(),
+            _ => domain,
+        };
         let results = try_apply_reusing("backward", Map { domain: Some(domain), ..map }, &mut operands).or_panic();
         for (input, output) in computed() {
             gradients[input] = Some(results[output].reshape(step.input_specs[input].shape()));

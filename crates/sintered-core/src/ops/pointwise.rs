@@ -25,7 +25,8 @@ pub(super) use pointwise;
 
 /// `x` within bounds that are plain numbers. As in PyTorch, no gradient flows at a bound itself, or at NaN.
 fn clamped<'a>(x: Term<'a>, min: Term<'a>, max: Term<'a>) -> Term<'a> {
-    (x.gt(min) & x.lt(max)).select(x, x.maximum(min).minimum(max).detach())
+    let y = x.maximum(min).minimum(max);
+    if y.dtype().is_float() { (x.gt(min) & x.lt(max)).select(x, y.detach()) } else { y }
 }
 
 /// As `clamped`, with no upper bound.

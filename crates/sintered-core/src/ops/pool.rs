@@ -128,19 +128,18 @@ impl Tensor {
     /// Max pooling to this height and width, over windows that together cover the image.
     #[track_caller]
     pub fn adaptive_max_pool2d(&self, size: impl Pair) -> Self {
-        self.pool("adaptive_max_pool2d", MaxPool { axes: size.pair().map(PoolAxis::Adaptive) }).or_panic()
+        let size = size.pair();
+        let pool = || self.pool("adaptive_max_pool2d", MaxPool { axes: size.map(PoolAxis::Adaptive) });
+        self.global_max(size).map_or_else(pool, Ok).or_panic()
     }
 
     /// Average pooling to this height and width. Size 1 gives the mean of each channel.
     #[track_caller]
     pub fn adaptive_avg_pool2d(&self, size: impl Pair) -> Self {
         let size = size.pair();
-        // A plain mean takes any layout, and its gradient is a broadcast that fills no memory.
-        if size == [1; 2] && matches!(self.rank(), 3 | 4) && self.numel() > 0 && self.dtype().is_float() {
-            return self.mean_axis(Keep([-2, -1]));
-        }
-        self.pool("adaptive_avg_pool2d", AvgPool { axes: size.map(PoolAxis::Adaptive), count_padding: false })
-            .or_panic()
+        let pool =
+            || self.pool("adaptive_avg_pool2d", AvgPool { axes: size.map(PoolAxis::Adaptive), count_padding: false });
+        self.global_mean(size).map_or_else(pool, Ok).or_panic()
     }
 
     /// As [`max_pool2d`](Self::max_pool2d), for `[batch, channels, length]`.
@@ -161,15 +160,21 @@ impl Tensor {
     /// Max pooling to this length, over windows that together cover the sequence.
     #[track_caller]
     pub fn adaptive_max_pool1d(&self, size: impl PerAxis<1>) -> Self {
-        let pool = MaxPool { axes: [ONE_ROW, PoolAxis::Adaptive(size.sizes()[0])] };
-        self.pool_row("adaptive_max_pool1d", Self::pool, pool.into()).or_panic()
+        let size = size.sizes();
+        let pool = MaxPool { axes: [ONE_ROW, PoolAxis::Adaptive(size[0])] };
+        self.global_max(size)
+            .map_or_else(|| self.pool_row("adaptive_max_pool1d", Self::pool, pool.into()), Ok)
+            .or_panic()
     }
 
     /// Average pooling to this length.
     #[track_caller]
     pub fn adaptive_avg_pool1d(&self, size: impl PerAxis<1>) -> Self {
-        let pool = AvgPool { axes: [ONE_ROW, PoolAxis::Adaptive(size.sizes()[0])], count_padding: false };
-        self.pool_row("adaptive_avg_pool1d", Self::pool, pool.into()).or_panic()
+        let size = size.sizes();
+        let pool = AvgPool { axes: [ONE_ROW, PoolAxis::Adaptive(size[0])], count_padding: false };
+        self.global_mean(size)
+            .map_or_else(|| self.pool_row("adaptive_avg_pool1d", Self::pool, pool.into()), Ok)
+            .or_panic()
     }
 
     /// As [`max_pool2d`](Self::max_pool2d), for `[batch, channels, depth, height, width]`.
@@ -189,25 +194,51 @@ impl Tensor {
     /// Max pooling to this depth, height and width, over windows that together cover the volume.
     #[track_caller]
     pub fn adaptive_max_pool3d(&self, size: impl PerAxis<3>) -> Self {
-        let axes = size.sizes().map(PoolAxis::Adaptive);
-        self.pool_volume("adaptive_max_pool3d", axes, |axes| MaxPool { axes }.into()).or_panic()
+        let (size, pool) = (size.sizes(), |axes| MaxPool { axes }.into());
+        let pool_volume = || self.pool_volume("adaptive_max_pool3d", size.map(PoolAxis::Adaptive), pool);
+        self.global_max(size).map_or_else(pool_volume, Ok).or_panic()
     }
 
     /// Average pooling to this depth, height and width.
     #[track_caller]
     pub fn adaptive_avg_pool3d(&self, size: impl PerAxis<3>) -> Self {
-        let axes = size.sizes().map(PoolAxis::Adaptive);
-        self.pool_volume("adaptive_avg_pool3d", axes, |axes| AvgPool { axes, count_padding: false }.into()).or_panic()
+        let (size, pool) = (size.sizes(), |axes| AvgPool { axes, count_padding: false }.into());
+        let pool_volume = || self.pool_volume("adaptive_avg_pool3d", size.map(PoolAxis::Adaptive), pool);
+        self.global_mean(size).map_or_else(pool_volume, Ok).or_panic()
+    }
+
+    /// Whether pooling the last `N` axes of this tensor to `size` is valid, and leaves one value for each channel.
+    fn is_pooled_globally<const N: usize>(&self, size: [usize; N]) -> bool {
+        size == [1; N] && (N + 1..=N + 2).contains(&self.rank()) && self.numel() > 0 && self.dtype().is_float()
+    }
+
+    /// A plain mean takes any layout, and its gradient is a broadcast that fills no memory.
+    fn global_mean<const N: usize>(&self, size: [usize; N]) -> Option<Self> {
+        let axes: [i64; N] = std::array::from_fn(|axis| axis as i64 - N as i64);
+        self.is_pooled_globally(size).then(|| self.mean_axis(Keep(axes)))
+    }
+
+    /// Where the channels are not innermost, searching each in place is faster than a copy to channels-last.
+    fn global_max<const N: usize>(&self, size: [usize; N]) -> Option<Self> {
+        let first = self.rank().checked_sub(N).filter(|_| self.is_pooled_globally(size))?;
+        let is_channels_last = self.spec().strides()[first - 1] == 1;
+        if is_channels_last || crate::trace::is_verbatim() {
+            return None;
+        }
+        let (largest, _) = self.flatten_from(first).max_with_indices(-1);
+        Some(largest.reshape(&[&self.shape()[..first], &size[..]].concat()[..]))
     }
 
     /// Pools each plane as an image of the batch, and then along the depth.
     fn pool_volume(&self, op: &str, axes: [PoolAxis; 3], pool: impl Fn([PoolAxis; 2]) -> Op) -> Result<Self> {
         let both = |x: &Self| {
+            // With the channels innermost, both batches of images are views.
+            let x = x.try_ordered(&[0, 2, 3, 4, 1])?;
             let planes = x.transpose(1, 2).flatten_axes(0, 1).pool(op, pool([axes[1], axes[2]]))?;
             let columns = planes.unflatten(0, [x.size(0), x.size(2)]).transpose(1, 2).flatten_from(3);
             Ok(columns.pool(op, pool([axes[0], ONE_ROW]))?.unflatten(3, extent(planes.shape())))
         };
-        self.on_batch(3, both).in_op(op)
+        self.on_batch(3, |x| x.with_full_vectors(&both)).in_op(op)
     }
 
     fn pool_row(&self, op: &str, run: fn(&Self, &str, Op) -> Result<Self>, pool: Op) -> Result<Self> {
@@ -215,7 +246,22 @@ impl Tensor {
     }
 
     fn pool(&self, op: &str, pool: impl Into<Op>) -> Result<Self> {
-        self.on_batch(2, |x| Ok(try_apply(op, pool, &[&x.channels_last()?])?.swap_remove(0))).in_op(op)
+        let pool = pool.into();
+        let apply = |x: &Self| Ok(try_apply(op, pool.clone(), &[&x.channels_last()?])?.swap_remove(0));
+        self.on_batch(2, |x| x.with_full_vectors(&apply)).in_op(op)
+    }
+
+    /// Runs a pooling, whose vectors lie along the channels. If those are few, and the batch needs a copy to make them
+    /// innermost anyway, its samples are pooled as more channels of one.
+    fn with_full_vectors(&self, pool: &dyn Fn(&Self) -> Result<Self>) -> Result<Self> {
+        const FEW_CHANNELS: usize = 8;
+        let (samples, channels) = (self.size(0), self.size(1));
+        let has_few = channels < FEW_CHANNELS && samples * channels >= FEW_CHANNELS;
+        let needs_copy = channels == 1 || self.spec().strides()[1] != 1;
+        if !has_few || !needs_copy || !self.device().is_cpu() || crate::trace::is_verbatim() {
+            return pool(self);
+        }
+        Ok(pool(&self.flatten_axes(0, 1).unsqueeze(0))?.squeeze(0).unflatten(0, [samples, channels]))
     }
 
     /// As in PyTorch, sliding windows refuse an image without channels, though adaptive ones take it.

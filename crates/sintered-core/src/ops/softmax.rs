@@ -1,8 +1,10 @@
 //! Softmax and its logarithm.
 
-use sintered_ir::op::{Softmax, SoftmaxGrad, SoftmaxGradInputs};
+use sintered_ir::AxisSet;
+use sintered_ir::op::{Fold, Reduction, Softmax, SoftmaxGrad, SoftmaxGradInputs};
 use smallvec::smallvec;
 
+use super::map::into_array;
 use crate::autograd::{BackwardStep, Gradients, Rules, Saves};
 use crate::dispatch::{Outputs, apply_named, try_apply};
 use crate::error::{InOp, OrPanic};
@@ -50,11 +52,20 @@ impl Tensor {
     }
 }
 
-/// The maximum of each row, through which no gradient flows, and the sum of `exp(x - maximum)`. Both are columns.
+/// The maximum of each row, as a column through which no gradient flows.
+fn row_maxima(x: &Tensor) -> Tensor {
+    if x.shape()[1] == 0 { x.new_zeros([x.shape()[0], 1]) } else { x.detach().max_axis(Keep(1)) }
+}
+
+fn row_sum() -> Option<Fold> {
+    Some(Fold { reduction: Reduction::Sum, axes: AxisSet::from_iter([1]) })
+}
+
+/// The [`row_maxima`], and the sum of `exp(x - maximum)`. Both are columns.
 pub(super) fn row_statistics(x: &Tensor) -> [Tensor; 2] {
-    let largest = if x.shape()[1] == 0 { x.new_zeros([x.shape()[0], 1]) } else { x.detach().max_axis(Keep(1)) };
-    let sum = formula!("softmax", |x, largest| (x - largest).exp()).apply(&[x, &largest]).sum_axis(Keep(1));
-    [largest, sum]
+    let largest = row_maxima(x);
+    let sum = formula!("softmax", |x, largest| (x - largest).exp()).try_fold(&[x, &largest], &[row_sum()]);
+    [largest, sum.or_panic().swap_remove(0)]
 }
 
 impl Rules for Softmax {
@@ -70,15 +81,17 @@ impl Rules for Softmax {
 
     fn decompose(&self, inputs: &[&Tensor]) -> Result<Outputs> {
         let x = inputs[0];
-        let [largest, sum] = row_statistics(x);
         if self.log {
+            let [largest, sum] = row_statistics(x);
             formula!("log_softmax", |x, largest, log_sum| x - largest - log_sum).try_apply_all(&[
                 x,
                 &largest,
                 &sum.log(),
             ])
         } else {
-            formula!("softmax", |x, largest, sum| (x - largest).exp() / sum).try_apply_all(&[x, &largest, &sum])
+            let terms = formula!("softmax", |x, largest| => [(x - largest).exp(); 2]);
+            let [terms, sum] = into_array(terms.try_fold(&[x, &row_maxima(x)], &[None, row_sum()])?);
+            formula!("softmax", |term, scale| term * scale).try_apply_all(&[&terms, &sum.reciprocal()])
         }
     }
 }

@@ -12,7 +12,6 @@ use sintered_ir::{AxisSet, Dims, Fault, Layout, Spec};
 use smallvec::SmallVec;
 
 use super::MapKernel;
-use super::interpreter::STRIP;
 use super::prepared::PreparedMap;
 use crate::kernel::{Input, Inputs, Kernel, Outputs};
 use crate::scratch::Workspace;
@@ -21,7 +20,9 @@ use crate::simd::Isa;
 /// A repeated input has at most this part of the map's elements.
 const LEAST_REUSE: usize = 8;
 /// A smaller map takes no longer than a second kernel would.
-const LEAST_ELEMENTS: usize = 2048;
+const LEAST_ELEMENTS: usize = 4096;
+/// Rows of this many elements gain too little.
+const LONG_ROW: usize = 32;
 
 pub(super) struct WithExpandedInputs {
     expansions: Vec<Expansion>,
@@ -46,7 +47,7 @@ impl WithExpandedInputs {
         let mut longest = row_len(inputs);
         let mut best = None;
         for outermost in (0..order.len()).rev() {
-            if longest >= STRIP {
+            if longest >= LONG_ROW {
                 break;
             }
             let row_axes: AxisSet = order[outermost..].iter().copied().collect();
@@ -60,7 +61,13 @@ impl WithExpandedInputs {
         let specs = best?;
         let changed = specs.iter().enumerate().filter(|&(input, spec)| *spec != inputs[input]);
         let expansions = changed.map(|(input, spec)| {
-            let copy = MapKernel::new(isa, &Map::copy(spec), &inputs[input..=input], &specs[input..=input], spec);
+            let copy = MapKernel::new(
+                isa,
+                &Map::copy(spec),
+                &[restricted(&inputs[input], shape, spec)],
+                &specs[input..=input],
+                spec,
+            );
             Expansion { input, bytes: spec.bytes(), copy }
         });
         Some(Self { expansions: expansions.collect(), kernel: MapKernel::new(isa, map, &specs, outputs, domain) })
@@ -79,6 +86,12 @@ fn expanded(input: &Spec, shape: &[usize], order: &[usize], row_axes: AxisSet) -
         (0..shape.len()).map(|axis| if row_axes.contains(axis) || varies(axis) { shape[axis] } else { 1 }).collect();
     let layout = Layout::ordered(&sizes, order).ok()?;
     (layout.numel() * LEAST_REUSE <= broadcast.numel()).then(|| Spec::new(input.dtype, layout))
+}
+
+/// An input with the shape of its copy. It is the same all along any axis that the copy lacks.
+fn restricted(input: &Spec, shape: &[usize], copy: &Spec) -> Spec {
+    let layout = input.expand(shape).and_then(|broadcast| Layout::strided(copy.shape(), broadcast.strides()));
+    Spec::new(input.dtype, layout.expect("the map passed its shape rule"))
 }
 
 impl Kernel for WithExpandedInputs {

@@ -227,7 +227,7 @@ fn run_out_of_line<S: Simd>(s: S, isa: Isa, opcode: Opcode, strip: &mut [f32; ST
             _ => unreachable!("{opcode:?} takes one argument"),
         };
         let function = lanewise::binary(f, DType::F32).expect("f32 has every function of two values");
-        let arguments = [a, b, b].map(|argument| argument.as_ptr().cast());
+        let arguments = [a, b, b, b].map(|argument| argument.as_ptr().cast());
         // SAFETY: all are strips of `f32`, and the result's is borrowed mutably.
         return unsafe { function(isa, Arrays { out: strip.as_mut_ptr().cast(), arguments, len: STRIP }) };
     }

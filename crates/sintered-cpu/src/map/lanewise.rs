@@ -1,5 +1,5 @@
 //! Loops that apply one function to each element of some dense arrays, for each dtype. The compiler vectorises them for
-//! each instruction set.
+//! each instruction set. They take any byte but 0 for a true `bool`.
 
 use half::f16;
 use sintered_ir::DType::{self, BF16, Bool, F16, F32, F64, I32, I64, U8};
@@ -7,11 +7,11 @@ use sintered_ir::expr::{Binary, Unary};
 
 use crate::simd::{Isa, MAX_LANES, Simd, math64};
 
-/// The arrays of one call of a [`Loop`]. A function of fewer than three arguments ignores the last ones.
+/// The arrays of one call of a [`Loop`]. A function of fewer than four arguments ignores the last ones.
 #[derive(Clone, Copy)]
 pub(super) struct Arrays {
     pub out: *mut u8,
-    pub arguments: [*const u8; 3],
+    pub arguments: [*const u8; 4],
     pub len: usize,
 }
 
@@ -20,7 +20,7 @@ pub(super) type Loop = unsafe fn(Isa, Arrays);
 
 impl Arrays {
     pub fn unary(from: *const u8, out: *mut u8, len: usize) -> Self {
-        Self { out, arguments: [from; 3], len }
+        Self { out, arguments: [from; 4], len }
     }
 
     #[inline(always)]
@@ -36,9 +36,9 @@ impl Arrays {
     }
 }
 
-/// The [`Loop`] of an expression in up to three typed arguments. The expression's type is that of the results.
+/// The [`Loop`] of an expression in up to four typed arguments. The expression's type is that of the results.
 macro_rules! each {
-    (|$a:ident: $A:ty $(, $b:ident: $B:ty $(, $c:ident: $C:ty)?)?| $body:expr) => {
+    (|$a:ident: $A:ty $(, $b:ident: $B:ty $(, $c:ident: $C:ty $(, $d:ident: $D:ty)?)?)?| $body:expr) => {
         (|isa: Isa, arrays: Arrays| {
             with_simd!(isa, |s| s.enter(
                 #[inline(always)]
@@ -47,7 +47,7 @@ macro_rules! each {
                         // SAFETY: the caller of a `Loop` promises these elements.
                         unsafe {
                             let $a: $A = arrays.get(0, at);
-                            $(let $b: $B = arrays.get(1, at); $(let $c: $C = arrays.get(2, at);)?)?
+                            $(let $b: $B = arrays.get(1, at); $(let $c: $C = arrays.get(2, at); $(let $d: $D = arrays.get(3, at);)?)?)?
                             arrays.set(at, $body);
                         }
                     }
@@ -57,10 +57,10 @@ macro_rules! each {
     };
 }
 
-/// As [`each`], for a fast form that needs fused multiply-add and serves only where `covers` holds. The reference form
+/// As [`each`], for a fast form that may need fused multiply-add, and serves only where `covers` holds. The reference form
 /// serves the other elements, and instruction sets that are not tuned. So no result depends on its neighbours.
 macro_rules! fast_or_reference {
-    (|$($x:ident @ $argument:literal),*: $T:ty| $fast:expr, covers: $covers:expr, reference: $reference:expr) => {{
+    (|$($x:ident @ $argument:literal),*: $T:ty => $R:ty| $fast:expr, covers: $covers:expr, reference: $reference:expr) => {{
         unsafe fn run<S: Simd>(s: S, arrays: Arrays) {
             let covers_all = S::TUNED && s.enter(#[inline(always)] move || {
                 let mut covers_all = true;
@@ -68,7 +68,7 @@ macro_rules! fast_or_reference {
                     // SAFETY: the caller of a `Loop` promises these elements.
                     unsafe {
                         $(let $x: $T = arrays.get($argument, at);)*
-                        arrays.set::<$T>(at, $fast);
+                        arrays.set::<$R>(at, $fast);
                         covers_all &= $covers;
                     }
                 }
@@ -83,7 +83,7 @@ macro_rules! fast_or_reference {
                     $(let $x: $T = arrays.get($argument, at);)*
                     let is_done = S::TUNED & $covers;
                     if !is_done {
-                        arrays.set::<$T>(at, $reference);
+                        arrays.set::<$R>(at, $reference);
                     }
                 }
             }
@@ -130,7 +130,7 @@ pub(super) fn unary(f: Unary, dtype: DType) -> Option<Loop> {
 fn unary_of_doubles(f: Unary) -> Option<Loop> {
     macro_rules! elementary {
         ($function:ident, |$x:ident| $fast:expr, $covers:expr) => {
-            fast_or_reference!(|$x @ 0: f64| $fast, covers: $covers, reference: Unary::$function.float()($x))
+            fast_or_reference!(|$x @ 0: f64 => f64| $fast, covers: $covers, reference: Unary::$function.float()($x))
         };
     }
     Some(match f {
@@ -153,7 +153,7 @@ fn unary_of_doubles(f: Unary) -> Option<Loop> {
     })
 }
 
-/// `None` if the function must be applied in a wider dtype. `bool`s must be 0 or 1, and integer divisors not 0.
+/// `None` if the function must be applied in a wider dtype. Integer divisors must not be 0.
 pub(super) fn binary(f: Binary, dtype: DType) -> Option<Loop> {
     macro_rules! comparison {
         ($T:ty) => {
@@ -169,7 +169,7 @@ pub(super) fn binary(f: Binary, dtype: DType) -> Option<Loop> {
     macro_rules! in_doubles {
         ($T:ty, $function:ident, |$a:ident, $b:ident| $fast:expr, $covers:expr) => {
             fast_or_reference!(
-                |$a @ 0, $b @ 1: $T| { let ($a, $b) = (f64::from($a), f64::from($b)); $fast as $T },
+                |$a @ 0, $b @ 1: $T => $T| { let ($a, $b) = (f64::from($a), f64::from($b)); $fast as $T },
                 covers: { let ($a, $b) = (f64::from($a), f64::from($b)); $covers },
                 reference: Binary::$function.float()($a.into(), $b.into()) as $T
             )
@@ -211,7 +211,7 @@ pub(super) fn binary(f: Binary, dtype: DType) -> Option<Loop> {
     macro_rules! division {
         ($function:ident, |$a:ident, $b:ident| $fast:expr) => {
             fast_or_reference!(
-                |$a @ 0, $b @ 1: i64| { let ($a, $b) = ($a as f64, $b as f64); to_integer($fast) },
+                |$a @ 0, $b @ 1: i64 => i64| { let ($a, $b) = ($a as f64, $b as f64); to_integer($fast) },
                 covers: ($a.unsigned_abs() | $b.unsigned_abs()) < 1 << 51,
                 reference: Binary::$function.integer()($a, $b)
             )
@@ -227,9 +227,12 @@ pub(super) fn binary(f: Binary, dtype: DType) -> Option<Loop> {
         (I64, _) => of_integers!(i64),
         (I32, _) => of_integers!(i32),
         (U8, _) => of_integers!(u8),
-        (Bool, Binary::Add) => return binary(Binary::Max, U8),
-        (Bool, Binary::Mul) => return binary(Binary::Min, U8),
-        (Bool, _) => return binary(f, U8),
+        (Bool, Binary::Add | Binary::Max) => each!(|a: u8, b: u8| (a | b).min(1)),
+        (Bool, Binary::Mul | Binary::Min) => each!(|a: u8, b: u8| a.min(b).min(1)),
+        (Bool, Binary::Lt) => each!(|a: u8, b: u8| u8::from((a == 0) & (b != 0))),
+        (Bool, Binary::Le) => each!(|a: u8, b: u8| u8::from((a == 0) | (b != 0))),
+        (Bool, Binary::Eq) => each!(|a: u8, b: u8| u8::from((a == 0) == (b == 0))),
+        (Bool, Binary::Ne) => each!(|a: u8, b: u8| u8::from((a == 0) != (b == 0))),
         _ => return None,
     })
 }
@@ -244,6 +247,16 @@ pub(super) fn select(dtype: DType) -> Loop {
     }
 }
 
+/// The third argument where the first two compare so, and the fourth elsewhere. All are `f64`.
+pub(super) fn select_where(f: Binary) -> Option<Loop> {
+    Some(match f {
+        Binary::Lt => each!(|a: f64, b: f64, yes: f64, no: f64| if a < b { yes } else { no }),
+        Binary::Le => each!(|a: f64, b: f64, yes: f64, no: f64| if a <= b { yes } else { no }),
+        Binary::Eq => each!(|a: f64, b: f64, yes: f64, no: f64| if a == b { yes } else { no }),
+        _ => return None,
+    })
+}
+
 /// `x as i64`, which the compiler does not vectorise.
 #[inline(always)]
 fn to_integer(x: f64) -> i64 {
@@ -255,6 +268,16 @@ fn to_integer(x: f64) -> i64 {
     if x <= -LIMIT { i64::MIN } else { y }
 }
 
+const I32_LIMIT: f32 = -(i32::MIN as f32);
+
+/// `x as i32`, if that does not saturate.
+#[inline(always)]
+fn to_small_integer(x: f32) -> i32 {
+    let small = if x.abs() < I32_LIMIT { x } else { 0.0 };
+    // SAFETY: it is finite, and within the range of the result.
+    unsafe { small.to_int_unchecked() }
+}
+
 /// The bits of the nearest `bf16`, with ties to even.
 #[inline(always)]
 fn to_bf16(x: f32) -> u16 {
@@ -264,7 +287,7 @@ fn to_bf16(x: f32) -> u16 {
     (if x.is_nan() { bits | QUIET } else { rounded } >> 16) as u16
 }
 
-/// Converts as `Number::cast` does. `None` if the two need a dtype between them. `bool`s must be 0 or 1.
+/// Converts as `Number::cast` does. `None` if the two need a dtype between them.
 pub(super) fn cast(from: DType, to: DType) -> Option<Loop> {
     Some(match (from, to) {
         (BF16, F32) => each!(|x: u16| u32::from(x) << 16),
@@ -280,9 +303,15 @@ pub(super) fn cast(from: DType, to: DType) -> Option<Loop> {
         (I64, F32) => each!(|x: i64| x as f32),
         (I64, F64) => each!(|x: i64| x as f64),
         (I32, F32) => each!(|x: i32| x as f32),
-        (U8 | Bool, F32) => each!(|x: u8| f32::from(x)),
+        (U8, F32) => each!(|x: u8| f32::from(x)),
+        (Bool, F32) => each!(|x: u8| if x != 0 { 1f32 } else { 0.0 }),
+        (Bool, F64) => each!(|x: u8| if x != 0 { 1f64 } else { 0.0 }),
+        (Bool, I64) => each!(|x: u8| i64::from(x != 0)),
+        (F32, I32) => {
+            fast_or_reference!(|x @ 0: f32 => i32| to_small_integer(x), covers: x.abs() < I32_LIMIT, reference: x as i64 as i32)
+        }
         (I32, I64) => each!(|x: i32| i64::from(x)),
-        (U8 | Bool, I64) => each!(|x: u8| i64::from(x)),
+        (U8, I64) => each!(|x: u8| i64::from(x)),
         (I64, I32) => each!(|x: i64| x as i32),
         (I64, U8) => each!(|x: i64| x as u8),
         (F32, Bool) => each!(|x: f32| u8::from(x != 0.0)),

@@ -7,7 +7,7 @@
 //!
 //! | Evaluator | Serves |
 //! |---|---|
-//! | a copy ([`view`]) | one input stored unchanged |
+//! | a [`copy`] | one input stored unchanged |
 //! | machine code ([`jit`]) | [`bytecode`] over contiguous rows, with sums at most, on AVX2 and AVX-512 |
 //! | the [`interpreter`], fed by [`feeder`] | any other bytecode: `f32` and `bool` values, with any dtype and strides |
 //! | [`typed`], with the loops of [`lanewise`] | `f64`, integers, and maps that only convert or only combine `bool`s |
@@ -20,7 +20,8 @@
 mod bytecode;
 mod call;
 mod cells;
-mod copies;
+mod concatenation;
+mod copy;
 mod epilogue;
 mod expanded;
 mod feeder;
@@ -43,7 +44,7 @@ mod unrolled;
 mod view;
 
 use call::MapCall;
-pub(crate) use copies::SideBySideCopies;
+pub(crate) use concatenation::SideBySideCopies;
 pub(crate) use epilogue::MapEpilogue;
 use expanded::WithExpandedInputs;
 use prepared::{PreparedMap, Starts};

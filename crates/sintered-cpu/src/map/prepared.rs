@@ -9,13 +9,14 @@ use smallvec::SmallVec;
 
 use super::bytecode::Bytecode;
 use super::call::{MapCall, MapTile};
+use super::copy::copy;
 use super::feeder;
 use super::jit::JitKernel;
 use super::loops::LoopNest;
 use super::totals::{Reductions, Slots};
 use super::typed::{Evaluation, Program};
 use super::uniform::{self, Uniform};
-use super::view::{self, TileView};
+use super::view::TileView;
 use crate::kernel::{Input, Inputs, Outputs};
 use crate::simd::Isa;
 
@@ -223,10 +224,11 @@ impl PreparedMap {
         unsafe {
             match evaluator {
                 Evaluator::Single | Evaluator::Jit(..) => unreachable!("these need no views"),
-                &Evaluator::Copy(input) => view::copy(*isa, views[input], views[specs.len() - 1], size),
+                &Evaluator::Copy(input) => copy(*isa, views[input], views[specs.len() - 1], size),
                 Evaluator::Interpreter(bytecode) => feeder::run(*isa, bytecode, reductions, call.splats, &views, size),
                 Evaluator::Typed(program) => {
                     let inputs = map.expr.inputs().len();
+                    let program = program.for_numbers(uniform, call.numbers);
                     let evaluation = Evaluation { isa: *isa, program, reductions, views: &views, inputs };
                     if evaluation.run(uniform, call.numbers, size).is_err() {
                         call.divided_by_zero.store(true, Relaxed);

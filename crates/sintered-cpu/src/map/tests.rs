@@ -207,6 +207,18 @@ fn narrow_integers_give_the_results_of_64_bits() {
 }
 
 #[test]
+fn narrow_integers_meet_any_number_in_64_bits() {
+    let (isa, functions) = (Isa::chosen().unwrap(), [Binary::Lt, Binary::Eq, Binary::Max, Binary::Min, Binary::Add]);
+    for (dtype, f, number) in itertools::iproduct!([DType::U8, DType::I32], functions, [7.0, -1.0, 263.0, 3e9]) {
+        let mut builder = Builder::default();
+        let (x, y) = (builder.input(dtype), builder.input(DType::I64));
+        let result = builder.push(Instr::Binary(f, x, y));
+        let map = Map::new(builder.finish(&[(result, if f.compares() { DType::Bool } else { dtype })]));
+        check_exactly(isa, &map, &[&edge_values(dtype), &vector(DType::I64, &[number])]);
+    }
+}
+
+#[test]
 fn binary_functions_match_the_reference_on_special_values() {
     let floats = [0.0, 1.0, -1.0, 2.5, -7.0, 0.1, f64::INFINITY, f64::NEG_INFINITY, f64::NAN];
     let cases = [
@@ -332,7 +344,7 @@ fn random_maps_match_the_reference_on_every_route() {
         &[2, 2100],
         &[300, 2, 3],
         &[5, 140, 7],
-        &[2, 40, 9, 4],
+        &[2, 60, 9, 4],
         &[18, 3, 11, 2, 2],
         &[150, 29],
     ];
@@ -343,7 +355,11 @@ fn random_maps_match_the_reference_on_every_route() {
         let main = [DType::F32, DType::F32, DType::F32, DType::F64, DType::I64][rng.usize(..5)];
         let dtypes: Vec<_> =
             (0..rng.usize(1..4)).map(|_| if rng.u8(..4) == 0 { DTYPES[rng.usize(..8)] } else { main }).collect();
-        let inputs: Vec<_> = dtypes.iter().map(|&dtype| random_input(rng, dtype, shape)).collect();
+        let mut inputs: Vec<_> = dtypes.iter().map(|&dtype| random_input(rng, dtype, shape)).collect();
+        // Fusion gives every operand the map's shape.
+        if seed % 3 == 0 {
+            inputs.iter_mut().for_each(|input| input.spec.layout = input.spec.expand(shape).unwrap());
+        }
         let mut map = Map {
             domain: rng.bool().then(|| Layout::contiguous(shape).unwrap()),
             ..Map::new(random_expr(rng, &dtypes, main))

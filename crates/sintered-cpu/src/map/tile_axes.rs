@@ -3,9 +3,9 @@
 //! Usually they are the two that are innermost in memory. If those are short, every row and every tile pays its set-up for
 //! a few elements, and it is faster to gather a long loop's elements into the vectors.
 
+use super::copy::LEAST_SQUARE;
 use super::loops::{LoopNest, MapLoop};
 use super::totals::Reductions;
-use super::view::LEAST_SQUARE;
 
 // These are rough cycles on a Zen 5.
 /// To set up a tile, an operand's row, and a row's own total.

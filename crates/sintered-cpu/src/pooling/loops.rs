@@ -2,7 +2,7 @@
 
 use sintered_ir::op::WindowSpan;
 
-use crate::partition::for_each_slice_pair;
+use crate::partition::{for_each_slice, for_each_slice_pair};
 use crate::simd::{Isa, MAX_LANES, Simd, Splat, ragged};
 
 /// What reading or writing one element costs, in multiply-adds.
@@ -82,9 +82,69 @@ impl PoolingLoops {
         Self { isa, spans, channels: source[1], source_size: [source[2], source[3]], most_taps }
     }
 
+    /// The work of a result with this many `f32` elements.
+    fn work(&self, len: usize) -> f64 {
+        ELEMENT_COST * (len / self.channels * self.channels.max(MAX_LANES) * (self.most_taps + 1)) as f64
+    }
+
+    /// The positions of the result pixels from `first` on, each with the number of its image.
+    #[inline(always)]
+    fn result_pixels(&self, first: usize) -> impl Iterator<Item = (usize, PixelPosition)> {
+        let [height, width] = self.spans.each_ref().map(Vec::len);
+        let start = (first / width / height, first / width % height, first % width);
+        let next = move |&(image, y, x): &(usize, usize, usize)| match (y + 1 < height, x + 1 < width) {
+            (_, true) => Some((image, y, x + 1)),
+            (true, false) => Some((image, y + 1, 0)),
+            (false, false) => Some((image + 1, 0, 0)),
+        };
+        std::iter::successors(Some(start), next)
+            .map(move |(image, y, x)| (image, PixelPosition { y, x, index: y * width + x }))
+    }
+
+    /// Sets `values` to `initial` and any indices to -1. Then it calls `tap` with the channels of both for each result
+    /// pixel, and with the other arguments of [`PoolingRule::tap`].
+    pub fn for_each_tap(
+        &self,
+        (values, initial): (&mut [f64], f64),
+        indices: &mut [i32],
+        tap: impl Fn(&mut [f64], &mut [i32], usize, PixelPosition, PixelPosition) + Sync,
+    ) {
+        let (channels, [height, width], work) = (self.channels, self.source_size, 2.0 * self.work(values.len()));
+        for_each_slice_pair((values, channels), (indices, channels), work, &|first, values, indices| {
+            let mut indices = indices.chunks_exact_mut(channels);
+            with_simd!(self.isa, |s| s.enter(
+                #[inline(always)]
+                || {
+                    for (values, (image, to)) in values.chunks_exact_mut(channels).zip(self.result_pixels(first)) {
+                        let indices = indices.next().unwrap_or_default();
+                        values.fill(initial);
+                        indices.fill(-1);
+                        let (down, across) = (self.spans[0][to.y], self.spans[1][to.x]);
+                        for y in (0..down.count).map(|tap| down.start + tap * down.step) {
+                            for x in (0..across.count).map(|tap| across.start + tap * across.step) {
+                                let from = PixelPosition { y, x, index: y * width + x };
+                                tap(values, indices, (image * height * width + from.index) * channels, from, to);
+                            }
+                        }
+                    }
+                }
+            ));
+        });
+    }
+
+    /// Divides the channels of each result pixel by a number.
+    pub fn divide_pixels(&self, values: &mut [f64], divisor: &(dyn Fn(PixelPosition) -> f64 + Sync)) {
+        let work = 8.0 * ELEMENT_COST * values.len() as f64;
+        for_each_slice(values, self.channels, work, &|first, values| {
+            for (values, (_, at)) in values.chunks_exact_mut(self.channels).zip(self.result_pixels(first)) {
+                let divisor = divisor(at);
+                values.iter_mut().for_each(|value| *value /= divisor);
+            }
+        });
+    }
+
     pub fn run(&self, rule: impl PoolingRule, values: &mut [f32], indices: &mut [f32]) {
-        let elements = values.len() / self.channels * self.channels.max(MAX_LANES) * (self.most_taps + 1);
-        let (len, work) = (self.channels, ELEMENT_COST * elements as f64);
+        let (len, work) = (self.channels, self.work(values.len()));
         for_each_slice_pair((values, len), (indices, len), work, &|first, values, indices| {
             with_simd!(self.isa, |s| self.chunk(s, rule, first, values, indices));
         });

@@ -1,8 +1,9 @@
-//! `f32` pooling and its gradients, over channels-last images.
+//! Pooling and its gradients, over channels-last images.
 //!
 //! All four kernels make each pixel of their result from a rectangle of source pixels: a window going forward, and the
 //! windows that hold the pixel going back. So each writes its result once, in order, and no two chunks share a sum.
 
+mod doubles;
 mod loops;
 mod rules;
 #[cfg(test)]
@@ -12,9 +13,9 @@ use sintered_ir::backend::NoKernel;
 use sintered_ir::op::{
     AvgPool, AvgPoolGrad, MaxPool, MaxPoolGrad, MaxPoolGradInputs, MaxPoolOutputs, PoolAxis, WindowSpan,
 };
-use sintered_ir::{Fault, Spec};
+use sintered_ir::{DType, Fault, Spec};
 
-use crate::kernel::{Inputs, Kernel, Outputs, Selection, accept, require_elements, require_f32};
+use crate::kernel::{Inputs, Kernel, OTHER_DTYPE, Outputs, Selection, accept, require_elements};
 use crate::simd::Isa;
 use loops::{PoolingLoops, most_taps};
 
@@ -26,13 +27,14 @@ enum PoolingKind {
     MaxGrad,
     /// With what each window's sum is divided by, as one factor for its row and one for its column.
     Avg([Vec<f32>; 2]),
-    /// With the reciprocals of those.
+    /// With the same.
     AvgGrad([Vec<f32>; 2]),
 }
 
 struct PoolingKernel {
     loops: PoolingLoops,
     kind: PoolingKind,
+    dtype: DType,
 }
 
 /// A list for each of the two axes of an image.
@@ -56,7 +58,7 @@ pub(crate) fn select_avg<'a>(isa: Isa, op: &'a AvgPool, x: &'a Spec, pooled: &Sp
     check_output(pooled)?;
     let windows = windows(op.axes, x, pooled);
     check_sums(&windows)?;
-    accept(move || prepare(isa, PoolingKind::Avg(divisors(op, &windows, |count| count)), windows, x))
+    accept(move || prepare(isa, PoolingKind::Avg(divisors(op, &windows)), windows, x))
 }
 
 pub(crate) fn select_avg_grad<'a>(isa: Isa, op: &'a AvgPoolGrad, gradient: &'a Spec, images: &Spec) -> Selection<'a> {
@@ -64,11 +66,11 @@ pub(crate) fn select_avg_grad<'a>(isa: Isa, op: &'a AvgPoolGrad, gradient: &'a S
     let windows = windows(op.pool.axes, images, gradient);
     let covering = covering_windows(&windows, images);
     check_sums(&covering)?;
-    accept(move || prepare(isa, PoolingKind::AvgGrad(divisors(&op.pool, &windows, f32::recip)), covering, gradient))
+    accept(move || prepare(isa, PoolingKind::AvgGrad(divisors(&op.pool, &windows)), covering, gradient))
 }
 
 fn check_output(output: &Spec) -> Result<(), NoKernel> {
-    require_f32(output)?;
+    matches!(output.dtype, DType::F32 | DType::F64).then_some(()).ok_or(OTHER_DTYPE)?;
     require_elements(output)
 }
 
@@ -77,12 +79,12 @@ fn check_sums(spans: &AxisSpans) -> Result<(), NoKernel> {
 }
 
 fn prepare(isa: Isa, kind: PoolingKind, spans: AxisSpans, source: &Spec) -> Box<dyn Kernel> {
-    Box::new(PoolingKernel { loops: PoolingLoops::new(isa, spans, source.shape()), kind })
+    Box::new(PoolingKernel { loops: PoolingLoops::new(isa, spans, source.shape()), kind, dtype: source.dtype })
 }
 
-/// `form` of the number of elements that each window's mean counts.
-fn divisors(pool: &AvgPool, windows: &AxisSpans, form: fn(f32) -> f32) -> [Vec<f32>; 2] {
-    let divisor = |span: &WindowSpan| form(if pool.count_padding { span.padded } else { span.count } as f32);
+/// The number of elements that each window's mean counts.
+fn divisors(pool: &AvgPool, windows: &AxisSpans) -> [Vec<f32>; 2] {
+    let divisor = |span: &WindowSpan| if pool.count_padding { span.padded } else { span.count } as f32;
     windows.each_ref().map(|windows| windows.iter().map(divisor).collect())
 }
 
@@ -116,6 +118,10 @@ fn covering_windows_along(windows: &[WindowSpan], len: usize) -> Vec<WindowSpan>
 
 impl Kernel for PoolingKernel {
     fn run(&self, inputs: Inputs<'_>, mut outputs: Outputs<'_, '_>) -> Result<(), Fault> {
+        if self.dtype == DType::F64 {
+            doubles::run(&self.loops, &self.kind, inputs, outputs);
+            return Ok(());
+        }
         match &self.kind {
             PoolingKind::Max => {
                 let MaxPoolOutputs { values, indices } = MaxPoolOutputs::of(outputs);

@@ -1,4 +1,4 @@
-//! What each pooling kernel does with one source pixel. Indices are `i32`, carried in the lanes of `f32` vectors.
+//! What each `f32` pooling kernel does with one source pixel. Indices are `i32`, carried in the lanes of `f32` vectors.
 
 use super::loops::{Accumulators, PixelPosition, PoolingRule, load};
 use crate::simd::{Simd, Vector};
@@ -90,7 +90,7 @@ impl PoolingRule for Avg<'_> {
     }
 }
 
-/// Each element of a window gets `down[y] · across[x]` of its gradient.
+/// Each element of a window gets its gradient, divided by `down[y] · across[x]`.
 #[derive(Clone, Copy)]
 pub(super) struct AvgGrad<'a> {
     pub gradient: &'a [f32],
@@ -110,7 +110,7 @@ impl PoolingRule for AvgGrad<'_> {
         from: PixelPosition,
         _: PixelPosition,
     ) {
-        let share = s.splat(self.down[from.y] * self.across[from.x]);
+        let share = s.splat((self.down[from.y] * self.across[from.x]).recip());
         for ([sum, _], &gradient) in block.iter_mut().zip(&load::<S, U>(s, self.gradient, offset)) {
             *sum = gradient.mul_add(share, *sum);
         }

@@ -7,6 +7,12 @@ use sintered_ir::{DType, Layout};
 use crate::simd::Isa;
 use crate::testing::{Array, assert_close, run};
 
+const DTYPES: [(DType, f64); 2] = [(DType::F32, 1e-6), (DType::F64, 1e-14)];
+
+fn random(dtype: DType, layout: Layout, seed: u64) -> Array {
+    Array::new(dtype, layout.clone(), Array::random(layout, seed).values())
+}
+
 fn cases() -> impl Iterator<Item = ([usize; 4], [PoolAxis; 2])> {
     let sliding = |size, stride, padding, dilation, ceil| PoolAxis::Sliding { size, stride, padding, dilation, ceil };
     let windows = [
@@ -37,14 +43,14 @@ fn windows([n, c, h, w]: [usize; 4], [down, across]: [PoolAxis; 2]) -> Vec<(Vec<
 
 #[test]
 fn max_pooling_takes_the_first_largest_and_sends_the_gradient_there() {
-    for (isa, (shape, axes)) in iproduct!(Isa::available(), cases().collect::<Vec<_>>()) {
+    for (isa, (dtype, tolerance), (shape, axes)) in iproduct!(Isa::available(), DTYPES, cases().collect::<Vec<_>>()) {
         let mut rng = fastrand::Rng::with_seed(1);
         let draw = || match rng.u8(..40) {
             0 => f64::NAN,
             1..20 => f64::NEG_INFINITY,
             value => (value / 3).into(),
         };
-        let x = Array::new(DType::F32, channels_last(&shape), std::iter::repeat_with(draw));
+        let x = Array::new(dtype, channels_last(&shape), std::iter::repeat_with(draw));
         let values = x.values();
         let beats = |a: usize, b: usize| !values[b].is_nan() && (values[a].is_nan() || values[a] > values[b]);
         let winner = |(window, _): (Vec<_>, _)| window.into_iter().reduce(|b, a| if beats(a, b) { a } else { b });
@@ -56,27 +62,29 @@ fn max_pooling_takes_the_first_largest_and_sends_the_gradient_there() {
         assert_close(&got[0].values(), &Vec::from_iter(largest), 0.0, (isa, shape, axes));
         assert_close(&got[1].values(), &Vec::from_iter(indices), 0.0, (isa, shape, axes));
 
-        let (gradient, mut want) = (Array::random(got[0].spec.layout.clone(), 2), vec![0.0; values.len()]);
+        let (gradient, mut want) = (random(dtype, got[0].spec.layout.clone(), 2), vec![0.0; values.len()]);
         winners.iter().zip(gradient.values()).for_each(|(winner, g)| winner.iter().for_each(|&at| want[at] += g));
         let op = MaxPoolGrad { pool: MaxPool { axes }, size: [shape[2], shape[3]] };
-        assert_close(&run(isa, op, &[&gradient, &got[1]]).unwrap()[0].values(), &want, 1e-6, (isa, shape, axes));
+        assert_close(&run(isa, op, &[&gradient, &got[1]]).unwrap()[0].values(), &want, tolerance, (isa, shape, axes));
     }
 }
 
 #[test]
 fn average_pooling_takes_means_and_shares_the_gradient() {
-    for (isa, count_padding, (shape, axes)) in iproduct!(Isa::available(), [true, false], cases().collect::<Vec<_>>()) {
-        let (x, pool) = (Array::random(channels_last(&shape), 1), AvgPool { axes, count_padding });
+    for (isa, (dtype, tolerance), count_padding, (shape, axes)) in
+        iproduct!(Isa::available(), DTYPES, [true, false], cases().collect::<Vec<_>>())
+    {
+        let (x, pool) = (random(dtype, channels_last(&shape), 1), AvgPool { axes, count_padding });
         let got = run(isa, pool.clone(), &[&x]).unwrap();
-        let gradient = Array::random(got[0].spec.layout.clone(), 2);
+        let gradient = random(dtype, got[0].spec.layout.clone(), 2);
         let (values, mut means, mut shares) = (x.values(), Vec::new(), vec![0.0; x.spec.numel()]);
         for ((window, padded), g) in windows(shape, axes).into_iter().zip(gradient.values()) {
             let divisor = if count_padding { padded } else { window.len() } as f64;
             means.push(window.iter().map(|&at| values[at]).sum::<f64>() / divisor);
             window.iter().for_each(|&at| shares[at] += g / divisor);
         }
-        assert_close(&got[0].values(), &means, 1e-6, (isa, shape, &pool));
+        assert_close(&got[0].values(), &means, tolerance, (isa, shape, &pool));
         let op = AvgPoolGrad { pool: pool.clone(), size: [shape[2], shape[3]] };
-        assert_close(&run(isa, op, &[&gradient]).unwrap()[0].values(), &shares, 1e-6, (isa, shape, &pool));
+        assert_close(&run(isa, op, &[&gradient]).unwrap()[0].values(), &shares, tolerance, (isa, shape, &pool));
     }
 }

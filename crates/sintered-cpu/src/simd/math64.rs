@@ -15,12 +15,16 @@ const EXPONENT_BIAS: u64 = 1023;
 const LN_2_REST: f64 = 2.3190468138462996e-17;
 const TWO_THIRDS_REST: f64 = 3.700743415417188e-17;
 
-/// Horner's rule, highest power first.
-macro_rules! polynomial {
-    ($x:expr, [$first:expr $(, $coefficient:expr)* $(,)?]) => {{
-        let (x, first): (f64, f64) = ($x, $first);
-        first$(.mul_add(x, $coefficient))*
-    }};
+/// A polynomial, highest power first, by Horner's rule in `x²` on its odd and its even terms. Those are independent, which
+/// halves the time that the processor waits for results.
+#[inline(always)]
+fn polynomial<const N: usize>(x: f64, coefficients: [f64; N]) -> f64 {
+    let (square, mut chains) = (x * x, [coefficients[0], coefficients[1]]);
+    // The constant term comes last, so that the others are rounded at their own size.
+    for at in 2..N - 1 {
+        chains[at % 2] = chains[at % 2].mul_add(square, coefficients[at]);
+    }
+    chains[(N - 1) % 2].mul_add(x, chains[N % 2]).mul_add(x, coefficients[N - 1])
 }
 
 /// `2ⁿ`, for an integer `n` among the normal exponents.
@@ -43,7 +47,7 @@ fn split_octaves(x: f64) -> [f64; 4] {
 #[inline(always)]
 #[rustfmt::skip]
 fn exp_tail(r: f64) -> f64 {
-    polynomial!(r, [
+    polynomial(r, [
         2.09147553258932e-9, 2.5105312729622103e-8, 2.755727347871858e-7, 2.755725517000089e-6, 2.480158732567746e-5,
         1.984126987500228e-4, 1.3888888888883711e-3, 8.333333333326084e-3, 4.166666666666667e-2, 0.1666666666666667, 0.5,
     ])
@@ -83,7 +87,7 @@ fn split_exponent(x: f64) -> [f64; 2] {
 #[inline(always)]
 #[rustfmt::skip]
 fn log_tail(square: f64) -> f64 {
-    polynomial!(square, [
+    polynomial(square, [
         0.11724327060846747, 0.11706126464563398, 0.1333480879881234, 0.1538459488700718, 0.18181818336099848,
         0.22222222221652765, 0.2857142857142937, 0.4,
     ])
@@ -130,14 +134,14 @@ pub(crate) fn erf(x: f64) -> f64 {
     let size = x.abs().clamp(0.0, 6.0);
     // erf(x) / x in x², for x ≤ 1.
     #[rustfmt::skip]
-    let near = size * polynomial!(size * size, [
+    let near = size * polynomial(size * size, [
         -7.795898827002142e-10, 1.3720064546777686e-8, -1.6208483801871705e-7, 1.6447424703317362e-6,
         -1.492473690741966e-5, 1.2055294904839707e-4, -8.548325975389692e-4, 5.2239776071164225e-3,
         -2.686617064323777e-2, 0.11283791670945006, -0.37612638903183543, std::f64::consts::FRAC_2_SQRT_PI,
     ]);
     // (1 - erf x) · e^(x²) in (x - 3) / (x + 3), for 1 ≤ x ≤ 6.
     #[rustfmt::skip]
-    let scaled_complement = polynomial!((size - 3.0) / (size + 3.0), [
+    let scaled_complement = polynomial((size - 3.0) / (size + 3.0), [
         1.2801900862962662e-6, 2.023603179641757e-6, -8.008021319412685e-6, -1.284889451252353e-5, 6.406182073530546e-5,
         4.525472635483354e-5, -5.970623517093284e-4, 7.077464443901538e-4, 4.269136347508256e-3, -2.4392499318273194e-2,
         7.166583719774874e-2, -0.15011593650078744, 0.24560380171233195, -0.32623356004303716, 0.17900115118138996,
@@ -160,12 +164,12 @@ pub(crate) fn sine(x: f64, quarter_turns: u64) -> f64 {
     // Both in r², for |r| ≤ π/4.
     let square = r * r;
     #[rustfmt::skip]
-    let sin_tail = polynomial!(square, [
+    let sin_tail = polynomial(square, [
         1.5917848524808262e-10, -2.5051127944014188e-8, 2.755731608381636e-6, -1.9841269836722418e-4,
         8.333333333330925e-3, -0.16666666666666666,
     ]);
     #[rustfmt::skip]
-    let cos = polynomial!(square, [
+    let cos = polynomial(square, [
         -1.1382456778061306e-11, 2.0876143827993133e-9, -2.7557317260008837e-7, 2.480158729874307e-5,
         -1.3888888888887382e-3, 4.1666666666666664e-2, -0.5, 1.0,
     ]);
@@ -202,7 +206,7 @@ fn long_log(x: f64) -> [f64; 2] {
     let [sum, first_error] = exact_sum(octaves, 2.0 * s);
     let [sum, second_error] = exact_sum(sum, cubic);
     // The series has the slope 2 / (1 - s²).
-    let from_s_rest = s_rest * polynomial!(square, [2.0, 2.0, 2.0]);
+    let from_s_rest = s_rest * polynomial(square, [2.0, 2.0, 2.0]);
     let rests = n.mul_add(LN_2_REST, octaves_rest) + first_error + second_error + cubic_rest + from_s_rest;
     exact_sum(sum, (cube * square).mul_add(log_tail(square), rests))
 }

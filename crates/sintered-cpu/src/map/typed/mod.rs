@@ -8,13 +8,14 @@ mod program;
 mod reduce;
 
 pub(super) use program::Program;
-use program::{RUN_BYTES, RunId, Step};
+use program::{RunId, Step};
 use smallvec::SmallVec;
 
+use super::copy::copy;
 use super::lanewise::Arrays;
 use super::totals::Reductions;
 use super::uniform::Uniform;
-use super::view::{self, TileView};
+use super::view::TileView;
 use crate::scratch::ThreadScratch;
 use crate::simd::Isa;
 
@@ -42,11 +43,11 @@ impl Evaluation<'_> {
         numbers: &[f64],
         [rows, columns]: [usize; 2],
     ) -> Result<(), DivisionByZero> {
-        let Program { runs, splats, buffers, run_len, .. } = self.program;
-        let mut scratch = ThreadScratch::new::<u8>(buffers * RUN_BYTES);
-        let buffers = scratch.slice::<u8>(buffers * RUN_BYTES).as_mut_ptr();
+        let Program { runs, splats, buffers, buffer_bytes, run_len, .. } = self.program;
+        let mut scratch = ThreadScratch::new::<u8>(buffers * buffer_bytes);
+        let buffers = scratch.slice::<u8>(buffers * buffer_bytes).as_mut_ptr();
         let mut places = SmallVec::<[*mut u8; 128]>::new();
-        places.extend(runs.iter().map(|run| buffers.wrapping_add(run.buffer * RUN_BYTES)));
+        places.extend(runs.iter().map(|run| buffers.wrapping_add(run.buffer * buffer_bytes)));
 
         let is_transposed = self.views.iter().any(|view| view.is_transposed());
         let least_height = if is_transposed { TRANSPOSED_ROWS.min(rows) } else { 1 };
@@ -57,7 +58,7 @@ impl Evaluation<'_> {
             // SAFETY: the buffer holds a run.
             unsafe {
                 first.write(uniform.number(numbers, var));
-                view::copy(self.isa, first, TileView { strides: [0, 1], ..first }, [1, height * width]);
+                copy(self.isa, first, TileView { strides: [0, 1], ..first }, [1, height * width]);
             }
         }
         for row in (0..rows).step_by(height) {
@@ -78,9 +79,9 @@ impl Evaluation<'_> {
         buffers: *mut u8,
         places: &mut [*mut u8],
     ) -> Result<(), DivisionByZero> {
-        let Self { isa, program: Program { steps, runs, .. }, reductions, views, inputs } = *self;
+        let Self { isa, program: Program { steps, runs, buffer_bytes, .. }, reductions, views, inputs } = *self;
         let len = size[0] * size[1];
-        let buffer = |run: RunId| buffers.wrapping_add(runs[run].buffer * RUN_BYTES);
+        let buffer = |run: RunId| buffers.wrapping_add(runs[run].buffer * buffer_bytes);
         let dense = |run: RunId, start: *mut u8| TileView { start, dtype: runs[run].dtype, strides: [size[1], 1] };
         for &step in steps {
             // SAFETY: the views are valid for `size` from `at`, and a buffer holds a run. A step's result has a buffer
@@ -94,13 +95,16 @@ impl Evaluation<'_> {
                             places[to] = from.start;
                         } else {
                             places[to] = buffer(to);
-                            view::copy(isa, from, dense(to, places[to]), size);
+                            copy(isa, from, dense(to, places[to]), size);
                         }
                     }
-                    Step::Apply { function, arguments: [a, b, c], to } => {
+                    Step::Apply { function, arguments, to } => {
                         let output = runs[to].output.map(|output| views[output].at(at));
                         places[to] = output.filter(|output| output.is_dense(size)).map_or(buffer(to), |to| to.start);
-                        function(isa, Arrays { out: places[to], arguments: [places[a], places[b], places[c]], len });
+                        function(
+                            isa,
+                            Arrays { out: places[to], arguments: arguments.map(|run| places[run].cast_const()), len },
+                        );
                     }
                     Step::CheckDivisors(from) => {
                         if std::slice::from_raw_parts(places[from].cast::<i64>(), len).contains(&0) {
@@ -110,7 +114,7 @@ impl Evaluation<'_> {
                     Step::Store { from, output } => {
                         let to = views[output].at(at);
                         if to.start != places[from] {
-                            view::copy(isa, dense(from, places[from]), to, size);
+                            copy(isa, dense(from, places[from]), to, size);
                         }
                     }
                     Step::Reduce { from, reduction } => {

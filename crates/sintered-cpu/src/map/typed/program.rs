@@ -3,6 +3,8 @@
 //! An expression computes all integers in 64 bits. A step uses `i32` or `u8` instead where that gives the same result, since
 //! a vector then holds more elements.
 
+use std::ops::RangeInclusive;
+
 use sintered_ir::expr::{Binary, Expr, Instr, Unary, Var};
 use sintered_ir::op::Map;
 use sintered_ir::{DType, Kind, Spec};
@@ -10,8 +12,10 @@ use sintered_ir::{DType, Kind, Spec};
 use crate::map::lanewise::{self, Loop};
 use crate::map::uniform::Uniform;
 
-/// The bytes of a run of the program's widest dtype. A dozen of them fill half of the first-level cache.
-pub(super) const RUN_BYTES: usize = 2048;
+/// The buffers of a program should have at most this many bytes in all, which is half of the first-level cache.
+const CACHED_BYTES: usize = 24 << 10;
+/// The bytes of one buffer. Each step has a set-up, which short runs repeat too often.
+const BUFFER_BYTES: RangeInclusive<usize> = 2048..=8192;
 
 /// The index of a run in [`Program::runs`].
 pub(super) type RunId = usize;
@@ -33,7 +37,7 @@ pub(super) enum Step {
     },
     Apply {
         function: Loop,
-        arguments: [RunId; 3],
+        arguments: [RunId; 4],
         to: RunId,
     },
     /// Fails if any of these `i64`s is 0.
@@ -50,24 +54,52 @@ pub(super) enum Step {
 }
 
 /// The steps of one map.
+#[derive(Default)]
 pub(in crate::map) struct Program {
     pub(super) steps: Vec<Step>,
     pub(super) runs: Vec<Run>,
     /// The runs that repeat a uniform value.
     pub(super) splats: Vec<(Var, RunId)>,
     pub(super) buffers: usize,
+    pub(super) buffer_bytes: usize,
     /// The most elements in a run.
     pub(super) run_len: usize,
     /// Roughly how many vector instructions 16 elements take.
     pub cost: usize,
+    /// The program for calls in which a uniform integer does not fit its splat, if that can happen.
+    wide: Option<Box<Self>>,
+}
+
+/// Whether a program may take a uniform `i64`, such as a number given by the user, to fit a narrower dtype.
+#[derive(Clone, Copy, PartialEq)]
+enum UniformIntegers {
+    AssumeSmall,
+    AnySize,
 }
 
 impl Program {
     pub fn compile(map: &Map, specs: &[Spec], uniform: &Uniform) -> Self {
+        let mut program = Self::compile_with(map, specs, uniform, UniformIntegers::AssumeSmall);
+        if program.narrow_splats().next().is_some() {
+            program.wide = Some(Box::new(Self::compile_with(map, specs, uniform, UniformIntegers::AnySize)));
+        }
+        program
+    }
+
+    /// The program that is right for a call with these uniform values.
+    pub fn for_numbers(&self, uniform: &Uniform, numbers: &[f64]) -> &Self {
+        let fits = |(var, dtype)| uniform.number(numbers, var).cast(dtype) == uniform.number(numbers, var);
+        self.wide.as_deref().filter(|_| !self.narrow_splats().all(fits)).unwrap_or(self)
+    }
+
+    fn narrow_splats(&self) -> impl Iterator<Item = (Var, DType)> {
+        self.splats.iter().map(|&(var, run)| (var, self.runs[run].dtype)).filter(|&(_, dtype)| is_narrow_integer(dtype))
+    }
+
+    fn compile_with(map: &Map, specs: &[Spec], uniform: &Uniform, integers: UniformIntegers) -> Self {
         let (expr, inputs) = (&map.expr, map.expr.inputs().len());
-        let program = Self { steps: vec![], runs: vec![], splats: vec![], buffers: 0, run_len: 0, cost: 0 };
         let lowered = vec![None; expr.instrs().len()];
-        let mut lowering = Lowering { map, expr, uniform, lowered, program };
+        let mut lowering = Lowering { map, expr, uniform, integers, lowered, program: Self::default() };
 
         // An input that an output may overwrite is loaded before anything is stored.
         for (var, instr) in expr.vars() {
@@ -79,15 +111,18 @@ impl Program {
             }
         }
         for (var, instr) in expr.vars() {
-            if !uniform.contains(var) && !matches!(instr, Instr::Input(_)) {
+            let is_left_to_readers = matches!(instr, Instr::Input(_)) || lowering.absorbed_comparison(var).is_some();
+            if !uniform.contains(var) && !is_left_to_readers {
                 lowering.lowered[var.index()] = Some(lowering.lower(var, instr));
             }
             lowering.write_outputs_of(var);
         }
 
         let mut program = lowering.program;
-        program.run_len = RUN_BYTES / program.runs.iter().map(|run| run.dtype.size()).max().unwrap_or(1);
         program.assign_buffers();
+        let share = (CACHED_BYTES / program.buffers.max(1)).clamp(*BUFFER_BYTES.start(), *BUFFER_BYTES.end());
+        program.buffer_bytes = 1 << share.ilog2();
+        program.run_len = program.buffer_bytes / program.runs.iter().map(|run| run.dtype.size()).max().unwrap_or(1);
         program
     }
 
@@ -133,6 +168,7 @@ struct Lowering<'a> {
     map: &'a Map,
     expr: &'a Expr,
     uniform: &'a Uniform,
+    integers: UniformIntegers,
     /// The run of each varying value that has one so far.
     lowered: Vec<Option<RunId>>,
     program: Program,
@@ -143,6 +179,10 @@ fn working(dtype: DType) -> DType {
     if dtype.is_float() { Kind::of(dtype).dtype() } else { dtype }
 }
 
+fn is_narrow_integer(dtype: DType) -> bool {
+    matches!(dtype, DType::U8 | DType::I32)
+}
+
 impl Lowering<'_> {
     fn new_run(&mut self, dtype: DType) -> RunId {
         self.program.runs.push(Run { dtype, buffer: 0, output: None });
@@ -151,7 +191,7 @@ impl Lowering<'_> {
     }
 
     fn apply(&mut self, function: Loop, arguments: &[RunId], dtype: DType) -> RunId {
-        let (arguments, to) = ([0, 1, 2].map(|at| arguments[at.min(arguments.len() - 1)]), self.new_run(dtype));
+        let (arguments, to) = ([0, 1, 2, 3].map(|at| arguments[at.min(arguments.len() - 1)]), self.new_run(dtype));
         self.program.steps.push(Step::Apply { function, arguments, to });
         to
     }
@@ -163,8 +203,7 @@ impl Lowering<'_> {
         }
         let Instr::Input(input) = self.expr.instr(var) else { unreachable!("other values are lowered in order") };
         let dtype = self.expr.inputs()[input];
-        // Any byte but 0 is a true `bool`, so those are loaded as numbers.
-        let to = self.new_run(if dtype == DType::Bool { DType::U8 } else { dtype });
+        let to = self.new_run(dtype);
         self.program.steps.push(Step::Load { input, to });
         let run = self.convert(to, working(dtype));
         *self.lowered[var.index()].insert(run)
@@ -210,6 +249,7 @@ impl Lowering<'_> {
     fn fits(&self, var: Var, dtype: DType) -> bool {
         match self.expr.instr(var) {
             Instr::Const(number) => number.cast(dtype) == number,
+            _ if self.uniform.contains(var) && self.integers == UniformIntegers::AssumeSmall => true,
             _ => self.dtype_of(var) == dtype,
         }
     }
@@ -237,9 +277,11 @@ impl Lowering<'_> {
             Kind::Bool => &[DType::Bool],
         };
         let is_exact = |&&dtype: &&DType| {
-            let is_narrow = matches!(dtype, DType::U8 | DType::I32);
-            let holds_arguments = || arguments.iter().all(|&argument| self.fits(argument, dtype));
-            !is_narrow || (holds_arguments() && (!can_overflow || self.is_only_wrapped(var, dtype)))
+            let holds_arguments = || {
+                arguments.iter().any(|&argument| self.dtype_of(argument) == dtype)
+                    && arguments.iter().all(|&argument| self.fits(argument, dtype))
+            };
+            !is_narrow_integer(dtype) || (holds_arguments() && (!can_overflow || self.is_only_wrapped(var, dtype)))
         };
         let mut loops = candidates.iter().filter(is_exact).filter_map(|&dtype| Some((dtype, find(dtype)?)));
         loops.next().expect("the widest dtype has every function")
@@ -248,6 +290,7 @@ impl Lowering<'_> {
     fn lower(&mut self, var: Var, instr: Instr) -> RunId {
         let (run, is_slow) = match instr {
             Instr::Input(_) | Instr::Const(_) => unreachable!("inputs are loaded and constants are uniform"),
+            Instr::Cast(a, DType::I64) if self.expr.kind(a) == Kind::Bool => return self.run_as(a, DType::U8),
             Instr::Cast(a, dtype) => {
                 let stored = self.run_as(a, dtype);
                 return self.convert(stored, working(dtype));
@@ -270,6 +313,10 @@ impl Lowering<'_> {
                 (self.apply(function, &arguments, result), f.divides() || f == Binary::Pow)
             }
             Instr::Select(condition, yes, no) => {
+                if let Some((function, [a, b])) = self.absorbed_comparison(condition) {
+                    let arguments = [a, b, yes, no].map(|argument| self.run_as(argument, DType::F64));
+                    return self.apply(function, &arguments, DType::F64);
+                }
                 let (dtype, function) = self.choose(var, &[yes, no], false, &|dtype| Some(lanewise::select(dtype)));
                 let arguments = [self.run_as(condition, DType::Bool), self.run_as(yes, dtype), self.run_as(no, dtype)];
                 (self.apply(function, &arguments, dtype), false)
@@ -277,6 +324,18 @@ impl Lowering<'_> {
         };
         self.program.cost += if is_slow { 40 } else { 2 };
         if self.expr.kind(var) == Kind::F32 { self.convert(run, DType::F32) } else { run }
+    }
+
+    /// The loop and the two sides of a comparison of `f64`s that only chooses between `f64`s. It gets no run of its own.
+    fn absorbed_comparison(&self, var: Var) -> Option<(Loop, [Var; 2])> {
+        let Instr::Binary(f, a, b) = self.expr.instr(var) else { return None };
+        let function = lanewise::select_where(f).filter(|_| self.expr.kind(a) == Kind::F64)?;
+        let only_chooses = |(reader, instr): (Var, Instr)| {
+            let chooses_doubles = matches!(instr, Instr::Select(..)) && self.expr.kind(reader) == Kind::F64;
+            chooses_doubles || instr.operands().all(|read| read != var)
+        };
+        let is_stored = self.expr.outputs().iter().any(|&(stored, _)| stored == var);
+        (!is_stored && self.expr.vars().all(only_chooses)).then_some((function, [a, b]))
     }
 
     fn changes_nothing(&self, f: Unary, argument: Var) -> bool {
