@@ -193,7 +193,7 @@ impl Formula {
     }
 
     /// The expression for operands of these types, which is built on first use. The arguments are as in [`CachedExpr`].
-    fn expr(&self, types: &[TermType], states: usize, conditional: bool) -> Result<Expr> {
+    pub(crate) fn expr(&self, types: &[TermType], states: usize, conditional: bool) -> Result<Expr> {
         let same =
             |known: &&CachedExpr| *known.types == *types && (known.states, known.conditional) == (states, conditional);
         if let Some(known) = self.expressions.read().iter().find(same) {
@@ -244,7 +244,7 @@ fn make_whole_numbers_integers(arguments: &mut [Argument<'_>]) {
     }
 }
 /// An `f64` or `i64` tensor of rank 0 counts as a plain number, which adapts to the dtype of the other operands.
-fn term_type(x: &Tensor) -> TermType {
+pub(crate) fn term_type(x: &Tensor) -> TermType {
     TermType { dtype: x.dtype(), scalar: x.rank() == 0 && matches!(x.dtype(), DType::F64 | DType::I64) }
 }
 
