@@ -10,20 +10,22 @@
 //! an earlier node with the same op and inputs. It is bit-exact. Two random ops are never equal, since their counters
 //! differ.
 
+use std::hash::BuildHasher;
+
 use foldhash::HashMap;
+use foldhash::fast::FixedState;
 
 use super::rewriter::rewrite;
-use crate::graph::{Graph, Operand};
-use crate::op::Op;
+use crate::graph::{Graph, Node};
 
 pub(super) fn eliminate_common_subexpressions(graph: Graph) -> Graph {
-    let mut first_positions: HashMap<(Op, Vec<Operand>), usize> = HashMap::default();
+    // The key is a hash, so that no node is copied. A collision only misses a chance.
+    let mut first_positions: HashMap<u64, usize> = HashMap::default();
+    first_positions.reserve(graph.nodes.len());
     rewrite(graph, &mut |rewriter, node| {
-        let nodes = &rewriter.graph.nodes;
-        let position = *first_positions.entry((node.op.clone(), node.inputs.clone())).or_insert(nodes.len());
-        match nodes.get(position) {
-            // Some ops can write their outputs in several layouts, and the readers of each expect their own.
-            Some(first) if first.output_specs() == node.output_specs() => {
+        let (nodes, key) = (&rewriter.graph.nodes, FixedState::default().hash_one((&node.op, &node.inputs)));
+        match nodes.get(*first_positions.entry(key).or_insert(nodes.len())) {
+            Some(first) if computes_the_same(first, &node) => {
                 for (index, original) in first.outputs.clone().iter().enumerate() {
                     rewriter.alias(node.outputs[index].value, original, 0);
                 }
@@ -31,4 +33,9 @@ pub(super) fn eliminate_common_subexpressions(graph: Graph) -> Graph {
             _ => rewriter.keep(node),
         }
     })
+}
+
+fn computes_the_same(a: &Node, b: &Node) -> bool {
+    // Some ops can write their outputs in several layouts, and the readers of each expect their own.
+    a.op == b.op && a.inputs == b.inputs && a.output_specs() == b.output_specs()
 }

@@ -59,7 +59,7 @@ pub struct Optimised {
 /// It fails if the environment asks to dump a pass, or to switch one off, and that cannot be done.
 pub fn optimise(graph: Graph, backend: &dyn Backend, stable: &[bool]) -> Result<Optimised, Invalid> {
     let switches = Switches::from_environment()?;
-    let target = Target { backend, costs: backend.costs(), switches };
+    let target = Target::new(backend, switches);
     let mut graphs = Optimised { hoisted: Graph::default(), main: graph };
     for &pass in backend.passes() {
         let before = switches.is_dumped(pass).then(|| format!("{:#}", graphs.main));

@@ -28,11 +28,22 @@ struct PackedWeight {
 }
 
 pub(super) fn pack_weights(mut graph: Graph, backend: &dyn Backend, stable: &[bool]) -> Graph {
+    let is_stable = graph.input_flags(stable);
+    let is_product = |node: &&Node| node.op.precision().is_some();
+    let mut products: HashMap<&Operand, usize> = HashMap::default();
+    for node in graph.nodes.iter().filter(is_product) {
+        *products.entry(weight(node)).or_default() += 1;
+    }
+
     let mut weights: Vec<PackedWeight> = Vec::new();
     let mut indices: HashMap<(&Operand, Packing), usize> = HashMap::default();
     // For each node, the entry of `weights` that it could use.
     let mut wanted: Vec<Option<usize>> = vec![None; graph.nodes.len()];
     for (position, node) in graph.nodes.iter().enumerate() {
+        // The back end plans a product to tell its packing, so it is asked only where that may be used.
+        if !is_product(&node) || (products[weight(node)] == 1 && !is_stable[weight(node).value]) {
+            continue;
+        }
         let Some(packing) = packing_for(node, backend) else { continue };
         let index = *indices.entry((weight(node), packing)).or_insert(weights.len());
         if index == weights.len() {
@@ -42,7 +53,6 @@ pub(super) fn pack_weights(mut graph: Graph, backend: &dyn Backend, stable: &[bo
         wanted[position] = Some(index);
     }
 
-    let is_stable = graph.input_flags(stable);
     for (position, mut node) in std::mem::take(&mut graph.nodes).into_iter().enumerate() {
         if let Some(index) = wanted[position]
             && (weights[index].users > 1 || is_stable[weight(&node).value])
