@@ -1,11 +1,12 @@
 //! Replays a plan. Kernels and the bytes of each operand are fixed, and checked, when it is loaded; running only adds
 //! those offsets to the addresses of this call's buffers.
 
+mod arena;
 mod node;
+mod shared_kernels;
 mod teams;
 mod wave;
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -17,9 +18,7 @@ use sintered_ir::{Invalid, ensure};
 pub(crate) use teams::wave_limits;
 use wave::Wave;
 
-use crate::backend::build;
 use crate::kernel::SignedKernel;
-use crate::memory::HostBuffer;
 use crate::pool;
 use crate::simd::{FlushDenormals, Isa};
 
@@ -46,15 +45,10 @@ impl LoadedPlan {
             wave.nodes.clone().for_each(|position| threads[position] = wave.threads_of(position));
         }
 
-        let mut kernels = HashMap::new();
         for (node, threads) in graph.nodes.iter().zip(threads) {
-            let key = (&node.op, node.input_specs(), node.output_specs(), threads);
-            if !kernels.contains_key(&key) {
-                let kernel = pool::with_threads(threads, || build(isa, &node.op, &key.1, &key.2))?;
-                kernels.insert(key.clone(), Arc::new(kernel));
-            }
+            let kernel = shared_kernels::kernel_for(isa, node, threads)?;
             let idle = node.outputs.iter().all(|output| output.spec.numel() == 0);
-            let bound = loaded.bind(plan, node, kernels.get(&key).filter(|_| !idle).cloned())?;
+            let bound = loaded.bind(plan, node, (!idle).then_some(kernel))?;
             loaded.nodes.push(bound);
         }
         loaded.waves.iter().try_for_each(|wave| wave.check_independence(&loaded.nodes))?;
@@ -173,8 +167,7 @@ impl Executable for LoadedPlan {
         outputs: &mut dyn Iterator<Item = &'a mut dyn Memory>,
         observer: Option<Observer<'_>>,
     ) -> Result<(), NodeFault> {
-        // The buffer cache is the pool of arenas: concurrent calls each take one, and a later call gets it back.
-        let mut arena = HostBuffer::new(self.arena_bytes()).map_err(|fault| (None, fault))?;
+        let mut arena = arena::take(self.arena_bytes()).map_err(|fault| (None, fault))?;
         let inputs =
             inputs.map(|(memory, offset)| memory.host().and_then(|bytes| bytes.get(offset..)).unwrap_or_default());
         let outputs = outputs.map(|memory| memory.host_mut().unwrap_or_default());

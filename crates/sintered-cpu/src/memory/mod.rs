@@ -41,6 +41,12 @@ impl HostBuffer {
         let (class, block) = RECYCLER.take(SizeClass::of(len)).ok_or(Fault::OutOfMemory(len))?;
         Ok(Self { block, class, len })
     }
+
+    /// A large buffer, if the cache has one that is idle.
+    pub fn recycled(len: usize) -> Option<Self> {
+        let (class, block) = RECYCLER.take_idle(SizeClass::of(len.min(isize::MAX as usize / 2)))?;
+        Some(Self { block, class, len })
+    }
 }
 
 impl Drop for HostBuffer {

@@ -67,8 +67,12 @@ impl Recycler {
                 return Some(block);
             }
         }
-        let cached = self.shared.lock().take(class);
-        cached.or_else(|| Some((class, self.allocate(class)?)))
+        self.take_idle(class).or_else(|| Some((class, self.allocate(class)?)))
+    }
+
+    /// As [`Recycler::take`], but only from the shared cache.
+    pub fn take_idle(&self, class: SizeClass) -> Option<(SizeClass, MemoryBlock)> {
+        self.shared.lock().take(class)
     }
 
     #[cold]
