@@ -215,6 +215,7 @@ struct LoraAdapter {
 }
 
 impl Layer for LoraAdapter {
+    #[track_caller]
     fn forward(&self, x: &Tensor) -> Tensor {
         let mut input = x.cast(self.down.weight().dtype());
         if let Some(dropout) = &self.dropout {

@@ -130,6 +130,7 @@ impl ResNet {
 }
 
 impl Layer for ResNet {
+    #[track_caller]
     fn forward(&self, images: &Tensor) -> Tensor {
         self.fc.forward(&self.features(images))
     }

@@ -16,6 +16,7 @@ macro_rules! activations {
 
         impl Layer for $name {
             #[inline]
+            #[track_caller]
             fn forward(&self, x: &Tensor) -> Tensor {
                 x.$method()
             }
@@ -37,6 +38,7 @@ macro_rules! activations {
 
         impl Layer for $name {
             #[inline]
+            #[track_caller]
             fn forward(&self, x: &Tensor) -> Tensor {
                 x.$method(self.0)
             }
@@ -92,6 +94,7 @@ impl Gelu {
 }
 
 impl Layer for Gelu {
+    #[track_caller]
     fn forward(&self, x: &Tensor) -> Tensor {
         if self.tanh { x.gelu_tanh() } else { x.gelu() }
     }
@@ -136,6 +139,7 @@ impl Default for Softplus {
 }
 
 impl Layer for Softplus {
+    #[track_caller]
     fn forward(&self, x: &Tensor) -> Tensor {
         x.softplus_with(self.beta, self.threshold)
     }
@@ -162,6 +166,7 @@ impl Hardtanh {
 }
 
 impl Layer for Hardtanh {
+    #[track_caller]
     fn forward(&self, x: &Tensor) -> Tensor {
         x.hardtanh(self.min, self.max)
     }
@@ -190,6 +195,7 @@ impl PRelu {
 }
 
 impl Layer for PRelu {
+    #[track_caller]
     fn forward(&self, x: &Tensor) -> Tensor {
         let (slopes, mut shape) = (self.weight.tensor(), vec![1; x.rank()]);
         let channels = slopes.numel();

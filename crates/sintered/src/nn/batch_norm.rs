@@ -151,6 +151,7 @@ macro_rules! batch_norm {
 
         impl Layer for $name {
             #[inline]
+            #[track_caller]
             fn forward(&self, x: &Tensor) -> Tensor {
                 let (shape, channels) = (x.shape(), self.0.channels);
                 assert!(

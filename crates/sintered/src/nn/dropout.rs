@@ -35,6 +35,7 @@ impl Dropout {
 }
 
 impl Layer for Dropout {
+    #[track_caller]
     fn forward(&self, x: &Tensor) -> Tensor {
         if self.mode.is_training() { x.dropout(self.p) } else { x.clone() }
     }
@@ -64,6 +65,7 @@ macro_rules! channel_dropout {
 
         impl Layer for $name {
             #[inline]
+            #[track_caller]
             fn forward(&self, x: &Tensor) -> Tensor {
                 let (name, mut shape) = (stringify!($name), x.shape().to_vec());
                 let has_channels = matches!(x.rank().checked_sub($rank), Some(1 | 2));

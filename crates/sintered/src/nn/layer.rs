@@ -21,21 +21,32 @@ use crate::{Module, Stateful, Tensor};
 ///
 /// assert_eq!(Residual(Linear::new(3, 3)).forward(&Tensor::ones([5, 3])).shape(), [5, 3]);
 /// ```
-pub trait Layer: Module + sealed::CopyLayer + 'static {
+pub trait Layer: Module + sealed::DynLayer + 'static {
     /// The layer's output for `x`.
-    #[track_caller]
+    ///
+    /// A panic or a [profile](crate::profile) names the line of this method that called the op. Mark it
+    /// `#[track_caller]`, as the built-in layers do, to name the line that called the layer instead.
     fn forward(&self, x: &Tensor) -> Tensor;
 }
 
 mod sealed {
-    use super::{Copier, Layer};
+    use super::{Copier, Layer, Tensor};
 
-    /// Lets a `dyn Layer` be deep-copied.
-    pub trait CopyLayer {
+    /// What a `dyn Layer` needs of the layer behind it.
+    pub trait DynLayer {
+        /// Calls `forward`. A call through a `dyn Layer` would not pass its line on to a layer that tracks its caller.
+        #[track_caller]
+        fn forward_from_caller(&self, x: &Tensor) -> Tensor;
+
+        /// A deep copy.
         fn copy_layer(&self, copier: &mut Copier) -> Box<dyn Layer>;
     }
 
-    impl<L: Layer> CopyLayer for L {
+    impl<L: Layer> DynLayer for L {
+        fn forward_from_caller(&self, x: &Tensor) -> Tensor {
+            self.forward(x)
+        }
+
         fn copy_layer(&self, copier: &mut Copier) -> Box<dyn Layer> {
             Box::new(self.copy_state(copier))
         }
@@ -60,8 +71,9 @@ macro_rules! pointers {
         where
             Self: Module,
         {
+            #[track_caller]
             fn forward(&self, x: &Tensor) -> Tensor {
-                L::forward(self, x)
+                L::forward_from_caller(self, x)
             }
         }
     )*};

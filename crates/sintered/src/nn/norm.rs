@@ -122,6 +122,7 @@ impl LayerNorm {
 }
 
 impl Layer for LayerNorm {
+    #[track_caller]
     fn forward(&self, x: &Tensor) -> Tensor {
         let [weight, bias] = self.affine.tensors();
         x.layer_norm(&self.affine.shape, weight.as_ref(), bias.as_ref(), self.eps)
@@ -150,6 +151,7 @@ impl RmsNorm {
 }
 
 impl Layer for RmsNorm {
+    #[track_caller]
     fn forward(&self, x: &Tensor) -> Tensor {
         let [weight, _] = self.affine.tensors();
         let eps = self.eps.unwrap_or(if x.dtype() == DType::F64 { f64::EPSILON } else { f32::EPSILON.into() });
@@ -186,6 +188,7 @@ impl GroupNorm {
 }
 
 impl Layer for GroupNorm {
+    #[track_caller]
     fn forward(&self, x: &Tensor) -> Tensor {
         let ([weight, bias], shape, channels) = (self.affine.tensors(), x.shape(), self.affine.shape[0]);
         assert!(shape.get(1) == Some(&channels), "GroupNorm: expected [n, {channels}, ..], but got {shape:?}");
@@ -229,6 +232,7 @@ macro_rules! instance_norms {
 
         impl Layer for $name {
             #[inline]
+            #[track_caller]
             fn forward(&self, x: &Tensor) -> Tensor {
                 let ([weight, bias], shape, channels) = (self.affine.tensors(), x.shape(), self.affine.shape[0]);
                 let batch = if shape.len() == $rank - 1 { x.unsqueeze(0) } else { x.clone() };

@@ -13,6 +13,7 @@ macro_rules! pools {
 
         impl Layer for $name {
             #[inline]
+            #[track_caller]
             fn forward(&self, x: &Tensor) -> Tensor {
                 x.$method(self.0)
             }

@@ -57,6 +57,7 @@ impl LearnedPositions {
 }
 
 impl Layer for LearnedPositions {
+    #[track_caller]
     fn forward(&self, x: &Tensor) -> Tensor {
         let (table, shape) = (self.weight().tensor(), x.shape());
         let fits = matches!(*shape, [.., len, width] if len <= table.size(0) && width == table.size(1));
@@ -92,6 +93,7 @@ impl SinusoidalPositions {
 }
 
 impl Layer for SinusoidalPositions {
+    #[track_caller]
     fn forward(&self, x: &Tensor) -> Tensor {
         self.forward_at(x, &default_positions("SinusoidalPositions", x))
     }
@@ -156,6 +158,7 @@ impl RotaryPositions {
 }
 
 impl Layer for RotaryPositions {
+    #[track_caller]
     fn forward(&self, x: &Tensor) -> Tensor {
         self.forward_at(x, &default_positions("RotaryPositions", x))
     }

@@ -52,10 +52,11 @@ impl Sequential {
 }
 
 impl Layer for Sequential {
+    #[track_caller]
     fn forward(&self, x: &Tensor) -> Tensor {
         // A loop, not a fold: a panic inside a closure would lose the caller's line.
         let mut x = x.clone();
-        for layer in self.iter() {
+        for layer in &self.0 {
             x = layer.forward(&x);
         }
         x

@@ -9,6 +9,7 @@ use crate::{Module, Shape, Tensor};
 pub struct Flatten;
 
 impl Layer for Flatten {
+    #[track_caller]
     fn forward(&self, x: &Tensor) -> Tensor {
         x.flatten_from(1)
     }
@@ -33,6 +34,7 @@ impl FlattenAxes {
 }
 
 impl Layer for FlattenAxes {
+    #[track_caller]
     fn forward(&self, x: &Tensor) -> Tensor {
         x.flatten_axes(self.0, self.1)
     }
@@ -64,6 +66,7 @@ impl Reshape {
 }
 
 impl Layer for Reshape {
+    #[track_caller]
     fn forward(&self, x: &Tensor) -> Tensor {
         let batch = x.size(0) as i64;
         let mut shape = [&[batch], &self.0[..]].concat();
