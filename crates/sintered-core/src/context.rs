@@ -26,6 +26,8 @@ pub(crate) struct ThreadContext {
     pub anomaly_watch: Cell<bool>,
     /// The profiler that times each kernel.
     pub profiler: Scoped<profile::Profiler>,
+    /// Whether the ops belong to a larger one, whose caller's line they all get in a profile.
+    pub is_inside_op: Cell<bool>,
     /// The compiled plan that is running. It is set only if the plan contains a `CustomOp`.
     pub running_plan: Scoped<RunningPlan>,
 }
@@ -49,6 +51,7 @@ thread_local! {
             tape: Scoped::unset(),
             anomaly_watch: Cell::new(false),
             profiler: Scoped::unset(),
+            is_inside_op: Cell::new(false),
             running_plan: Scoped::unset(),
         }
     };
@@ -103,6 +106,15 @@ impl<T> Scoped<T> {
             return None;
         }
         Some(f(self.value.borrow_mut().as_mut()?))
+    }
+
+    /// As [`with`](Self::with), but does nothing while the value is borrowed.
+    #[inline]
+    pub fn unless_borrowed<R>(&self, f: impl FnOnce(&mut T) -> R) -> Option<R> {
+        if !self.is_set() {
+            return None;
+        }
+        Some(f(self.value.try_borrow_mut().ok()?.as_mut()?))
     }
 
     pub fn replace(&self, mut value: Option<T>) -> Option<T> {

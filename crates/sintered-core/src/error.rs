@@ -175,6 +175,7 @@ impl<T> InOp<T> for Result<T> {
 /// Turns the `try_` form of an op into the plain one.
 pub trait OrPanic<T> {
     /// Panics with the error's message at the line of the nearest caller that is not `#[track_caller]`.
+    /// Profiles also learn that line here.
     fn or_panic(self) -> T;
 }
 
@@ -182,6 +183,7 @@ impl<T> OrPanic<T> for Result<T> {
     #[inline]
     #[track_caller]
     fn or_panic(self) -> T {
+        crate::profile::note_line(std::panic::Location::caller());
         match self {
             Ok(value) => value,
             Err(error) => panic_with(error),

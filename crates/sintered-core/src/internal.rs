@@ -28,6 +28,9 @@ pub mod trace {
     pub use crate::trace::{forbid, is_open, rest_is_known, suspended};
 }
 
+// Giving several ops one line in a profile.
+pub use crate::profile::as_one_op;
+
 // Plumbing.
 pub use crate::__for_tuples as for_tuples;
 pub use crate::context::OnExit;

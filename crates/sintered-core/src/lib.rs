@@ -48,7 +48,7 @@ pub mod api {
     pub use crate::ops::{AttentionOptions, BagMode, BatchNormOptions, ConvOptions, Indices, Pair, Window};
     pub use crate::ops::{Interpolation, PadMode, PerAxis, ScatterReduce, Slice, Slices};
     pub use crate::precision::{Precision, with_precision};
-    pub use crate::profile::{KernelTime, Profile, profile};
+    pub use crate::profile::{KernelTime, Profile, TotalTime, profile};
     pub use crate::random::{Generator, manual_seed, with_generator};
     pub use crate::sparse::SparseTensor;
     pub use crate::state::{Buffer, Hyper, Mode, Param, State};

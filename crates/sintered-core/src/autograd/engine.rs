@@ -238,6 +238,7 @@ impl Backward {
                     for (edge, g) in node.edges.iter().zip(gradients) {
                         edge.iter().zip(g).for_each(|(edge, g)| traversal.add_cotangent(edge, g));
                     }
+                    crate::profile::note_derivative_of(node.id);
                 }
             }
             Ok(())

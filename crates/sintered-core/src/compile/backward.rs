@@ -13,7 +13,7 @@ use sintered_ir::op::Op;
 use sintered_ir::{Spec, passes};
 
 use super::joint::{BackwardRequest, GradientsOf, JointGraph, TracedGradients, gradient_operands};
-use super::program::{DeviceProgram, move_to_devices};
+use super::program::{DeviceProgram, InputKind, move_to_devices};
 use super::rewrite::{self, Rewrite};
 use super::traced::PlanInput;
 use crate::autograd::{self, CompiledCall, Gradients};
@@ -141,6 +141,15 @@ impl CompiledBackward {
         self.cache.lock().programs.get(&self.joint.full_request()).cloned()
     }
 
+    /// The memory that its trace and its programs hold, roughly.
+    pub fn bytes(&self) -> usize {
+        let BackwardCache { trace, programs } = &*self.cache.lock();
+        let traced_ops = trace.as_ref().map_or(0, |trace| trace.graph.nodes.len());
+        // A traced op has about three operands, and a value with its placeholder.
+        let of_trace = traced_ops * (size_of::<Node>() + 5 * size_of::<Operand>());
+        of_trace + programs.values().map(|backward| backward.program.main.bytes()).sum::<usize>()
+    }
+
     /// Fetches the inputs of a call that its backward passes may read.
     pub fn save_inputs(&self, fetch: impl Fn(&PlanInput) -> Option<Tensor>) -> Vec<Option<Tensor>> {
         self.saved_inputs.iter().map(fetch).collect()
@@ -208,7 +217,13 @@ impl CompiledBackward {
             inputs.push((input, graph[value].clone()));
         }
         let gradient_devices = gradients.iter().map(|gradient| gradient.as_ref().map(|(_, device)| *device)).collect();
-        Ok(BackwardProgram { program: DeviceProgram::new(graph, &[], trace.device)?, inputs, gradient_devices })
+        let kind = |(input, _): &(BackwardInput, Spec)| match input {
+            BackwardInput::Cotangent(_) => InputKind::Argument,
+            BackwardInput::Saved(_) | BackwardInput::Constant(_) => InputKind::Other,
+        };
+        let kinds: Vec<_> = inputs.iter().map(kind).collect();
+        let program = DeviceProgram::new(graph, &kinds, &trace.lines, trace.device)?;
+        Ok(BackwardProgram { program, inputs, gradient_devices })
     }
 }
 
@@ -240,6 +255,7 @@ impl SavedCall {
         program.hoisted.append_results(&mut inputs, &|_| 0)?;
         program.main.run(&inputs, gradients.iter_mut())?;
         program.main.wait()?;
+        program.views.restore(&inputs, &mut gradients)?;
         move_to_devices(&mut gradients, &backward.gradient_devices.iter().flatten().copied().collect::<Vec<_>>())?;
         let mut gradients = gradients.into_iter();
         Ok(backward.gradient_devices.iter().map(|device| device.and_then(|_| gradients.next())).collect())

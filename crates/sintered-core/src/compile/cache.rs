@@ -6,9 +6,9 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::cached_plan::CachedPlan;
-use super::check_schedule::CheckSchedule;
 use super::frame::CallFrame;
 use super::guards::GuardFailure;
+use super::plan_table::{Capacity, FEW_PLANS, PlanTable};
 use super::rewrite::Rewrite;
 use super::staleness::TraceChange;
 use super::traced::{FlatFunction, TraceValidity, TracedFunction};
@@ -53,8 +53,10 @@ pub(super) enum CallOutcome {
     NeedsEager,
 }
 
+#[derive(Default)]
 pub(super) struct PlanCache {
-    pub capacity: usize,
+    /// The limit that the user chose, if any.
+    pub max_plans: Option<usize>,
     pub eager_when_full: bool,
     pub trace_every_call: bool,
     /// This lock is never held while the function is traced or a plan runs.
@@ -63,8 +65,7 @@ pub(super) struct PlanCache {
 
 #[derive(Default)]
 struct CacheState {
-    /// The most recently used plan comes first.
-    plans: Vec<(Arc<CachedPlan>, CheckSchedule)>,
+    plans: PlanTable,
     policy: CheckPolicy,
     /// How many calls have run a plan without tracing the function.
     unchecked_calls: u64,
@@ -75,7 +76,7 @@ struct CacheState {
 /// list.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 enum CheckPolicy {
-    /// Each plan is checked when its [`CheckSchedule`] says so.
+    /// Each plan is checked when its schedule says so.
     #[default]
     CheckSomeCalls,
     /// What the function captures has been seen to change, or could change unseen.
@@ -84,15 +85,14 @@ enum CheckPolicy {
     RunEagerly,
 }
 
-impl Default for PlanCache {
-    fn default() -> Self {
-        Self { capacity: 32, eager_when_full: false, trace_every_call: false, state: Mutex::default() }
-    }
-}
-
 impl PlanCache {
     pub fn clear(&mut self) {
-        self.state.get_mut().plans.clear();
+        self.state.get_mut().plans = PlanTable::default();
+    }
+
+    fn capacity(&self) -> Capacity {
+        let max_plans = self.max_plans.or(self.eager_when_full.then_some(FEW_PLANS));
+        max_plans.map_or(Capacity::ByMemory, Capacity::Plans)
     }
 
     pub fn stats(&self) -> CompileStats {
@@ -103,10 +103,10 @@ impl PlanCache {
     /// Runs a plan on the arguments in `frame`, and builds that plan first if need be.
     pub fn call(&self, frame: &mut CallFrame, f: FlatFunction<'_>, rewrites: &[Arc<Rewrite>]) -> Result<CallOutcome> {
         let mut candidates = std::mem::take(&mut frame.candidates);
-        let (policy, is_full) = {
+        let (policy, plans) = {
             let state = self.state.lock();
-            candidates.extend(state.candidates(&frame.arguments).cloned());
-            (state.policy, state.plans.len() >= self.capacity)
+            candidates.extend(state.plans.candidates(&frame.arguments).cloned());
+            (state.policy, state.plans.len())
         };
         if policy == CheckPolicy::RunEagerly {
             return Ok(CallOutcome::NeedsEager);
@@ -136,7 +136,7 @@ impl PlanCache {
             }
             // Tracing reads the cells, so they must not stay locked.
             frame.unlock_state();
-        } else if self.eager_when_full && is_full {
+        } else if self.eager_when_full && matches!(self.capacity(), Capacity::Plans(most) if plans >= most) {
             return Ok(CallOutcome::NeedsEager);
         }
         self.trace_and_run(frame, f, rewrites, chosen, state_failure)
@@ -198,7 +198,7 @@ impl PlanCache {
                     let plan = Arc::new(CachedPlan::build(traced, varying.unwrap_or_default(), rewrites)?);
                     let state = &mut *self.state.lock();
                     state.count_compilation(change, &frame.arguments, state_failure.take());
-                    state.insert(plan.clone(), stale.as_ref(), self.capacity);
+                    state.insert(plan.clone(), stale.as_ref(), self.capacity());
                     plan
                 }
             };
@@ -227,22 +227,12 @@ impl PlanCache {
         arguments: &Flat,
     ) -> Option<Arc<CachedPlan>> {
         let has_same_ops = |plan: &&Arc<CachedPlan>| plan.signature == traced.signature;
-        let among_others = || self.state.lock().candidates(arguments).find(has_same_ops).cloned();
+        let among_others = || self.state.lock().plans.candidates(arguments).find(has_same_ops).cloned();
         expected.filter(has_same_ops).cloned().or_else(among_others)
     }
 }
 
 impl CacheState {
-    /// The plans whose guards hold for `arguments`, not counting the guards on cells.
-    fn candidates<'a>(&'a self, arguments: &'a Flat) -> impl Iterator<Item = &'a Arc<CachedPlan>> {
-        self.plans.iter().map(|(plan, _)| plan).filter(|plan| plan.guards.check(arguments).is_ok())
-    }
-
-    /// `None` if another thread has evicted the plan meanwhile.
-    fn position(&self, plan: &Arc<CachedPlan>) -> Option<usize> {
-        self.plans.iter().position(|(other, _)| Arc::ptr_eq(other, plan))
-    }
-
     fn tighten_policy(&mut self, policy: CheckPolicy) {
         self.policy = self.policy.max(policy);
     }
@@ -250,9 +240,7 @@ impl CacheState {
     /// Counts a hit, and makes `plan` the most recently used.
     fn count_hit(&mut self, plan: &Arc<CachedPlan>) {
         self.stats.hits += 1;
-        if let Some(position) = self.position(plan) {
-            self.plans[..=position].rotate_right(1);
-        }
+        self.plans.mark_as_used(plan);
     }
 
     /// Counts a new plan, and notes why it was needed. That is `change` if the function itself changed, else the failed
@@ -263,7 +251,8 @@ impl CacheState {
         arguments: &Flat,
         state_failure: Option<GuardFailure>,
     ) {
-        let failure = self.plans.first().and_then(|(last, _)| last.guards.check(arguments).err()).or(state_failure);
+        let failure =
+            self.plans.most_recently_used().and_then(|last| last.guards.check(arguments).err()).or(state_failure);
         let reason = change.map(|change| change.to_string()).or_else(|| failure.map(|failure| failure.to_string()));
         if reason.is_some() {
             self.stats.last_retrace = reason;
@@ -272,16 +261,15 @@ impl CacheState {
     }
 
     /// Adds `plan` in place of the `stale` one, if any, and evicts the least recently used plans beyond `capacity`.
-    fn insert(&mut self, plan: Arc<CachedPlan>, stale: Option<&Arc<CachedPlan>>, capacity: usize) {
+    fn insert(&mut self, plan: Arc<CachedPlan>, stale: Option<&Arc<CachedPlan>>, capacity: Capacity) {
         // Only a trace can tell a plan what fields a user's op has in this call.
         if plan.custom_ops.iter().any(|op| op.has_fields()) {
             self.tighten_policy(CheckPolicy::CheckEveryCall);
         }
-        if let Some(position) = stale.and_then(|stale| self.position(stale)) {
-            self.plans.remove(position);
+        if let Some(stale) = stale {
+            self.plans.remove(stale);
         }
-        self.plans.insert(0, (plan, CheckSchedule::default()));
-        self.plans.truncate(capacity);
+        self.plans.insert(plan, capacity);
     }
 
     /// Has every later call checked, now that the function has changed. It is an error if earlier calls ran the `stale`
@@ -296,8 +284,7 @@ impl CacheState {
         // A backward program runs some time after its call, so it cannot take values that are different in each call.
         self.tighten_policy(if traced.joint.is_some() { CheckPolicy::RunEagerly } else { CheckPolicy::CheckEveryCall });
 
-        let Some(position) = stale.and_then(|plan| self.position(plan)) else { return Ok(()) };
-        let (_, schedule) = &self.plans[position];
+        let Some(schedule) = stale.and_then(|plan| self.plans.schedule_of(plan)) else { return Ok(()) };
         let unchecked_since = self.unchecked_calls - schedule.unchecked_calls_at_last_check;
         if was_skipping_checks && unchecked_since > 0 { Err(change.missed_by(unchecked_since)) } else { Ok(()) }
     }
@@ -305,8 +292,7 @@ impl CacheState {
     /// Counts a call that runs `plan` without a trace and returns true, unless the plan is due for a check.
     fn try_skip_check(&mut self, plan: &Arc<CachedPlan>) -> bool {
         // Another thread may have changed the policy, or evicted the plan, since it was chosen.
-        let Some(position) = self.position(plan) else { return false };
-        let (_, schedule) = &mut self.plans[position];
+        let Some(schedule) = self.plans.schedule_of(plan) else { return false };
         let skips = self.policy == CheckPolicy::CheckSomeCalls && schedule.try_skip_check();
         if skips {
             self.unchecked_calls += 1;
@@ -316,8 +302,7 @@ impl CacheState {
     }
 
     fn schedule_next_check(&mut self, plan: &Arc<CachedPlan>, check_next_call: bool) {
-        if let Some(position) = self.position(plan) {
-            let (_, schedule) = &mut self.plans[position];
+        if let Some(schedule) = self.plans.schedule_of(plan) {
             schedule.record_check(if check_next_call { 1 } else { plan.longest_gap }, self.unchecked_calls);
         }
     }

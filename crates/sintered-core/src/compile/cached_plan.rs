@@ -8,7 +8,7 @@ use super::backward::CompiledBackward;
 use super::check_schedule::longest_gap;
 use super::guards::Guards;
 use super::hoisted::InvariantInput;
-use super::program::DeviceProgram;
+use super::program::{DeviceProgram, InputKind};
 use super::result_edges::ResultEdges;
 use super::rewrite::{self, Rewrite};
 use super::traced::{PlanInput, StateEffect, StateUse, TracedFunction};
@@ -74,7 +74,7 @@ impl CachedPlan {
         let captures = trace.captures();
         let custom_ops = std::mem::take(&mut trace.custom_ops);
         let prefix = trace.prefix.take().filter(|_| varying_captures.is_empty());
-        let longest_gap = longest_gap(&trace.graph, device);
+        let (traced_ops, lines) = (trace.graph.nodes.len(), trace.lines.clone());
         let state_ids: Arc<[u64]> = states.iter().map(|state| state.cell.id()).collect();
         let random_uses = trace.random_uses.iter().map(|used| (used.generator.clone(), used.blocks)).collect();
 
@@ -102,17 +102,20 @@ impl CachedPlan {
         // In inference, weights rarely change, so what depends only on them can be hoisted. That does not hold for
         // state of rank 0, such as a `Hyper`, which may well change on every call.
         let is_inference = backward.is_none() && states.iter().all(|state| state.effect == StateEffect::OnlyReads);
-        let as_invariant = |(input, &value): (&Option<PlanInput>, _)| match input {
-            Some(PlanInput::Constant(x)) => Some(InvariantInput::Constant(x.clone())),
+        let kind = |(input, &value): (&Option<PlanInput>, _)| match input {
+            Some(PlanInput::Argument(_)) => InputKind::Argument,
+            Some(PlanInput::Constant(x)) => InputKind::Invariant(InvariantInput::Constant(x.clone())),
             Some(PlanInput::State(state)) if is_inference && graph[value].rank() > 0 => {
-                Some(InvariantInput::State(state_ids[*state]))
+                InputKind::Invariant(InvariantInput::State(state_ids[*state]))
             }
-            _ => None,
+            _ => InputKind::Other,
         };
-        let invariants: Vec<_> = inputs.iter().zip(&graph.inputs).map(as_invariant).collect();
+        let kinds: Vec<_> = inputs.iter().zip(&graph.inputs).map(kind).collect();
+        let program = DeviceProgram::new(graph, &kinds, &lines, device)?;
         Ok(Self {
             guards,
-            program: DeviceProgram::new(graph, &invariants, device)?,
+            longest_gap: longest_gap(traced_ops, &program.main.plan.graph, device),
+            program,
             inputs,
             states,
             state_ids,
@@ -127,8 +130,25 @@ impl CachedPlan {
             captures,
             varying_captures,
             prefix,
-            longest_gap,
         })
+    }
+
+    /// The memory that keeping this plan costs, roughly, beside keeping an `earlier` one of the same function.
+    ///
+    /// A constant that both hold is free. With no earlier plan that cannot be told, and all constants are taken as such.
+    pub fn bytes_beside(&self, earlier: Option<&Self>) -> usize {
+        let programs = self.program.main.bytes() + self.backward.as_ref().map_or(0, |backward| backward.bytes());
+        let mut seen: foldhash::HashSet<usize> =
+            earlier.unwrap_or(self).held_memory().map(|(address, _)| address).collect();
+        let constants = self.held_memory().filter(|&(address, _)| seen.insert(address)).map(|(_, bytes)| bytes);
+        size_of::<Self>() + programs + constants.sum::<usize>()
+    }
+
+    /// The address and the bytes of each captured tensor and each hoisted result.
+    fn held_memory(&self) -> impl Iterator<Item = (usize, usize)> {
+        let tensors = self.captures.iter().filter_map(|x| Some(x.memory().ok().filter(|_| x.rank() > 0)?.0));
+        let tensors = tensors.map(|memory| (std::ptr::from_ref(memory).addr(), memory.size()));
+        tensors.chain(self.program.hoisted.held_memory())
     }
 
     /// Whether a gradient that the function takes may have to flow on through the graph that computed these arguments.

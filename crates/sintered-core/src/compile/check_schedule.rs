@@ -13,13 +13,13 @@ const LONGEST_GAP: u64 = 256;
 /// arithmetic takes 250 times as long, so the checks take about 0.4% of the time.
 const FLOPS_FOR_A_TRACED_OP: f64 = 1e8;
 
-/// The most calls from one check of this graph's plan to the next. A very large step is checked on every call.
-pub(super) fn longest_gap(graph: &Graph, device: Device) -> u64 {
+/// The most calls from one check of a plan to the next, given its optimised graph. A very large step is checked on every call.
+pub(super) fn longest_gap(traced_ops: usize, graph: &Graph, device: Device) -> u64 {
     if !device.is_cpu() {
         return LONGEST_GAP;
     }
     let flops_on_each_core = graph.nodes.iter().map(Node::flops).sum::<f64>() / crate::num_threads() as f64;
-    let calls = graph.nodes.len() as f64 * FLOPS_FOR_A_TRACED_OP / flops_on_each_core.max(1.0);
+    let calls = traced_ops as f64 * FLOPS_FOR_A_TRACED_OP / flops_on_each_core.max(1.0);
     (calls.ceil() as u64).clamp(1, LONGEST_GAP)
 }
 
@@ -34,6 +34,12 @@ pub(super) struct CheckSchedule {
 }
 
 impl CheckSchedule {
+    /// For a plan of a function that has many. Their early checks together would trace it on most calls, and the checks
+    /// of its first plans have already shown whether it changes from call to call.
+    pub fn starting_late() -> Self {
+        Self { calls: 16, ..Self::default() }
+    }
+
     /// Counts a call without a check and returns true, unless a check is due.
     pub fn try_skip_check(&mut self) -> bool {
         let skips = self.calls + 1 < self.next_check;

@@ -147,6 +147,7 @@ impl CallFrame {
         if !plan.program.device.is_cpu() && self.must_wait_for_device(plan) {
             plan.program.main.wait()?;
         }
+        plan.program.views.restore(&self.inputs, &mut self.results.tensors)?;
         move_to_devices(&mut self.results.tensors, &plan.result_devices)?;
         self.commit_state(plan);
 

@@ -2,6 +2,7 @@
 //! unchanged.
 
 use std::fmt;
+use std::hash::{BuildHasher, Hash, Hasher};
 
 use crate::Tensor;
 use crate::container::Flat;
@@ -40,6 +41,7 @@ impl ContextGuard {
                 generator_depth: _,
                 // A plan reports its own kernels to the profiler.
                 profiler: _,
+                is_inside_op: _,
                 // Only users' kernels and the check for deadlocks read this.
                 running_plan: _,
                 // These have to see each op.
@@ -54,6 +56,8 @@ impl ContextGuard {
 
 /// The guards that can be checked without a lock. Those on the contents of cells are checked as the cells are locked.
 pub(super) struct Guards {
+    /// The [`lookup_key`] of any arguments that pass.
+    pub lookup_key: u64,
     context: ContextGuard,
     /// The CPU's kernels and waves are cut for this many threads.
     threads: usize,
@@ -80,11 +84,20 @@ pub(super) fn grad_alias(arguments: &[Tensor], index: usize) -> Option<usize> {
     arguments.iter().position(|other| other.grad_edge() == Some(edge))
 }
 
+/// A hash of the structure of the arguments, and of their dtypes and layouts.
+pub(super) fn lookup_key(arguments: &Flat) -> u64 {
+    let mut hasher = foldhash::fast::FixedState::default().build_hasher();
+    arguments.words.hash(&mut hasher);
+    arguments.tensors.iter().for_each(|x| hasher.write_u64(x.fingerprint()));
+    hasher.finish()
+}
+
 impl Guards {
     pub fn new(arguments: &Flat, flags: Vec<(GuardedFlag, bool)>) -> Self {
         let guard =
             |(index, x)| ArgumentGuard { meta: TensorMeta::of(x), grad_alias: grad_alias(&arguments.tensors, index) };
         Self {
+            lookup_key: lookup_key(arguments),
             context: ContextGuard::current(),
             threads: crate::num_threads(),
             structure: arguments.words.clone(),

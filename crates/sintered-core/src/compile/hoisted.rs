@@ -14,6 +14,7 @@ use sintered_ir::graph::{Destination, Graph, Node, Operand, Output, ValueId};
 use sintered_ir::op::Op;
 use sintered_ir::plan::Plan;
 
+use super::kernel_lines::KernelLines;
 use super::plan_runner::PlanRunner;
 use crate::error::InOp;
 use crate::{Device, Result, Tensor};
@@ -82,6 +83,14 @@ impl HoistedPart {
         self.uses.iter().map(|part| &part.subgraph.runner.plan)
     }
 
+    /// The address and the bytes of each subgraph's results. Packed weights are left out, since they depend on no shape.
+    pub fn held_memory(&self) -> impl Iterator<Item = (usize, usize)> {
+        self.uses.iter().filter_map(|SubgraphUse { subgraph, .. }| {
+            let packs = subgraph.runner.plan.graph.nodes.iter().any(|node| matches!(node.op, Op::Pack(_)));
+            (!packs).then(|| (Arc::as_ptr(subgraph).addr(), subgraph.runner.output_specs().map(Spec::bytes).sum()))
+        })
+    }
+
     /// Appends the results to the program's `inputs`, and first recomputes those that are out of date. `version` takes
     /// the position of an input, and must return another number whenever that input has changed.
     pub fn append_results(&self, inputs: &mut Vec<Option<Tensor>>, version: &dyn Fn(usize) -> u64) -> Result<()> {
@@ -115,7 +124,7 @@ impl SharedSubgraph {
             return Ok(subgraph);
         }
         let subgraph = Arc::new(Self {
-            runner: PlanRunner::new(graph, device)?,
+            runner: PlanRunner::new(graph, KernelLines::default(), device)?,
             device,
             _inputs: inputs,
             cached: Mutex::new(None),

@@ -3,13 +3,14 @@
 //! A *plan* is an optimised graph that is loaded on a device. Its *guards* are the conditions under which it does what
 //! the function would do, such as the shapes of the arguments. One call goes through these steps:
 //!
-//! 1. **Look up** a plan whose guards hold (`cache.rs`, `guards.rs`).
+//! 1. **Look up** a plan whose guards hold (`cache.rs`, `plan_table.rs`, `guards.rs`).
 //! 2. **Trace** the function if there is no such plan (`traced.rs`). It is also traced now and then to check that a
 //!    plan has not gone stale, since no guard can see what the closure captures (`check_schedule.rs`, `staleness.rs`).
 //! 3. **Build** a plan from the trace if none matches it (`cached_plan.rs`). That applies the user's rewrites
 //!    (`rewrite.rs`) and the back end's passes (`program.rs`), and hoists out the work that need not run on every call
 //!    (`hoisted.rs`).
-//! 4. **Run** the plan with its state locked, and commit the new state (`frame.rs`, `plan_runner.rs`).
+//! 4. **Run** the plan with its state locked, and commit the new state (`frame.rs`, `plan_runner.rs`). Some results
+//!    are views and need no kernel (`result_views.rs`). A profile also gets the lines of each kernel (`kernel_lines.rs`).
 //! 5. **Connect** the results to the caller's autograd graph (`result_edges.rs`). If the caller can differentiate them,
 //!    their backward pass was traced too (`joint.rs`), and is a program of its own (`backward.rs`).
 //!
@@ -27,9 +28,12 @@ mod frame;
 mod guards;
 mod hoisted;
 mod joint;
+mod kernel_lines;
 mod plan_runner;
+mod plan_table;
 mod program;
 mod result_edges;
+mod result_views;
 mod rewrite;
 mod staleness;
 mod traced;
@@ -104,7 +108,7 @@ impl<I: Tensors, O: Tensors> Compiled<'_, I, O> {
     }
 
     /// Runs the function. If a kernel fails, as on an index out of range, no state has changed. On a GPU, this
-    /// waits_for_errors for any kernel that can fail.
+    /// waits for any kernel that can fail.
     ///
     /// # Panics
     /// On a bug in the function, as it would eagerly.
@@ -196,7 +200,9 @@ impl<I, O> Compiled<'_, I, O> {
         self
     }
 
-    /// Keeps at most this many plans, 32 by default. Beyond that, the least recently used plan is dropped.
+    /// Keeps at most this many plans. Beyond that, the least recently used plan is dropped.
+    ///
+    /// By default a function keeps as many plans as fit in 256 MB, and at least 32.
     ///
     /// # Panics
     /// If `plans` is 0.
@@ -204,11 +210,12 @@ impl<I, O> Compiled<'_, I, O> {
     #[track_caller]
     pub fn cache_size(mut self, plans: usize) -> Self {
         assert!(plans > 0, "cache_size: a compiled function needs room for at least one plan");
-        self.cache.capacity = plans;
+        self.cache.max_plans = Some(plans);
         self
     }
 
     /// Once the cache is full, runs the function eagerly on any input that has no plan, instead of compiling another.
+    /// The cache is full at 32 plans, unless [`cache_size`](Self::cache_size) gives another number.
     ///
     /// This suits inputs whose shapes keep changing. Eager and compiled results differ in their last bits, so with this
     /// option those bits depend on which calls came first.

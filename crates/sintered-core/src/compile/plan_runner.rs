@@ -3,11 +3,12 @@
 use std::time::{Duration, Instant};
 
 use sintered_ir::backend::{Executable, Memory, Observer};
-use sintered_ir::graph::Graph;
+use sintered_ir::graph::{Graph, Node, Operand};
 use sintered_ir::op::Op;
 use sintered_ir::plan::Plan;
 use sintered_ir::{Fault, Spec, passes};
 
+use super::kernel_lines::KernelLines;
 use crate::error::InOp;
 use crate::{Device, Result, Tensor, profile};
 
@@ -16,14 +17,28 @@ pub(super) struct PlanRunner {
     executable: Box<dyn Executable>,
     /// For each input that the plan only reads, its position among the inputs that [`PlanRunner::run`] is given.
     read_positions: Vec<usize>,
+    lines: KernelLines,
 }
 
 impl PlanRunner {
-    pub fn new(mut graph: Graph, device: Device) -> Result<Self> {
+    pub fn new(mut graph: Graph, lines: KernelLines, device: Device) -> Result<Self> {
         let kept = passes::drop_unused_inputs(&mut graph);
         let plan = Plan::new(graph, device.backend().costs().arena, device.backend().wave_limits());
         let executable = device.backend().load(&plan).in_op("compile")?;
-        Ok(Self { read_positions: plan.read_only_inputs().map(|input| kept[input]).collect(), plan, executable })
+        Ok(Self { read_positions: plan.read_only_inputs().map(|input| kept[input]).collect(), plan, executable, lines })
+    }
+
+    /// The memory that it holds between calls, roughly. That is not its arena, which each call borrows.
+    pub fn bytes(&self) -> usize {
+        /// The loops and tables of a kernel that no other plan shares.
+        const KERNEL_BYTES: usize = 1 << 10;
+
+        let graph = &self.plan.graph;
+        // The back end keeps a second copy of each operand.
+        let of_node = |node: &Node| size_of::<Node>() + 2 * node.operands().count() * size_of::<Operand>();
+        let nodes: usize = graph.nodes.iter().map(|node| of_node(node) + KERNEL_BYTES).sum();
+        // The plan and its lines have tables by value, which together are about as large as the values' specs.
+        nodes + 2 * graph.values.len() * size_of::<Spec>()
     }
 
     pub fn output_specs(&self) -> impl Iterator<Item = &Spec> {
@@ -42,10 +57,11 @@ impl PlanRunner {
         inputs: &'a [Option<Tensor>],
         outputs: &mut dyn Iterator<Item = &'a mut dyn Memory>,
     ) -> Result<()> {
-        let nodes = &self.plan.graph.nodes;
+        let graph = &self.plan.graph;
         let mut record_time = |step: usize, began: Instant, time: Duration| {
-            let node = &nodes[step];
-            profile::note(&node.op, &node.input_specs(), &node.output_specs(), began, time);
+            let (node, lines) = (&graph.nodes[step], self.lines.shares(graph, step));
+            let (inputs, outputs) = (&node.input_specs(), &node.output_specs());
+            profile::note(profile::Launch { op: &node.op, inputs, outputs, lines, began, time });
         };
         let observer = profile::is_on().then_some(&mut record_time as Observer);
         let mut inputs = self.read_positions.iter().map_while(|&input| inputs[input].as_ref()?.memory().ok());

@@ -6,8 +6,11 @@ use sintered_ir::op::Op;
 use sintered_ir::passes;
 
 use super::hoisted::{HoistedPart, InvariantInput};
+use super::kernel_lines::KernelLines;
 use super::plan_runner::PlanRunner;
+use super::result_views::ResultViews;
 use crate::error::InOp;
+use crate::profile::Line;
 use crate::{Device, Error, Result, Tensor};
 
 pub(super) struct DeviceProgram {
@@ -16,18 +19,38 @@ pub(super) struct DeviceProgram {
     pub hoisted: HoistedPart,
     /// What every call runs. Its inputs are those of the graph, followed by the results of the hoisted part.
     pub main: PlanRunner,
+    /// The results that are made after `main` has run.
+    pub views: ResultViews,
+}
+
+/// What a program may assume of one of its inputs.
+#[derive(Clone)]
+pub(super) enum InputKind {
+    /// The caller gave it, so a result may be a view of it.
+    Argument,
+    Invariant(InvariantInput),
+    Other,
 }
 
 impl DeviceProgram {
-    /// `invariants` says for each input whether it is invariant. It may be empty if none is.
-    pub fn new(graph: Graph, invariants: &[Option<InvariantInput>], device: Device) -> Result<Self> {
+    /// `lines` are those of the trace's values.
+    pub fn new(mut graph: Graph, inputs: &[InputKind], lines: &[Line], device: Device) -> Result<Self> {
+        // A GPU may report a failure only when a result of the plan is read, so there the plan writes them all.
+        let views = match device.is_cpu() {
+            true => ResultViews::take_from(&mut graph, &|input| matches!(inputs[input], InputKind::Argument)),
+            false => ResultViews::default(),
+        };
+        let lines = KernelLines::new(&graph, lines);
+        let invariant = |kind: &InputKind| if let InputKind::Invariant(x) = kind { Some(x.clone()) } else { None };
+        let invariants: Vec<_> = inputs.iter().map(invariant).collect();
         let is_invariant: Vec<bool> = invariants.iter().map(Option::is_some).collect();
         let passes::Optimised { hoisted, main } =
             passes::optimise(graph, device.backend(), &is_invariant).in_op("compile")?;
         Ok(Self {
             device,
-            main: PlanRunner::new(main, device)?,
-            hoisted: HoistedPart::new(&hoisted, invariants, device)?,
+            main: PlanRunner::new(main, lines, device)?,
+            hoisted: HoistedPart::new(&hoisted, &invariants, device)?,
+            views,
         })
     }
 

@@ -208,7 +208,8 @@ impl Call {
         let began = Instant::now();
         kernel.launch(inputs, outputs)?;
         backend.synchronize()?;
-        profile::note(&self.op, &self.inputs, &self.outputs, began, began.elapsed());
+        let Self { op, inputs, outputs, .. } = self;
+        profile::note(profile::Launch { op, inputs, outputs, lines: &[], began, time: began.elapsed() });
         Ok(())
     }
 }

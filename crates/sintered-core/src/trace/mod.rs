@@ -36,6 +36,7 @@ pub(crate) use values::{materialized, materialized_if_constant};
 use crate::context::ThreadContext;
 use crate::custom_op::CustomOpCall;
 use crate::dispatch::Outputs;
+use crate::profile::{Line, LineHistory};
 use crate::state::GuardedFlag;
 use crate::tensor::WeakTensor;
 use crate::{Device, Generator, Tensor};
@@ -107,6 +108,9 @@ pub(crate) struct Trace {
     pub expected_prefix: Option<Arc<ForwardPrefix>>,
     /// Whether those two were equal, so that the function returned early.
     pub stopped_at_prefix: bool,
+    /// For each value of the graph but the very latest, the line of the user's program that made it.
+    pub lines: Vec<Line>,
+    pub line_history: LineHistory,
     /// Whether any captured tensor requires a gradient.
     captured_tracked: bool,
     /// The caller's generator, and how many `with_generator` scopes were open when the trace began.
@@ -175,6 +179,8 @@ pub(crate) fn record_call<R>(arguments: Option<Vec<Tensor>>, f: impl FnOnce() ->
         prefix: None,
         stopped_at_prefix: false,
         expected_prefix: None,
+        lines: Vec::new(),
+        line_history: LineHistory::new(),
         captured_tracked: false,
         arguments,
         placeholders: Vec::new(),
@@ -246,6 +252,12 @@ impl Trace {
     /// Whether the function is traced again for its next call, so that nothing that it reads can go stale.
     pub fn serves_one_call(&self) -> bool {
         self.arguments.is_some()
+    }
+
+    /// Gives `line` the values that have no line yet.
+    pub fn end_line(&mut self, line: Line) {
+        self.lines.resize(self.graph.values.len(), line);
+        self.line_history.push(line);
     }
 
     fn input(&mut self, source: TraceInput, spec: &Spec, device: Device) -> Tensor {

@@ -3,7 +3,7 @@
 
 use std::collections::HashSet;
 
-use sintered_core::internal::{formula, widened};
+use sintered_core::internal::{as_one_op, formula, widened};
 use smallvec::SmallVec;
 
 use super::non_negative;
@@ -158,6 +158,10 @@ impl ParamGroups {
     /// `f16` parameter, the rule sees `f32` terms and updates a master weight, from which the parameter is rounded.
     #[track_caller]
     pub fn update(&self, rule: &Formula) {
+        as_one_op(&|| self.update_each(rule));
+    }
+
+    fn update_each(&self, rule: &Formula) {
         for group in &self.groups {
             for state in &group.states.0 {
                 let Some(grad) = state.param.grad_values() else { continue };
