@@ -42,7 +42,7 @@ fn a_backward_kernel_belongs_to_the_line_of_its_forward_op() {
     let outside = compile(activated_product);
     backward(&outside.call(&inputs));
     let (_, compiled) = profile(|| backward(&outside.call(&inputs)));
-    assert_eq!(lines(&compiled, PRODUCT), [0, 1], "{compiled}");
+    assert_eq!(calls_by_line(&compiled, PRODUCT), [(0, 3), (1, 2)], "{compiled}");
 
     let inside = compile(|inputs: &[Tensor; 2]| {
         let inputs = inputs.each_ref().map(Tensor::with_grad);
@@ -50,7 +50,8 @@ fn a_backward_kernel_belongs_to_the_line_of_its_forward_op() {
     });
     let untracked = inputs.each_ref().map(Tensor::detach);
     inside.call(&untracked);
-    assert_eq!(calls_by_line(&profile(|| inside.call(&untracked)).1, PRODUCT), [(0, 3), (1, 2)]);
+    // The activation and its derivative are one epilogue.
+    assert_eq!(calls_by_line(&profile(|| inside.call(&untracked)).1, PRODUCT), [(0, 3), (1, 1)]);
 }
 
 #[test]

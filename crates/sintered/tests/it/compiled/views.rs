@@ -19,6 +19,19 @@ fn views_of_arguments_run_no_kernel_and_keep_their_place_among_the_results() {
 }
 
 #[test]
+fn a_value_that_several_results_view_is_written_once() {
+    let f = |x: &Tensor| {
+        let y = x * 2.0;
+        vec![y.select(0, 1), x.t(), y.t(), x + 1.0, y]
+    };
+    let (compiled, x) = (compile(f), Tensor::new([[1f32, 2.0], [3.0, 4.0]]));
+    for (got, want) in compiled.call(&x).iter().zip(f(&x)) {
+        assert_eq!((got.shape(), values(got)), (want.shape(), values(&want)));
+    }
+    assert_eq!(compiled.explain(&x).unwrap().kernels(), ["map", "map"]);
+}
+
+#[test]
 fn a_broadcast_result_or_gradient_takes_no_memory_for_its_copies() {
     let wide = compile(|x: &Tensor| (x * 2.0).narrow(0, 1, 2).expand([1usize << 40, 2]));
     assert_eq!(values(&wide.call(&Tensor::new([1f32, 2.0, 3.0])).select(0, -1)), [4.0, 6.0]);
