@@ -50,6 +50,9 @@ pub fn select<'a>(hardware: Hardware, op: &'a Op, inputs: &[Spec], outputs: &[Sp
         Op::RecurrentGrad(op) => heavy(&|| recurrent::select_backward(hardware, &op.layer, inputs)),
         Op::Norm(op) => heavy(&|| norm::select_forward(hardware, op, inputs)),
         Op::NormGrad(op) => heavy(&|| norm::select_backward(hardware, &op.norm, inputs)),
+        Op::Softmax(_) | Op::SoftmaxGrad(_) if outputs[0].rank() != 2 => {
+            Err(NoKernel("the CUDA kernel takes only rows"))
+        }
         Op::Softmax(op) => heavy(&|| softmax::select_softmax(op)),
         Op::SoftmaxGrad(op) => heavy(&|| softmax::select_softmax_grad(&op.softmax)),
         Op::CrossEntropy(op) => heavy(&|| softmax::select_cross_entropy(op)),

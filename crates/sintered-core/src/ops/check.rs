@@ -10,10 +10,12 @@ use crate::{Result, Tensor};
 impl Rules for Check {}
 
 impl Tensor {
-    /// Fails with `rule` and the first element at which the `bool` tensor `holds`, of this shape, is false.
+    /// Fails with `rule` and the first element in memory at which the `bool` tensor `holds`, of this shape, is false.
     #[doc(hidden)]
     pub fn check_values(&self, op: &str, holds: &Self, rule: &'static str) -> Result<()> {
-        try_apply(op, Check { rule }, &[&holds.contiguous(), &self.detach()]).map(drop)
+        let order = holds.preferred_order();
+        let in_order = |x: &Self| if order.is_sorted() { x.detach() } else { x.detach().permute(&order[..]) };
+        try_apply(op, Check { rule }, &[&in_order(holds).contiguous(), &in_order(self)]).map(drop)
     }
 
     /// Fails unless every element is from 0 to 1.

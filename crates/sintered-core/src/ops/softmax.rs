@@ -38,9 +38,21 @@ impl Tensor {
         let axis = axis_index("softmax", axis, self.shape())?;
         // The other axes keep their order in memory, so nothing is copied if `axis` is the innermost there.
         let mut order = self.preferred_order();
-        sorting::sort_by_key(&mut order, |&other| other == axis);
+        let inner: usize =
+            order.iter().skip_while(|&&other| other != axis).skip(1).map(|&at| self.shape()[at]).product();
+        let width = self.shape().get(axis).copied().unwrap_or(1);
+        // Short lines that are not innermost stay where they are, and a CPU's vectors run across them.
+        let stays = inner >= 16 && (1..64).contains(&width) && self.device().is_cpu() && !crate::trace::is_verbatim();
+        if !stays {
+            sorting::sort_by_key(&mut order, |&other| other == axis);
+        }
         let moved = if order.is_sorted() { self.clone() } else { self.permute(&order[..]) };
-        let y = try_apply("softmax", op, &[&moved.try_rows()?])?[0].try_reshape(moved.shape())?;
+        let lines = if stays {
+            moved.try_reshape([self.numel() / (width * inner), width, inner])?.contiguous()
+        } else {
+            moved.try_rows()?
+        };
+        let y = try_apply("softmax", op, &[&lines])?[0].try_reshape(moved.shape())?;
         let back = sintered_ir::inverse(&order);
         Ok(if order.is_sorted() { y } else { y.permute(&back[..]) })
     }
@@ -54,7 +66,7 @@ impl Tensor {
 
 /// The maximum of each row, as a column through which no gradient flows.
 fn row_maxima(x: &Tensor) -> Tensor {
-    if x.shape()[1] == 0 { x.new_zeros([x.shape()[0], 1]) } else { x.detach().max_axis(Keep(1)) }
+    if x.shape()[1] == 0 { x.detach().sum_axis(Keep(1)) } else { x.detach().max_axis(Keep(1)) }
 }
 
 fn row_sum() -> Option<Fold> {

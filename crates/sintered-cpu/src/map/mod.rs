@@ -8,7 +8,7 @@
 //! | Evaluator | Serves |
 //! |---|---|
 //! | a [`copy`] | one input stored unchanged |
-//! | machine code ([`jit`]) | [`bytecode`] over contiguous rows, with sums at most, on AVX2 and AVX-512 |
+//! | machine code ([`jit`]) | [`bytecode`], with sums at most, on AVX2 and AVX-512 |
 //! | the [`interpreter`], fed by [`feeder`] | any other bytecode: `f32` and `bool` values, with any dtype and strides |
 //! | [`typed`], with the loops of [`lanewise`] | `f64`, integers, and maps that only convert or only combine `bool`s |
 //!

@@ -22,7 +22,7 @@ const LEAST_SLOTS: usize = 8;
 /// Slots beyond this many help only a large machine, so each of their totals needs this many multiply-adds to hide it.
 const FEW_SLOTS: usize = 16;
 const WORK_PER_TOTAL: f64 = 2500.0;
-/// The most elements in a tile.
+/// The most elements in a tile, unless all are single bytes.
 const TILE: usize = 1 << 14;
 /// A tile has this many rows where it can, if it has totals for its columns. Each is then touched once for many elements.
 const TALL: usize = 32;
@@ -105,9 +105,11 @@ fn tile_size(loops: &LoopNest, reductions: &Reductions, area: usize) -> [usize; 
 }
 
 /// Tiles along an outer loop that lies within their columns in memory share cache lines. They should all fit in cache.
-fn largest_area(loops: &LoopNest) -> usize {
+fn largest_area(PreparedMap { loops, specs, .. }: &PreparedMap) -> usize {
+    let has_only_bytes = specs.iter().all(|spec| spec.dtype.size() == 1 || spec.is_uniform());
+    let tile = if has_only_bytes { 4 * TILE } else { TILE };
     let within = loops.outer().iter().filter(|outer| outer.depth > loops.columns().depth);
-    (TILE / within.map(|outer| outer.size.max(1)).product::<usize>()).max(TILE / 8)
+    (tile / within.map(|outer| outer.size.max(1)).product::<usize>()).max(TILE / 8)
 }
 
 impl TileGrid {
@@ -131,7 +133,7 @@ impl TileGrid {
         let affordable_slots = hidden_slots.min(1 << well_hidden_slots.max(FEW_SLOTS).ilog2());
         let uncut_tasks = if sums_columns { affordable_slots * outer_steps.max(1) } else { usize::MAX };
         let least_area = if reductions.is_empty() { 1 } else { least_reduced_area(size[1]).max(1) };
-        let area = elements.div_ceil(wanted_tasks.min(uncut_tasks)).max(least_area).min(largest_area(loops));
+        let area = elements.div_ceil(wanted_tasks.min(uncut_tasks)).max(least_area).min(largest_area(map));
         let area = area.next_multiple_of(STRIP);
         let [rows, mut columns] = tile_size(loops, reductions, area);
         if sums_columns {

@@ -111,14 +111,14 @@ impl PoolingLoops {
     ) {
         let (channels, [height, width], work) = (self.channels, self.source_size, 2.0 * self.work(values.len()));
         for_each_slice_pair((values, channels), (indices, channels), work, &|first, values, indices| {
+            values.fill(initial);
+            indices.fill(-1);
             let mut indices = indices.chunks_exact_mut(channels);
             with_simd!(self.isa, |s| s.enter(
                 #[inline(always)]
                 || {
                     for (values, (image, to)) in values.chunks_exact_mut(channels).zip(self.result_pixels(first)) {
                         let indices = indices.next().unwrap_or_default();
-                        values.fill(initial);
-                        indices.fill(-1);
                         let (down, across) = (self.spans[0][to.y], self.spans[1][to.x]);
                         for y in (0..down.count).map(|tap| down.start + tap * down.step) {
                             for x in (0..across.count).map(|tap| across.start + tap * across.step) {

@@ -1,12 +1,16 @@
 //! `f32` softmax and cross-entropy with their gradients. A chunk is a run of rows, and a row is finished while it is in
-//! cache, so memory is read once. Threads share the [`long_rows`] of a small batch.
+//! cache, so memory is read once. Threads share the [`long_rows`] of a small batch, and [`short_rows`] share
+//! vectors.
 
 mod long_rows;
 mod row;
+mod short_rows;
 #[cfg(test)]
 mod tests;
 
 use long_rows::LongRows;
+use short_rows::Square;
+use sintered_ir::backend::NoKernel;
 use sintered_ir::op::{
     CrossEntropy, CrossEntropyGrad, CrossEntropyGradInputs, CrossEntropyInputs, CrossEntropyOutputs, Softmax,
     SoftmaxGrad, SoftmaxGradInputs,
@@ -57,6 +61,7 @@ pub(crate) fn select_cross_entropy_grad<'a>(isa: Isa, op: &CrossEntropyGrad, inp
 
 fn select<'a>(isa: Isa, kind: SoftmaxKind, matrix: &Spec) -> Selection<'a> {
     require_f32(matrix)?;
+    NoKernel::unless(matrix.rank() == 2, "the CPU kernel takes only rows, since maps are as fast for other axes")?;
     let (rows, width) = (matrix.shape()[0], matrix.shape()[1]);
     let work = ELEMENT_COST * (rows * (width + ROW_COST)) as f64;
     accept(move || Box::new(SoftmaxKernel { isa, kind, width, work, long_rows: LongRows::new(isa, rows, width) }))
@@ -83,6 +88,18 @@ impl SoftmaxKernel {
     }
 
     fn softmax<S: Simd>(&self, s: S, log: bool, x: &[f32], out: &mut [f32]) {
+        if self.width <= S::LANES {
+            return for_each_slice(out, S::LANES * self.width, self.work, &|first, out| {
+                s.enter(
+                    #[inline(always)]
+                    || {
+                        for (out, square) in out.chunks_mut(S::LANES * self.width).zip(first..) {
+                            Square::load(s, &x[square * S::LANES * self.width..], self.width).softmax(log, out);
+                        }
+                    },
+                );
+            });
+        }
         self.fill(
             s,
             out,
@@ -115,8 +132,20 @@ impl SoftmaxKernel {
             s.enter(
                 #[inline(always)]
                 || {
+                    let has_short_rows = self.width <= S::LANES;
+                    if has_short_rows {
+                        for (statistics, at) in statistics.chunks_mut(S::LANES).zip((first..).step_by(S::LANES)) {
+                            let mut square = Square::load(s, &logits[at * self.width..], self.width);
+                            let (largest, log_sum) = (s.lanes(square.subtract_largest()), s.lanes(square.log_sum()));
+                            for (row, statistics) in statistics.iter_mut().enumerate() {
+                                *statistics = [largest[row], log_sum[row]];
+                            }
+                        }
+                    }
                     for ((loss, statistics), at) in losses.iter_mut().zip(statistics).zip(first..) {
-                        *statistics = row::statistics(s, self.row(logits, at));
+                        if !has_short_rows {
+                            *statistics = row::statistics(s, self.row(logits, at));
+                        }
                         *loss = row::loss(self.row(logits, at), *statistics, classes[at], ignore);
                     }
                 },

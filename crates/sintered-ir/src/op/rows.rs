@@ -10,12 +10,18 @@ fn matrix(spec: &Spec) -> Result<[usize; 2], Invalid> {
     Ok([spec.shape()[0], spec.shape()[1]])
 }
 
+/// The shape of a contiguous matrix, or of a contiguous batch of them.
+fn matrices(spec: &Spec) -> Result<&[usize], Invalid> {
+    ensure!(matches!(spec.rank(), 2 | 3) && spec.is_contiguous(), "expected contiguous matrices, not {spec}");
+    Ok(spec.shape())
+}
+
 /// What statistics of `dtype` values are kept in.
 fn wide(dtype: DType) -> DType {
     Kind::of(dtype).dtype()
 }
 
-/// The softmax of each row of a contiguous matrix.
+/// The softmax along axis 1: of each row of a contiguous matrix, or of each column in a contiguous batch of them.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Softmax {
     /// Whether the result is the logarithm of the softmax.
@@ -29,7 +35,7 @@ impl Primitive for Softmax {
 
     fn infer(&self, inputs: &[Spec]) -> Result<Vec<Spec>, Invalid> {
         let [x] = exactly(inputs)?;
-        Ok(vec![Spec::contiguous(common_float([x])?, &matrix(x)?)?])
+        Ok(vec![Spec::contiguous(common_float([x])?, matrices(x)?)?])
     }
 
     fn cuts(&self, _: &[Spec]) -> Vec<Cut> {
@@ -61,7 +67,7 @@ impl Primitive for SoftmaxGrad {
 
     fn infer(&self, inputs: &[Spec]) -> Result<Vec<Spec>, Invalid> {
         let SoftmaxGradInputs { gradient, y } = SoftmaxGradInputs::checked(inputs)?;
-        ensure!(matrix(gradient)? == matrix(y)?, "the gradient {gradient} does not fit {y}");
+        ensure!(matrices(gradient)? == matrices(y)?, "the gradient {gradient} does not fit {y}");
         Ok(vec![Spec::contiguous(common_float(inputs)?, y.shape())?])
     }
 

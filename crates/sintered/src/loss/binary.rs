@@ -107,15 +107,29 @@ loss! {
     }
 }
 
+/// The loss of a logit `x` with the target `y`. `focus` gives its factor from the probability of the wrong answer.
+fn focal_term<'a>(
+    [x, y]: [Term<'a>; 2],
+    [positive_weight, negative_weight]: [Term<'a>; 2],
+    focus: impl Fn(Term<'a>) -> Term<'a>,
+) -> Term<'a> {
+    let p_wrong = y * (-x).sigmoid() + (1.0 - y) * x.sigmoid();
+    let weight = y * positive_weight + (1.0 - y) * negative_weight;
+    ((1.0 - y) * softplus(x) + y * softplus(-x)) * focus(p_wrong) * weight
+}
+
 impl FocalLoss {
     fn compute(&self, logits: &Tensor, target: &Tensor) -> Result<Tensor> {
         require_same_shape(logits, target)?;
-        let focal = formula!(OP, |x, y, positive_weight, negative_weight, gamma| {
-            let p_wrong = y * (-x).sigmoid() + (1.0 - y) * x.sigmoid();
-            // For a gamma below 1, the derivative at 0 would be infinite.
-            let focus = p_wrong.lt(1e-30).select(p_wrong.detach(), p_wrong).pow(gamma);
-            ((1.0 - y) * softplus(x) + y * softplus(-x)) * focus * (y * positive_weight + (1.0 - y) * negative_weight)
-        });
+        // The usual power is a product, which is several times as fast.
+        let focal = if self.gamma == 2.0 {
+            formula!(OP, |x, y, positive, negative, _gamma| focal_term([x, y], [positive, negative], |p| p * p))
+        } else {
+            formula!(OP, |x, y, positive, negative, gamma| {
+                // For a gamma below 1, the derivative at 0 would be infinite.
+                focal_term([x, y], [positive, negative], |p| p.lt(1e-30).select(p.detach(), p).pow(gamma))
+            })
+        };
         let (positive_weight, negative_weight) =
             if self.alpha < 0.0 { (1.0, 1.0) } else { (self.alpha, 1.0 - self.alpha) };
         self.reduction.reduce_formula(focal, &[logits, target], &[&positive_weight, &negative_weight, &self.gamma])

@@ -3,7 +3,7 @@
 //! It serves maps of `f32` rows that end in stores or sums, on AVX2 and AVX-512. The latter also converts `bool`s and 16-bit
 //! floats as it loads and stores them. [`record`] finds the vector
 //! instructions of the bytecode, [`registers`] allocates their registers, [`emit`] and [`x86`] write the loops, and
-//! [`routine`] makes those callable. The code depends on the expression and on which operands are broadcast ([`key`]),
+//! [`routine`] makes those callable. Strided operands go through [`staging`]. The code depends on the expression and on which operands are broadcast ([`key`]),
 //! never on sizes.
 
 mod emit;
@@ -11,6 +11,7 @@ mod key;
 mod record;
 mod registers;
 mod routine;
+mod staging;
 #[cfg(test)]
 mod tests;
 mod x86;
@@ -21,11 +22,14 @@ use key::{OperandRole, RoutineKey};
 use routine::{Routine, RowPointer};
 use sintered_ir::{DType, Spec};
 use smallvec::SmallVec;
+use staging::RoutineOperand;
 
 use super::bytecode::Bytecode;
 use super::call::{MapCall, MapTile};
+use super::copy::copy;
 use super::loops::LoopNest;
 use super::totals::Reductions;
+use super::view::TileView;
 use crate::scratch::ThreadScratch;
 use crate::simd::{Isa, MAX_LANES};
 
@@ -39,8 +43,12 @@ const SMALL: usize = 1024;
 pub(super) struct JitKernel {
     isa: Isa,
     routine: Arc<Routine>,
-    /// The operands that are read or stored, with the bytes of an element.
-    operands: Vec<(usize, usize)>,
+    /// The operands that are read or stored.
+    operands: Vec<RoutineOperand>,
+    /// The most rows and columns that the routine runs at once, and the floats in each staging buffer.
+    block: [usize; 2],
+    buffer_len: usize,
+    buffers: usize,
     /// Whether each row of every operand carries on from the one before.
     end_to_end: bool,
 }
@@ -56,16 +64,20 @@ impl JitKernel {
     ) -> Option<Self> {
         // macOS ends a signed program that runs code of its own making.
         let lanes = isa.avx_lanes().filter(|_| cfg!(any(target_os = "linux", windows)))?;
-        let operands = [&bytecode.reads[..], &bytecode.writes].concat();
-        let mut streams = Vec::new();
-        for &operand in &operands {
-            let role = match (specs[operand].dtype, loops.tile_strides(operand)) {
-                (DType::F32, [_, 1]) => OperandRole::Dense(DType::F32),
-                (dtype @ (DType::BF16 | DType::F16 | DType::Bool), [_, 1]) if lanes == 16 => OperandRole::Dense(dtype),
-                (DType::F32, [_, 0]) if bytecode.reads.contains(&operand) => OperandRole::Row,
+        let (mut operands, mut streams, mut buffers) = (Vec::new(), Vec::new(), 0);
+        for &index in bytecode.reads.iter().chain(&bytecode.writes) {
+            let (dtype, is_written) = (specs[index].dtype, bytecode.writes.contains(&index));
+            let [_, across] = loops.tile_strides(index);
+            let role = match dtype {
+                DType::F32 if across == 0 && !is_written => OperandRole::Row,
+                DType::F32 => OperandRole::Dense(dtype),
+                DType::BF16 | DType::F16 | DType::Bool if lanes == 16 => OperandRole::Dense(dtype),
                 _ => return None,
             };
-            streams.push((operand, role));
+            let buffer = (role != OperandRole::Row && across != 1).then_some(buffers);
+            buffers += usize::from(buffer.is_some());
+            operands.push(RoutineOperand { index, dtype, is_written, buffer });
+            streams.push((index, role));
         }
         for reducer in reductions.iter() {
             let role = match loops.tile_strides(reducer.operand) {
@@ -77,10 +89,11 @@ impl JitKernel {
         }
 
         let [rows, columns] = [loops.rows().size, loops.columns().size];
-        let end_to_end = streams.iter().all(|&(operand, _)| {
-            let [down, across] = loops.tile_strides(operand);
-            down == columns * across
-        });
+        let end_to_end = buffers == 0
+            && streams.iter().all(|&(operand, _)| {
+                let [down, across] = loops.tile_strides(operand);
+                down == columns * across
+            });
         let interpreter_is_faster = !end_to_end && columns <= NARROW && rows * columns > SMALL;
         // A plain reduction has no code to compile.
         if interpreter_is_faster || bytecode.code.is_empty() {
@@ -88,8 +101,11 @@ impl JitKernel {
         }
         let (code, reduced_cells) = (bytecode.code.clone(), bytecode.reduced_cells.clone());
         let routine = Routine::of(RoutineKey { lanes, code, operands: specs.len(), streams, reduced_cells })?;
-        let operands = operands.iter().map(|&operand| (operand, specs[operand].dtype.size())).collect();
-        Some(Self { isa, routine, operands, end_to_end })
+        let staged = staging::block_size(&operands, loops);
+        let summed = if reductions.is_empty() { [usize::MAX; 2] } else { SUMMED };
+        let block = staged.map_or(summed, |staged| [0, 1].map(|axis| staged[axis].min(summed[axis])));
+        let buffer_len = staged.map_or(0, |[rows, columns]| (rows * columns).next_multiple_of(MAX_LANES) + MAX_LANES);
+        Some(Self { isa, routine, operands, block, buffer_len, buffers, end_to_end })
     }
 
     /// # Safety
@@ -102,20 +118,31 @@ impl JitKernel {
             columns = 0..rows.len() * columns.len();
             rows.end = rows.end.min(rows.start + 1);
         }
-        let [height, width] = if reductions.is_empty() { [usize::MAX; 2] } else { SUMMED };
+        let [height, width] = self.block;
         let room = (columns.len().min(SUMMED[1]).max(SUMMED[0]) + MAX_LANES).next_multiple_of(MAX_LANES);
-        let floats = reductions.len() * room + self.routine.scratch;
+        let floats = reductions.len() * room + self.buffers * self.buffer_len + self.routine.scratch;
         let mut local = (floats > 0).then(|| ThreadScratch::new::<f32>(floats));
         let scratch = local.as_mut().map_or(&mut [][..], |local| local.slice::<f32>(floats));
         let (sums, scratch) = scratch.split_at_mut(reductions.len() * room);
+        let (buffers, scratch) = scratch.split_at_mut(self.buffers * self.buffer_len);
+        let buffers = buffers.as_mut_ptr();
 
         for column in columns.clone().step_by(width) {
             for row in rows.clone().step_by(height) {
                 let size = [height.min(rows.end - row), width.min(columns.end - column)];
                 let mut streams = SmallVec::<[RowPointer; 40]>::new();
-                for &(operand, bytes) in &self.operands {
-                    let start = call.starts[operand].wrapping_add(bytes * loops.offset(operand, outer, [row, column]));
-                    streams.push(RowPointer { start, step: bytes * loops.rows().strides[operand] });
+                let staged = |operand: RoutineOperand| {
+                    let start = buffers.wrapping_add(operand.buffer? * self.buffer_len).cast();
+                    Some(TileView { start, dtype: operand.dtype, strides: [size[1], 1] })
+                };
+                for &operand in &self.operands {
+                    let view = operand.view(loops, call, outer, [row, column]);
+                    if let Some(buffer) = staged(operand).filter(|_| !operand.is_written) {
+                        // SAFETY: the block lies in the tile, and fits the buffer.
+                        unsafe { copy(self.isa, view, buffer, size) };
+                    }
+                    let TileView { start, dtype, strides: [down, _] } = staged(operand).unwrap_or(view);
+                    streams.push(RowPointer { start, step: dtype.size() * down });
                 }
                 for (operand, sums) in reductions.operands().zip(sums.chunks_exact_mut(room)) {
                     let by_row = loops.columns().strides[operand] == 0;
@@ -125,6 +152,12 @@ impl JitKernel {
                 // SAFETY: the block lies in the tile, each role was found from the loops' strides, and the sums have
                 // room for a block's rows or columns and a vector more.
                 unsafe { self.routine.run(&mut streams, call.splats, size, scratch.as_mut_ptr()) };
+                for &operand in self.operands.iter().filter(|operand| operand.is_written) {
+                    if let Some(buffer) = staged(operand) {
+                        // SAFETY: as above, and the caller has the tile to itself.
+                        unsafe { copy(self.isa, buffer, operand.view(loops, call, outer, [row, column]), size) };
+                    }
+                }
                 for (reducer, sums) in reductions.iter().zip(sums.chunks_exact(room)) {
                     let strides = loops.tile_strides(reducer.operand);
                     let axis = usize::from(strides[1] != 0);

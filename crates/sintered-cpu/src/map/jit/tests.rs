@@ -70,11 +70,17 @@ fn tangled(rng: &mut Rng, inputs: usize) -> Expr {
     builder.finish(&outputs.map(|&var| (var, DType::F32)).collect::<Vec<_>>())
 }
 
-/// The first is whole, and the others may be one row, one column or one value. Rows may have gaps between them.
+/// The first is whole, and the others may be one row, one column or one value. Rows may have gaps between or within them, or
+/// be transposed.
 fn random_specs(rng: &mut Rng, count: usize, [rows, columns]: [usize; 2]) -> Vec<Spec> {
     let spec = |input: usize| {
         let shape = [rows, columns].map(|len| if input > 0 && rng.u8(..4) == 0 { 1 } else { len });
-        Spec::new(DType::F32, Layout::strided(&shape, &[shape[1] + rng.usize(..2) * 3, 1]).unwrap())
+        let strides = match rng.u8(..8) {
+            0 if input > 0 => [1, shape[0]],
+            1 => [3 * shape[1], 3],
+            _ => [shape[1] + rng.usize(..2) * 3, 1],
+        };
+        Spec::new(DType::F32, Layout::strided(&shape, &strides).unwrap())
     };
     (0..count).map(spec).collect()
 }

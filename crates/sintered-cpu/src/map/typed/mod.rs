@@ -17,10 +17,14 @@ use super::totals::Reductions;
 use super::uniform::Uniform;
 use super::view::TileView;
 use crate::scratch::ThreadScratch;
-use crate::simd::Isa;
+use crate::simd::{Isa, prefetch_near};
 
 /// A run has this many rows if an operand is transposed, so that whole cache lines of that are used.
 const TRANSPOSED_ROWS: usize = 8;
+/// Every program's buffers hold this many elements.
+const LEAST_RUN: usize = 256;
+/// A program with fewer steps reads memory so steadily that the processor fetches ahead by itself.
+const PREFETCHING_STEPS: usize = 6;
 
 pub(super) struct DivisionByZero;
 
@@ -51,6 +55,12 @@ impl Evaluation<'_> {
 
         let is_transposed = self.views.iter().any(|view| view.is_transposed());
         let least_height = if is_transposed { TRANSPOSED_ROWS.min(rows) } else { 1 };
+        // Each tile fills the splats anew, which should be a small part of its work.
+        let run_len = if splats.is_empty() {
+            *run_len
+        } else {
+            (rows * columns / 8).next_power_of_two().clamp(LEAST_RUN, *run_len)
+        };
         let width = columns.min(run_len / least_height);
         let height = rows.min(run_len / width);
         for &(var, run) in splats {
@@ -71,6 +81,19 @@ impl Evaluation<'_> {
         Ok(())
     }
 
+    /// Fetches one step's share of what follows this run in the large dense operands.
+    #[inline]
+    fn prefetch_next_run(&self, at: [usize; 2], size: [usize; 2], step: usize) {
+        const LINE: usize = 64;
+        let (len, Program { steps, streamed, .. }) = (size[0] * size[1], self.program);
+        for view in streamed.iter().map(|&operand| self.views[operand]).filter(|view| view.is_dense(size)) {
+            let (next, lines) = (view.at(at).skip(len).start, len * view.dtype.size() / LINE);
+            for line in lines * step / steps.len()..lines * (step + 1) / steps.len() {
+                prefetch_near(next.wrapping_add(line * LINE).cast());
+            }
+        }
+    }
+
     /// Computes, stores and reduces the elements of `size` from `at`. `places` says where each run lies.
     unsafe fn run_steps(
         &self,
@@ -83,7 +106,10 @@ impl Evaluation<'_> {
         let len = size[0] * size[1];
         let buffer = |run: RunId| buffers.wrapping_add(runs[run].buffer * buffer_bytes);
         let dense = |run: RunId, start: *mut u8| TileView { start, dtype: runs[run].dtype, strides: [size[1], 1] };
-        for &step in steps {
+        for (index, &step) in steps.iter().enumerate() {
+            if steps.len() >= PREFETCHING_STEPS {
+                self.prefetch_next_run(at, size, index);
+            }
             // SAFETY: the views are valid for `size` from `at`, and a buffer holds a run. A step's result has a buffer
             // or an output to itself: an input that lies in an output has been copied before anything is written there.
             unsafe {

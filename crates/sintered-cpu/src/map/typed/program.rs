@@ -11,11 +11,14 @@ use sintered_ir::{DType, Kind, Spec};
 
 use crate::map::lanewise::{self, Loop};
 use crate::map::uniform::Uniform;
+use crate::memory::STREAMED_BYTES;
 
 /// The buffers of a program should have at most this many bytes in all, which is half of the first-level cache.
 const CACHED_BYTES: usize = 24 << 10;
 /// The bytes of one buffer. Each step has a set-up, which short runs repeat too often.
 const BUFFER_BYTES: RangeInclusive<usize> = 2048..=8192;
+/// Between buffers. A load would wait for an earlier store to an address that is a multiple of 4 KB away.
+const BUFFER_GAP: usize = 320;
 
 /// The index of a run in [`Program::runs`].
 pub(super) type RunId = usize;
@@ -60,6 +63,8 @@ pub(in crate::map) struct Program {
     pub(super) runs: Vec<Run>,
     /// The runs that repeat a uniform value.
     pub(super) splats: Vec<(Var, RunId)>,
+    /// The operands that are too large to be in cache.
+    pub(super) streamed: Vec<usize>,
     pub(super) buffers: usize,
     pub(super) buffer_bytes: usize,
     /// The most elements in a run.
@@ -119,10 +124,11 @@ impl Program {
         }
 
         let mut program = lowering.program;
+        program.streamed = (0..specs.len()).filter(|&operand| specs[operand].bytes() >= STREAMED_BYTES).collect();
         program.assign_buffers();
         let share = (CACHED_BYTES / program.buffers.max(1)).clamp(*BUFFER_BYTES.start(), *BUFFER_BYTES.end());
-        program.buffer_bytes = 1 << share.ilog2();
-        program.run_len = program.buffer_bytes / program.runs.iter().map(|run| run.dtype.size()).max().unwrap_or(1);
+        program.run_len = (1 << share.ilog2()) / program.runs.iter().map(|run| run.dtype.size()).max().unwrap_or(1);
+        program.buffer_bytes = (1 << share.ilog2()) + BUFFER_GAP;
         program
     }
 

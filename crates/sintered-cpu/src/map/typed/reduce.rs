@@ -7,8 +7,8 @@ use crate::map::totals::{Partial, Reducer};
 use crate::map::view::TileView;
 use crate::simd::{Isa, Simd};
 
-/// The independent chains of a fold of floats, which the compiler makes the lanes of a few vectors.
-const CHAINS: usize = 16;
+/// From this length on, a fold of floats has enough independent chains to fill a few vectors.
+const LONG_ROW: usize = 128;
 
 impl Reducer {
     /// # Safety
@@ -84,17 +84,33 @@ impl Reducer {
 /// Combines the `term` of each value, in an order that depends only on their number.
 #[inline(always)]
 fn fold(values: &[f64], identity: f64, term: impl Fn(f64) -> f64, combine: impl Fn(f64, f64) -> f64) -> f64 {
-    let (groups, rest) = values.as_chunks::<CHAINS>();
-    let mut chains = [identity; CHAINS];
+    if values.len() < LONG_ROW {
+        fold_in_chains::<4>(values, identity, term, combine)
+    } else {
+        fold_in_chains::<32>(values, identity, term, combine)
+    }
+}
+
+#[inline(always)]
+fn fold_in_chains<const N: usize>(
+    values: &[f64],
+    identity: f64,
+    term: impl Fn(f64) -> f64,
+    combine: impl Fn(f64, f64) -> f64,
+) -> f64 {
+    let (groups, rest) = values.as_chunks::<N>();
+    let mut chains = [identity; N];
     for group in groups {
-        for (chain, &x) in chains.iter_mut().zip(group) {
-            *chain = combine(*chain, term(x));
+        for chain in 0..N {
+            chains[chain] = combine(chains[chain], term(group[chain]));
         }
     }
-    for half in [8, 4, 2, 1] {
-        for chain in 0..half {
-            chains[chain] = combine(chains[chain], chains[chain + half]);
+    let mut four = [identity; 4];
+    for group in chains.as_chunks::<4>().0 {
+        for chain in 0..4 {
+            four[chain] = combine(four[chain], group[chain]);
         }
     }
-    rest.iter().fold(chains[0], |total, &x| combine(total, term(x)))
+    let of_rest = rest.iter().fold(identity, |total, &x| combine(total, term(x)));
+    combine(combine(combine(four[0], four[2]), combine(four[1], four[3])), of_rest)
 }
