@@ -6,7 +6,7 @@ use sintered_ir::backend::{self, Backend, Executable, InputLocation, Memory, NoK
 use sintered_ir::op::{Op, Packing};
 use sintered_ir::pipeline::{Costs, Pass};
 use sintered_ir::plan::{Plan, WaveLimits};
-use sintered_ir::{Fault, Invalid, Spec, ensure};
+use sintered_ir::{DType, Fault, Invalid, Spec, ensure};
 use smallvec::SmallVec;
 
 use crate::custom::CustomCall;
@@ -17,7 +17,7 @@ use crate::memory::HostBuffer;
 use crate::simd::{FlushDenormals, Isa};
 use crate::timeline::Signature;
 use crate::{
-    attention, fused, index, map, matmul, movement, narrow, norm, pooling, product, random, recurrent, sequence,
+    attention, conv, fused, index, map, matmul, movement, narrow, norm, pooling, product, random, recurrent, sequence,
     softmax, sparse, tiled,
 };
 
@@ -42,7 +42,10 @@ fn select<'a>(isa: Isa, op: &'a Op, inputs: &'a [Spec], outputs: &'a [Spec]) -> 
         Op::Check(op) => accept(|| sequence::check::prepare(op, inputs)),
         Op::Iota(_) => accept(random::iota),
         Op::Random(op) => accept(move || random::prepare(isa, op)),
-        Op::Matmul(op) if matmul::is_wide(op, inputs) => accept(move || matmul::prepare_wide(isa, inputs)),
+        Op::Matmul(op) if outputs[0].dtype != DType::F32 => matmul::select_other_dtype(isa, op, inputs),
+        Op::Conv(_) | Op::ConvInputGrad(_) | Op::ConvWeightGrad(_) if outputs[0].dtype == DType::F64 => {
+            conv::select_f64(isa, op, inputs, &outputs[0])
+        }
         Op::Matmul(_) | Op::Conv(_) | Op::ConvInputGrad(_) | Op::ConvWeightGrad(_) => {
             let plan_product = fused::select_product(isa, op, inputs)?;
             accept(move || product::alone(plan_product(&outputs[0])))

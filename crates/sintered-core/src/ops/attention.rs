@@ -213,7 +213,9 @@ impl AttentionScores {
             Some(Causal::TopLeft) => queries_so_far.minimum(keys_in_use),
             Some(Causal::BottomRight) => queries_so_far + keys_in_use - queries,
         };
-        scores = Tensor::arange(keys).to(device).lt(keys_seen).where_cond(scores, f64::NEG_INFINITY);
+        if op.causal.is_some() || key_len.is_some() {
+            scores = Tensor::arange(keys).to(device).lt(keys_seen).where_cond(scores, f64::NEG_INFINITY);
+        }
         Ok(Self { q, k, v, scores })
     }
 }
@@ -221,10 +223,21 @@ impl AttentionScores {
 /// The softmax of the scores, as the decompositions need it.
 struct AttentionWeights {
     weights: Tensor,
-    /// What dropout multiplies the weights by.
-    dropout: Tensor,
+    dropout: DropoutFactors,
     /// The two columns of [`AttentionOutputs::statistics`].
     statistics: [Tensor; 2],
+}
+
+/// What dropout multiplies the weights by, if there is any.
+struct DropoutFactors(Option<Tensor>);
+
+impl DropoutFactors {
+    fn apply(&self, x: Tensor) -> Tensor {
+        match &self.0 {
+            Some(factors) => x * factors,
+            None => x,
+        }
+    }
 }
 
 impl AttentionWeights {
@@ -241,11 +254,15 @@ impl AttentionWeights {
                 let (rate, shape) = (rate.to_f64(), [batch, heads, queries, keys.next_multiple_of(4)]);
                 let random = Random { distribution: Distribution::Uniform, shape: shape[..].into(), skip: 0 };
                 let kept = try_apply(OP, random, &[key])?[0].narrow(3, 0, keys).ge(rate);
-                kept.cast(scores.dtype()) * if rate < 1.0 { 1.0 / (1.0 - rate) } else { 0.0 }
+                Some(kept.cast(scores.dtype()) * if rate < 1.0 { 1.0 / (1.0 - rate) } else { 0.0 })
             }
-            None => powers.new_ones(()),
+            None => None,
         };
-        Ok(Self { weights: powers * &inverse_sum, dropout, statistics: [largest, inverse_sum.detach()] })
+        Ok(Self {
+            weights: powers * &inverse_sum,
+            dropout: DropoutFactors(dropout),
+            statistics: [largest, inverse_sum.detach()],
+        })
     }
 }
 
@@ -279,7 +296,7 @@ impl Rules for Attention {
         let AttentionWeights { weights, dropout, statistics } =
             AttentionWeights::new(self, &scores, inputs.random_key)?;
         drop(scores);
-        let result = (weights * dropout).try_matmul(&v)?;
+        let result = dropout.apply(weights).try_matmul(&v)?;
         Ok(AttentionOutputs { result, statistics: Tensor::try_cat(&statistics, 3)? }.in_order().collect())
     }
 }
@@ -294,8 +311,9 @@ impl Rules for AttentionGrad {
         let AttentionWeights { weights, dropout, .. } = AttentionWeights::new(op, &scores, forward.random_key)?;
         drop(scores);
         let g = gradient.cast(q.dtype());
-        let d_weights = g.try_matmul(&v.t())? * &dropout;
-        let d_scores = (&d_weights - (&d_weights * &weights).sum_axis(Keep(3))) * &weights * op.scale.to_f64();
+        let d_weights = dropout.apply(g.try_matmul(&v.t())?);
+        let row_dots = (&d_weights * &weights).sum_axis(Keep(3));
+        let d_scores = (d_weights - row_dots) * &weights * op.scale.to_f64();
 
         let groups = forward.k.size(1);
         let heads_in_group = q.size(1).checked_div(groups).unwrap_or(0);
@@ -303,7 +321,7 @@ impl Rules for AttentionGrad {
         let gradients = AttentionGradOutputs {
             dq: d_scores.matmul(&k),
             dk: sum_groups(d_scores.t().matmul(&q)),
-            dv: sum_groups((weights * dropout).t().matmul(&g)),
+            dv: sum_groups(dropout.apply(weights).t().matmul(&g)),
         };
         Ok(gradients.in_order().collect())
     }

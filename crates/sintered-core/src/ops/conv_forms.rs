@@ -5,7 +5,7 @@ use sintered_ir::{Layout, Number};
 use smallvec::smallvec;
 
 use super::conv::{Im2col, convolve, four};
-use super::window::{Taps, extent};
+use super::window::extent;
 use crate::dispatch::try_apply_named;
 use crate::error::{InOp, OrPanic, require};
 use crate::{ConvOptions, Pair, Result, Tensor};
@@ -116,6 +116,7 @@ fn as_one_row(
 }
 
 /// Each place along the result's depth becomes an image of the batch, and the taps along the depth become channels.
+/// Each tap brings all of a group's channels together, so the copy is in long runs.
 fn convolve_volumes(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>, options: ConvOptions<3>) -> Result<Tensor> {
     const OP: &str = "conv3d";
     let (shape, filters) = (x.shape(), weight.shape());
@@ -126,12 +127,14 @@ fn convolve_volumes(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>, options:
         along.output_shape([n, channels, depth, depth], [filters[0], filters[1], taps, taps]).in_op(OP)?;
 
     let [before, after] = along.padding[0];
-    let padded = [n, channels, before + depth + after, height, width];
-    let padded = x.try_embed(&padded, smallvec![0, 0, before, 0, 0], smallvec![1; 5], Number::I64(0))?;
-    let windows = Taps::new([places, taps], |place, tap| place * along.stride[0] + tap * along.dilation[0]);
-    let pixels = windows.unfold(&padded, 2)?.permute([0, 2, 4, 5, 1, 3]);
-    let images = pixels.try_reshape([n * places, height, width, channels * taps])?.permute([0, 3, 1, 2]);
-    let y = convolve(&images, &weight.flatten_axes(1, 2), bias, options.along([1, 2]))?;
+    let (groups, inputs) = (along.groups, filters[1]);
+    let voxels = x.permute([0, 2, 3, 4, 1]).contiguous().try_reshape([n, depth, height, width, groups, inputs])?;
+    let padded = [n, before + depth + after, height, width, groups, inputs];
+    let padded = voxels.try_embed(&padded, smallvec![0, before, 0, 0, 0, 0], smallvec![1; 6], Number::I64(0))?;
+    let read_by = |tap: usize| padded.try_slice(1, tap * along.dilation[0], places, along.stride[0]);
+    let pixels = Tensor::try_cat(&(0..taps).map(read_by).collect::<Result<Vec<_>>>()?, 5)?;
+    let images = pixels.try_reshape([n * places, height, width, taps * channels])?.permute([0, 3, 1, 2]);
+    let y = convolve(&images, &weight.transpose(1, 2).flatten_axes(1, 2), bias, options.along([1, 2]))?;
     Ok(y.unflatten(0, [n, places]).transpose(1, 2))
 }
 

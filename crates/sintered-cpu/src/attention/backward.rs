@@ -220,7 +220,7 @@ impl AttentionBackward {
                     [&mut *weights, &mut *d_scores].map(|to| ResultView::new(to.as_mut_ptr(), stride));
                 let result = PrefetchRegion::block(member.result.at(strip.start, 0), rows, p.width);
                 p.multiply(
-                    [rows, p.depth, seen],
+                    [rows, p.depth, p.whole_vectors(seen)],
                     q,
                     keys.k_transposed,
                     scores,
@@ -231,7 +231,7 @@ impl AttentionBackward {
                     let (sizes, k) = ([rows - packed_rows, p.depth, seen], head.k.at(keys.range.start, 0).transposed());
                     dots::multiply(p.isa, sizes, q.at(packed_rows, 0), k, scores.at(packed_rows, 0));
                 }
-                p.multiply([rows, p.width, seen], g, keys.v_transposed, products, &mut [result]);
+                p.multiply([rows, p.width, p.whole_vectors(seen)], g, keys.v_transposed, products, &mut [result]);
                 with_simd!(p.isa, |s| self.differentiate(s, member, (&strip, &keys.range), [weights, d_scores]));
                 if share.queries.is_empty() {
                     continue;

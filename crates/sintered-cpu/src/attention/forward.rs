@@ -132,7 +132,9 @@ impl AttentionForward {
                     let (q, seen) = (head.q.at(strip.start, 0), head.seen(strip.end - 1, &keys));
                     let (sizes, target) = ([strip.len(), depth, seen], ResultView::new(scores.as_mut_ptr(), stride));
                     match packed_keys {
-                        Some(packed) => p.multiply(sizes, q, packed, target, ahead),
+                        Some(packed) => {
+                            p.multiply([strip.len(), depth, p.whole_vectors(seen)], q, packed, target, ahead)
+                        }
                         None => dots::multiply(p.isa, sizes, q, k, target),
                     }
                     let statistics = &mut statistics[strip.start - span.start..][..strip.len()];

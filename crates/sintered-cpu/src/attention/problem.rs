@@ -149,6 +149,12 @@ impl AttentionProblem {
             .map(|(x, features)| PrefetchRegion::block(x, head.keys.min(block), features))
     }
 
+    /// The scores to compute for so many packed keys. Panels and rows of scores both have room for whole vectors, which are
+    /// faster to store.
+    pub fn whole_vectors(&self, keys: usize) -> usize {
+        keys.next_multiple_of(self.isa.lanes())
+    }
+
     /// The floats that [`AttentionProblem::pack`] needs.
     pub fn packed_len(&self, rows: usize, columns: usize) -> usize {
         rows * columns.next_multiple_of(tile_width(self.isa))

@@ -23,6 +23,12 @@ impl ConvAxis {
         (output * self.stride + tap * self.dilation) as isize - self.padding as isize
     }
 
+    /// The first output reads position `shift · stride + phase` through `tap`, and each further one a stride further on.
+    pub fn phase_and_shift(&self, tap: usize) -> (usize, isize) {
+        let (position, stride) = (self.source(0, tap), self.stride as isize);
+        (position.rem_euclid(stride) as usize, position.div_euclid(stride))
+    }
+
     /// The outputs for which `tap` reads one of `inputs`.
     pub fn readers(&self, tap: usize, inputs: Range<usize>) -> Range<usize> {
         let first = |input: usize| (input + self.padding).saturating_sub(tap * self.dilation).div_ceil(self.stride);
@@ -95,6 +101,23 @@ impl ConvGeometry {
             ConvDirection::InputGradient => [result, filters, images],
             ConvDirection::WeightGradient => [result, images, filters],
         }
+    }
+
+    /// The channels of a group that one direction sums over, and those that it writes. The weight gradient counts as the
+    /// forward pass.
+    pub fn read_and_written(&self, direction: ConvDirection) -> (usize, usize) {
+        if direction == ConvDirection::InputGradient {
+            (self.outputs, self.inputs)
+        } else {
+            (self.inputs, self.outputs)
+        }
+    }
+
+    /// The most copies of the filters' gradient that a sum may be cut into, for merging them to cost little beside reading
+    /// the factors.
+    pub fn affordable_slots(&self) -> usize {
+        let [images, filters, result] = self.lens();
+        ((images + result) / filters.max(1) / 2).max(1)
     }
 
     /// The multiply-adds of the direct method.

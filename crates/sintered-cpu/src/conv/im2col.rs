@@ -51,6 +51,12 @@ fn by_group(groups: usize, channels: usize) -> StridedBatch {
     StridedBatch { batch: smallvec![(groups, channels)], row_stride: groups * channels, column_stride: 1 }
 }
 
+/// The taps that are copied as one run. Neighbouring taps of a row read neighbouring memory, so with few channels a whole row
+/// of taps is one vector.
+pub(super) fn joined_taps(g: &ConvGeometry) -> usize {
+    if g.groups == 1 && g.x.dilation == 1 { g.x.taps } else { 1 }
+}
+
 struct PatchMatrix {
     isa: Isa,
     g: ConvGeometry,
@@ -89,8 +95,7 @@ fn gather<S: Simd>(
         return;
     }
     let (channels, row_len) = (g.input_channels(), g.x.input * g.input_channels());
-    // Neighbouring taps of a row read neighbouring memory, so with few channels a whole row of taps is one vector.
-    let joined = if g.groups == 1 && g.x.dilation == 1 { g.x.taps } else { 1 };
+    let joined = joined_taps(g);
     let run = joined * g.inputs;
     let (first_tap, skipped) = (columns.start / run * joined, columns.start % run);
     let first_tap = (first_tap / g.x.taps, first_tap % g.x.taps);

@@ -5,19 +5,18 @@
 //! | [`winograd`] | 3x3 filters, where its cost model says that it saves time |
 //! | [`depthwise`] | groups of one channel, if there are enough of them to fill half a vector |
 //! | [`planar`] | groups with too few channels to fill a vector, where its cost model says that it saves time |
-//! | [`im2col`] | any other forward pass or weight gradient |
-//! | [`flipped`] | input gradients with stride 1 and few channels |
-//! | [`col2im`] | any other input gradient |
+//! | [`indirect`] | any other input gradient, and the other directions unless pixels or input channels are few |
+//! | [`im2col`] | the rest, and pointwise filters, which are a plain matmul |
 //!
-//! [`mod@direct`] chooses among the last three. A *tap* is one position of a filter.
+//! [`mod@direct`] chooses between the last two. [`double`] serves every shape in `f64`. A *tap* is one position of a filter.
 
 mod addend;
-mod col2im;
 mod depthwise;
 mod direct;
-mod flipped;
+mod double;
 mod geometry;
 mod im2col;
+mod indirect;
 mod planar;
 #[cfg(test)]
 mod tests;
@@ -25,12 +24,14 @@ mod winograd;
 
 use depthwise::Depthwise;
 use direct::direct;
+use double::DoubleConv;
 use geometry::ConvGeometry;
 use planar::PlanarConv;
-use sintered_ir::Spec;
 use sintered_ir::backend::NoKernel;
-use sintered_ir::op::{Conv, ConvArrays, ConvDirection, ProductInputs};
+use sintered_ir::op::{Conv, ConvArrays, ConvDirection, Op, Precision, ProductInputs};
+use sintered_ir::{DType, Spec};
 
+use crate::kernel::{OTHER_DTYPE, Selection, accept, require_elements};
 use crate::matmul::EmptyProduct;
 use crate::product::{PlanProduct, Product, require_unrounded_f32};
 use crate::simd::Isa;
@@ -50,6 +51,18 @@ pub(crate) fn select<'a>(
         let ConvArrays { images, filters, result } = direction.arrays(ProductInputs::of(inputs), output);
         prepare(isa, direction, ConvGeometry::new(conv, images.shape(), filters.shape(), result.shape()))
     }))
+}
+
+/// The kernel for a convolution or one of its gradients whose result is `f64`. It takes no epilogue.
+pub(crate) fn select_f64<'a>(isa: Isa, op: &Op, inputs: &[Spec], output: &Spec) -> Selection<'a> {
+    let (conv, direction) = op.as_conv().expect("the op is a convolution or one of its gradients");
+    if conv.precision != Precision::of(DType::F64) || inputs[0].dtype != DType::F64 {
+        return Err(OTHER_DTYPE);
+    }
+    inputs.iter().chain([output]).try_for_each(require_elements)?;
+    let ConvArrays { images, filters, result } = direction.arrays(ProductInputs::of(inputs), output);
+    let g = ConvGeometry::new(conv, images.shape(), filters.shape(), result.shape());
+    accept(move || Box::new(DoubleConv::new(isa, direction, g)))
 }
 
 /// The time of a call on one thread, in multiply-adds.

@@ -4,6 +4,7 @@ use sintered_ir::{DType, Layout};
 
 use super::ConvDirection;
 use super::geometry::ConvGeometry;
+use super::indirect::{IndirectConv, IndirectWeightGradient};
 use super::planar::PlanarConv;
 use super::winograd::{self, TileKind};
 use crate::matmul::tests::exercise;
@@ -155,6 +156,57 @@ fn convolutions_that_span_blocks_and_threads_match_the_reference() {
         (Conv { padding: [[0, 0], [2, 1]], ..conv(2, 0, 1) }, [2, 20, 1, 1500], [24, 20, 1, 5]),
     ] {
         Case::new(conv, images, filters).unwrap().check(3e-6);
+    }
+}
+
+#[test]
+fn f64_convolutions_with_any_options_match_the_reference() {
+    let mut rng = fastrand::Rng::with_seed(5);
+    let mut cases = vec![
+        Case::new(conv(1, 1, 1), [1, 260, 3, 4], [131, 260, 2, 2]),
+        Case::new(conv(2, 2, 1), [2, 3, 5, 300], [9, 3, 3, 5]),
+        Case::new(conv(1, 0, 2), [3, 40, 9, 11], [6, 20, 1, 1]),
+    ];
+    cases.extend((0..150).map(|_| {
+        let groups = [1, 1, 2, 11][rng.usize(..4)];
+        let [inputs, outputs] = [0; 2].map(|_| [1, 1, 1, 3, 8, 19][rng.usize(..6)]);
+        let images = [rng.usize(1..4), groups * inputs, rng.usize(1..10), rng.usize(1..20)];
+        let filters = [groups * outputs, inputs, rng.usize(1..4), rng.usize(1..4)];
+        Case::new(random_conv(&mut rng, groups), images, filters)
+    }));
+    for mut case in cases.into_iter().flatten() {
+        let wanted = case.reference();
+        case.conv.precision = Precision::of(DType::F64);
+        for array in [&mut case.images, &mut case.filters, &mut case.bias, &mut case.gradient] {
+            *array = Array::new(DType::F64, array.spec.layout.clone(), array.values());
+        }
+        for (isa, (direction, want)) in iproduct!(Isa::available(), FORMS.into_iter().zip(&wanted)) {
+            let (op, inputs) = case.call(direction);
+            assert_close(run(isa, op, &inputs).unwrap()[0].raw(), want, 1e-13, (isa, direction, case.geometry()));
+        }
+    }
+}
+
+#[test]
+fn indirect_convolutions_with_any_options_match_the_reference() {
+    let mut rng = fastrand::Rng::with_seed(4);
+    let mut cases = vec![
+        Case::new(conv(1, 1, 1), [1, 530, 5, 6], [9, 530, 2, 2]),
+        Case::new(conv(2, 3, 1), [1, 8, 9, 600], [9, 8, 7, 7]),
+        Case::new(conv(1, 0, 1), [40, 8, 6, 2], [140, 8, 3, 1]),
+        Case::new(conv(50, 0, 1), [2, 8, 9, 60], [8, 8, 2, 2]),
+    ];
+    cases.extend((0..60).map(|_| {
+        let (groups, inputs, outputs) = ([1, 1, 3][rng.usize(..3)], rng.usize(8..70), rng.usize(1..70));
+        let images = [rng.usize(1..3), groups * inputs, rng.usize(1..10), rng.usize(1..10)];
+        let filters = [groups * outputs, inputs, rng.usize(1..4), rng.usize(1..4)];
+        Case::new(random_conv(&mut rng, groups), images, filters)
+    }));
+    for case in cases.iter().flatten() {
+        case.check_method(3e-6, |isa, direction, g| match direction {
+            ConvDirection::WeightGradient => Some(Box::new(IndirectWeightGradient::new(isa, g))),
+            _ => Some(Box::new(IndirectConv::new(isa, direction, g))),
+        });
     }
 }
 

@@ -289,7 +289,7 @@ impl BlockedMatmul {
             PrefetchRegion::NOTHING
         };
         let left = match &self.problem.left {
-            LeftFactor::Strided(left) if self.plan.copy_left => {
+            LeftFactor::Strided(left) if self.plan.prefetch_left => {
                 let strip = left.matrix(call.left, task.matrix).at(top, start);
                 PrefetchRegion::block(strip, rows, self.block(task, start).len())
             }
@@ -448,7 +448,10 @@ impl RightBlock {
                 }
                 Self::Columns(right) => {
                     ahead.iter_mut().for_each(PrefetchRegion::fetch_all);
-                    dots::multiply(of.isa, [m, k, n], left, right, target);
+                    match (of.problem.m, of.problem.n) {
+                        (1, 1) => dots::multiply_vectors(of.isa, k, [left.data, right.data], target),
+                        _ => dots::multiply(of.isa, [m, k, n], left, right, target),
+                    }
                 }
             }
         }

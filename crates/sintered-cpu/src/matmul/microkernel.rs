@@ -247,7 +247,7 @@ unsafe fn store_tile<S: Simd, const R: usize, const V: usize>(
     // SAFETY: the caller's target has `R` rows, each of `V - 1` vectors and `last` elements.
     unsafe {
         if last < S::LANES {
-            return store_ragged(s, { sums }.as_flattened(), V, to, last);
+            return store_ragged(s, &{ sums }, to, last);
         }
         if !to.addend.is_null() {
             for i in 0..R {
@@ -265,13 +265,13 @@ unsafe fn store_tile<S: Simd, const R: usize, const V: usize>(
 }
 
 #[inline(never)]
-unsafe fn store_ragged<S: Simd>(s: S, sums: &[S::V], vectors: usize, to: ResultView, last: usize) {
+unsafe fn store_ragged<S: Simd, const V: usize>(s: S, sums: &[[S::V; V]], to: ResultView, last: usize) {
     s.enter(
         #[inline(always)]
         || {
-            for (i, sums) in sums.chunks(vectors).enumerate() {
+            for (i, sums) in sums.iter().enumerate() {
                 for (j, &(mut sum)) in sums.iter().enumerate() {
-                    let (to, len) = (to.at(i, j * S::LANES), if j + 1 == vectors { last } else { S::LANES });
+                    let (to, len) = (to.at(i, j * S::LANES), if j + 1 == V { last } else { S::LANES });
                     // SAFETY: these `len` elements lie in the caller's target.
                     unsafe {
                         if !to.addend.is_null() {

@@ -31,7 +31,7 @@ mod tasks;
 pub(crate) mod tests;
 mod tiny;
 pub(crate) mod view;
-mod wide;
+pub(crate) mod wide;
 
 use blocked::BlockedMatmul;
 use pairs::Bf16Matmul;
@@ -40,10 +40,21 @@ use sintered_ir::backend::NoKernel;
 use sintered_ir::op::{Matmul, Precision, ProductInputs};
 use sintered_ir::{DType, Fault, Spec};
 use tiny::TinyMatmul;
-pub(crate) use wide::{is_wide, prepare_wide};
 
+use crate::kernel::{ONLY_F32, OTHER_DTYPE, Selection, accept};
 use crate::product::{Epilogue, Factors, PlanProduct, Product, require_unrounded_f32};
 use crate::simd::Isa;
+
+/// The kernel for a matmul whose result is not `f32`, if there is one. Such a kernel takes no epilogue.
+pub(crate) fn select_other_dtype<'a>(isa: Isa, op: &Matmul, inputs: &'a [Spec]) -> Selection<'a> {
+    let dtype = ProductInputs::of(inputs).first.dtype;
+    match dtype {
+        _ if op.precision != Precision::of(dtype) => Err(OTHER_DTYPE),
+        DType::F64 | DType::I64 => accept(move || wide::prepare(isa, inputs)),
+        DType::BF16 => pairs::select_stored(isa, inputs),
+        _ => Err(NoKernel(ONLY_F32)),
+    }
+}
 
 /// The tuned kernel for a matmul of `f32` matrices, unless it rounds them in a way that the processor does not help
 /// with.
@@ -60,14 +71,14 @@ fn prepare(isa: Isa, pairs: bool, inputs: ProductInputs<&Spec>, result: &Spec) -
         return Box::new(EmptyProduct);
     }
     let product = StridedProduct::of(inputs.first, inputs.second);
-    let [_, _, k, _] = product.sizes;
+    let [batch, _, k, _] = product.sizes;
     if pairs && k > 0 {
         return Box::new(Bf16Matmul::new(isa, product.sizes, product.left, product.right));
     }
-    if let Some(tiny) = TinyMatmul::new(isa, &product) {
+    let swapped = product.is_better_transposed() && inputs.bias.is_none();
+    if let Some(tiny) = TinyMatmul::new(isa, &product).filter(|_| batch > 1 || !swapped) {
         return Box::new(tiny);
     }
-    let swapped = product.is_better_transposed() && inputs.bias.is_none();
     let StridedProduct { sizes, left, right } = if swapped { product.transposed() } else { product };
     let placement = if swapped { Placement::Column } else { Placement::Stacked };
     let problem =

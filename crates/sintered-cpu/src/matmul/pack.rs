@@ -9,7 +9,7 @@ use crate::simd::{Isa, MAX_LANES, Simd};
 #[derive(Clone, Copy, Hash)]
 pub(crate) enum PackedFormat {
     Panels,
-    Col2Im,
+    Indirect,
     Winograd,
 }
 

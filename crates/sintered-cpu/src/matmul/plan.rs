@@ -121,6 +121,8 @@ pub(super) struct MatmulPlan {
     pub work: f64,
     /// Whether the next block and strip are prefetched while this one is multiplied.
     pub prefetch: bool,
+    /// Whether that includes the left factor.
+    pub prefetch_left: bool,
     /// Whether each matrix is so small that it is one task, one block and one strip, and the loops can be skipped.
     pub skip_loops: bool,
     /// If they are, how many matrices further on the one that is prefetched lies. 0 for none.
@@ -137,6 +139,9 @@ impl MatmulPlan {
         // The processor prefetches long streams by itself, dot products do their own, and small matrices stay in cache.
         let reads_in_blocks = access.right.uses_register_tiles() && !access.left_streams && !access.right_streams;
         let prefetch = reads_in_blocks && elements_touched(problem) > 4.0 * L1_FLOATS as f64;
+        // On a Zen 5, fetching a left factor of 32 MB ahead gains a tenth. One of 8 MB gains nothing.
+        let left_is_read_in_short_runs =
+            access.block_depth < problem.k && problem.m.saturating_mul(problem.k) > 2 << 20;
         let is_one_step = tasks == problem.batch && access.block_depth == problem.k && strip_rows == problem.m;
         Self {
             right_access: access.right,
@@ -151,6 +156,7 @@ impl MatmulPlan {
             tasks,
             work: total_work(problem),
             prefetch,
+            prefetch_left: access.copy_left || left_is_read_in_short_runs,
             matrices_ahead: matrices_ahead(problem),
             skip_loops: is_one_step && !prefetch,
         }

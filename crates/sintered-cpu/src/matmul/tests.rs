@@ -203,6 +203,20 @@ fn batches_of_tiny_products_match_the_reference() {
     }
 }
 
+#[test]
+fn bf16_products_are_rounded_once() {
+    let mut rng = fastrand::Rng::with_seed(3);
+    for (isa, _) in iproduct!(Isa::available().filter(|isa| isa.bf16_dots().is_some()), 0..60) {
+        let ([m, k, n], orders) = ([0; 3].map(|_| rng.usize(4..90)), random_orders(&mut rng));
+        let narrow = |from: Array| Array::new(DType::BF16, from.spec.layout.clone(), from.values());
+        let (a, b) = (narrow(factor(2, [m, k], orders[0], 1)), narrow(factor(2, [k, n], orders[1], 2)));
+        let bias = narrow(Array::random(Layout::contiguous(&[n]).unwrap(), 3));
+        let inputs = &[&a, &b, &bias][..rng.usize(2..4)];
+        let got = run(isa, matmul(DType::BF16), inputs).unwrap();
+        assert_close(&got[0].values(), &reference(inputs, Precision::of(DType::BF16)), 1.0 / 256.0, [m, k, n]);
+    }
+}
+
 /// Whole numbers make every sum exact, in whatever order it is taken.
 #[test]
 fn f64_and_i64_match_the_reference_exactly() {

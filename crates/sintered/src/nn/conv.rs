@@ -57,7 +57,7 @@ fn draw_weight_and_bias(rng: &WeightRng, shape: &[usize], outputs: usize) -> (Pa
     let order: &[usize] = match shape.len() {
         3 => &[2, 1, 0],
         4 => &[2, 3, 1, 0],
-        _ => &[3, 4, 1, 2, 0],
+        _ => &[3, 4, 2, 1, 0],
     };
     let fan_in = shape[1..].iter().fold(1, |fan: usize, &size| fan.saturating_mul(size));
     (rng.uniform(0, shape, fan_in).stored_in_order(order), rng.uniform(1, &[outputs], fan_in))

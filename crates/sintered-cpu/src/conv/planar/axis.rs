@@ -44,10 +44,10 @@ pub(super) struct PhasedAxis {
 
 impl PhasedAxis {
     pub fn new(direction: ConvDirection, axis: &ConvAxis) -> Self {
-        let (stride, is_backward) = (axis.stride as isize, direction == ConvDirection::InputGradient);
-        let phase = |tap: usize| axis.source(0, tap).rem_euclid(stride) as usize;
+        let is_backward = direction == ConvDirection::InputGradient;
+        let phase = |tap: usize| axis.phase_and_shift(tap).0;
         // Output `j` meets place `j + shift` of the images, so going backward the shift is the other way.
-        let shift = |tap: usize| axis.source(0, tap).div_euclid(stride) * if is_backward { -1 } else { 1 };
+        let shift = |tap: usize| axis.phase_and_shift(tap).1 * if is_backward { -1 } else { 1 };
         let ends = [shift(0), shift(axis.taps - 1)];
         let first = ends[0].min(ends[1]);
 

@@ -99,18 +99,15 @@ impl PlanarConv {
         terms
     }
 
-    /// Whether a side holds the images or their gradient, and so has the convolution's input channels.
-    fn holds_images(&self, side: Side) -> bool {
-        (side == Side::Result) == (self.direction == ConvDirection::InputGradient)
-    }
-
     fn group_channels(&self, side: Side) -> usize {
-        if self.holds_images(side) { self.g.inputs } else { self.g.outputs }
+        let (read, written) = self.g.read_and_written(self.direction);
+        if side == Side::Source { read } else { written }
     }
 
     /// From the weight for one channel of a side to that for the next.
     fn weight_stride(&self, side: Side) -> usize {
-        if self.holds_images(side) { self.g.output_channels() } else { 1 }
+        let has_inputs = (side == Side::Result) == (self.direction == ConvDirection::InputGradient);
+        if has_inputs { self.g.output_channels() } else { 1 }
     }
 
     /// Where the plane for one of a task's channels starts.
@@ -260,9 +257,8 @@ impl PlanarConv {
 
     /// The weight gradient. Each slot of the sum has a run of the bands.
     fn run_filters(&self, factors: Factors<'_>, result: &mut [f32]) -> Result<(), Fault> {
-        let (g, [images, filters, outputs], work) = (&self.g, self.g.lens(), self.work());
-        let affordable = ((images + outputs) / filters / 8).max(1);
-        let slots = slots_for(work).div_ceil(self.groups.count).min(self.bands.count()).min(affordable);
+        let (g, [_, filters, _], work) = (&self.g, self.g.lens(), self.work());
+        let slots = slots_for(work).div_ceil(self.groups.count).min(self.bands.count()).min(g.affordable_slots());
         let sum = SplitK::new(slots, [g.taps() * g.inputs, g.output_channels()]);
         // SAFETY: the planes are the task's own, and so are its groups' columns of its slot.
         let correlate = |block: &PlaneBlock<'_>, _, _| unsafe { microkernel::correlate(self.isa, block) };

@@ -14,7 +14,7 @@ use crate::simd::neon::Neon;
 use crate::simd::{avx2::Avx2, avx512::Avx512};
 
 /// A 64-bit number.
-pub(super) trait Element: Pod + Send + Sync {
+pub(crate) trait Element: Pod + Send + Sync {
     fn plus(self, other: Self) -> Self;
     fn times(self, other: Self) -> Self;
 }
@@ -51,6 +51,7 @@ pub(super) trait Lanes<T: Element>: Copy + Send + Sync + 'static {
     const COUNT: usize = size_of::<Self::Vector>() / size_of::<T>();
     /// The most vectors across a register tile.
     const TILE_VECTORS: usize;
+    const TILE_WIDTH: usize = Self::COUNT * Self::TILE_VECTORS;
 
     /// As [`Simd::enter`].
     fn within<R>(self, f: impl FnOnce() -> R) -> R;
@@ -58,6 +59,24 @@ pub(super) trait Lanes<T: Element>: Copy + Send + Sync + 'static {
     fn plus(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     /// `a · b + c`.
     fn times_plus(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
+}
+
+/// As `with_simd!`, for the [`Lanes`] of `f64`.
+macro_rules! with_f64_lanes {
+    ($isa:expr, |$lanes:ident| $body:expr) => {
+        match $isa.0 {
+            #[cfg(target_arch = "x86_64")]
+            $crate::simd::DetectedIsa::Avx512($lanes) => $body,
+            #[cfg(target_arch = "x86_64")]
+            $crate::simd::DetectedIsa::Avx2($lanes) => $body,
+            #[cfg(target_arch = "aarch64")]
+            $crate::simd::DetectedIsa::Neon($lanes) => $body,
+            _ => {
+                let $lanes = $crate::matmul::wide::lanes::Pairs;
+                $body
+            }
+        }
+    };
 }
 
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
