@@ -35,6 +35,8 @@ fn select<'a>(isa: Isa, op: &'a Op, inputs: &'a [Spec], outputs: &'a [Spec]) -> 
         Op::Gather(op) => accept(move || index::gather::prepare(isa, op, inputs, &outputs[0])),
         Op::IndexedMap(op) => index::indexed_map::select(isa, op, inputs, outputs),
         Op::DistinctIds(op) => index::distinct::select(op, &inputs[0]),
+        Op::UpdateRows(op) => index::update_rows::select(isa, op, inputs),
+        Op::Triangle(op) => crate::triangle::select(op, &inputs[0], &outputs[0]),
         Op::Resample(op) => crate::resample::select(isa, op, &inputs[0], &outputs[0]),
         Op::Scatter(op) => index::scatter::select(isa, op, inputs, &outputs[0]),
         Op::Scan(op) => sequence::scan::select(op, &inputs[0]),

@@ -7,7 +7,7 @@
 //! |---|---|
 //! | The back end: choosing kernels, running plans, the compiler's passes | `backend`, `executable`, `tiled`, `pipeline` |
 //! | Kernels made of others | `fused`, `movement`, `conv`, `attention`, `recurrent`, `narrow` |
-//! | Kernels | `matmul`, `map`, `sparse`, `norm`, `softmax`, `pooling`, `index`, `resample`, `sequence`, `random`, `custom`, `collective` |
+//! | Kernels | `matmul`, `map`, `sparse`, `norm`, `softmax`, `pooling`, `index`, `resample`, `triangle`, `sequence`, `random`, `custom`, `collective` |
 //! | What a kernel is | `kernel`, `product` |
 //! | Threads, memory and vectors | `partition`, `pool`, `timeline`, `scratch`, `memory`, `simd` |
 //!
@@ -47,7 +47,9 @@ mod sparse;
 mod testing;
 mod tiled;
 pub mod timeline;
+mod triangle;
 mod unoptimised;
+mod widen;
 
 pub use backend::Cpu;
 pub use memory::empty_cache;

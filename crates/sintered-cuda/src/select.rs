@@ -22,7 +22,9 @@ pub fn select<'a>(hardware: Hardware, op: &'a Op, inputs: &[Spec], outputs: &[Sp
         Op::Pad(op) => accept(|recipe, inputs, outputs| movement::pad(recipe, op, &inputs[0], &outputs[0])),
         Op::Gather(op) => accept(|recipe, inputs, outputs| index::gather(recipe, op, inputs, &outputs[0])),
         Op::Scatter(op) if !op.combine.is_light() => Err(NoKernel("the CUDA kernels only add or replace")),
-        Op::Resample(_) | Op::DistinctIds(_) | Op::IndexedMap(_) => Err(NoKernel("only the CPU has this kernel")),
+        Op::Resample(_) | Op::Triangle(_) | Op::UpdateRows(_) | Op::DistinctIds(_) | Op::IndexedMap(_) => {
+            Err(NoKernel("only the CPU has this kernel"))
+        }
         Op::Scatter(op) => accept(|recipe, inputs, outputs| index::scatter(recipe, op, inputs, &outputs[0])),
         Op::Scan(op) => accept(|recipe, inputs, outputs| sequence::scan(recipe, op, &inputs[0], &outputs[0])),
         Op::ArgSort(op) => {

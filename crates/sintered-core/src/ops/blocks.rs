@@ -22,8 +22,15 @@ impl Tensor {
     pub fn select_block(&self, buckets: &Self, blocks: usize) -> Self {
         const OP: &str = "select_block";
         assert!(self.rank() == 2, "{OP}: the input must be [rows, columns], not {:?}", self.shape());
-        let columns = block_columns(buckets, blocks, [self.shape()[0], self.shape()[1]]);
-        columns.and_then(|columns| self.try_gather(1, &columns)).in_op(OP).or_panic()
+        let (rows, columns) = (self.shape()[0], self.shape()[1]);
+        let chosen = || {
+            check_blocks(buckets, blocks, [rows, columns])?;
+            let index = buckets.try_reshape([rows, 1, 1])?.broadcast_to(&[rows, 1, columns / blocks]);
+            self.try_reshape([rows, blocks, columns / blocks])?
+                .try_gather(1, &index)?
+                .try_reshape([rows, columns / blocks])
+        };
+        chosen().in_op(OP).or_panic()
     }
 
     /// `self.linear(weight, bias).select_block(buckets, blocks)`, computing only the chosen blocks.
@@ -40,11 +47,16 @@ impl Tensor {
     }
 }
 
-/// The columns of each row's block, `[rows, columns / blocks]`.
-fn block_columns(buckets: &Tensor, blocks: usize, [rows, columns]: [usize; 2]) -> Result<Tensor> {
+fn check_blocks(buckets: &Tensor, blocks: usize, [rows, columns]: [usize; 2]) -> Result<()> {
     require!(blocks > 0 && columns.is_multiple_of(blocks), "", "{columns} columns do not make {blocks} equal blocks");
     let fits = buckets.dtype().is_integer() && [&[rows][..], &[rows, 1]].contains(&buckets.shape());
     require!(fits, "", "the buckets must be one integer for each of {rows} rows, not {buckets:?}");
+    Ok(())
+}
+
+/// The columns of each row's block, `[rows, columns / blocks]`.
+fn block_columns(buckets: &Tensor, blocks: usize, [rows, columns]: [usize; 2]) -> Result<Tensor> {
+    check_blocks(buckets, blocks, [rows, columns])?;
     let all = Tensor::arange(columns).try_to(buckets.device())?.try_reshape([blocks, columns / blocks])?;
     all.try_index_select(0, &buckets.flatten())
 }

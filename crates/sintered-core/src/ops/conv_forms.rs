@@ -4,7 +4,8 @@ use sintered_ir::op::{ConvInputGrad, MAX_WINDOW, ProductInputs};
 use sintered_ir::{Layout, Number};
 use smallvec::smallvec;
 
-use super::conv::{Im2col, convolve, four};
+use super::conv::{convolve, four};
+use super::unfold::ImageWindows;
 use super::window::extent;
 use crate::dispatch::try_apply_named;
 use crate::error::{InOp, OrPanic, require};
@@ -71,9 +72,7 @@ impl Tensor {
         let columns = |x: &Self| {
             let [height, width] = kernel.pair();
             let conv = options.groups(1).primitive([height, width], x.dtype())?;
-            let im2col = Im2col::new(&conv, four(x.shape()), [1, x.shape()[1], height, width])?;
-            let ([n, _, down, across], patches) = (im2col.result, im2col.patches(x)?);
-            Ok(patches.try_reshape([n, down * across, patches.size(2)])?.t())
+            ImageWindows::new(&conv, four(x.shape()), [height, width])?.unfold(x)
         };
         self.on_batch(2, columns).in_op("unfold").or_panic()
     }
@@ -89,15 +88,15 @@ impl Tensor {
             let images = [shape[0], shape[1] / taps, height, width];
             Layout::contiguous(&images).in_op("fold")?;
             let conv = options.groups(1).primitive(kernel, x.dtype())?;
-            let im2col = Im2col::new(&conv, images, [1, images[1], kernel[0], kernel[1]])?;
-            let [.., down, across] = im2col.result;
+            let windows = ImageWindows::new(&conv, images, kernel)?;
+            let [down, across] = windows.counts;
             require!(
                 down * across == shape[2],
                 "fold",
                 "there are {down} by {across} windows, but {} columns",
                 shape[2]
             );
-            im2col.images(&x.t().try_reshape([1, shape[0] * shape[2], shape[1]])?)
+            windows.fold(x)
         };
         self.on_batch(1, images).in_op("fold").or_panic()
     }

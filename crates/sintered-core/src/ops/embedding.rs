@@ -86,7 +86,13 @@ impl Tensor {
         if mode == BagMode::Max && len > 0 {
             return self.bag_maxima(ids, present).in_op(OP);
         }
-        let sums = self.bag_sums(ids, weights, present).in_op(OP)?;
+        // A sum in `f16` could overflow where the mean does not.
+        let may_overflow = mode == BagMode::Mean && self.dtype() == DType::F16;
+        let sums = match self.suits_sparse_product(ids, weights) && !may_overflow {
+            true => self.bag_sums_by_product(ids, weights, present),
+            false => self.bag_sums_by_gathering(ids, weights, present),
+        };
+        let sums = sums.in_op(OP)?;
         let mean = formula!(OP, |sum, count| sum / count.maximum(1.0).cast(sum.dtype()));
         Ok(match (mode, present) {
             (BagMode::Mean, Some(present)) => mean.apply(&[&sums, &present.sum_axis(Keep(1))]),
@@ -96,19 +102,16 @@ impl Tensor {
         .cast(self.dtype()))
     }
 
-    /// The weighted sum of the rows of each bag that are `present`, which is at least `f32`.
-    fn bag_sums(&self, ids: &Self, weights: Option<&Self>, present: Option<&Self>) -> Result<Self> {
-        let is_plain = |x: &Self| x.dtype() == DType::F32 && x.device() == ids.device();
+    fn suits_sparse_product(&self, ids: &Self, weights: Option<&Self>) -> bool {
+        let is_plain = |x: &Self| x.dtype() == self.dtype() && x.device() == ids.device();
         let sizes_fit = [self.shape()[0], ids.shape()[0]].into_iter().all(|size| i32::try_from(size).is_ok());
-        // The sparse product would copy any other table whole.
-        if is_plain(self)
-            && weights.is_none_or(is_plain)
-            && has_contiguous_rows(self.spec())
-            && sizes_fit
-            && !is_verbatim()
-        {
-            return self.bag_sums_by_product(ids, weights, present);
-        }
+        // The sparse product would copy a table whose rows have gaps, all of it.
+        let table_fits = has_contiguous_rows(self.spec()) || self.shape()[0] <= ids.numel();
+        is_plain(self) && weights.is_none_or(is_plain) && table_fits && sizes_fit && !is_verbatim()
+    }
+
+    /// The weighted sum of the rows of each bag that are `present`, which is at least `f32`.
+    fn bag_sums_by_gathering(&self, ids: &Self, weights: Option<&Self>, present: Option<&Self>) -> Result<Self> {
         let mut rows = self.rows_by_id(ids)?;
         if let Some(weights) = weights {
             rows = rows.try_mul(weights.unsqueeze(-1))?;
@@ -119,7 +122,7 @@ impl Tensor {
         Ok(rows.reduce(Reduction::Sum, AxisSet::from_iter([1]), Kind::of(self.dtype()).dtype())?.squeeze(1))
     }
 
-    /// The bags are the rows of a sparse matrix, so nothing is stored for each id, in either direction.
+    /// The same in the table's dtype. The bags are the rows of a sparse matrix, so nothing is stored for each id, in either direction.
     fn bag_sums_by_product(&self, ids: &Self, weights: Option<&Self>, present: Option<&Self>) -> Result<Self> {
         ids.check_ids("embedding_bag", self.shape()[0])?;
         let (mut ids, mut weights) = (ids.cast(DType::I32), weights.cloned());

@@ -37,6 +37,7 @@ mod slice;
 mod softmax;
 mod sort;
 mod split;
+mod unfold;
 mod view;
 mod window;
 

@@ -1,8 +1,11 @@
 //! Copies that move, repeat or blank out elements by their position.
 
 use sintered_ir::Dims;
-use sintered_ir::op::{ResampledAxis, Sampling};
+use sintered_ir::op::{ResampledAxis, Sampling, Triangle};
+use smallvec::smallvec;
 
+use crate::autograd::{BackwardStep, Gradients, Rules, Saves};
+use crate::dispatch::{Outputs, apply, try_apply};
 use crate::error::{InOp, OrPanic, require};
 use crate::tensor::{axis_set, existing_axis};
 use crate::{DType, Integer, Result, Shape, Tensor};
@@ -63,13 +66,13 @@ impl Tensor {
     /// ```
     #[track_caller]
     pub fn tril(&self, diagonal: impl Integer) -> Self {
-        self.diagonal_numbers("tril").or_panic().le(diagonal.wide()).where_cond(self, false)
+        self.triangle("tril", diagonal.wide(), true).or_panic()
     }
 
     /// As [`tril`](Self::tril), but zeroes what lies below the diagonal.
     #[track_caller]
     pub fn triu(&self, diagonal: impl Integer) -> Self {
-        self.diagonal_numbers("triu").or_panic().ge(diagonal.wide()).where_cond(self, false)
+        self.triangle("triu", diagonal.wide(), false).or_panic()
     }
 
     /// The main diagonal of the last two axes, as one axis.
@@ -77,7 +80,10 @@ impl Tensor {
     pub fn diagonal(&self) -> Self {
         assert!(self.rank() >= 2, "diagonal: needs a matrix or a batch of them, not shape {:?}", self.shape());
         let (rows, columns) = (self.size(-2), self.size(-1));
-        self.flatten_from(-2).try_slice(self.rank() - 2, 0, rows.min(columns), columns + 1).or_panic()
+        // A matrix and its transpose have one diagonal, and the one that is stored by rows needs no copy.
+        let is_by_columns = self.preferred_order().ends_with(&[self.rank() - 1, self.rank() - 2]);
+        let (matrices, step) = if is_by_columns { (self.t(), rows + 1) } else { (self.clone(), columns + 1) };
+        matrices.flatten_from(-2).try_slice(self.rank() - 2, 0, rows.min(columns), step).or_panic()
     }
 
     /// Turns each class into a new last axis of `i64` zeros, with 1 at that class.
@@ -114,10 +120,32 @@ impl Tensor {
         ResampledAxis { axis, old: self.shape()[axis], new: self.shape()[axis], sampling }
     }
 
-    /// For each place of a matrix, the diagonal that it lies on.
-    fn diagonal_numbers(&self, op: &str) -> Result<Self> {
+    fn triangle(&self, op: &str, diagonal: i64, lower: bool) -> Result<Self> {
         require!(self.rank() >= 2, op, "needs a matrix or a batch of them, not shape {:?}", self.shape());
-        let [rows, columns] = [-2, -1].map(|axis| Self::arange(self.size(axis)).to(self.device()));
-        columns.try_sub(rows.unsqueeze(1))
+        let triangle = Triangle { diagonal, lower };
+        if crate::trace::is_verbatim() || self.dtype() == DType::Bool && crate::trace::is_open() {
+            // A mask is better fused with what it masks.
+            return Ok(triangle.decompose(&[self])?.swap_remove(0));
+        }
+        Ok(try_apply(op, triangle, &[self])?.swap_remove(0))
+    }
+}
+
+impl Rules for Triangle {
+    fn saves(&self, _: &[bool]) -> Option<Saves> {
+        Some(Saves::NOTHING)
+    }
+
+    /// The same triangle of `g`.
+    fn vjp(&self, step: BackwardStep<'_>) -> Gradients {
+        smallvec![Some(apply("backward", self.clone(), &[step.g()]))]
+    }
+
+    fn decompose(&self, inputs: &[&Tensor]) -> Result<Outputs> {
+        let x = inputs[0];
+        let [rows, columns] = [-2, -1].map(|axis| Tensor::arange(x.size(axis)).to(x.device()));
+        let diagonals = columns.try_sub(rows.unsqueeze(1))?;
+        let is_kept = if self.lower { diagonals.le(self.diagonal) } else { diagonals.ge(self.diagonal) };
+        Ok(smallvec![is_kept.where_cond(x, false)])
     }
 }

@@ -121,8 +121,14 @@ impl SparseTensor {
     /// The whole matrix, in the dtype of the values or else as `f32`. Gradients flow back to the values.
     #[track_caller]
     pub fn to_dense(&self) -> Tensor {
-        let entries = self.parts().entries();
         let one = || self.ids.new_ones(()).cast(DType::F32);
+        if self.parts().offsets.is_none() && self.features > 0 {
+            // Padding adds a zero to the first feature.
+            let values = self.ids.ge(0).where_cond(self.values.clone().unwrap_or_else(one), 0.0);
+            let zeros = values.new_zeros(()).broadcast_to(&self.shape());
+            return zeros.scatter_add(1, &self.ids.clamp_min(0), &values);
+        }
+        let entries = self.parts().entries();
         let values = entries.live.where_cond(self.values.as_ref().map_or_else(one, Tensor::flatten), 0.0);
         let zeros = values.new_zeros(self.shape());
         if zeros.numel() == 0 {

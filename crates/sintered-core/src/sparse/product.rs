@@ -60,7 +60,7 @@ impl Parts<'_> {
     }
 
     /// `Sᵀ·g`.
-    fn transposed_times(self, g: &Tensor, features: usize) -> Tensor {
+    pub fn transposed_times(self, g: &Tensor, features: usize) -> Tensor {
         let (g, sparse) = (with_contiguous_rows(g), self.contiguous());
         let inputs = SparseMatmulGradInputs { gradient: &g, sparse: sparse.as_ref(), sum: None };
         try_apply_named(OP, SparseMatmulGrad { sparsity: self.sparsity(), features }, inputs).or_panic().swap_remove(0)

@@ -49,7 +49,7 @@ fn consecutive_ids(start: &Tensor, len: usize, device: crate::Device) -> Result<
     Tensor::arange(len).try_to(device)?.try_add(start.cast(DType::I64).try_reshape(())?)
 }
 
-fn replace(op: &str, state: &dyn State, axis: usize, ids: &Tensor, values: &Tensor) -> Result<()> {
+pub(super) fn replace(op: &str, state: &dyn State, axis: usize, ids: &Tensor, values: &Tensor) -> Result<()> {
     update(op, &[state], &mut |inputs: &mut StateValues| {
         let (index, size) = (inputs[0].entry_index(axis, ids)?, inputs[0].shape()[axis]);
         let (got, want) = (values.shape(), index.shape());

@@ -82,6 +82,16 @@ impl MasterWeight {
         formula!("master_weight", |_weight, master| master).update(&[weight], &[&master.tensor()]);
     }
 
+    /// As [`MasterWeight::update`], where `change` updates only the rows `ids`.
+    #[track_caller]
+    pub fn update_rows(&self, weight: &dyn State, ids: &Tensor, change: impl FnOnce(&dyn State)) {
+        let Some(master) = self.buffer_for(weight) else { return change(weight) };
+        let rows_of = |state: &dyn State| state.cell().value().index_select(0, &ids.clamp_min(0));
+        Self::resolving().update_rows(&[master], ids, &[&rows_of(weight)]);
+        change(master);
+        formula!("master_weight", |_weight, master| master).update_rows(&[weight], ids, &[&rows_of(master)]);
+    }
+
     /// The weight's unrounded value.
     #[track_caller]
     pub fn read(&self, weight: &dyn State) -> Tensor {

@@ -15,6 +15,7 @@ mod lock_order;
 mod master;
 mod mode;
 mod param;
+mod row_update;
 mod sparse_grad;
 
 pub(crate) use atomic::update_atomically;

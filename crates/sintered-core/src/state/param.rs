@@ -105,9 +105,14 @@ impl Param {
     /// no gradient, such as padding.
     #[doc(hidden)]
     pub fn lookup_rows(&self, ids: &Tensor, grad_ids: &Tensor) -> Result<Tensor> {
-        let table = self.tensor();
-        let rows = table.detach().try_index_select(0, ids)?;
-        Ok(attach_sparse_lookup(&table, self.sparse_grad_cells(), grad_ids, rows))
+        Ok(self.with_sparse_grad_of(grad_ids, self.0.value.value().try_index_select(0, ids)?))
+    }
+
+    /// `rows`, whose gradient becomes the sparse gradient of the rows `grad_ids` of this table. Those are as in
+    /// a [`SparseGrad`].
+    #[doc(hidden)]
+    pub fn with_sparse_grad_of(&self, grad_ids: &Tensor, rows: Tensor) -> Tensor {
+        attach_sparse_lookup(&self.tensor(), self.sparse_grad_cells(), grad_ids, rows)
     }
 
     /// The gradient, if it is sparse and has no dense part.

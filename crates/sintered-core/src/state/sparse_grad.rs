@@ -5,16 +5,19 @@ use std::sync::Arc;
 
 use super::cell::CellContent;
 use super::{StateCell, read_atomically, write_atomically};
-use crate::sparse::DistinctIds;
-use crate::{Result, Tensor};
+use crate::sparse::{DistinctIds, Parts};
+use crate::{DType, Result, Tensor};
 
 /// Some rows of a table's gradient. All other rows are zero.
 #[derive(Clone)]
 pub struct SparseGrad {
     /// The index of each row in the table, as an `i64` vector. A row with the index `-1` is ignored. Such padding keeps
     /// the shapes the same from batch to batch, so that the step can be compiled.
+    ///
+    /// Until it is merged it may also be a matrix, as for bags. Each row of values then goes to all the ids in that row of
+    /// the matrix, where no other id may follow a `-1`.
     pub ids: Tensor,
-    /// One entry for each id.
+    /// One row for each id, or for each row of ids.
     pub values: Tensor,
 }
 
@@ -22,13 +25,29 @@ impl SparseGrad {
     /// The sum of `parts` for a table of `height` rows, which PyTorch calls coalescing. The result has distinct ids in
     /// rising order, followed by `-1`s with rows of zeros. Its values are at least `f32`.
     pub fn merged(parts: &[Self], height: usize) -> Self {
-        let joined = |part: fn(&Self) -> Tensor| match parts {
-            [only] => part(only),
-            _ => Tensor::cat(&parts.iter().map(part).collect::<Vec<_>>(), 0),
+        let wide = |values: Tensor| values.cast(super::widened(values.dtype()));
+        let (all_ids, values) = match parts {
+            [only] => (only.ids.clone(), wide(only.values.clone())),
+            _ => {
+                let (ids, values): (Vec<_>, Vec<_>) =
+                    parts.iter().map(Self::by_single_ids).map(|part| (part.ids, wide(part.values))).unzip();
+                (Tensor::cat(&ids, 0), Tensor::cat(&values, 0))
+            }
         };
-        let DistinctIds { ids, slots } = DistinctIds::of(&joined(|part| part.ids.clone()), height);
-        let values = joined(|part| part.values.cast(super::widened(part.values.dtype())));
-        Self { values: Self { ids: slots, values }.to_dense(ids.numel()), ids }
+        let DistinctIds { ids, slots } = DistinctIds::of(&all_ids.flatten(), height);
+        // The sparse matrix that adds each row to its slots leaves out those that are -1.
+        let slots = slots.cast(DType::I32).reshape([all_ids.size(0), Self::ids_per_row(&all_ids)]);
+        let placing = Parts { ids: &slots, offsets: None, values: None };
+        Self { values: placing.transposed_times(&values, ids.numel()), ids }
+    }
+
+    fn ids_per_row(ids: &Tensor) -> usize {
+        ids.shape().get(1).copied().unwrap_or(1)
+    }
+
+    /// The same gradient with a vector of ids.
+    fn by_single_ids(&self) -> Self {
+        Self { ids: self.ids.flatten(), values: self.values.repeat_interleave(Self::ids_per_row(&self.ids), 0) }
     }
 
     /// From the contents of `SparseGradCells::cells`.
@@ -44,8 +63,9 @@ impl SparseGrad {
     /// The whole gradient of a table of `height` rows.
     pub fn to_dense(&self, height: usize) -> Tensor {
         // Padding is added to an extra row, which is then cut off.
-        let zeros = self.values.new_zeros([height + 1, self.values.shape()[1]]);
-        zeros.index_add(0, &self.ids.lt(0).where_cond(height as i64, &self.ids), &self.values).narrow(0, 0, height)
+        let Self { ids, values } = self.by_single_ids();
+        let zeros = values.new_zeros([height + 1, values.shape()[1]]);
+        zeros.index_add(0, &ids.lt(0).where_cond(height as i64, &ids), &values).narrow(0, 0, height)
     }
 }
 

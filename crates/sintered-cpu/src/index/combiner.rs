@@ -5,6 +5,7 @@ use sintered_ir::DType;
 use sintered_ir::op::Combine;
 
 use crate::simd::{Isa, Simd, prefetch_near};
+use crate::widen::Widen;
 
 /// Rows are moved in blocks of this many elements, which are a cache line of `f32`.
 pub(super) const BLOCK: usize = 16;
@@ -224,50 +225,6 @@ unsafe fn combine_array<A: Copy, T: Widen<A>, F: Operator<A>, const N: usize>(to
     unsafe { to.cast::<[A; N]>().write(totals) }
 }
 
-/// A value that converts to `A` exactly.
-trait Widen<A>: Copy {
-    fn widen(self) -> A;
-}
-
-impl<T: Copy> Widen<T> for T {
-    #[inline(always)]
-    fn widen(self) -> T {
-        self
-    }
-}
-
-impl Widen<f32> for bf16 {
-    #[inline(always)]
-    fn widen(self) -> f32 {
-        f32::from_bits(u32::from(self.to_bits()) << 16)
-    }
-}
-
-impl Widen<f32> for f16 {
-    /// It only selects, so it becomes vector code, and it makes no subnormal `f32`, which would be flushed.
-    #[inline(always)]
-    fn widen(self) -> f32 {
-        const EXPONENT_SHIFT: u32 = (127 - 15) << 23;
-        let (sign, magnitude) = (u32::from(self.to_bits()) & 0x8000, u32::from(self.to_bits()) & 0x7FFF);
-        let subnormal = (magnitude as i32 as f32 / (1 << 24) as f32).to_bits();
-        let normal = (magnitude << 13) + if magnitude >= 0x7C00 { 2 * EXPONENT_SHIFT } else { EXPONENT_SHIFT };
-        f32::from_bits(sign << 16 | if magnitude < 0x400 { subnormal } else { normal })
-    }
-}
-
-macro_rules! widen_through_f32 {
-    ($($float:ty),*) => {$(
-        impl Widen<f64> for $float {
-            #[inline(always)]
-            fn widen(self) -> f64 {
-                Widen::<f32>::widen(self).into()
-            }
-        }
-    )*};
-}
-
-widen_through_f32!(f32, bf16, f16);
-
 /// One [`Combine`], as a type.
 trait Operator<A> {
     fn combine(total: A, value: A) -> A;
@@ -293,23 +250,20 @@ macro_rules! operators {
     )*};
 }
 
+/// Testing for NaN apart leaves a choice that is one instruction, and not a branch that the processor cannot predict.
+#[inline(always)]
+fn unless_nan<T>(is_nan: bool, nan: T, chosen: T) -> T {
+    std::hint::select_unpredictable(is_nan, nan, chosen)
+}
+
 operators! {
     Replace for [u8, u16, u32, u64]: |_, value| value;
     Add for [f32, f64]: |total, value| total + value;
     Multiply for [f32, f64]: |total, value| total * value;
-    Max for [f32, f64]: |total, value| if (value > total) | value.is_nan() { value } else { total };
-    Min for [f32, f64]: |total, value| if (value < total) | value.is_nan() { value } else { total };
+    Max for [f32, f64]: |total, value| unless_nan(value.is_nan(), value, if value > total { value } else { total });
+    Min for [f32, f64]: |total, value| unless_nan(value.is_nan(), value, if value < total { value } else { total });
     Add for [i64, i32, u8]: |total, value| total.wrapping_add(value);
     Multiply for [i64, i32, u8]: |total, value| total.wrapping_mul(value);
     Max for [i64, i32, u8]: |total, value| total.max(value);
     Min for [i64, i32, u8]: |total, value| total.min(value);
-}
-
-#[cfg(test)]
-#[test]
-fn every_f16_widens_exactly() {
-    for half in (0..=u16::MAX).map(f16::from_bits) {
-        let wide: f32 = half.widen();
-        assert!(wide.to_bits() == half.to_f32().to_bits() || (wide.is_nan() && half.is_nan()), "{half}");
-    }
 }

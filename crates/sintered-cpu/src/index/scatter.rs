@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 use super::combiner::{Arrays, BATCH, IndexedLoop, Offsets};
 use super::destination::Destination;
 use super::row_cost;
-use super::slabs::{Ids, Slabs};
+use super::slabs::{Entry, EntryIds, Ids, Slabs};
 use super::transfer::Transfer;
 use crate::kernel::{Inputs, Kernel, Outputs, Selection, accept};
 use crate::simd::Isa;
@@ -48,9 +48,9 @@ impl Sharing {
         let transfer = Transfer::new(loops, Offsets { to: stride, from: 0 }, out.dtype.size());
         if let Some((list, len)) = transfer.as_row_list()
             && list.steps.to == 0
-            && list.size <= Slabs::MAX_VALUES
+            && list.size.max(out.shape()[indexed]) <= Slabs::LIMIT
         {
-            let slabs = Slabs::new(list.size, out.shape()[indexed], row_cost(len * out.dtype.size()));
+            let slabs = Slabs::new(list.size, out.shape()[indexed], row_cost(len * out.dtype.size()), None);
             if slabs.are_several() {
                 return Self::Rows { slabs, list, len, stride };
             }
@@ -69,11 +69,14 @@ impl Kernel for ScatterKernel {
                 // SAFETY: each argument spans its spec, from which the loops were made, and the indices are in range.
                 Sharing::Axis(transfer) => unsafe { transfer.run(combiner, *arrays, index) },
                 &Sharing::Rows { ref slabs, list, len, stride } => {
-                    let ids = Ids { elements: index, step: list.index_step };
-                    let row = |at: usize| Offsets { to: ids.get(at) * stride, from: at * list.steps.from };
-                    slabs.for_each_batch(ids, BATCH, &|positions| {
+                    let targets = Ids { elements: index, step: list.index_step };
+                    let row = |entry: &Entry| Offsets {
+                        to: entry.target as usize * stride,
+                        from: entry.position as usize * list.steps.from,
+                    };
+                    slabs.for_each_batch(EntryIds { targets, sources: targets }, BATCH, &|entries| {
                         let mut rows = SmallVec::<[Offsets; BATCH]>::new();
-                        rows.extend(positions.iter().map(|&position| row(position as usize)));
+                        rows.extend(entries.iter().map(row));
                         // SAFETY: as above, and each row of the result belongs to one thread.
                         unsafe { combiner.rows(*arrays, &rows, len) };
                     })?;

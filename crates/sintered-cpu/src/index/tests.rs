@@ -2,7 +2,8 @@
 
 use itertools::iproduct;
 use sintered_ir::backend::{InputLocation, Kernel};
-use sintered_ir::op::{ArgReduce, Combine, DistinctIds, Gather, Scatter};
+use sintered_ir::expr::{Binary, Builder, Instr};
+use sintered_ir::op::{ArgReduce, Combine, DistinctIds, Gather, Scatter, UpdateRows};
 use sintered_ir::{DType, Fault, Layout};
 
 use crate::backend::CheckedKernel;
@@ -179,6 +180,38 @@ fn arg_reduce_finds_the_first_extreme_and_nan_wins() {
                 let got = run(isa, ArgReduce { axis, largest }, &[&x]).unwrap();
                 assert_close(&got[0].values(), &want, 0.0, (&x.spec, axis, largest, isa));
             }
+        }
+    }
+}
+
+#[test]
+fn rows_are_updated_up_to_the_first_id_that_does_not_rise() {
+    let mut builder = Builder::default();
+    let [a, b, step] = [DType::F32, DType::BF16, DType::F32].map(|dtype| builder.input(dtype));
+    let sum = builder.push(Instr::Binary(Binary::Add, b, step));
+    let op = UpdateRows { expr: builder.finish(&[(sum, DType::F32), (a, DType::BF16)]) };
+    for (used, width, after) in iproduct!([0, 1, 290, 300], [1, 37], [-1.0, 0.0, 700.0]) {
+        let [a, b] = [(DType::F32, 1), (DType::BF16, 2)]
+            .map(|(dtype, seed)| integers(dtype, Layout::contiguous(&[700, width]).unwrap(), 50, seed));
+        let steps = integers(DType::F32, Layout::contiguous(&[300, width]).unwrap(), 50, 3);
+        let id = |at: usize| {
+            if at < used {
+                2.0 * at as f64
+            } else if used == 0 {
+                -1.0
+            } else {
+                after
+            }
+        };
+        let ids = Array::new(DType::I64, Layout::contiguous(&[300]).unwrap(), (0..300).map(id));
+        let (mut want_a, mut want_b, by) = (a.values(), b.values(), steps.values());
+        for (at, column) in iproduct!(0..used, 0..width) {
+            let place = 2 * at * width + column;
+            (want_a[place], want_b[place]) = (want_b[place] + by[at * width + column], want_a[place]);
+        }
+        for isa in Isa::available() {
+            let got = run(isa, op.clone(), &[&a, &b, &steps, &ids]).unwrap();
+            assert!([got[0].values(), got[1].values()] == [&want_a[..], &want_b], "{used} rows of {width} on {isa}");
         }
     }
 }

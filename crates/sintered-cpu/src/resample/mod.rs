@@ -1,4 +1,4 @@
-//! Flipping, rolling, padding and interpolating, and their gradients, in one pass over memory.
+//! Flipping, rolling, padding, interpolating and unfolding, and their gradients, in one pass over memory.
 //!
 //! The result is written a *line* at a time: its innermost resampled axis with whatever lies inside that, or else a run
 //! of contiguous elements. Two stages make a line, which is separable filtering:

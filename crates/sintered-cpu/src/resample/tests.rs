@@ -48,7 +48,7 @@ fn random_array(rng: &mut fastrand::Rng, dtype: DType, shape: &[usize]) -> Array
 
 fn random_axis(rng: &mut fastrand::Rng, axis: usize, old: usize) -> ResampledAxis {
     let (before, after, any) = (rng.usize(..old), rng.usize(..old), rng.usize(1..=2 * old + 1));
-    let (sampling, new) = match rng.u8(..8) {
+    let (sampling, new) = match rng.u8(..9) {
         0 => (Sampling::Flip, old),
         1 => (Sampling::Roll(before), old),
         2 => (Sampling::Reflect(before as i64), before + old + after),
@@ -56,6 +56,7 @@ fn random_axis(rng: &mut fastrand::Rng, axis: usize, old: usize) -> ResampledAxi
         4 => (Sampling::Wrap(before), before + old + after),
         5 => (Sampling::Nearest, any),
         6 => (Sampling::Linear(rng.bool()), any),
+        7 => (Sampling::Windows { count: old.div_ceil(2), stride: 2, dilation: 1 }, 2 * old.div_ceil(2)),
         _ => (Sampling::Cubic(rng.bool()), any),
     };
     ResampledAxis { axis, old, new, sampling }

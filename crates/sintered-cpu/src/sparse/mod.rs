@@ -1,4 +1,4 @@
-//! Products with a sparse matrix, in `f32`.
+//! Products with a sparse matrix. The tuned ones are in `f32`, and [`generic`] has the others.
 //!
 //! The product and the table's gradient are one loop: add up listed rows of a dense matrix in registers, one block of
 //! its columns at a time. [`sums`] reads the rows in place, and [`interleaved`] from a copy where they are much reused.
@@ -6,6 +6,7 @@
 //! every sum has a fixed order, which is the same in both loops.
 
 pub(crate) mod dots;
+mod generic;
 mod interleaved;
 mod lists;
 pub(crate) mod product;

@@ -1,13 +1,13 @@
 //! A sparse matrix times a table.
 
 use sintered_ir::op::{SparseMatmul, SparseMatmulInputs};
-use sintered_ir::{Fault, Spec};
+use sintered_ir::{DType, Fault, Spec};
 
 use super::interleaved::{self, BLOCK, REUSE, SortedList, WINDOW};
 use super::lists::{DenseShape, Lists, SparseShape};
 use super::sums::{Addend, ChunkGrid, RowSums};
 use super::{MULTIPLY_COST, SORTING_COST};
-use crate::kernel::{Inputs, Kernel, Outputs, Selection, accept, require_f32};
+use crate::kernel::{Inputs, Kernel, Outputs, Selection, accept};
 use crate::partition::{chunks_for, for_each_slice, tasks_to_fill_threads};
 use crate::pool::Disjoint;
 use crate::scratch::Workspace;
@@ -24,7 +24,9 @@ struct SparseProduct {
 
 pub(crate) fn select<'a>(isa: Isa, op: &'a SparseMatmul, inputs: &'a [Spec]) -> Selection<'a> {
     let SparseMatmulInputs { table, sparse, .. } = op.inputs(inputs);
-    require_f32(table)?;
+    if table.dtype != DType::F32 {
+        return super::generic::select_product(isa, op, inputs);
+    }
     accept(move || prepare(isa, op, SparseShape::of(sparse), DenseShape::of(table)))
 }
 

@@ -4,18 +4,23 @@
 //! each feature, and each feature's row of the result is then added to once for the group, not once for each use.
 
 use sintered_ir::op::{SparseMatmulGrad, SparseMatmulGradInputs};
-use sintered_ir::{Fault, Spec};
+use sintered_ir::{DType, Fault, Spec};
 
 use super::interleaved::{self, BLOCK, SortedList, WINDOW};
 use super::lists::{DenseShape, SparseShape};
 use super::sums::{Addend, ChunkGrid, RowSums, block_width};
 use super::transposition::Transposition;
 use super::{MULTIPLY_COST, SORTING_COST};
-use crate::kernel::{Input, Inputs, Kernel, Outputs, Selection, accept, require_f32};
+use crate::kernel::{Input, Inputs, Kernel, Outputs, Selection, accept};
 use crate::partition::{AxisSplit, chunks_for, for_each_range, for_each_slice, tasks_to_fill_threads};
 use crate::pool::Disjoint;
 use crate::scratch::Workspace;
 use crate::simd::Isa;
+
+/// With fewer entries for each feature, most lists of the transpose are empty or nearly so.
+const MIN_ENTRIES_PER_FEATURE: usize = 2;
+/// They could all have one feature, and a longer running `f32` sum drifts.
+const MAX_SCATTERED_ENTRIES: usize = 1 << 16;
 
 /// How the rows are grouped for one of the two inner loops.
 struct Grouping {
@@ -53,7 +58,11 @@ struct TableGradient {
 
 pub(crate) fn select<'a>(isa: Isa, op: &'a SparseMatmulGrad, inputs: &'a [Spec]) -> Selection<'a> {
     let SparseMatmulGradInputs { gradient, sparse, .. } = op.inputs(inputs);
-    require_f32(gradient)?;
+    let entries = sparse.ids.numel();
+    let is_quicker_to_scatter = entries <= MAX_SCATTERED_ENTRIES && entries < MIN_ENTRIES_PER_FEATURE * op.features;
+    if gradient.dtype != DType::F32 || is_quicker_to_scatter {
+        return super::generic::select_gradient(isa, op, inputs);
+    }
     accept(move || prepare(isa, op, SparseShape::of(sparse), DenseShape::of(gradient)))
 }
 

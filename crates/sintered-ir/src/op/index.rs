@@ -2,6 +2,7 @@
 
 use super::operands::operands;
 use super::{Primitive, check_axis, common_dtype, exactly};
+use crate::expr::Expr;
 use crate::{AxisSet, DType, Invalid, Layout, Spec, ensure};
 
 /// The index of the first largest or smallest element along an axis, which stays with size 1. NaN wins.
@@ -167,6 +168,56 @@ impl Primitive for DistinctIds {
         let [ids] = exactly(inputs)?;
         ensure!(*ids == Spec::contiguous(DType::I64, &[ids.numel()])?, "expected a contiguous i64 vector, not {ids}");
         Ok(vec![Spec::contiguous(DType::I64, &[ids.numel().min(self.limit)])?, ids.clone()])
+    }
+}
+
+/// Copies of some tables of one shape, in each of which the rows that a list of ids names are replaced by an expression
+/// of those rows. In place, it touches no others.
+///
+/// The inputs are the tables, the expression's other inputs, which broadcast to `[ids, columns]`, and the ids, as a
+/// contiguous vector. The list ends before the first id that is out of range or not above the one before, so the op cannot
+/// fail, and [`DistinctIds`] gives such a list.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct UpdateRows {
+    /// It has one output for each table.
+    pub expr: Expr,
+}
+
+impl UpdateRows {
+    /// The tables, the other inputs of the expression, and the ids.
+    pub fn inputs<'a, T>(&self, items: &'a [T]) -> (&'a [T], &'a [T], &'a T) {
+        let (tables, ids) = (self.expr.outputs().len(), self.expr.inputs().len());
+        (&items[..tables], &items[tables..ids], &items[ids])
+    }
+}
+
+impl Primitive for UpdateRows {
+    fn name(&self) -> &'static str {
+        "update_rows"
+    }
+
+    fn infer(&self, inputs: &[Spec]) -> Result<Vec<Spec>, Invalid> {
+        let (terms, results) = (self.expr.inputs(), self.expr.outputs());
+        let counts_fit = inputs.len() == terms.len() + 1 && (1..=terms.len()).contains(&results.len());
+        ensure!(counts_fit && !self.expr.can_fail(), "{:?} cannot update rows from {inputs:?}", self.expr);
+        ensure!(inputs.iter().zip(terms).all(|(input, &dtype)| input.dtype == dtype), "expected dtypes {terms:?}");
+        let (tables, others, ids) = self.inputs(inputs);
+        ensure!(*ids == Spec::contiguous(DType::I64, &[ids.numel()])?, "expected a contiguous i64 vector, not {ids}");
+        let fits = |(table, &(_, dtype)): (&Spec, _)| {
+            table.rank() == 2 && table.shape() == tables[0].shape() && table.dtype == dtype
+        };
+        ensure!(
+            tables.iter().zip(results).all(fits),
+            "{tables:?} are not matrices of one shape, with the dtypes of their results"
+        );
+        for other in others {
+            other.expand(&[ids.numel(), tables[0].shape()[1]])?;
+        }
+        Ok(tables.iter().map(|table| Spec::new(table.dtype, table.packed())).collect())
+    }
+
+    fn may_overwrite(&self, input: usize, output: usize) -> bool {
+        input == output
     }
 }
 

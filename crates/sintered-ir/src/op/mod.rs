@@ -37,10 +37,12 @@ pub use collective::{Carrier, Collective, Dispatch, Exchange, Phase};
 pub use custom::{Barrier, Custom, CustomKernel};
 pub use fused::{Fused, FusedSparseGrad, Pack, Packing};
 pub use grouped::{GroupedInputs, GroupedMatmul, GroupedMatmulGrad};
-pub use index::{ArgReduce, Combine, DistinctIds, DistinctIdsOutputs, Gather, GatherInputs, Scatter, ScatterInputs};
+pub use index::{
+    ArgReduce, Combine, DistinctIds, DistinctIdsOutputs, Gather, GatherInputs, Scatter, ScatterInputs, UpdateRows,
+};
 pub use indexed_map::{IndexedMap, IndexedMapInputs, RowSource, RowTarget};
 pub use map::{Fold, Map, Reduction};
-pub use movement::{Concat, Pad, View};
+pub use movement::{Concat, Pad, Triangle, View};
 pub use narrow::{NarrowMatmul, NarrowMatmulInputs};
 pub use operands::{OperandList, Operands};
 pub use pooling::{
@@ -152,7 +154,7 @@ macro_rules! with_primitives {
     ($then:ident) => {
         $then! {
             View, Map, ArgReduce, Concat, Pad, Gather, Scatter, Iota, Random,
-            Resample, DistinctIds, IndexedMap,
+            Resample, Triangle, DistinctIds, UpdateRows, IndexedMap,
             Attention, AttentionGrad,
             Scan, ArgSort, Check,
             Matmul, Conv, ConvInputGrad, ConvWeightGrad,

@@ -1,4 +1,4 @@
-//! Ops that rearrange elements by position: views, concatenation and padding.
+//! Ops that rearrange elements by position: views, concatenation, padding and triangles.
 
 use super::{Cut, Primitive, check_axis, common_dtype, exactly};
 use crate::{Dims, Invalid, Layout, Number, Spec, ensure};
@@ -129,5 +129,26 @@ impl Primitive for Pad {
         let layout = Layout::ordered(&self.shape, &x.order())?;
         self.interior(&layout, x.shape())?;
         Ok(vec![Spec::new(x.dtype, layout)])
+    }
+}
+
+/// Keeps the elements on one side of a diagonal of the last two axes, and on it. The others become zeros.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Triangle {
+    /// The column minus the row, along that diagonal.
+    pub diagonal: i64,
+    /// Whether what lies below it is kept.
+    pub lower: bool,
+}
+
+impl Primitive for Triangle {
+    fn name(&self) -> &'static str {
+        if self.lower { "tril" } else { "triu" }
+    }
+
+    fn infer(&self, inputs: &[Spec]) -> Result<Vec<Spec>, Invalid> {
+        let [x] = exactly(inputs)?;
+        ensure!(x.rank() >= 2, "needs a matrix or a batch of them, not shape {:?}", x.shape());
+        Ok(vec![Spec::new(x.dtype, x.packed())])
     }
 }

@@ -25,6 +25,15 @@ pub enum Sampling {
     Linear(bool),
     /// As `Linear`, by cubic convolution (Keys, 1981) with a coefficient of -0.75.
     Cubic(bool),
+    /// Sliding windows: the first tap of each window, then the second of each, and so on.
+    Windows {
+        /// How many windows there are.
+        count: usize,
+        /// The distance between two windows.
+        stride: usize,
+        /// The distance between two taps.
+        dilation: usize,
+    },
 }
 
 /// How one axis is resampled.
@@ -66,6 +75,10 @@ impl ResampledAxis {
                 place.min(2 * (old - 1) - place)
             }
             Sampling::Replicate(before) => place.saturating_sub(before),
+            Sampling::Windows { count, stride, dilation } => {
+                let (tap, window) = (at / count.max(1), at % count.max(1));
+                tap.saturating_mul(dilation).saturating_add(window.saturating_mul(stride)).min(self.old) as i64
+            }
             Sampling::Nearest => (at as u128 * self.old as u128 / self.new as u128) as i64,
             Sampling::Linear(aligned) => return self.window(at, aligned, 1, |distance| 1.0 - distance),
             Sampling::Cubic(aligned) => return self.window(at, aligned, 2, cubic),
@@ -97,7 +110,7 @@ fn cubic(distance: f64) -> f64 {
     }
 }
 
-/// Flips, rolls, pads or interpolates some axes of its input, whose order in memory the result keeps.
+/// Flips, rolls, pads, interpolates or unfolds some axes of its input, whose order in memory the result keeps.
 ///
 /// This is a linear map, so its derivative is its transpose, which is the same op.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -123,6 +136,7 @@ impl Primitive for Resample {
             Some(Sampling::Flip) => "flip",
             Some(Sampling::Roll(_)) => "roll",
             Some(Sampling::Reflect(_) | Sampling::Replicate(_) | Sampling::Wrap(_)) => "pad",
+            Some(Sampling::Windows { .. }) => "unfold",
             _ => "interpolate",
         }
     }
@@ -139,7 +153,7 @@ impl Primitive for Resample {
             ensure!(fits && !is_repeated, "cannot resample axis {axis} of shape {:?} from {from} to {to}", x.shape());
             shape[axis] = to;
         }
-        if !self.only_copies() {
+        if self.axes.iter().any(ResampledAxis::blends) {
             check_float(x.dtype)?;
         }
         Ok(vec![Spec::new(x.dtype, Layout::ordered(&shape, &x.order())?)])

@@ -4,7 +4,7 @@ use sintered_core::internal::{InOp, OrPanic, padding_row};
 
 use super::Layer;
 use super::weights::{WeightRng, with_shape_checked};
-use crate::{BagMode, DType, Module, Param, Result, Tensor};
+use crate::{BagMode, DType, Keep, Module, Param, Result, Tensor};
 
 /// A learned table with a row for each id.
 #[derive(Debug, Module)]
@@ -51,11 +51,14 @@ impl EmbeddingTable {
         self.sparse_grad && table.requires_grad() && ids.dtype().is_integer() && ids.numel() > 0
     }
 
-    /// The rows `rows_read`, whose gradient is the sparse gradient of the rows `ids`. An id of `-1` gets none.
+    /// These `i64` ids with `-1`, which gets no gradient, for the padding.
+    fn without_padding(&self, ids: &Tensor) -> Tensor {
+        self.padding_idx.map_or_else(|| ids.clone(), |padding| ids.eq(padding).where_cond(-1, ids))
+    }
+
+    /// The rows `rows_read`, whose gradient is the sparse gradient of the rows `ids`.
     fn rows_with_sparse_grad(&self, ids: &Tensor, rows_read: &Tensor) -> Result<Tensor> {
-        let rows_with_grad =
-            self.padding_idx.map_or_else(|| ids.clone(), |padding| ids.eq(padding).where_cond(-1, ids));
-        self.weight.lookup_rows(rows_read, &rows_with_grad).in_op("embedding")
+        self.weight.lookup_rows(rows_read, &self.without_padding(ids)).in_op("embedding")
     }
 
     fn look_up(&self, ids: &Tensor) -> Result<Tensor> {
@@ -67,13 +70,31 @@ impl EmbeddingTable {
         self.rows_with_sparse_grad(&flat_ids, &flat_ids)?.try_reshape([ids.shape(), &table.shape()[1..]].concat())
     }
 
-    /// For a sparse gradient, it first gathers a small table of the rows that are used, and pools those. The gradient of
-    /// the small table is then the sparse gradient of the whole one.
     fn pool(&self, ids: &Tensor, mode: BagMode, weights: Option<&Tensor>) -> Result<Tensor> {
         let table = self.weight.tensor();
         if !self.is_sparse_for(&table, ids) {
             return table.try_embedding_bag(ids, mode, weights, self.padding_idx);
         }
+        // A sum in `f16` could overflow where the mean does not.
+        let is_plain_sum = mode == BagMode::Sum || (mode == BagMode::Mean && table.dtype() != DType::F16);
+        if !is_plain_sum || weights.is_some() {
+            return self.pool_used_rows(&table, ids, mode, weights);
+        }
+        // The table is read in place, and each row of a bag gets the gradient of the bag's sum.
+        let sums = table.detach().try_embedding_bag(ids, BagMode::Sum, None, self.padding_idx)?;
+        let mut ids = ids.cast(DType::I64);
+        if self.padding_idx.is_some() {
+            // The padding must come last in each bag.
+            ids = -(-self.without_padding(&ids)).sort(1).0;
+        }
+        let sums = self.weight.with_sparse_grad_of(&ids, sums);
+        let counts = || ids.ge(0).sum_axis(Keep(1)).clamp_min(1).cast(table.dtype());
+        Ok(if mode == BagMode::Mean { sums / counts() } else { sums })
+    }
+
+    /// Gathers a small table of the rows that are used, and pools those. The gradient of the small table is then the
+    /// sparse gradient of the whole one.
+    fn pool_used_rows(&self, table: &Tensor, ids: &Tensor, mode: BagMode, weights: Option<&Tensor>) -> Result<Tensor> {
         let flat_ids = ids.flatten().cast(DType::I64);
         flat_ids.check_ids("embedding", table.shape()[0])?;
         let (mut used, mut slots) = flat_ids.distinct_ids(table.shape()[0]);

@@ -2,9 +2,7 @@
 //!
 //! Those tensors are at least `f32`. A 16-bit parameter is updated through an `f32` master weight.
 
-use sintered_core::internal::{
-    MasterWeight, OrPanic, SparseGrad, formula, trace, update_condition, widened, without_update_condition,
-};
+use sintered_core::internal::{MasterWeight, OrPanic, SparseGrad, formula, trace, widened};
 use smallvec::SmallVec;
 
 use crate::module::{Copier, Visitor};
@@ -59,44 +57,13 @@ impl ParamState {
     /// then `inputs`.
     #[track_caller]
     pub fn update_rows(&self, grad: &SparseGrad, rule: &Formula, inputs: &[&dyn Operand], bounds: Option<&[Hyper; 2]>) {
-        // The ids end in padding of -1. Each such entry repeats the last real one, so that all writes to a row agree.
-        // If there is no real one, they write row 0 unchanged.
-        let last_real = (grad.ids.ge(0).sum() - 1).clamp_min(0);
-        let entries = Tensor::arange(grad.ids.numel()).to(last_real.device()).minimum(&last_real);
-        let (ids, grad_rows) = (grad.ids.index_select(0, &entries), grad.values.index_select(0, &entries));
-        let (mut should_change, ids) = (ids.ge(0).unsqueeze(1), ids.clamp_min(0));
-        if let Some(condition) = update_condition() {
-            should_change = should_change.logical_and(condition);
-        }
-
-        let rows_of = |buffer: &Buffer| buffer.tensor().index_select(0, &ids);
-        let mut old = vec![self.param.tensor().detach().index_select(0, &ids)];
-        let master = self.master.buffer_for(&self.param);
-        if let Some(master) = master {
-            old[0] = MasterWeight::resolve(&rows_of(master), &old[0]);
-        }
-        for (_, buffer) in &self.buffers {
-            old.push(rows_of(buffer));
-        }
-
-        let mut terms: Vec<&dyn Operand> = old.iter().map(|rows| rows as &dyn Operand).collect();
-        terms.push(&grad_rows);
+        let mut terms = vec![&grad.values as &dyn Operand];
         terms.extend_from_slice(inputs);
-        let mut new = rule.apply_all(&terms);
-        if let Some([min, max]) = bounds {
-            new[0] = new[0].clamp(min, max);
-        }
-
-        // The update condition is applied to the rows here, which is cheaper than applying it to the whole table.
-        let new_rows = |index: usize| should_change.where_cond(new[index].cast(old[index].dtype()), &old[index]);
-        without_update_condition(|| {
-            let weights = new_rows(0);
-            if let Some(master) = master {
-                master.set_entries(0, &ids, &weights);
-            }
-            self.param.set_entries(0, &ids, &weights.cast(self.param.dtype()));
-            for (index, (_, buffer)) in self.buffers.iter().enumerate() {
-                buffer.set_entries(0, &ids, &new_rows(index + 1));
+        self.master.update_rows(&self.param, &grad.ids, |weight| {
+            rule.update_rows(&self.weight_and_buffers(weight), &grad.ids, &terms);
+            if let Some([min, max]) = bounds {
+                let clip = formula!("clip_weights", |p, min, max| p.maximum(min).minimum(max));
+                clip.update_rows(&[weight], &grad.ids, &[min, max]);
             }
         });
     }

@@ -45,26 +45,43 @@ fn ties_share_the_gradient_of_a_maximum_even_at_minus_infinity() {
     assert_close(&gradients(true), &[1.0 / 3.0, 1.0, 1.0 / 3.0, 1.0 / 3.0, 0.0], 1e-15, "with it");
 }
 
+/// A bag of each row of `ids`, from ordinary ops.
+fn plain_bags(table: &Tensor, ids: &Tensor, mode: BagMode, weights: Option<&Tensor>, padding: Option<i64>) -> Tensor {
+    let (present, rows) = (ids.ne(padding.unwrap_or(-1)).unsqueeze(-1), table.embedding(ids, None));
+    let kept = present.where_cond(&rows, 0.0);
+    match (mode, weights) {
+        (BagMode::Max, _) => present.any_axis(1).where_cond(present.where_cond(rows, -9.0).max_axis(1), 0.0),
+        (BagMode::Mean, _) => kept.sum_axis(1) / present.sum_axis(1).clamp_min(1).cast(table.dtype()),
+        (_, Some(weights)) => (kept * weights.unsqueeze(-1)).sum_axis(1),
+        _ => kept.sum_axis(1),
+    }
+}
+
 #[test]
-fn bags_on_the_sparse_product_match_those_that_gather() {
+fn bags_and_their_dense_and_sparse_gradients_match_ordinary_ops() {
     let ids = Tensor::new([[1i64, 4, 1], [2, 0, 3], [2, 2, 2], [5, 2, 5]]);
-    for (mode, is_weighted) in
-        [(BagMode::Sum, true), (BagMode::Sum, false), (BagMode::Mean, false), (BagMode::Max, false)]
-    {
-        for padding in [None, Some(2)] {
-            let results = |dtype| {
-                // Padding is left out, whatever its row holds.
-                let is_padding = Tensor::arange(6).eq(padding.unwrap_or(-1)).unsqueeze(1);
-                let table = seeded(&[6, 19], 1).masked_fill(is_padding, f64::NAN).cast(dtype).with_grad();
-                let weights = seeded(&[4, 3], 2).cast(dtype).with_grad();
-                let y = table.embedding_bag(&ids, mode, is_weighted.then_some(&weights), padding);
-                let gradients = grad(&(y.sin().sum() + weights.sum()), &[&table, &weights]);
-                let of_weights = gradients[1].masked_fill(ids.eq(padding.unwrap_or(-1)), 0.0);
-                Tensor::cat(&[y.flatten(), gradients[0].flatten(), of_weights.flatten()], 0)
-            };
-            let got = results(DType::F32);
-            assert!(values(&got).iter().all(|value| value.is_finite()));
-            assert_close(&got, &values(&results(DType::F64)), 1e-5, (mode, is_weighted, padding));
+    let modes = [(BagMode::Sum, true), (BagMode::Sum, false), (BagMode::Mean, false), (BagMode::Max, false)];
+    for ((mode, is_weighted), padding) in modes.into_iter().flat_map(|mode| [(mode, None), (mode, Some(2))]) {
+        // Padding is left out, whatever its row holds. The numbers are exact in every dtype.
+        let is_padding = Tensor::arange(6).eq(padding.unwrap_or(-1)).unsqueeze(1);
+        let [table, weights, g] =
+            [([6, 45], 1), ([4, 3], 2), ([4, 45], 3)].map(|(shape, seed)| (seeded(&shape, seed) * 4.0).round() / 4.0);
+        let table = (table + Tensor::arange(6).unsqueeze(1).cast(DType::F64) / 32.0)
+            .masked_fill(is_padding, f64::NAN)
+            .with_grad();
+        let want = plain_bags(&table, &ids, mode, is_weighted.then_some(&weights), padding);
+        let want_gradient = grad(&(&want * &g).sum(), &[&table]).remove(0);
+        for (dtype, tolerance) in [(DType::F64, 1e-12), (DType::F32, 1e-6), (DType::BF16, 2e-2), (DType::F16, 2e-3)] {
+            for (is_sparse, learns_weights) in [(false, false), (true, false), (true, true)] {
+                let mut layer = EmbeddingBag::new(6, 45).mode(mode).with_weight(Param::new(table.detach().cast(dtype)));
+                layer = padding.into_iter().fold(layer, EmbeddingBag::padding_idx).sparse_grad(is_sparse);
+                let weights = if learns_weights { weights.cast(dtype).with_grad() } else { weights.cast(dtype) };
+                let got = if is_weighted { layer.forward_weighted(&ids, &weights) } else { layer.forward(&ids) };
+                (&got * g.cast(dtype)).sum().backward();
+                let case = (mode, is_weighted, padding, dtype, is_sparse, learns_weights);
+                assert_close(&got, &values(&want), tolerance, case);
+                assert_close(&layer.weight().grad().unwrap(), &values(&want_gradient), tolerance, case);
+            }
         }
     }
 }

@@ -4,7 +4,7 @@ use sintered_ir::op::IndexedMap;
 use sintered_ir::{Fault, Spec};
 use smallvec::SmallVec;
 
-use super::tiles::Tiles;
+use super::tiles::{TileRows, Tiles};
 use crate::kernel::{FirstFault, Inputs, Kernel, Outputs};
 use crate::partition::for_each_range;
 use crate::pool::Disjoint;
@@ -55,7 +55,8 @@ impl Kernel for GatheringMap {
                 }
                 let scratch = scratch.slice(tiles.scratch_bytes);
                 // SAFETY: the rows exist, and the ids have been checked.
-                let outcome = unsafe { tiles.run(&**kernel, (rows.start, rows), inputs, scratch, Outputs(&mut parts)) };
+                let outcome =
+                    unsafe { tiles.run(&**kernel, &TileRows::Neighbours(rows), inputs, scratch, Outputs(&mut parts)) };
                 first_fault.note(number, outcome);
             }
         });

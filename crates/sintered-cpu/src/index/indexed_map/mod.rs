@@ -17,13 +17,12 @@ use sintered_ir::op::{IndexedMap, RowSource};
 use self::gathering::GatheringMap;
 use self::scattering::ScatteringMap;
 use self::tiles::{is_copied, row_bytes, row_span};
+use super::MAX_ROW_BYTES;
 use super::destination::Destination;
 use super::slabs::Slabs;
 use crate::kernel::{Selection, accept};
 use crate::simd::Isa;
 
-/// The most bytes of a tile that has a single row. It still fits the second-level cache.
-const MAX_ROW_BYTES: usize = 256 << 10;
 const CHECKED: &str = "the op passed its shape rule";
 
 pub(crate) fn select<'a>(isa: Isa, op: &'a IndexedMap, inputs: &'a [Spec], outputs: &'a [Spec]) -> Selection<'a> {
@@ -40,6 +39,7 @@ pub(crate) fn select<'a>(isa: Isa, op: &'a IndexedMap, inputs: &'a [Spec], outpu
         return accept(move || Box::new(GatheringMap::new(isa, op, inputs, outputs)));
     };
     Destination::check(isa, op.scatter.expect("it has a target"), target.x)?;
-    NoKernel::unless(op.rows() <= Slabs::MAX_VALUES, "there are too many rows to sort")?;
+    let most_rows = inputs.iter().map(|input| input.shape()[0]).max().unwrap_or(0);
+    NoKernel::unless(most_rows <= Slabs::LIMIT, "there are too many rows to sort")?;
     accept(move || Box::new(ScatteringMap::new(isa, op, inputs)))
 }

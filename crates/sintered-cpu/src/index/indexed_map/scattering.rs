@@ -7,10 +7,10 @@ use sintered_ir::{Fault, Spec};
 use smallvec::SmallVec;
 
 use super::CHECKED;
-use super::tiles::{Tiles, first_rows};
+use super::tiles::{TileRows, Tiles, first_rows};
 use crate::index::combiner::{Arrays, BATCH, Combiner, Offsets};
 use crate::index::destination::Destination;
-use crate::index::slabs::{Ids, Slabs};
+use crate::index::slabs::{Entry, EntryIds, Ids, Slabs};
 use crate::kernel::{FirstFault, Inputs, Kernel, Outputs};
 use crate::scratch::ThreadScratch;
 use crate::simd::Isa;
@@ -45,7 +45,7 @@ impl ScatteringMap {
         Self {
             map,
             destination: Destination::new(isa, combine, 0, target.x, target.ids),
-            slabs: Slabs::new(op.rows(), target.x.shape()[0], tiles.row_cost),
+            slabs: Slabs::new(op.rows(), target.x.shape()[0], tiles.row_cost, Some(results.bytes() / op.rows())),
             x: positions.x,
             ids: (positions.ids, target.ids.strides()[0]),
             row_len: results.numel() / op.rows(),
@@ -54,21 +54,20 @@ impl ScatteringMap {
     }
 
     /// # Safety
-    /// The positions must be at most a tile of rows that exist, and all ids must have been checked. Nothing else may use
+    /// The entries must be at most a tile of rows that exist, and all ids must have been checked. Nothing else may use
     /// the rows of the totals that they land on.
     unsafe fn run_tile(
         &self,
-        positions: &[u32],
+        (entries, ids): (&[Entry], EntryIds<'_>),
         inputs: Inputs<'_>,
         combiner: &Combiner,
-        totals: *mut u8,
+        totals: &Arrays,
     ) -> Result<(), Fault> {
-        let (ids, len) = (self.ids(inputs), self.row_len);
-        let rows = positions.iter().map(|&position| position as usize);
-        let to = |number: usize| ids.get(positions[number] as usize) * len;
+        let (rows, len) = (&TileRows::Sorted(entries, ids), self.row_len);
+        let to = |number: usize| entries[number].target as usize * len;
         let Some((kernel, results)) = &self.map else {
             let source = &self.tiles.sources[0];
-            let arrays = Arrays { to: totals, from: inputs.get::<u8>(source.input).as_ptr() };
+            let arrays = Arrays { from: inputs.get::<u8>(source.input).as_ptr(), ..*totals };
             // SAFETY: the caller's promise.
             source.list_rows(inputs, rows, to, |rows| unsafe { combiner.rows(arrays, rows, len) });
             return Ok(());
@@ -77,30 +76,27 @@ impl ScatteringMap {
         let (copies, results) = scratch.slice::<u8>(results.end).split_at_mut(results.start);
         // The map always runs on a whole tile. It cannot fail, so the rows after a short one may hold anything.
         // SAFETY: the caller's promise.
-        unsafe { self.tiles.run(&**kernel, (0, rows), inputs, copies, Outputs(&mut [&mut *results])) }?;
+        unsafe { self.tiles.run(&**kernel, rows, inputs, copies, Outputs(&mut [&mut *results])) }?;
         let mut rows = SmallVec::<[Offsets; BATCH]>::new();
-        rows.extend((0..positions.len()).map(|number| Offsets { to: to(number), from: number * len }));
+        rows.extend((0..entries.len()).map(|number| Offsets { to: to(number), from: number * len }));
         // SAFETY: the caller's promise, and the results are a tile of contiguous rows.
-        unsafe { combiner.rows(Arrays { to: totals, from: results.as_ptr() }, &rows, len) };
+        unsafe { combiner.rows(Arrays { from: results.as_ptr(), ..*totals }, &rows, len) };
         Ok(())
-    }
-
-    fn ids<'a>(&self, inputs: Inputs<'a>) -> Ids<'a> {
-        Ids { elements: inputs.get(self.ids.0), step: self.ids.1 }
     }
 }
 
 impl Kernel for ScatteringMap {
     fn run(&self, inputs: Inputs<'_>, mut outputs: Outputs<'_, '_>) -> Result<(), Fault> {
         self.tiles.check_ids(inputs)?;
-        let (ids, batch) = (self.ids(inputs), if self.map.is_some() { self.tiles.rows } else { BATCH });
-        self.destination.run(inputs.0[self.x], ids.elements, outputs.take(0), &|combiner, totals| {
+        let targets = Ids { elements: inputs.get(self.ids.0), step: self.ids.1 };
+        let ids = EntryIds { targets, sources: self.tiles.other_ids(inputs, targets) };
+        let batch = if self.map.is_some() { self.tiles.rows } else { BATCH };
+        self.destination.run(inputs.0[self.x], targets.elements, outputs.take(0), &|combiner, totals| {
             let (totals, first_fault) = (&Arrays { to: totals, from: std::ptr::null() }, FirstFault::default());
-            self.slabs.for_each_batch(ids, batch, &|positions| {
-                let totals = *totals;
+            self.slabs.for_each_batch(ids, batch, &|entries| {
                 // SAFETY: all ids have been checked, and each row of the result belongs to one thread.
-                first_fault
-                    .note(positions[0] as usize, unsafe { self.run_tile(positions, inputs, combiner, totals.to) });
+                let outcome = unsafe { self.run_tile((entries, ids), inputs, combiner, totals) };
+                first_fault.note(entries[0].position as usize, outcome);
             })?;
             first_fault.into_result().map_err(|(_, fault)| fault)
         })

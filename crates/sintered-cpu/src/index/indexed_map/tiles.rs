@@ -9,13 +9,12 @@ use smallvec::SmallVec;
 use super::CHECKED;
 use crate::index::bounds::IndexBounds;
 use crate::index::combiner::{Arrays, BATCH, Combiner, Offsets};
-use crate::index::row_cost;
+use crate::index::slabs::{Entry, EntryIds, Ids};
+use crate::index::{TILE_BYTES, row_cost};
 use crate::kernel::{Input, Inputs, Kernel, Outputs};
+use crate::partition::subranges;
 use crate::pool;
 use crate::simd::Isa;
-
-/// The bytes of a tile's rows in all its operands.
-const TILE_BYTES: usize = 64 << 10;
 
 /// One input of the map.
 pub(super) struct Source {
@@ -138,14 +137,23 @@ impl Tiles {
         lookups.try_for_each(|lookup| lookup.bounds.check(inputs.get(lookup.input)))
     }
 
-    /// Runs `kernel` on these rows of the map, which are at most a tile. Inputs that are not copied start at `first`.
+    /// The first ids, other than `targets`, that name one row of a table for each row of the map. Failing that, `targets`.
+    pub fn other_ids<'a>(&self, inputs: Inputs<'a>, targets: Ids<'a>) -> Ids<'a> {
+        self.sources
+            .iter()
+            .filter_map(|source| source.single_ids(inputs))
+            .find(|ids| !ids.is(targets))
+            .unwrap_or(targets)
+    }
+
+    /// Runs `kernel` on these rows of the map, which are at most a tile.
     ///
     /// # Safety
     /// The rows must exist, and the ids must have been checked.
     pub unsafe fn run(
         &self,
         kernel: &dyn Kernel,
-        (first, rows): (usize, impl Iterator<Item = usize> + Clone),
+        rows: &TileRows<'_>,
         inputs: Inputs<'_>,
         scratch: &mut [u8],
         outputs: Outputs<'_, '_>,
@@ -155,13 +163,10 @@ impl Tiles {
             let arrays =
                 Arrays { to: scratch[bytes.clone()].as_mut_ptr(), from: inputs.get::<u8>(source.input).as_ptr() };
             // SAFETY: the caller's promise, and the scratch memory has room for a tile.
-            source.list_rows(
-                inputs,
-                rows.clone(),
-                |copy| copy * len,
-                |rows| unsafe { combiner.rows(arrays, rows, *len) },
-            );
+            source.list_rows(inputs, rows, |copy| copy * len, |rows| unsafe { combiner.rows(arrays, rows, *len) });
         }
+        // Where the rows are sorted, only inputs that are the same for all of them are not copied.
+        let first = if let TileRows::Neighbours(rows) = rows { rows.start } else { 0 };
         let mut reads = SmallVec::<[Input<'_>; 24]>::new();
         for Source { input, stride, element_bytes, copy } in &self.sources {
             reads.push(Input::Bytes(match copy {
@@ -173,31 +178,78 @@ impl Tiles {
     }
 }
 
+/// The rows of the map that make a tile.
+pub(super) enum TileRows<'a> {
+    Neighbours(Range<usize>),
+    Sorted(&'a [Entry], EntryIds<'a>),
+}
+
 impl Source {
-    /// Gives `visit`, a batch at a time, the rows of this input that these rows of the map read. The `n`th goes `to(n)`.
+    fn lookup(&self) -> Option<&Lookup> {
+        self.copy.as_ref()?.lookup.as_ref()
+    }
+
+    /// Its ids, if each row of the map has one.
+    fn single_ids<'a>(&self, inputs: Inputs<'a>) -> Option<Ids<'a>> {
+        let lookup = self.lookup().filter(|lookup| lookup.per_row == 1)?;
+        Some(Ids { elements: inputs.get(lookup.input), step: lookup.steps[0] })
+    }
+
+    /// Gives `visit`, a batch at a time, the rows of this input that a tile reads. The `n`th goes `to(n)`.
     #[inline(always)]
     pub fn list_rows(
         &self,
         inputs: Inputs<'_>,
-        rows: impl Iterator<Item = usize>,
+        rows: &TileRows<'_>,
         to: impl Fn(usize) -> usize,
         visit: impl Fn(&[Offsets]),
     ) {
-        let (mut batch, mut listed) = ([Offsets::default(); BATCH], 0);
-        let mut list = |row: usize| {
-            batch[listed % BATCH] = Offsets { to: to(listed), from: row * self.stride };
-            listed += 1;
-            if listed % BATCH == 0 {
-                visit(&batch);
-            }
+        let count = match rows {
+            TileRows::Neighbours(rows) => rows.len(),
+            TileRows::Sorted(entries, _) => entries.len(),
         };
-        match self.copy.as_ref().and_then(|copy| copy.lookup.as_ref()) {
-            None => rows.for_each(list),
-            Some(&Lookup { input, per_row, steps: [down, across], .. }) => {
-                let ids = inputs.get::<i64>(input);
-                rows.for_each(|row| (0..per_row).for_each(|at| list(ids[row * down + at * across] as usize)));
+        let mut batch = [Offsets::default(); BATCH];
+        for numbers in subranges(0..count * self.lookup().map_or(1, |lookup| lookup.per_row), BATCH) {
+            let batch = &mut batch[..numbers.len()];
+            self.find_rows(inputs, rows, numbers.start, batch);
+            batch.iter_mut().zip(numbers).for_each(|(row, number)| row.to = to(number));
+            visit(batch);
+        }
+    }
+
+    /// Sets where each of the rows that a tile reads, from its `first` on, lies in this input.
+    #[inline(never)]
+    fn find_rows(&self, inputs: Inputs<'_>, rows: &TileRows<'_>, first: usize, batch: &mut [Offsets]) {
+        #[inline(always)]
+        fn fill(batch: &mut [Offsets], stride: usize, rows: impl Iterator<Item = usize>) {
+            batch.iter_mut().zip(rows).for_each(|(offsets, row)| offsets.from = row * stride);
+        }
+        let (stride, single_ids) = (self.stride, self.single_ids(inputs));
+        match (rows, self.lookup(), single_ids) {
+            (TileRows::Neighbours(rows), _, Some(ids)) => {
+                fill(batch, stride, (rows.start + first..).map(|row| ids.get(row)))
+            }
+            (TileRows::Sorted(entries, carried), _, Some(ids)) if ids.is(carried.targets) => {
+                fill(batch, stride, entries[first..].iter().map(|entry| entry.target as usize));
+            }
+            (TileRows::Sorted(entries, carried), _, Some(ids)) if ids.is(carried.sources) => {
+                fill(batch, stride, entries[first..].iter().map(|entry| entry.source as usize));
+            }
+            (TileRows::Neighbours(rows), None, _) => fill(batch, stride, rows.start + first..),
+            (TileRows::Sorted(entries, _), None, _) => {
+                fill(batch, stride, entries[first..].iter().map(|entry| entry.position as usize))
+            }
+            (_, Some(&Lookup { input, per_row, steps: [down, across], .. }), _) => {
+                let (ids, mut number, mut within) = (inputs.get::<i64>(input), first / per_row, first % per_row);
+                for offsets in batch {
+                    let row = match rows {
+                        TileRows::Neighbours(rows) => rows.start + number,
+                        TileRows::Sorted(entries, _) => entries[number].position as usize,
+                    };
+                    offsets.from = ids[row * down + within * across] as usize * stride;
+                    (number, within) = if within + 1 == per_row { (number + 1, 0) } else { (number, within + 1) };
+                }
             }
         }
-        visit(&batch[..listed % BATCH]);
     }
 }

@@ -18,6 +18,9 @@ use crate::pipeline::FusionCosts;
 /// fusion would recompute.
 const COST_FACTOR: usize = 6;
 
+/// Rows shorter than a cache line, such as attention scores, take longer to gather again than to read in order.
+const MIN_ROW_BYTES: usize = 64;
+
 pub(super) fn recompute_messages(graph: Graph, gathers: &RowGathers, streamed: &[bool], costs: &FusionCosts) -> Graph {
     let mut messages = Messages { recipes: graph.table(None), gathers, costs };
     rewrite(graph, &mut |rewriter, mut node| {
@@ -47,7 +50,8 @@ struct Messages<'a> {
 impl Messages<'_> {
     /// The part of `nest` that makes `output`, if that is a message.
     fn recipe(&self, nest: &LoopNest, output: &Operand) -> Option<LoopNest> {
-        if !self.gathers.feed(nest) {
+        let rows = output.spec.shape().first().copied().unwrap_or(1);
+        if !self.gathers.feed(nest) || output.bytes() / rows < MIN_ROW_BYTES {
             return None;
         }
         let (recipe, costs) = (nest.with_only_outputs(&|value| value == output.value), self.costs);
