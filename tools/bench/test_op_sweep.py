@@ -25,6 +25,7 @@ SET_UP = "Init::tensor QuantizedWeight::dequantize"
 SAME_KERNELS = {
     "Gru": "Gru::forward_with",
     "Lstm": "Lstm::forward_with",
+    "MixtureOfExperts": "MixtureOfExperts::forward_with_balance_loss",
     "Rnn": "Rnn::forward_with",
     "LearnedPositions": "LearnedPositions::forward_at",
     "RotaryPositions": "RotaryPositions::forward_at",

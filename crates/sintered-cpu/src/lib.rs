@@ -21,6 +21,7 @@ mod backend;
 mod collective;
 mod conv;
 mod custom;
+mod distance;
 mod executable;
 mod fused;
 mod index;

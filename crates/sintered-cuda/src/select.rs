@@ -30,6 +30,9 @@ pub fn select<'a>(hardware: Hardware, op: &'a Op, inputs: &[Spec], outputs: &[Sp
         Op::ArgSort(op) => {
             accept(|recipe, inputs, outputs| sequence::arg_sort(recipe, op.descending, &inputs[0], &outputs[0]))
         }
+        Op::ProductScan(_) | Op::ProductScanGrad(_) => Err(NoKernel("only the CPU has a kernel for running products")),
+        Op::OrderStatistics(_) | Op::SearchSorted(_) | Op::Nonzero(_) => Err(NoKernel("only the CPU has this search")),
+        Op::Distances(_) | Op::DistancesGrad(_) => Err(NoKernel("only the CPU has a kernel for distances")),
         Op::Check(op) => accept(|recipe, inputs, outputs| sequence::check(recipe, op, inputs, &outputs[0])),
         Op::Iota(_) => accept(|recipe, _, outputs| generate::iota(recipe, &outputs[0])),
         Op::Random(op) => accept(|recipe, inputs, outputs| generate::random(recipe, op, &inputs[0], &outputs[0])),

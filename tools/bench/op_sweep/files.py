@@ -74,6 +74,9 @@ def elements(spec: Input, position: int) -> torch.Tensor:
             x = torch.where(x < 0.5, -1, 1)
         case "sorted":
             x = (x if spec.dtype in FLOATS else x.abs() * 40).sort(-1).values
+        case "sizes":
+            ends = (x.cumsum(0) / x.sum() * bounds[0]).round()
+            x = ends.diff(prepend=ends.new_zeros(1))
         case "permutation":
             x = x.argsort(bounds[0] if bounds else -1)
     return x.to(DTYPES[spec.dtype])

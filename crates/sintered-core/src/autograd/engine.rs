@@ -4,15 +4,18 @@
 //! wanted. It first lists the nodes that lie between the two. It then visits those in reverse topological order, so
 //! that all of a node's cotangents have been summed before its derivative runs.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use foldhash::{HashSet, HashSetExt};
+use sintered_ir::op::Op;
 use smallvec::{SmallVec, smallvec};
 
 use super::accumulate::Contributions;
 use super::already_freed;
 use super::anomaly::{is_watching, watch_backward};
 use super::node::{GradNode, NodeKind};
+use super::slices::{SliceGradient, SliceGradients};
 use super::{Edge, Gradients};
 use crate::context::Modes;
 use crate::error::{InOp, OrPanic, require};
@@ -215,9 +218,9 @@ impl Backward {
                 let seed = seed(op, y, weights.as_ref())?;
                 y.grad_edge().into_iter().for_each(|edge| traversal.add_cotangent(edge, seed.clone()));
             }
-            while let Some(PendingNode { node, is_target, propagates, mut cotangents, widened }) =
-                traversal.pending.pop()
-            {
+            while let Some(mut next) = traversal.pending.pop() {
+                next.join_slices()?;
+                let PendingNode { node, is_target, propagates, mut cotangents, widened, .. } = next;
                 for (output, dtype) in widened {
                     cotangents[output] = cotangents[output].take().map(|sum| sum.cast(dtype));
                 }
@@ -230,7 +233,7 @@ impl Backward {
                         g.iter().for_each(|g| collect(&node, output, g));
                     }
                 }
-                if propagates && !cotangents.is_empty() {
+                if propagates && !cotangents.is_empty() && !traversal.defer_slice(&node, &cotangents)? {
                     let wanted: SmallVec<[bool; 8]> =
                         node.edges.iter().map(|edge| traversal.needs(edge.as_ref())).collect();
                     let run = || node.differentiate(cotangents, &wanted, self.retain_graph || self.create_graph);
@@ -278,6 +281,8 @@ struct PendingNode {
     cotangents: Gradients,
     /// The 16-bit outputs whose cotangents are being summed in `f32`, each with the dtype to convert back to.
     widened: Vec<(usize, DType)>,
+    /// For each output that was sliced, the cotangents of the slices that are not yet in its sum.
+    slices: BTreeMap<usize, SliceGradients>,
 }
 
 /// The nodes that are targets or lie on a path to one, in topological order. They are visited from the end.
@@ -323,6 +328,7 @@ impl Traversal {
                     propagates,
                     cotangents: Gradients::new(),
                     widened: Vec::new(),
+                    slices: BTreeMap::new(),
                 });
             }
         }
@@ -339,15 +345,47 @@ impl Traversal {
     }
 
     fn add_cotangent(&mut self, edge: &Edge, g: Tensor) {
-        let Some(position) = self.position(edge) else { return };
-        let PendingNode { cotangents, widened, .. } = &mut self.pending[position];
-        cotangents.resize(edge.node.outputs(), None);
-        let sum = &mut cotangents[edge.output];
+        if let Some(position) = self.position(edge) {
+            self.pending[position].add_cotangent(edge.output, g);
+        }
+    }
+
+    /// If `node` is a slice, hands its cotangent to the sliced node as it is, and returns `true`.
+    fn defer_slice(&mut self, node: &GradNode, cotangents: &Gradients) -> Result<bool> {
+        let NodeKind::Primitive { call, .. } = &node.kind else { return Ok(false) };
+        let (Op::View(view), [Some(edge)], [Some(g)]) = (&call.op, &node.edges[..], &cotangents[..]) else {
+            return Ok(false);
+        };
+        // An export needs the same ops at every size, and the anomaly watch needs each node's own gradient.
+        let slice = SliceGradient::of(view, g).filter(|_| !trace::is_verbatim() && !is_watching());
+        let (Some(slice), Some(position)) = (slice, self.position(edge)) else { return Ok(false) };
+        let whole = &mut self.pending[position];
+        let slices = whole.slices.entry(edge.output).or_insert_with(|| SliceGradients::new(&call.inputs[0]));
+        slices.push(slice);
+        if slices.is_full() {
+            whole.join_slices()?;
+        }
+        Ok(true)
+    }
+}
+
+impl PendingNode {
+    fn join_slices(&mut self) -> Result<()> {
+        while let Some((output, slices)) = self.slices.pop_first() {
+            slices.join()?.into_iter().for_each(|g| self.add_cotangent(output, g));
+        }
+        Ok(())
+    }
+
+    fn add_cotangent(&mut self, output: usize, g: Tensor) {
+        let Self { node, cotangents, widened, .. } = self;
+        cotangents.resize(node.outputs(), None);
+        let sum = &mut cotangents[output];
         *sum = Some(match sum.take() {
             // A 16-bit sum would round small terms away, so from the second term on it is kept in `f32`.
             Some(sum) if state::widened(g.dtype()) != g.dtype() => {
                 if sum.dtype() == g.dtype() {
-                    widened.push((edge.output, g.dtype()));
+                    widened.push((output, g.dtype()));
                 }
                 formula!("add_gradients", |sum, g| sum.cast(DType::F32) + g.cast(DType::F32)).apply(&[&sum, &g])
             }

@@ -22,6 +22,7 @@ mod engine;
 mod gradcheck;
 mod node;
 mod rules;
+mod slices;
 
 pub(crate) use ancestors::{Ancestors, hash_graph};
 pub use anomaly::detect_anomaly;

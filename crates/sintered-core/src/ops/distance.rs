@@ -1,24 +1,14 @@
 //! Lengths of vectors, and how near two tensors are.
 
+use sintered_ir::op::{Fold, Reduction};
 use sintered_ir::{Kind, broadcast_shapes};
 
 use crate::error::{InOp, OrPanic, require};
 use crate::formula::formula;
 use crate::tensor::{axis_index, axis_set};
-use crate::{Axes, Integer, Keep, Result, Tensor};
+use crate::{Axes, DType, Formula, Integer, Keep, Operand, Result, Tensor};
 
 impl Tensor {
-    /// The `p`-norm distance from each row of `[.., m, width]` to each of `[.., n, width]`, as `[.., m, n]`. It takes
-    /// the differences themselves, so eagerly it needs `m · n · width` elements of memory.
-    #[track_caller]
-    pub fn cdist(&self, other: &Self, p: f64) -> Self {
-        let (a, b) = (self.shape(), other.shape());
-        let fits = a.len() >= 2 && b.len() >= 2 && a.last() == b.last();
-        assert!(fits, "cdist: needs two sets of rows of one width, not shapes {a:?} and {b:?}");
-        assert!(p >= 0.0, "cdist: the order p must be at least 0, not {p}");
-        (self.unsqueeze(-2) - other.unsqueeze(-3)).vector_norm(-1, p)
-    }
-
     /// The Euclidean length of all elements.
     #[track_caller]
     pub fn norm(&self) -> Self {
@@ -81,7 +71,8 @@ impl Tensor {
     pub fn is_close(&self, other: &Self, rtol: f64, atol: f64) -> Self {
         assert!(rtol >= 0.0 && atol >= 0.0, "is_close: the tolerances must be at least 0, not {rtol} and {atol}");
         let close = formula!("is_close", |a, b, rtol, atol| {
-            let (equal, [a, b]) = (a.eq(b), [a, b].map(|x| x.cast(crate::DType::F64)));
+            let wide = if a.dtype().is_float() { Kind::of(a.dtype()).dtype() } else { DType::F64 };
+            let (equal, [a, b, rtol, atol]) = (a.eq(b), [a, b, rtol, atol].map(|x| x.cast(wide)));
             equal | ((a - b).abs().le(atol + rtol * b.abs()) & b.abs().lt(f64::INFINITY))
         });
         close.apply(&[self, other, &rtol, &atol])
@@ -99,7 +90,8 @@ impl Tensor {
         const OP: &str = "vector_norm";
         require!(self.dtype().is_float(), OP, "needs a float tensor, not {}; convert it with `cast`", self.dtype());
         require!(!p.is_nan(), OP, "the order must be a number, not NaN");
-        let empty = axis_set(OP, axes, self.shape())?.count(self.shape()) == 0;
+        let sum = Fold { reduction: Reduction::Sum, axes: axis_set(OP, axes, self.shape())? };
+        let empty = sum.axes.count(self.shape()) == 0;
         require!(
             !empty || (0.0..f64::INFINITY).contains(&p),
             OP,
@@ -110,13 +102,16 @@ impl Tensor {
         let square_root = formula!(OP, |sum| sum.eq(0.0).select(0.0, sum.eq(0.0).select(1.0, sum).sqrt()));
         // Zero is raised without a gradient, where the slope may be infinite.
         let power = formula!(OP, |x, p| x.eq(0.0).select(x.detach(), x).abs().pow(p));
+        let sum_of = |term: &Formula, operands: &[&dyn Operand]| {
+            Ok::<_, crate::Error>(term.try_fold(operands, &[Some(sum)])?.swap_remove(0))
+        };
         Ok(match p {
             f64::INFINITY => x.abs().max_axis(axes),
             f64::NEG_INFINITY => x.abs().min_axis(axes),
             0.0 => x.ne(0).cast(x.dtype()).sum_axis(axes),
-            1.0 => x.abs().sum_axis(axes),
-            2.0 => square_root.apply(&[&x.square().sum_axis(axes)]),
-            _ => power.apply(&[&power.apply(&[&x, &p]).sum_axis(axes), &p.recip()]),
+            1.0 => sum_of(formula!(OP, |x| x.abs()), &[&x])?,
+            2.0 => square_root.apply(&[&sum_of(formula!(OP, |x| x * x), &[&x])?]),
+            _ => power.apply(&[&sum_of(power, &[&x, &p])?, &p.recip()]),
         })
     }
 }

@@ -1,10 +1,15 @@
-//! Ops whose result's size depends on the data. They read it on the host, so they cannot be compiled.
+//! Ops whose result's size depends on the data. They read it on the host, so they cannot be compiled, except for
+//! [`Tensor::nonzero_static`], which is told the size.
 
 use sintered_ir::broadcast_shapes;
+use sintered_ir::op::{Nonzero, count_true};
+use smallvec::smallvec;
 
+use crate::autograd::Rules;
+use crate::dispatch::{Outputs, try_apply};
 use crate::error::{InOp, OrPanic, require};
 use crate::tensor::existing_axis;
-use crate::{DType, Integer, Result, Tensor, trace};
+use crate::{DType, Device, Integer, Result, Tensor, trace};
 
 impl Tensor {
     /// The position of each element that is not zero, in row-major order: `i64` of shape `[count, rank]`. Eager only.
@@ -15,10 +20,19 @@ impl Tensor {
     /// ```
     #[track_caller]
     pub fn nonzero(&self) -> Self {
-        let (places, shape) = (self.cast(DType::Bool).true_places("nonzero").or_panic(), self.shape());
-        let strides: Vec<usize> = (1..=shape.len()).map(|axis| shape[axis..].iter().product()).collect();
-        let position = |&place: &usize| strides.iter().zip(shape).map(move |(step, size)| (place / step % size) as i64);
-        Self::from_vec(places.iter().flat_map(position).collect(), [places.len(), shape.len()]).to(self.device())
+        self.true_positions("nonzero").or_panic()
+    }
+
+    /// As [`nonzero`](Self::nonzero), with exactly `size` rows, so it can be compiled. Further positions are left out,
+    /// and rows that are left over hold `fill`.
+    ///
+    /// ```
+    /// # use sintered::prelude::*;
+    /// assert_eq!(Tensor::new([0i64, 7, 5]).nonzero_static(3, -1).to_vec::<i64>(), [1, 2, -1]);
+    /// ```
+    #[track_caller]
+    pub fn nonzero_static(&self, size: usize, fill: i64) -> Self {
+        self.first_true_positions("nonzero_static", Nonzero { size, fill }).or_panic()
     }
 
     /// A vector of the elements where the `bool` tensor `mask` is true. The two broadcast. Eager only.
@@ -27,32 +41,45 @@ impl Tensor {
         const OP: &str = "masked_select";
         assert!(mask.dtype() == DType::Bool, "{OP}: the mask must be bool, not {}", mask.dtype());
         let shape = broadcast_shapes(self.shape(), mask.shape()).in_op(OP).or_panic();
-        self.broadcast_to(&shape).flatten().index_select(0, &mask.broadcast_to(&shape).true_places(OP).or_panic())
+        let places = mask.broadcast_to(&shape).flatten().true_positions(OP).or_panic();
+        self.broadcast_to(&shape).flatten().index_select(0, &places.flatten())
     }
 
     /// The distinct elements, in rising order. Each NaN is distinct, and no gradient flows. Eager only.
     #[track_caller]
     pub fn unique(&self) -> Self {
-        self.unique_with_counts().0
+        let sorted = self.detach().flatten().sort(0).0;
+        sorted.index_select(0, &sorted.run_starts().or_panic())
     }
 
     /// What [`unique`](Self::unique) gives; for each element, its index in that; and how often each value occurs.
     #[track_caller]
     pub fn unique_with_counts(&self) -> (Self, Self, Self) {
         let (sorted, order) = self.detach().flatten().sort(0);
-        let is_first = sorted.ne(sorted.roll(1, 0)).logical_or(Self::arange(self.numel()).to(self.device()).eq(0));
-        let values = sorted.index_select(0, &is_first.true_places("unique").or_panic());
-        let runs = is_first.cumsum(0) - 1;
-        (values, runs.scatter(0, &order, &runs).reshape(self.shape()), runs.bincount(None, 0))
+        let starts = sorted.run_starts().or_panic();
+        let mut counts = starts.to_vec::<i64>();
+        // Each run ends where the next starts.
+        counts.iter_mut().rfold(self.numel() as i64, |end, count| std::mem::replace(count, end - *count));
+        let inverse = Self::from_fill(self.shape(), |inverse: &mut [i64]| {
+            let order = order.try_to(Device::cpu())?;
+            let mut places = order.as_slice::<i64>().unwrap_or_default().iter();
+            for (run, &count) in (0..).zip(&counts) {
+                places.by_ref().take(count as usize).for_each(|&place| inverse[place as usize] = run);
+            }
+            Ok(())
+        });
+        let [inverse, counts] =
+            [inverse.or_panic(), Self::from_slice(&counts, counts.len())].map(|x| x.to(self.device()));
+        (sorted.index_select(0, &starts), inverse, counts)
     }
 
     /// How often each number from 0 up occurs in this vector of integers, or the sum of its `weights` there. The result
     /// has at least `min_len` entries. Eager only; for a fixed length, use [`index_add`](Self::index_add).
     #[track_caller]
     pub fn bincount(&self, weights: Option<&Self>, min_len: usize) -> Self {
-        let largest = self.counts("bincount").or_panic().into_iter().max();
-        let len = largest.map_or(0, |largest| largest + 1).max(min_len);
-        let weights = weights.cloned().unwrap_or_else(|| self.cast(DType::I64).ones_like());
+        let len = self.counts("bincount").or_panic().1.map_or(0, |largest| largest + 1).max(min_len);
+        let ones = || Self::new(1i64).to(self.device()).broadcast_to(self.shape());
+        let weights = weights.cloned().unwrap_or_else(ones);
         weights.new_zeros(len).try_index_add(0, self, &weights).in_op("bincount").or_panic()
     }
 
@@ -60,32 +87,72 @@ impl Tensor {
     #[track_caller]
     pub fn repeat_each(&self, counts: &Self, axis: impl Integer) -> Self {
         const OP: &str = "repeat_each";
-        let (axis, counts) = (existing_axis(OP, axis, self.shape()).or_panic(), counts.counts(OP).or_panic());
+        let (axis, counts) = (existing_axis(OP, axis, self.shape()).or_panic(), counts.counts(OP).or_panic().0);
+        let counts = counts.as_slice::<i64>().unwrap_or_default();
         assert!(counts.len() == self.size(axis), "{OP}: {} counts for axis {axis} of {:?}", counts.len(), self.shape());
-        let total = counts.iter().fold(0usize, |total, &count| total.saturating_add(count));
+        let total = counts.iter().fold(0usize, |total, &count| total.saturating_add(count as usize));
         let ids = Self::from_fill(total, |ids: &mut [i64]| {
-            let sources = counts.iter().zip(0..).flat_map(|(&count, entry)| std::iter::repeat_n(entry, count));
+            let sources = counts.iter().zip(0..).flat_map(|(&count, entry)| std::iter::repeat_n(entry, count as usize));
             ids.iter_mut().zip(sources).for_each(|(id, entry)| *id = entry);
             Ok(())
         });
         self.index_select(axis, &ids.in_op(OP).or_panic().to(self.device()))
     }
 
-    fn true_places(&self, op: &str) -> Result<Vec<usize>> {
+    fn true_positions(&self, op: &str) -> Result<Self> {
         eager_only(op)?;
-        Ok(self.try_to_vec::<bool>()?.into_iter().enumerate().filter_map(|(place, x)| x.then_some(place)).collect())
+        let mask = self.cast(DType::Bool).contiguous();
+        let size = count_true(mask.to_contiguous_host(op)?.host_bytes().unwrap_or_default());
+        mask.first_true_positions(op, Nonzero { size, fill: 0 })
     }
 
-    fn counts(&self, op: &str) -> Result<Vec<usize>> {
+    fn first_true_positions(&self, op: &str, nonzero: Nonzero) -> Result<Self> {
+        let mask = self.cast(DType::Bool).with_an_axis().contiguous();
+        try_apply(op, nonzero, &[&mask])?[0].try_narrow(1, 0, self.rank())
+    }
+
+    /// Where each run of equal elements of this vector starts.
+    fn run_starts(&self) -> Result<Self> {
+        let pairs = self.numel().saturating_sub(1);
+        let first = Self::full(self.numel() - pairs, true).try_to(self.device())?;
+        let differs = self.narrow(0, first.numel(), pairs).ne(self.narrow(0, 0, pairs));
+        Ok(Self::try_cat(&[first, differs], 0)?.true_positions("unique")?.flatten())
+    }
+
+    /// This vector of integers that are not negative, as contiguous `i64`s on the host, and the largest of them.
+    fn counts(&self, op: &str) -> Result<(Self, Option<usize>)> {
         eager_only(op)?;
         require!(self.rank() == 1 && self.dtype().is_integer(), op, "needs a vector of integers, not {self:?}");
-        self.check_values(op, &self.ge(0), "the integers must not be negative")?;
-        Ok(self.cast(DType::I64).try_to_vec::<i64>()?.into_iter().map(|count| count as usize).collect())
+        let counts = self.cast(DType::I64).to_contiguous_host(op)?;
+        // As unsigned, a negative number is the largest.
+        let largest = counts.as_slice::<i64>().unwrap_or_default().iter().map(|count| count.cast_unsigned()).max();
+        if largest.is_some_and(|largest| largest.cast_signed() < 0) {
+            self.check_values(op, &self.ge(0), "the integers must not be negative")?;
+        }
+        Ok((counts, largest.map(|largest| largest as usize)))
+    }
+}
+
+impl Rules for Nonzero {
+    /// The place of true element number `i` is the first at which their running count exceeds `i`.
+    fn decompose(&self, inputs: &[&Tensor]) -> Result<Outputs> {
+        let mask = inputs[0];
+        let places = mask.flatten().cumsum(0).searchsorted_right(&Tensor::arange(self.size).try_to(mask.device())?);
+        let (mut rest, mut indices) = (places.clone(), Vec::new());
+        for &size in mask.shape().iter().rev() {
+            indices.insert(0, rest.remainder(size.max(1)));
+            rest = rest.div_floor(size.max(1));
+        }
+        Ok(smallvec![Tensor::try_stack(&indices, 1)?.masked_fill(places.ge(mask.numel()).unsqueeze(1), self.fill)])
     }
 }
 
 fn eager_only(op: &str) -> Result<()> {
     let would_freeze = trace::with(|trace| !trace.serves_one_call()) == Some(true);
-    require!(!would_freeze, op, "the result's size depends on the data, so it cannot be compiled; use a mask");
+    require!(
+        !would_freeze,
+        op,
+        "the result's size depends on the data, so it cannot be compiled; use a mask, or `nonzero_static`"
+    );
     Ok(())
 }

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 
 use sintered_ir::mixed_dtypes;
 
+use super::contraction_order::{Contraction, Labels};
 use crate::error::{InOp, OrPanic, require};
 use crate::sorting;
 use crate::{Result, Tensor};
@@ -29,7 +30,7 @@ impl Tensor {
     /// Multiplies `operands`, whose axes `equation` names by letters, and sums over the letters that the result lacks.
     ///
     /// Without `->`, the result has the letters that appear once, in alphabetical order. `...` stands for any further
-    /// axes. Axes of size 1 broadcast. Operands are multiplied from left to right.
+    /// axes. Axes of size 1 broadcast. Operands are multiplied in the order that takes the fewest operations.
     ///
     /// ```
     /// # use sintered::prelude::*;
@@ -81,12 +82,20 @@ fn evaluate(equation: &str, operands: &[&Tensor]) -> Result<Tensor> {
     let valid = result.iter().enumerate().all(|(at, label)| sizes.contains_key(label) && !result[..at].contains(label));
     require!(valid, OP, "the result of `{equation}` repeats a letter, or has one that no operand has");
 
-    let mut product = factors.remove(0);
-    while !factors.is_empty() {
-        let next = factors.remove(0);
+    // An export must multiply in one order at every size.
+    let is_verbatim = crate::trace::is_verbatim();
+    let lengths: Vec<f64> = sizes.values().map(|&size| if is_verbatim { 16.0 } else { size as f64 }).collect();
+    let set_of = |labels: &[Label]| -> Labels {
+        sizes.keys().enumerate().filter(|(_, label)| labels.contains(label)).map(|(bit, _)| 1 << bit).sum()
+    };
+    let contraction = Contraction { result: set_of(&result), sizes: &lengths };
+    while factors.len() > 1 {
+        let (first, second) = contraction.next_pair(&factors.iter().map(|x| set_of(&x.labels)).collect::<Vec<_>>());
+        let (b, a) = (factors.remove(second), factors.remove(first));
         let needed = [result.clone(), factors.iter().flat_map(|factor| factor.labels.clone()).collect()].concat();
-        product = product.times(next, &needed)?;
+        factors.insert(first, a.times(b, &needed)?);
     }
+    let product = factors.remove(0);
     let ordered = product.keeping(&result).grouped(&result.iter().map(std::slice::from_ref).collect::<Vec<_>>())?;
     Ok(ordered.cast(operands[0].dtype()))
 }

@@ -1,8 +1,14 @@
 //! Values at a given place in the order of an axis.
 
+use sintered_ir::op::{ArgSort, OrderStatistics};
+use smallvec::smallvec;
+
+use super::sort::Rows;
+use crate::autograd::Rules;
+use crate::dispatch::{Outputs, apply, try_apply};
 use crate::error::OrPanic;
 use crate::tensor::axis_index;
-use crate::{Integer, Tensor};
+use crate::{Integer, Result, Tensor};
 
 impl Tensor {
     /// The middle value along `axis`, which is dropped. Of two it is the lower, and with a NaN it is NaN.
@@ -13,7 +19,7 @@ impl Tensor {
     /// ```
     #[track_caller]
     pub fn median(&self, axis: impl Integer) -> Self {
-        self.in_order("median", axis, |ranked, len| ranked((len - 1) / 2))
+        self.in_order("median", axis.wide(), &|len| ((len - 1) / 2) as f64)
     }
 
     /// The value below which the share `q` of `axis` lies, interpolated linearly. With a NaN it is NaN.
@@ -28,22 +34,31 @@ impl Tensor {
             "quantile: needs a float tensor, not {}; convert it with `cast`",
             self.dtype()
         );
-        self.in_order("quantile", axis, |ranked, len| {
-            let place = q * (len - 1) as f64;
-            let (below, share) = (ranked(place as usize), place.fract());
-            if share == 0.0 { below } else { below.lerp(ranked(place as usize + 1), share) }
-        })
+        self.in_order("quantile", axis.wide(), &|len| q * (len - 1) as f64)
     }
 
-    /// `choose` gets the values of each rank, and how many ranks there are.
+    /// The value of the rank that `place` gives for the length of the axis. Between two ranks it is interpolated.
     #[track_caller]
-    fn in_order(&self, op: &str, axis: impl Integer, choose: impl Fn(&dyn Fn(usize) -> Self, usize) -> Self) -> Self {
-        let x = if self.rank() == 0 { &self.unsqueeze(0) } else { self };
+    fn in_order(&self, op: &str, axis: i64, place: &dyn Fn(usize) -> f64) -> Self {
+        let x = self.with_an_axis();
         let axis = axis_index(op, axis, x.shape()).or_panic();
-        let (sorted, len) = (x.sort(axis).0, x.size(axis));
-        assert!(len > 0, "{op}: axis {axis} of shape {:?} holds no elements", x.shape());
+        assert!(x.size(axis) > 0, "{op}: axis {axis} of shape {:?} holds no elements", x.shape());
+        let (rows, place) = (Rows::along(&x, axis).or_panic(), place(x.size(axis)));
+        let ranks = OrderStatistics { first: place as usize, count: if place.fract() == 0.0 { 1 } else { 2 } };
+        let mut values = rows.matrix.gather(1, &apply(op, ranks, &[&rows.sortable()]));
+        if values.size(1) == 2 {
+            values = values.narrow(1, 0, 1).lerp(values.narrow(1, 1, 1), place.fract());
+        }
+        rows.restore(&values).squeeze(axis)
+    }
+}
+
+impl Rules for OrderStatistics {
+    fn decompose(&self, inputs: &[&Tensor]) -> Result<Outputs> {
+        let (x, keep) = (inputs[0], inputs[0].size(1));
+        let order = try_apply("argsort", ArgSort { descending: false, keep }, &[x])?.swap_remove(0);
         // NaN sorts last.
-        let last = sorted.select(axis, -1);
-        last.is_nan().where_cond(&last, choose(&|rank| sorted.select(axis, rank), len))
+        let last = order.try_narrow(1, -1, 1)?;
+        Ok(smallvec![x.try_gather(1, &last)?.is_nan().where_cond(&last, order.narrow(1, self.first, self.count))])
     }
 }

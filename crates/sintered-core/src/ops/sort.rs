@@ -1,14 +1,14 @@
-//! Sorting, and what follows from an order: the top elements, extremes with their indices, and binary search.
+//! Sorting, and what follows from an order: the top elements, and extremes with their indices.
 
+use sintered_ir::Dims;
 use sintered_ir::op::ArgSort;
 
 use super::reduce::counting;
 use crate::autograd::Rules;
 use crate::dispatch::try_apply;
-use crate::error::{InOp, OrPanic, require};
-use crate::formula::formula;
+use crate::error::{OrPanic, require};
 use crate::tensor::axis_index;
-use crate::{Axes, Integer, Result, Tensor};
+use crate::{Axes, Integer, Result, Tensor, trace};
 
 impl Rules for ArgSort {}
 
@@ -24,37 +24,37 @@ impl Tensor {
     /// ```
     #[track_caller]
     pub fn sort(&self, axis: impl Integer) -> (Self, Self) {
-        self.with_values(axis, self.ranking("sort", axis.wide(), false, None).or_panic())
+        self.ranking("sort", axis.wide(), false, None).or_panic().values_and_indices()
     }
 
     /// As [`sort`](Self::sort), with the largest first.
     #[track_caller]
     pub fn sort_descending(&self, axis: impl Integer) -> (Self, Self) {
-        self.with_values(axis, self.ranking("sort_descending", axis.wide(), true, None).or_panic())
+        self.ranking("sort_descending", axis.wide(), true, None).or_panic().values_and_indices()
     }
 
     /// The indices that [`sort`](Self::sort) gives.
     #[track_caller]
     pub fn argsort(&self, axis: impl Integer) -> Self {
-        self.ranking("argsort", axis.wide(), false, None).or_panic()
+        self.ranking("argsort", axis.wide(), false, None).or_panic().indices()
     }
 
     /// The indices that [`sort_descending`](Self::sort_descending) gives.
     #[track_caller]
     pub fn argsort_descending(&self, axis: impl Integer) -> Self {
-        self.ranking("argsort_descending", axis.wide(), true, None).or_panic()
+        self.ranking("argsort_descending", axis.wide(), true, None).or_panic().indices()
     }
 
     /// The `k` largest elements along `axis`, the largest first, and their indices. Among equals the earlier wins.
     #[track_caller]
     pub fn topk(&self, k: usize, axis: impl Integer) -> (Self, Self) {
-        self.with_values(axis, self.ranking("topk", axis.wide(), true, Some(k)).or_panic())
+        self.ranking("topk", axis.wide(), true, Some(k)).or_panic().values_and_indices()
     }
 
     /// As [`topk`](Self::topk), for the smallest elements, the smallest first.
     #[track_caller]
     pub fn bottomk(&self, k: usize, axis: impl Integer) -> (Self, Self) {
-        self.with_values(axis, self.ranking("bottomk", axis.wide(), false, Some(k)).or_panic())
+        self.ranking("bottomk", axis.wide(), false, Some(k)).or_panic().values_and_indices()
     }
 
     /// The largest element along one axis, and its [`argmax`](Self::argmax). That element alone gets a gradient.
@@ -69,64 +69,71 @@ impl Tensor {
         self.extreme("min_with_indices", axis, false).or_panic()
     }
 
-    /// For each of `values`, the first index at which it could go into the last axis and keep that in rising order.
-    ///
-    /// This tensor is a sorted vector, or a batch of them with the leading axes of `values`.
-    ///
-    /// ```
-    /// # use sintered::prelude::*;
-    /// let (edges, values) = (Tensor::new([1i64, 3, 5]), Tensor::new([0i64, 3, 9]));
-    /// assert_eq!(edges.searchsorted(&values).to_vec::<i64>(), [0, 1, 3]);
-    /// assert_eq!(edges.searchsorted_right(&values).to_vec::<i64>(), [0, 2, 3]);
-    /// ```
-    #[track_caller]
-    pub fn searchsorted(&self, values: &Self) -> Self {
-        self.bisect(values, false).in_op("searchsorted").or_panic()
-    }
-
-    /// As [`searchsorted`](Self::searchsorted), with the last such index.
-    #[track_caller]
-    pub fn searchsorted_right(&self, values: &Self) -> Self {
-        self.bisect(values, true).in_op("searchsorted_right").or_panic()
-    }
-
-    fn ranking(&self, op: &str, axis: i64, descending: bool, keep: Option<usize>) -> Result<Self> {
-        let axis = axis_index(op, axis, self.shape())?;
-        let x = self.detach().cast(counting(self.dtype())).with_an_axis().transpose(axis, -1);
-        let keep = keep.unwrap_or(x.size(-1));
-        let order = try_apply(op, ArgSort { descending, keep }, &[&x.try_rows()?])?.swap_remove(0);
-        let order = order.try_reshape([&x.shape()[..x.rank() - 1], &[keep]].concat())?.transpose(axis, -1);
-        Ok(if self.rank() == 0 { order.squeeze(0) } else { order })
-    }
-
-    fn with_values(&self, axis: impl Integer, indices: Self) -> (Self, Self) {
-        (self.gather(axis, &indices), indices)
+    fn ranking(&self, op: &str, axis: i64, descending: bool, keep: Option<usize>) -> Result<Ranking> {
+        let rows = Rows::along(self, axis_index(op, axis, self.shape())?)?;
+        let sort = ArgSort { descending, keep: keep.unwrap_or(rows.matrix.size(1)) };
+        let order = try_apply(op, sort, &[&rows.sortable()])?.swap_remove(0);
+        Ok(Ranking { rows, order })
     }
 
     fn extreme(&self, op: &str, axes: impl Axes, largest: bool) -> Result<(Self, Self)> {
         let (list, keep) = axes.axes();
         require!(list.len() == 1, op, "needs one axis, not {list:?}");
-        let (values, indices) = self.with_values(list[0], self.search(op, &list, true, largest)?);
+        let indices = self.search(op, &list, true, largest)?;
+        let values = self.try_gather(list[0], &indices)?;
         Ok(if keep { (values, indices) } else { (values.squeeze(list[0]), indices.squeeze(list[0])) })
     }
+}
 
-    /// Settles each answer bit by bit, from the highest.
-    fn bisect(&self, values: &Self, right: bool) -> Result<Self> {
-        let (shape, wanted) = (self.shape(), values.shape());
-        let batched = shape.len() > 1 && shape.len() == wanted.len() && wanted.starts_with(&shape[..shape.len() - 1]);
-        require!(shape.len() == 1 || batched, "", "cannot look up values of shape {wanted:?} in shape {shape:?}");
-        let (sorted, len) = (self.detach(), self.size(-1));
-        let sought = if batched { values.detach() } else { values.detach().flatten() };
-        let advance = formula!("searchsorted", |found, next, len, entry, sought, right| {
-            let stops = right.select(entry.gt(sought), entry.ge(sought));
-            (stops | next.gt(len)).select(found, next)
-        });
-        let mut found = Self::full(sought.shape(), 0).try_to(self.device())?;
-        for bit in (0..usize::BITS - len.leading_zeros()).rev() {
-            let next = &found + (1usize << bit);
-            let entry = sorted.try_gather(-1, &(next.clamp_max(len) - 1))?;
-            found = advance.try_apply_all(&[&found, &next, &len, &entry, &sought, &right])?.swap_remove(0);
+/// A tensor as a contiguous matrix, with a row for each line along one axis. The rows are in the order that they have
+/// in memory, so a tensor whose innermost axis is that one is not copied.
+pub(super) struct Rows {
+    pub matrix: Tensor,
+    /// The tensor's axes as the matrix nests them, and the sizes of all but the last.
+    axes: Dims,
+    leading: Dims,
+    is_scalar: bool,
+}
+
+impl Rows {
+    pub fn along(x: &Tensor, axis: usize) -> Result<Self> {
+        let (is_scalar, x) = (x.rank() == 0, x.with_an_axis());
+        let axes: Dims = x.preferred_order().into_iter().filter(|&other| other != axis).chain([axis]).collect();
+        let x = permuted(x, &axes);
+        Ok(Self { matrix: x.try_rows()?, leading: x.shape()[..x.rank() - 1].into(), axes, is_scalar })
+    }
+
+    /// The matrix without a gradient. Only the CPU sorts narrow integers as they are.
+    pub fn sortable(&self) -> Tensor {
+        let x = self.matrix.detach();
+        if x.device().is_cpu() && !trace::is_verbatim() { x } else { x.cast(counting(x.dtype())) }
+    }
+
+    /// Gives the tensor's axes back to a matrix with as many rows.
+    pub fn restore(&self, matrix: &Tensor) -> Tensor {
+        if self.is_scalar {
+            return matrix.squeeze(0).squeeze(0);
         }
-        found.try_reshape(wanted)
+        permuted(matrix.reshape([&self.leading[..], &[matrix.size(1)]].concat()), &sintered_ir::inverse(&self.axes))
+    }
+}
+
+fn permuted(x: Tensor, axes: &[usize]) -> Tensor {
+    if axes.is_sorted() { x } else { x.permute(axes) }
+}
+
+/// Rows, and the indices of their first elements in some order.
+struct Ranking {
+    rows: Rows,
+    order: Tensor,
+}
+
+impl Ranking {
+    fn indices(&self) -> Tensor {
+        self.rows.restore(&self.order)
+    }
+
+    fn values_and_indices(&self) -> (Tensor, Tensor) {
+        (self.rows.restore(&self.rows.matrix.gather(1, &self.order)), self.indices())
     }
 }

@@ -188,10 +188,19 @@ impl Rules for View {
                 axes.iter().enumerate().for_each(|(to, &from)| inverse[from] = to);
                 apply("permute", View::Permute(inverse), &[g])
             }
-            &Self::Slice { axis, start, step, .. } => {
-                let on_axis = |value, other| (0..shape.len()).map(|a| if a == axis { value } else { other }).collect();
-                g.try_embed(shape, on_axis(start, 0), on_axis(step, 1), Number::I64(0)).or_panic()
-            }
+            &Self::Slice { axis, start, step, .. } => pad_slice_gradient(g, shape, axis, start, step).or_panic(),
         })]
     }
+}
+
+/// The gradient of a tensor of `shape`, from that of one slice of it.
+pub(crate) fn pad_slice_gradient(
+    g: &Tensor,
+    shape: &[usize],
+    axis: usize,
+    start: usize,
+    step: usize,
+) -> Result<Tensor> {
+    let on_axis = |value, other| (0..shape.len()).map(|a| if a == axis { value } else { other }).collect();
+    g.try_embed(shape, on_axis(start, 0), on_axis(step, 1), Number::I64(0))
 }

@@ -75,7 +75,7 @@ impl Tensor {
         Ok(attach_rule("to", edges(&[self]), None, [moved].into_iter().collect(), back).swap_remove(0))
     }
 
-    fn to_contiguous_host(&self, op: &str) -> Result<Self> {
+    pub(crate) fn to_contiguous_host(&self, op: &str) -> Result<Self> {
         let materialized = trace::materialized(self)?;
         materialized.memory().in_op(op)?;
         let spec = Spec::contiguous(self.dtype(), self.shape()).in_op(op)?;
@@ -93,7 +93,7 @@ impl Tensor {
         Some(&memory.host()?[offset..][..self.spec().bytes()])
     }
 
-    fn host_bytes(&self) -> Option<&[u8]> {
+    pub(crate) fn host_bytes(&self) -> Option<&[u8]> {
         self.host_span().filter(|_| self.is_contiguous())
     }
 

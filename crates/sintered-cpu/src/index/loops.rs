@@ -70,21 +70,6 @@ impl<const N: usize> StridedLoops<N> {
     pub fn for_each_line_dyn(&self, points: Range<usize>, visit: &mut dyn FnMut([usize; N], usize)) {
         self.for_each_line(points, visit);
     }
-
-    /// As [`StridedLoops::for_each_line`], for the points from `first` on, which `out` holds in order. `visit` gets
-    /// each line of `out`.
-    #[inline(always)]
-    pub fn fill<T>(&self, first: usize, mut out: &mut [T], mut visit: impl FnMut([usize; N], &mut [T])) {
-        self.for_each_line(
-            first..first + out.len(),
-            #[inline(always)]
-            |offsets, len| {
-                let (line, rest) = std::mem::take(&mut out).split_at_mut(len);
-                out = rest;
-                visit(offsets, line);
-            },
-        );
-    }
 }
 
 /// `offsets` after `by` steps of `strides`. A negative number of steps wraps.

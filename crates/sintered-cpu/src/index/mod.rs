@@ -36,13 +36,3 @@ const MAX_ROW_BYTES: usize = 256 << 10;
 fn row_cost(bytes: usize) -> f64 {
     100.0 + 3.0 * bytes as f64
 }
-
-/// Fills `to` with elements that lie `step` apart.
-#[inline(always)]
-fn copy_line<T: Copy>(to: &mut [T], from: &[T], step: usize) {
-    match step {
-        0 => to.fill(from[0]),
-        1 => to.copy_from_slice(&from[..to.len()]),
-        _ => to.iter_mut().enumerate().for_each(|(at, to)| *to = from[at * step]),
-    }
-}

@@ -7,6 +7,7 @@
 mod attention;
 mod collective;
 mod custom;
+mod distance;
 mod factors;
 mod fused;
 mod grouped;
@@ -35,6 +36,7 @@ pub use attention::{
 };
 pub use collective::{Carrier, Collective, Dispatch, Exchange, Phase};
 pub use custom::{Barrier, Custom, CustomKernel};
+pub use distance::{Distances, DistancesGrad, DistancesGradInputs};
 pub use fused::{Fused, FusedSparseGrad, Pack, Packing};
 pub use grouped::{GroupedInputs, GroupedMatmul, GroupedMatmulGrad};
 pub use index::{
@@ -60,7 +62,10 @@ pub use rows::{
     CrossEntropy, CrossEntropyGrad, CrossEntropyGradInputs, CrossEntropyInputs, CrossEntropyOutputs, Norm, NormGrad,
     NormGradInputs, NormInputs, NormOutputs, Softmax, SoftmaxGrad, SoftmaxGradInputs,
 };
-pub use sequence::{ArgSort, Check, CheckInputs, Scan};
+pub use sequence::{
+    ArgSort, Check, CheckInputs, Nonzero, OrderStatistics, ProductScan, ProductScanGrad, ProductScanGradInputs, Scan,
+    SearchSorted, SearchSortedInputs, count_true,
+};
 pub use sparse::{
     SparseDots, SparseDotsInputs, SparseMatmul, SparseMatmulGrad, SparseMatmulGradInputs, SparseMatmulInputs,
     SparseMatrix, Sparsity, has_contiguous_rows,
@@ -157,6 +162,7 @@ macro_rules! with_primitives {
             Resample, Triangle, DistinctIds, UpdateRows, IndexedMap,
             Attention, AttentionGrad,
             Scan, ArgSort, Check,
+            ProductScan, ProductScanGrad, OrderStatistics, SearchSorted, Nonzero, Distances, DistancesGrad,
             Matmul, Conv, ConvInputGrad, ConvWeightGrad,
             NarrowMatmul, GroupedMatmul, GroupedMatmulGrad,
             Recurrent, RecurrentGrad,

@@ -49,7 +49,7 @@ pub(super) fn eliminate_bounds_checks(mut graph: Graph) -> Graph {
         let size = |axis: usize| node.inputs[0].spec.shape()[axis];
         match &node.op {
             Op::ArgReduce(search) => known_limits[node.outputs[0].value] = size(search.axis),
-            Op::ArgSort(_) => known_limits[node.outputs[0].value] = size(1),
+            Op::ArgSort(_) | Op::OrderStatistics(_) => known_limits[node.outputs[0].value] = size(1),
             &Op::Gather(Gather { axis }) | &Op::Scatter(Scatter { axis, .. }) => {
                 let (indices, limit) = (&node.inputs[1], size(axis));
                 let is_first_check = checked.insert(BoundsCheck::new(indices, limit));

@@ -42,6 +42,7 @@ mod resampling;
 mod runs;
 mod scattering;
 mod schedules;
+mod sequences;
 mod sparse;
 mod spatial;
 mod special_values;

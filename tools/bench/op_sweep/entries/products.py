@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from op_sweep.catalogue import Family, Step
-from op_sweep.draws import Call, Draw, Fill, ids
+from op_sweep.draws import Call, Draw, Fill, Input, ids
 from op_sweep.entries.indexing import select_block
 
 PRODUCTS, TRANSFORMERS, RECURRENT = Family("products"), Family("transformers"), Family("recurrent")
@@ -68,6 +68,16 @@ def quantized(d: Draw) -> Call:
     return Call(d.tensor([m, k]), d.weight([n, k], ("signs",)), flops=2 * m * k * n)
 
 
+def groups(d: Draw) -> Call:
+    (m, k, n), count = sides(d), d.choice([2, 8, 32])
+    sizes = Input((count,), "i64", fill=("sizes", m))
+    return Call(d.tensor([m, k]), d.weight([count, k, max(n // 4, 2)]), sizes, flops=2 * m * k * max(n // 4, 2))
+
+
+def grouped_matmul(x: Tensor, matrices: Tensor, sizes: Tensor) -> Tensor:
+    return torch.cat([rows @ matrix for rows, matrix in zip(x.split(sizes.tolist()), matrices.unbind(), strict=True)])
+
+
 def contraction(d: Draw) -> Call:
     """PyTorch multiplies from left to right unless `opt_einsum` is installed, so each equation has a good order."""
     equations = [
@@ -98,6 +108,7 @@ function, layer = partial(PRODUCTS.function, product=True), partial(PRODUCTS.lay
 function("matmul", matrices, torch.matmul)
 function("matmul/batched", batches, torch.matmul)
 function("matmul/vector", with_vector, torch.matmul)
+function("grouped_matmul", groups, grouped_matmul)
 function("linear", affine, F.linear)
 function("einsum", contraction, lambda *operands, equation: torch.einsum(equation, *operands))
 function("QuantizedWeight", quantized, F.linear, dtypes=["f32"], backward=False)
@@ -170,6 +181,31 @@ def rotary(inputs: list[Tensor], settings: dict[str, Any]) -> Step:
     return Step(run)
 
 
+def routed(d: Draw) -> Call:
+    call = sequences(d, products=12)
+    x, width = call.inputs[0], call.settings["width"]
+    return Call(x, width=width, hidden=2 * width, experts=d.choice([4, 8, 16]), flops=24 * math.prod(x.shape) * width)
+
+
+class MixtureOfExperts(nn.Module):
+    """Each token runs its two best experts."""
+
+    def __init__(self, width: int, hidden: int, experts: int) -> None:
+        super().__init__()
+        self.gate = nn.Linear(width, experts, bias=False)
+        shapes = {"gate_up_proj": (2 * hidden, width), "down_proj": (width, hidden)}
+        self.experts = nn.ParameterDict({name: torch.randn(experts, *shapes[name]) / width**0.5 for name in shapes})
+
+    def forward(self, x: Tensor) -> Tensor:
+        tokens = x.flatten(0, -2)
+        scores, chosen = self.gate(tokens).topk(2)
+        order, counts = chosen.flatten().argsort(), chosen.flatten().bincount(minlength=self.gate.out_features)
+        gate, up = grouped_matmul(tokens.index_select(0, order // 2), self.experts.gate_up_proj.mT, counts).chunk(2, -1)
+        outputs = grouped_matmul(F.silu(gate) * up, self.experts.down_proj.mT, counts)
+        weighted = outputs * scores.softmax(-1).flatten()[order, None]
+        return torch.zeros_like(tokens).index_add_(0, order // 2, weighted).view(x.shape)
+
+
 def multihead(width: int, heads: int) -> nn.Module:
     return nn.MultiheadAttention(width, heads, batch_first=True)
 
@@ -202,6 +238,8 @@ TRANSFORMERS.add("RotaryPositions", positions, rotary)
 TRANSFORMERS.layer(
     "LearnedPositions", positions, lambda length, width: nn.Embedding(length, width), lambda layer, x: x + layer.weight
 )
+# In 16 bits, scores tie, and the two sides may choose different experts.
+layer("MixtureOfExperts", routed, MixtureOfExperts, dtypes=["f32", "f64"])
 pair = partial(sequences, count=2)
 layer("MultiheadAttention", sequences, multihead, lambda layer, x: layer(x, x, x, need_weights=False)[0])
 layer("MultiheadAttention::forward_masked", sequences, multihead, attend_causally)

@@ -160,6 +160,12 @@ function("quantile", quantiles, lambda x, axis, q: x.quantile(q, axis), dtypes=[
 function("searchsorted", search, torch.searchsorted, dtypes=NUMBERS)
 function("searchsorted_right", search, partial(torch.searchsorted, right=True), dtypes=NUMBERS)
 function("nonzero", partial(unary, fill=BINARY), torch.nonzero, dtypes=[*NUMBERS, "bool"], compiles=False)
+function(
+    "nonzero_static",
+    partial(unary, fill=BINARY),
+    lambda x: x.nonzero_static(size=x.numel() // 2),
+    dtypes=[*NUMBERS, "bool"],
+)
 function("masked_select", partial(masked, operands=1), torch.masked_select, dtypes=NUMBERS, compiles=False)
 function("unique", repeated, torch.unique, dtypes=NUMBERS, compiles=False)
 function("unique_with_counts", repeated, unique_with_counts, dtypes=NUMBERS, compiles=False)

@@ -12,6 +12,7 @@ functions! { FUNCTIONS, |a|
     "matmul/batched" => a[0].matmul(&a[1]),
     "matmul/vector" => a[0].matmul(&a[1]),
     "linear" => a[0].linear(&a[1], Some(&a[2])),
+    "grouped_matmul" => a[0].grouped_matmul(&a[1], &a[2]),
     "outer" => a[0].outer(&a[1]),
     "einsum" => Tensor::einsum(a.text("equation"), a.tensors),
     "scaled_dot_product_attention" => {
@@ -40,6 +41,7 @@ layers! { LAYERS, |a|
     "Gru::step" => Gru::new(a.size("inputs"), a.size("hidden")); |layer| layer.step(&a[0], Some(&a[1])).0,
     "Lstm::step" => Lstm::new(a.size("inputs"), a.size("hidden"));
         |layer| layer.step(&a[0], Some(&(a[1].clone(), a[2].clone()))).0,
+    "MixtureOfExperts" => MixtureOfExperts::new(a.size("width"), a.size("hidden"), a.size("experts"), 2),
     "LearnedPositions" => LearnedPositions::new(a[0].size(-2), a[0].size(-1)),
     "SinusoidalPositions" => SinusoidalPositions::new(a[0].size(-1)),
     "RotaryPositions" => RotaryPositions::new(a[0].size(-1)),

@@ -36,6 +36,7 @@ functions! { OTHERS, |a|
     "searchsorted" => a[0].searchsorted(&a[1]),
     "searchsorted_right" => a[0].searchsorted_right(&a[1]),
     "bincount" => a[0].bincount(a.tensors.get(1), 0),
+    "nonzero_static" => a[0].nonzero_static(a[0].numel() / 2, -1),
     "masked_select" => a[0].masked_select(&a[1]),
     "layer_norm" => a[0].layer_norm(a[1].shape(), Some(&a[1]), Some(&a[2]), EPS),
     "rms_norm" => a[0].rms_norm(a[1].shape(), Some(&a[1]), EPS),
