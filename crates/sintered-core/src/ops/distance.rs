@@ -1,12 +1,12 @@
 //! Lengths of vectors, and how near two tensors are.
 
 use sintered_ir::op::{Fold, Reduction};
-use sintered_ir::{Kind, broadcast_shapes};
+use sintered_ir::{AxisSet, Kind, broadcast_shapes};
 
 use crate::error::{InOp, OrPanic, require};
 use crate::formula::formula;
 use crate::tensor::{axis_index, axis_set};
-use crate::{Axes, DType, Formula, Integer, Keep, Operand, Result, Tensor};
+use crate::{Axes, DType, Formula, Integer, Keep, Operand, Result, Tensor, Term};
 
 impl Tensor {
     /// The Euclidean length of all elements.
@@ -39,7 +39,8 @@ impl Tensor {
     #[track_caller]
     pub fn normalize_with(&self, axis: impl Integer, p: f64, eps: f64) -> Self {
         let lengths = self.lengths(&[axis.wide()], p).in_op("normalize").or_panic();
-        (self.cast(lengths.dtype()) / lengths.clamp_min(eps)).cast(self.dtype())
+        let divided = formula!("normalize", |x, length| (x.cast(length.dtype()) / length).cast(x.dtype()));
+        divided.apply(&[self, &lengths.clamp_min(eps)])
     }
 
     /// The cosine of the angle between the vectors along `axis` of two tensors that broadcast. A length counts as at
@@ -56,14 +57,17 @@ impl Tensor {
         assert!(eps >= 0.0, "{OP}: eps must be at least 0, not {eps}");
         let shape = broadcast_shapes(self.shape(), other.shape()).in_op(OP).or_panic();
         let axis = axis_index(OP, axis, &shape).or_panic();
+        let (ours, theirs) = (self.dtype(), other.dtype());
+        assert!(ours == theirs, "{OP}: cannot mix {ours} and {theirs}; convert one with `cast`");
         // As in PyTorch, a length that is raised to `eps` keeps its gradient.
-        let scaled = formula!(OP, |x, length, eps| x / length.lt(eps).select(length - length.detach() + eps, length));
-        let unit = |x: &Self| {
-            let x = x.broadcast_to(&shape);
-            let lengths = x.lengths(&[axis as i64], 2.0)?;
-            Ok(scaled.apply(&[&x.cast(lengths.dtype()), &lengths, &eps]).cast(x.dtype()))
-        };
-        unit(self).and_then(|a| a.try_mul(unit(other)?)).in_op(OP).or_panic().sum_axis(axis)
+        let inverse = formula!(OP, |length, eps| 1.0 / length.lt(eps).select(length - length.detach() + eps, length));
+        let [a, b] = [self, other].map(|x| x.broadcast_to(&shape));
+        let lengths = [&a, &b].map(|x| x.lengths(&[axis as i64], 2.0));
+        let [of_a, of_b] = lengths.map(|lengths| lengths.map(|lengths| inverse.apply(&[&lengths, &eps])));
+        let (of_a, of_b) = (of_a.in_op(OP).or_panic(), of_b.in_op(OP).or_panic());
+        let term = formula!(OP, |a, b, of_a, of_b| (widened(a) * of_a) * (widened(b) * of_b));
+        let sum = Fold { reduction: Reduction::Sum, axes: AxisSet::from_iter([axis]) };
+        term.try_fold(&[&a, &b, &of_a, &of_b], &[Some(sum)]).or_panic()[0].squeeze(axis).cast(ours)
     }
 
     /// Where `|self - other| <= atol + rtol · |other|`, or the two are equal. NaN is close to nothing.
@@ -98,20 +102,25 @@ impl Tensor {
             "axes {axes:?} of shape {:?} hold no elements",
             self.shape()
         );
-        let (x, axes) = (self.cast(Kind::of(self.dtype()).dtype()), Keep(axes));
+        let (wide, axes) = (Kind::of(self.dtype()).dtype(), Keep(axes));
         let square_root = formula!(OP, |sum| sum.eq(0.0).select(0.0, sum.eq(0.0).select(1.0, sum).sqrt()));
         // Zero is raised without a gradient, where the slope may be infinite.
-        let power = formula!(OP, |x, p| x.eq(0.0).select(x.detach(), x).abs().pow(p));
+        let power = formula!(OP, |x, p| widened(x.eq(0.0).select(x.detach(), x)).abs().pow(p));
         let sum_of = |term: &Formula, operands: &[&dyn Operand]| {
             Ok::<_, crate::Error>(term.try_fold(operands, &[Some(sum)])?.swap_remove(0))
         };
         Ok(match p {
-            f64::INFINITY => x.abs().max_axis(axes),
-            f64::NEG_INFINITY => x.abs().min_axis(axes),
-            0.0 => x.ne(0).cast(x.dtype()).sum_axis(axes),
-            1.0 => sum_of(formula!(OP, |x| x.abs()), &[&x])?,
-            2.0 => square_root.apply(&[&sum_of(formula!(OP, |x| x * x), &[&x])?]),
-            _ => power.apply(&[&sum_of(power, &[&x, &p])?, &p.recip()]),
+            f64::INFINITY => self.abs().max_axis(axes).cast(wide),
+            f64::NEG_INFINITY => self.abs().min_axis(axes).cast(wide),
+            0.0 => self.ne(0).cast(wide).sum_axis(axes),
+            1.0 => sum_of(formula!(OP, |x| widened(x).abs()), &[self])?,
+            2.0 => square_root.apply(&[&sum_of(formula!(OP, |x| widened(x) * widened(x)), &[self])?]),
+            _ => power.apply(&[&sum_of(power, &[self, &p])?, &p.recip()]),
         })
     }
+}
+
+/// The term in at least `f32`.
+fn widened(x: Term<'_>) -> Term<'_> {
+    x.cast(Kind::of(x.dtype()).dtype())
 }

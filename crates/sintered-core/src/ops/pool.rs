@@ -1,15 +1,18 @@
 //! Pooling: the largest or the mean of each window of an image.
 
+use std::sync::LazyLock;
+
 use sintered_ir::op::{
     AvgPool, AvgPoolGrad, MaxPool, MaxPoolGrad, MaxPoolGradInputs, MaxPoolOutputs, Op, Operands, PoolAxis, WindowSpan,
 };
+use sintered_ir::{Dims, Number};
 use smallvec::smallvec;
 
 use super::window::{Taps, extent};
 use crate::autograd::{BackwardStep, Gradients, Rules, Saves};
 use crate::dispatch::{Outputs, apply, apply_named, try_apply};
 use crate::error::{InOp, OrPanic, require};
-use crate::{DType, Keep, Pair, PerAxis, Result, Tensor};
+use crate::{DType, Formula, Keep, Operand, Pair, PerAxis, Result, Tensor};
 
 /// The windows of a pooling over `N` axes. Each size is one number for all of them, or one for each.
 ///
@@ -145,8 +148,9 @@ impl Tensor {
     /// As [`max_pool2d`](Self::max_pool2d), for `[batch, channels, length]`.
     #[track_caller]
     pub fn max_pool1d(&self, window: impl Into<Window<1>>) -> Self {
-        let pool = MaxPool { axes: [ONE_ROW, window.into().axes()[0]] };
-        self.pool_row("max_pool1d", Self::slide, pool.into()).or_panic()
+        let window = window.into();
+        let pool = || self.pool_row("max_pool1d", Self::slide, MaxPool { axes: [ONE_ROW, window.axes()[0]] }.into());
+        self.largest_of_slices(window).unwrap_or_else(pool).or_panic()
     }
 
     /// As [`avg_pool2d`](Self::avg_pool2d), for `[batch, channels, length]`.
@@ -227,6 +231,31 @@ impl Tensor {
         }
         let (largest, _) = self.flatten_from(first).max_with_indices(-1);
         Some(largest.reshape(&[&self.shape()[..first], &size[..]].concat()[..]))
+    }
+
+    /// Where no gradient needs the indices and the channels are not innermost, one map over a slice for each tap is faster
+    /// than a copy to channels-last.
+    fn largest_of_slices(&self, window: Window<1>) -> Option<Result<Self>> {
+        const MOST_TAPS: usize = 8;
+        static LARGEST: LazyLock<Formula> = LazyLock::new(|| {
+            Formula::variadic("max_pool1d", |taps| vec![taps[1..].iter().fold(taps[0], |a, &b| a.maximum(b))])
+        });
+
+        let Window { size: [taps], stride: [stride], padding: [padding], dilation: [dilation], .. } = window;
+        let last = self.rank().checked_sub(1).filter(|&last| (1..=2).contains(&last))?;
+        let (len, is_valid) = (self.size(last), self.numel() > 0 && self.dtype().is_float());
+        let count = window.axes()[0].windows(len).ok().filter(|_| is_valid && taps <= MOST_TAPS)?;
+        if self.requires_grad() || self.spec().strides()[last - 1] == 1 || crate::trace::is_verbatim() {
+            return None;
+        }
+        let (mut shape, mut starts) = (Dims::from_slice(self.shape()), smallvec![0; self.rank()]);
+        (shape[last], starts[last]) = ((padding + len).max((count - 1) * stride + (taps - 1) * dilation + 1), padding);
+        let lowest = Number::F64(f64::NEG_INFINITY).cast(self.dtype());
+        Some(self.try_embed(&shape, starts, smallvec![1; self.rank()], lowest).and_then(|padded| {
+            let slices = (0..taps).map(|tap| padded.try_slice(last, tap * dilation, count, stride));
+            let slices = slices.collect::<Result<Vec<_>>>()?;
+            Ok(LARGEST.try_apply_all(&slices.iter().map(|x| x as &dyn Operand).collect::<Vec<_>>())?.swap_remove(0))
+        }))
     }
 
     /// Pools each plane as an image of the batch, and then along the depth.

@@ -126,18 +126,16 @@ impl SparseTensor {
             // Padding adds a zero to the first feature.
             let values = self.ids.ge(0).where_cond(self.values.clone().unwrap_or_else(one), 0.0);
             let zeros = values.new_zeros(()).broadcast_to(&self.shape());
-            return zeros.scatter_add(1, &self.ids.clamp_min(0), &values);
+            return zeros.scatter_add(1, &self.ids.cast(DType::I64).relu(), &values);
         }
         let entries = self.parts().entries();
         let values = entries.live.where_cond(self.values.as_ref().map_or_else(one, Tensor::flatten), 0.0);
-        let zeros = values.new_zeros(self.shape());
+        let zeros = values.new_zeros(()).broadcast_to(&self.shape());
         if zeros.numel() == 0 {
             return zeros;
         }
-        zeros
-            .flatten()
-            .index_add(0, &(entries.rows * self.features as i64 + entries.ids), &values)
-            .reshape(self.shape())
+        let places = entries.rows * self.features as i64 + entries.ids;
+        zeros.flatten().index_add(0, &places, &values).reshape(self.shape())
     }
 
     /// Sums, for each row, the rows of `table` that it lists, times their values: `[features, width]` gives

@@ -9,6 +9,7 @@ use smallvec::smallvec;
 use crate::autograd::{BackwardStep, Gradients, RecordedInput, Rules, Saves};
 use crate::dispatch::{Outputs, try_apply_named};
 use crate::error::OrPanic;
+use crate::formula::formula;
 use crate::{DType, Result, Tensor};
 
 const OP: &str = "sparse matmul";
@@ -77,13 +78,22 @@ impl Parts<'_> {
 
     pub(super) fn entries(self) -> Entries {
         let ids = self.ids.flatten().cast(DType::I64);
-        let places = Tensor::arange(ids.numel()).to(ids.device());
-        let rows = match self.offsets {
-            Some(offsets) => offsets.searchsorted_right(&places) - 1,
-            None => places.div_floor(self.ids.shape()[1].max(1) as i64),
+        let (count, device) = (ids.numel(), ids.device());
+        let rows_begun = match self.offsets {
+            Some(offsets) => {
+                let zeros = ids.new_zeros(()).broadcast_to(&[count + 1]);
+                let ones = ids.new_ones(()).broadcast_to(offsets.shape());
+                zeros.index_add(0, &offsets.clamp(0, count), &ones).narrow(0, 0, count).cumsum(0)
+            }
+            None => Tensor::arange(count).to(device).div_floor(self.ids.shape()[1].max(1) as i64) + 1,
         };
-        let live = ids.ge(0).logical_and(rows.ge(0)).logical_and(rows.lt(self.rows() as i64));
-        Entries { rows: live.where_cond(rows, 0), ids: live.where_cond(ids, 0), live }
+        let entry = formula!(OP, |id, rows_begun, rows| => {
+            let live = id.ge(0.0) & rows_begun.ge(1.0) & rows_begun.le(rows);
+            [(rows_begun - 1.0) * live.cast(DType::I64), id * live.cast(DType::I64), live]
+        });
+        let [rows, ids, live] =
+            entry.apply_all(&[&ids, &rows_begun, &self.rows()]).try_into().expect("there are three");
+        Entries { rows, ids, live }
     }
 
     /// Adds row `from[e]` of `source`, times the value of entry `e`, to row `to[e]` of `count` rows of zeros.

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use sintered_ir::op::Iota;
 use sintered_ir::{Layout, Number, Spec};
+use smallvec::smallvec;
 
 use super::sealed::Operand as _;
 use super::{Argument, sizes};
@@ -189,6 +190,9 @@ impl Tensor {
         };
         let Some(count) = count else { panic!("arange: steps of {step} do not lead from {start} to {end}") };
         let index = apply("arange", Iota { len: count as usize }, &[]);
+        if (start, step) == (Number::I64(0), Number::I64(1)) {
+            return index;
+        }
         let (start, step) = (Self::from_number(start), Self::from_number(step));
         let value = formula!("arange", |index, start, step| {
             let value = start + index.cast(step.dtype()) * step;
@@ -211,8 +215,10 @@ impl Tensor {
     /// The `f32` identity matrix.
     #[track_caller]
     pub fn eye(size: usize) -> Self {
-        let index = apply("eye", Iota { len: size }, &[]);
-        formula!("eye", |row, column| row.eq(column).cast(DType::F32)).apply(&[&index.unsqueeze(1), &index])
+        // In memory the ones lie a row and an element apart.
+        let len = Spec::contiguous(DType::F32, &[size, size]).in_op("eye").or_panic().numel();
+        let flat = Self::ones(size).try_embed(&[len], smallvec![0], smallvec![size + 1], Number::F32(0.0));
+        flat.in_op("eye").or_panic().reshape([size, size])
     }
 }
 

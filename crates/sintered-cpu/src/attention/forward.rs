@@ -39,7 +39,7 @@ impl Kernel for AttentionForward {
         let (inputs, outputs) = (&p.op.inputs(inputs), AttentionOutputs::of(outputs));
         let (result, statistics) =
             (Disjoint::new(outputs.result.take::<f32>()), Disjoint::new(outputs.statistics.take()));
-        let most_keys = (0..p.batch).map(|batch| p.head(inputs, batch, 0).keys).max().unwrap_or(0);
+        let most_keys = (0..p.batch).map(|batch| p.head::<f32>(inputs, batch, 0).keys).max().unwrap_or(0);
         let (work, key_pieces) = (p.work(2.0, most_keys), decoding::key_pieces(p, most_keys));
         if key_pieces > 1 {
             return decoding::run(self, inputs, (key_pieces, work), (&result, &statistics));

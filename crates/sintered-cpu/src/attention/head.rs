@@ -15,10 +15,10 @@ use crate::simd::{Simd, Vector, math};
 pub(super) const MAX_KEYS: usize = 256;
 
 /// One head of one sample.
-pub(super) struct AttentionHead<'a> {
-    pub q: MatrixView,
-    pub k: MatrixView,
-    pub v: MatrixView,
+pub(super) struct AttentionHead<'a, T = f32> {
+    pub q: MatrixView<T>,
+    pub k: MatrixView<T>,
+    pub v: MatrixView<T>,
     /// How many keys are in use.
     pub keys: usize,
     /// The index of its first query among those of all heads.
@@ -26,11 +26,11 @@ pub(super) struct AttentionHead<'a> {
     /// Query `i` sees the keys before `i + causal_offset`.
     pub causal_offset: isize,
     pub scale: f32,
-    pub mask: Option<AttentionMask<'a>>,
+    pub mask: Option<AttentionMask<'a, T>>,
     pub dropout: Option<DropoutMask>,
 }
 
-impl AttentionHead<'_> {
+impl<T> AttentionHead<'_, T> {
     /// How many of `keys` a query sees, from their first.
     #[inline(always)]
     pub fn seen(&self, query: usize, keys: &Range<usize>) -> usize {
@@ -43,15 +43,15 @@ impl AttentionHead<'_> {
     }
 }
 
-pub(super) enum MaskValues<'a> {
+pub(super) enum MaskValues<'a, T> {
     /// Whether each key is seen.
     Seen(&'a [u8]),
     /// What is added to each score.
-    Added(&'a [f32]),
+    Added(&'a [T]),
 }
 
-pub(super) struct AttentionMask<'a> {
-    pub values: MaskValues<'a>,
+pub(super) struct AttentionMask<'a, T> {
+    pub values: MaskValues<'a, T>,
     pub row: usize,
     pub column: usize,
 }
@@ -75,7 +75,7 @@ impl DropoutMask {
 
     /// What each weight of a row is multiplied by.
     #[inline(always)]
-    fn factors<S: Simd>(&self, s: S, row: QueryRow) -> [f32; MAX_KEYS] {
+    pub fn factors<S: Simd>(&self, s: S, row: QueryRow) -> [f32; MAX_KEYS] {
         let mut all = [0.0f32; MAX_KEYS];
         let factors = &mut all[..row.seen.next_multiple_of(S::LANES)];
         let first = self.counter.wrapping_add(row.query as u64 * self.per_query + row.first_key as u64 / 4);
@@ -96,7 +96,7 @@ pub(super) struct QueryRow {
 }
 
 #[inline(always)]
-fn combine<T: Copy>(scores: &mut [f32], mask: &[T], step: usize, score: impl Fn(f32, T) -> f32) {
+pub(super) fn combine<X: Copy, T: Copy>(scores: &mut [X], mask: &[T], step: usize, score: impl Fn(X, T) -> X) {
     if step == 1 {
         scores.iter_mut().zip(mask).for_each(|(x, &mask)| *x = score(*x, mask));
     } else {

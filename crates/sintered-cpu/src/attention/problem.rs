@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use bytemuck::Pod;
 use sintered_ir::op::{Attention, AttentionInputs, Causal};
 use sintered_ir::{DType, Spec};
 
@@ -34,12 +35,12 @@ impl HeadStrides {
         batch * self.0[0] + head * self.0[1] + row * self.0[2]
     }
 
-    pub fn matrix(self, data: &[f32], batch: usize, head: usize) -> MatrixView {
+    pub fn matrix<T>(self, data: &[T], batch: usize, head: usize) -> MatrixView<T> {
         MatrixView { data: data.as_ptr().wrapping_add(self.offset(batch, head, 0)), row: self.0[2], column: self.0[3] }
     }
 
     /// A head of an output, whose products add to what it holds.
-    pub fn target(self, data: *mut f32, batch: usize, head: usize) -> ResultView {
+    pub fn target<T: Copy>(self, data: *mut T, batch: usize, head: usize) -> ResultView<T> {
         ResultView::new(data.wrapping_add(self.offset(batch, head, 0)), self.0[2]).accumulating(true)
     }
 }
@@ -85,7 +86,12 @@ impl AttentionProblem {
         }
     }
 
-    pub fn head<'a>(&'a self, inputs: &AttentionInputs<Input<'a>>, batch: usize, head: usize) -> AttentionHead<'a> {
+    pub fn head<'a, T: Pod>(
+        &'a self,
+        inputs: &AttentionInputs<Input<'a>>,
+        batch: usize,
+        head: usize,
+    ) -> AttentionHead<'a, T> {
         let len = |lens: Input| lens.get::<i64>()[batch * self.key_len_stride].clamp(0, self.keys as i64) as usize;
         let keys = inputs.key_len.map_or(self.keys, len);
         let [q, k, v] = self.strides;
@@ -196,7 +202,7 @@ pub(super) fn blocks(range: Range<usize>, len: usize) -> impl Iterator<Item = Ra
 /// # Safety
 /// They must lie in the output, and nothing else may use them while the result lives.
 #[inline(always)]
-pub(super) unsafe fn output_row<'a>(target: ResultView, row: usize, len: usize) -> &'a mut [f32] {
+pub(super) unsafe fn output_row<'a, T: Copy>(target: ResultView<T>, row: usize, len: usize) -> &'a mut [T] {
     // SAFETY: the caller's promise.
     unsafe { std::slice::from_raw_parts_mut(target.at(row, 0).data, len) }
 }

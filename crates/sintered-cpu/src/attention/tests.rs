@@ -8,7 +8,7 @@ use crate::simd::Isa;
 use crate::testing::{Array, assert_close, run};
 
 /// Batch, heads, heads of keys, queries, keys, and the features of a key and of a value.
-const SIZES: [[usize; 7]; 7] = [
+const SIZES: [[usize; 7]; 8] = [
     [1, 1, 1, 1, 1, 1, 1],
     [2, 4, 2, 1, 300, 16, 32],
     [2, 2, 1, 3, 21, 5, 3],
@@ -16,6 +16,7 @@ const SIZES: [[usize; 7]; 7] = [
     [2, 2, 2, 50, 50, 64, 70],
     [2, 2, 1, 200, 270, 4, 3],
     [1, 1, 1, 300, 140, 3, 5],
+    [1, 1, 1, 9, 20, 300, 140],
 ];
 
 /// The result and the three gradients. `extras` are the mask, the key lengths and the dropout's uniform numbers.
@@ -54,22 +55,24 @@ fn reference(op: &Attention, sizes: [usize; 7], inputs: [&Array; 4], extras: [&[
 #[test]
 fn attention_and_its_gradient_follow_their_formulas() {
     let causal = [None, Some(Causal::TopLeft), Some(Causal::BottomRight)];
-    let masks = [None, Some(DType::Bool), Some(DType::F32)];
-    for (case, (sizes, causal, mask_dtype)) in iproduct!(SIZES, causal, masks).enumerate() {
+    let dtypes = [(DType::F32, 1e-5), (DType::F64, 1e-13)];
+    for (case, ((dtype, tolerance), sizes, causal, mask)) in iproduct!(dtypes, SIZES, causal, 0..3).enumerate() {
+        let mask_dtype = [None, Some(DType::Bool), Some(dtype)][mask];
+        let random = |layout: Layout, seed| Array::new(dtype, layout.clone(), Array::random(layout, seed).values());
         let [batch, heads, groups, queries, keys, depth, width] = sizes;
         let mut rng = fastrand::Rng::with_seed(case as u64);
         let (limited, dropout) = (rng.bool(), rng.bool().then_some(Number::F64(0.25)));
-        let (masked, precision) = (mask_dtype.is_some(), sintered_ir::op::Precision::of(DType::F32));
+        let (masked, precision) = (mask_dtype.is_some(), sintered_ir::op::Precision::of(dtype));
         let op = Attention { scale: Number::F64(0.75), causal, masked, limited, dropout, precision };
         let mut layout = |shape: [usize; 4], choices: usize| {
             Layout::ordered(&shape, &[[0, 1, 2, 3], [0, 2, 1, 3], [0, 1, 3, 2], [3, 2, 0, 1]][rng.usize(..choices)])
         };
         // Half of the cases keep the features together, which few queries need in order to read the keys in place.
         let choices = 2 + case % 2 * 2;
-        let g = Array::random(layout([batch, heads, queries, width], 2).unwrap(), 1);
-        let q = Array::random(layout([batch, heads, queries, depth], choices).unwrap(), 2);
-        let k = Array::random(layout([batch, groups, keys, depth], choices).unwrap(), 3);
-        let v = Array::random(layout([batch, groups, keys, width], choices).unwrap(), 4);
+        let g = random(layout([batch, heads, queries, width], 2).unwrap(), 1);
+        let q = random(layout([batch, heads, queries, depth], choices).unwrap(), 2);
+        let k = random(layout([batch, groups, keys, depth], choices).unwrap(), 3);
+        let v = random(layout([batch, groups, keys, width], choices).unwrap(), 4);
         let mask_layout = layout([batch, heads, queries, keys], 4).unwrap();
 
         // Every fifth query sees nothing, and every seventh nothing of the first block.
@@ -96,7 +99,7 @@ fn attention_and_its_gradient_follow_their_formulas() {
             let inputs = [&[&g, &forward[0], &forward[1]], &inputs[..]].concat();
             let backward = run(isa, AttentionGrad { attention: op.clone() }, &inputs).unwrap();
             for (output, (got, want)) in [&forward[0]].into_iter().chain(&backward).zip(&want).enumerate() {
-                assert_close(&got.values(), want, 1e-5, (isa, sizes, &op, output));
+                assert_close(&got.values(), want, tolerance, (isa, sizes, &op, output));
             }
         }
     }

@@ -7,10 +7,13 @@ use smallvec::SmallVec;
 
 use super::combiner::{Arrays, BATCH, BLOCK, Combiner, IndexedLoop, Offsets, Plane};
 use super::row_cost;
-use crate::partition::{chunks_for, for_each_range, tasks_to_fill_threads};
+use crate::partition::{chunks_for, for_each_range, subranges, tasks_to_fill_threads};
 
 /// What it costs to move one element by an index of its own, in multiply-adds.
 const INDEXED_ELEMENT_COST: f64 = 60.0;
+/// An innermost loop with fewer steps changes places with the next, for so many steps of that at a time.
+const SHORT_LOOP: usize = 8;
+const SWAPPED_STEPS: usize = 128;
 const SINGLE: IndexedLoop = IndexedLoop { size: 1, steps: Offsets { to: 0, from: 0 }, index_step: 0 };
 
 type Loops = SmallVec<[IndexedLoop; 8]>;
@@ -126,16 +129,23 @@ impl Walk<'_> {
         unsafe {
             match loops[1..] {
                 [_] if self.row_len.is_some() => self.list_rows(outer, start, first_index),
-                [inner] => {
-                    let index = self.index[first_index..].as_ptr();
-                    self.combiner
-                        .plane(self.arrays, &Plane { loops: [outer, inner], start, index, strides: self.strides });
-                }
+                [inner] if inner.size >= SHORT_LOOP => self.plane([outer, inner], start, first_index),
+                // Elements that land on one place differ in only one of the two loops, so a swap keeps their order.
+                [inner] => subranges(0..outer.size, SWAPPED_STEPS).for_each(|steps| {
+                    let (loops, first) = ([inner, IndexedLoop { size: steps.len(), ..outer }], steps.start);
+                    self.plane(loops, start.moved(outer.steps, first), first_index + first * outer.index_step);
+                }),
                 _ => (0..outer.size).for_each(|at| {
                     self.visit(&loops[1..], start.moved(outer.steps, at), first_index + at * outer.index_step);
                 }),
             }
         }
+    }
+
+    unsafe fn plane(&self, loops: [IndexedLoop; 2], start: Offsets, first_index: usize) {
+        let plane = Plane { loops, start, index: self.index[first_index..].as_ptr(), strides: self.strides };
+        // SAFETY: the caller's promise.
+        unsafe { self.combiner.plane(self.arrays, &plane) }
     }
 
     unsafe fn list_rows(&mut self, rows: IndexedLoop, start: Offsets, first_index: usize) {

@@ -40,9 +40,7 @@ pub(super) unsafe fn copy(isa: Isa, mut from: TileView, mut to: TileView, mut si
                     move || copy_rows_of_words(s, from, to, size)
                 ));
             }
-            _ if has_contiguous_rows && size[1] * bytes >= 8 => {
-                (0..size[0]).for_each(|row| from.at([row, 0]).start.copy_to(to.at([row, 0]).start, size[1] * bytes));
-            }
+            _ if has_contiguous_rows && size[1] * bytes >= 4 => copy_rows_of_bytes(from, to, size),
             4 if from.strides[1] == 0 && to.strides[1] == 1 => on_vectors!(fill_rows_of_words),
             4 if is_transposing => on_vectors!(transpose_words),
             1 if is_transposing => on_vectors!(transpose_narrow::<_, u8>),
@@ -69,6 +67,32 @@ unsafe fn copy_rows_of_words<S: Simd>(s: S, from: TileView, to: TileView, [rows,
             if whole < columns {
                 s.write_up_to(to.add(whole), columns - whole, s.read_up_to(from.add(whole), columns - whole));
             }
+        }
+    }
+}
+
+/// A short row is two moves of a fixed size, which overlap as far as they must. A call would take longer.
+unsafe fn copy_rows_of_bytes(from: TileView, to: TileView, [rows, columns]: [usize; 2]) {
+    let len = columns * from.dtype.size();
+    let starts = (0..rows).map(|row| (from.at([row, 0]).start, to.at([row, 0]).start));
+    macro_rules! both_ends {
+        ($bytes:literal) => {
+            for (from, to) in starts {
+                let [head, tail] = [0, len - $bytes].map(|at| from.add(at).cast::<[u8; $bytes]>().read());
+                to.cast::<[u8; $bytes]>().write(head);
+                to.add(len - $bytes).cast::<[u8; $bytes]>().write(tail);
+            }
+        };
+    }
+    // SAFETY: each access lies within a row.
+    unsafe {
+        match len {
+            4..8 => both_ends!(4),
+            8..16 => both_ends!(8),
+            16..=32 => both_ends!(16),
+            33..=64 => both_ends!(32),
+            65..=128 => both_ends!(64),
+            _ => starts.for_each(|(from, to)| from.copy_to(to, len)),
         }
     }
 }

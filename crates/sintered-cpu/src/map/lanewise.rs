@@ -253,6 +253,7 @@ pub(super) fn select_where(f: Binary) -> Option<Loop> {
         Binary::Lt => each!(|a: f64, b: f64, yes: f64, no: f64| if a < b { yes } else { no }),
         Binary::Le => each!(|a: f64, b: f64, yes: f64, no: f64| if a <= b { yes } else { no }),
         Binary::Eq => each!(|a: f64, b: f64, yes: f64, no: f64| if a == b { yes } else { no }),
+        Binary::Ne => each!(|a: f64, b: f64, yes: f64, no: f64| if a != b { yes } else { no }),
         _ => return None,
     })
 }

@@ -10,7 +10,8 @@
 //! | a [`copy`] | one input stored unchanged |
 //! | machine code ([`jit`]) | [`bytecode`], with sums at most, on AVX2 and AVX-512 |
 //! | the [`interpreter`], fed by [`feeder`] | any other bytecode: `f32` and `bool` values, with any dtype and strides |
-//! | [`typed`], with the loops of [`lanewise`] | `f64`, integers, and maps that only convert or only combine `bool`s |
+//! | [`reduce_rows`] | plain reductions along contiguous `f32` rows |
+//! | [`typed`], with the loops of [`lanewise`] and some machine code | `f64`, integers, and maps that only convert or only combine `bool`s |
 //!
 //! A reduction ends in 64-bit [`totals`], to which [`reduce_vectors`] adds the interpreter's values.
 //!
@@ -32,6 +33,7 @@ mod lanewise;
 mod loops;
 mod opcode;
 mod prepared;
+mod reduce_rows;
 mod reduce_vectors;
 #[cfg(test)]
 mod tests;

@@ -78,6 +78,14 @@ fn computes_in_f32(map: &Map, uniform: &Uniform) -> bool {
     only_moves_floats || map.folds.iter().any(Option::is_some) || expr.vars().any(computes)
 }
 
+/// Whether the map only reduces contiguous `f32` rows of its inputs, each to one total.
+fn only_reduces_rows(bytecode: &Bytecode, reductions: &Reductions, views: &[TileView]) -> bool {
+    let has_f32_rows = |&input: &usize| views[input].dtype == DType::F32 && views[input].strides[1] == 1;
+    bytecode.code.is_empty()
+        && bytecode.reduced_cells.iter().all(has_f32_rows)
+        && reductions.operands().all(|output| views[output].strides[1] == 0)
+}
+
 impl PreparedMap {
     pub fn reductions_and_loops(
         map: &Map,
@@ -102,7 +110,7 @@ impl PreparedMap {
             }
             _ => match computes_in_f32(map, &uniform).then(|| Bytecode::compile(map, &specs, &uniform)).flatten() {
                 Some(bytecode) => Evaluator::Interpreter(bytecode),
-                None => Evaluator::Typed(Program::compile(map, &specs, &uniform)),
+                None => Evaluator::Typed(Program::compile(isa, map, &specs, &uniform)),
             },
         };
         Self {
@@ -225,6 +233,11 @@ impl PreparedMap {
             match evaluator {
                 Evaluator::Single | Evaluator::Jit(..) => unreachable!("these need no views"),
                 &Evaluator::Copy(input) => copy(*isa, views[input], views[specs.len() - 1], size),
+                Evaluator::Interpreter(bytecode) if only_reduces_rows(bytecode, reductions, &views) => {
+                    for (reducer, &input) in reductions.iter().zip(&bytecode.reduced_cells) {
+                        reducer.add_contiguous_rows(*isa, views[input], size, views[reducer.operand]);
+                    }
+                }
                 Evaluator::Interpreter(bytecode) => feeder::run(*isa, bytecode, reductions, call.splats, &views, size),
                 Evaluator::Typed(program) => {
                     let inputs = map.expr.inputs().len();

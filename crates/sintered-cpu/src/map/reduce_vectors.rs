@@ -181,7 +181,7 @@ impl Reducer {
     }
 
     #[inline(always)]
-    fn reduce_along<S: Simd>(&self, s: S, values: &[f32]) -> Partial {
+    pub(super) fn reduce_along<S: Simd>(&self, s: S, values: &[f32]) -> Partial {
         let count = values.len() as f64;
         macro_rules! along {
             ($identity:expr, |$x:ident| $term:expr, $combine:expr) => {{

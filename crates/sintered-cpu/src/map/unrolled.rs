@@ -8,8 +8,8 @@
 //! no totals are cleared, merged and stored.
 
 use sintered_ir::expr::{Binary, Builder, Instr, Var};
-use sintered_ir::op::{Map, Reduction};
-use sintered_ir::{AxisSet, Fault, Layout, Number, Spec};
+use sintered_ir::op::{Fold, Map, Reduction};
+use sintered_ir::{AxisSet, DType, Fault, Layout, Number, Spec};
 
 use super::MapKernel;
 use super::prepared::{Starts, locate_operands};
@@ -20,6 +20,8 @@ use crate::simd::Isa;
 const MAX_COUNT: usize = 16;
 const MAX_VIEWS: usize = 32;
 const MAX_INSTRUCTIONS: usize = 256;
+/// This many neighbouring `f32`s are reduced faster as a vector, than as views that are each gathered.
+const LEAST_VECTOR: usize = 8;
 /// With fewer results, setting up the views takes longer than the totals would.
 const LEAST_RESULTS: usize = 128;
 
@@ -58,6 +60,15 @@ impl UnrolledReduction {
         let (shape, axes) = (domain.shape(), map.folds.iter().flatten().next()?.axes);
         let count = axes.count(shape);
         if !(1..=MAX_COUNT).contains(&count) || map.folds.iter().flatten().any(|fold| fold.axes != axes) {
+            return None;
+        }
+        let innermost = domain.order().into_iter().rfind(|&axis| shape[axis] > 1);
+        let fills_vectors = innermost.is_some_and(|axis| axes.contains(axis) && shape[axis] >= LEAST_VECTOR);
+        let is_f32_sum = |(fold, output): (&Option<Fold>, &Spec)| {
+            output.dtype == DType::F32
+                && fold.is_none_or(|fold| matches!(fold.reduction, Reduction::Sum | Reduction::Mean))
+        };
+        if fills_vectors && map.folds.iter().zip(outputs).all(is_f32_sum) {
             return None;
         }
         let varying = inputs.iter().filter(|input| !input.is_uniform()).count();

@@ -7,12 +7,13 @@
 use std::ops::Range;
 
 use sintered_ir::op::{GroupedInputs, Precision};
-use sintered_ir::{Fault, Invalid, Spec, ensure};
+use sintered_ir::{DType, Fault, Invalid, Spec, ensure};
 use smallvec::SmallVec;
 
 use super::blocked::BlockedMatmul;
-use super::problem::{LeftFactor, MatmulProblem, StridedBatch};
-use crate::kernel::{FirstFault, Inputs, Kernel, Outputs, Selection, accept};
+use super::problem::{LeftFactor, MatmulProblem, StridedBatch, StridedProduct};
+use super::wide;
+use crate::kernel::{FirstFault, Input, Inputs, Kernel, Outputs, Selection, accept};
 use crate::partition::{for_each_range, tasks_to_fill_threads};
 use crate::pool::{Disjoint, with_threads};
 use crate::product::{Factors, Product, require_unrounded_f32};
@@ -34,17 +35,22 @@ pub(crate) enum GroupedAxis {
 }
 
 pub(crate) fn select<'a>(isa: Isa, axis: GroupedAxis, precision: Precision, inputs: &'a [Spec]) -> Selection<'a> {
-    require_unrounded_f32(precision, &inputs[..GroupedInputs::positions().sizes])?;
     let GroupedInputs { first, second, .. } = GroupedInputs::of(inputs);
+    let dtype = first.dtype;
+    if (dtype, precision) != (DType::F64, Precision::of(DType::F64)) {
+        require_unrounded_f32(precision, &inputs[..GroupedInputs::positions().sizes])?;
+    }
     accept(move || {
         let (rows, k, n) = (first.shape()[0], first.shape()[1], second.shape()[second.rank() - 1]);
-        Box::new(Grouped { isa, axis, rows, k, n, first: StridedBatch::of(first), second: StridedBatch::of(second) })
+        let (first, second) = (StridedBatch::of(first), StridedBatch::of(second));
+        Box::new(Grouped { isa, axis, dtype, rows, k, n, first, second })
     })
 }
 
 struct Grouped {
     isa: Isa,
     axis: GroupedAxis,
+    dtype: DType,
     rows: usize,
     /// The size of each group's matrix.
     k: usize,
@@ -71,23 +77,24 @@ impl Grouped {
         if rows == 0 { 0.0 } else { (rows + MATRIX_COST) as f64 * (self.k * self.n) as f64 }
     }
 
-    /// The elements of the result that a group writes.
+    /// The bytes of the result that a group writes.
     fn target(&self, group: usize, rows: &Range<usize>) -> Range<usize> {
+        let row_bytes = self.n * self.dtype.size();
         match self.axis {
-            GroupedAxis::Rows => rows.start * self.n..rows.end * self.n,
-            GroupedAxis::Depth => group * self.k * self.n..(group + 1) * self.k * self.n,
+            GroupedAxis::Rows => rows.start * row_bytes..rows.end * row_bytes,
+            GroupedAxis::Depth => group * self.k * row_bytes..(group + 1) * self.k * row_bytes,
         }
     }
 
     fn multiply(
         &self,
-        [first, second]: [&[f32]; 2],
+        [first, second]: [&[u8]; 2],
         group: usize,
         rows: Range<usize>,
-        to: &mut [f32],
+        to: &mut [u8],
     ) -> Result<(), Fault> {
         if rows.is_empty() || self.k == 0 {
-            to.fill(0.0);
+            to.fill(0);
             return Ok(());
         }
         let (left, right) = (self.first.clone(), StridedBatch { batch: SmallVec::new(), ..self.second });
@@ -95,9 +102,19 @@ impl Grouped {
             GroupedAxis::Rows => ([1, rows.len(), self.k, self.n], left, self.second.offset(group)),
             GroupedAxis::Depth => ([1, self.k, rows.len(), self.n], left.transposed(), rows.start * right.row_stride),
         };
-        let (first, second) = (&first[rows.start * self.first.row_stride..], &second[right_start..]);
+        let size = self.dtype.size();
+        let (first, second) = (&first[rows.start * self.first.row_stride * size..], &second[right_start * size..]);
+        if self.dtype == DType::F64 {
+            let product = wide::prepare_strided(self.isa, self.dtype, StridedProduct { sizes, left, right }, false);
+            return product.run(Inputs(&[Input::Bytes(first), Input::Bytes(second)]), Outputs(&mut [to]));
+        }
+        let [first, second] = [first, second].map(bytemuck::cast_slice);
         let product = BlockedMatmul::new(self.isa, MatmulProblem::stacked(sizes, LeftFactor::Strided(left), right));
-        product.run(Factors { first, second, packed: None, bias: None, alongside: &[] }, to, None)
+        product.run(
+            Factors { first, second, packed: None, bias: None, alongside: &[] },
+            bytemuck::cast_slice_mut(to),
+            None,
+        )
     }
 }
 
@@ -132,27 +149,29 @@ impl Kernel for Grouped {
 #[cfg(test)]
 mod tests {
     use itertools::iproduct;
+    use sintered_ir::Layout;
     use sintered_ir::op::{GroupedMatmul, GroupedMatmulGrad};
-    use sintered_ir::{DType, Layout};
 
     use super::*;
     use crate::testing::{Array, assert_close, run};
 
     #[test]
     fn both_products_match_the_reference_for_even_and_uneven_groups() {
-        let precision = Precision::of(DType::F32);
+        let dtypes = [(DType::F32, 2e-5), (DType::F64, 1e-13)];
         let all_sizes: [&[usize]; 4] = [&[5], &[0, 70, 1, 0], &[3, 4, 2, 5, 4, 3, 7, 6, 2, 4, 5, 3, 40], &[1, 0]];
-        for (isa, sizes, [k, n], by_columns) in
-            iproduct!(Isa::available(), all_sizes, [[1, 1], [37, 70], [300, 3]], [false, true])
+        for (isa, (dtype, tolerance), sizes, [k, n], by_columns) in
+            iproduct!(Isa::available(), dtypes, all_sizes, [[1, 1], [37, 70], [300, 3]], [false, true])
         {
+            let precision = Precision::of(dtype);
+            let random = |layout: Layout, seed| Array::new(dtype, layout.clone(), Array::random(layout, seed).values());
             let (groups, rows) = (sizes.len(), sizes.iter().sum());
             let group_of: Vec<_> = (0..groups).flat_map(|group| vec![group; sizes[group]]).collect();
             let counts =
                 Array::new(DType::I64, Layout::contiguous(&[groups]).unwrap(), sizes.iter().map(|&n| n as f64));
             let [two, three]: [&[usize]; 2] = if by_columns { [&[1, 0], &[0, 2, 1]] } else { [&[0, 1], &[0, 1, 2]] };
-            let x = Array::random(Layout::ordered(&[rows, k], two).unwrap(), 1);
-            let w = Array::random(Layout::ordered(&[groups, k, n], three).unwrap(), 2);
-            let g = Array::random(Layout::ordered(&[rows, n], two).unwrap(), 3);
+            let x = random(Layout::ordered(&[rows, k], two).unwrap(), 1);
+            let w = random(Layout::ordered(&[groups, k, n], three).unwrap(), 2);
+            let g = random(Layout::ordered(&[rows, n], two).unwrap(), 3);
 
             let (xs, ws, gs) = (x.values(), w.values(), g.values());
             let (mut y, mut dw) = (vec![0.0; rows * n], vec![0.0; groups * k * n]);
@@ -163,9 +182,9 @@ mod tests {
             }
             let case = (isa, sizes, k, n, by_columns);
             let got = run(isa, GroupedMatmul { precision }, &[&x, &w, &counts]).unwrap();
-            assert_close(&got[0].values(), &y, 2e-5, case);
+            assert_close(&got[0].values(), &y, tolerance, case);
             let got = run(isa, GroupedMatmulGrad { precision }, &[&x, &g, &counts]).unwrap();
-            assert_close(&got[0].values(), &dw, 2e-5, case);
+            assert_close(&got[0].values(), &dw, tolerance, case);
         }
     }
 }

@@ -70,10 +70,12 @@ fn most_copies(&ResampledAxis { old, new, sampling, .. }: &ResampledAxis) -> usi
     }
 }
 
-/// Padding with a constant, unless the input's lines are not contiguous or it spreads them out.
+/// Padding with a constant, unless the input's lines are short or not contiguous, or it spreads them out.
 pub(crate) fn pad(isa: Isa, op: &Pad, x: &Spec, out: &Spec) -> Option<Box<dyn Kernel>> {
     // The taps would take more memory than this is worth for an axis that is mostly new, as in the gradient of a slice.
     const MAX_PADDED_LEN: usize = 1 << 14;
+    // Starting a shorter line takes longer than writing it twice.
+    const MIN_LINE_BYTES: usize = 512;
     let is_padded = |axis: usize| out.shape()[axis] != x.shape()[axis];
     let is_simple = |axis: usize| !is_padded(axis) || (op.steps[axis] == 1 && out.shape()[axis] <= MAX_PADDED_LEN);
     if x.numel() == 0 || !(0..x.rank()).all(is_simple) {
@@ -81,7 +83,8 @@ pub(crate) fn pad(isa: Isa, op: &Pad, x: &Spec, out: &Spec) -> Option<Box<dyn Ke
     }
     let taps =
         |axis: usize| is_padded(axis).then(|| Taps::embedding(x.shape()[axis], op.starts[axis], out.shape()[axis]));
-    Some(copy::prepare(isa, LineLoops::new(x, out, &taps)?, x.dtype, op.value))
+    let loops = LineLoops::new(x, out, &taps).filter(|loops| loops.line.len * x.dtype.size() >= MIN_LINE_BYTES)?;
+    Some(copy::prepare(isa, loops, x.dtype, op.value))
 }
 
 /// For an input whose lines are not contiguous.

@@ -13,6 +13,8 @@ use crate::partition::for_each_slice;
 /// What one probe costs, in multiply-adds.
 const PROBE_COST: f64 = 60.0;
 const SIDE_BY_SIDE: usize = 8;
+/// In a row of up to this many entries, each is compared.
+const SHORT_ROW: usize = 4;
 
 struct SearchKernel<T> {
     /// The lengths of a sorted row and of a row of values.
@@ -41,8 +43,12 @@ pub(crate) fn select<'a>(op: &'a SearchSorted, inputs: &'a [Spec]) -> Selection<
 /// Counts the entries that come before each value. NaN is larger than any number, and a NaN value comes after all.
 #[inline(always)]
 fn search<T: Copy + PartialOrd>(sorted: &[T], values: &[T], out: &mut [i64], is_before: impl Fn(T, T) -> bool) {
-    if sorted.is_empty() {
-        return out.fill(0);
+    if sorted.len() <= SHORT_ROW {
+        for (out, &value) in out.iter_mut().zip(values) {
+            let is_nan = value.partial_cmp(&value).is_none();
+            *out = sorted.iter().take(SHORT_ROW).map(|&entry| i64::from(is_nan | is_before(entry, value))).sum();
+        }
+        return;
     }
     for (values, out) in values.chunks(SIDE_BY_SIDE).zip(out.chunks_mut(SIDE_BY_SIDE)) {
         let values: [T; SIDE_BY_SIDE] = std::array::from_fn(|lane| values[lane.min(values.len() - 1)]);
@@ -70,8 +76,8 @@ impl<T: Pod + PartialOrd + Send + Sync> Kernel for SearchKernel<T> {
         let (sorted, values, out) = (sorted.get::<T>(), values.get::<T>(), outputs.take::<i64>(0));
         let work = PROBE_COST * out.len() as f64 * (self.len as f64 + 2.0).log2();
         for_each_slice(out, 1, work, &|mut first, mut out| {
+            let (mut row, mut column) = (first / self.searches, first % self.searches);
             while !out.is_empty() {
-                let (row, column) = (first / self.searches, first % self.searches);
                 let (line, rest) = out.split_at_mut(out.len().min(self.searches - column));
                 let (sorted, values) = (&sorted[row * self.len..][..self.len], &values[first..][..line.len()]);
                 if self.right {
@@ -79,7 +85,7 @@ impl<T: Pod + PartialOrd + Send + Sync> Kernel for SearchKernel<T> {
                 } else {
                     search(sorted, values, line, |entry, value| entry < value);
                 }
-                (first, out) = (first + line.len(), rest);
+                (first, out, row, column) = (first + line.len(), rest, row + 1, 0);
             }
         });
         Ok(())

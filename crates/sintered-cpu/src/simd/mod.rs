@@ -11,6 +11,7 @@ pub(crate) mod avx2;
 #[cfg(target_arch = "x86_64")]
 pub(crate) mod avx512;
 mod denormals;
+mod fold;
 #[macro_use]
 mod isa;
 pub(crate) mod math;
@@ -29,6 +30,7 @@ mod tests;
 mod vector;
 
 pub(crate) use denormals::FlushDenormals;
+pub(crate) use fold::{fold, largest_number};
 pub(crate) use isa::DetectedIsa;
 pub use isa::Isa;
 pub(crate) use multiplier::Multiplier;

@@ -1,5 +1,6 @@
 //! A sparse matrix times a table.
 
+use sintered_ir::backend::NoKernel;
 use sintered_ir::op::{SparseMatmul, SparseMatmulInputs};
 use sintered_ir::{DType, Fault, Spec};
 
@@ -25,6 +26,8 @@ struct SparseProduct {
 pub(crate) fn select<'a>(isa: Isa, op: &'a SparseMatmul, inputs: &'a [Spec]) -> Selection<'a> {
     let SparseMatmulInputs { table, sparse, .. } = op.inputs(inputs);
     if table.dtype != DType::F32 {
+        let is_reused = table.dtype.size() == 2 && sparse.ids.numel() >= REUSE * table.shape()[0];
+        NoKernel::unless(!is_reused, "the table's rows are read so often that it is faster to widen it first")?;
         return super::generic::select_product(isa, op, inputs);
     }
     accept(move || prepare(isa, op, SparseShape::of(sparse), DenseShape::of(table)))

@@ -11,8 +11,13 @@ const OP: &str = "Bernoulli";
 /// A batch of Bernoulli distributions over 0 and 1, one for each element of the parameter.
 #[derive(Clone, Debug)]
 pub struct Bernoulli {
-    /// The log-probabilities of 0 and of 1. Keeping both avoids computing `1 - p`, which would lose precision.
-    logs: Vec<Tensor>,
+    parameter: Parameter,
+}
+
+#[derive(Clone, Debug)]
+enum Parameter {
+    Logits(Tensor),
+    Probs(Tensor),
 }
 
 impl Bernoulli {
@@ -21,7 +26,7 @@ impl Bernoulli {
     pub fn from_logits(logits: &Tensor) -> Self {
         assert_float(OP, logits);
         logits.check_values(OP, &logits.eq(logits), "logits must be numbers").or_panic();
-        Self { logs: formula!(OP, |x| => [-softplus(x), -softplus(-x)]).apply_all(&[logits]) }
+        Self { parameter: Parameter::Logits(logits.clone()) }
     }
 
     /// Distributions in which 1 has the probability `probs`, which must be from 0 to 1.
@@ -29,18 +34,29 @@ impl Bernoulli {
     pub fn from_probs(probs: &Tensor) -> Self {
         assert_float(OP, probs);
         probs.check_probabilities(OP).or_panic();
-        Self { logs: formula!(OP, |p| => [safe_log(1.0 - p), safe_log(p)]).apply_all(&[probs]) }
+        Self { parameter: Parameter::Probs(probs.clone()) }
     }
 
     /// The probability of 1.
     pub fn probs(&self) -> Tensor {
-        self.logs[1].exp()
+        match &self.parameter {
+            Parameter::Logits(logits) => logits.sigmoid(),
+            Parameter::Probs(probs) => probs.clone(),
+        }
+    }
+
+    /// The log-probabilities of 0 and of 1. From logits neither needs `1 - p`, which would lose precision.
+    fn logs(&self) -> Vec<Tensor> {
+        match &self.parameter {
+            Parameter::Logits(logits) => formula!(OP, |x| => [-softplus(x), -softplus(-x)]).apply_all(&[logits]),
+            Parameter::Probs(probs) => formula!(OP, |p| => [safe_log(1.0 - p), safe_log(p)]).apply_all(&[probs]),
+        }
     }
 
     /// 0 or 1 for each element, in the parameter's dtype.
     #[track_caller]
     pub fn sample(&self) -> Tensor {
-        self.logs[1].detach().exp().bernoulli()
+        self.probs().detach().bernoulli()
     }
 
     /// The log-probability of `values`, each 0 or 1 in any dtype. They broadcast with the parameter.
@@ -48,19 +64,21 @@ impl Bernoulli {
     pub fn log_prob(&self, values: &Tensor) -> Tensor {
         let is_one = values.cast(crate::DType::Bool);
         values.check_values(OP, &values.eq(is_one.cast(values.dtype())), "values must be 0 or 1").or_panic();
-        is_one.where_cond(&self.logs[1], &self.logs[0])
+        let logs = self.logs();
+        is_one.where_cond(&logs[1], &logs[0])
     }
 
     /// The entropy, in nats.
     pub fn entropy(&self) -> Tensor {
-        formula!(OP, |no, yes| times_probability(no, -no) + times_probability(yes, -yes))
-            .apply(&[&self.logs[0], &self.logs[1]])
+        let logs = self.logs();
+        formula!(OP, |no, yes| times_probability(no, -no) + times_probability(yes, -yes)).apply(&[&logs[0], &logs[1]])
     }
 
     /// The Kullback–Leibler divergence `KL(self ‖ other)`.
     #[track_caller]
     pub fn kl(&self, other: &Self) -> Tensor {
         let divergence = formula!(OP, |p0, p1, q0, q1| times_probability(p0, p0 - q0) + times_probability(p1, p1 - q1));
-        divergence.apply(&[&self.logs[0], &self.logs[1], &other.logs[0], &other.logs[1]])
+        let (ours, theirs) = (self.logs(), other.logs());
+        divergence.apply(&[&ours[0], &ours[1], &theirs[0], &theirs[1]])
     }
 }

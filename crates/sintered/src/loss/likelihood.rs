@@ -1,11 +1,12 @@
 //! Losses on log-probabilities.
 
 use sintered_core::internal::{formula, require};
-use sintered_ir::Kind;
+use sintered_ir::op::{self, Fold};
+use sintered_ir::{AxisSet, Kind};
 
 use super::Reduction;
 use super::builder::{OP, loss, require_comparable, require_floats};
-use crate::{DType, Result, Tensor};
+use crate::{DType, Operand, Result, Tensor};
 
 loss! {
     /// `-input[class]`: [`cross_entropy`](crate::cross_entropy) with integer classes, for an input that has been
@@ -28,24 +29,27 @@ impl NllLoss {
         let fits = !shape.is_empty() && classes.shape() == [&shape[..axis], &shape[axis + 1..]].concat();
         require!(fits && classes.dtype().is_integer(), OP, "{classes:?} is not a class for each sample of {shape:?}");
         let (classes, wide) = (classes.cast(DType::I64), Kind::of(input.dtype()).dtype());
-        let kept = classes.ne(self.ignore_index);
-        let classes = kept.where_cond(classes, 0);
+        let choose = formula!(OP, |class, ignored| => [class.ne(ignored), class * class.ne(ignored).cast(DType::I64)]);
+        let [kept, classes] = &choose.try_apply_all(&[&classes, &self.ignore_index])?[..] else { unreachable!() };
         let picked = input.try_gather(axis, &classes.unsqueeze(axis))?.squeeze(axis).cast(wide);
-        let mut factors = kept.cast(wide);
-        if let Some(weight) = &self.weight {
-            require!(
-                weight.shape() == [shape[axis]],
-                OP,
-                "there are {} classes, but the weight is {weight:?}",
-                shape[axis]
-            );
-            factors *= weight.try_index_select(0, &classes.flatten())?.reshape(classes.shape()).cast(wide);
-        }
-        let losses = kept.where_cond(-picked * &factors, 0);
+        let factors = match &self.weight {
+            Some(weight) => {
+                let count = shape[axis];
+                require!(weight.shape() == [count], OP, "there are {count} classes, but the weight is {weight:?}");
+                weight.try_index_select(0, &classes.flatten())?.reshape(classes.shape()).cast(wide)
+            }
+            None => picked.new_ones(()),
+        };
+        let terms = formula!(OP, |kept, picked, factor| => {
+            [kept.select(-picked * factor, 0.0), kept.select(factor, 0.0)]
+        });
+        let operands: [&dyn Operand; 3] = [kept, &picked, &factors];
         let loss = if self.reduction == Reduction::Mean {
-            losses.sum() / factors.sum()
+            let sum = Some(Fold { reduction: op::Reduction::Sum, axes: AxisSet::all(kept.rank()) });
+            let sums = terms.try_fold(&operands, &[sum, sum])?;
+            (&sums[0] / &sums[1]).reshape(())
         } else {
-            self.reduction.reduce(losses)
+            self.reduction.reduce(terms.apply(&operands))
         };
         Ok(loss.cast(input.dtype()))
     }

@@ -58,12 +58,13 @@ pub(super) fn emit(nodes: &[VectorNode], streams: usize, lanes: usize) -> Machin
     // With the four that serve within a step, these fill the 32 or 16 vector registers.
     let (unroll, groups) = if lanes == 16 { (4, 7) } else { (2, 6) };
     let plan = allocate(nodes, groups);
-    // The constants come first, each at four times its node's number.
-    let entry = (4 * nodes.len()).next_multiple_of(64);
+    // The constants come first, each at eight times its node's number.
+    let entry = (8 * nodes.len()).next_multiple_of(64);
     let (mut bytes, mut row_sums) = (vec![0; entry], Vec::new());
     for (id, node) in nodes.iter().enumerate() {
         match node.op {
-            NodeOp::Constant(bits) => bytes[4 * id..][..4].copy_from_slice(&bits.to_le_bytes()),
+            NodeOp::Constant(bits) => bytes[8 * id..][..4].copy_from_slice(&bits.to_le_bytes()),
+            NodeOp::ConstantDouble(bits) => bytes[8 * id..][..8].copy_from_slice(&bits.to_le_bytes()),
             NodeOp::AddToRow(stream) => row_sums.push(stream),
             _ => {}
         }
@@ -196,11 +197,13 @@ impl Emitter<'_> {
     }
 
     fn broadcast(&mut self, id: usize, to: u8) {
-        let from = match self.nodes[id].op {
-            NodeOp::Uniform(index) => Memory(UNIFORMS, None, 4 * index),
-            _ => Code(4 * id),
+        let (instruction, from) = match self.nodes[id].op {
+            NodeOp::Uniform(index) => (x86::BROADCAST, Memory(UNIFORMS, None, 4 * index)),
+            NodeOp::UniformDouble(index) => (x86::BROADCAST.of_doubles(), Memory(UNIFORMS, None, 8 * index)),
+            NodeOp::ConstantDouble(_) => (x86::BROADCAST.of_doubles(), Code(8 * id)),
+            _ => (x86::BROADCAST, Code(8 * id)),
         };
-        self.code.vector(x86::BROADCAST, to, 0, from);
+        self.code.vector(instruction, to, 0, from);
     }
 
     /// One vector's share of a node. The terms of a row's sum are gathered in the spare register.
@@ -262,8 +265,9 @@ impl Emitter<'_> {
                 code.vector(x86::BLEND_BY_VECTOR.with(mask << 4), to, no, Register(yes))
             }
             (NodeOp::SelectWhere(how), &[a, b, yes, no]) if masks => {
+                let blend = if how.is_wide { x86::BLEND_BY_MASK.of_doubles() } else { x86::BLEND_BY_MASK };
                 code.vector(how, CONDITION, a, Register(b));
-                code.masked(x86::BLEND_BY_MASK, Masking::Merging(CONDITION), to, no, Register(yes));
+                code.masked(blend, Masking::Merging(CONDITION), to, no, Register(yes));
             }
             (NodeOp::SelectWhere(how), &[a, b, yes, no]) => {
                 code.vector(how, SPARE, a, Register(b));

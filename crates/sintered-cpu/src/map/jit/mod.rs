@@ -4,8 +4,9 @@
 //! floats as it loads and stores them. [`record`] finds the vector
 //! instructions of the bytecode, [`registers`] allocates their registers, [`emit`] and [`x86`] write the loops, and
 //! [`routine`] makes those callable. Strided operands go through [`staging`]. The code depends on the expression and on which operands are broadcast ([`key`]),
-//! never on sizes.
+//! never on sizes. [`doubles`] records simple functions of `f64` for the same stages.
 
+pub(super) mod doubles;
 mod emit;
 mod key;
 mod record;
@@ -19,7 +20,7 @@ mod x86;
 use std::sync::Arc;
 
 use key::{OperandRole, RoutineKey};
-use routine::{Routine, RowPointer};
+use routine::{Routine, RoutineSource, RowPointer};
 use sintered_ir::{DType, Spec};
 use smallvec::SmallVec;
 use staging::RoutineOperand;
@@ -37,8 +38,16 @@ use crate::simd::{Isa, MAX_LANES};
 const SUMMED: [usize; 2] = [128, 2048];
 /// Up to this many columns, the interpreter is faster on a Zen 4, since it lays several rows end to end.
 const NARROW: usize = 24;
+/// The same, if it must repeat a value or find a sum for each row by itself.
+const NARROW_WITH_ROW_WORK: usize = 7;
 /// Up to this many elements, a short set-up counts for more than full vectors.
 const SMALL: usize = 1024;
+
+/// The 32-bit lanes of a vector, if machine code can be made for this set and this system.
+fn lanes_of_machine_code(isa: Isa) -> Option<usize> {
+    // macOS ends a signed program that runs code of its own making.
+    isa.avx_lanes().filter(|_| cfg!(any(target_os = "linux", windows)))
+}
 
 pub(super) struct JitKernel {
     isa: Isa,
@@ -62,8 +71,7 @@ impl JitKernel {
         loops: &LoopNest,
         reductions: &Reductions,
     ) -> Option<Self> {
-        // macOS ends a signed program that runs code of its own making.
-        let lanes = isa.avx_lanes().filter(|_| cfg!(any(target_os = "linux", windows)))?;
+        let lanes = lanes_of_machine_code(isa)?;
         let (mut operands, mut streams, mut buffers) = (Vec::new(), Vec::new(), 0);
         for &index in bytecode.reads.iter().chain(&bytecode.writes) {
             let (dtype, is_written) = (specs[index].dtype, bytecode.writes.contains(&index));
@@ -94,13 +102,18 @@ impl JitKernel {
                 let [down, across] = loops.tile_strides(operand);
                 down == columns * across
             });
-        let interpreter_is_faster = !end_to_end && columns <= NARROW && rows * columns > SMALL;
+        let is_row_work = |&(operand, role): &(usize, OperandRole)| {
+            matches!(role, OperandRole::Row | OperandRole::RowSum) && loops.rows().strides[operand] != 0
+        };
+        let narrow = if streams.iter().any(is_row_work) { NARROW_WITH_ROW_WORK } else { NARROW };
+        let interpreter_is_faster = !end_to_end && columns <= narrow && rows * columns > SMALL;
         // A plain reduction has no code to compile.
         if interpreter_is_faster || bytecode.code.is_empty() {
             return None;
         }
         let (code, reduced_cells) = (bytecode.code.clone(), bytecode.reduced_cells.clone());
-        let routine = Routine::of(RoutineKey { lanes, code, operands: specs.len(), streams, reduced_cells })?;
+        let key = RoutineKey { lanes, code, operands: specs.len(), streams, reduced_cells };
+        let routine = Routine::of(RoutineSource::Bytecode(key))?;
         let staged = staging::block_size(&operands, loops);
         let summed = if reductions.is_empty() { [usize::MAX; 2] } else { SUMMED };
         let block = staged.map_or(summed, |staged| [0, 1].map(|axis| staged[axis].min(summed[axis])));

@@ -12,13 +12,15 @@ use crate::map::opcode::{self, Opcode};
 use crate::simd::{Splat, Vector, math};
 
 /// Longer code would not stay in the processor's instruction cache.
-const MAX_NODES: usize = 1024;
+pub(super) const MAX_NODES: usize = 1024;
 const MANTISSA_BITS: u8 = 23;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum NodeOp {
     Constant(u32),
     Uniform(usize),
+    ConstantDouble(u64),
+    UniformDouble(usize),
     /// These four name a stream. The first and third convert between lanes and a dtype, whose bits are at the low end of
     /// a lane unless it is `f16`.
     Load(usize, DType),
@@ -42,7 +44,7 @@ pub(super) enum NodeOp {
 impl NodeOp {
     /// Whether it is the same throughout a call, and so needs no register between its uses.
     pub fn is_scalar(self) -> bool {
-        matches!(self, Self::Constant(_) | Self::Uniform(_))
+        matches!(self, Self::Constant(_) | Self::Uniform(_) | Self::ConstantDouble(_) | Self::UniformDouble(_))
     }
 
     pub fn is_effect(self) -> bool {
@@ -67,11 +69,11 @@ impl VectorNode {
 
 /// Stands in for an instruction set.
 #[derive(Clone, Copy)]
-struct Recorder<'a>(&'a RefCell<Vec<VectorNode>>);
+pub(super) struct Recorder<'a>(pub &'a RefCell<Vec<VectorNode>>);
 
 /// Stands in for a vector: the node that computes it.
 #[derive(Clone, Copy)]
-struct RecordedVector<'a> {
+pub(super) struct RecordedVector<'a> {
     recorder: Recorder<'a>,
     id: usize,
 }
@@ -79,7 +81,7 @@ struct RecordedVector<'a> {
 impl<'a> Recorder<'a> {
     /// An equal node is used again, which removes common subexpressions. There are few enough to search.
     #[inline(never)]
-    fn push(self, op: NodeOp, arguments: &[usize]) -> RecordedVector<'a> {
+    pub fn node(self, op: NodeOp, arguments: &[usize]) -> usize {
         let mut node = VectorNode { op, arguments: [0; 4], argument_count: arguments.len() };
         node.arguments[..arguments.len()].copy_from_slice(arguments);
         let mut nodes = self.0.borrow_mut();
@@ -87,7 +89,11 @@ impl<'a> Recorder<'a> {
         if id == nodes.len() {
             nodes.push(node);
         }
-        RecordedVector { recorder: self, id }
+        id
+    }
+
+    fn push(self, op: NodeOp, arguments: &[usize]) -> RecordedVector<'a> {
+        RecordedVector { recorder: self, id: self.node(op, arguments) }
     }
 }
 

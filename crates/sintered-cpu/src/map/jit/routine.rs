@@ -6,6 +6,7 @@ use std::sync::{Arc, LazyLock};
 use memmap2::{Mmap, MmapMut};
 use parking_lot::Mutex;
 
+use super::doubles::{self, Sequence};
 use super::emit::{MachineCode, emit};
 use super::key::RoutineKey;
 use super::record::record;
@@ -28,6 +29,13 @@ pub(super) type RoutineFn = unsafe extern "sysv64" fn(*mut RowPointer, *const f3
 #[cfg(not(target_arch = "x86_64"))]
 pub(super) type RoutineFn = unsafe extern "C" fn(*mut RowPointer, *const f32, usize, usize, *mut f32, *const u32);
 
+/// What a routine is compiled from.
+#[derive(PartialEq, Eq, Hash)]
+pub(super) enum RoutineSource {
+    Bytecode(RoutineKey),
+    Doubles { lanes: usize, sequence: Sequence },
+}
+
 pub(super) struct Routine {
     entry: RoutineFn,
     lanes: usize,
@@ -38,8 +46,8 @@ pub(super) struct Routine {
 
 impl Routine {
     /// `None` if the key has no machine code, or the system refuses to run any.
-    pub fn of(key: RoutineKey) -> Option<Arc<Self>> {
-        static KNOWN: LazyLock<Mutex<HashMap<RoutineKey, Option<Arc<Routine>>>>> = LazyLock::new(Mutex::default);
+    pub fn of(key: RoutineSource) -> Option<Arc<Self>> {
+        static KNOWN: LazyLock<Mutex<HashMap<RoutineSource, Option<Arc<Routine>>>>> = LazyLock::new(Mutex::default);
         let mut known = KNOWN.lock();
         if known.len() >= REMEMBERED {
             known.clear();
@@ -47,15 +55,19 @@ impl Routine {
         known.entry(key).or_insert_with_key(|key| Self::new(key).map(Arc::new)).clone()
     }
 
-    fn new(key: &RoutineKey) -> Option<Self> {
-        let nodes = record(key)?;
-        let MachineCode { bytes, entry, scratch } = emit(&nodes, key.streams.len(), key.lanes);
+    fn new(source: &RoutineSource) -> Option<Self> {
+        let (nodes, streams, lanes) = match source {
+            RoutineSource::Bytecode(key) => (record(key)?, key.streams.len(), key.lanes),
+            // These have one row, so no stream moves on to another.
+            RoutineSource::Doubles { lanes, sequence } => (doubles::record(sequence)?, 0, *lanes),
+        };
+        let MachineCode { bytes, entry, scratch } = emit(&nodes, streams, lanes);
         let mut memory = MmapMut::map_anon(bytes.len()).ok()?;
         memory.copy_from_slice(&bytes);
         let memory = memory.make_exec().ok()?;
         // SAFETY: a function of this type starts there, and `memory` lives as long as the pointer.
         let entry = unsafe { std::mem::transmute::<*const u8, RoutineFn>(memory[entry..].as_ptr()) };
-        Some(Self { entry, lanes: key.lanes, scratch, _memory: memory })
+        Some(Self { entry, lanes, scratch, _memory: memory })
     }
 
     /// # Safety

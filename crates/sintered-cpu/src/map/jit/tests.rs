@@ -7,6 +7,8 @@ use crate::kernel::{Input, Inputs, Kernel, Outputs};
 use crate::map::MapKernel;
 use crate::map::prepared::{Evaluator, PreparedMap};
 use crate::map::tiles::TileGrid;
+use crate::map::typed::Program;
+use crate::map::uniform::Uniform;
 use crate::simd::{FlushDenormals, Isa};
 use crate::testing::assert_close;
 
@@ -40,12 +42,12 @@ fn both_ways(isa: Isa, map: &Map, specs: &[Spec], inputs: &[Vec<f32>]) -> [Vec<V
 }
 
 /// Takes its operands from anywhere among the earlier values, so that more are alive than registers hold.
-fn tangled(rng: &mut Rng, inputs: usize) -> Expr {
+fn tangled(rng: &mut Rng, inputs: usize, dtype: DType) -> Expr {
     let mut builder = Builder::default();
-    let mut floats: Vec<Var> = (0..inputs).map(|_| builder.input(DType::F32)).collect();
+    let mut floats: Vec<Var> = (0..inputs).map(|_| builder.input(dtype)).collect();
     let mut masks = vec![builder.push(Instr::Binary(Binary::Lt, floats[0], floats[inputs - 1]))];
     let first = builder.push(Instr::Binary(Binary::Sub, floats[0], floats[inputs - 1]));
-    floats.extend([first, builder.push(Instr::Const(Number::F32(0.5)))]);
+    floats.extend([first, builder.push(Instr::Const(Number::F32(0.5).cast(dtype)))]);
     let unary: Vec<_> = Unary::ALL.iter().filter(|f| !matches!(f, Unary::Sin | Unary::Cos)).collect();
     let arithmetic = [Binary::Add, Binary::Sub, Binary::Mul, Binary::Div, Binary::Max, Binary::Min];
     let comparisons = [Binary::Lt, Binary::Le, Binary::Eq, Binary::Ne, Binary::Max, Binary::Min];
@@ -56,7 +58,7 @@ fn tangled(rng: &mut Rng, inputs: usize) -> Expr {
             0 => Instr::Binary(comparisons[rng.usize(..4)], a, b),
             1 => Instr::Binary(comparisons[rng.usize(..6)], p, q),
             2 => Instr::Cast(a, DType::Bool),
-            3 => Instr::Cast(p, DType::F32),
+            3 => Instr::Cast(p, dtype),
             4 => Instr::Select(p, a, b),
             5 => Instr::Select(builder.push(Instr::Binary(Binary::Le, a, b)), b, a),
             6 | 7 => Instr::Unary(*unary[rng.usize(..unary.len())], a),
@@ -67,7 +69,7 @@ fn tangled(rng: &mut Rng, inputs: usize) -> Expr {
         if builder.kind(var).is_float() { &mut floats } else { &mut masks }.push(var);
     }
     let outputs = floats.iter().filter(|&&var| var == first || rng.u8(..3) == 0);
-    builder.finish(&outputs.map(|&var| (var, DType::F32)).collect::<Vec<_>>())
+    builder.finish(&outputs.map(|&var| (var, dtype)).collect::<Vec<_>>())
 }
 
 /// The first is whole, and the others may be one row, one column or one value. Rows may have gaps between or within them, or
@@ -91,7 +93,7 @@ fn machine_code_gives_the_interpreters_bits_and_writes_nothing_else() {
     for (isa, seed) in itertools::iproduct!(jit_sets(), 0..400) {
         let rng = &mut Rng::with_seed(seed);
         let (count, shape) = (rng.usize(2..7), [rng.usize(1..5), rng.usize(2..150)]);
-        let (map, specs) = (Map::new(tangled(rng, count)), random_specs(rng, count, shape));
+        let (map, specs) = (Map::new(tangled(rng, count, DType::F32)), random_specs(rng, count, shape));
         let mut value = || if rng.u8(..8) == 0 { SPECIAL[rng.usize(..6)] } else { 6.0 * rng.f32() - 2.0 };
         let inputs: Vec<_> = specs.iter().map(|spec| (0..spec.span()).map(|_| value()).collect()).collect();
         let [want, got] = both_ways(isa, &map, &specs, &inputs);
@@ -100,6 +102,39 @@ fn machine_code_gives_the_interpreters_bits_and_writes_nothing_else() {
                 want.to_bits() == got.to_bits() || (want.is_nan() && got.is_nan()),
                 "{seed} on {isa}: {got}, {want}"
             );
+        }
+    }
+}
+
+#[test]
+fn machine_code_for_f64_gives_the_bits_of_one_function_at_a_time() {
+    const SPECIAL: [f64; 6] = [0.0, -0.0, 1.0, 0.5, f64::INFINITY, f64::NAN];
+    let without_machine_code = Isa::available().find(|isa| isa.avx_lanes().is_none()).unwrap();
+    for (isa, seed) in itertools::iproduct!(jit_sets(), 0..400) {
+        let rng = &mut Rng::with_seed(seed);
+        let (count, shape) = (rng.usize(2..7), [rng.usize(1..5), rng.usize(2..400)]);
+        let map = Map::new(tangled(rng, count, DType::F64));
+        let specs: Vec<_> =
+            random_specs(rng, count, shape).into_iter().map(|x| Spec::new(DType::F64, x.layout)).collect();
+        let mut value = || if rng.u8(..8) == 0 { SPECIAL[rng.usize(..6)] } else { 6.0 * rng.f64() - 2.0 };
+        let inputs: Vec<Vec<_>> = specs.iter().map(|spec| (0..spec.span()).map(|_| value()).collect()).collect();
+        let outputs = Op::from(map.clone()).infer(&specs).unwrap();
+        // Both run on one instruction set, so that the other functions agree.
+        let [want, got] = [without_machine_code, isa].map(|compiled_for| {
+            let mut prepared = PreparedMap::new(isa, &map, &specs, &outputs, &map.domain(&specs).unwrap());
+            let program = Program::compile(compiled_for, &map, &prepared.specs, &Uniform::new(&map.expr, &specs));
+            prepared.evaluator = Evaluator::Typed(program);
+            let kernel = MapKernel { grid: TileGrid::new(&prepared, prepared.work_per_element()), prepared };
+            let mut results: Vec<_> = outputs.iter().map(|spec| vec![7.0f64; spec.numel() + MARGIN]).collect();
+            let reads: Vec<_> = inputs.iter().map(|input| Input::Bytes(bytemuck::cast_slice(input))).collect();
+            let mut writes: Vec<_> = results.iter_mut().map(|all| bytemuck::cast_slice_mut(all)).collect();
+            let _flush = FlushDenormals::begin();
+            kernel.run(Inputs(&reads), Outputs(&mut writes)).unwrap();
+            results.concat()
+        });
+        for (want, got) in want.iter().zip(&got) {
+            let agree = want.to_bits() == got.to_bits() || (want.is_nan() && got.is_nan());
+            assert!(agree, "{seed} on {isa}: {got}, {want}");
         }
     }
 }

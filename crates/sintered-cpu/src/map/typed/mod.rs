@@ -4,9 +4,11 @@
 //!
 //! A run lies in an operand's own memory if that is dense, and otherwise in a buffer that stays in the first-level cache.
 
+mod fusion;
 mod program;
 mod reduce;
 
+use fusion::FusedSteps;
 pub(super) use program::Program;
 use program::{RunId, Step};
 use smallvec::SmallVec;
@@ -17,14 +19,12 @@ use super::totals::Reductions;
 use super::uniform::Uniform;
 use super::view::TileView;
 use crate::scratch::ThreadScratch;
-use crate::simd::{Isa, prefetch_near};
+use crate::simd::Isa;
 
 /// A run has this many rows if an operand is transposed, so that whole cache lines of that are used.
 const TRANSPOSED_ROWS: usize = 8;
 /// Every program's buffers hold this many elements.
 const LEAST_RUN: usize = 256;
-/// A program with fewer steps reads memory so steadily that the processor fetches ahead by itself.
-const PREFETCHING_STEPS: usize = 6;
 
 pub(super) struct DivisionByZero;
 
@@ -47,9 +47,11 @@ impl Evaluation<'_> {
         numbers: &[f64],
         [rows, columns]: [usize; 2],
     ) -> Result<(), DivisionByZero> {
-        let Program { runs, splats, buffers, buffer_bytes, run_len, .. } = self.program;
-        let mut scratch = ThreadScratch::new::<u8>(buffers * buffer_bytes);
-        let buffers = scratch.slice::<u8>(buffers * buffer_bytes).as_mut_ptr();
+        let Program { runs, splats, fused, buffers, buffer_bytes, run_len, .. } = self.program;
+        // The routines' spilled registers follow the buffers.
+        let bytes = buffers * buffer_bytes + fused.iter().map(|steps| steps.routine.scratch_bytes()).max().unwrap_or(0);
+        let mut scratch = ThreadScratch::new::<u8>(bytes);
+        let buffers = scratch.slice::<u8>(bytes).as_mut_ptr();
         let mut places = SmallVec::<[*mut u8; 128]>::new();
         places.extend(runs.iter().map(|run| buffers.wrapping_add(run.buffer * buffer_bytes)));
 
@@ -75,23 +77,10 @@ impl Evaluation<'_> {
             for column in (0..columns).step_by(width) {
                 let size = [height.min(rows - row), width.min(columns - column)];
                 // SAFETY: the caller's promise, and `size` from here lies within the tile and fits a run.
-                unsafe { self.run_steps([row, column], size, buffers, &mut places)? };
+                unsafe { self.run_steps([row, column], size, numbers, buffers, &mut places)? };
             }
         }
         Ok(())
-    }
-
-    /// Fetches one step's share of what follows this run in the large dense operands.
-    #[inline]
-    fn prefetch_next_run(&self, at: [usize; 2], size: [usize; 2], step: usize) {
-        const LINE: usize = 64;
-        let (len, Program { steps, streamed, .. }) = (size[0] * size[1], self.program);
-        for view in streamed.iter().map(|&operand| self.views[operand]).filter(|view| view.is_dense(size)) {
-            let (next, lines) = (view.at(at).skip(len).start, len * view.dtype.size() / LINE);
-            for line in lines * step / steps.len()..lines * (step + 1) / steps.len() {
-                prefetch_near(next.wrapping_add(line * LINE).cast());
-            }
-        }
     }
 
     /// Computes, stores and reduces the elements of `size` from `at`. `places` says where each run lies.
@@ -99,17 +88,19 @@ impl Evaluation<'_> {
         &self,
         at: [usize; 2],
         size: [usize; 2],
+        numbers: &[f64],
         buffers: *mut u8,
         places: &mut [*mut u8],
     ) -> Result<(), DivisionByZero> {
-        let Self { isa, program: Program { steps, runs, buffer_bytes, .. }, reductions, views, inputs } = *self;
+        let Self { isa, program: Program { steps, runs, fused, buffer_bytes, .. }, reductions, views, inputs } = *self;
         let len = size[0] * size[1];
         let buffer = |run: RunId| buffers.wrapping_add(runs[run].buffer * buffer_bytes);
         let dense = |run: RunId, start: *mut u8| TileView { start, dtype: runs[run].dtype, strides: [size[1], 1] };
-        for (index, &step) in steps.iter().enumerate() {
-            if steps.len() >= PREFETCHING_STEPS {
-                self.prefetch_next_run(at, size, index);
-            }
+        let place_of_result = |run: RunId| {
+            let output = runs[run].output.map(|output| views[output].at(at));
+            output.filter(|output| output.is_dense(size)).map_or(buffer(run), |output| output.start)
+        };
+        for &step in steps {
             // SAFETY: the views are valid for `size` from `at`, and a buffer holds a run. A step's result has a buffer
             // or an output to itself: an input that lies in an output has been copied before anything is written there.
             unsafe {
@@ -124,9 +115,14 @@ impl Evaluation<'_> {
                             copy(isa, from, dense(to, places[to]), size);
                         }
                     }
-                    Step::Apply { function, arguments, to } => {
-                        let output = runs[to].output.map(|output| views[output].at(at));
-                        places[to] = output.filter(|output| output.is_dense(size)).map_or(buffer(to), |to| to.start);
+                    Step::Fused(index) => {
+                        let FusedSteps { routine, reads, writes } = &fused[index];
+                        writes.iter().for_each(|&run| places[run] = place_of_result(run));
+                        let spills = buffers.wrapping_add(self.program.buffers * buffer_bytes);
+                        routine.run(reads.iter().chain(writes).map(|&run| places[run]), numbers, len, spills);
+                    }
+                    Step::Apply { function, arguments, to, .. } => {
+                        places[to] = place_of_result(to);
                         function(
                             isa,
                             Arrays { out: places[to], arguments: arguments.map(|run| places[run].cast_const()), len },

@@ -9,9 +9,11 @@ use sintered_ir::expr::{Binary, Expr, Instr, Unary, Var};
 use sintered_ir::op::Map;
 use sintered_ir::{DType, Kind, Spec};
 
+use super::fusion::FusedSteps;
+use crate::map::jit::doubles::Function;
 use crate::map::lanewise::{self, Loop};
 use crate::map::uniform::Uniform;
-use crate::memory::STREAMED_BYTES;
+use crate::simd::Isa;
 
 /// The buffers of a program should have at most this many bytes in all, which is half of the first-level cache.
 const CACHED_BYTES: usize = 24 << 10;
@@ -40,9 +42,13 @@ pub(super) enum Step {
     },
     Apply {
         function: Loop,
+        /// What the loop computes, if its arguments are `f64`.
+        of_doubles: Option<Function>,
         arguments: [RunId; 4],
         to: RunId,
     },
+    /// Runs the entry of [`Program::fused`] with this index.
+    Fused(usize),
     /// Fails if any of these `i64`s is 0.
     CheckDivisors(RunId),
     Store {
@@ -63,8 +69,7 @@ pub(in crate::map) struct Program {
     pub(super) runs: Vec<Run>,
     /// The runs that repeat a uniform value.
     pub(super) splats: Vec<(Var, RunId)>,
-    /// The operands that are too large to be in cache.
-    pub(super) streamed: Vec<usize>,
+    pub(super) fused: Vec<FusedSteps>,
     pub(super) buffers: usize,
     pub(super) buffer_bytes: usize,
     /// The most elements in a run.
@@ -83,10 +88,10 @@ enum UniformIntegers {
 }
 
 impl Program {
-    pub fn compile(map: &Map, specs: &[Spec], uniform: &Uniform) -> Self {
-        let mut program = Self::compile_with(map, specs, uniform, UniformIntegers::AssumeSmall);
+    pub fn compile(isa: Isa, map: &Map, specs: &[Spec], uniform: &Uniform) -> Self {
+        let mut program = Self::compile_with(isa, map, specs, uniform, UniformIntegers::AssumeSmall);
         if program.narrow_splats().next().is_some() {
-            program.wide = Some(Box::new(Self::compile_with(map, specs, uniform, UniformIntegers::AnySize)));
+            program.wide = Some(Box::new(Self::compile_with(isa, map, specs, uniform, UniformIntegers::AnySize)));
         }
         program
     }
@@ -101,7 +106,7 @@ impl Program {
         self.splats.iter().map(|&(var, run)| (var, self.runs[run].dtype)).filter(|&(_, dtype)| is_narrow_integer(dtype))
     }
 
-    fn compile_with(map: &Map, specs: &[Spec], uniform: &Uniform, integers: UniformIntegers) -> Self {
+    fn compile_with(isa: Isa, map: &Map, specs: &[Spec], uniform: &Uniform, integers: UniformIntegers) -> Self {
         let (expr, inputs) = (&map.expr, map.expr.inputs().len());
         let lowered = vec![None; expr.instrs().len()];
         let mut lowering = Lowering { map, expr, uniform, integers, lowered, program: Self::default() };
@@ -124,7 +129,7 @@ impl Program {
         }
 
         let mut program = lowering.program;
-        program.streamed = (0..specs.len()).filter(|&operand| specs[operand].bytes() >= STREAMED_BYTES).collect();
+        program.fuse_steps(isa, uniform);
         program.assign_buffers();
         let share = (CACHED_BYTES / program.buffers.max(1)).clamp(*BUFFER_BYTES.start(), *BUFFER_BYTES.end());
         program.run_len = (1 << share.ilog2()) / program.runs.iter().map(|run| run.dtype.size()).max().unwrap_or(1);
@@ -136,7 +141,7 @@ impl Program {
     fn assign_buffers(&mut self) {
         let mut last_read = vec![0; self.runs.len()];
         for (at, step) in self.steps.iter().enumerate() {
-            step.reads().iter().for_each(|&run| last_read[run] = at);
+            step.reads(&self.fused).iter().for_each(|&run| last_read[run] = at);
         }
         for &(_, run) in &self.splats {
             (self.runs[run].buffer, last_read[run]) = (self.buffers, usize::MAX);
@@ -144,11 +149,11 @@ impl Program {
         }
         let mut free = Vec::new();
         for (at, step) in self.steps.iter().enumerate() {
-            if let Step::Load { to, .. } | Step::Apply { to, .. } = *step {
+            for &to in step.writes(&self.fused) {
                 self.runs[to].buffer = free.pop().unwrap_or(self.buffers);
                 self.buffers = self.buffers.max(self.runs[to].buffer + 1);
             }
-            for &run in step.reads() {
+            for &run in step.reads(&self.fused) {
                 if last_read[run] == at {
                     free.push(self.runs[run].buffer);
                     last_read[run] = usize::MAX;
@@ -159,9 +164,18 @@ impl Program {
 }
 
 impl Step {
-    fn reads(&self) -> &[RunId] {
+    pub fn writes<'a>(&'a self, fused: &'a [FusedSteps]) -> &'a [RunId] {
+        match self {
+            Self::Load { to, .. } | Self::Apply { to, .. } => std::slice::from_ref(to),
+            &Self::Fused(index) => &fused[index].writes,
+            Self::CheckDivisors(_) | Self::Store { .. } | Self::Reduce { .. } => &[],
+        }
+    }
+
+    pub fn reads<'a>(&'a self, fused: &'a [FusedSteps]) -> &'a [RunId] {
         match self {
             Self::Load { .. } => &[],
+            &Self::Fused(index) => &fused[index].reads,
             Self::Apply { arguments, .. } => arguments,
             Self::CheckDivisors(from) | Self::Store { from, .. } | Self::Reduce { from, .. } => {
                 std::slice::from_ref(from)
@@ -196,9 +210,11 @@ impl Lowering<'_> {
         self.program.runs.len() - 1
     }
 
-    fn apply(&mut self, function: Loop, arguments: &[RunId], dtype: DType) -> RunId {
+    /// `meaning` is what the loop computes, if machine code may do the same.
+    fn apply(&mut self, function: Loop, meaning: Option<Function>, arguments: &[RunId], dtype: DType) -> RunId {
+        let of_doubles = meaning.filter(|_| dtype == DType::F64);
         let (arguments, to) = ([0, 1, 2, 3].map(|at| arguments[at.min(arguments.len() - 1)]), self.new_run(dtype));
-        self.program.steps.push(Step::Apply { function, arguments, to });
+        self.program.steps.push(Step::Apply { function, of_doubles, arguments, to });
         to
     }
 
@@ -235,7 +251,7 @@ impl Lowering<'_> {
             return run;
         }
         if let Some(function) = lanewise::cast(from, to) {
-            return self.apply(function, &[run], to);
+            return self.apply(function, None, &[run], to);
         }
         let has_16_bits = working(from) != from || working(to) != to;
         let between = self.convert(run, if has_16_bits { DType::F32 } else { DType::I64 });
@@ -306,7 +322,7 @@ impl Lowering<'_> {
                 let can_overflow = matches!(f, Unary::Neg | Unary::Abs);
                 let (dtype, function) = self.choose(var, &[a], can_overflow, &|dtype| lanewise::unary(f, dtype));
                 let argument = self.run_as(a, dtype);
-                (self.apply(function, &[argument], dtype), f.integer().is_none())
+                (self.apply(function, Some(Function::Unary(f)), &[argument], dtype), f.integer().is_none())
             }
             Instr::Binary(f, a, b) => {
                 let can_overflow = matches!(f, Binary::Add | Binary::Sub | Binary::Mul);
@@ -316,24 +332,24 @@ impl Lowering<'_> {
                     self.program.steps.push(Step::CheckDivisors(arguments[1]));
                 }
                 let result = if f.compares() { DType::Bool } else { dtype };
-                (self.apply(function, &arguments, result), f.divides() || f == Binary::Pow)
+                (self.apply(function, Some(Function::Binary(f)), &arguments, result), f.divides() || f == Binary::Pow)
             }
             Instr::Select(condition, yes, no) => {
-                if let Some((function, [a, b])) = self.absorbed_comparison(condition) {
+                if let Some((function, how, [a, b])) = self.absorbed_comparison(condition) {
                     let arguments = [a, b, yes, no].map(|argument| self.run_as(argument, DType::F64));
-                    return self.apply(function, &arguments, DType::F64);
+                    return self.apply(function, Some(Function::SelectWhere(how)), &arguments, DType::F64);
                 }
                 let (dtype, function) = self.choose(var, &[yes, no], false, &|dtype| Some(lanewise::select(dtype)));
                 let arguments = [self.run_as(condition, DType::Bool), self.run_as(yes, dtype), self.run_as(no, dtype)];
-                (self.apply(function, &arguments, dtype), false)
+                (self.apply(function, None, &arguments, dtype), false)
             }
         };
         self.program.cost += if is_slow { 40 } else { 2 };
         if self.expr.kind(var) == Kind::F32 { self.convert(run, DType::F32) } else { run }
     }
 
-    /// The loop and the two sides of a comparison of `f64`s that only chooses between `f64`s. It gets no run of its own.
-    fn absorbed_comparison(&self, var: Var) -> Option<(Loop, [Var; 2])> {
+    /// The loop, the function and the sides of a comparison of `f64`s that only chooses between `f64`s. It gets no run of its own.
+    fn absorbed_comparison(&self, var: Var) -> Option<(Loop, Binary, [Var; 2])> {
         let Instr::Binary(f, a, b) = self.expr.instr(var) else { return None };
         let function = lanewise::select_where(f).filter(|_| self.expr.kind(a) == Kind::F64)?;
         let only_chooses = |(reader, instr): (Var, Instr)| {
@@ -341,7 +357,7 @@ impl Lowering<'_> {
             chooses_doubles || instr.operands().all(|read| read != var)
         };
         let is_stored = self.expr.outputs().iter().any(|&(stored, _)| stored == var);
-        (!is_stored && self.expr.vars().all(only_chooses)).then_some((function, [a, b]))
+        (!is_stored && self.expr.vars().all(only_chooses)).then_some((function, f, [a, b]))
     }
 
     fn changes_nothing(&self, f: Unary, argument: Var) -> bool {
@@ -357,7 +373,7 @@ impl Lowering<'_> {
     fn write_outputs_of(&mut self, var: Var) {
         for (index, &(_, dtype)) in self.expr.outputs().iter().enumerate().filter(|(_, output)| output.0 == var) {
             if self.map.folds[index].is_some() {
-                let from = self.run_as(var, if dtype.is_float() { DType::F64 } else { self.dtype_of(var) });
+                let from = self.run_as(var, self.dtype_of(var));
                 let reduction = self.map.folds[..index].iter().flatten().count();
                 self.program.steps.push(Step::Reduce { from, reduction });
             } else {

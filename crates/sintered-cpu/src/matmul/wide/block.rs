@@ -21,7 +21,7 @@ pub(super) const SCRATCH_LEN: usize = BLOCK_DEPTH * (BLOCK_COLUMNS + TILE_ROWS);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Method {
-    /// One element at a time, for a matrix so small that setting up anything else would take longer.
+    /// One element at a time, for a matrix or for sums so small that setting up anything else would take longer.
     Scalars,
     /// Register tiles, from packed panels.
     PackedTiles,
@@ -39,7 +39,8 @@ impl Method {
         let has_long_sums = k >= 16;
         // Packing gains nothing if few rows read a block, or if it is nearly contiguous already.
         let is_packing_wasted = m <= 2 * TILE_ROWS || right_step <= BLOCK_COLUMNS / 2;
-        if (m * n).saturating_mul(k) <= 64 && k > 0 {
+        let is_short_dots = n == 1 && !has_long_sums;
+        if ((m * n).saturating_mul(k) <= 64 || is_short_dots) && k > 0 {
             Self::Scalars
         } else if n <= THIN && n <= m && left_step == 1 && has_long_sums {
             Self::DotsByRows

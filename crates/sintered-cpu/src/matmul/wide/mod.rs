@@ -30,12 +30,16 @@ use crate::simd::Isa;
 
 /// The kernel for factors that are `f64` or `i64`.
 pub(super) fn prepare(isa: Isa, inputs: &[Spec]) -> Box<dyn Kernel> {
-    let inputs = ProductInputs::of(inputs);
-    match (isa.0, inputs.first.dtype) {
-        (_, DType::F64) => with_f64_lanes!(isa, |lanes| WideMatmul::<f64, _>::boxed(lanes, inputs)),
+    let ProductInputs { first, second, bias } = ProductInputs::of(inputs);
+    prepare_strided(isa, first.dtype, StridedProduct::of(first, second), bias.is_some())
+}
+
+pub(super) fn prepare_strided(isa: Isa, dtype: DType, product: StridedProduct, has_bias: bool) -> Box<dyn Kernel> {
+    match (isa.0, dtype) {
+        (_, DType::F64) => with_f64_lanes!(isa, |lanes| WideMatmul::<f64, _>::boxed(lanes, product, has_bias)),
         #[cfg(target_arch = "x86_64")]
-        (crate::simd::DetectedIsa::Avx512(set), _) => WideMatmul::<i64, _>::boxed(set, inputs),
-        _ => WideMatmul::<i64, _>::boxed(Pairs, inputs),
+        (crate::simd::DetectedIsa::Avx512(set), _) => WideMatmul::<i64, _>::boxed(set, product, has_bias),
+        _ => WideMatmul::<i64, _>::boxed(Pairs, product, has_bias),
     }
 }
 
@@ -51,9 +55,8 @@ struct WideMatmul<T, L> {
 }
 
 impl<T: Element, L: Lanes<T>> WideMatmul<T, L> {
-    fn boxed(lanes: L, inputs: ProductInputs<&Spec>) -> Box<dyn Kernel> {
-        let product = StridedProduct::of(inputs.first, inputs.second);
-        let swapped = product.is_better_transposed() && inputs.bias.is_none();
+    fn boxed(lanes: L, product: StridedProduct, has_bias: bool) -> Box<dyn Kernel> {
+        let swapped = product.is_better_transposed() && !has_bias;
         let StridedProduct { sizes, left, right } = if swapped { product.transposed() } else { product };
         let plan = WidePlan::new(sizes, &left, &right, L::TILE_WIDTH);
         Box::new(Self { lanes, sizes, left, right, swapped, plan, element: PhantomData })

@@ -41,19 +41,27 @@ pub(super) struct VectorOp {
     map: u8,
     opcode: u8,
     immediate: Option<u8>,
+    /// Whether its lanes have 64 bits.
+    pub is_wide: bool,
 }
 
 const fn packed_float(opcode: u8) -> VectorOp {
-    VectorOp { prefix: 0, map: 1, opcode, immediate: None }
+    VectorOp { prefix: 0, map: 1, opcode, immediate: None, is_wide: false }
 }
 
 const fn with_66(map: u8, opcode: u8) -> VectorOp {
-    VectorOp { prefix: 1, map, opcode, immediate: None }
+    VectorOp { prefix: 1, map, opcode, immediate: None, is_wide: false }
 }
 
 impl VectorOp {
     pub const fn with(self, immediate: u8) -> Self {
         Self { immediate: Some(immediate), ..self }
+    }
+
+    /// The form for `f64` of arithmetic, a comparison, a rounding, a broadcast or a blend by a mask.
+    pub const fn of_doubles(self) -> Self {
+        let has_next_opcode = matches!((self.map, self.opcode), (3, 0x08) | (2, 0x18));
+        Self { prefix: 1, opcode: self.opcode + has_next_opcode as u8, is_wide: true, ..self }
     }
 }
 
@@ -169,7 +177,7 @@ impl Assembler {
         const ZEROING: u8 = 0x80;
 
         // ModRM holds three bits of a register's number. The prefix holds the others, and all of `second`, inverted.
-        let VectorOp { prefix, map, opcode, immediate } = instruction;
+        let VectorOp { prefix, map, opcode, immediate, is_wide } = instruction;
         let rxb = !((first >> 3 << 2) | third.extensions()) << 5;
         let vvvv = (!second & 15) << 3;
         if self.lanes == 8 {
@@ -183,7 +191,7 @@ impl Assembler {
             self.emit(&[
                 EVEX,
                 rxb | first_bit_4 | map,
-                vvvv | VEX_256 | prefix,
+                u8::from(is_wide) << 7 | vvvv | VEX_256 | prefix,
                 EVEX_512 | second_bit_4 | mask,
                 opcode,
             ]);

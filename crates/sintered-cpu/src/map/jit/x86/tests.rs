@@ -184,6 +184,23 @@ fn comparisons_give_a_vector_on_8_lanes_and_a_mask_register_on_16() {
 }
 
 #[test]
+fn the_forms_for_f64_decode_to_what_was_meant() {
+    let (third, constant) = (RegisterOrMemory::Register(3), RegisterOrMemory::Code(8));
+    for (lanes, v, mask, round) in [(8, "ymm", "ymm", "vroundpd"), (16, "zmm", "k", "vrndscalepd")] {
+        for (instruction, mnemonic) in [(ADD, "vaddpd"), (SUB, "vsubpd"), (MUL, "vmulpd"), (DIV, "vdivpd")] {
+            let want = format!("{mnemonic} {v}1,{v}2,{v}3");
+            check(lanes, &want, |code| code.vector(instruction.of_doubles(), 1, 2, third));
+        }
+        check(lanes, &format!("vsqrtpd {v}1,{v}3"), |code| code.vector(SQRT.of_doubles(), 1, 0, third));
+        check(lanes, &format!("{round} {v}1,{v}3,9"), |code| code.vector(FLOOR.of_doubles(), 1, 0, third));
+        check(lanes, &format!("vcmplt_oqpd {mask}1,{v}2,{v}3"), |code| code.vector(LESS.of_doubles(), 1, 2, third));
+        check(lanes, &format!("vbroadcastsd {v}1,[8]"), |code| code.vector(BROADCAST.of_doubles(), 1, 0, constant));
+    }
+    let blend = BLEND_BY_MASK.of_doubles();
+    check(16, "vblendmpd zmm1{k1},zmm2,zmm3", |code| code.masked(blend, Masking::Merging(1), 1, 2, third));
+}
+
+#[test]
 fn vectors_serve_as_masks_on_8_lanes() {
     for ((mask, mask_name), (a, a_name)) in iproduct!(vectors(8), sample_vectors(8)) {
         for (operand, text) in sample_addresses() {
