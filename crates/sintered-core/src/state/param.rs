@@ -9,7 +9,7 @@ use super::{GuardedFlag, SparseGrad, SparseGradCells, StateCell, tensor_state, w
 use crate::autograd::{Edge, attach_sparse_lookup};
 use crate::error::{InOp, OrPanic, require};
 use crate::tensor::sizes;
-use crate::{DType, Device, Result, Shape, Tensor, is_grad_enabled};
+use crate::{DType, Device, Formula, Operand, Result, Shape, Tensor, is_grad_enabled};
 
 /// A float tensor that is trained: it has a gradient, and an optimiser can change it.
 ///
@@ -29,6 +29,16 @@ struct ParamInner {
 }
 
 tensor_state!(Param);
+
+/// A parameter's dense gradient, as state that a formula can update.
+struct DenseGrad<'a>(&'a Param);
+
+impl crate::State for DenseGrad<'_> {}
+impl super::sealed::State for DenseGrad<'_> {
+    fn cell(&self) -> &Arc<StateCell> {
+        &self.0.0.grad
+    }
+}
 
 impl Param {
     /// A parameter that starts as `value`.
@@ -138,6 +148,22 @@ impl Param {
                 let spec = Spec::new(values.dtype(), self.0.value.describe().0.layout);
                 self.store_grad(Some(values.detach().try_conform(&spec).or_panic()));
             }
+        }
+    }
+
+    /// Replaces [`Param::grad_values`], if there are any, by a formula of them and `operand`, as
+    /// [`Param::set_grad_values`] does. The formula must keep the dtype of `f32` and `f64` values, which it may overwrite.
+    #[track_caller]
+    #[doc(hidden)]
+    pub fn map_grad_values(&self, formula: &Formula, operand: &dyn Operand) {
+        // A plan finds for itself what it can overwrite.
+        let is_plain_call = !crate::trace::is_open() && super::update_condition().is_none();
+        let is_dense_and_wide =
+            || self.0.sparse_grad.get().is_none() && self.0.grad.read().is_some_and(|grad| grad.dtype().size() >= 4);
+        if is_plain_call && is_dense_and_wide() {
+            formula.update(&[&DenseGrad(self)], &[operand]);
+        } else if let Some(values) = self.grad_values() {
+            self.set_grad_values(formula.apply(&[&values, operand]));
         }
     }
 

@@ -31,11 +31,6 @@ fn block_view(block: &[f64]) -> MatrixView<f64> {
     MatrixView::row_major(block.as_ptr(), KEYS)
 }
 
-#[inline(always)]
-fn exp<S: Simd>(_: S, x: f64) -> f64 {
-    if S::TUNED { math64::exp(x) } else { x.exp() }
-}
-
 impl HeadBlocks<'_> {
     /// The blocks of keys that any of these queries sees.
     fn key_blocks(&self, queries: &Range<usize>) -> impl Iterator<Item = Range<usize>> + use<> {
@@ -125,14 +120,14 @@ impl HeadBlocks<'_> {
                     let row = self.score(query, &keys, scores);
                     let earlier = std::mem::replace(largest, largest_number(scores).max(*largest));
                     if *largest != earlier && keys.start > 0 {
-                        let correction = exp(s, earlier - *largest);
+                        let correction = math64::exp_on(s, earlier - *largest);
                         *sum *= correction;
                         result_row(query).iter_mut().for_each(|x| *x *= correction);
                     }
                     let shift = if *largest == f64::NEG_INFINITY { 0.0 } else { *largest };
                     scores.iter_mut().for_each(
                         #[inline(always)]
-                        |x| *x = exp(s, *x - shift),
+                        |x| *x = math64::exp_on(s, *x - shift),
                     );
                     *sum += fold(scores, 0.0, |x| x, |a, b| a + b);
                     self.drop_out(s, row, scores);
@@ -185,7 +180,7 @@ impl HeadBlocks<'_> {
                     let (row, [largest, inverse_sum]) = (self.score(query, &keys, weights), statistics[query]);
                     self.drop_out(s, row, d_scores);
                     for (weight, d_score) in weights.iter_mut().zip(d_scores) {
-                        *weight = exp(s, *weight - largest) * inverse_sum;
+                        *weight = math64::exp_on(s, *weight - largest) * inverse_sum;
                         *d_score = (*d_score - row_dots[number]) * scale * *weight;
                     }
                     self.drop_out(s, row, weights);

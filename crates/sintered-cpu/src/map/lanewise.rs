@@ -239,10 +239,16 @@ pub(super) fn binary(f: Binary, dtype: DType) -> Option<Loop> {
 
 /// The second argument where the first, a `bool`, is true, and the third elsewhere.
 pub(super) fn select(dtype: DType) -> Loop {
+    // Given a choice between two loads, the compiler may choose an address instead, and then makes no vectors.
+    macro_rules! by_mask {
+        ($T:ty) => {
+            each!(|condition: u8, yes: $T, no: $T| no ^ ((yes ^ no) & <$T>::from(condition != 0).wrapping_neg()))
+        };
+    }
     match dtype.size() {
-        1 => each!(|condition: u8, yes: u8, no: u8| if condition != 0 { yes } else { no }),
-        4 => each!(|condition: u8, yes: u32, no: u32| if condition != 0 { yes } else { no }),
-        8 => each!(|condition: u8, yes: u64, no: u64| if condition != 0 { yes } else { no }),
+        1 => by_mask!(u8),
+        4 => by_mask!(u32),
+        8 => by_mask!(u64),
         _ => unreachable!("{dtype} values are held as f32"),
     }
 }
@@ -311,6 +317,7 @@ pub(super) fn cast(from: DType, to: DType) -> Option<Loop> {
         (F32, I32) => {
             fast_or_reference!(|x @ 0: f32 => i32| to_small_integer(x), covers: x.abs() < I32_LIMIT, reference: x as i64 as i32)
         }
+        (I32, F64) => each!(|x: i32| f64::from(x)),
         (I32, I64) => each!(|x: i32| i64::from(x)),
         (U8, I64) => each!(|x: u8| i64::from(x)),
         (I64, I32) => each!(|x: i64| x as i32),

@@ -14,7 +14,7 @@ use super::feeder;
 use super::jit::JitKernel;
 use super::loops::LoopNest;
 use super::totals::{Reductions, Slots};
-use super::typed::{Evaluation, Program};
+use super::typed::{Evaluation, Fusion, Program};
 use super::uniform::{self, Uniform};
 use super::view::TileView;
 use crate::kernel::{Input, Inputs, Outputs};
@@ -110,7 +110,7 @@ impl PreparedMap {
             }
             _ => match computes_in_f32(map, &uniform).then(|| Bytecode::compile(map, &specs, &uniform)).flatten() {
                 Some(bytecode) => Evaluator::Interpreter(bytecode),
-                None => Evaluator::Typed(Program::compile(isa, map, &specs, &uniform)),
+                None => Evaluator::Typed(Program::compile(map, &specs, &uniform)),
             },
         };
         Self {
@@ -133,6 +133,11 @@ impl PreparedMap {
                     Some(jit) => Evaluator::Jit(bytecode, jit),
                     None => Evaluator::Interpreter(bytecode),
                 }
+            }
+            Evaluator::Typed(mut program) => {
+                let specs = self.specs.split_at(self.map.expr.inputs().len()).into();
+                program.fuse_steps(Fusion { isa: self.isa, uniform: &self.uniform, loops: &self.loops, specs });
+                Evaluator::Typed(program)
             }
             other => other,
         };

@@ -5,6 +5,8 @@
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI, FRAC_PI_2, LN_2, LOG2_E};
 
+use super::Simd;
+
 /// From here on, every float is an integer.
 const TWO_TO_52: f64 = 4_503_599_627_370_496.0;
 /// Adding this rounds a small float to an integer, and leaves that integer in the low bits.
@@ -66,6 +68,12 @@ fn exp_parts(x: f64) -> [f64; 3] {
 pub(crate) fn exp(x: f64) -> f64 {
     let [q, m, n] = exp_parts(x);
     q.mul_add(power_of_two(m), power_of_two(m)) * power_of_two(n)
+}
+
+/// [`exp`], or the standard library's on a set that may lack fused multiply-add.
+#[inline(always)]
+pub(crate) fn exp_on<S: Simd>(_: S, x: f64) -> f64 {
+    if S::TUNED { exp(x) } else { x.exp() }
 }
 
 /// `eˣ - 1`, within 3 ulp.

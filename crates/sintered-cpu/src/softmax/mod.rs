@@ -1,13 +1,15 @@
 //! `f32` softmax and cross-entropy with their gradients. A chunk is a run of rows, and a row is finished while it is in
 //! cache, so memory is read once. Threads share the [`long_rows`] of a small batch, and [`short_rows`] share
-//! vectors.
+//! vectors. [`doubles`] has softmax for `f64`.
 
+mod doubles;
 mod long_rows;
 mod row;
 mod short_rows;
 #[cfg(test)]
 mod tests;
 
+use doubles::DoubleSoftmax;
 use long_rows::LongRows;
 use short_rows::Square;
 use sintered_ir::backend::NoKernel;
@@ -15,7 +17,7 @@ use sintered_ir::op::{
     CrossEntropy, CrossEntropyGrad, CrossEntropyGradInputs, CrossEntropyInputs, CrossEntropyOutputs, Softmax,
     SoftmaxGrad, SoftmaxGradInputs,
 };
-use sintered_ir::{Fault, Spec};
+use sintered_ir::{DType, Fault, Spec};
 
 use crate::kernel::{Input, Inputs, Kernel, Outputs, Selection, accept, require_f32};
 use crate::partition::{for_each_slice, for_each_slice_pair};
@@ -60,10 +62,18 @@ pub(crate) fn select_cross_entropy_grad<'a>(isa: Isa, op: &CrossEntropyGrad, inp
 }
 
 fn select<'a>(isa: Isa, kind: SoftmaxKind, matrix: &Spec) -> Selection<'a> {
-    require_f32(matrix)?;
     NoKernel::unless(matrix.rank() == 2, "the CPU kernel takes only rows, since maps are as fast for other axes")?;
     let (rows, width) = (matrix.shape()[0], matrix.shape()[1]);
     let work = ELEMENT_COST * (rows * (width + ROW_COST)) as f64;
+    // Maps take several short rows at once.
+    if let SoftmaxKind::Softmax { log } | SoftmaxKind::SoftmaxGrad { log } = kind
+        && matrix.dtype == DType::F64
+        && width >= ROW_COST
+    {
+        let is_gradient = matches!(kind, SoftmaxKind::SoftmaxGrad { .. });
+        return accept(move || Box::new(DoubleSoftmax { isa, log, is_gradient, width, work: 3.0 * work }));
+    }
+    require_f32(matrix)?;
     accept(move || Box::new(SoftmaxKernel { isa, kind, width, work, long_rows: LongRows::new(isa, rows, width) }))
 }
 

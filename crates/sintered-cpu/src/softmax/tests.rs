@@ -34,14 +34,19 @@ fn log_softmax(x: &Array) -> Vec<f64> {
 
 #[test]
 fn softmax_and_its_gradient_follow_their_formulas() {
-    for (isa, shape, log) in iproduct!(Isa::available(), SHAPES, [false, true]) {
-        let x = logits(shape);
+    let dtypes = [(DType::F32, 1e-6), (DType::F64, 1e-13)];
+    for (isa, (dtype, tolerance), shape, log) in iproduct!(Isa::available(), dtypes, SHAPES, [false, true]) {
+        if dtype == DType::F64 && shape[1] < super::ROW_COST {
+            continue;
+        }
+        let with_dtype = |x: Array| Array::new(dtype, x.spec.layout.clone(), x.values());
+        let x = with_dtype(logits(shape));
         let y = run(isa, Softmax { log }, &[&x]).unwrap().remove(0);
         // Comparing logarithms holds small probabilities to a relative error.
         let logarithms: Vec<_> = y.values().into_iter().map(|y| if log { y } else { y.ln() }).collect();
-        assert_close(&logarithms, &log_softmax(&x), 1e-6, (isa, shape, log));
+        assert_close(&logarithms, &log_softmax(&x), tolerance, (isa, shape, log));
 
-        let gradient = Array::random(x.spec.layout.clone(), 2);
+        let gradient = with_dtype(Array::random(x.spec.layout.clone(), 2));
         let mut want = Vec::new();
         for (g, y) in gradient.values().chunks(shape[1]).zip(y.values().chunks(shape[1])) {
             let sum: f64 = izip!(g, y).map(|(g, y)| if log { *g } else { g * y }).sum();

@@ -46,6 +46,8 @@ fn clip_norm(params: Parameters, max_norm: &dyn Operand) -> Tensor {
         let norm = norm.cast(DType::F64) + 1e-6;
         norm.le(limit).select(1.0, limit / norm)
     });
+    // Without these handles, the gradients can be scaled in place.
+    drop(grads);
     multiply(params, &factor.apply(&[&norm, max_norm]));
     norm
 }
@@ -57,10 +59,8 @@ fn clip_norm(params: Parameters, max_norm: &dyn Operand) -> Tensor {
 #[track_caller]
 pub fn clip_grad_value(params: impl Into<Parameters>, limit: impl Scalar) {
     check_limit("clip_grad_value", &limit);
-    for (param, grad) in gradients(params) {
-        param.set_grad_values(
-            formula!("clip_grad_value", |g, limit| g.maximum(-limit).minimum(limit)).apply(&[&grad, &limit]),
-        );
+    for (_, param) in params.into() {
+        param.map_grad_values(formula!("clip_grad_value", |g, limit| g.maximum(-limit).minimum(limit)), &limit);
     }
 }
 
@@ -81,10 +81,8 @@ pub fn grads_are_finite(params: impl Into<Parameters>) -> Tensor {
 /// Multiplies every gradient of `params` by an `f64` of rank 0. The products are at least `f32`, so none underflows.
 #[track_caller]
 pub(crate) fn multiply(params: impl Into<Parameters>, factor: &Tensor) {
-    for (param, grad) in gradients(params) {
-        param.set_grad_values(
-            formula!("scale_gradient", |g, factor| g.cast(widened(g.dtype())) * factor).apply(&[&grad, factor]),
-        );
+    for (_, param) in params.into() {
+        param.map_grad_values(formula!("scale_gradient", |g, factor| g.cast(widened(g.dtype())) * factor), factor);
     }
 }
 

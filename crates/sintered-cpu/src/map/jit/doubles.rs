@@ -1,4 +1,4 @@
-//! Machine code for a sequence of simple functions of `f64`, over dense arrays. It gives the bits that
+//! Machine code for a sequence of simple functions of `f64`, over rows. It gives the bits that
 //! [`lanewise`](crate::map::lanewise) gives for one function at a time, so it fuses no multiply-add.
 //!
 //! Loads, stores and masks treat each `f64` as two lanes of 32 bits. So these routines have the loops of the others.
@@ -13,6 +13,7 @@ use smallvec::SmallVec;
 use super::record::{MAX_NODES, NodeOp, Recorder, VectorNode};
 use super::routine::{Routine, RoutineSource, RowPointer};
 use super::x86::{self, VectorOp};
+use crate::map::view::TileView;
 use crate::simd::Isa;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -21,6 +22,8 @@ pub(in crate::map) enum Function {
     Binary(Binary),
     /// The third argument where the first two compare so, and the fourth elsewhere.
     SelectWhere(Binary),
+    /// The second argument if the first, a uniform `bool`, is true, and otherwise the third.
+    SelectIf,
 }
 
 impl Function {
@@ -32,6 +35,7 @@ impl Function {
             Self::Unary(Neg | Abs | Relu | Sqrt | Floor | Ceil | Round | Trunc)
                 | Self::Binary(Add | Sub | Mul | Div | Max | Min)
                 | Self::SelectWhere(Lt | Le | Eq | Ne)
+                | Self::SelectIf
         )
     }
 }
@@ -43,17 +47,25 @@ pub(in crate::map) enum Value {
     Uniform(usize),
     /// The number of an array that is read.
     Input(usize),
+    /// The same, if each of its rows is one value.
+    RowInput(usize),
     /// The number of an earlier step.
     Step(usize),
 }
 
 /// Simple functions, each with its arguments. One that has fewer than four ignores the last ones.
-#[derive(Default, PartialEq, Eq, Hash)]
+#[derive(PartialEq, Eq, Hash)]
 pub(in crate::map) struct Sequence {
     pub inputs: usize,
     pub steps: Vec<(Function, [Value; 4])>,
     /// The step whose values go to each array that is written.
     pub stored: Vec<usize>,
+}
+
+impl Sequence {
+    pub(super) fn arrays(&self) -> usize {
+        self.inputs + self.stored.len()
+    }
 }
 
 pub(in crate::map) struct DoublesRoutine {
@@ -72,14 +84,22 @@ impl DoublesRoutine {
     }
 
     /// # Safety
-    /// `arrays` must be the sequence's inputs and then those that it writes, each with `len` elements. One that is written
+    /// `arrays` must be the sequence's inputs and then those that it writes, each valid for `size`. One that is written
     /// must overlap no other. `uniforms` must have all that it reads, and `scratch` its [`Self::scratch_bytes`].
     #[inline]
-    pub unsafe fn run(&self, arrays: impl Iterator<Item = *mut u8>, uniforms: &[f64], len: usize, scratch: *mut u8) {
+    pub unsafe fn run(
+        &self,
+        arrays: impl Iterator<Item = TileView>,
+        uniforms: &[f64],
+        size: [usize; 2],
+        scratch: *mut u8,
+    ) {
         let mut streams = SmallVec::<[RowPointer; 40]>::new();
-        streams.extend(arrays.map(|start| RowPointer { start, step: 0 }));
+        streams.extend(arrays.map(|view| RowPointer { start: view.start, step: view.strides[0] * size_of::<f64>() }));
         // SAFETY: the caller's promise.
-        unsafe { self.routine.run(&mut streams, bytemuck::cast_slice(uniforms), [1, 2 * len], scratch.cast()) }
+        unsafe {
+            self.routine.run(&mut streams, bytemuck::cast_slice(uniforms), [size[0], 2 * size[1]], scratch.cast())
+        }
     }
 }
 
@@ -91,6 +111,7 @@ pub(super) fn record(sequence: &Sequence) -> Option<Vec<VectorNode>> {
         let arguments = arguments.map(|value| match value {
             Value::Uniform(position) => recorder.node(NodeOp::UniformDouble(position), &[]),
             Value::Input(array) => recorder.node(NodeOp::Load(array, DType::F32), &[]),
+            Value::RowInput(array) => recorder.node(NodeOp::LoadOne(array, DType::F64), &[]),
             Value::Step(earlier) => results[earlier],
         });
         results.push(record_function(recorder, function, arguments));
@@ -131,6 +152,13 @@ fn record_function(recorder: Recorder<'_>, function: Function, [a, b, yes, no]: 
         Function::SelectWhere(Binary::Le) => select(x86::LESS_OR_EQUAL, [a, b, yes, no]),
         Function::SelectWhere(Binary::Eq) => select(x86::EQUAL, [a, b, yes, no]),
         Function::SelectWhere(Binary::Ne) => select(x86::NOT_EQUAL, [a, b, yes, no]),
+        Function::SelectIf => {
+            // A `bool` is held as an integer, of which the low half is enough. It is compared in lanes of 32 bits.
+            let NodeOp::UniformDouble(position) = recorder.0.borrow()[a].op else { unreachable!("it is uniform") };
+            let (condition, zero) = (recorder.node(NodeOp::Uniform(2 * position), &[]), constant(0));
+            let [if_true, if_false] = [b, yes];
+            recorder.node(NodeOp::SelectWhere(x86::INT_EQUAL), &[condition, zero, if_false, if_true])
+        }
         _ => unreachable!("a sequence has only simple functions"),
     }
 }

@@ -43,8 +43,10 @@ struct Emitter<'a> {
     nodes: &'a [VectorNode],
     /// The registers in a group.
     unroll: u8,
-    /// The streams that take the sum of each row. Scratch memory starts with a running sum for each.
+    /// The streams that take the sum of each row. Scratch memory starts with room for a running sum for each.
     row_sums: Vec<usize>,
+    /// The group whose registers hold those sums instead, if they fit. Adding to memory would wait for each store.
+    row_sum_group: Option<u8>,
 }
 
 /// What one iteration of a loop covers.
@@ -57,7 +59,6 @@ enum Iteration {
 pub(super) fn emit(nodes: &[VectorNode], streams: usize, lanes: usize) -> MachineCode {
     // With the four that serve within a step, these fill the 32 or 16 vector registers.
     let (unroll, groups) = if lanes == 16 { (4, 7) } else { (2, 6) };
-    let plan = allocate(nodes, groups);
     // The constants come first, each at eight times its node's number.
     let entry = (8 * nodes.len()).next_multiple_of(64);
     let (mut bytes, mut row_sums) = (vec![0; entry], Vec::new());
@@ -69,8 +70,10 @@ pub(super) fn emit(nodes: &[VectorNode], streams: usize, lanes: usize) -> Machin
             _ => {}
         }
     }
+    let row_sum_group = (1..=usize::from(unroll)).contains(&row_sums.len()).then_some(groups - 1);
+    let plan = allocate(nodes, row_sum_group.unwrap_or(groups).into());
     let scratch = (row_sums.len() + plan.slots * usize::from(unroll)) * lanes;
-    let mut emitter = Emitter { code: Assembler { bytes, lanes }, nodes, unroll, row_sums };
+    let mut emitter = Emitter { code: Assembler { bytes, lanes }, nodes, unroll, row_sums, row_sum_group };
     emitter.rows(&plan, streams);
     MachineCode { bytes: emitter.code.bytes, entry, scratch }
 }
@@ -93,7 +96,7 @@ impl Emitter<'_> {
         let row = self.code.bytes.len();
         for sum in 0..self.row_sums.len() {
             self.code.vector(x86::XOR, SPARE, SPARE, Register(SPARE));
-            self.code.vector(x86::STORE, SPARE, 0, self.scratch(sum));
+            self.code.vector(x86::STORE, SPARE, 0, self.running_sum(sum));
         }
         self.columns(plan);
         (0..self.row_sums.len()).for_each(|sum| self.store_row_sum(sum));
@@ -132,13 +135,17 @@ impl Emitter<'_> {
             true => &[x86::SHUFFLE_QUARTERS.with(0x4E), x86::SHUFFLE_QUARTERS.with(0xB1)][..],
             false => &[x86::SHUFFLE_HALVES.with(1)],
         };
-        self.code.vector(x86::LOAD, 0, 0, self.scratch(sum));
+        self.code.vector(x86::LOAD, 0, 0, self.running_sum(sum));
         for &swap in across.iter().chain(&[x86::SHUFFLE.with(0x4E), x86::SHUFFLE.with(0xB1)]) {
             self.code.vector(swap, SPARE, 0, Register(0));
             self.code.vector(x86::ADD, 0, 0, Register(SPARE));
         }
         self.point_at(self.row_sums[sum]);
         self.code.vector(x86::STORE, 0, 0, Memory(POINTER, None, 0));
+    }
+
+    fn running_sum(&self, sum: usize) -> RegisterOrMemory {
+        self.row_sum_group.map_or(self.scratch(sum), |group| Register(self.register(group, sum as u8)))
     }
 
     fn scratch(&self, vector: usize) -> RegisterOrMemory {
@@ -176,7 +183,7 @@ impl Emitter<'_> {
                         scalars += 1;
                     }
                 }
-                if let NodeOp::Load(stream, _) | NodeOp::LoadOne(stream) | NodeOp::Store(stream, _) = op {
+                if let NodeOp::Load(stream, _) | NodeOp::LoadOne(stream, _) | NodeOp::Store(stream, _) = op {
                     self.point_at(stream);
                 }
                 for vector in 0..vectors {
@@ -188,7 +195,7 @@ impl Emitter<'_> {
                     self.compute(op, self.register(result, vector), &registers[..ids.len()], vector, iteration);
                 }
                 if let NodeOp::AddToRow(stream) = op {
-                    let sum = self.scratch(self.row_sums.iter().take_while(|&&other| other != stream).count());
+                    let sum = self.running_sum(self.row_sums.iter().take_while(|&&other| other != stream).count());
                     self.code.vector(x86::ADD, SPARE, SPARE, sum);
                     self.code.vector(x86::STORE, SPARE, 0, sum);
                 }
@@ -232,7 +239,14 @@ impl Emitter<'_> {
                     }
                 }
             }
-            (NodeOp::LoadOne(_), []) => code.vector(x86::BROADCAST, to, 0, Memory(POINTER, None, 0)),
+            (NodeOp::LoadOne(_, dtype), []) => {
+                let broadcast = match dtype.size() {
+                    2 => x86::BROADCAST_WORD,
+                    4 => x86::BROADCAST,
+                    _ => x86::BROADCAST.of_doubles(),
+                };
+                code.vector(broadcast, to, 0, Memory(POINTER, None, 0));
+            }
             (NodeOp::AddToRow(_), &[a]) => match iteration {
                 Iteration::Tail => code.vector(x86::AND, SPARE, a, TAIL),
                 Iteration::Vectors(_) if vector == 0 => code.vector(x86::LOAD, SPARE, 0, Register(a)),

@@ -9,8 +9,8 @@ use crate::map::interpreter::Instruction;
 pub(super) enum OperandRole {
     /// It reads or writes contiguous rows. With 16 lanes they may also be of `bool`s or 16-bit floats.
     Dense(DType),
-    /// It reads one value for each row.
-    Row,
+    /// It reads one value for each row. With 16 lanes that may also be a 16-bit float.
+    Row(DType),
     /// It writes the sum of each row, and over the vector's room after that.
     RowSum,
     /// It adds each row to the one that is there.

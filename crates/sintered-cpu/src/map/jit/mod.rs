@@ -77,12 +77,13 @@ impl JitKernel {
             let (dtype, is_written) = (specs[index].dtype, bytecode.writes.contains(&index));
             let [_, across] = loops.tile_strides(index);
             let role = match dtype {
-                DType::F32 if across == 0 && !is_written => OperandRole::Row,
+                DType::F32 if across == 0 && !is_written => OperandRole::Row(dtype),
+                DType::BF16 | DType::F16 if across == 0 && !is_written && lanes == 16 => OperandRole::Row(dtype),
                 DType::F32 => OperandRole::Dense(dtype),
                 DType::BF16 | DType::F16 | DType::Bool if lanes == 16 => OperandRole::Dense(dtype),
                 _ => return None,
             };
-            let buffer = (role != OperandRole::Row && across != 1).then_some(buffers);
+            let buffer = (role != OperandRole::Row(dtype) && across != 1).then_some(buffers);
             buffers += usize::from(buffer.is_some());
             operands.push(RoutineOperand { index, dtype, is_written, buffer });
             streams.push((index, role));
@@ -103,7 +104,7 @@ impl JitKernel {
                 down == columns * across
             });
         let is_row_work = |&(operand, role): &(usize, OperandRole)| {
-            matches!(role, OperandRole::Row | OperandRole::RowSum) && loops.rows().strides[operand] != 0
+            matches!(role, OperandRole::Row(_) | OperandRole::RowSum) && loops.rows().strides[operand] != 0
         };
         let narrow = if streams.iter().any(is_row_work) { NARROW_WITH_ROW_WORK } else { NARROW };
         let interpreter_is_faster = !end_to_end && columns <= narrow && rows * columns > SMALL;

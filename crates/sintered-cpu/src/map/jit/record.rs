@@ -24,7 +24,7 @@ pub(super) enum NodeOp {
     /// These four name a stream. The first and third convert between lanes and a dtype, whose bits are at the low end of
     /// a lane unless it is `f16`.
     Load(usize, DType),
-    LoadOne(usize),
+    LoadOne(usize, DType),
     Store(usize, DType),
     AddToRow(usize),
     Unary(VectorOp),
@@ -128,7 +128,15 @@ impl<'a> CellValues<'a> {
                     _ => loaded,
                 }
             }
-            Some((stream, _)) => s.push(NodeOp::LoadOne(stream), &[]),
+            Some((stream, OperandRole::Row(dtype))) => {
+                let repeated = s.push(NodeOp::LoadOne(stream, dtype), &[]);
+                match dtype {
+                    DType::BF16 => s.push(NodeOp::Shift(Shift::Left, 16), &[repeated.id]),
+                    DType::F16 => s.push(NodeOp::Unary(x86::MOVE_HALVES[0]), &[repeated.id]),
+                    _ => repeated,
+                }
+            }
+            Some(_) => unreachable!("a sum's values are stored before they are read"),
             None => s.push(NodeOp::Uniform(cell - self.key.operands), &[]),
         }
     }

@@ -58,8 +58,7 @@ impl Routine {
     fn new(source: &RoutineSource) -> Option<Self> {
         let (nodes, streams, lanes) = match source {
             RoutineSource::Bytecode(key) => (record(key)?, key.streams.len(), key.lanes),
-            // These have one row, so no stream moves on to another.
-            RoutineSource::Doubles { lanes, sequence } => (doubles::record(sequence)?, 0, *lanes),
+            RoutineSource::Doubles { lanes, sequence } => (doubles::record(sequence)?, sequence.arrays(), *lanes),
         };
         let MachineCode { bytes, entry, scratch } = emit(&nodes, streams, lanes);
         let mut memory = MmapMut::map_anon(bytes.len()).ok()?;

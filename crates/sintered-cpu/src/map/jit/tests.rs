@@ -7,8 +7,6 @@ use crate::kernel::{Input, Inputs, Kernel, Outputs};
 use crate::map::MapKernel;
 use crate::map::prepared::{Evaluator, PreparedMap};
 use crate::map::tiles::TileGrid;
-use crate::map::typed::Program;
-use crate::map::uniform::Uniform;
 use crate::simd::{FlushDenormals, Isa};
 use crate::testing::assert_close;
 
@@ -109,7 +107,6 @@ fn machine_code_gives_the_interpreters_bits_and_writes_nothing_else() {
 #[test]
 fn machine_code_for_f64_gives_the_bits_of_one_function_at_a_time() {
     const SPECIAL: [f64; 6] = [0.0, -0.0, 1.0, 0.5, f64::INFINITY, f64::NAN];
-    let without_machine_code = Isa::available().find(|isa| isa.avx_lanes().is_none()).unwrap();
     for (isa, seed) in itertools::iproduct!(jit_sets(), 0..400) {
         let rng = &mut Rng::with_seed(seed);
         let (count, shape) = (rng.usize(2..7), [rng.usize(1..5), rng.usize(2..400)]);
@@ -119,11 +116,11 @@ fn machine_code_for_f64_gives_the_bits_of_one_function_at_a_time() {
         let mut value = || if rng.u8(..8) == 0 { SPECIAL[rng.usize(..6)] } else { 6.0 * rng.f64() - 2.0 };
         let inputs: Vec<Vec<_>> = specs.iter().map(|spec| (0..spec.span()).map(|_| value()).collect()).collect();
         let outputs = Op::from(map.clone()).infer(&specs).unwrap();
-        // Both run on one instruction set, so that the other functions agree.
-        let [want, got] = [without_machine_code, isa].map(|compiled_for| {
+        let [want, got] = [false, true].map(|jit| {
             let mut prepared = PreparedMap::new(isa, &map, &specs, &outputs, &map.domain(&specs).unwrap());
-            let program = Program::compile(compiled_for, &map, &prepared.specs, &Uniform::new(&map.expr, &specs));
-            prepared.evaluator = Evaluator::Typed(program);
+            if jit {
+                prepared.use_jit();
+            }
             let kernel = MapKernel { grid: TileGrid::new(&prepared, prepared.work_per_element()), prepared };
             let mut results: Vec<_> = outputs.iter().map(|spec| vec![7.0f64; spec.numel() + MARGIN]).collect();
             let reads: Vec<_> = inputs.iter().map(|input| Input::Bytes(bytemuck::cast_slice(input))).collect();

@@ -4,19 +4,48 @@
 //! load x; a = x + 3; load w; b = a · w; c = exp(b)      =>      load x; load w; b = routine(x, w); c = exp(b)
 //! ```
 //!
-//! The results keep their bits.
+//! The results keep their bits. A routine also reads rows that are repeated or lie apart in place, which saves their copy.
 
 use std::ops::Range;
 
+use sintered_ir::Spec;
+
 use super::program::{Program, RunId, Step};
 use crate::map::jit::doubles::{DoublesRoutine, Function, Sequence, Value};
+use crate::map::loops::LoopNest;
 use crate::map::uniform::Uniform;
 use crate::simd::Isa;
 
 pub(super) struct FusedSteps {
     pub routine: DoublesRoutine,
+    /// The map's inputs that it reads in place, and then the runs that it reads and writes.
+    pub operands: Vec<usize>,
     pub reads: Vec<RunId>,
     pub writes: Vec<RunId>,
+}
+
+/// A shorter row is not worth a turn of the routine's outer loop.
+const LEAST_ROW: usize = 16;
+
+/// What decides how a map's steps are fused.
+#[derive(Clone, Copy)]
+pub(in crate::map) struct Fusion<'a> {
+    pub isa: Isa,
+    pub uniform: &'a Uniform,
+    pub loops: &'a LoopNest,
+    /// The inputs, and then the outputs.
+    pub specs: [&'a [Spec]; 2],
+}
+
+impl Fusion<'_> {
+    /// Whether a routine reads this input where it lies. A dense one needs no copy anyway.
+    fn reads_in_place(&self, input: usize) -> bool {
+        let ([inputs, outputs], [down, across]) = (self.specs, self.loops.tile_strides(input));
+        let columns = self.loops.columns().size;
+        let is_dense = across == 1 && (down == columns || self.loops.rows().size == 1);
+        let may_be_overwritten = outputs.contains(&inputs[input]);
+        across <= 1 && columns >= LEAST_ROW && !is_dense && !may_be_overwritten
+    }
 }
 
 /// A step that has machine code: its function, its arguments and its result.
@@ -30,18 +59,22 @@ fn simple(step: &Step) -> Option<(Function, [RunId; 4], RunId)> {
 }
 
 impl Program {
-    pub(super) fn fuse_steps(&mut self, isa: Isa, uniform: &Uniform) {
+    pub fn fuse_steps(&mut self, fusion: Fusion<'_>) {
+        if let Some(wide) = &mut self.wide {
+            wide.fuse_steps(fusion);
+        }
         let mut groups = self.gather_simple_steps();
         // From the back, so that the earlier groups stay where they are.
         while let Some(group) = groups.pop() {
-            if let Some(fused) = self.compile_group(isa, uniform, group.clone()) {
+            if let Some(fused) = self.compile_group(fusion, group.clone()) {
                 self.steps.splice(group, [Step::Fused(self.fused.len())]);
                 self.fused.push(fused);
             }
         }
-        let mut splats = std::mem::take(&mut self.splats);
-        splats.retain(|(_, run)| self.steps.iter().any(|step| step.reads(&self.fused).contains(run)));
-        self.splats = splats;
+        let read: Vec<RunId> = self.steps.iter().flat_map(|step| step.reads(&self.fused)).copied().collect();
+        self.splats.retain(|(_, run)| read.contains(run));
+        self.steps.retain(|step| !matches!(step, Step::Load { to, .. } if !read.contains(to)));
+        self.assign_buffers();
     }
 
     /// Reorders the steps so that simple ones are neighbours, and says where each group of those then lies. A step that
@@ -73,33 +106,42 @@ impl Program {
     }
 
     /// `None` if these simple steps are better left as they are.
-    fn compile_group(&self, isa: Isa, uniform: &Uniform, group: Range<usize>) -> Option<FusedSteps> {
-        let (mut sequence, mut reads, mut made) = (Sequence::default(), Vec::new(), Vec::new());
-        for (function, arguments, to) in self.steps[group.clone()].iter().filter_map(simple) {
-            let values = arguments.map(|run| {
-                if let Some(&(var, _)) = self.splats.iter().find(|&&(_, splat)| splat == run) {
-                    return Value::Uniform(uniform.position(var));
-                }
-                if let Some(step) = made.iter().position(|&result| result == run) {
-                    return Value::Step(step);
-                }
-                if !reads.contains(&run) {
-                    reads.push(run);
-                }
-                Value::Input(reads.iter().take_while(|&&earlier| earlier != run).count())
-            });
-            sequence.steps.push((function, values));
-            made.push(to);
-        }
-        let is_uniform = |value: &Value| matches!(value, Value::Uniform(_));
-        let saves_a_buffer = made.len() > 1 || sequence.steps.iter().any(|(_, values)| values.iter().any(is_uniform));
+    fn compile_group(&self, fusion: Fusion<'_>, group: Range<usize>) -> Option<FusedSteps> {
+        let members = || self.steps[group.clone()].iter().filter_map(simple);
+        let made: Vec<RunId> = members().map(|(.., to)| to).collect();
+        let splat_of = |run: RunId| self.splats.iter().find(|&&(_, splat)| splat == run).map(|&(var, _)| var);
+        let operand_of = |run: RunId| {
+            self.steps.iter().find_map(|step| match *step {
+                Step::Load { input, to } if to == run && fusion.reads_in_place(input) => Some(input),
+                _ => None,
+            })
+        };
+        let mut inputs: Vec<RunId> = members().flat_map(|(_, arguments, _)| arguments).collect();
+        inputs.retain(|run| splat_of(*run).is_none() && !made.contains(run));
+        inputs.sort_unstable_by_key(|&run| (operand_of(run).is_none(), run));
+        inputs.dedup();
+        let operands: Vec<usize> = inputs.iter().filter_map(|&run| operand_of(run)).collect();
+
+        let value = |run: RunId| {
+            let position = |runs: &[RunId]| runs.iter().position(|&other| other == run);
+            let is_repeated = operand_of(run).is_some_and(|input| fusion.loops.tile_strides(input)[1] == 0);
+            match (position(&made), position(&inputs)) {
+                (Some(step), _) => Value::Step(step),
+                (_, Some(array)) if is_repeated => Value::RowInput(array),
+                (_, Some(array)) => Value::Input(array),
+                _ => Value::Uniform(fusion.uniform.position(splat_of(run).expect("no other run is left"))),
+            }
+        };
+        let steps: Vec<_> = members().map(|(function, arguments, _)| (function, arguments.map(value))).collect();
+        let reads_a_splat = members().any(|(_, arguments, _)| arguments.iter().any(|&run| splat_of(run).is_some()));
+        let saves_a_buffer = made.len() > 1 || reads_a_splat || !operands.is_empty();
         if !saves_a_buffer {
             return None;
         }
         let is_read_later = |run| self.steps[group.end..].iter().any(|step| step.reads(&self.fused).contains(run));
-        sequence.inputs = reads.len();
-        sequence.stored = (0..made.len()).filter(|&step| is_read_later(&made[step])).collect();
-        let writes = sequence.stored.iter().map(|&step| made[step]).collect();
-        Some(FusedSteps { routine: DoublesRoutine::new(isa, sequence)?, reads, writes })
+        let stored: Vec<usize> = (0..made.len()).filter(|&step| is_read_later(&made[step])).collect();
+        let writes = stored.iter().map(|&step| made[step]).collect();
+        let routine = DoublesRoutine::new(fusion.isa, Sequence { inputs: inputs.len(), steps, stored })?;
+        Some(FusedSteps { routine, reads: inputs.split_off(operands.len()), operands, writes })
     }
 }

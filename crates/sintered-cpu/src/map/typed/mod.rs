@@ -9,6 +9,7 @@ mod program;
 mod reduce;
 
 use fusion::FusedSteps;
+pub(super) use fusion::Fusion;
 pub(super) use program::Program;
 use program::{RunId, Step};
 use smallvec::SmallVec;
@@ -116,10 +117,12 @@ impl Evaluation<'_> {
                         }
                     }
                     Step::Fused(index) => {
-                        let FusedSteps { routine, reads, writes } = &fused[index];
+                        let FusedSteps { routine, operands, reads, writes } = &fused[index];
                         writes.iter().for_each(|&run| places[run] = place_of_result(run));
                         let spills = buffers.wrapping_add(self.program.buffers * buffer_bytes);
-                        routine.run(reads.iter().chain(writes).map(|&run| places[run]), numbers, len, spills);
+                        let in_place = operands.iter().map(|&input| views[input].at(at));
+                        let arrays = in_place.chain(reads.iter().chain(writes).map(|&run| dense(run, places[run])));
+                        routine.run(arrays, numbers, if operands.is_empty() { [1, len] } else { size }, spills);
                     }
                     Step::Apply { function, arguments, to, .. } => {
                         places[to] = place_of_result(to);

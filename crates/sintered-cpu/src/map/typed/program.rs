@@ -13,7 +13,6 @@ use super::fusion::FusedSteps;
 use crate::map::jit::doubles::Function;
 use crate::map::lanewise::{self, Loop};
 use crate::map::uniform::Uniform;
-use crate::simd::Isa;
 
 /// The buffers of a program should have at most this many bytes in all, which is half of the first-level cache.
 const CACHED_BYTES: usize = 24 << 10;
@@ -77,7 +76,7 @@ pub(in crate::map) struct Program {
     /// Roughly how many vector instructions 16 elements take.
     pub cost: usize,
     /// The program for calls in which a uniform integer does not fit its splat, if that can happen.
-    wide: Option<Box<Self>>,
+    pub(super) wide: Option<Box<Self>>,
 }
 
 /// Whether a program may take a uniform `i64`, such as a number given by the user, to fit a narrower dtype.
@@ -88,10 +87,10 @@ enum UniformIntegers {
 }
 
 impl Program {
-    pub fn compile(isa: Isa, map: &Map, specs: &[Spec], uniform: &Uniform) -> Self {
-        let mut program = Self::compile_with(isa, map, specs, uniform, UniformIntegers::AssumeSmall);
+    pub fn compile(map: &Map, specs: &[Spec], uniform: &Uniform) -> Self {
+        let mut program = Self::compile_with(map, specs, uniform, UniformIntegers::AssumeSmall);
         if program.narrow_splats().next().is_some() {
-            program.wide = Some(Box::new(Self::compile_with(isa, map, specs, uniform, UniformIntegers::AnySize)));
+            program.wide = Some(Box::new(Self::compile_with(map, specs, uniform, UniformIntegers::AnySize)));
         }
         program
     }
@@ -106,7 +105,7 @@ impl Program {
         self.splats.iter().map(|&(var, run)| (var, self.runs[run].dtype)).filter(|&(_, dtype)| is_narrow_integer(dtype))
     }
 
-    fn compile_with(isa: Isa, map: &Map, specs: &[Spec], uniform: &Uniform, integers: UniformIntegers) -> Self {
+    fn compile_with(map: &Map, specs: &[Spec], uniform: &Uniform, integers: UniformIntegers) -> Self {
         let (expr, inputs) = (&map.expr, map.expr.inputs().len());
         let lowered = vec![None; expr.instrs().len()];
         let mut lowering = Lowering { map, expr, uniform, integers, lowered, program: Self::default() };
@@ -129,16 +128,13 @@ impl Program {
         }
 
         let mut program = lowering.program;
-        program.fuse_steps(isa, uniform);
         program.assign_buffers();
-        let share = (CACHED_BYTES / program.buffers.max(1)).clamp(*BUFFER_BYTES.start(), *BUFFER_BYTES.end());
-        program.run_len = (1 << share.ilog2()) / program.runs.iter().map(|run| run.dtype.size()).max().unwrap_or(1);
-        program.buffer_bytes = (1 << share.ilog2()) + BUFFER_GAP;
         program
     }
 
     /// Linear scan: a buffer is free again after the last step that reads it. Splats keep theirs.
-    fn assign_buffers(&mut self) {
+    pub(super) fn assign_buffers(&mut self) {
+        self.buffers = 0;
         let mut last_read = vec![0; self.runs.len()];
         for (at, step) in self.steps.iter().enumerate() {
             step.reads(&self.fused).iter().for_each(|&run| last_read[run] = at);
@@ -160,6 +156,9 @@ impl Program {
                 }
             }
         }
+        let share = (CACHED_BYTES / self.buffers.max(1)).clamp(*BUFFER_BYTES.start(), *BUFFER_BYTES.end());
+        self.run_len = (1 << share.ilog2()) / self.runs.iter().map(|run| run.dtype.size()).max().unwrap_or(1);
+        self.buffer_bytes = (1 << share.ilog2()) + BUFFER_GAP;
     }
 }
 
@@ -341,7 +340,8 @@ impl Lowering<'_> {
                 }
                 let (dtype, function) = self.choose(var, &[yes, no], false, &|dtype| Some(lanewise::select(dtype)));
                 let arguments = [self.run_as(condition, DType::Bool), self.run_as(yes, dtype), self.run_as(no, dtype)];
-                (self.apply(function, None, &arguments, dtype), false)
+                let meaning = self.uniform.contains(condition).then_some(Function::SelectIf);
+                (self.apply(function, meaning, &arguments, dtype), false)
             }
         };
         self.program.cost += if is_slow { 40 } else { 2 };
@@ -351,7 +351,8 @@ impl Lowering<'_> {
     /// The loop, the function and the sides of a comparison of `f64`s that only chooses between `f64`s. It gets no run of its own.
     fn absorbed_comparison(&self, var: Var) -> Option<(Loop, Binary, [Var; 2])> {
         let Instr::Binary(f, a, b) = self.expr.instr(var) else { return None };
-        let function = lanewise::select_where(f).filter(|_| self.expr.kind(a) == Kind::F64)?;
+        let compares_doubles = self.expr.kind(a) == Kind::F64 && !self.uniform.contains(var);
+        let function = lanewise::select_where(f).filter(|_| compares_doubles)?;
         let only_chooses = |(reader, instr): (Var, Instr)| {
             let chooses_doubles = matches!(instr, Instr::Select(..)) && self.expr.kind(reader) == Kind::F64;
             chooses_doubles || instr.operands().all(|read| read != var)

@@ -105,6 +105,7 @@ pub(super) const BLEND_BY_VECTOR: VectorOp = with_66(3, 0x4A);
 // For 16 lanes only.
 pub(super) const BLEND_BY_MASK: VectorOp = with_66(2, 0x65);
 pub(super) const SHUFFLE_QUARTERS: VectorOp = with_66(3, 0x23);
+pub(super) const BROADCAST_WORD: VectorOp = with_66(2, 0x79);
 pub(super) const MASK_TO_VECTOR: VectorOp = VectorOp { prefix: 2, ..with_66(2, 0x38) };
 pub(super) const VECTOR_TO_MASK: VectorOp = VectorOp { prefix: 2, ..with_66(2, 0x39) };
 /// A load and a store each: of the low 8 and the low 16 bits of each lane, and of its float as an `f16`.

@@ -184,7 +184,7 @@ fn comparisons_give_a_vector_on_8_lanes_and_a_mask_register_on_16() {
 }
 
 #[test]
-fn the_forms_for_f64_decode_to_what_was_meant() {
+fn the_forms_for_other_widths_decode_to_what_was_meant() {
     let (third, constant) = (RegisterOrMemory::Register(3), RegisterOrMemory::Code(8));
     for (lanes, v, mask, round) in [(8, "ymm", "ymm", "vroundpd"), (16, "zmm", "k", "vrndscalepd")] {
         for (instruction, mnemonic) in [(ADD, "vaddpd"), (SUB, "vsubpd"), (MUL, "vmulpd"), (DIV, "vdivpd")] {
@@ -196,6 +196,7 @@ fn the_forms_for_f64_decode_to_what_was_meant() {
         check(lanes, &format!("vcmplt_oqpd {mask}1,{v}2,{v}3"), |code| code.vector(LESS.of_doubles(), 1, 2, third));
         check(lanes, &format!("vbroadcastsd {v}1,[8]"), |code| code.vector(BROADCAST.of_doubles(), 1, 0, constant));
     }
+    check(16, "vpbroadcastw zmm1,[8]", |code| code.vector(BROADCAST_WORD, 1, 0, constant));
     let blend = BLEND_BY_MASK.of_doubles();
     check(16, "vblendmpd zmm1{k1},zmm2,zmm3", |code| code.masked(blend, Masking::Merging(1), 1, 2, third));
 }
