@@ -80,8 +80,7 @@ fn bad_sizes_are_errors_that_name_the_cause() {
         (DType::F32, Tensor::new([5i64, -1]), "that of group 1 is -1"),
         (DType::F32, Tensor::new([4i64]), "there are 2 matrices, but 1 group sizes"),
         (DType::F32, Tensor::new([2.0f32, 2.0]), "must be integers, not f32"),
-        (DType::F64, Tensor::new([1i64, 2]), "must be the number of rows, but one is 3"),
-        (DType::F64, Tensor::new([-1i64, 5]), "from 0 to the number of rows, but one is -1"),
+        (DType::F64, Tensor::new([1i64, 2]), "the group sizes add up to 3, but there are 4 rows"),
     ] {
         let message = error(dtype, sizes);
         assert!(message.starts_with("grouped_matmul") && message.contains(cause), "{message}");

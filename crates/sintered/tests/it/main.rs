@@ -3,7 +3,7 @@
 mod attention;
 mod checks;
 mod compiled;
-mod conv_decompositions;
+mod decompositions;
 #[cfg(feature = "cuda")]
 mod cuda;
 mod data;

@@ -105,7 +105,7 @@ fn distances_have_their_derivatives_in_every_order() {
 
 #[test]
 fn near_points_keep_their_distance_and_equal_ones_get_no_gradient() {
-    let far = (seeded(&[40, 8], 9) + 1000).with_grad();
+    let far = (seeded(&[40, 8], 9).cast(DType::F32) + 1000).with_grad();
     let moved = far.detach() + Tensor::new([0.0f32, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 1.0 / 1024.0]);
     assert_eq!(values(&far.cdist(&moved, 2.0).diagonal()), [1.0 / 1024.0; 40]);
     assert_eq!(values(&grad(&far.cdist(&far, 2.0).diagonal().sum(), &[&far])[0]), [0.0; 320]);

@@ -21,7 +21,7 @@ fn an_op_with_a_kernel_is_not_listed() {
 #[test]
 fn each_refusal_of_the_cpu_gives_its_own_reason() {
     let doubles = Tensor::ones([1, 2, 5, 8]).cast(DType::F64);
-    assert_eq!(reasons(self_attention, doubles), [("attention", "the CPU kernel takes only f32")]);
+    assert_eq!(reasons(|x| x.layer_norm(8, None, None, 1e-5), doubles), [("norm", "the CPU kernel takes only f32")]);
     let wide_heads = Tensor::ones([1, 1, 2, 2049]);
     assert_eq!(reasons(self_attention, wide_heads), [("attention", "a head has more than 2048 features")]);
     assert_eq!(reasons(self_attention, Tensor::ones([0, 2, 5, 8])), [("attention", "a tensor is empty")]);
@@ -46,10 +46,10 @@ fn an_op_that_is_differentiated_through_its_parts_says_so() {
 #[test]
 fn the_displayed_plan_ends_with_a_line_for_each_reason() {
     let f = compile(|[a, b]: &[Tensor; 2]| [self_attention(a), self_attention(b)]);
-    let inputs = [Tensor::ones([1, 2, 5, 8]).cast(DType::F64), Tensor::ones([1, 1, 2, 2049])];
+    let inputs = [Tensor::ones([0, 2, 5, 8]), Tensor::ones([1, 1, 2, 2049])];
     let explanation = f.explain(&inputs).unwrap();
     assert_eq!(explanation.decomposed(), ["attention"]);
     let ending = "\nDecomposed attention: a head has more than 2048 features.\n\
-                  Decomposed attention: the CPU kernel takes only f32.\n";
+                  Decomposed attention: a tensor is empty.\n";
     assert!(explanation.to_string().ends_with(ending), "{explanation}");
 }
