@@ -154,11 +154,18 @@ pub(crate) fn erf<S: Splat>(s: S, x: S::V) -> S::V {
         7.889_119e-5, -8.020_841e-4, 5.189_535e-3, -2.685_444_4e-2, 1.128_36e-1, -3.761_262_6e-1,
         std::f32::consts::FRAC_2_SQRT_PI,
     ]);
-    // log(1 - erf x), for 1 ≤ x ≤ 4.
+    // log₂(1 - erf x), for 1 ≤ x ≤ 4.
     #[rustfmt::skip]
-    let far = s.splat(1.0) - exp(s, polynomial!(s, size, [
-        1.666_810_1e-4, -2.760_601_7e-3, 2.111_347_6e-2, -1.016_401_5e-1, -6.397_821_3e-1, -1.126_132_4, -5.703_815e-4,
-    ]));
+    let octaves = polynomial!(s, size, [
+        2.404_698_6e-4, -3.982_706_5e-3, 3.046_030_7e-2, -1.466_357_4e-1, -9.230_105e-1, -1.624_665_6, -8.228_865e-4,
+    ]);
+    let biased = octaves + s.splat(ROUNDER + 127.0);
+    // 2ᶠ, for |f| ≤ 1/2. The power cannot overflow, so it needs fewer steps than `exp` takes.
+    #[rustfmt::skip]
+    let fraction = polynomial!(s, octaves - (biased - s.splat(ROUNDER + 127.0)), [
+        1.326_472_4e-3, 9.671_513e-3, 5.550_733_6e-2, 2.402_224_2e-1, std::f32::consts::LN_2, 1.0,
+    ]);
+    let far = fraction.neg_mul_add(biased.int_to_exponent(), s.splat(1.0));
     signed_as(s, size.lt(s.splat(1.0)).select(near, far), x)
 }
 

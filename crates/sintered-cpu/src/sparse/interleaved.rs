@@ -11,7 +11,7 @@ use super::sums::{Addend, RUN, RowSums};
 use crate::matmul::view::LINE;
 use crate::memory::STREAMED_BYTES;
 use crate::scratch::ThreadScratch;
-use crate::simd::{Simd, Vector, prefetch, prefetch_for_write, prefetch_near, ragged};
+use crate::simd::{MAX_LANES, Simd, Vector, prefetch, prefetch_for_write, prefetch_near, ragged};
 
 /// The columns in a block: two cache lines. On a Zen 4, one is slower, and so are eight.
 pub(super) const BLOCK: usize = 32;
@@ -160,14 +160,18 @@ impl<S: Simd> ColumnBlock<'_, S> {
         let common = lists.iter().fold(RUN, |least, list| least.min(list.len));
         // SAFETY: each position is one of its list's.
         unsafe {
+            // With these in registers, an entry takes one load besides those of its row.
+            let ids = self.sums.lists.ids.as_ptr();
+            let start_of = |list: usize| ids.add(lists[list % Self::SIDE_BY_SIDE].start);
+            let starts: [_; VECTORS / (BLOCK / MAX_LANES)] = std::hint::black_box(std::array::from_fn(start_of));
             for at in 0..common {
-                for (list, sums) in lists.iter().zip(sums.chunks_exact_mut(Self::ACROSS)) {
-                    self.add::<VALUED>(list.start + at, sums);
+                for (number, sums) in sums.chunks_exact_mut(Self::ACROSS).enumerate() {
+                    self.add::<VALUED>(*starts[number].add(at), lists[number].start + at, sums);
                 }
             }
             for (list, sums) in lists.iter().zip(sums.chunks_exact_mut(Self::ACROSS)) {
                 for at in common..list.len {
-                    self.add::<VALUED>(list.start + at, sums);
+                    self.add::<VALUED>(*ids.add(list.start + at), list.start + at, sums);
                 }
                 if self.changes_result(list) {
                     self.store(list.row, BLOCK, sums, self.sums.start);
@@ -194,9 +198,10 @@ impl<S: Simd> ColumnBlock<'_, S> {
                         // SAFETY: the caller's promise, and each position is one of the list's.
                         unsafe {
                             for entry in start + first..start + len.min(first + RUN) {
+                                let id = self.sums.lists.ids[entry];
                                 match self.sums.lists.values {
-                                    [] => self.add::<false>(entry, sums),
-                                    _ => self.add::<true>(entry, sums),
+                                    [] => self.add::<false>(id, entry, sums),
+                                    _ => self.add::<true>(id, entry, sums),
                                 }
                             }
                             let start = if first == 0 { self.sums.start } else { Addend::Result };
@@ -209,13 +214,13 @@ impl<S: Simd> ColumnBlock<'_, S> {
     }
 
     /// # Safety
-    /// The position must have an id that is in range, and a value if `VALUED`.
+    /// The id must be in range, and the position must have a value if `VALUED`.
     #[inline(always)]
-    unsafe fn add<const VALUED: bool>(&self, entry: usize, sums: &mut [S::V]) {
-        let (s, Lists { ids, values, .. }) = (self.s, self.sums.lists);
+    unsafe fn add<const VALUED: bool>(&self, id: i32, entry: usize, sums: &mut [S::V]) {
+        let (s, Lists { values, .. }) = (self.s, self.sums.lists);
         // SAFETY: the caller's promise, and the copy has a block for each id in range.
         unsafe {
-            let row = self.packed.as_ptr().add(*ids.get_unchecked(entry) as u32 as usize * BLOCK);
+            let row = self.packed.as_ptr().add(id as u32 as usize * BLOCK);
             for (vector, sum) in sums.iter_mut().enumerate() {
                 let term = s.read(row.add(vector * S::LANES));
                 *sum = if VALUED { term.mul_add(s.splat(*values.get_unchecked(entry)), *sum) } else { *sum + term };

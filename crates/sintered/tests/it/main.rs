@@ -3,11 +3,11 @@
 mod attention;
 mod checks;
 mod compiled;
-mod decompositions;
 #[cfg(feature = "cuda")]
 mod cuda;
 mod data;
 mod datasets;
+mod decompositions;
 mod derivatives;
 mod devices;
 mod docs;

@@ -3,11 +3,12 @@
 //! It serves maps of `f32` rows that end in stores or sums, on AVX2 and AVX-512. The latter also converts `bool`s and 16-bit
 //! floats as it loads and stores them. [`record`] finds the vector
 //! instructions of the bytecode, [`registers`] allocates their registers, [`emit`] and [`x86`] write the loops, and
-//! [`routine`] makes those callable. Strided operands go through [`staging`]. The code depends on the expression and on which operands are broadcast ([`key`]),
+//! [`routine`] makes those callable. Strided operands go through [`staging`], and short rows become [`joined_rows`]. The code depends on the expression and on which operands are broadcast ([`key`]),
 //! never on sizes. [`doubles`] records simple functions of `f64` for the same stages.
 
 pub(super) mod doubles;
 mod emit;
+mod joined_rows;
 mod key;
 mod record;
 mod registers;
@@ -60,6 +61,8 @@ pub(super) struct JitKernel {
     buffers: usize,
     /// Whether each row of every operand carries on from the one before.
     end_to_end: bool,
+    /// The most rows that run as one, if they are not all end to end.
+    joined_rows: usize,
 }
 
 impl JitKernel {
@@ -107,7 +110,12 @@ impl JitKernel {
             matches!(role, OperandRole::Row(_) | OperandRole::RowSum) && loops.rows().strides[operand] != 0
         };
         let narrow = if streams.iter().any(is_row_work) { NARROW_WITH_ROW_WORK } else { NARROW };
-        let interpreter_is_faster = !end_to_end && columns <= narrow && rows * columns > SMALL;
+        let joined_rows = if end_to_end || buffers > 0 {
+            1
+        } else {
+            joined_rows::rows_to_join(&streams, loops, !reductions.is_empty())
+        };
+        let interpreter_is_faster = !end_to_end && joined_rows == 1 && columns <= narrow && rows * columns > SMALL;
         // A plain reduction has no code to compile.
         if interpreter_is_faster || bytecode.code.is_empty() {
             return None;
@@ -119,13 +127,17 @@ impl JitKernel {
         let summed = if reductions.is_empty() { [usize::MAX; 2] } else { SUMMED };
         let block = staged.map_or(summed, |staged| [0, 1].map(|axis| staged[axis].min(summed[axis])));
         let buffer_len = staged.map_or(0, |[rows, columns]| (rows * columns).next_multiple_of(MAX_LANES) + MAX_LANES);
-        Some(Self { isa, routine, operands, block, buffer_len, buffers, end_to_end })
+        Some(Self { isa, routine, operands, block, buffer_len, buffers, end_to_end, joined_rows })
     }
 
     /// # Safety
     /// This must have been made for these loops and reductions, and the call must be their map's. The tile must lie
     /// within the loops, and no other thread may use its elements or their totals in its slot.
     pub unsafe fn run_tile(&self, loops: &LoopNest, reductions: &Reductions, call: &MapCall<'_>, tile: MapTile) {
+        if self.joined_rows_of(loops, &tile) > 1 {
+            // SAFETY: the caller's promise.
+            return unsafe { self.run_joined_rows(loops, reductions, call, tile) };
+        }
         let MapTile { slot, outer, mut rows, mut columns } = tile;
         if self.end_to_end && columns.len() == loops.columns().size {
             // The whole tile is one long row.

@@ -90,7 +90,9 @@ fn machine_code_gives_the_interpreters_bits_and_writes_nothing_else() {
     const SPECIAL: [f32; 6] = [0.0, -0.0, 1.0, 0.5, f32::INFINITY, f32::NAN];
     for (isa, seed) in itertools::iproduct!(jit_sets(), 0..400) {
         let rng = &mut Rng::with_seed(seed);
-        let (count, shape) = (rng.usize(2..7), [rng.usize(1..5), rng.usize(2..150)]);
+        let shape =
+            if seed % 4 == 0 { [rng.usize(8..32), rng.usize(2..32)] } else { [rng.usize(1..5), rng.usize(2..150)] };
+        let count = rng.usize(2..7);
         let (map, specs) = (Map::new(tangled(rng, count, DType::F32)), random_specs(rng, count, shape));
         let mut value = || if rng.u8(..8) == 0 { SPECIAL[rng.usize(..6)] } else { 6.0 * rng.f32() - 2.0 };
         let inputs: Vec<_> = specs.iter().map(|spec| (0..spec.span()).map(|_| value()).collect()).collect();
@@ -101,6 +103,26 @@ fn machine_code_gives_the_interpreters_bits_and_writes_nothing_else() {
                 "{seed} on {isa}: {got}, {want}"
             );
         }
+    }
+}
+
+#[test]
+fn short_rows_are_joined_beside_operands_that_repeat() {
+    let mut builder = Builder::default();
+    let (x, scale) = (builder.input(DType::F32), builder.input(DType::F32));
+    let product = builder.push(Instr::Binary(Binary::Mul, x, scale));
+    let mut map = Map::new(builder.finish(&[(product, DType::F32); 3]));
+    for (fold, axes) in map.folds[1..].iter_mut().zip([&[0][..], &[0, 1]]) {
+        *fold = Some(Fold { reduction: Reduction::Sum, axes: axes.iter().copied().collect() });
+    }
+    for (isa, rows, columns) in itertools::iproduct!(jit_sets(), [9, 70, 1501, 20_000], [3, 16, 24, 33, 64]) {
+        let rng = &mut Rng::with_seed(1);
+        let specs = [[rows, columns], [1, columns]].map(|shape| Spec::contiguous(DType::F32, &shape).unwrap());
+        let inputs = specs.each_ref().map(|spec| (0..spec.span()).map(|_| rng.f32()).collect());
+        let [want, got] = both_ways(isa, &map, &specs, &inputs);
+        assert_eq!(got[0], want[0]);
+        let sums = |outputs: &[Vec<f32>]| outputs[1..].concat().into_iter().map(f64::from).collect::<Vec<_>>();
+        assert_close(&sums(&got), &sums(&want), 1e-6, (isa, rows, columns));
     }
 }
 
