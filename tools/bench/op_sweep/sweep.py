@@ -66,12 +66,19 @@ class Sweep:
 
     def run(self, case: Case, passes: list[bool]) -> Iterator[Result]:
         """Yields a result for each of `passes` that the case has, where `True` is forward and backward."""
+        for result in self.run_on_data(case, passes, 0):
+            # In 16 bits, rounding can put one ReLU on the other side of 0, which changes a gradient by much more than
+            # rounding does. A real difference shows on other data too.
+            may_be_a_kink = result.failure and result.backward and result.dtype in ("bf16", "f16")
+            yield from self.run_on_data(case, [True], 100) if may_be_a_kink else [result]
+
+    def run_on_data(self, case: Case, passes: list[bool], first_seed: int) -> Iterator[Result]:
         entry, call, draw = case.entry, case.call, case.draw
         request: dict[str, Any] = {
             "op": entry.name,
             "settings": call.settings,
             "dtype": draw.dtype,
-            "inputs": [files.make(x, place, f"{self.folder}/input{place}") for place, x in enumerate(call.inputs)],
+            "inputs": [files.make(x, first_seed + place, f"{self.folder}/input{place}") for place, x in enumerate(call.inputs)],
             "weights": {},
             "cotangents": [],
             "seconds": self.seconds,

@@ -206,7 +206,7 @@ impl Tensor {
         /// Where either is not zero.
         logical_or |a, b| a | b;
         /// Where exactly one is not zero.
-        logical_xor |a, b| (!a).ne(!b);
+        logical_xor |a, b| a.cast(DType::Bool).ne(b.cast(DType::Bool));
     }
 
     /// Each element to the power `exponent`.

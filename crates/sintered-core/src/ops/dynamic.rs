@@ -1,13 +1,14 @@
 //! Ops whose result's size depends on the data. They read it on the host, so they cannot be compiled, except for
 //! [`Tensor::nonzero_static`], which is told the size.
 
-use sintered_ir::broadcast_shapes;
-use sintered_ir::op::{Nonzero, count_true};
+use sintered_ir::op::{Fold, Nonzero, Reduction, count_true};
+use sintered_ir::{AxisSet, broadcast_shapes};
 use smallvec::smallvec;
 
 use crate::autograd::Rules;
 use crate::dispatch::{Outputs, try_apply};
 use crate::error::{InOp, OrPanic, require};
+use crate::formula::formula;
 use crate::tensor::existing_axis;
 use crate::{DType, Device, Integer, Result, Tensor, trace};
 
@@ -80,7 +81,23 @@ impl Tensor {
         let len = self.counts("bincount").or_panic().1.map_or(0, |largest| largest + 1).max(min_len);
         let ones = || Self::new(1i64).to(self.device()).broadcast_to(self.shape());
         let weights = weights.cloned().unwrap_or_else(ones);
-        weights.new_zeros(len).try_index_add(0, self, &weights).in_op("bincount").or_panic()
+        self.histogram(&weights, len).in_op("bincount").or_panic()
+    }
+
+    /// The sum of the weights at each of `len` ids. Long inputs are cut into parts with histograms of their own, which
+    /// threads can fill at the same time.
+    fn histogram(&self, weights: &Self, len: usize) -> Result<Self> {
+        const PART: usize = 1 << 15;
+        let parts = self.numel() / PART;
+        // The sums of parts would be rounded to 16 bits, and `bool`s or narrow integers would be widened.
+        let is_summed_alike = matches!(weights.dtype(), DType::F32 | DType::F64 | DType::I64);
+        if parts < 2 || len > PART / 8 || !is_summed_alike || weights.shape() != self.shape() {
+            return weights.new_zeros(len).try_index_add(0, self, weights);
+        }
+        let [ids, terms] = [self, weights].map(|x| x.narrow(0, 0, parts * PART).unflatten(0, [parts, PART]));
+        let sums = weights.new_zeros([parts, len]).try_scatter_add(1, &ids, &terms)?.sum_axis(0);
+        let [ids, terms] = [self, weights].map(|x| x.narrow(0, parts * PART, self.numel() % PART));
+        sums.try_index_add(0, &ids, &terms)
     }
 
     /// Repeats each entry of `axis` as often as the integer vector `counts` says for it. Eager only.
@@ -124,12 +141,16 @@ impl Tensor {
         eager_only(op)?;
         require!(self.rank() == 1 && self.dtype().is_integer(), op, "needs a vector of integers, not {self:?}");
         let counts = self.cast(DType::I64).to_contiguous_host(op)?;
-        // As unsigned, a negative number is the largest.
-        let largest = counts.as_slice::<i64>().unwrap_or_default().iter().map(|count| count.cast_unsigned()).max();
-        if largest.is_some_and(|largest| largest.cast_signed() < 0) {
+        if counts.numel() == 0 {
+            return Ok((counts, None));
+        }
+        let folds = [Reduction::Min, Reduction::Max].map(|reduction| Some(Fold { reduction, axes: AxisSet::all(1) }));
+        let extremes = formula!("counts", |count| => [count, count]).try_fold(&[&counts], &folds)?;
+        let [least, largest] = [0, 1].map(|which| extremes[which].to_vec::<i64>()[0]);
+        if least < 0 {
             self.check_values(op, &self.ge(0), "the integers must not be negative")?;
         }
-        Ok((counts, largest.map(|largest| largest as usize)))
+        Ok((counts, Some(largest as usize)))
     }
 }
 

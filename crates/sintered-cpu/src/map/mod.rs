@@ -16,7 +16,7 @@
 //! A reduction ends in 64-bit [`totals`], to which [`reduce_vectors`] adds the interpreter's values.
 //!
 //! Two kinds of map are first rewritten, since their rows would be short: a reduction over a few values is [`unrolled`],
-//! and a small input that is broadcast along the innermost axis is [`expanded`].
+//! and a small input that is broadcast along the innermost axis is [`expanded`]. Every map is first cut down by [`simplify`].
 
 mod bytecode;
 mod call;
@@ -35,6 +35,7 @@ mod opcode;
 mod prepared;
 mod reduce_rows;
 mod reduce_vectors;
+mod simplify;
 #[cfg(test)]
 mod tests;
 mod tile_axes;

@@ -13,6 +13,7 @@ use super::copy::copy;
 use super::feeder;
 use super::jit::JitKernel;
 use super::loops::LoopNest;
+use super::simplify;
 use super::totals::{Reductions, Slots};
 use super::typed::{Evaluation, Fusion, Program};
 use super::uniform::{self, Uniform};
@@ -100,6 +101,8 @@ impl PreparedMap {
     }
 
     pub fn new(isa: Isa, map: &Map, inputs: &[Spec], outputs: &[Spec], domain: &Layout) -> Self {
+        let simplified = simplify::without_idle_selects(map);
+        let map = simplified.as_ref().unwrap_or(map);
         let (reductions, loops) = Self::reductions_and_loops(map, inputs, outputs, domain);
         let specs: Vec<Spec> = inputs.iter().chain(outputs).cloned().collect();
         let uniform = Uniform::new(&map.expr, inputs);

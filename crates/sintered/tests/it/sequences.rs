@@ -121,6 +121,14 @@ fn distances_in_several_tiles_equal_those_of_each_part() {
 }
 
 #[test]
+fn a_long_bincount_counts_every_element() {
+    let ids = Tensor::arange(100_003).remainder(7);
+    assert_eq!(ids.bincount(None, 8).to_vec::<i64>(), [14_287, 14_286, 14_286, 14_286, 14_286, 14_286, 14_286, 0]);
+    let sums = ids.cast(DType::I32).bincount(Some(&ids.cast(DType::F32)), 0);
+    assert_eq!(values(&sums), (0..7).map(|id| 14_286.0 * f64::from(id)).collect::<Vec<_>>());
+}
+
+#[test]
 fn einsum_multiplies_in_a_cheap_order() {
     // From left to right, the first product would have 2⁴⁰ elements.
     let (x, w) = (Tensor::ones([1024, 1024]), Tensor::eye(1024));

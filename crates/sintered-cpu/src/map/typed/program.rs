@@ -312,6 +312,7 @@ impl Lowering<'_> {
         let (run, is_slow) = match instr {
             Instr::Input(_) | Instr::Const(_) => unreachable!("inputs are loaded and constants are uniform"),
             Instr::Cast(a, DType::I64) if self.expr.kind(a) == Kind::Bool => return self.run_as(a, DType::U8),
+            Instr::Cast(a, DType::I64) if self.is_only_wrapped(var, DType::I32) => return self.run_as(a, DType::I32),
             Instr::Cast(a, dtype) => {
                 let stored = self.run_as(a, dtype);
                 return self.convert(stored, working(dtype));

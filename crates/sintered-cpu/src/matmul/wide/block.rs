@@ -39,12 +39,14 @@ impl Method {
         let has_long_sums = k >= 16;
         // Packing gains nothing if few rows read a block, or if it is nearly contiguous already.
         let is_packing_wasted = m <= 2 * TILE_ROWS || right_step <= BLOCK_COLUMNS / 2;
+        // Transposing a block costs about as much as multiplying it by this many rows.
+        let is_transposing_wasted = m <= 4 * TILE_ROWS && k >= 8 * m && right_column != 1;
         let is_short_dots = n == 1 && !has_long_sums;
         if ((m * n).saturating_mul(k) <= 64 || is_short_dots) && k > 0 {
             Self::Scalars
         } else if n <= THIN && n <= m && left_step == 1 && has_long_sums {
             Self::DotsByRows
-        } else if m <= THIN && right_step == 1 && has_long_sums {
+        } else if (m <= THIN || is_transposing_wasted) && right_step == 1 && has_long_sums {
             Self::DotsByColumns
         } else if right_column == 1 && is_packing_wasted {
             Self::TilesInPlace

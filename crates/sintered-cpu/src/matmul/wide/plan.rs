@@ -26,11 +26,13 @@ impl WidePlan {
         const TOUCH: f64 = 16.0;
         /// A result of up to this many elements is too small to share well among many threads.
         const SMALL_RESULT: usize = 128 * 128;
+        const SHALLOW: usize = BLOCK_DEPTH / 8;
 
         let method = Method::choose([m, k, n], left.column_stride, [right.row_stride, right.column_stride]);
         let is_streamed = method == Method::TilesInPlace && right.row_stride > BLOCK_COLUMNS;
         let (deepest, widest) = match method {
-            Method::PackedTiles => (BLOCK_DEPTH, BLOCK_COLUMNS),
+            // Shallow blocks are wider, since writing the result is most of their work.
+            Method::PackedTiles => (BLOCK_DEPTH, BLOCK_COLUMNS * (SHALLOW / k.max(1)).max(1)),
             Method::TilesInPlace if is_streamed => (STREAMED_ROWS, 8 * BLOCK_COLUMNS),
             Method::TilesInPlace => (BLOCK_DEPTH, n),
             Method::Scalars | Method::DotsByRows | Method::DotsByColumns => (DOT_DEPTH, n),
