@@ -53,14 +53,15 @@ def selected(patterns: list[str]) -> list[Entry]:
     return [entry for entry in ENTRIES.values() if any(matches(entry, pattern) for pattern in patterns or ["*"])]
 
 
-def run(sweep: Sweep, options: argparse.Namespace, results: list[Result], scale: int = 1) -> None:
+def run(sweep: Sweep, options: argparse.Namespace, results: list[Result], scaled: list[Result]) -> None:
     only = Filter(options.size or (["everyday"] if options.scale else []), options.dtype, options.layout)
     for entry in selected(options.ops):
         if sys.stderr.isatty():
             print(f"\r\x1b[K{entry.name}\r", end="", file=sys.stderr)
         for number in range(options.draws) if options.draw is None else [options.draw]:
-            if case := draw_case(entry, options.seed, number, only, scale):
-                results.extend(sweep.run(case, PASSES[options.passes]))
+            for scale, found in [(1, results), (options.scale, scaled)]:
+                if scale and (case := draw_case(entry, options.seed, number, only, scale)):
+                    found.extend(sweep.run(case, PASSES[options.passes]))
 
 
 def main() -> int:
@@ -83,9 +84,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory(dir="/dev/shm" if os.path.isdir("/dev/shm") else None) as folder:
         sweep = Sweep(ours, wheel, openblas, folder, options.seconds, options.profile, isolate=bool(options.scale))
         try:
-            run(sweep, options, results)
-            if options.scale:
-                run(sweep, options, scaled, options.scale)
+            run(sweep, options, results, scaled)
             finished = True
         except KeyboardInterrupt:
             print("Interrupted: these are the cases so far.")

@@ -1,5 +1,6 @@
 """The processes that are timed. Each is stopped while it has no request, so that its threads cannot spin."""
 
+import importlib
 import json
 import os
 import resource
@@ -81,6 +82,9 @@ def sintered(program: str, threads: int) -> Worker:
 
 def wheel(threads: int) -> Worker:
     """A fork of this process, which has imported PyTorch already and has started none of its threads."""
+    # PyTorch imports these at its first backward pass and its first optimiser, which would count as their memory.
+    for module in ("torch.fx.experimental.symbolic_shapes", "torch._dynamo"):
+        importlib.import_module(module)
     return Worker("PyTorch", lambda: timing.serve(os.fdopen(0), os.fdopen(1, "w"), threads))
 
 
