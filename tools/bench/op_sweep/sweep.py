@@ -78,7 +78,9 @@ class Sweep:
             "op": entry.name,
             "settings": call.settings,
             "dtype": draw.dtype,
-            "inputs": [files.make(x, first_seed + place, f"{self.folder}/input{place}") for place, x in enumerate(call.inputs)],
+            "inputs": [
+                files.make(x, first_seed + place, f"{self.folder}/input{place}") for place, x in enumerate(call.inputs)
+            ],
             "weights": {},
             "cotangents": [],
             "seconds": self.seconds,

@@ -25,6 +25,7 @@ mod narrow;
 mod norm;
 mod pointwise;
 mod pool;
+mod pool_rules;
 mod quantile;
 mod random;
 mod rearrange;

@@ -30,7 +30,7 @@ impl Kernel for Bitmap {
         let (distinct, slots) = (distinct.take::<i64>(), slots.take::<i64>());
         // As unsigned, a negative id is too large.
         let place =
-            |id: i64| ((id as u64) < self.limit as u64).then(|| (id as usize / WORD_BITS, id as usize % WORD_BITS));
+            |id: i64| ((id as u64) < self.limit as u64).then_some((id as usize / WORD_BITS, id as usize % WORD_BITS));
 
         // Beside each word of the bitmap is the number of bits that are set before it.
         let mut words = Workspace::new::<[u64; 2]>(self.limit.div_ceil(WORD_BITS))?;

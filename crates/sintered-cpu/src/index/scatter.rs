@@ -23,7 +23,7 @@ struct ScatterKernel {
 /// How the threads share the result.
 enum Sharing {
     /// Along an axis that is not indexed.
-    Axis(Transfer),
+    Axis(Box<Transfer>),
     /// Along the indexed axis, where the values are one list of rows.
     Rows { slabs: Slabs, list: IndexedLoop, len: usize, stride: usize },
 }
@@ -55,7 +55,7 @@ impl Sharing {
                 return Self::Rows { slabs, list, len, stride };
             }
         }
-        Self::Axis(transfer)
+        Self::Axis(Box::new(transfer))
     }
 }
 

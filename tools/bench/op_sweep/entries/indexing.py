@@ -97,7 +97,7 @@ def lookups(d: Draw, table: bool = False, weighted: bool = False, **choices: lis
     count, bag = d.between(2, min(4 * rows, 4_000_000 // width)), d.between(1, 32)
     shape = [max(rows // bag, 1), bag]
     inputs = [ids(shape, count), *[d.weight([count, width])] * table, *[d.weight(shape)] * weighted]
-    return Call(*inputs, count=count, width=width, **{name: d.in_turn(values) for name, values in choices.items()})
+    return Call(*inputs, flops=0, count=count, width=width, **{name: d.in_turn(of) for name, of in choices.items()})
 
 
 def scatter_rows(x: Tensor, index: Tensor, values: Tensor, reduce: str) -> Tensor:

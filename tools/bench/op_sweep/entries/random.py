@@ -67,10 +67,16 @@ sampled("randn_like", unary, torch.randn_like, backward=False)
 sampled("bernoulli", partial(unary, fill=PROBABILITY), torch.bernoulli, backward=False)
 sampled("multinomial", weights, lambda x, count, replacement: x.multinomial(count, replacement))
 sampled("dropout Dropout", unary, partial(F.dropout, p=0.1))
+
+
+def of_rank(d: Draw, rank: int) -> Call:
+    return Call(d.tensor(d.shape(rank)))
+
+
 for dims in (1, 2, 3):
     # Whole channels are dropped, and there may be few of them.
     twin = partial(getattr(F, f"dropout{dims}d"), p=0.1)
-    function(f"Dropout{dims}d", lambda d, rank=dims + 2: Call(d.tensor(d.shape(rank))), twin, compare="shapes")
+    function(f"Dropout{dims}d", partial(of_rank, rank=dims + 2), twin, compare="shapes")
 
 gaussian, two = elementwise(NORMAL, POSITIVE, targets=()), elementwise(NORMAL, NORMAL, targets=())
 sampled("Normal::sample", gaussian, lambda mean, std: normal(mean, std).sample(), backward=False)

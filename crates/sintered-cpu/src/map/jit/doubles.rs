@@ -85,7 +85,8 @@ impl DoublesRoutine {
 
     /// # Safety
     /// `arrays` must be the sequence's inputs and then those that it writes, each valid for `size`. One that is written
-    /// must overlap no other. `uniforms` must have all that it reads, and `scratch` its [`Self::scratch_bytes`].
+    /// must overlap no other, unless it is exactly an input. `uniforms` must have all that it reads, and `scratch` its
+    /// [`Self::scratch_bytes`].
     #[inline]
     pub unsafe fn run(
         &self,
@@ -107,7 +108,7 @@ impl DoublesRoutine {
 pub(super) fn record(sequence: &Sequence) -> Option<Vec<VectorNode>> {
     let nodes = RefCell::default();
     let (recorder, mut results) = (Recorder(&nodes), Vec::new());
-    for (step, &(function, arguments)) in sequence.steps.iter().enumerate() {
+    for &(function, arguments) in &sequence.steps {
         let arguments = arguments.map(|value| match value {
             Value::Uniform(position) => recorder.node(NodeOp::UniformDouble(position), &[]),
             Value::Input(array) => recorder.node(NodeOp::Load(array, DType::F32), &[]),
@@ -115,12 +116,13 @@ pub(super) fn record(sequence: &Sequence) -> Option<Vec<VectorNode>> {
             Value::Step(earlier) => results[earlier],
         });
         results.push(record_function(recorder, function, arguments));
-        for (array, _) in (sequence.inputs..).zip(&sequence.stored).filter(|&(_, &stored)| stored == step) {
-            recorder.node(NodeOp::Store(array, DType::F32), &[results[step]]);
-        }
         if nodes.borrow().len() > MAX_NODES {
             return None;
         }
+    }
+    // Every load comes before every store, so an array may be written over one that is read.
+    for (array, &step) in (sequence.inputs..).zip(&sequence.stored) {
+        recorder.node(NodeOp::Store(array, DType::F32), &[results[step]]);
     }
     Some(nodes.take())
 }

@@ -74,6 +74,12 @@ impl Program {
         let read: Vec<RunId> = self.steps.iter().flat_map(|step| step.reads(&self.fused)).copied().collect();
         self.splats.retain(|(_, run)| read.contains(run));
         self.steps.retain(|step| !matches!(step, Step::Load { to, .. } if !read.contains(to)));
+        self.is_one_routine = self.fused.len() == 1
+            && self.steps.iter().all(|step| match step {
+                Step::Load { .. } | Step::Fused(_) => true,
+                Step::Store { from, .. } | Step::Reduce { from, .. } => self.fused[0].writes.contains(from),
+                Step::Apply { .. } | Step::CheckDivisors(_) => false,
+            });
         self.assign_buffers();
     }
 

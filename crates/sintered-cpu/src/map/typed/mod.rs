@@ -103,13 +103,13 @@ impl Evaluation<'_> {
         };
         for &step in steps {
             // SAFETY: the views are valid for `size` from `at`, and a buffer holds a run. A step's result has a buffer
-            // or an output to itself: an input that lies in an output has been copied before anything is written there.
+            // or an output to itself: an input that lies in an output has been read before anything is written there.
             unsafe {
                 match step {
                     Step::Load { input, to } => {
                         let is_overwritten = views[inputs..].iter().any(|output| output.start == views[input].start);
                         let from = views[input].at(at);
-                        if from.is_dense(size) && !is_overwritten {
+                        if from.is_dense(size) && (self.program.is_one_routine || !is_overwritten) {
                             places[to] = from.start;
                         } else {
                             places[to] = buffer(to);

@@ -69,6 +69,8 @@ pub(in crate::map) struct Program {
     /// The runs that repeat a uniform value.
     pub(super) splats: Vec<(Var, RunId)>,
     pub(super) fused: Vec<FusedSteps>,
+    /// Whether one routine reads all the inputs, and so may read those that it overwrites where they lie.
+    pub(super) is_one_routine: bool,
     pub(super) buffers: usize,
     pub(super) buffer_bytes: usize,
     /// The most elements in a run.
