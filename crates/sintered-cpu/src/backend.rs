@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 
 use crate::custom::CustomCall;
 use crate::executable::LoadedPlan;
-use crate::kernel::{Input, Inputs, Outputs, Selection, SignedKernel, accept};
+use crate::kernel::{Input, Inputs, Kernel, Outputs, Selection, SignedKernel, accept};
 use crate::matmul::grouped::{self, GroupedAxis};
 use crate::memory::HostBuffer;
 use crate::simd::{FlushDenormals, Isa};
@@ -96,8 +96,20 @@ pub(crate) fn build(isa: Isa, op: &Op, inputs: &[Spec], outputs: &[Spec]) -> Res
     op.check(inputs, outputs)?;
     let signature = Arc::new(Signature { op: op.clone(), inputs: inputs.into(), outputs: outputs.into() });
     match select(isa, op, inputs, outputs) {
+        // No kernel then has to plan its loops for an empty result.
+        Ok(_) if outputs.iter().all(|output| output.numel() == 0) => {
+            Ok(SignedKernel { signature, kernel: Box::new(NothingToWrite) })
+        }
         Ok(builder) => Ok(SignedKernel { signature, kernel: builder()? }),
         Err(NoKernel(reason)) => Err(Invalid(format!("no CPU kernel for {}: {reason}", op.label()))),
+    }
+}
+
+struct NothingToWrite;
+
+impl Kernel for NothingToWrite {
+    fn run(&self, _: Inputs<'_>, _: Outputs<'_, '_>) -> Result<(), Fault> {
+        Ok(())
     }
 }
 

@@ -29,6 +29,8 @@ impl Tensor {
         let fits = a.len() >= 2 && b.len() >= 2 && a.last() == b.last();
         require!(fits, OP, "needs two sets of rows of one width, not shapes {a:?} and {b:?}");
         require!(p >= 0.0, OP, "the order p must be at least 0, not {p}");
+        // Points without coordinates are at distance 0 in every norm.
+        let p = if a.last() == Some(&0) { 2.0 } else { p };
         let batch = broadcast_shapes(&a[..a.len() - 2], &b[..b.len() - 2]).in_op(OP)?;
         let sets = |x: &Self| {
             let matrix = &x.shape()[x.rank() - 2..];

@@ -1,7 +1,7 @@
 //! Lengths of vectors, and how near two tensors are.
 
 use sintered_ir::op::{Fold, Reduction};
-use sintered_ir::{AxisSet, Kind, broadcast_shapes};
+use sintered_ir::{Kind, broadcast_shapes};
 
 use crate::error::{InOp, OrPanic, require};
 use crate::formula::formula;
@@ -66,8 +66,9 @@ impl Tensor {
         let [of_a, of_b] = lengths.map(|lengths| lengths.map(|lengths| inverse.apply(&[&lengths, &eps])));
         let (of_a, of_b) = (of_a.in_op(OP).or_panic(), of_b.in_op(OP).or_panic());
         let term = formula!(OP, |a, b, of_a, of_b| (widened(a) * of_a) * (widened(b) * of_b));
-        let sum = Fold { reduction: Reduction::Sum, axes: AxisSet::from_iter([axis]) };
-        term.try_fold(&[&a, &b, &of_a, &of_b], &[Some(sum)]).or_panic()[0].squeeze(axis).cast(ours)
+        let sum = Fold { reduction: Reduction::Sum, axes: axis_set(OP, &[axis as i64], &shape).or_panic() };
+        let sums = term.try_fold(&[&a, &b, &of_a, &of_b], &[Some(sum)]).or_panic().swap_remove(0);
+        if shape.is_empty() { sums } else { sums.squeeze(axis) }.cast(ours)
     }
 
     /// Where `|self - other| <= atol + rtol · |other|`, or the two are equal. NaN is close to nothing.

@@ -81,6 +81,8 @@ impl Tensor {
         let len = self.counts("bincount").or_panic().1.map_or(0, |largest| largest + 1).max(min_len);
         let ones = || Self::new(1i64).to(self.device()).broadcast_to(self.shape());
         let weights = weights.cloned().unwrap_or_else(ones);
+        let (got, want) = (weights.shape(), self.shape());
+        assert!(got == want, "bincount: the weights have shape {got:?}, not {want:?}");
         self.histogram(&weights, len).in_op("bincount").or_panic()
     }
 
@@ -91,7 +93,7 @@ impl Tensor {
         let parts = self.numel() / PART;
         // The sums of parts would be rounded to 16 bits, and `bool`s or narrow integers would be widened.
         let is_summed_alike = matches!(weights.dtype(), DType::F32 | DType::F64 | DType::I64);
-        if parts < 2 || len > PART / 8 || !is_summed_alike || weights.shape() != self.shape() {
+        if parts < 2 || len > PART / 8 || !is_summed_alike {
             return weights.new_zeros(len).try_index_add(0, self, weights);
         }
         let [ids, terms] = [self, weights].map(|x| x.narrow(0, 0, parts * PART).unflatten(0, [parts, PART]));

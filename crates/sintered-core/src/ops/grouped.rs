@@ -38,8 +38,20 @@ impl Tensor {
         let matrices = if is_narrow(self, matrices) { &matrices.cast(self.dtype()) } else { matrices };
         let inputs = GroupedInputs { first: self, second: matrices, sizes: &sizes.cast(DType::I64).contiguous() };
         let op = GroupedMatmul { precision: Precision::current().formats(self.dtype()) };
-        Ok(try_apply_named(OP, op, inputs)?.swap_remove(0))
+        let product = try_apply_named(OP, op, inputs)?.swap_remove(0);
+        // No kernel runs for an empty result.
+        if product.numel() == 0 {
+            check_sizes(&sizes.cast(DType::I64), self.size(0))?;
+        }
+        Ok(product)
     }
+}
+
+fn check_sizes(sizes: &Tensor, rows: usize) -> Result<()> {
+    let is_in_range = sizes.ge(0).logical_and(sizes.le(rows));
+    sizes.check_values(OP, &is_in_range, "group sizes must be from 0 to the number of rows")?;
+    let total = sizes.sum();
+    total.check_values(OP, &total.eq(rows), "a sum of group sizes must be the number of rows")
 }
 
 fn rows_times_matrices(precision: op::Precision, first: &Tensor, second: &Tensor, sizes: &Tensor) -> Tensor {
@@ -122,11 +134,7 @@ struct RowBlocks {
 impl RowBlocks {
     fn new(sizes: &Tensor, rows: usize) -> Result<Self> {
         let groups = sizes.numel();
-        let is_in_range = sizes.ge(0).logical_and(sizes.le(rows));
-        sizes.check_values(OP, &is_in_range, "group sizes must be from 0 to the number of rows")?;
-        let total = sizes.sum();
-        total.check_values(OP, &total.eq(rows), "a sum of group sizes must be the number of rows")?;
-
+        check_sizes(sizes, rows)?;
         let height = rows.div_ceil(groups).max(1);
         let count = rows.min(rows.div_ceil(height) + groups - 1);
         let blocks = (sizes + (height - 1)).div_floor(height);

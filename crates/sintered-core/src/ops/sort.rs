@@ -24,37 +24,37 @@ impl Tensor {
     /// ```
     #[track_caller]
     pub fn sort(&self, axis: impl Integer) -> (Self, Self) {
-        self.ranking("sort", axis.wide(), false, None).or_panic().values_and_indices()
+        self.ranking("sort", axis.wide(), false, None).map(|ranking| ranking.values_and_indices()).or_panic()
     }
 
     /// As [`sort`](Self::sort), with the largest first.
     #[track_caller]
     pub fn sort_descending(&self, axis: impl Integer) -> (Self, Self) {
-        self.ranking("sort_descending", axis.wide(), true, None).or_panic().values_and_indices()
+        self.ranking("sort_descending", axis.wide(), true, None).map(|ranking| ranking.values_and_indices()).or_panic()
     }
 
     /// The indices that [`sort`](Self::sort) gives.
     #[track_caller]
     pub fn argsort(&self, axis: impl Integer) -> Self {
-        self.ranking("argsort", axis.wide(), false, None).or_panic().indices()
+        self.ranking("argsort", axis.wide(), false, None).map(|ranking| ranking.indices()).or_panic()
     }
 
     /// The indices that [`sort_descending`](Self::sort_descending) gives.
     #[track_caller]
     pub fn argsort_descending(&self, axis: impl Integer) -> Self {
-        self.ranking("argsort_descending", axis.wide(), true, None).or_panic().indices()
+        self.ranking("argsort_descending", axis.wide(), true, None).map(|ranking| ranking.indices()).or_panic()
     }
 
     /// The `k` largest elements along `axis`, the largest first, and their indices. Among equals the earlier wins.
     #[track_caller]
     pub fn topk(&self, k: usize, axis: impl Integer) -> (Self, Self) {
-        self.ranking("topk", axis.wide(), true, Some(k)).or_panic().values_and_indices()
+        self.ranking("topk", axis.wide(), true, Some(k)).map(|ranking| ranking.values_and_indices()).or_panic()
     }
 
     /// As [`topk`](Self::topk), for the smallest elements, the smallest first.
     #[track_caller]
     pub fn bottomk(&self, k: usize, axis: impl Integer) -> (Self, Self) {
-        self.ranking("bottomk", axis.wide(), false, Some(k)).or_panic().values_and_indices()
+        self.ranking("bottomk", axis.wide(), false, Some(k)).map(|ranking| ranking.values_and_indices()).or_panic()
     }
 
     /// The largest element along one axis, and its [`argmax`](Self::argmax). That element alone gets a gradient.

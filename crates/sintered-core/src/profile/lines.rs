@@ -6,6 +6,7 @@
 
 use std::collections::VecDeque;
 use std::panic::Location;
+use std::sync::LazyLock;
 
 use crate::context::{ThreadContext, set_during};
 use crate::trace;
@@ -85,10 +86,15 @@ fn note(find_line: impl Fn(&LineHistory) -> Option<Line>) {
     });
 }
 
-/// Whether the line is within [`as_one_op`], in this crate, or in the standard library, as when an op is passed to
-/// `Iterator::map`.
+/// Whether the line is within [`as_one_op`], in this crate, in the crate of the built-in layers, or in the standard
+/// library, as when an op is passed to `Iterator::map`.
 fn is_inside_an_op(line: Line) -> bool {
-    let this_crate = &file!()[..file!().len() - "profile/lines.rs".len()];
+    // The two crates lie side by side, in a repository and in cargo's registry.
+    static SOURCES: LazyLock<[String; 3]> = LazyLock::new(|| {
+        let this_crate = &file!()[..file!().len() - "profile/lines.rs".len()];
+        let layers = this_crate.rsplit_once("-core").map_or(this_crate.into(), |(name, rest)| format!("{name}{rest}"));
+        [this_crate.into(), layers, "/rustc/".into()]
+    });
     let is_in_scope = ThreadContext::with(|context| context.is_inside_op.get());
-    is_in_scope || line.file().starts_with(this_crate) || line.file().starts_with("/rustc/")
+    is_in_scope || SOURCES.iter().any(|source| line.file().starts_with(source))
 }

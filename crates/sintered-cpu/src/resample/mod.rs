@@ -41,6 +41,7 @@ pub(crate) fn select<'a>(isa: Isa, op: &'a Resample, x: &'a Spec, out: &'a Spec)
         DType::F64 => Some(blend::prepare::<f64> as fn(_, _) -> _),
         _ => return Err(OTHER_DTYPE),
     };
+    NoKernel::unless(x.numel() > 0 || out.numel() == 0, "a tensor is empty")?;
     let terms = op.axes.iter().map(most_copies).fold(1, usize::saturating_mul);
     NoKernel::unless(!op.transposed || terms <= MAX_TERMS, "an element has too many copies to sum in its own dtype")?;
     accept(move || {

@@ -38,6 +38,7 @@ impl Bernoulli {
     }
 
     /// The probability of 1.
+    #[track_caller]
     pub fn probs(&self) -> Tensor {
         match &self.parameter {
             Parameter::Logits(logits) => logits.sigmoid(),
@@ -46,6 +47,7 @@ impl Bernoulli {
     }
 
     /// The log-probabilities of 0 and of 1. From logits neither needs `1 - p`, which would lose precision.
+    #[track_caller]
     fn logs(&self) -> Vec<Tensor> {
         match &self.parameter {
             Parameter::Logits(logits) => formula!(OP, |x| => [-softplus(x), -softplus(-x)]).apply_all(&[logits]),
@@ -65,10 +67,11 @@ impl Bernoulli {
         let is_one = values.cast(crate::DType::Bool);
         values.check_values(OP, &values.eq(is_one.cast(values.dtype())), "values must be 0 or 1").or_panic();
         let logs = self.logs();
-        is_one.where_cond(&logs[1], &logs[0])
+        formula!(OP, |is_one, no, yes| is_one.select(yes, no)).apply(&[&is_one, &logs[0], &logs[1]])
     }
 
     /// The entropy, in nats.
+    #[track_caller]
     pub fn entropy(&self) -> Tensor {
         let logs = self.logs();
         formula!(OP, |no, yes| times_probability(no, -no) + times_probability(yes, -yes)).apply(&[&logs[0], &logs[1]])

@@ -27,7 +27,12 @@ impl NllLoss {
         require_floats(&[input, self.weight.as_ref().unwrap_or(input)])?;
         let (shape, axis) = (input.shape(), usize::from(input.rank() > 1));
         let fits = !shape.is_empty() && classes.shape() == [&shape[..axis], &shape[axis + 1..]].concat();
-        require!(fits && classes.dtype().is_integer(), OP, "{classes:?} is not a class for each sample of {shape:?}");
+        require!(classes.dtype().is_integer(), OP, "the classes must be integers, not {}", classes.dtype());
+        require!(
+            fits,
+            OP,
+            "{classes:?} is not a class for each sample of {shape:?}; it must lack only the axis of classes"
+        );
         let (classes, wide) = (classes.cast(DType::I64), Kind::of(input.dtype()).dtype());
         let choose = formula!(OP, |class, ignored| => [class.ne(ignored), class * class.ne(ignored).cast(DType::I64)]);
         let [kept, classes] = &choose.try_apply_all(&[&classes, &self.ignore_index])?[..] else { unreachable!() };

@@ -85,6 +85,8 @@ fn bad_sizes_are_errors_that_name_the_cause() {
         let message = error(dtype, sizes);
         assert!(message.starts_with("grouped_matmul") && message.contains(cause), "{message}");
     }
+    let of_no_rows = Tensor::ones([0, 2]).try_grouped_matmul(&Tensor::ones([2, 2, 1]), &Tensor::new([5i64, -1]));
+    assert!(of_no_rows.unwrap_err().to_string().contains("but one is 5"));
 }
 
 /// Every expert on every token, with weights of zero for those that were not chosen.

@@ -121,6 +121,13 @@ fn distances_in_several_tiles_equal_those_of_each_part() {
 }
 
 #[test]
+fn empty_and_single_operands_give_what_pytorch_does() {
+    assert_eq!(values(&Tensor::ones([1, 0]).cdist(&Tensor::ones([2, 0]), f64::INFINITY)), [0.0; 2]);
+    assert_eq!(Tensor::ones([5, 0, 10]).flip(0).shape(), [5, 0, 10]);
+    assert_eq!(Tensor::new(2.0f32).cosine_similarity(&Tensor::new(-4.0f32), 0).item(), -1.0);
+}
+
+#[test]
 fn a_long_bincount_counts_every_element() {
     let ids = Tensor::arange(100_003).remainder(7);
     assert_eq!(ids.bincount(None, 8).to_vec::<i64>(), [14_287, 14_286, 14_286, 14_286, 14_286, 14_286, 14_286, 0]);

@@ -33,6 +33,20 @@ fn factors() -> [Tensor; 2] {
 }
 
 #[test]
+fn the_ops_inside_a_built_in_function_belong_to_its_caller() {
+    let (x, classes, layer) = (Tensor::randn([4, 32]), Tensor::arange(4), MixtureOfExperts::new(32, 4, 4, 2));
+    let first = line!() + 2;
+    let (_, times) = profile(|| {
+        let (largest, _) = x.topk(3, 1);
+        let _ = largest.exp();
+        let _ = sintered::nll_loss(&x, &classes);
+        let _ = layer.forward(&x);
+    });
+    assert_eq!(lines(&times, first), [0, 1, 2, 3]);
+    assert_eq!(calls_by_line(&times, first)[..2], [(0, 2), (1, 1)]);
+}
+
+#[test]
 fn a_backward_kernel_belongs_to_the_line_of_its_forward_op() {
     let (inputs, weights) = (factors(), Tensor::randn([64, 64]));
     let backward = |y: &Tensor| Backward::weighted([(y, &weights)]).grad(&inputs);
