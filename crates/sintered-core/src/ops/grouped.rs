@@ -40,7 +40,7 @@ impl Tensor {
         let op = GroupedMatmul { precision: Precision::current().formats(self.dtype()) };
         let product = try_apply_named(OP, op, inputs)?.swap_remove(0);
         // No kernel runs for an empty result.
-        if product.numel() == 0 {
+        if product.numel() == 0 && !crate::trace::is_verbatim() {
             check_sizes(&sizes.cast(DType::I64), self.size(0))?;
         }
         Ok(product)

@@ -190,7 +190,7 @@ impl Tensor {
         };
         let Some(count) = count else { panic!("arange: steps of {step} do not lead from {start} to {end}") };
         let index = apply("arange", Iota { len: count as usize }, &[]);
-        if (start, step) == (Number::I64(0), Number::I64(1)) {
+        if (start, step) == (Number::I64(0), Number::I64(1)) && !crate::trace::is_verbatim() {
             return index;
         }
         let (start, step) = (Self::from_number(start), Self::from_number(step));
@@ -215,6 +215,12 @@ impl Tensor {
     /// The `f32` identity matrix.
     #[track_caller]
     pub fn eye(size: usize) -> Self {
+        // ONNX cannot spread elements out.
+        if crate::trace::is_verbatim() {
+            let index = apply("eye", Iota { len: size }, &[]);
+            return formula!("eye", |row, column| row.eq(column).cast(DType::F32))
+                .apply(&[&index.unsqueeze(1), &index]);
+        }
         // In memory the ones lie a row and an element apart.
         let len = Spec::contiguous(DType::F32, &[size, size]).in_op("eye").or_panic().numel();
         let flat = Self::ones(size).try_embed(&[len], smallvec![0], smallvec![size + 1], Number::F32(0.0));
