@@ -93,17 +93,19 @@ impl Call {
     }
 
     /// A call that is recorded as it is, even at sizes for which the device has no kernel. Floats other than `f32` are
-    /// still emulated, which they are at every size.
+    /// emulated at every size.
     pub(super) fn verbatim(op: Op, inputs: &[&Tensor]) -> Result<Arc<Self>, Invalid> {
         let may_run = inputs.iter().all(|x| x.symbol().is_none());
         let has_other_floats = inputs.iter().any(|x| x.dtype().is_float() && x.dtype() != DType::F32);
-        if may_run || has_other_floats {
+        let is_emulated = has_other_floats && is_exported_only_in_f32(&op, inputs[0].dtype());
+        if may_run || (has_other_floats && !is_emulated) {
             return Self::find(op, inputs);
         }
+        let support = NoKernel::unless(!is_emulated, "an export has this op only in f32");
         let device = common_device(inputs)?;
         let inputs = specs(inputs);
         let outputs = op.infer(&inputs)?;
-        Ok(Self::new(op, inputs, outputs, device, Ok(())))
+        Ok(Self::new(op, inputs, outputs, device, support))
     }
 
     /// Records the op if a trace is open, and otherwise runs it.
@@ -211,5 +213,16 @@ impl Call {
         let Self { op, inputs, outputs, .. } = self;
         profile::note(profile::Launch { op, inputs, outputs, lines: &[], began, time: began.elapsed() });
         Ok(())
+    }
+}
+
+/// Runtimes lack these ops for other floats. Our own kernels for those take only some sizes, so they must not decide.
+fn is_exported_only_in_f32(op: &Op, dtype: DType) -> bool {
+    match op {
+        Op::Matmul(_) => dtype != DType::F64,
+        Op::Conv(_) | Op::ConvInputGrad(_) | Op::ConvWeightGrad(_) | Op::Attention(_) | Op::AttentionGrad(_) => true,
+        Op::MaxPool(_) | Op::MaxPoolGrad(_) | Op::AvgPool(_) | Op::AvgPoolGrad(_) => true,
+        Op::Softmax(_) | Op::SoftmaxGrad(_) | Op::SparseMatmul(_) | Op::SparseMatmulGrad(_) => true,
+        _ => false,
     }
 }
