@@ -50,6 +50,12 @@ fn offsets_only(layout: Layout) -> Array {
 }
 
 pub fn gather(recipe: &mut Recipe, op: &Gather, inputs: &[Array], y: &Array) {
+    // The kernel finds the first bad index by its place in the result, which must therefore be in logical order.
+    if !y.is_contiguous() {
+        let in_order = recipe.scratch(y.dtype, y.shape());
+        gather(recipe, op, inputs, &in_order);
+        return recipe.copy(&in_order, y);
+    }
     let GatherInputs { x, index } = GatherInputs::of(inputs);
     recipe.may_fail();
     let bits = format!("u{}", 8 * x.dtype.size());
