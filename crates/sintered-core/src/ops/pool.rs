@@ -287,7 +287,11 @@ impl Tensor {
         if !has_few || !needs_copy || !self.device().is_cpu() || crate::trace::is_verbatim() {
             return pool(self);
         }
-        Ok(pool(&self.flatten_axes(0, 1).unsqueeze(0))?.squeeze(0).unflatten(0, [samples, channels]))
+        match pool(&self.flatten_axes(0, 1).unsqueeze(0)) {
+            Ok(pooled) => Ok(pooled.squeeze(0).unflatten(0, [samples, channels])),
+            // The error should name the batch as the caller gave it.
+            Err(_) => pool(self),
+        }
     }
 
     /// As in PyTorch, sliding windows refuse an image without channels, though adaptive ones take it.
